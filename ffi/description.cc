@@ -1,0 +1,230 @@
+#include "description.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cudnn_frontend/thirdparty/nlohmann/json.hpp>
+#include <limits>
+#include <set>
+#include <stdexcept>
+
+namespace fmha {
+namespace {
+
+using Json = nlohmann::json;
+
+constexpr int64_t kMaxInt32 = std::numeric_limits<int32_t>::max();
+constexpr int64_t kMaxInt64 = std::numeric_limits<int64_t>::max();
+
+void Require(bool condition, const std::string& message) {
+  if (!condition) throw std::invalid_argument("malformed attention description: " + message);
+}
+
+// Hands out the fields of one object, so that whatever nobody asked for can be refused.
+class Fields {
+ public:
+  Fields(const Json& object, const std::string& what) : object_(object) {
+    Require(object.is_object(), what + " must be an object");
+  }
+
+  template <typename T>
+  std::optional<T> Optional(const std::string& name) {
+    read_.insert(name);
+    const auto field = object_.find(name);
+    if (field == object_.end() || field->is_null()) return std::nullopt;
+    try {
+      T value = field->get<T>();
+      // The parser converts between numbers without a word; the way back shows any loss.
+      Require(Json(value) == *field, "'" + name + "' is out of range");
+      return value;
+    } catch (const Json::exception& error) {
+      Require(false, "'" + name + "': " + error.what());
+      throw;
+    }
+  }
+
+  template <typename T>
+  T Required(const std::string& name) {
+    std::optional<T> value = Optional<T>(name);
+    Require(value.has_value(), "'" + name + "' is missing");
+    return *std::move(value);
+  }
+
+  template <typename T>
+  T Or(const std::string& name, T fallback) {
+    return Optional<T>(name).value_or(std::move(fallback));
+  }
+
+  void RefuseUnread() const {
+    for (const auto& field : object_.items()) {
+      Require(read_.count(field.key()), "unknown field '" + field.key() + "'");
+    }
+  }
+
+ private:
+  const Json& object_;
+  std::set<std::string> read_;
+};
+
+std::pair<DType, int64_t> ParseDType(const std::string& name) {
+  static const std::map<std::string, std::pair<DType, int64_t>> kSizes = {
+      {"bool", {DType::kBool, 1}},         {"int32", {DType::kInt32, 4}},
+      {"int64", {DType::kInt64, 8}},       {"float16", {DType::kFloat16, 2}},
+      {"bfloat16", {DType::kBFloat16, 2}}, {"float32", {DType::kFloat32, 4}},
+  };
+  Require(kSizes.count(name), "unknown dtype '" + name + "'");
+  return kSizes.at(name);
+}
+
+int64_t SpanBytes(const std::vector<int64_t>& dims, const Tensor& tensor, int64_t item_bytes) {
+  __int128_t last = 0;
+  for (size_t axis = 0; axis < dims.size(); ++axis) {
+    last += static_cast<__int128_t>(dims[axis] - 1) * tensor.strides[axis];
+  }
+  Require((last + 1) * item_bytes <= kMaxInt64, "'" + tensor.name + "' is too large");
+  return static_cast<int64_t>(last + 1) * item_bytes;
+}
+
+Tensor ParseTensor(const Json& json, const Description& description) {
+  Fields fields(json, "a tensor");
+  Tensor tensor;
+  tensor.name = fields.Required<std::string>("name");
+  const auto [dtype, item_bytes] = ParseDType(fields.Required<std::string>("dtype"));
+  tensor.dtype = dtype;
+  tensor.dims = fields.Required<std::vector<int64_t>>("dims");
+  tensor.strides = fields.Required<std::vector<int64_t>>("strides");
+  tensor.ragged_offsets = fields.Optional<std::string>("ragged_offsets");
+  fields.RefuseUnread();
+
+  Require(tensor.dims.size() == 4 && tensor.strides.size() == 4,
+          "'" + tensor.name + "' needs four dims and four strides");
+  for (size_t axis = 0; axis < 4; ++axis) {
+    Require(tensor.dims[axis] > 0 && tensor.dims[axis] <= kMaxInt32 && tensor.strides[axis] > 0,
+            "'" + tensor.name + "' needs positive 32-bit dims and positive strides");
+  }
+
+  std::vector<int64_t> extent = tensor.dims;
+  if (tensor.ragged_offsets) {
+    static const std::set<std::string> kKeySide = {"k", "v", "dk", "dv"};
+    const auto total =
+        kKeySide.count(tensor.name) ? description.total_keys : description.total_queries;
+    Require(total > 0 && total <= kMaxInt32,
+            "ragged '" + tensor.name + "' needs total_queries and total_keys");
+    extent[0] = 1;
+    extent[2] = *total;
+  }
+  tensor.bytes = SpanBytes(extent, tensor, item_bytes);
+  return tensor;
+}
+
+Operation ParseOperation(const Json& json) {
+  Fields fields(json, "an operation");
+  Operation operation{fields.Required<std::string>("op"),
+                      fields.Required<std::vector<std::string>>("args"),
+                      fields.Required<std::string>("result")};
+  fields.RefuseUnread();
+  return operation;
+}
+
+Engine ParseEngine(const Json& json) {
+  Fields fields(json, "'preferred_engine'");
+  Engine engine{fields.Required<int64_t>("id"),
+                fields.Required<std::map<int64_t, int64_t>>("knobs")};
+  fields.RefuseUnread();
+  return engine;
+}
+
+// cuDNN does not compare all shapes with each other, and would run past the smaller buffer.
+void CheckShapes(const Description& description) {
+  std::map<std::string, const Tensor*> tensors;
+  for (const auto* list : {&description.inputs, &description.outputs}) {
+    for (const Tensor& tensor : *list) {
+      Require(tensors.emplace(tensor.name, &tensor).second, "'" + tensor.name + "' appears twice");
+    }
+  }
+  for (const char* name : {"q", "k", "v"}) {
+    Require(tensors.count(name), std::string("tensor '") + name + "' is missing");
+  }
+  const std::vector<int64_t>& q = tensors["q"]->dims;
+  const int64_t batch = q[0], kv_heads = tensors["k"]->dims[1], keys = tensors["k"]->dims[2];
+  const int64_t value_size = tensors["v"]->dims[3];
+  const std::vector<int64_t> k = {batch, kv_heads, keys, q[3]};
+  const std::vector<int64_t> v = {batch, kv_heads, keys, value_size};
+  const std::vector<int64_t> o = {batch, q[1], q[2], value_size};
+  const std::vector<int64_t> scores = {batch, q[1], q[2], keys};
+  std::map<std::string, std::vector<int64_t>> exact = {
+      {"q", q},
+      {"k", k},
+      {"v", v},
+      {"o", o},
+      {"dq", q},
+      {"dk", k},
+      {"dv", v},
+      {"do", o},
+      {"stats", {batch, q[1], q[2], 1}},
+      {"q_lengths", {batch, 1, 1, 1}},
+      {"kv_lengths", {batch, 1, 1, 1}},
+  };
+  for (const auto& [name, tensor] : tensors) {
+    if (tensor->ragged_offsets) exact[*tensor->ragged_offsets] = {batch + 1, 1, 1, 1};
+  }
+  const auto broadcasts = [](int64_t dim, int64_t full) { return dim == 1 || dim == full; };
+  for (const auto& [name, tensor] : tensors) {
+    const std::vector<int64_t>& dims = tensor->dims;
+    const bool fits = exact.count(name)
+                          ? dims == exact[name]
+                          : std::equal(dims.begin(), dims.end(), scores.begin(), broadcasts);
+    Require(fits, "the dims of '" + name + "' do not match those of q, k and v");
+  }
+}
+
+}  // namespace
+
+Description ParseDescription(std::string_view text) {
+  const auto shallow = [](int depth, Json::parse_event_t, Json&) {
+    Require(depth < 16, "it is nested too deeply");
+    return true;
+  };
+  const Json json = Json::parse(text, shallow, /*allow_exceptions=*/false);
+  Require(!json.is_discarded(), "it is not JSON");
+  Fields fields(json, "the description");
+
+  const int64_t version = fields.Required<int64_t>("version");
+  if (version != kDescriptionVersion) {
+    throw std::invalid_argument(
+        "attention description version " + std::to_string(version) +
+        " is unknown: this jax_cudnn_fmha reads version " + std::to_string(kDescriptionVersion) +
+        ". Upgrade the package, or export the program again.");
+  }
+
+  Description description;
+  const auto pass = fields.Required<std::string>("pass");
+  Require(pass == "forward" || pass == "backward", "unknown pass '" + pass + "'");
+  description.pass = pass == "forward" ? Pass::kForward : Pass::kBackward;
+  description.scale = fields.Required<double>("scale");
+  description.left_bound = fields.Optional<int32_t>("left_bound");
+  description.right_bound = fields.Optional<int32_t>("right_bound");
+  description.bottom_right = fields.Or("bottom_right", false);
+  description.deterministic = fields.Or("deterministic", false);
+  description.composite = fields.Or("composite", false);
+  description.dropout_rate = fields.Optional<double>("dropout_rate");
+  description.total_queries = fields.Optional<int64_t>("total_queries");
+  description.total_keys = fields.Optional<int64_t>("total_keys");
+  description.excluded_engines = fields.Or<std::vector<int64_t>>("excluded_engines", {});
+  if (const auto engine = fields.Optional<Json>("preferred_engine")) {
+    description.preferred_engine = ParseEngine(*engine);
+  }
+  for (const Json& operation : fields.Or<Json::array_t>("score_program", {})) {
+    description.score_program.push_back(ParseOperation(operation));
+  }
+  for (const Json& tensor : fields.Required<Json::array_t>("inputs")) {
+    description.inputs.push_back(ParseTensor(tensor, description));
+  }
+  for (const Json& tensor : fields.Required<Json::array_t>("outputs")) {
+    description.outputs.push_back(ParseTensor(tensor, description));
+  }
+  fields.RefuseUnread();
+  CheckShapes(description);
+  return description;
+}
+
+}  // namespace fmha

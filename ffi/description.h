@@ -1,0 +1,60 @@
+// The versioned description of one cuDNN attention graph. docs/description.md is its reference.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace fmha {
+
+inline constexpr int64_t kDescriptionVersion = 1;
+
+enum class Pass { kForward, kBackward };
+enum class DType { kBool, kInt32, kInt64, kFloat16, kBFloat16, kFloat32 };
+
+struct Tensor {
+  std::string name;
+  DType dtype;
+  std::vector<int64_t> dims;
+  std::vector<int64_t> strides;
+  std::optional<std::string> ragged_offsets;
+  int64_t bytes;  // The span that cuDNN may touch.
+};
+
+// One pointwise operation on the scores. Its arguments name "score", inputs or earlier results.
+struct Operation {
+  std::string op;
+  std::vector<std::string> args;
+  std::string result;
+};
+
+struct Engine {
+  int64_t id;
+  std::map<int64_t, int64_t> knobs;
+};
+
+struct Description {
+  Pass pass;
+  std::vector<Tensor> inputs;
+  std::vector<Tensor> outputs;
+  double scale;
+  std::optional<int32_t> left_bound;
+  std::optional<int32_t> right_bound;
+  bool bottom_right;
+  bool deterministic;
+  bool composite;
+  std::optional<double> dropout_rate;
+  std::optional<int64_t> total_queries;
+  std::optional<int64_t> total_keys;
+  std::vector<Operation> score_program;
+  std::optional<Engine> preferred_engine;
+  std::vector<int64_t> excluded_engines;
+};
+
+// Throws std::invalid_argument, naming the field, unless the text is a well-formed description.
+Description ParseDescription(std::string_view text);
+
+}  // namespace fmha

@@ -1,0 +1,202 @@
+// Turns a description into a cudnn-frontend graph.
+//
+// This is a header that plan.cc alone includes, because each translation unit that sees the
+// frontend takes a minute to compile.
+#pragma once
+
+#include <cudnn_frontend.h>
+
+#include <map>
+#include <memory>
+#include <set>
+#include <stdexcept>
+#include <string>
+
+#include "description.h"
+
+namespace fmha {
+
+namespace fe = cudnn_frontend;
+
+// Inputs, then outputs, are numbered from here in the order of the description.
+inline constexpr int64_t kFirstUid = 1;
+
+class GraphBuilder {
+ public:
+  GraphBuilder(const Description& description, fe::graph::Graph& graph)
+      : description_(description), graph_(graph) {}
+
+  void Build() {
+    int64_t uid = kFirstUid;
+    for (const Tensor& tensor : description_.inputs) {
+      inputs_[tensor.name] = graph_.tensor(fe::graph::Tensor_attributes());
+      Declare(*inputs_[tensor.name], tensor, uid++);
+    }
+    graph_.set_io_data_type(Input("q")->get_data_type())
+        .set_intermediate_data_type(fe::DataType_t::FLOAT)
+        .set_compute_data_type(fe::DataType_t::FLOAT);
+
+    Values results = description_.pass == Pass::kForward ? Forward() : Backward();
+    for (const Tensor& tensor : description_.outputs) {
+      const auto result = results.extract(tensor.name);
+      if (!result) Fail("unknown output '" + tensor.name + "'");
+      Declare(result.mapped()->set_output(true), tensor, uid++);
+      AttachOffsets(*result.mapped(), tensor);
+    }
+    if (!results.empty()) Fail("output '" + results.begin()->first + "' is missing");
+    for (const Tensor& tensor : description_.inputs) AttachOffsets(*inputs_[tensor.name], tensor);
+    for (const auto& [name, value] : inputs_) {
+      if (!used_.count(name)) Fail("nothing reads input '" + name + "'");
+    }
+  }
+
+ private:
+  using Value = std::shared_ptr<fe::graph::Tensor_attributes>;
+  using Values = std::map<std::string, Value>;
+  using Subgraph = std::shared_ptr<fe::graph::Graph>;
+
+  [[noreturn]] static void Fail(const std::string& message) {
+    throw std::invalid_argument("malformed attention description: " + message);
+  }
+
+  static void Declare(fe::graph::Tensor_attributes& value, const Tensor& tensor, int64_t uid) {
+    static const std::map<DType, fe::DataType_t> kTypes = {
+        {DType::kBool, fe::DataType_t::BOOLEAN},      {DType::kInt32, fe::DataType_t::INT32},
+        {DType::kInt64, fe::DataType_t::INT64},       {DType::kFloat16, fe::DataType_t::HALF},
+        {DType::kBFloat16, fe::DataType_t::BFLOAT16}, {DType::kFloat32, fe::DataType_t::FLOAT},
+    };
+    value.set_name(tensor.name).set_uid(uid).set_data_type(kTypes.at(tensor.dtype));
+    value.set_dim(tensor.dims).set_stride(tensor.strides);
+  }
+
+  void AttachOffsets(fe::graph::Tensor_attributes& value, const Tensor& tensor) {
+    if (tensor.ragged_offsets) value.set_ragged_offset(Input(*tensor.ragged_offsets));
+  }
+
+  bool Has(const std::string& name) const { return inputs_.count(name); }
+
+  Value Input(const std::string& name) {
+    if (!Has(name)) Fail("input '" + name + "' is missing");
+    used_.insert(name);
+    return inputs_[name];
+  }
+
+  fe::DiagonalAlignment_t Alignment() const {
+    return description_.bottom_right ? fe::DiagonalAlignment_t::BOTTOM_RIGHT
+                                     : fe::DiagonalAlignment_t::TOP_LEFT;
+  }
+
+  // Resolves names now, since the frontend runs the returned function later.
+  auto ScoreProgram() {
+    static const std::map<std::string, fe::PointwiseMode_t> kModes = {
+        {"add", fe::PointwiseMode_t::ADD},
+        {"sub", fe::PointwiseMode_t::SUB},
+    };
+    Values operands;
+    std::set<std::string> known = {"score"};
+    for (const Operation& operation : description_.score_program) {
+      if (!kModes.count(operation.op)) Fail("unknown operation '" + operation.op + "'");
+      if (operation.args.size() != 2) Fail("'" + operation.op + "' takes two arguments");
+      for (const std::string& arg : operation.args) {
+        if (!known.count(arg)) operands[arg] = Input(arg);
+      }
+      known.insert(operation.result);
+    }
+    return [operands, program = description_.score_program](Subgraph graph, Value score) {
+      Values values = operands;
+      values["score"] = score;
+      for (const Operation& operation : program) {
+        score = graph->pointwise(
+            values.at(operation.args[0]), values.at(operation.args[1]),
+            fe::graph::Pointwise_attributes().set_mode(kModes.at(operation.op)));
+        values[operation.result] = score;
+      }
+      return score;
+    };
+  }
+
+  // The frontend refuses its own mask options beside a score program, but the backend still skips
+  // tiles when the program ends in the very nodes that those options would add.
+  auto MaskedScoreProgram() {
+    const bool padded = Has("q_lengths");
+    return [program = ScoreProgram(), alignment = Alignment(), left = description_.left_bound,
+            right = description_.right_bound, queries = Input("q")->get_dim()[2],
+            keys = Input("k")->get_dim()[2], q_lengths = padded ? Input("q_lengths") : nullptr,
+            kv_lengths = padded ? Input("kv_lengths") : nullptr](Subgraph graph, Value score) {
+      namespace masks = fe::graph::attn::score_modifiers;
+      score = program(graph, score);
+      if (q_lengths) score = masks::padding_mask(graph, score, kv_lengths, q_lengths);
+      return masks::sliding_window_mask(graph, score, alignment, left, right, queries, keys,
+                                        q_lengths, kv_lengths);
+    };
+  }
+
+  template <typename Attributes>
+  Attributes SharedAttributes() {
+    const Description& d = description_;
+    Attributes attributes;
+    attributes.set_attn_scale(static_cast<float>(d.scale));
+    if (Has("q_lengths")) {
+      attributes.set_seq_len_q(Input("q_lengths")).set_seq_len_kv(Input("kv_lengths"));
+    }
+    if (d.score_program.empty()) {
+      attributes.set_padding_mask(Has("q_lengths")).set_diagonal_alignment(Alignment());
+      if (d.left_bound) attributes.set_diagonal_band_left_bound(*d.left_bound);
+      if (d.right_bound) attributes.set_diagonal_band_right_bound(*d.right_bound);
+    } else {
+      attributes.set_score_mod(MaskedScoreProgram());
+    }
+    if (Has("bias") && !used_.count("bias")) attributes.set_bias(Input("bias"));
+    if (Has("dropout_seed")) {
+      attributes.set_dropout(static_cast<float>(d.dropout_rate.value()), Input("dropout_seed"),
+                             Input("dropout_offset"));
+    }
+    return attributes;
+  }
+
+  static Value Scalar(double value) {
+    return std::make_shared<fe::graph::Tensor_attributes>(static_cast<float>(value));
+  }
+
+  Values Forward() {
+    auto attributes = SharedAttributes<fe::graph::SDPA_attributes>();
+    attributes.set_generate_stats(true);
+    if (description_.composite) {
+      attributes.set_implementation(fe::AttentionImplementation_t::COMPOSITE);
+    }
+    if (Has("dropout_mask")) {
+      attributes.set_dropout(Input("dropout_mask"), Scalar(1.0));
+    }
+    const auto [o, stats] = graph_.sdpa(Input("q"), Input("k"), Input("v"), attributes);
+    return {{"o", o}, {"stats", stats}};
+  }
+
+  Values Backward() {
+    auto attributes = SharedAttributes<fe::graph::SDPA_backward_attributes>();
+    attributes.set_deterministic_algorithm(description_.deterministic);
+    if (description_.total_queries && description_.total_keys) {
+      attributes.set_max_total_seq_len_q(*description_.total_queries);
+      attributes.set_max_total_seq_len_kv(*description_.total_keys);
+    }
+    if (Has("dropout_mask")) {
+      attributes.set_dropout(Input("dropout_mask"), Scalar(1.0), Scalar(1.0));
+    }
+    Values results;
+    for (const Tensor& tensor : description_.outputs) {
+      if (tensor.name != "dbias") continue;
+      results["dbias"] = graph_.tensor(fe::graph::Tensor_attributes());
+      attributes.set_dbias(results["dbias"]);
+    }
+    const auto [dq, dk, dv] = graph_.sdpa_backward(Input("q"), Input("k"), Input("v"), Input("o"),
+                                                   Input("do"), Input("stats"), attributes);
+    results.insert({{"dq", dq}, {"dk", dk}, {"dv", dv}});
+    return results;
+  }
+
+  const Description& description_;
+  fe::graph::Graph& graph_;
+  Values inputs_;
+  std::set<std::string> used_;
+};
+
+}  // namespace fmha

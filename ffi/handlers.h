@@ -1,0 +1,18 @@
+// The XLA FFI handlers. Each takes the described inputs, and returns the described outputs
+// followed by the workspace.
+#pragma once
+
+#include "xla/ffi/api/c_api.h"
+
+namespace fmha {
+
+// Builds the plan. XLA runs this stage before it captures a command buffer.
+extern XLA_FFI_Handler* const kInitialize;
+extern XLA_FFI_Handler* const kForward;
+extern XLA_FFI_Handler* const kBackward;
+
+// For tests: fill outputs and workspace with NaN before each call, which exposes any reliance on
+// memory that cuDNN leaves unwritten.
+void SetPoison(bool enabled);
+
+}  // namespace fmha

@@ -1,0 +1,130 @@
+#include "libraries.h"
+
+#include <dlfcn.h>
+
+#include <cstdlib>
+#include <map>
+#include <mutex>
+#include <stdexcept>
+#include <vector>
+
+// cudnn-frontend resolves every cuDNN function through this handle.
+namespace cudnn_frontend {
+void* cudnn_dlhandle = nullptr;
+}
+
+namespace fmha {
+namespace {
+
+void* Open(const std::string& name) {
+  void* library = dlopen(name.c_str(), RTLD_NOW | RTLD_LOCAL);
+  if (!library) throw std::runtime_error(dlerror());
+  return library;
+}
+
+void* Symbol(void* library, const char* name) {
+  void* symbol = dlsym(library, name);
+  if (!symbol) throw std::runtime_error(std::string("missing symbol ") + name);
+  return symbol;
+}
+
+std::string PathOf(void* symbol) {
+  Dl_info info;
+  return dladdr(symbol, &info) ? info.dli_fname : "";
+}
+
+void* Driver() {
+  static void* const library = Open("libcuda.so.1");
+  return library;
+}
+
+// The second step lets cuda.h rename a function to its current revision first.
+#define FMHA_FIND(library, name) FMHA_FIND_EXPANDED(library, name)
+#define FMHA_FIND_EXPANDED(library, name) reinterpret_cast<decltype(&name)>(Symbol(library, #name))
+#define FMHA_CALL(library, name, ...) Check(#name, FMHA_FIND(library, name)(__VA_ARGS__))
+
+void Check(const char* function, int status) {
+  if (status != 0) {
+    throw std::runtime_error(std::string(function) + " failed with status " +
+                             std::to_string(status));
+  }
+}
+
+std::string CudaMajor(void* cudnn) {
+  return std::to_string(FMHA_FIND(cudnn, cudnnGetCudartVersion)() / 1000);
+}
+
+struct HandlePool {
+  std::mutex mutex;
+  std::map<int, std::vector<cudnnHandle_t>> idle;
+};
+
+// Never destroyed: at exit the driver may be gone already.
+HandlePool& Pool() {
+  static HandlePool& pool = *new HandlePool;
+  return pool;
+}
+
+}  // namespace
+
+void* CudnnLibrary() {
+  static void* const library = [] {
+    void* cudnn = Open("libcudnn.so.9");
+    // Left alone, the frontend prefers a CUDA 12 runtime whichever one cuDNN was built for.
+    setenv("CUDNN_FRONTEND_CUDART_LIB_NAME", ("libcudart.so." + CudaMajor(cudnn)).c_str(),
+           /*overwrite=*/0);
+    return cudnn_frontend::cudnn_dlhandle = cudnn;
+  }();
+  return library;
+}
+
+int64_t CudnnVersion() { return FMHA_FIND(CudnnLibrary(), cudnnGetVersion)(); }
+
+std::string CudnnPath() { return PathOf(Symbol(CudnnLibrary(), "cudnnGetVersion")); }
+
+std::string NvrtcPath() {
+  return PathOf(Symbol(Open("libnvrtc.so." + CudaMajor(CudnnLibrary())), "nvrtcVersion"));
+}
+
+void FillAsync(void* data, unsigned char value, size_t bytes, CUstream stream) {
+  if (bytes == 0) return;
+  FMHA_CALL(Driver(), cuMemsetD8Async, reinterpret_cast<CUdeviceptr>(data), value, bytes, stream);
+}
+
+DeviceScope::DeviceScope(int device) {
+  CUcontext context;
+  FMHA_CALL(Driver(), cuDeviceGet, &device_, device);
+  FMHA_CALL(Driver(), cuDevicePrimaryCtxRetain, &context, device_);
+  FMHA_CALL(Driver(), cuCtxPushCurrent, context);
+  FMHA_CALL(Driver(), cuThreadExchangeStreamCaptureMode, &capture_mode_);
+}
+
+DeviceScope::~DeviceScope() {
+  CUcontext context;
+  FMHA_FIND(Driver(), cuThreadExchangeStreamCaptureMode)(&capture_mode_);
+  FMHA_FIND(Driver(), cuCtxPopCurrent)(&context);
+  FMHA_FIND(Driver(), cuDevicePrimaryCtxRelease)(device_);
+}
+
+HandleLease::HandleLease(int device, CUstream stream) : device_(device) {
+  {
+    const std::lock_guard lock(Pool().mutex);
+    if (std::vector<cudnnHandle_t>& idle = Pool().idle[device]; !idle.empty()) {
+      handle_ = idle.back();
+      idle.pop_back();
+    }
+  }
+  if (!handle_) {
+    const DeviceScope scope(device);
+    FMHA_CALL(CudnnLibrary(), cudnnCreate, &handle_);
+  }
+  static const auto set_stream = FMHA_FIND(CudnnLibrary(), cudnnSetStream);
+  Check("cudnnSetStream", set_stream(handle_, stream));
+}
+
+HandleLease::~HandleLease() {
+  const std::lock_guard lock(Pool().mutex);
+  Pool().idle[device_].push_back(handle_);
+}
+
+}  // namespace fmha

@@ -1,0 +1,52 @@
+// cuDNN and the CUDA driver, opened at run time so that the module links no CUDA library.
+#pragma once
+
+#include <cuda.h>
+#include <cudnn.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+
+namespace fmha {
+
+// Opens cuDNN on first use, and throws if that fails. Once JAX has started its GPU backend this
+// finds JAX's copy.
+void* CudnnLibrary();
+int64_t CudnnVersion();
+std::string CudnnPath();
+
+// Returns the path of the NVRTC that cuDNN compiles its kernels with; throws if it is unusable.
+std::string NvrtcPath();
+
+void FillAsync(void* data, unsigned char value, size_t bytes, CUstream stream);
+
+// Makes a device current on this thread, and permits calls that a stream capture would forbid.
+class DeviceScope {
+ public:
+  explicit DeviceScope(int device);
+  ~DeviceScope();
+  DeviceScope(const DeviceScope&) = delete;
+  DeviceScope& operator=(const DeviceScope&) = delete;
+
+ private:
+  CUdevice device_;
+  CUstreamCaptureMode capture_mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
+};
+
+// The sole use of a cuDNN handle, which serves one thread at a time. Handles are pooled by device.
+class HandleLease {
+ public:
+  HandleLease(int device, CUstream stream);
+  ~HandleLease();
+  HandleLease(const HandleLease&) = delete;
+  HandleLease& operator=(const HandleLease&) = delete;
+
+  cudnnHandle_t get() const { return handle_; }
+
+ private:
+  int device_;
+  cudnnHandle_t handle_ = nullptr;
+};
+
+}  // namespace fmha

@@ -1,0 +1,49 @@
+// Execution plans: built from a description, cached, and run.
+#pragma once
+
+#include <cuda.h>
+
+#include <cstdint>
+#include <memory>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "description.h"
+
+namespace cudnn_frontend::graph {
+class Graph;
+}
+
+namespace fmha {
+
+// cuDNN has no kernel for a well-formed description.
+class Refusal : public std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+struct Plan {
+  Description description;
+  Engine engine;
+  int64_t workspace_bytes;
+  std::shared_ptr<cudnn_frontend::graph::Graph> graph;
+};
+
+// Compiles the plan, or returns the cached one. Safe to call from any thread.
+std::shared_ptr<const Plan> GetPlan(std::string_view description, int device);
+
+// Asks cuDNN which engines it would try, best first, on a GPU that need not be present.
+// `device_json` is a serialised cuDNN device-properties descriptor.
+std::vector<Engine> SupportingEngines(std::string_view description, const std::string& device_json);
+
+// `buffers` holds the inputs, then the outputs, in the order of the description.
+void Execute(const Plan& plan, int device, CUstream stream, const std::vector<void*>& buffers,
+             void* workspace);
+
+struct CacheInfo {
+  size_t size, capacity, builds;
+};
+CacheInfo PlanCacheInfo();
+
+}  // namespace fmha
