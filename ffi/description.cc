@@ -1,9 +1,9 @@
 #include "description.h"
 
 #include <algorithm>
-#include <cmath>
 #include <cudnn_frontend/thirdparty/nlohmann/json.hpp>
 #include <limits>
+#include <map>
 #include <set>
 #include <stdexcept>
 
@@ -98,8 +98,8 @@ Tensor ParseTensor(const Json& json, const Description& description) {
   Require(tensor.dims.size() == 4 && tensor.strides.size() == 4,
           "'" + tensor.name + "' needs four dims and four strides");
   for (size_t axis = 0; axis < 4; ++axis) {
-    Require(tensor.dims[axis] > 0 && tensor.dims[axis] <= kMaxInt32 && tensor.strides[axis] > 0,
-            "'" + tensor.name + "' needs positive 32-bit dims and positive strides");
+    Require(tensor.dims[axis] > 0 && tensor.dims[axis] <= kMaxInt32 && tensor.strides[axis] >= 0,
+            "'" + tensor.name + "' needs positive 32-bit dims and no negative stride");
   }
 
   std::vector<int64_t> extent = tensor.dims;
@@ -123,14 +123,6 @@ Operation ParseOperation(const Json& json) {
                       fields.Required<std::string>("result")};
   fields.RefuseUnread();
   return operation;
-}
-
-Engine ParseEngine(const Json& json) {
-  Fields fields(json, "'preferred_engine'");
-  Engine engine{fields.Required<int64_t>("id"),
-                fields.Required<std::map<int64_t, int64_t>>("knobs")};
-  fields.RefuseUnread();
-  return engine;
 }
 
 // cuDNN does not compare all shapes with each other, and would run past the smaller buffer.
@@ -190,10 +182,10 @@ Description ParseDescription(std::string_view text) {
 
   const int64_t version = fields.Required<int64_t>("version");
   if (version != kDescriptionVersion) {
-    throw std::invalid_argument(
-        "attention description version " + std::to_string(version) +
-        " is unknown: this jax_cudnn_fmha reads version " + std::to_string(kDescriptionVersion) +
-        ". Upgrade the package, or export the program again.");
+    throw std::invalid_argument("attention description version " + std::to_string(version) +
+                                " is unknown: this jax_cudnn_fmha reads version " +
+                                std::to_string(kDescriptionVersion) +
+                                ". Upgrade the package, or export the program again.");
   }
 
   Description description;
@@ -209,10 +201,6 @@ Description ParseDescription(std::string_view text) {
   description.dropout_rate = fields.Optional<double>("dropout_rate");
   description.total_queries = fields.Optional<int64_t>("total_queries");
   description.total_keys = fields.Optional<int64_t>("total_keys");
-  description.excluded_engines = fields.Or<std::vector<int64_t>>("excluded_engines", {});
-  if (const auto engine = fields.Optional<Json>("preferred_engine")) {
-    description.preferred_engine = ParseEngine(*engine);
-  }
   for (const Json& operation : fields.Or<Json::array_t>("score_program", {})) {
     description.score_program.push_back(ParseOperation(operation));
   }

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -31,11 +30,6 @@ struct Operation {
   std::string result;
 };
 
-struct Engine {
-  int64_t id;
-  std::map<int64_t, int64_t> knobs;
-};
-
 struct Description {
   Pass pass;
   std::vector<Tensor> inputs;
@@ -50,8 +44,6 @@ struct Description {
   std::optional<int64_t> total_queries;
   std::optional<int64_t> total_keys;
   std::vector<Operation> score_program;
-  std::optional<Engine> preferred_engine;
-  std::vector<int64_t> excluded_engines;
 };
 
 // Throws std::invalid_argument, naming the field, unless the text is a well-formed description.

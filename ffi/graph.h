@@ -106,9 +106,9 @@ class GraphBuilder {
       Values values = operands;
       values["score"] = score;
       for (const Operation& operation : program) {
-        score = graph->pointwise(
-            values.at(operation.args[0]), values.at(operation.args[1]),
-            fe::graph::Pointwise_attributes().set_mode(kModes.at(operation.op)));
+        score =
+            graph->pointwise(values.at(operation.args[0]), values.at(operation.args[1]),
+                             fe::graph::Pointwise_attributes().set_mode(kModes.at(operation.op)));
         values[operation.result] = score;
       }
       return score;

@@ -1,10 +1,8 @@
 // The Python module jax_cudnn_fmha._native; _native.pyi documents it.
 #include <nanobind/nanobind.h>
-#include <nanobind/stl/map.h>
-#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
 #include <nanobind/stl/tuple.h>
-#include <nanobind/stl/vector.h>
 
 #include "handlers.h"
 #include "libraries.h"
@@ -30,15 +28,7 @@ nb::dict Handlers() {
 
 auto Plan(const std::string& description, int device) {
   const auto plan = fmha::GetPlan(description, device);
-  return std::make_tuple(plan->engine.id, plan->engine.knobs, plan->workspace_bytes);
-}
-
-auto SupportingEngines(const std::string& description, const std::string& device_json) {
-  std::vector<std::pair<int64_t, std::map<int64_t, int64_t>>> engines;
-  for (const fmha::Engine& engine : fmha::SupportingEngines(description, device_json)) {
-    engines.emplace_back(engine.id, engine.knobs);
-  }
-  return engines;
+  return std::make_tuple(plan->engine, plan->workspace_bytes);
 }
 
 auto PlanCacheInfo() {
@@ -56,7 +46,7 @@ NB_MODULE(_native, module) {
   module.def("cudnn_path", &fmha::CudnnPath);
   module.def("nvrtc_path", &fmha::NvrtcPath);
   module.def("plan", &Plan, WithoutGil());
-  module.def("supporting_engines", &SupportingEngines, WithoutGil());
+  module.def("check_support", &fmha::CheckSupport, WithoutGil());
   module.def("plan_cache_info", &PlanCacheInfo);
   module.def("set_poison", &fmha::SetPoison);
 }

@@ -1,6 +1,5 @@
 #include "plan.h"
 
-#include <algorithm>
 #include <unordered_map>
 
 #include "graph.h"
@@ -11,7 +10,6 @@ namespace fmha {
 namespace {
 
 using Graph = fe::graph::Graph;
-using Knobs = std::unordered_map<fe::KnobType_t, int64_t>;
 
 constexpr size_t kCacheCapacity = 512;
 
@@ -35,36 +33,15 @@ void Describe(const Description& description, Graph& graph) {
   RefuseIfBad(graph.validate());
 }
 
-struct Candidate {
-  int64_t index;
-  Engine engine;
-};
-
-// The configurations worth trying, best first.
-std::vector<Candidate> Candidates(const Description& description, Graph& graph) {
+// The engine of each configuration that cuDNN suggests, best first.
+std::vector<int64_t> SuggestedEngines(Graph& graph) {
   RefuseIfBad(graph.create_execution_plans({fe::HeurMode_t::A, fe::HeurMode_t::FALLBACK}));
-  const int64_t suggested = graph.get_execution_plan_count();
-  if (const auto& preferred = description.preferred_engine) {
-    Knobs knobs;
-    for (const auto& [knob, value] : preferred->knobs) {
-      knobs[static_cast<fe::KnobType_t>(knob)] = value;
-    }
-    // A stored program may prefer a configuration that this cuDNN lacks: that is no error.
-    (void)graph.create_execution_plan(preferred->id, knobs);
+  std::vector<int64_t> engines(graph.get_execution_plan_count());
+  for (size_t index = 0; index < engines.size(); ++index) {
+    std::unordered_map<fe::KnobType_t, int64_t> knobs;
+    RefuseIfBad(graph.get_engine_and_knobs_at_index(index, engines[index], knobs));
   }
-
-  std::vector<Candidate> candidates;
-  const std::vector<int64_t>& excluded = description.excluded_engines;
-  for (int64_t index = 0; index < graph.get_execution_plan_count(); ++index) {
-    Engine engine;
-    Knobs knobs;
-    RefuseIfBad(graph.get_engine_and_knobs_at_index(index, engine.id, knobs));
-    if (std::count(excluded.begin(), excluded.end(), engine.id)) continue;
-    for (const auto& [knob, value] : knobs) engine.knobs[static_cast<int64_t>(knob)] = value;
-    candidates.insert(index < suggested ? candidates.end() : candidates.begin(), {index, engine});
-  }
-  if (candidates.empty()) throw Refusal("every engine that fits the graph is excluded");
-  return candidates;
+  return engines;
 }
 
 Plan BuildPlan(std::string_view text, int device) {
@@ -76,12 +53,13 @@ Plan BuildPlan(std::string_view text, int device) {
   RefuseIfBad(graph->build_operation_graph(handle.get()));
 
   std::string first_failure;
-  for (const Candidate& candidate : Candidates(description, *graph)) {
-    fe::error_t status = graph->build_plan_at_index(candidate.index);
+  const std::vector<int64_t> engines = SuggestedEngines(*graph);
+  for (size_t index = 0; index < engines.size(); ++index) {
+    fe::error_t status = graph->build_plan_at_index(index);
     if (status.is_good()) {
       int64_t workspace_bytes = 0;
       RefuseIfBad(graph->get_workspace_size(workspace_bytes));
-      return {std::move(description), candidate.engine, workspace_bytes, std::move(graph)};
+      return {std::move(description), engines[index], workspace_bytes, std::move(graph)};
     }
     if (first_failure.empty()) first_failure = status.get_message();
   }
@@ -95,7 +73,7 @@ std::shared_ptr<const Plan> GetPlan(std::string_view description, int device) {
                             [&] { return BuildPlan(description, device); });
 }
 
-std::vector<Engine> SupportingEngines(std::string_view text, const std::string& device_json) {
+int64_t CheckSupport(std::string_view text, const std::string& device_json) {
   const Description description = ParseDescription(text);
   CudnnLibrary();
   auto properties = std::make_shared<fe::DeviceProperties>();
@@ -108,12 +86,9 @@ std::vector<Engine> SupportingEngines(std::string_view text, const std::string& 
       .set_sm_count(device.at("multiProcessorCount").get<int32_t>());
   Describe(description, graph);
   RefuseIfBad(graph.build_operation_graph());
-  std::vector<Engine> engines;
-  for (const Candidate& candidate : Candidates(description, graph)) {
-    engines.push_back(candidate.engine);
-  }
+  const std::vector<int64_t> engines = SuggestedEngines(graph);
   RefuseIfBad(graph.check_support());
-  return engines;
+  return engines.at(0);
 }
 
 void Execute(const Plan& plan, int device, CUstream stream, const std::vector<void*>& buffers,

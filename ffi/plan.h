@@ -25,7 +25,7 @@ class Refusal : public std::runtime_error {
 
 struct Plan {
   Description description;
-  Engine engine;
+  int64_t engine;
   int64_t workspace_bytes;
   std::shared_ptr<cudnn_frontend::graph::Graph> graph;
 };
@@ -33,9 +33,9 @@ struct Plan {
 // Compiles the plan, or returns the cached one. Safe to call from any thread.
 std::shared_ptr<const Plan> GetPlan(std::string_view description, int device);
 
-// Asks cuDNN which engines it would try, best first, on a GPU that need not be present.
+// Asks cuDNN which engine it would choose on a GPU that need not be present.
 // `device_json` is a serialised cuDNN device-properties descriptor.
-std::vector<Engine> SupportingEngines(std::string_view description, const std::string& device_json);
+int64_t CheckSupport(std::string_view description, const std::string& device_json);
 
 // `buffers` holds the inputs, then the outputs, in the order of the description.
 void Execute(const Plan& plan, int device, CUstream stream, const std::vector<void*>& buffers,

@@ -1,0 +1,67 @@
+# Needs Python 3.11 or later, make and a C++ compiler. Everything else goes into .venv and build.
+PYTHON ?= python3
+VENV ?= .venv
+WERROR ?= OFF
+# The CUDA major version that the driver supports, if there is a driver.
+CUDA ?= $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\([0-9]*\).*/\1/p')
+
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip --quiet
+WHEELS := build/wheels
+LINUX := $(filter Linux,$(shell uname -s))
+comma := ,
+GPU_EXTRA := $(if $(CUDA),$(comma)cuda$(if $(filter 12,$(CUDA)),12,13))
+BUILD_REQUIRES = $(BIN)/python -c "import tomllib; \
+  print(*tomllib.load(open('pyproject.toml', 'rb'))['build-system']['requires'], sep='\n')"
+# Without a GPU, real cuDNN releases still check every graph description.
+CHECKER := $(if $(LINUX),$(if $(CUDA),,$(WHEELS)/cudnn-9.19))
+
+.PHONY: demo test lint format benchmark install clean
+
+demo: install
+	$(BIN)/python examples/train_gpt.py $(ARGS)
+
+test: install $(CHECKER)
+	$(BIN)/python -m pytest -n auto --maxprocesses=16 --dist=loadgroup \
+	  $(if $(CHECKER),--cudnn-wheels=$(WHEELS)) $(ARGS)
+
+benchmark: install
+	$(BIN)/python -m benchmarks $(ARGS)
+
+lint: install
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror ffi/*.cc ffi/*.h
+
+format: install
+	$(BIN)/ruff format
+	$(BIN)/clang-format -i ffi/*.cc ffi/*.h
+
+install: $(VENV)/.installed
+
+$(BIN)/python:
+	@$(PYTHON) -c "import sys; sys.exit(sys.version_info < (3, 11) and 'Python 3.11 or later is needed: make PYTHON=...')"
+	$(PYTHON) -m venv $(VENV)
+
+# The header wheels are unpacked without their own dependencies, which would add over a gigabyte.
+$(VENV)/.tools: pyproject.toml | $(BIN)/python
+	rm -rf $(WHEELS)/headers && mkdir -p $(WHEELS)
+	$(BUILD_REQUIRES) | grep -v sys_platform > $(WHEELS)/tools.txt
+	$(BUILD_REQUIRES) | grep sys_platform > $(WHEELS)/headers.txt
+	$(PIP) install cmake ninja -r $(WHEELS)/tools.txt
+	$(PIP) install --no-deps --no-compile --target $(WHEELS)/headers -r $(WHEELS)/headers.txt
+	touch $@
+
+$(VENV)/.installed: $(VENV)/.tools $(wildcard ffi/*)
+	@echo "Installing, and compiling the extension. The first time takes a few minutes."
+	$(PIP) install --no-build-isolation --editable ".[examples,test,lint$(GPU_EXTRA)]" \
+	  -C build-dir="build/{wheel_tag}" -C cmake.define.FMHA_WERROR=$(WERROR) \
+	  -C cmake.define.FMHA_HEADER_ROOT="$(abspath $(WHEELS)/headers)"
+	touch $@
+
+$(WHEELS)/cudnn-9.19: | $(BIN)/python
+	$(PIP) install --no-deps --no-compile --target $@ nvidia-cudnn-jit-cu13==9.19.0.56
+
+clean:
+	rm -rf $(VENV) build

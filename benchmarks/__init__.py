@@ -1,0 +1,1 @@
+"""Times the workloads beside the installed peers: `python -m benchmarks`."""

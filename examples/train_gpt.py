@@ -1,0 +1,184 @@
+"""Trains a small GPT on text, and prints a sample of what it has learnt.
+
+python examples/train_gpt.py                      # on Python's standard library
+python examples/train_gpt.py --data a.txt b.txt   # on your own files
+python examples/train_gpt.py --attention jax      # the same run on stock JAX attention
+"""
+
+import argparse
+import dataclasses
+import functools
+import json
+import re
+import sysconfig
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from gpt import Gpt, Size
+from jax import Array
+from tqdm import tqdm
+
+import jax_cudnn_fmha as fmha
+
+ATTENTION = {
+    "fmha": fmha.dot_product_attention,
+    "jax": jax.nn.dot_product_attention,
+    "jax-cudnn": functools.partial(jax.nn.dot_product_attention, implementation="cudnn"),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Preset:
+    size: Size
+    batch: int
+    length: int
+    steps: int
+    learning_rate: float
+
+
+PRESETS = {
+    "small": Preset(Size(2, 4, 32, jnp.float32), 16, 128, steps=400, learning_rate=5e-3),
+    "large": Preset(Size(6, 8, 64, jnp.bfloat16), 8, 4096, steps=500, learning_rate=1e-3),
+}
+
+
+def read_text(paths: list[Path]) -> np.ndarray:
+    paths = paths or sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+    return np.frombuffer(b"\n".join(path.read_bytes() for path in paths), np.uint8)
+
+
+def batches(text: np.ndarray, preset: Preset, seed: int) -> Iterator[np.ndarray]:
+    generator = np.random.default_rng(seed)
+    while True:
+        starts = generator.integers(text.size - preset.length, size=(preset.batch, 1))
+        yield text[starts + np.arange(preset.length + 1)].astype(np.int32)
+
+
+def make_optimizer(preset: Preset) -> optax.GradientTransformation:
+    peak, warmup = preset.learning_rate, preset.steps // 10
+    schedule = optax.warmup_cosine_decay_schedule(0, peak, warmup, preset.steps, peak / 10)
+    return optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule, b2=0.95))
+
+
+def make_step(model: Gpt, optimizer: optax.GradientTransformation) -> Any:
+    def loss_of(params: Any, tokens: Array) -> Array:
+        logits = model.apply(params, tokens[:, :-1])
+        return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
+
+    @functools.partial(jax.jit, donate_argnums=0)
+    def step(state: Any, tokens: Array) -> tuple[Any, Array]:
+        params, optimizer_state = state
+        loss, gradients = jax.value_and_grad(loss_of)(params, tokens)
+        updates, optimizer_state = optimizer.update(gradients, optimizer_state, params)
+        return (optax.apply_updates(params, updates), optimizer_state), loss
+
+    return step
+
+
+def describe_attention(name: str, preset: Preset, hlo: str) -> str:
+    size = preset.size
+    query = jax.ShapeDtypeStruct(
+        (preset.batch, preset.length, size.heads, size.head_size), size.dtype
+    )
+    if name != "fmha":
+        return f"{name} (jax.nn.dot_product_attention)"
+    route = fmha.explain(query, query, query, is_causal=True).backward
+    calls = Counter(re.findall(r'custom_call_target="(jax_cudnn_fmha_\w+)"', hlo))
+    found = "".join(f", {count} x {target}" for target, count in calls.items())
+    return f"jax_cudnn_fmha on {route.backend} ({route.reason}){found}"
+
+
+def train(
+    step: Callable[..., Any], state: Any, data: Iterator[np.ndarray], preset: Preset
+) -> tuple[Any, list[float], float]:
+    """Returns the final state, each step's loss and the tokens per second."""
+    # The first step also loads the kernels, so the clock starts after it.
+    state, loss = step(state, next(data))
+    losses, start, speed = [float(loss)], time.perf_counter(), 0.0
+    with tqdm(range(1, preset.steps), initial=1, total=preset.steps, unit="step") as progress:
+        for index in progress:
+            state, loss = step(state, next(data))
+            losses.append(loss)
+            if index % 10 == 0 or index == preset.steps - 1:
+                latest = float(loss)
+                speed = index * preset.batch * preset.length / (time.perf_counter() - start)
+                progress.set_postfix_str(f"loss {latest:.3f}, {speed:,.0f} tokens/s", refresh=False)
+    return state, [float(loss) for loss in losses], speed
+
+
+def generate(model: Gpt, params: Any, prompt: bytes, length: int, seed: int) -> str:
+    @jax.jit
+    def extend(params: Any, tokens: Array) -> Array:
+        def step(position: Array, tokens: Array) -> Array:
+            logits = model.apply(params, tokens[None])[0, position - 1]
+            key = jax.random.fold_in(jax.random.key(seed), position)
+            return tokens.at[position].set(jax.random.categorical(key, logits / 0.7))
+
+        return jax.lax.fori_loop(len(prompt), length, step, tokens)
+
+    tokens = extend(params, jnp.array(list(prompt.ljust(length)), jnp.int32))
+    return bytes(tokens.tolist()).decode(errors="replace")
+
+
+def parse_arguments() -> tuple[argparse.Namespace, Preset, np.ndarray]:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--data", type=Path, nargs="+", default=[], help="text files")
+    parser.add_argument("--attention", choices=ATTENTION, default="fmha")
+    parser.add_argument("--preset", choices=PRESETS, help="default: large on a GPU, else small")
+    parser.add_argument("--steps", type=int, help="default: the preset's")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--losses", type=Path, help="write each step's loss to this JSON file")
+    arguments = parser.parse_args()
+
+    preset = PRESETS[arguments.preset or ("small" if jax.default_backend() == "cpu" else "large")]
+    if arguments.steps is not None:
+        if arguments.steps < 2:
+            parser.error(f"--steps must be at least 2; got {arguments.steps}")
+        preset = dataclasses.replace(preset, steps=arguments.steps)
+    try:
+        text = read_text(arguments.data)
+    except OSError as error:
+        parser.error(f"--data: {error}")
+    if text.size <= preset.length:
+        parser.error(f"--data must hold more than {preset.length} bytes; got {text.size}")
+    return arguments, preset, text
+
+
+def main() -> None:
+    arguments, preset, text = parse_arguments()
+    model, optimizer = Gpt(preset.size, ATTENTION[arguments.attention]), make_optimizer(preset)
+    tokens = jnp.zeros((preset.batch, preset.length + 1), jnp.int32)
+    params = jax.jit(model.init)(jax.random.key(arguments.seed), tokens[:, 1:])
+    state = params, jax.jit(optimizer.init)(params)
+    step = make_step(model, optimizer).lower(state, tokens).compile()
+
+    count = sum(leaf.size for leaf in jax.tree.leaves(params))
+    print(f"device:    {jax.devices()[0].device_kind}")
+    print(
+        f"model:     {count / 1e6:.1f}M parameters, {preset.batch} x {preset.length} tokens a step"
+    )
+    print(f"text:      {text.size / 1e6:.1f} MB")
+    print(
+        f"attention: {describe_attention(arguments.attention, preset, step.as_text())}", flush=True
+    )
+
+    state, losses, speed = train(step, state, batches(text, preset, arguments.seed), preset)
+    print(f"loss:      {losses[0]:.3f} -> {np.mean(losses[-10:]):.3f}")
+    print(f"speed:     {speed:,.0f} tokens/s")
+    if arguments.losses:
+        arguments.losses.write_text(json.dumps(losses))
+    prompt = text[:8].tobytes() if arguments.data else b"def "
+    print(f"sample:\n{generate(model, state[0], prompt, min(preset.length, 512), arguments.seed)}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,17 @@
+"""Fast attention for JAX on cuDNN's fused kernels."""
+
+from jax_cudnn_fmha._api.attention import dot_product_attention
+from jax_cudnn_fmha._api.explain import Explanation, explain
+from jax_cudnn_fmha._errors import FallbackWarning, UnsupportedError
+from jax_cudnn_fmha._route.route import Route
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Explanation",
+    "FallbackWarning",
+    "Route",
+    "UnsupportedError",
+    "dot_product_attention",
+    "explain",
+]

@@ -1,0 +1,84 @@
+"""`python -m jax_cudnn_fmha` prints the set-up, says how to mend it, and runs a self-test."""
+
+import platform
+import shutil
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import jaxlib
+import numpy as np
+
+import jax_cudnn_fmha as fmha
+from jax_cudnn_fmha._backends.cudnn import runtime
+
+# About four times the error of bfloat16 attention.
+_TOLERANCE = 0.02
+
+
+def _show(name: str, value: object) -> None:
+    print(f"{name + ':':<16}{value}")
+
+
+def _report_cudnn() -> bool:
+    """Returns false if this machine has an NVIDIA GPU that goes unused."""
+    if not runtime.nvidia_gpus():
+        has_driver = shutil.which("nvidia-smi") is not None
+        remedy = (
+            f"an NVIDIA driver is installed, but JAX does not use it. Run: {runtime.INSTALL}"
+            if has_driver
+            else "there is no NVIDIA GPU, so the blockwise backend runs"
+        )
+        _show("cuDNN", f"not in use: {remedy}")
+        return not has_driver
+    try:
+        target = runtime.find("cuda").target
+    except fmha.UnsupportedError as error:
+        _show("cuDNN", f"not usable: {error}")
+        return False
+    _show("cuDNN", f"{target} ({runtime.native.cudnn_path()})")
+    _show("NVRTC", runtime.native.nvrtc_path())
+    return True
+
+
+def _training_step(attention: Callable[..., jax.Array], arrays: list[Any]) -> list[np.ndarray]:
+    def step(query: jax.Array, *rest: jax.Array) -> list[jax.Array]:
+        out, pull_back = jax.vjp(lambda *xs: attention(*xs, is_causal=True), query, *rest)
+        return [out, *pull_back(query)]
+
+    return [np.asarray(result, np.float32) for result in jax.jit(step)(*arrays)]
+
+
+def _self_test() -> bool:
+    generator = np.random.default_rng(0)
+    arrays = [generator.normal(size=(2, 200, n, 64)).astype(jnp.bfloat16) for n in (4, 2, 2)]
+    actual = _training_step(fmha.dot_product_attention, arrays)
+    with jax.default_matmul_precision("highest"):
+        wide = [array.astype(np.float32) for array in arrays]
+        expected = _training_step(jax.nn.dot_product_attention, wide)
+    pairs = zip(actual, expected, strict=True)
+    error = np.max([np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in pairs])
+    passed = bool(error < _TOLERANCE)
+    backend = fmha.explain(*arrays, is_causal=True).backend
+    verdict = "passed" if passed else "FAILED"
+    _show("self-test", f"{verdict} on {backend}; worst error in output and gradients {error:.1e}")
+    return passed
+
+
+def main() -> int:
+    _show("jax_cudnn_fmha", fmha.__version__)
+    _show("Python", platform.python_version())
+    _show("jax, jaxlib", f"{jax.__version__}, {jaxlib.__version__}")
+    if runtime.IMPORT_FAILURE is None:
+        _show("extension", runtime.native.__file__)
+    else:
+        _show("extension", f"missing ({runtime.IMPORT_FAILURE}). For cuDNN, {runtime.REBUILD}")
+    _show("devices", f"{jax.local_device_count()} x {jax.local_devices()[0].device_kind}")
+    healthy = _report_cudnn()
+    return 0 if _self_test() and healthy else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

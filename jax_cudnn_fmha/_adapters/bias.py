@@ -1,0 +1,93 @@
+"""Adapters that turn masks and biases into the one bias that cuDNN takes."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jax_cudnn_fmha._adapters.rewriting import rewriting
+from jax_cudnn_fmha._problem import Backend, Config, Cotangents, Gradients, Operands, Outputs
+from jax_cudnn_fmha._visibility import hides_by_position, indices, visible, zero_rows
+
+# Below this, float32 carries a row's logsumexp more precisely than 16-bit probabilities need.
+_HARMLESS_BIAS = 256.0
+# From here on, float32 rounds a logit away when it is added to the bias.
+_ABSORBING_BIAS = 2.0**28
+
+
+def _masked_bias(operands: Operands, keep: Array | None) -> Array:
+    bias = jnp.zeros((1, 1, 1, 1), operands.query.dtype) if operands.bias is None else operands.bias
+    if keep is None:
+        return bias
+    # The detour through float32 makes the gradient's sum over broadcast axes accurate.
+    return jnp.where(keep, bias.astype(jnp.float32), -jnp.inf).astype(bias.dtype)
+
+
+def _visible(config: Config, operands: Operands) -> Array:
+    return visible(config, operands, indices(operands.sizes.t), indices(operands.sizes.s))
+
+
+def row_peaks(config: Config, operands: Operands) -> Array:
+    """The largest bias that each row sees, or -inf if it sees nothing; broadcasts to [B, N, T]."""
+    keep = operands.mask
+    if hides_by_position(config, operands):
+        keep = _visible(config, operands) if keep is None else keep & _visible(config, operands)
+    return _masked_bias(operands, keep).max(axis=-1).astype(jnp.float32)
+
+
+def offset_rows(inner: Backend) -> Backend:
+    """Has the kernel subtract a row's largest bias where that is huge, as in additive masks."""
+
+    def offset(config: Config, operands: Operands) -> Array:
+        peaks = row_peaks(config, operands)
+        return jnp.where(jnp.isfinite(peaks) & (jnp.abs(peaks) > _HARMLESS_BIAS), peaks, 0)
+
+    def forward(config: Config, operands: Operands) -> Outputs:
+        row_offset = offset(config, operands)
+        out, lse, _ = inner.forward(config, operands._replace(row_offset=row_offset))
+        return Outputs(out, lse, jnp.broadcast_to(row_offset, lse.shape))
+
+    def backward(
+        config: Config, operands: Operands, outputs: Outputs, cotangents: Cotangents
+    ) -> Gradients:
+        assert outputs.offset is not None
+        # The forward pass may have run on the other backend, and split the logsumexp elsewhere.
+        row_offset = offset(config, operands)
+        outputs = Outputs(outputs.out, outputs.lse + (outputs.offset - row_offset))
+        return inner.backward(config, operands._replace(row_offset=row_offset), outputs, cotangents)
+
+    return Backend(forward, backward)
+
+
+@rewriting
+def widen_bias(config: Config, operands: Operands) -> tuple[Config, Operands]:
+    """Scores are float32, so a bias of any other type loses nothing by becoming one."""
+    assert operands.bias is not None
+    return config, operands._replace(bias=operands.bias.astype(jnp.float32))
+
+
+@rewriting
+def mask_as_bias(config: Config, operands: Operands) -> tuple[Config, Operands]:
+    return config, operands._replace(bias=_masked_bias(operands, operands.mask), mask=None)
+
+
+@rewriting
+def expand_bias(config: Config, operands: Operands) -> tuple[Config, Operands]:
+    """Gives the bias an entry for each query and key."""
+    assert operands.bias is not None
+    shape = (*operands.bias.shape[:2], operands.sizes.t, operands.sizes.s)
+    bias = jnp.broadcast_to(operands.bias.astype(jnp.float32), shape).astype(operands.bias.dtype)
+    return config, operands._replace(bias=bias)
+
+
+@rewriting
+def fold_into_bias(config: Config, operands: Operands) -> tuple[Config, Operands]:
+    """Applies ahead of the kernel what a score program would apply inside it."""
+    assert operands.bias is not None
+    if config.bottom_right:
+        operands = operands._replace(bias=_masked_bias(operands, _visible(config, operands)))
+        config = config.replace(left=None, right=None, bottom_right=False)
+    if operands.row_offset is not None and operands.bias is not None:
+        query, bias, offset = operands.query, operands.bias, operands.row_offset
+        absorbed = zero_rows(lax.stop_gradient(query), jnp.abs(offset) >= _ABSORBING_BIAS)
+        bias = (bias.astype(jnp.float32) - offset[..., None]).astype(bias.dtype)
+        operands = operands._replace(query=query - absorbed, bias=bias, row_offset=None)
+    return config, operands

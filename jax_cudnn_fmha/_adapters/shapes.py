@@ -1,0 +1,52 @@
+"""Adapters that bring sizes and the scale into the range where cuDNN is right."""
+
+import jax.numpy as jnp
+
+from jax_cudnn_fmha._adapters.rewriting import resize, rewriting
+from jax_cudnn_fmha._problem import Config, Operands
+from jax_cudnn_fmha._visibility import lengths
+
+# cuDNN moves 16 bytes, which is 8 elements, at a time.
+ALIGNMENT = 8
+
+
+def aligned(size: int) -> int:
+    return size + -size % ALIGNMENT
+
+
+def with_lengths(operands: Operands) -> Operands:
+    q_lengths, kv_lengths = (jnp.broadcast_to(x, operands.sizes.b) for x in lengths(operands))
+    return operands._replace(q_lengths=q_lengths, kv_lengths=kv_lengths)
+
+
+@rewriting
+def state_lengths(config: Config, operands: Operands) -> tuple[Config, Operands]:
+    return config, with_lengths(operands)
+
+
+@rewriting
+def align_head_sizes(config: Config, operands: Operands) -> tuple[Config, Operands]:
+    sizes = operands.sizes
+    return config, resize(operands, sizes, sizes._replace(d=aligned(sizes.d), e=aligned(sizes.e)))
+
+
+@rewriting
+def equalize_head_sizes(config: Config, operands: Operands) -> tuple[Config, Operands]:
+    sizes = operands.sizes
+    widest = max(sizes.d, sizes.e)
+    return config, resize(operands, sizes, sizes._replace(d=widest, e=widest))
+
+
+@rewriting
+def align_sequences(config: Config, operands: Operands) -> tuple[Config, Operands]:
+    sizes = operands.sizes
+    padded = sizes._replace(t=aligned(sizes.t), s=aligned(sizes.s))
+    return config, resize(with_lengths(operands), sizes, padded)
+
+
+@rewriting
+def make_scale_positive(config: Config, operands: Operands) -> tuple[Config, Operands]:
+    """Moves the scale's sign, or its being zero, into the query, which is exact."""
+    sign = -1 if config.scale < 0 else 0
+    query = operands.query * sign
+    return config.replace(scale=abs(config.scale) or 1.0), operands._replace(query=query)

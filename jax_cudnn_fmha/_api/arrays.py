@@ -1,0 +1,122 @@
+"""Checks the array arguments and brings them into the form that `Operands` promises."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jax_cudnn_fmha._problem import Operands
+
+_FLOATS = (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64)
+_KIND_NAMES = {jnp.floating: "floating-point", jnp.integer: "integer", jnp.bool_: "boolean"}
+
+
+def _array(name: str, value: Any, kind: Any, hint: str = "") -> Array:
+    if isinstance(value, list | tuple) and any(
+        isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value)
+    ):
+        value = jnp.asarray(value)
+    if not isinstance(value, jax.Array):
+        if value is None or isinstance(value, str | dict):
+            raise TypeError(f"{name} must be an array; got {value!r}.")
+        value = np.asarray(value)
+    if not jnp.issubdtype(value.dtype, kind):
+        raise TypeError(f"{name} must be {_KIND_NAMES[kind]}; got dtype {value.dtype}.{hint}")
+    if isinstance(value, np.ndarray):
+        dtype = jax.dtypes.canonicalize_dtype(value.dtype)
+        if dtype != value.dtype:
+            value = _saturate(value, dtype)
+    return jnp.asarray(value)
+
+
+def _saturate(array: np.ndarray, dtype: Any) -> np.ndarray:
+    """Narrows 64-bit input as JAX would, but without wrapping around or overflowing."""
+    if jnp.issubdtype(dtype, jnp.integer):
+        return np.clip(array, np.iinfo(dtype).min, np.iinfo(dtype).max).astype(dtype)
+    limit = np.finfo(dtype).max
+    return np.where(np.isinf(array), array, np.clip(array, -limit, limit)).astype(dtype)
+
+
+def _query_key_value(query: Any, key: Any, value: Any) -> Operands:
+    named = {"query": (query, "T, N, D"), "key": (key, "S, K, D"), "value": (value, "S, K, Dv")}
+    arrays = []
+    for name, (array, axes) in named.items():
+        array = _array(name, array, jnp.floating)
+        if array.dtype not in _FLOATS:
+            raise TypeError(
+                f"{name} must be bfloat16, float16, float32 or float64; got {array.dtype}."
+            )
+        if array.ndim < 3 or array.shape[-1] == 0:
+            raise ValueError(
+                f"{name} must have shape [..., {axes}] with a head size of at least 1; "
+                f"got {array.shape}."
+            )
+        arrays.append(array)
+    q, k, v = arrays
+    if not q.dtype == k.dtype == v.dtype:
+        raise TypeError(
+            f"query, key and value must share one dtype; got {q.dtype}, {k.dtype} and {v.dtype}."
+        )
+    if k.shape[:-3] != q.shape[:-3] or k.shape[-1] != q.shape[-1]:
+        expected = ", ".join(map(str, (*q.shape[:-3], "S", "K", q.shape[-1])))
+        raise ValueError(
+            f"key must have shape ({expected}) to match query {q.shape}; got {k.shape}."
+        )
+    if v.shape[:-1] != k.shape[:-1]:
+        expected = ", ".join(map(str, (*k.shape[:-1], "Dv")))
+        raise ValueError(f"value must have shape ({expected}) to match key; got {v.shape}.")
+    heads, kv_heads = q.shape[-2], k.shape[-2]
+    if heads % kv_heads if kv_heads else heads:
+        raise ValueError(
+            f"the number of query heads must be a multiple of the number of key and value heads; "
+            f"got {heads} in query and {kv_heads} in key."
+        )
+    return Operands(q, k, v)
+
+
+def _with_rank(name: str, array: Array, shape: tuple[int, ...], meaning: str) -> Array:
+    """Checks that the array broadcasts to the shape, and gives it that rank."""
+    # Like jax.nn, allow an axis of size 1 for the batch that unbatched inputs lack.
+    surplus = max(array.ndim - len(shape), 0)
+    own = (*[1] * (len(shape) - array.ndim), *array.shape[surplus:])
+    if any(size != 1 for size in array.shape[:surplus]) or any(
+        size not in (1, full) for size, full in zip(own, shape, strict=True)
+    ):
+        raise ValueError(f"{name} must broadcast to {meaning} = {shape}; got {array.shape}.")
+    return array.reshape(own)
+
+
+def _over_scores(
+    arguments: Mapping[str, Any], name: str, operands: Operands, kind: Any, hint: str
+) -> Array | None:
+    if arguments[name] is None:
+        return None
+    sizes = operands.sizes
+    shape = (*operands.query.shape[:-3], sizes.n, sizes.t, sizes.s)
+    return _with_rank(name, _array(name, arguments[name], kind, hint), shape, "[..., N, T, S]")
+
+
+def _lengths(arguments: Mapping[str, Any], name: str, batch: tuple[int, ...], size: int) -> Array:
+    if arguments[name] is None:
+        return jnp.full(batch, size, jnp.int32)
+    lengths = _with_rank(name, _array(name, arguments[name], jnp.integer), batch, "the batch shape")
+    clamped = jnp.clip(lengths, 0, min(size, jnp.iinfo(lengths.dtype).max))
+    return jnp.broadcast_to(clamped.astype(jnp.int32), batch)
+
+
+def make_operands(arguments: Mapping[str, Any]) -> Operands:
+    operands = _query_key_value(arguments["query"], arguments["key"], arguments["value"])
+    operands = operands._replace(
+        bias=_over_scores(arguments, "bias", operands, jnp.floating, " Pass booleans as mask."),
+        mask=_over_scores(arguments, "mask", operands, jnp.bool_, " Pass additive masks as bias."),
+    )
+    if arguments["query_seq_lengths"] is None and arguments["key_value_seq_lengths"] is None:
+        return operands
+    batch, sizes = operands.query.shape[:-3], operands.sizes
+    return operands._replace(
+        q_lengths=_lengths(arguments, "query_seq_lengths", batch, sizes.t),
+        kv_lengths=_lengths(arguments, "key_value_seq_lengths", batch, sizes.s),
+    )

@@ -1,0 +1,79 @@
+"""The main public call."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jax_cudnn_fmha._api.arrays import make_operands
+from jax_cudnn_fmha._api.options import flag, make_config
+from jax_cudnn_fmha._problem import Config, Implementation, Operands, stats_dtype
+from jax_cudnn_fmha._transforms.autodiff import attend
+
+
+def dot_product_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    *,
+    scale: ArrayLike | None = None,
+    is_causal: bool = False,
+    query_seq_lengths: ArrayLike | None = None,
+    key_value_seq_lengths: ArrayLike | None = None,
+    local_window_size: int | tuple[int | None, int | None] | None = None,
+    implementation: Implementation = None,
+    return_residual: bool = False,
+    causal_alignment: Literal["top_left", "bottom_right"] = "top_left",
+    deterministic_grad: bool = False,
+) -> Any:
+    """Computes `softmax(scale * query @ key.T + bias) @ value` without storing the scores.
+
+    It takes the arguments of `jax.nn.dot_product_attention`, and more. All masks combine by AND. A
+    row that sees no key gives zeros, a logsumexp of -inf and zero gradients.
+
+    Args:
+      query: `[..., T, N, D]`, with any number of batch dimensions.
+      key: `[..., S, K, D]`, where K divides N.
+      value: `[..., S, K, Dv]`.
+      bias: floats that broadcast to `[..., N, T, S]`, added to the scaled scores. May hold -inf.
+      mask: booleans that broadcast to `[..., N, T, S]`. True keeps.
+      scale: a scalar, by default `1 / sqrt(D)`. A traced one is multiplied into the query.
+      is_causal: the row at position p sees only keys up to p.
+      query_seq_lengths: `[...]`, the real queries of each example. The rest is padding, which
+        gives zeros and may hold NaN. Lengths are clamped to the array's size.
+      key_value_seq_lengths: likewise for keys and values.
+      local_window_size: `(left, right)`: the row at position p sees keys p - left to p + right.
+        None leaves a side open, and an int stands for both sides.
+      implementation: None takes cuDNN where it can, and warns on an NVIDIA GPU where it cannot.
+        "cudnn" raises `UnsupportedError` instead. "xla" takes the blockwise backend.
+      return_residual: also return the logsumexp, float32 `[..., T, N]`. It is differentiable.
+      causal_alignment: row i stands at position i for "top_left", and at i + key length - query
+        length for "bottom_right". This places the window too.
+      deterministic_grad: give the same bits in the gradients run after run, at some cost in time.
+
+    Returns:
+      The output `[..., T, N, Dv]`, or the pair of output and logsumexp.
+    """
+    return _attention(*reduce_arguments(locals()))
+
+
+def reduce_arguments(arguments: Mapping[str, Any]) -> tuple[Config, Operands, bool]:
+    """Takes `dot_product_attention`'s arguments by name, and returns those of `attend`."""
+    operands = make_operands(arguments)
+    config = make_config(arguments, operands)
+    if isinstance(arguments["scale"], jax.core.Tracer):
+        scaled = operands.query.astype(stats_dtype(operands)) * arguments["scale"]
+        operands = operands._replace(query=scaled.astype(operands.query.dtype))
+    return config, operands, flag(arguments, "return_residual")
+
+
+@functools.partial(jax.jit, static_argnums=(0, 2))
+def _attention(config: Config, operands: Operands, with_lse: bool) -> Array | tuple[Array, Array]:
+    out, lse = attend(config, operands, with_lse)
+    return out if lse is None else (out, lse.swapaxes(-1, -2).astype(jnp.float32))

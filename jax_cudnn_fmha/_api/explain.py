@@ -1,0 +1,77 @@
+"""Says what a call would run, and why."""
+
+import dataclasses
+import inspect
+from typing import Any
+
+import jax
+
+from jax_cudnn_fmha._api.attention import dot_product_attention, reduce_arguments
+from jax_cudnn_fmha._backends.cudnn import runtime
+from jax_cudnn_fmha._problem import Cotangents, blank_outputs
+from jax_cudnn_fmha._route.route import Route, choose
+from jax_cudnn_fmha._transforms.batching import flatten
+
+
+@dataclasses.dataclass(frozen=True)
+class Explanation:
+    """The routes of a call's two passes. `print` it for a report."""
+
+    forward: Route
+    backward: Route
+
+    @property
+    def backend(self) -> str:
+        """The backend of both passes, or "mixed" if they differ."""
+        return self.forward.backend if self.forward.backend == self.backward.backend else "mixed"
+
+    def __str__(self) -> str:
+        lines = []
+        for name, route in (("forward", self.forward), ("backward", self.backward)):
+            lines.append(f"{name}: {route.backend} ({route.reason})")
+            if route.engines:
+                engines = ", ".join(map(str, route.engines))
+                lines.append(f"  engine {engines}; workspace {route.workspace_bytes / 1e6:.1f} MB")
+            lines += [f"  {adapter}: {fault}" for adapter, fault in route.adapters]
+        return "\n".join(lines)
+
+
+def _platform(query: Any) -> str:
+    if isinstance(query, jax.Array) and not isinstance(query, jax.core.Tracer):
+        device = next(iter(query.devices()))
+    else:
+        default = jax.config.jax_default_device
+        device = default if isinstance(default, jax.Device) else jax.local_devices(None, default)[0]
+    return "cuda" if device in runtime.nvidia_gpus() else device.platform
+
+
+def explain(
+    query: Any, key: Any, value: Any, bias: Any = None, mask: Any = None, **options: Any
+) -> Explanation:
+    """Reports how `dot_product_attention` would run with these arguments, without running it.
+
+    Arrays may be given as `jax.ShapeDtypeStruct`. The backward pass is the one in which everything
+    is differentiated, the bias and a returned logsumexp included. Where `implementation="cudnn"`
+    would raise, this reports the blockwise backend with the cause.
+    """
+    arguments = inspect.signature(dot_product_attention).bind(
+        query, key, value, bias, mask, **options
+    )
+    arguments.apply_defaults()
+    leaves, tree = jax.tree.flatten(dict(arguments.arguments))
+    shapes = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.ShapeDtypeStruct)}
+    platform, routes = _platform(query), []
+
+    def trace(abstract: dict[int, jax.Array]) -> None:
+        config, operands, with_lse = reduce_arguments(
+            jax.tree.unflatten(tree, [abstract.get(i, leaf) for i, leaf in enumerate(leaves)])
+        )
+        operands = flatten(operands, operands.query.shape[:-3])
+        outputs = blank_outputs(operands)
+        cotangents = Cotangents(outputs.out, outputs.lse if with_lse else None)
+        training = config.replace(bias_grad=operands.bias is not None)
+        routes.append(choose(platform, "forward", config.for_forward(), operands)[0])
+        routes.append(choose(platform, "backward", training, operands, outputs, cotangents)[0])
+
+    jax.eval_shape(trace, shapes)
+    return Explanation(*routes)

@@ -1,0 +1,85 @@
+"""Checks the static arguments and reduces them to a Config."""
+
+import math
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jax_cudnn_fmha._problem import Config, Operands
+
+
+def flag(arguments: Mapping[str, Any], name: str) -> bool:
+    value = arguments[name]
+    if not isinstance(value, int | np.bool_) or value not in (0, 1):
+        raise TypeError(
+            f"{name} must be True or False, known at trace time (under jax.jit, make it a static "
+            f"argument); got {value!r}."
+        )
+    return bool(value)
+
+
+def _choice(arguments: Mapping[str, Any], name: str, *choices: str | None) -> Any:
+    value = arguments[name]
+    if not isinstance(value, str | None) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.")
+    return value
+
+
+def _scale(scale: Any, head_size: int) -> float:
+    """A traced scale counts as 1 here: the caller multiplies it into the query."""
+    if scale is None:
+        return 1 / math.sqrt(head_size)
+    is_array = hasattr(scale, "shape") and hasattr(scale, "dtype")
+    if not (isinstance(scale, numbers.Real) or is_array) or np.iscomplexobj(scale):
+        raise TypeError(f"scale must be a real number or None; got {scale!r}.")
+    if is_array and scale.shape != ():
+        raise ValueError(f"scale must be a scalar; got shape {scale.shape}.")
+    if isinstance(scale, jax.core.Tracer):
+        return 1.0
+    limits = np.finfo(np.float32)
+    if not abs(float(scale)) <= float(limits.max):
+        raise ValueError(f"scale must be finite in float32; got {scale!r}.")
+    return 0.0 if abs(float(scale)) < float(limits.tiny) else float(scale)
+
+
+def _window(window: Any) -> tuple[int | None, int | None]:
+    sides = tuple(window) if isinstance(window, tuple | list) else (window, window)
+    if len(sides) != 2 or not all(
+        isinstance(side, numbers.Integral | None) and not isinstance(side, bool) for side in sides
+    ):
+        raise TypeError(
+            "local_window_size must be an int or a pair (left, right) of ints or None, known at "
+            f"trace time; got {window!r}."
+        )
+    left, right = (None if side is None else int(side) for side in sides)
+    if (left or 0) < 0 or (right or 0) < 0:
+        raise ValueError(f"local_window_size must not be negative; got {window!r}.")
+    return left, right
+
+
+def simplest_band(config: Config, operands: Operands) -> Config:
+    """Drops the bounds that hide nothing, and an alignment that changes nothing."""
+    _, t, s, *_ = operands.sizes
+    bottom_right = config.bottom_right and (operands.q_lengths is not None or t != s)
+    left_reach, right_reach = (s - 1, t - 1) if bottom_right else (t - 1, s - 1)
+    left = config.left if config.left is not None and config.left < left_reach else None
+    right = config.right if config.right is not None and config.right < right_reach else None
+    bottom_right = bottom_right and (left, right) != (None, None)
+    return config.replace(left=left, right=right, bottom_right=bottom_right)
+
+
+def make_config(arguments: Mapping[str, Any], operands: Operands) -> Config:
+    left, right = _window(arguments["local_window_size"])
+    alignment = _choice(arguments, "causal_alignment", "top_left", "bottom_right")
+    config = Config(
+        scale=_scale(arguments["scale"], operands.sizes.d),
+        left=left,
+        right=0 if flag(arguments, "is_causal") else right,
+        bottom_right=alignment == "bottom_right",
+        deterministic=flag(arguments, "deterministic_grad"),
+        implementation=_choice(arguments, "implementation", None, "cudnn", "xla"),
+    )
+    return simplest_band(config, operands)

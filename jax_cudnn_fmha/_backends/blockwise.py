@@ -1,0 +1,182 @@
+"""Attention in plain JAX, one tile of scores at a time: any platform, any dtype, linear memory."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jax_cudnn_fmha._backends.tiles import Block, for_row_blocks, for_visible_key_blocks
+from jax_cudnn_fmha._problem import (
+    Backend,
+    Config,
+    Cotangents,
+    Gradients,
+    Operands,
+    Outputs,
+    blank_outputs,
+    differentiated,
+    map_arrays,
+    stats_dtype,
+)
+from jax_cudnn_fmha._visibility import visible, zero_padding, zero_rows
+
+
+def backend(platform: str) -> Backend:
+    return Backend(functools.partial(_forward, platform), functools.partial(_backward, platform))
+
+
+def _block_size(platform: str, operands: Operands) -> int:
+    """A tile fits a CPU's cache, or outlasts the launches of each step on an accelerator."""
+    block_size, tile_elements = (256, 2**21) if platform == "cpu" else (1024, 2**26)
+    sizes = operands.sizes
+    while block_size > 128 and sizes.b * sizes.n * block_size**2 > tile_elements:
+        block_size //= 2
+    return block_size
+
+
+class _Products(NamedTuple):
+    """The three matrix products of attention, over tiles with heads laid out [B, N, rows, keys]."""
+
+    platform: str
+    operands: Operands
+
+    def _einsum(self, subscripts: str, left: Array, right: Array) -> Array:
+        accumulator = stats_dtype(self.operands)
+        # CPUs have no fast 16-bit products; accelerators would run float32 in less than float32.
+        dtype = accumulator if self.platform == "cpu" else self.operands.query.dtype
+        exact = dtype == accumulator and jax.config.jax_default_matmul_precision is None
+        return jnp.einsum(
+            subscripts,
+            left.astype(dtype),
+            right.astype(dtype),
+            precision=lax.Precision.HIGHEST if exact else None,
+            preferred_element_type=accumulator,
+        )
+
+    def _grouped(self, array: Array, axis: int) -> Array:
+        shape = array.shape
+        return array.reshape(*shape[:axis], self.operands.sizes.k, -1, *shape[axis + 1 :])
+
+    def tile(self, rows: Array, keys: Array) -> Array:
+        return lax.collapse(self._einsum("btkgd,bskd->bkgts", self._grouped(rows, 2), keys), 1, 3)
+
+    def per_row(self, tile: Array, keys: Array) -> Array:
+        return lax.collapse(self._einsum("bkgts,bskd->btkgd", self._grouped(tile, 1), keys), 2, 4)
+
+    def per_key(self, tile: Array, rows: Array) -> Array:
+        return self._einsum("bkgts,btkgd->bskd", self._grouped(tile, 1), self._grouped(rows, 2))
+
+
+def _read_keys(operands: Operands, keys: Block) -> tuple[Array, Array]:
+    key, value = (
+        zero_padding(keys.read(array, 1), keys.positions, operands.kv_lengths)
+        for array in (operands.key, operands.value)
+    )
+    return key, value
+
+
+def _scores(config: Config, operands: Operands, logits: Array, rows: Block, keys: Block) -> Array:
+    scores = logits * config.scale
+    keep = visible(config, operands, rows.positions, keys.positions) & keys.fresh
+    if operands.bias is not None:
+        scores += keys.read(rows.read(operands.bias, 2), 3).astype(scores.dtype)
+    if operands.mask is not None:
+        keep &= keys.read(rows.read(operands.mask, 2), 3)
+    return jnp.where(keep, scores, -jnp.inf)
+
+
+def _finite_or_zero(peak: Array) -> Array:
+    return jnp.where(peak == -jnp.inf, 0, peak)
+
+
+def _by_token(per_row: Array) -> Array:
+    return per_row.swapaxes(1, 2)[..., None]
+
+
+def _forward(platform: str, config: Config, operands: Operands) -> Outputs:
+    block_size, products = _block_size(platform, operands), _Products(platform, operands)
+    b, _, _, n, _, _, e = operands.sizes
+
+    def attend(rows: Block, outputs: Outputs) -> Outputs:
+        query = rows.read(operands.query, 1)
+
+        def absorb(keys: Block, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            peak, total, weighted = carry
+            key, value = _read_keys(operands, keys)
+            scores = _scores(config, operands, products.tile(query, key), rows, keys)
+            new_peak = jnp.maximum(peak, scores.max(axis=-1))
+            weights = jnp.exp(scores - _finite_or_zero(new_peak)[..., None])
+            decay = jnp.exp(peak - _finite_or_zero(new_peak))
+            weighted = weighted * _by_token(decay) + products.per_row(weights, value)
+            return new_peak, total * decay + weights.sum(axis=-1), weighted
+
+        zeros = jnp.zeros((b, n, rows.positions.size), stats_dtype(operands))
+        empty = zeros - jnp.inf, zeros, jnp.zeros((b, rows.positions.size, n, e), zeros.dtype)
+        peak, total, weighted = for_visible_key_blocks(
+            config, operands, rows, block_size, absorb, empty
+        )
+        out = zero_rows(weighted / _by_token(total), total != 0)
+        if operands.bias is None:
+            block = Outputs(out, peak + jnp.log(total))
+        else:
+            block = Outputs(out, jnp.log(total), _finite_or_zero(peak))
+        return map_arrays(
+            lambda whole, axes, part: rows.write(whole, part, axes.index("t")), outputs, block
+        )
+
+    return for_row_blocks(operands, block_size, attend, blank_outputs(operands))
+
+
+def _add_bias_gradient(d_bias: Array, d_scores: Array, rows: Block, keys: Block) -> Array:
+    shared = tuple(axis for axis in range(4) if d_bias.shape[axis] == 1)
+    tile = d_scores.sum(axis=shared, keepdims=True)
+    # Starts are clamped, which makes them 0 along an axis of size 1.
+    start = (jnp.int32(0), jnp.int32(0), rows.start, keys.start)
+    tile += lax.dynamic_slice(d_bias, start, tile.shape)
+    return lax.dynamic_update_slice(d_bias, tile, start)
+
+
+def _backward(
+    platform: str, config: Config, operands: Operands, outputs: Outputs, cotangents: Cotangents
+) -> Gradients:
+    block_size, products = _block_size(platform, operands), _Products(platform, operands)
+    dtype = stats_dtype(operands)
+
+    def pull_back(rows: Block, gradients: Gradients) -> Gradients:
+        def read(array: Array, axes: str) -> Array:
+            return rows.read(array, axes.index("t"))
+
+        out, lse, offset = map_arrays(read, outputs)
+        d_out, d_lse = map_arrays(read, cotangents)
+        live = (lse != -jnp.inf) & rows.fresh
+        query, d_out = zero_rows(rows.read(operands.query, 1), live), zero_rows(d_out, live)
+        lse = jnp.where(live, lse, jnp.inf)
+        mean = (d_out.astype(dtype) * out.astype(dtype)).sum(axis=-1).swapaxes(1, 2)
+        mean = jnp.where(live, mean if d_lse is None else mean - d_lse, 0)
+
+        def absorb(keys: Block, sums: Gradients) -> Gradients:
+            key, value = _read_keys(operands, keys)
+            scores = _scores(config, operands, products.tile(query, key), rows, keys)
+            if offset is not None:
+                scores -= offset[..., None]
+            weights = jnp.exp(scores - lse[..., None])
+            d_scores = weights * (products.tile(d_out, value) - mean[..., None])
+            return Gradients(
+                sums.query + products.per_row(d_scores, key) * config.scale,
+                keys.add(sums.key, products.per_key(d_scores, query) * config.scale, 1),
+                keys.add(sums.value, products.per_key(weights, d_out), 1),
+                None if sums.bias is None else _add_bias_gradient(sums.bias, d_scores, rows, keys),
+            )
+
+        sums = gradients._replace(query=jnp.zeros(query.shape, dtype))
+        sums = for_visible_key_blocks(config, operands, rows, block_size, absorb, sums)
+        return sums._replace(query=rows.add(gradients.query, sums.query, 1))
+
+    primals = differentiated(config, operands)
+    zeros = jax.tree.map(lambda primal: jnp.zeros(primal.shape, dtype), primals)
+    # Each row of the query's gradient is written once, so it needs no wide accumulator.
+    zeros = zeros._replace(query=jnp.zeros_like(operands.query))
+    gradients = for_row_blocks(operands, block_size, pull_back, zeros)
+    return jax.tree.map(lambda gradient, primal: gradient.astype(primal.dtype), gradients, primals)

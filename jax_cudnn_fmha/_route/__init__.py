@@ -1,0 +1,1 @@
+"""The choice of backend and adapters: a pure function of the problem and the target."""

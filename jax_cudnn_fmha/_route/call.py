@@ -1,0 +1,35 @@
+"""What the route's conditions may look at."""
+
+from typing import NamedTuple
+
+from jax_cudnn_fmha._backends.cudnn.runtime import Target
+from jax_cudnn_fmha._problem import Config, Cotangents, Operands, Sizes
+
+
+class Call(NamedTuple):
+    """One pass as it reaches an adapter. Only the arrays' shapes and dtypes may be read."""
+
+    target: Target
+    config: Config
+    operands: Operands
+    cotangents: Cotangents | None = None
+
+    @property
+    def sizes(self) -> Sizes:
+        return self.operands.sizes
+
+    @property
+    def is_backward(self) -> bool:
+        return self.cotangents is not None
+
+    @property
+    def has_lse_cotangent(self) -> bool:
+        return self.cotangents is not None and self.cotangents.lse is not None
+
+    @property
+    def has_lengths(self) -> bool:
+        return self.operands.q_lengths is not None
+
+    @property
+    def has_bias_or_mask(self) -> bool:
+        return self.operands.bias is not None or self.operands.mask is not None

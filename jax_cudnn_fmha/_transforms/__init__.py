@@ -1,0 +1,1 @@
+"""What makes attention compose with jit, grad and vmap."""

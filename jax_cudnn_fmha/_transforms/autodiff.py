@@ -1,0 +1,51 @@
+"""Ties the forward and backward primitives into one differentiable function."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
+
+from jax_cudnn_fmha._problem import Config, Cotangents, Operands, Outputs
+from jax_cudnn_fmha._transforms import primitives
+from jax_cudnn_fmha._transforms.reverse_only import reverse_only
+
+Result = tuple[Array, Array | None]
+Residuals = tuple[Config, Operands, Outputs]
+
+
+def attend(config: Config, operands: Operands, with_lse: bool) -> Result:
+    """Returns the output and, if asked, the logsumexp as [..., N, T]."""
+    return _attend(config, with_lse, jax.tree.map(reverse_only, operands))
+
+
+def _result(outputs: Outputs, with_lse: bool) -> Result:
+    # Left out unless asked for, so that the backward pass knows it has no cotangent.
+    if not with_lse:
+        return outputs.out, None
+    return outputs.out, outputs.lse if outputs.offset is None else outputs.lse + outputs.offset
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _attend(config: Config, with_lse: bool, operands: Operands) -> Result:
+    return _result(primitives.forward(config, operands), with_lse)
+
+
+def _attend_forward(config: Config, with_lse: bool, primals: Any) -> tuple[Result, Residuals]:
+    config = config.replace(bias_grad=primals.bias is not None and primals.bias.perturbed)
+    operands = custom_vjp_primal_tree_values(primals)
+    outputs = primitives.forward(config, operands)
+    return _result(outputs, with_lse), (config, operands, outputs)
+
+
+def _attend_backward(_: Config, __: bool, residuals: Residuals, cotangents: Any) -> tuple[Operands]:
+    config, operands, outputs = residuals
+    d_out, d_lse = (None if isinstance(x, SymbolicZero) else x for x in cotangents)
+    d_out = jnp.zeros_like(outputs.out) if d_out is None else d_out
+    gradients = primitives.backward(config, operands, outputs, Cotangents(d_out, d_lse))
+    return (Operands(*gradients),)
+
+
+_attend.defvjp(_attend_forward, _attend_backward, symbolic_zeros=True)

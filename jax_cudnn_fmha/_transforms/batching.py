@@ -1,0 +1,56 @@
+"""Leading batch dimensions: vmap adds one, and the lowering flattens them all."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from jax_cudnn_fmha._problem import Arrays, Config, Gradients, Operands, map_arrays
+
+
+def _broadcasts(axes: str) -> bool:
+    return axes[0] == "B"
+
+
+def with_mapped_axis(config: Config, size: int, groups: Any, mapped_axes: Any) -> list[Any]:
+    """Puts the axis that vmap maps in front of every array of a pass."""
+
+    def lead(array: Array, axes: str, mapped_axis: int | None) -> Array:
+        if mapped_axis is not None:
+            return jnp.moveaxis(array, mapped_axis, 0)
+        return jnp.broadcast_to(array, (1 if _broadcasts(axes) else size, *array.shape))
+
+    operands, *rest = (map_arrays(lead, *pair) for pair in zip(groups, mapped_axes, strict=True))
+    if config.bias_grad:
+        # Each mapped example has a gradient of its own, even for a shared bias.
+        bias = jnp.broadcast_to(operands.bias, (size, *operands.bias.shape[1:]))
+        operands = operands._replace(bias=bias)
+    return [operands, *rest]
+
+
+def flatten(arrays: Arrays, batch: tuple[int, ...]) -> Arrays:
+    def merge(array: Array, axes: str) -> Array:
+        own, trailing = array.shape[: len(batch)], array.shape[len(batch) :]
+        if _broadcasts(axes) and math.prod(own) == 1:
+            return array.reshape(1, *trailing)
+        return jnp.broadcast_to(array, batch + trailing).reshape(math.prod(batch), *trailing)
+
+    return map_arrays(merge, arrays)
+
+
+def unflatten(arrays: Arrays, operands: Operands) -> Arrays:
+    """Restores the batch dimensions, summing the bias's gradient over those that it shares."""
+    batch = operands.query.shape[:-3]
+
+    def split(array: Array, axes: str) -> Array:
+        if not _broadcasts(axes):
+            return array.reshape(batch + array.shape[1:])
+        assert isinstance(arrays, Gradients) and operands.bias is not None
+        shape = operands.bias.shape
+        if array.size == math.prod(shape):
+            return array.reshape(shape)
+        shared = tuple(axis for axis in range(len(batch)) if shape[axis] == 1)
+        return array.reshape(batch + array.shape[1:]).sum(axis=shared, keepdims=True)
+
+    return map_arrays(split, arrays)

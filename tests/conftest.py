@@ -1,0 +1,93 @@
+"""On a GPU, implementation="cudnn" runs the real kernels. Elsewhere it runs the test double."""
+
+import contextlib
+import os
+from pathlib import Path
+
+# Several workers share one GPU and the cores.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+import jax
+import pytest
+
+from jax_cudnn_fmha._backends.cudnn import runtime
+from jax_cudnn_fmha._transforms import primitives
+from tests.support import deviceless, double
+
+ON_GPU = bool(runtime.nvidia_gpus())
+REAL_FIND = runtime.find
+
+# On the CPU the tests spend most of their time compiling.
+jax.config.update("jax_disable_most_optimizations", not ON_GPU)
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--cudnn-wheels",
+        type=lambda path: Path(path).resolve(),
+        help="where `make test` unpacked the cuDNN releases that check descriptions without a GPU",
+    )
+    parser.addoption("--long", action="store_true", help="draw many more random cases")
+
+
+def pytest_report_header(config):
+    if ON_GPU:
+        return f"cuDNN route: the real kernels, {REAL_FIND('cuda').target}"
+    checked = "checked by real cuDNN" if config.option.cudnn_wheels else "unchecked"
+    return f"cuDNN route: the test double, with descriptions {checked}"
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not ON_GPU:
+            item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+        if item.get_closest_marker("large"):
+            item.add_marker(pytest.mark.xdist_group("large"))
+
+
+@pytest.fixture(scope="session")
+def support_check(request, tmp_path_factory):
+    wheels = request.config.option.cudnn_wheels
+    if ON_GPU or wheels is None:
+        yield None
+        return
+    with deviceless.support_check(wheels, tmp_path_factory.mktemp("driver")) as check:
+        yield check
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _cudnn(support_check):
+    with pytest.MonkeyPatch.context() as patch:
+        if ON_GPU:
+            runtime.native.set_poison(True)
+        else:
+            stand_in = double.cudnn(runtime.Target(90, 91900), support_check)
+            patch.setattr(runtime, "find", lambda platform: stand_in)
+        yield
+
+
+@pytest.fixture(params=["cudnn", "xla"])
+def implementation(request):
+    return request.param
+
+
+@contextlib.contextmanager
+def finding(find):
+    """Replaces the search for cuDNN, and forgets what was lowered or warned about before."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(runtime, "find", find)
+        patch.setattr(primitives, "_warned_causes", set())
+        jax.clear_caches()
+        try:
+            yield
+        finally:
+            jax.clear_caches()
+
+
+def routed_for(sm, version=91900, support_check=None):
+    """Takes another GPU's route, over the kernels at hand."""
+    target = runtime.Target(sm, version)
+    if ON_GPU:
+        return finding(lambda platform: REAL_FIND(platform)._replace(target=target))
+    return finding(lambda platform: double.cudnn(target, support_check))

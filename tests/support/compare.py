@@ -1,0 +1,156 @@
+"""Draws inputs, and holds a function's outputs and gradients against the oracle's."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jax_cudnn_fmha as fmha
+from tests.support import oracle
+
+# The error of plain 16-bit attention is itself random, and a small array samples it poorly. It is
+# taken as the worst of these rounding grids, which all have the same precision.
+_GRIDS = (1.0, 1.13, 1.37, 1.71)
+# What float32 arithmetic may add, relative to an array's largest entry.
+_NOISE = {2: 2e-6, 4: 2e-5}
+# With a single key the gradients of the scores cancel. The oracle subtracts a number from itself
+# there, while fused attention subtracts two float32 sums, and such residues add up over rows.
+_CANCELLATION_NOISE = 5e-4
+
+
+def normal(shape, dtype=jnp.bfloat16, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
+
+
+def random_mask(shape, kept=0.7, seed=0):
+    return np.random.default_rng(seed).random(shape) < kept
+
+
+def draw(b=2, t=64, s=None, n=4, k=None, d=64, dv=None, dtype=jnp.bfloat16, seed=0):
+    """Query, key and value as NumPy arrays. `b` may be a tuple of batch dimensions."""
+    batch = b if isinstance(b, tuple) else (b,)
+    s, k, dv = (t if s is None else s), k or n, dv or d
+    shapes = (t, n, d), (s, k, d), (s, k, dv)
+    return [normal((*batch, *shape), dtype, 3 * seed + i) for i, shape in enumerate(shapes)]
+
+
+def split_options(options):
+    """Arrays travel as run-time data; the rest is static."""
+    arrays = {
+        name: x for name, x in options.items() if isinstance(x, np.ndarray | np.generic | jax.Array)
+    }
+    return arrays, {name: x for name, x in options.items() if name not in arrays}
+
+
+def _round(x, grid, dtype):
+    """To the precision of `dtype`, whatever its range."""
+    dropped = 23 - jnp.finfo(dtype).nmant
+    bits = (np.asarray(x, np.float32) * np.float32(grid)).view(np.uint32)
+    bits = (bits + np.uint32(1 << dropped >> 1)) >> dropped << dropped
+    return bits.view(np.float32) / np.float32(grid)
+
+
+def assert_close(name, dtype, actual, exact, plain):
+    """Twice the error of plain attention in the same dtype, both on average and at the worst."""
+    noise = _NOISE[min(dtype.itemsize, 4)] if exact.any() else _CANCELLATION_NOISE
+    actual = np.asarray(actual, np.float64)
+    assert actual.shape == exact.shape, f"{name}: shape {actual.shape}, not {exact.shape}"
+    finite = np.isfinite(exact)
+    assert not np.isnan(exact).any(), f"{name}: the oracle gives NaN"
+    np.testing.assert_array_equal(actual[~finite], exact[~finite], err_msg=name)
+    assert np.isfinite(actual[finite]).all(), f"{name} is not finite"
+    if not finite.any():
+        return
+    exact = exact[finite].astype(np.float64)
+    # A logsumexp near -1e9 would otherwise set the scale for the whole array.
+    unit = np.maximum(np.abs(exact), 1) if name == "lse" else max(np.abs(exact).max(), 1)
+    for label, norm in (("rms", lambda x: np.sqrt(np.mean(x**2))), ("max", lambda x: abs(x).max())):
+        error = norm((actual[finite] - exact) / unit)
+        usual = max(norm((one[finite] - exact) / unit) for one in plain)
+        assert error <= 2 * usual + noise, (
+            f"{name}: {label} error {error:.3g}, against {usual:.3g} for plain attention"
+        )
+
+
+def _padding(tokens, options, side):
+    """True for the tokens of [..., length, heads, size] that are padding."""
+    lengths = options.get(f"{side}_seq_lengths")
+    positions = np.arange(tokens.shape[-3])
+    padded = positions >= (len(positions) if lengths is None else np.asarray(lengths)[..., None])
+    return np.broadcast_to(padded[..., None, None], tokens.shape)
+
+
+def _spoil(tokens, options, side):
+    return np.where(_padding(tokens, options, side), np.nan, tokens).astype(tokens.dtype)
+
+
+def as_tuple(result):
+    return result if isinstance(result, tuple) else (result,)
+
+
+def check_function(function, primals, options, arrays=None, *, plain_form=None, spoil=None):
+    """Compares `function(*primals, **arrays)` and its gradients with the oracle under `options`.
+
+    `plain_form` maps the primals to the oracle's, if they differ. Returns the results by name.
+    """
+    dtype, with_lse = primals[0].dtype, options.get("return_residual", False)
+    wide = [np.asarray(x, np.float32) for x in primals]
+    plain_primals, to_primals = jax.vjp(plain_form, *wide) if plain_form else (wide, None)
+    if options.get("bias") is not None:
+        plain_primals = [*plain_primals, options["bias"]]
+
+    rows = plain_primals[0].shape[:-1]
+    # Rows of very different weight, so that a gradient in the wrong row cannot hide.
+    weights = 2.0 ** np.random.default_rng(1).integers(-2, 3, (*rows, 1))
+    d_out = (normal((*rows, plain_primals[2].shape[-1]), np.float32, 7) * weights).astype(dtype)
+    cotangents = (d_out, *[normal(rows, np.float32, 8)] * with_lse)
+
+    def reference(rounded=lambda x: x):
+        out, lse, *gradients = oracle.attention(plain_primals, cotangents, options, rounded)
+        gradients = gradients[: len(primals)]
+        if to_primals:
+            gradients = map(rounded, jax.device_get(to_primals(tuple(gradients))))
+        return out, *[lse] * with_lse, *gradients
+
+    @jax.jit
+    def run(primals, cotangents, arrays):
+        outputs, pull_back = jax.vjp(lambda *xs: as_tuple(function(*xs, **arrays)), *primals)
+        return *outputs, *pull_back(cotangents)
+
+    given = spoil(primals, cotangents) if spoil else (primals, cotangents)
+    actual = jax.device_get(run(*given, arrays or {}))
+    plain = zip(
+        *(reference(functools.partial(_round, grid=g, dtype=dtype)) for g in _GRIDS), strict=True
+    )
+    names = ["out", *["lse"] * with_lse, "dq", "dk", "dv", "dbias"][: len(actual)]
+    columns = names, (*cotangents, *primals), actual, reference(), plain
+    for name, like, *values in zip(*columns, strict=True):
+        assert values[0].dtype == like.dtype, f"{name}: dtype {values[0].dtype}, not {like.dtype}"
+        assert_close(name, dtype, *values)
+    return dict(zip(names, actual, strict=True))
+
+
+def check(query, key, value, bias=None, *, bias_grad=True, **options):
+    """Runs `dot_product_attention` forward and backward, with NaN in all padding.
+
+    With implementation="cudnn" the call raises unless cuDNN serves both passes.
+    """
+    primals = query, key, value
+    if bias is not None and bias_grad:
+        primals += (bias,)
+    elif bias is not None:
+        options["bias"] = bias
+
+    def spoil(primals, cotangents):
+        sides = "query", "key_value", "key_value"
+        spoiled = [_spoil(x, options, side) for x, side in zip(primals, sides, strict=False)]
+        return (*spoiled, *primals[3:]), (_spoil(cotangents[0], options, "query"), *cotangents[1:])
+
+    arrays, static = split_options(options)
+    function = functools.partial(fmha.dot_product_attention, **static)
+    results = check_function(function, primals, options, arrays, spoil=spoil)
+    for name, side in {"out": "query", "dq": "query", "dk": "key_value", "dv": "key_value"}.items():
+        padded = results[name][_padding(results[name], options, side)]
+        assert not padded.any(), f"{name} is not zero in the padding"
+    return results

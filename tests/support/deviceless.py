@@ -1,0 +1,90 @@
+"""Lets real cuDNN releases judge descriptions on a machine without a GPU.
+
+A process can hold only one cuDNN, so each release answers from a process of its own, which is this
+module run as a script.
+"""
+
+import contextlib
+import functools
+import importlib.util
+import json
+import os
+import re
+import subprocess
+import sys
+
+from tests.support.processes import ROOT, compile_cpp
+
+DATA = ROOT / "tests/data"
+# The folder that `make test` unpacks each release into.
+RELEASES = {"9.19": "cudnn-9.19", "9.27": "headers"}
+
+
+def library_environment(wheels, release, scratch):
+    """The variables under which a process opens that release, with a driver that has no device."""
+    cuda = wheels / "headers/nvidia/cu13"
+    driver = scratch / "libcuda.so.1"
+    if not driver.exists():
+        names = sorted(set(re.findall(r"\bcu[A-Z]\w+", (cuda / "include/cuda.h").read_text())))
+        stub_library_error = 34
+        source = "".join(f'extern "C" int {f}() {{ return {stub_library_error}; }}' for f in names)
+        compile_cpp(source, driver, "-shared", "-fPIC")
+    folders = wheels / RELEASES[release] / "nvidia/cudnn_jit/lib", cuda / "lib", scratch
+    return {"LD_LIBRARY_PATH": ":".join(map(str, folders)), "CUDNN_LIB_CONFIG": "GRAPH_JIT_ONLY"}
+
+
+@contextlib.contextmanager
+def support_check(wheels, scratch):
+    """Yields a function of a description and an SM version. It returns each release's engine, or
+    raises UnsupportedError if one refuses.
+    """
+    from jax_cudnn_fmha import UnsupportedError, _native
+    from jax_cudnn_fmha._backends.cudnn.runtime import summary
+
+    with contextlib.ExitStack() as stack:
+        servers = {
+            release: stack.enter_context(
+                subprocess.Popen(
+                    [sys.executable, "-m", __name__, _native.__file__, release],
+                    cwd=ROOT,
+                    env=os.environ | library_environment(wheels, release, scratch),
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    text=True,
+                )
+            )
+            for release in RELEASES
+        }
+
+        @functools.cache
+        def check(description, sm):
+            engines = {}
+            for release, server in servers.items():
+                print(json.dumps([description, sm]), file=server.stdin, flush=True)
+                answer = json.loads(server.stdout.readline())
+                if isinstance(answer, str):
+                    raise UnsupportedError(f"cuDNN {release} refuses it: {summary(answer)}")
+                engines[release] = answer
+            return engines
+
+        yield check
+
+
+def _serve(extension, release):
+    # Loading the extension alone spares importing JAX.
+    spec = importlib.util.spec_from_file_location("_native", extension)
+    native = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(native)
+    assert native.cudnn_version() // 100 == int(release.replace(".", ""))
+    device = json.loads((DATA / f"h100-cudnn-{release}.json").read_text())
+    for line in sys.stdin:
+        description, sm = json.loads(line)
+        try:
+            answer = native.check_support(description, json.dumps(device | {"deviceVer": sm * 10}))
+        except (RuntimeError, ValueError) as refusal:
+            answer = str(refusal)
+        print(json.dumps(answer), flush=True)
+
+
+if __name__ == "__main__":
+    _serve(*sys.argv[1:])

@@ -1,0 +1,171 @@
+"""A stand-in for cuDNN that interprets graph descriptions in NumPy.
+
+It copies cuDNN's conventions and its known faults, and returns NaN wherever cuDNN promises nothing,
+so the whole cuDNN route can be tested without a GPU.
+"""
+
+import functools
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_cudnn_fmha import UnsupportedError
+from jax_cudnn_fmha._backends.cudnn.runtime import Cudnn, Plan
+
+_LOG2_E = np.float32(np.log2(np.e))
+_OPERATIONS = {"add": np.add, "sub": np.subtract}
+
+
+def cudnn(target, support_check=None):
+    """`support_check` lets a real cuDNN refuse a description too."""
+
+    def plan(text):
+        description = json.loads(text)
+        _refuse(description, target)
+        if support_check:
+            support_check(text, target.sm)
+        return Plan(engine=-1, workspace_bytes=0)
+
+    def run(pass_name, text, inputs, outputs):
+        description = json.loads(text)
+        assert description["pass"] == pass_name
+        interpret = functools.partial(_interpret, description, target, outputs)
+        return jax.pure_callback(interpret, list(outputs), *inputs)
+
+    return Cudnn(target, plan, run)
+
+
+def _refuse(description, target):
+    tensors = {x["name"]: x for x in description["inputs"] + description["outputs"]}
+    b, n, t, d = tensors["q"]["dims"]
+    *_, s, dv = tensors["v"]["dims"]
+    backward, program = description["pass"] == "backward", "score_program" in description
+    banded = "left_bound" in description or "bottom_right" in description
+    refusals = {
+        "dtype": tensors["q"]["dtype"] not in ("bfloat16", "float16"),
+        "head size": d % 8 or dv % 8 or (backward and max(d, dv) > 256),
+        "one query and one key": backward and t == s == 1,
+        "band without lengths": banded and t > s and "q_lengths" not in tensors,
+        "bottom-right with bias": "bottom_right" in description
+        and "bias" in tensors
+        and not program,
+        "score program": backward and program and target.sm != 90,
+        "dbias dtype": "dbias" in tensors and tensors["dbias"]["dtype"] != tensors["q"]["dtype"],
+    }
+    for cause, refused in refusals.items():
+        if refused:
+            raise UnsupportedError(f"the test double refuses it: {cause}")
+    # cuDNN accepts these, and then fails at launch or computes garbage.
+    assert max(b, n) <= 65535
+    assert all(np.prod(x["dims"]) < 2**31 or 0 in x["strides"] for x in tensors.values())
+    if "bias" in tensors:
+        assert tensors["bias"]["dims"][2:] == [t, s]
+        assert target.sm == 90 or (s % 8 == 0 and 0 not in tensors["bias"]["strides"])
+
+
+def _view(flat, tensor):
+    """Addresses the buffer as cuDNN does: by dims and strides, counted in elements."""
+    assert flat.dtype == jnp.dtype(tensor["dtype"])
+    assert np.dot(np.subtract(tensor["dims"], 1), tensor["strides"]) < flat.size
+    strides = [stride * flat.itemsize for stride in tensor["strides"]]
+    return np.ndarray(tensor["dims"], flat.dtype, flat, strides=strides)
+
+
+def _interpret(description, target, shapes, *arrays):
+    inputs = {
+        tensor["name"]: _view(np.array(array).reshape(-1), tensor)
+        for tensor, array in zip(description["inputs"], arrays, strict=True)
+    }
+    buffers = [np.full(shape.size, np.nan, shape.dtype) for shape in shapes]
+    outputs = {
+        tensor["name"]: _view(buffer, tensor)
+        for tensor, buffer in zip(description["outputs"], buffers, strict=True)
+    }
+    with np.errstate(all="ignore"):
+        _Kernel(description, target, inputs).write(outputs)
+    return [buffer.reshape(shape.shape) for buffer, shape in zip(buffers, shapes, strict=True)]
+
+
+class _Kernel:
+    """All arrays are [B, heads, tokens, size]."""
+
+    def __init__(self, description, target, inputs):
+        self.description, self.target = description, target
+        self.dtype = inputs["q"].dtype
+        self.x = {n: x if x.dtype.kind == "i" else x.astype(np.float32) for n, x in inputs.items()}
+        self.q = self.x["q"]
+        self.group = self.q.shape[1] // self.x["k"].shape[1]
+        self.k, self.v = (np.repeat(self.x[name], self.group, axis=1) for name in "kv")
+        self.t, self.s = self.q.shape[2], self.k.shape[2]
+        self.q_length = self.x.get("q_lengths", self.t)
+        self.kv_length = self.x.get("kv_lengths", self.s)
+        self.rows = np.arange(self.t)[:, None]
+        self.scale = np.float32(description["scale"])
+
+    def write(self, outputs):
+        results = self._forward() if self.description["pass"] == "forward" else self._backward()
+        for name, output in outputs.items():
+            shared = tuple(axis for axis in range(4) if output.shape[axis] == 1)
+            result = np.where(self.kv_length == 0, np.nan, results[name])
+            output[...] = result.sum(axis=shared, keepdims=True)
+
+    def _rounded(self, x):
+        return x.astype(self.dtype).astype(np.float32)
+
+    def _keep(self):
+        keys = np.arange(self.s)
+        keep = (self.rows < self.q_length) & (keys < self.kv_length)
+        diagonal = self.rows
+        if self.description.get("bottom_right"):
+            diagonal = diagonal + self.kv_length - self.q_length
+        if "left_bound" in self.description:
+            keep = keep & (keys > diagonal - self.description["left_bound"])
+        if "right_bound" in self.description:
+            keep = keep & (keys <= diagonal + self.description["right_bound"])
+        return keep
+
+    def _scores(self):
+        scores = self.q @ self.k.swapaxes(2, 3) * self.scale
+        if self.scale <= 0:
+            return np.full_like(scores, np.nan)
+        if "score_program" not in self.description:
+            return scores + self.x.get("bias", np.float32(0))
+        values = self.x | {"score": scores}
+        for step in self.description["score_program"]:
+            scores = _OPERATIONS[step["op"]](*(values[name] for name in step["args"]))
+            values[step["result"]] = scores
+        return scores
+
+    def _forward(self):
+        scores = np.where(self._keep(), self._scores() * _LOG2_E, -np.inf)
+        peak = scores.max(axis=-1, keepdims=True)
+        empty = peak == -np.inf
+        weights = np.exp2(scores - np.where(empty, 0, peak))
+        total = weights.sum(axis=-1, keepdims=True)
+        out = self._rounded(weights) @ self.v / np.where(empty, 1, total)
+        stats = (peak + np.log2(total)) / _LOG2_E
+        undefined = (self.rows >= self.q_length) | (empty & (self.target.sm != 90))
+        return {"o": np.where(undefined, np.nan, out), "stats": np.where(undefined, np.nan, stats)}
+
+    def _backward(self):
+        stats, d_out = self.x["stats"], self.x["do"]
+        weights = np.exp(np.where(self._keep(), self._scores() - stats, -np.inf))
+        mean = (d_out * self.x["o"]).sum(axis=-1, keepdims=True)
+        d_scores = weights * (d_out @ self.v.swapaxes(2, 3) - mean)
+        scaled = self._rounded(d_scores * self.scale)
+        results = {
+            "dq": scaled @ self.k,
+            "dk": self._sum_groups(scaled.swapaxes(2, 3) @ self.q),
+            "dv": self._sum_groups(self._rounded(weights).swapaxes(2, 3) @ d_out),
+            "dbias": self._rounded(d_scores),
+        }
+        # Without lengths, the scores of 0 beyond the end of a tile can go unmasked, and overflow.
+        if "q_lengths" not in self.x and np.isinf(np.exp(-stats)).any():
+            for name in ["dq"] * (self.s % 128 == 64) + ["dk", "dv"] * (self.t == 1):
+                results[name][...] = np.nan
+        return results
+
+    def _sum_groups(self, x):
+        return self._rounded(x).reshape(x.shape[0], -1, self.group, *x.shape[2:]).sum(axis=2)

@@ -1,0 +1,76 @@
+"""Naive float32 attention in NumPy, from the documented meaning. It shares no code with the package."""
+
+import numpy as np
+
+
+def keep_mask(batch, t, s, options):
+    """[..., 1, T, S] from every option that hides keys, except the dense mask."""
+
+    def length(name, size):
+        given = options.get(name)
+        given = size if given is None else np.clip(np.asarray(given, np.int64), 0, size)
+        return np.broadcast_to(given, batch)[..., None, None, None]
+
+    q_length, kv_length = length("query_seq_lengths", t), length("key_value_seq_lengths", s)
+    i, j = np.arange(t)[:, None], np.arange(s)
+    keep = (i < q_length) & (j < kv_length)
+    position = i + kv_length - q_length if options.get("causal_alignment") == "bottom_right" else i
+    if options.get("is_causal"):
+        keep &= j <= position
+    window = options.get("local_window_size")
+    left, right = window if isinstance(window, tuple) else (window, window)
+    if left is not None:
+        keep &= j >= position - left
+    if right is not None:
+        keep &= j <= position + right
+    return keep
+
+
+def _sum_to(shape, x):
+    x = x.sum(axis=tuple(range(x.ndim - len(shape))))
+    return np.sum(x, axis=tuple(a for a, size in enumerate(shape) if size == 1), keepdims=True)
+
+
+@np.errstate(over="ignore")
+def attention(primals, cotangents, options, rounded=lambda x: x):
+    """Returns out, lse, dq, dk, dv and, given a bias, dbias.
+
+    `primals` is (query, key, value) or (query, key, value, bias), and `cotangents` is (d_out,) or
+    (d_out, d_lse). `rounded` is applied wherever plain 16-bit attention would store a value.
+    """
+    query, key, value, *bias = (np.asarray(x, np.float32) for x in primals)
+    d_out, *d_lse = (np.asarray(x, np.float32) for x in cotangents)
+    *batch, t, n, d = query.shape
+    s, k = key.shape[-3:-1]
+    q, d_out = query.swapaxes(-2, -3), d_out.swapaxes(-2, -3)
+    key, value = (np.repeat(x, n // k, axis=-2).swapaxes(-2, -3) for x in (key, value))
+    scale = np.float32(d**-0.5 if options.get("scale") is None else options["scale"])
+
+    keep = keep_mask(batch, t, s, options)
+    if options.get("mask") is not None:
+        keep = keep & options["mask"]
+    scores = np.where(keep, rounded(q @ key.mT) * scale + sum(bias), -np.inf)
+    peak = scores.max(axis=-1, keepdims=True)
+    live = peak != -np.inf
+    weights = np.exp(scores - np.where(live, peak, 0))
+    total = np.where(live, weights.sum(axis=-1, keepdims=True), 1)
+    weights /= total
+    stored = rounded(weights)
+    out, lse = rounded(stored @ value), (peak + np.log(total))[..., 0]
+
+    d_weights = rounded(d_out @ value.mT)
+    d_weights -= (weights * d_weights).sum(axis=-1, keepdims=True)
+    d_scores = rounded(weights * (d_weights + sum(x.mT[..., None] for x in d_lse)))
+    d_logits = rounded(d_scores * scale)
+
+    def per_kv_head(x):
+        return rounded(rounded(x).swapaxes(-2, -3).reshape(*batch, s, k, n // k, -1).sum(axis=-2))
+
+    return (
+        out.swapaxes(-2, -3),
+        lse.mT,
+        rounded(d_logits @ key).swapaxes(-2, -3),
+        per_kv_head(d_logits.mT @ q),
+        per_kv_head(stored.mT @ d_out),
+        *(rounded(_sum_to(x.shape, d_scores)) for x in bias),
+    )

@@ -1,0 +1,27 @@
+"""Runs code in a fresh process, where nothing is patched."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+
+
+def python(*arguments, succeeds=True, **environment):
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    result = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        env=os.environ | {"PYTHONPATH": path} | {k: str(v) for k, v in environment.items()},
+        cwd=ROOT,
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert (result.returncode == 0) == succeeds, result.stdout + result.stderr
+    return result
+
+
+def compile_cpp(source, output, *flags):
+    command = [os.environ.get("CXX", "c++"), "-std=c++17", *flags, "-xc++", "-", "-o", output]
+    subprocess.run(command, input=source, text=True, check=True)

@@ -1,0 +1,85 @@
+"""Bad arguments are refused at trace time, by name."""
+
+import inspect
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_cudnn_fmha as fmha
+from tests.support.compare import draw
+
+
+def zeros(*shape, dtype=jnp.bfloat16):
+    return np.zeros(shape, dtype)
+
+
+GOOD = {"query": zeros(2, 5, 4, 8), "key": zeros(2, 7, 2, 8), "value": zeros(2, 7, 2, 8)}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ({"query": None}, TypeError, "query must be an array"),
+        ({"query": zeros(4, 8)}, ValueError, r"query must have shape .*got \(4, 8\)"),
+        ({"query": zeros(2, 5, 4, 8, dtype=np.int32)}, TypeError, "query must be floating.*int32"),
+        ({"query": zeros(2, 5, 4, 8, dtype=jnp.float8_e4m3fn)}, TypeError, "query must be bfloat"),
+        ({"query": zeros(2, 5, 3, 8)}, ValueError, "multiple.*3 in query and 2 in key"),
+        ({"key": zeros(2, 7, 2, 8, dtype=np.float32)}, TypeError, "one dtype.*float32"),
+        ({"key": zeros(2, 7, 2, 16)}, ValueError, r"key must have shape \(2, S, K, 8\)"),
+        ({"key": zeros(1, 7, 2, 8)}, ValueError, r"key must have shape \(2, S, K, 8\)"),
+        ({"value": zeros(2, 6, 2, 8)}, ValueError, r"value must have shape \(2, 7, 2, Dv\)"),
+        ({"value": zeros(2, 7, 2, 0)}, ValueError, "value .* head size of at least 1"),
+        ({"bias": zeros(2, 5, 7)}, ValueError, r"bias must broadcast to .*\(2, 4, 5, 7\)"),
+        ({"bias": zeros(3, 2, 4, 5, 7)}, ValueError, "bias must broadcast"),
+        ({"bias": zeros(5, 7, dtype=bool)}, TypeError, "bias must be floating.*as mask"),
+        ({"mask": zeros(5, 7, dtype=np.float32)}, TypeError, "mask must be boolean.*as bias"),
+        ({"mask": zeros(7, 5, dtype=bool)}, ValueError, "mask must broadcast"),
+        ({"query_seq_lengths": np.int32([1, 2, 3])}, ValueError, "query_seq_lengths must broad"),
+        (
+            {"key_value_seq_lengths": np.float32([1, 2])},
+            TypeError,
+            "key_value_seq_lengths.*integer",
+        ),
+        ({"scale": "1"}, TypeError, "scale must be a real number"),
+        ({"scale": 1j}, TypeError, "scale must be a real number"),
+        ({"scale": np.ones(4)}, ValueError, "scale must be a scalar"),
+        ({"scale": float("nan")}, ValueError, "scale must be finite"),
+        ({"scale": 1e39}, ValueError, "scale must be finite"),
+        ({"is_causal": "no"}, TypeError, "is_causal must be True or False"),
+        ({"return_residual": None}, TypeError, "return_residual must be True or False"),
+        ({"deterministic_grad": 2}, TypeError, "deterministic_grad must be True or False"),
+        ({"local_window_size": (1, 2, 3)}, TypeError, "local_window_size must be an int or a pair"),
+        ({"local_window_size": 1.5}, TypeError, "local_window_size must be an int or a pair"),
+        ({"local_window_size": (-1, 0)}, ValueError, "local_window_size must not be negative"),
+        ({"causal_alignment": "left"}, ValueError, "causal_alignment must be one of 'top_left'"),
+        ({"implementation": "triton"}, ValueError, "implementation must be one of.*'triton'"),
+        ({"dropout": 0.1}, TypeError, "dropout"),
+    ],
+    ids=lambda value: ",".join(value) if isinstance(value, dict) else "",
+)
+@pytest.mark.parametrize("function", [fmha.dot_product_attention, fmha.explain])
+def test_refusal(function, arguments, error, message):
+    with pytest.raises(error, match=message):
+        function(**GOOD | arguments)
+
+
+@pytest.mark.parametrize("option", [{"is_causal": True}, {"local_window_size": 3}], ids=str)
+def test_a_traced_static_option_is_refused(option):
+    with pytest.raises(TypeError, match=f"{next(iter(option))}.*known at trace time"):
+        jax.jit(fmha.dot_product_attention)(**GOOD, **option)
+
+
+def test_takes_every_argument_of_jax_nn():
+    ours = inspect.signature(fmha.dot_product_attention).parameters
+    for name, stock in inspect.signature(jax.nn.dot_product_attention).parameters.items():
+        assert (ours[name].kind, ours[name].default) == (stock.kind, stock.default)
+
+
+def test_unbatched_inputs_take_a_batch_of_one_as_in_jax_nn():
+    arrays = *draw(b=(), t=8, dtype=np.float32), np.ones((1, 4, 8, 8), np.float32)
+    options = {"key_value_seq_lengths": np.int32([5]), "implementation": "xla"}
+    with jax.default_matmul_precision("highest"):
+        stock = jax.nn.dot_product_attention(*arrays, **options)
+    np.testing.assert_allclose(fmha.dot_product_attention(*arrays, **options), stock, atol=1e-5)

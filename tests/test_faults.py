@@ -1,0 +1,242 @@
+"""Inputs on which bare cuDNN, or JAX's own use of it, is wrong or refuses; and their neighbours."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_cudnn_fmha as fmha
+from tests.support.compare import check, draw, normal, random_mask
+from tests.support.jaxprs import training_step
+
+
+@pytest.mark.parametrize(
+    ("t", "s"), [(192, 192), (64, 64), (128, 320), (100, 100), (1, 128), (1, 64), (2, 128)]
+)
+@pytest.mark.parametrize("masked", [False, True], ids=["plain", "masked"])
+def test_logits_near_minus_120(implementation, t, s, masked):
+    query, key, value = draw(b=1, t=t, s=s, n=2)
+    query[..., 0], key[..., 0] = 32, -30
+    mask = random_mask((t, s), kept=0.9) if masked else None
+    results = check(query, key, value, mask=mask, implementation=implementation)
+    # Plain attention rounds such logits coarsely, which makes the usual bound a loose one.
+    exact = check(*map(np.float32, (query, key, value)), mask=mask, implementation="xla")
+    for name, result in results.items():
+        error = np.linalg.norm(np.float32(result) - exact[name]) / np.linalg.norm(exact[name])
+        assert error < 0.03, name
+
+
+def test_a_window_that_ends_on_the_diagonal_does_not_see_the_future(implementation):
+    zeros = jnp.zeros((1, 64, 1, 64), jnp.bfloat16)
+    value = jnp.eye(64, dtype=jnp.bfloat16)[None, :, None]
+    weights = fmha.dot_product_attention(
+        zeros, zeros, value, local_window_size=(2, 0), implementation=implementation
+    )
+    np.testing.assert_array_equal(weights[0, :, 0] > 0, np.tri(64) - np.tri(64, k=-3))
+
+
+@pytest.mark.parametrize(("t", "s"), [(33, 33), (36, 34), (1, 1), (1, 9), (9, 1)])
+@pytest.mark.parametrize("bias_dtype", [None, jnp.bfloat16, jnp.float32])
+def test_odd_and_tiny_lengths(implementation, t, s, bias_dtype):
+    bias = bias_dtype and normal((1, 4, t, s), bias_dtype)
+    check(*draw(t=t, s=s, k=2), bias, return_residual=True, implementation=implementation)
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys"),
+    [
+        ([96, 40], [96, 40]),
+        ([96, 40], [0, 40]),
+        ([0, 40], [96, 40]),
+        ([0, 0], [0, 0]),
+        ([-5, 1000], [2**31 - 1, -(2**31)]),
+        ([2**31 - 1, 7], [97, 1]),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("extra", ["plain", "bias", "bottom right"])
+def test_lengths_with_nan_in_the_padding(implementation, queries, keys, extra):
+    options = {
+        "plain": {},
+        "bias": {"bias": normal((1, 4, 96, 96)), "is_causal": True},
+        "bottom right": {"is_causal": True, "causal_alignment": "bottom_right"},
+    }
+    check(
+        *draw(t=96, k=2),
+        **options[extra],
+        query_seq_lengths=np.int32(queries),
+        key_value_seq_lengths=np.int32(keys),
+        return_residual=True,
+        implementation=implementation,
+    )
+
+
+def test_one_query_with_an_empty_cache(implementation):
+    lengths = np.int32([0, 7, 200])
+    arrays = draw(b=3, t=1, s=200, k=2)
+    check(*arrays, key_value_seq_lengths=lengths, implementation=implementation)
+
+
+def test_nan_in_the_padding_of_a_bias(implementation):
+    arrays, bias, lengths = draw(t=96), normal((2, 4, 96, 96)), np.int32([96, 40])
+    step = training_step(implementation=implementation, deterministic_grad=True)
+
+    def run():
+        padding = {"query_seq_lengths": lengths, "key_value_seq_lengths": lengths}
+        return [np.float32(x) for x in step([*arrays, bias], arrays[0], **padding)]
+
+    clean = run()
+    bias[1, :, 40:] = bias[1, :, :, 40:] = np.nan
+    for before, after in zip(clean, run(), strict=True):
+        assert np.isfinite(after).all()
+        np.testing.assert_array_equal(before, after)
+
+
+def test_nan_in_a_real_token_is_not_hidden(implementation):
+    query, key, value = draw()
+    query[0, 3, 1, 0] = np.nan
+    options = {"mask": random_mask((64, 64)), "query_seq_lengths": np.int32([50, 50])}
+    out = fmha.dot_product_attention(query, key, value, **options, implementation=implementation)
+    assert np.argwhere(np.isnan(np.float32(out)).any(axis=-1)).tolist() == [[0, 3, 1]]
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_a_loss_on_the_logsumexp_alone(implementation, dtype):
+    arrays = draw(k=2, dtype=dtype)
+
+    def gradients(arrays, implementation):
+        def loss(*xs):
+            options = {"return_residual": True, "implementation": implementation}
+            return (fmha.dot_product_attention(*xs, is_causal=True, **options)[1] ** 2).sum()
+
+        return jax.grad(loss, (0, 1))(*arrays)
+
+    def exact_loss(query, key):
+        scores = jnp.einsum("btnd,bsnd->bnts", query, key.repeat(2, 2), precision="highest") / 8
+        return (jax.nn.logsumexp(scores, -1, where=np.tri(64, dtype=bool)) ** 2).sum()
+
+    exact = jax.grad(exact_loss, (0, 1))(*map(np.float32, arrays[:2]))
+    for actual, expected in zip(gradients(arrays, implementation), exact, strict=True):
+        error = np.linalg.norm(np.float32(actual) - expected) / np.linalg.norm(expected)
+        assert error < jnp.finfo(dtype).eps
+
+
+def test_an_empty_row_ignores_its_cotangents(implementation):
+    mask = np.arange(64)[:, None] != 5
+
+    def loss(*xs):
+        out, lse = fmha.dot_product_attention(
+            *xs, mask=mask, return_residual=True, implementation=implementation
+        )
+        # Both terms send NaN or infinity back into the empty row.
+        return jnp.log(jnp.abs(out.astype(jnp.float32)).sum(-1)).sum() + (lse**2).sum()
+
+    gradients = [np.float32(x) for x in jax.grad(loss, (0, 1, 2))(*draw())]
+    assert all(np.isfinite(gradient).all() for gradient in gradients)
+    assert not gradients[0][:, 5].any()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "fill"),
+    [
+        (jnp.bfloat16, -np.inf),
+        (jnp.bfloat16, jnp.finfo(jnp.bfloat16).min),
+        (jnp.float16, jnp.finfo(jnp.float16).min),
+        (jnp.float32, jnp.finfo(jnp.float32).min),
+        (jnp.float32, -1e9),
+        (jnp.float32, -1e4),
+        (jnp.float32, 1e30),
+    ],
+)
+@pytest.mark.parametrize("layout", ["rows", "left padding"])
+def test_huge_values_in_a_bias(implementation, dtype, fill, layout):
+    if layout == "rows":
+        bias = normal((1, 4, 200, 200), dtype)
+        bias[..., :130] = bias[:, :, 3:9] = fill
+    else:
+        # With causality, the first rows see nothing but the fill.
+        bias = np.zeros((2, 1, 1, 200), dtype)
+        bias[1, ..., :70] = fill
+    arrays = draw(t=200, dtype=jnp.float16 if dtype == jnp.float16 else jnp.bfloat16)
+    options = {"is_causal": layout != "rows", "bias_grad": layout == "rows"}
+    check(*arrays, bias, **options, return_residual=True, implementation=implementation)
+
+
+@pytest.mark.parametrize("batch", [70000, 70001])
+def test_more_examples_than_a_launch_grid_holds(batch):
+    check(*draw(b=batch, t=4, n=1, d=8), implementation="cudnn")
+
+
+def test_more_heads_than_a_launch_grid_holds():
+    check(*draw(b=1, t=4, n=70000, k=35000, d=8), implementation="cudnn")
+
+
+@pytest.mark.parametrize("sizes", [{"b": 0}, {"t": 0, "s": 4}, {"s": 0}, {"n": 0}], ids=str)
+def test_empty_arrays(implementation, sizes):
+    arrays = draw(**sizes)
+    b, t, n, _ = arrays[0].shape
+    arrays.append(normal((t, arrays[1].shape[1])))
+
+    def attention(*xs):
+        return fmha.dot_product_attention(
+            *xs, is_causal=True, return_residual=True, implementation=implementation
+        )
+
+    (out, lse), pull_back = jax.vjp(attention, *arrays)
+    np.testing.assert_array_equal(np.float32(out), np.zeros((b, t, n, 64), "f"), strict=True)
+    np.testing.assert_array_equal(lse, np.full((b, t, n), -np.inf, "f"), strict=True)
+    for gradient, array in zip(pull_back((out + 1, jnp.ones_like(lse))), arrays, strict=True):
+        np.testing.assert_array_equal(np.float32(gradient), np.zeros(array.shape, "f"), strict=True)
+
+
+def test_numpy_arrays_of_64_bits(implementation):
+    arrays, bias = draw(), np.where(np.tri(64, k=-1), 0, np.finfo(np.float64).min)
+
+    def run(bias, lengths):
+        options = {"key_value_seq_lengths": lengths, "implementation": implementation}
+        return np.float32(fmha.dot_product_attention(*arrays, bias, **options))
+
+    narrow = np.where(bias == 0, np.float32(0), np.finfo(np.float32).min)
+    np.testing.assert_array_equal(run(bias, [2**32 + 1, 9]), run(narrow, np.int8([127, 9])))
+
+
+def test_x64(implementation):
+    with jax.enable_x64():
+        check(
+            *draw(t=600, s=640, n=2, d=16),
+            normal((640,), np.float64),
+            bias_grad=False,
+            local_window_size=(3, 2),
+            causal_alignment="bottom_right",
+            key_value_seq_lengths=np.int64([2**40, 99]),
+            return_residual=True,
+            implementation=implementation,
+        )
+
+
+def test_float64_keeps_its_precision():
+    with jax.enable_x64():
+        query, key, value = draw(t=300, dtype=np.float64)
+        out = fmha.dot_product_attention(query, key, value, implementation="xla")
+    weights = np.exp(np.einsum("btnd,bsnd->bnts", query, key) / 8)
+    exact = np.einsum("bnts,bsnd->btnd", weights / weights.sum(-1, keepdims=True), value)
+    np.testing.assert_allclose(out, exact, atol=1e-13)
+
+
+def test_a_window_wider_than_32_bits(implementation):
+    arrays = draw()
+    wide, none = (
+        fmha.dot_product_attention(*arrays, local_window_size=window, implementation=implementation)
+        for window in (2**40, None)
+    )
+    np.testing.assert_array_equal(np.float32(wide), np.float32(none))
+
+
+@pytest.mark.parametrize("with_bias", [False, True])
+def test_deterministic_gradients(implementation, with_bias):
+    arrays = [*draw(t=1024, k=2), *[normal((1024, 1024))] * with_bias]
+    options = {"is_causal": True, "deterministic_grad": True, "implementation": implementation}
+    check(*arrays, **options)
+    step = training_step(**options)
+    runs = {b"".join(np.asarray(x).tobytes() for x in step(arrays, arrays[0])) for _ in range(5)}
+    assert len(runs) == 1

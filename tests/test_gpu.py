@@ -1,0 +1,171 @@
+"""What only a GPU can show: the compiled program, the handlers at work, and large problems."""
+
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_cudnn_fmha as fmha
+from jax_cudnn_fmha._backends.cudnn import runtime
+from tests.support.compare import draw
+from tests.support.jaxprs import compiled_step, shapes, total_bytes, training_step
+from tests.test_description import changed, forward_description
+
+pytestmark = pytest.mark.gpu
+
+LLAMA = {"b": 2, "t": 8192, "n": 32, "k": 8, "d": 128}
+
+
+def as_bytes(results):
+    return [np.asarray(result).tobytes() for result in results]
+
+
+def on_device(sizes):
+    """Random arrays too large to draw on the host."""
+    return [
+        jax.jit(lambda seed, x=x: jax.random.normal(jax.random.key(seed), x.shape, x.dtype))(seed)
+        for seed, x in enumerate(shapes(**sizes))
+    ]
+
+
+@jax.jit
+def relative_error(actual, expected):
+    actual, expected = actual.astype(jnp.float32), expected.astype(jnp.float32)
+    return jnp.sqrt(((actual - expected) ** 2).sum() / (expected**2).sum())
+
+
+def test_the_plain_case_is_our_two_calls_and_nothing_else():
+    hlo = compiled_step(shapes(**LLAMA), is_causal=True).as_text()
+    targets = re.findall(r'custom_call_target="(\w+)"', hlo)
+    assert targets == ["jax_cudnn_fmha_forward", "jax_cudnn_fmha_backward"]
+    operations = set(
+        re.findall(r" ([a-z-]+)\(", re.sub(r", (metadata|backend_config)=.*", "", hlo))
+    )
+    assert operations <= {"parameter", "custom-call", "get-tuple-element", "tuple", "bitcast"}
+
+
+def test_equal_layers_share_their_plans():
+    def loss(x):
+        for _ in range(4):
+            x = fmha.dot_product_attention(x, x, x, scale=0.0123, implementation="cudnn")
+        return x.astype(jnp.float32).sum()
+
+    before = runtime.native.plan_cache_info()[2]
+    jax.jit(jax.grad(loss))(draw()[0]).block_until_ready()
+    assert runtime.native.plan_cache_info()[2] - before == 2
+
+
+def test_command_buffers_replay_the_calls_on_new_inputs(tmp_path):
+    step = training_step(is_causal=True, deterministic_grad=True, implementation="cudnn")
+    inputs = [draw(t=256, k=2, seed=seed) for seed in range(4)]
+    options = {
+        "xla_gpu_graph_min_graph_size": 1,
+        "xla_dump_to": str(tmp_path),
+    }
+    captured = step.lower(inputs[0], inputs[0][0]).compile(options)
+    for arrays in inputs * 2:
+        assert as_bytes(captured(arrays, arrays[0])) == as_bytes(step(arrays, arrays[0]))
+    (thunks,) = (path.read_text() for path in tmp_path.glob("*thunk_sequence*.txt"))
+    assert re.match(r"\W*\d*\W*kCommandBuffer", thunks), thunks
+
+
+def test_eight_threads_agree_with_one():
+    def work(index):
+        # Pairs of threads race to build the same plan.
+        arrays = draw(t=130 + index // 2, k=2, seed=index)
+        step = training_step(is_causal=True, deterministic_grad=True, implementation="cudnn")
+        return [as_bytes(step(arrays, arrays[0])) for _ in range(10)]
+
+    with ThreadPoolExecutor(8) as pool:
+        together = list(pool.map(work, range(8)))
+    assert together == [work(index) for index in range(8)]
+
+
+def test_a_thousand_shapes_leave_the_plan_cache_bounded():
+    step, arrays = training_step(deterministic_grad=True, implementation="cudnn"), draw()
+    before = as_bytes(step(arrays, arrays[0]))
+    descriptions = [forward_description(b=batch) for batch in range(1, 1001)]
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda description: runtime.native.plan(description, 0), descriptions))
+    size, capacity, builds = runtime.native.plan_cache_info()
+    assert size == capacity < 1000 <= builds
+    # This program's plans have been dropped by now.
+    assert as_bytes(step(arrays, arrays[0])) == before
+
+
+@pytest.mark.parametrize(
+    ("description", "call", "cause"),
+    [
+        ("{", {}, "not JSON"),
+        (changed(version=7), {}, "version 7 is unknown"),
+        (forward_description(), {"target": "backward"}, "of the other pass"),
+        (forward_description(), {"inputs": 2}, "not the described ones"),
+        (forward_description(t=256), {}, "'q' 131072 bytes, but its buffer holds 65536"),
+    ],
+    ids=["not JSON", "version", "pass", "count", "size"],
+)
+def test_the_handlers_refuse_a_bad_call_and_carry_on(description, call, cause):
+    arrays = draw(b=1, t=128)
+    results = [shapes()[0], *(jax.ShapeDtypeStruct((size,), "f") for size in (512, 2**16))]
+    handler = jax.ffi.ffi_call(runtime.CALL_TARGETS[call.get("target", "forward")], results)
+    with pytest.raises(Exception, match=f"jax_cudnn_fmha: .*{cause}"):
+        jax.block_until_ready(handler(*arrays[: call.get("inputs")], description=description))
+    assert np.isfinite(np.float32(fmha.dot_product_attention(*arrays))).all()
+
+
+@pytest.mark.parametrize("cause", ["deterministic_grad", "bias"])
+def test_quadratic_workspaces_stay_within_2_gb(cause):
+    bias = jax.ShapeDtypeStruct((1, 32, 8192, 8192), jnp.bfloat16)
+    primals = [*shapes(**LLAMA), *[bias] * (cause == "bias")]
+    step = compiled_step(primals, is_causal=True, deterministic_grad=cause != "bias")
+    temporary = step.memory_analysis().temp_size_in_bytes
+    print(f"{cause}: {temporary / 1e9:.2f} GB of temporaries")
+    assert temporary <= 2e9
+
+
+@pytest.mark.large
+def test_sliced_deterministic_gradients_on_llama():
+    arrays = on_device(LLAMA)
+    step = training_step(is_causal=True, deterministic_grad=True, implementation="cudnn")
+    first = step(arrays, arrays[0])
+    for _ in range(10):
+        assert all(map(jnp.array_equal, first, step(arrays, arrays[0])))
+    usual = training_step(is_causal=True, implementation="cudnn")(arrays, arrays[0])
+    assert max(map(relative_error, first, usual)) < 0.005
+
+
+@pytest.mark.large
+def test_131072_tokens_in_linear_memory():
+    sizes = LLAMA | {"b": 1, "t": 131072}
+    long, short = (
+        compiled_step(shapes(**sizes | {"t": t}), is_causal=True, implementation="cudnn")
+        for t in (131072, 13107)
+    )
+    print(f"{total_bytes(long) / 1e9:.2f} GB against {total_bytes(short) / 1e9:.3f} GB")
+    assert total_bytes(long) <= 11 * total_bytes(short)
+
+    query, key, value = on_device(sizes)
+    results = long([query, key, value], query)
+    # The last rows, with the last keys' gradients, depend on no other query.
+    tail = query[:, -256:]
+    step = training_step(is_causal=True, causal_alignment="bottom_right", implementation="xla")
+    for actual, expected in zip(results, step([tail, key, value], tail), strict=True):
+        assert relative_error(actual[:, -256:], expected[:, -256:]) < 0.01
+
+
+@pytest.mark.large
+def test_more_than_2_to_the_31_elements():
+    small = on_device({"b": 1, "t": 128, "n": 8, "k": 1, "d": 128})
+    step = training_step(is_causal=True, implementation="cudnn")
+    copies = 2**31 // small[0].size + 3
+
+    @jax.jit
+    def worst_errors(small):
+        large = [jnp.broadcast_to(x, (copies, *x.shape[1:])) for x in small]
+        pairs = zip(step(large, large[0]), step(small, small[0]), strict=True)
+        return [abs(a - b).max() / abs(b).max() for a, b in pairs]
+
+    assert all(error < 0.01 for error in worst_errors(small))

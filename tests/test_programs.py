@@ -1,0 +1,59 @@
+"""The example and the benchmark, run as a user would."""
+
+import json
+
+import numpy as np
+import pytest
+
+from benchmarks import __main__ as benchmark
+from benchmarks.contenders import CONTENDERS
+from benchmarks.workloads import WORKLOADS
+from tests.conftest import ON_GPU
+from tests.support.processes import ROOT, python
+
+EXAMPLE = ROOT / "examples/train_gpt.py"
+
+
+def test_the_example_learns_as_it_does_on_stock_attention(tmp_path):
+    def train(attention):
+        losses = tmp_path / f"{attention}.json"
+        options = "--preset", "small", "--steps", 20, "--attention", attention, "--losses", losses
+        run = python(EXAMPLE, *options, "--data", ROOT / "README.md", JAX_PLATFORMS="cpu")
+        return run.stdout, json.loads(losses.read_text())
+
+    (report, ours), (_, stock) = train("fmha"), train("jax")
+    for expected in ("jax_cudnn_fmha on blockwise", "tokens/s", "sample:\n# jax_cu"):
+        assert expected in report
+    assert ours[-1] < 0.7 * ours[0]
+    np.testing.assert_allclose(ours, stock, rtol=1e-3)
+
+
+@pytest.mark.parametrize(("text", "cause"), [(None, "No such file"), ("abc", "must hold more")])
+def test_the_example_refuses_unusable_data(tmp_path, text, cause):
+    if text:
+        (tmp_path / "data").write_text(text)
+    run = python(EXAMPLE, "--data", tmp_path / "data", succeeds=False, JAX_PLATFORMS="cpu")
+    assert cause in run.stderr.splitlines()[-1]
+
+
+def test_the_benchmark_runs_and_compares(tmp_path):
+    options = "--workloads", "band", "mask-packed", "draft4", "--peers", "jax-xla", "--rounds", 1
+    python("-m", "benchmarks", *options, "--json", tmp_path / "out", JAX_PLATFORMS="cpu")
+    for results in json.loads((tmp_path / "out").read_text()).values():
+        assert results["fmha"]["milliseconds"] > 0
+        assert 0 < results["jax-xla"]["difference"] < benchmark.TOLERANCE
+
+
+@pytest.mark.skipif(ON_GPU, reason="it needs no GPU, and would only compile kernels")
+def test_the_benchmark_fails_on_a_wrong_result_or_a_missed_floor(monkeypatch):
+    workload = WORKLOADS[1].shrunk(32)
+    monkeypatch.setitem(CONTENDERS, "wrong", lambda _: (lambda q, k, v: v, {}))
+    results = benchmark.measure(workload, ["fmha", "wrong"], rounds=1)
+    assert not benchmark.report(workload, results, with_floors=False)
+
+    for peer_time, passes in (1.06, True), (1.04, False):
+        results = {
+            "fmha": benchmark.Result(None, 1.0),
+            "jax-cudnn": benchmark.Result(None, peer_time),
+        }
+        assert benchmark.report(workload, results, with_floors=True) == passes

@@ -1,0 +1,100 @@
+"""Drawn combinations of shapes, dtypes and options against the oracle. `--long` draws many more."""
+
+import jax.numpy as jnp
+import numpy as np
+from hypothesis import HealthCheck, Phase, given, seed, settings
+from hypothesis import strategies as st
+
+from tests.support.compare import check, draw, normal, random_mask
+
+QUICK = {"cudnn": 4, "xla": 1}
+LONG = {"cudnn": 32, "xla": 4}
+CASES_PER_SHARD = 12
+
+
+def pytest_generate_tests(metafunc):
+    counts = LONG if metafunc.config.option.long else QUICK
+    shards = [(backend, shard) for backend, count in counts.items() for shard in range(count)]
+    metafunc.parametrize(("backend", "shard"), shards)
+
+
+# Tile borders, and lengths at which shifting a band starts to pay.
+LENGTHS = st.one_of(
+    st.sampled_from([65, 1, 2, 63, 64, 128, 129, 192, 256, 600]), st.integers(1, 700)
+)
+HEAD_SIZES = st.one_of(st.sampled_from([64, 8, 128, 192, 256]), st.integers(1, 256))
+SIDES = st.one_of(st.integers(0, 4), st.integers(0, 300), st.none())
+
+
+def sometimes(draw_from):
+    return draw_from(st.sampled_from([False, True, False]))
+
+
+@st.composite
+def score_shapes(draw_from, full):
+    return tuple(draw_from(st.sampled_from([size, 1, size])) for size in full)
+
+
+@st.composite
+def cases(draw_from):
+    batch = draw_from(st.sampled_from([(2,), (), (1,), (3,), (2, 2)]))
+    k, group = draw_from(st.integers(1, 2)), draw_from(st.integers(1, 3))
+    t, d = draw_from(LENGTHS), draw_from(HEAD_SIZES)
+    sizes = {
+        "b": batch,
+        "t": t,
+        "s": draw_from(st.one_of(LENGTHS, st.just(t))),
+        "n": k * group,
+        "k": k,
+        "d": d,
+        "dv": draw_from(st.one_of(st.just(d), HEAD_SIZES)),
+        "dtype": draw_from(st.sampled_from([jnp.bfloat16, jnp.float16])),
+        "seed": draw_from(st.integers(0, 99)),
+    }
+    options = {
+        "is_causal": draw_from(st.booleans()),
+        "causal_alignment": draw_from(st.sampled_from(["bottom_right", "top_left"])),
+        "local_window_size": draw_from(st.one_of(st.none(), st.tuples(SIDES, SIDES))),
+        "scale": draw_from(st.sampled_from([None, None, 0.05, -0.1])),
+        "return_residual": draw_from(st.booleans()),
+        "deterministic_grad": sometimes(draw_from),
+    }
+    generator = np.random.default_rng(sizes["seed"])
+    for name, size in ("query_seq_lengths", t), ("key_value_seq_lengths", sizes["s"]):
+        if sometimes(draw_from):
+            choices = [0, 1, size, size + 3, *generator.integers(size + 1, size=4)]
+            options[name] = np.asarray(generator.choice(choices, batch), np.int32)
+    scores = (*batch, sizes["n"], t, sizes["s"])
+    if sometimes(draw_from):
+        kept = draw_from(st.sampled_from([0.5, 0.02, 0.98]))
+        options["mask"] = random_mask(draw_from(score_shapes(scores)), kept, sizes["seed"])
+    if sometimes(draw_from):
+        dtype = draw_from(st.sampled_from([sizes["dtype"], jnp.float32]))
+        bias = normal(draw_from(score_shapes(scores)), dtype)
+        fill = draw_from(st.sampled_from([1.0, -np.inf, jnp.finfo(dtype).min]))
+        bias[~random_mask(bias.shape, seed=1)] = fill
+        options |= {"bias": bias, "bias_grad": draw_from(st.booleans())}
+    return sizes, options
+
+
+def test_drawn_cases(backend, shard, record_property):
+    passed = []
+
+    @seed(shard)
+    @settings(
+        max_examples=CASES_PER_SHARD,
+        deadline=None,
+        database=None,
+        suppress_health_check=list(HealthCheck),
+        # Each attempt at shrinking would compile kernels.
+        phases=[Phase.generate],
+    )
+    @given(cases())
+    def agrees_with_the_oracle(case):
+        sizes, options = case
+        check(*draw(**sizes), **options, implementation=backend)
+        passed.append(repr(case))
+
+    agrees_with_the_oracle()
+    record_property("cases", len(passed))
+    assert len(set(passed)) >= CASES_PER_SHARD - 2
