@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array
 
 import jax_cudnn_fmha as fmha
-from benchmarks.workloads import Workload, mask
+from benchmarks.workloads import Workload, mask, segment_ids
 
 Entry = tuple[Callable[..., Array], dict[str, Any]]
 OURS = "fmha"
@@ -38,6 +38,9 @@ def ours(workload: Workload) -> Entry:
     )
     if workload.inference:
         return functools.partial(attention, is_causal=True, causal_alignment="bottom_right"), {}
+    if workload.documents and not workload.dense_mask:
+        ids = jnp.asarray(segment_ids(workload))
+        return functools.partial(attention, is_causal=workload.causal), {"segment_ids": ids}
     return _like_jax_nn(attention, workload)
 
 

@@ -8,8 +8,9 @@ from typing import Any
 
 import jax
 
-# Long enough that starting and ending a sample does not show.
-_SAMPLE_SECONDS = 0.03
+# Long enough that starting and ending a sample hardly shows, and short against the swings of a
+# GPU's clock at its power limit.
+_SAMPLE_SECONDS = 0.008
 
 
 def _seconds_per_call(function: Callable[[], Any], calls: int) -> float:
@@ -23,16 +24,20 @@ def _seconds_per_call(function: Callable[[], Any], calls: int) -> float:
 def race(functions: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str, float]:
     """Median milliseconds a call.
 
-    A GPU slows as it heats, and each function inherits the state that the last one left. So every
-    round runs them all, in a new order.
+    A GPU slows as it heats, and each function inherits the state that the last one left. So the
+    functions take turns, in a new order each round.
     """
-    calls = {}
+    estimates = {}
     for name, function in functions.items():
         jax.block_until_ready(function())
-        calls[name] = max(1, round(_SAMPLE_SECONDS / _seconds_per_call(function, 2)))
+        estimates[name] = _seconds_per_call(function, 2)
     samples: dict[str, list[float]] = {name: [] for name in functions}
     shuffler = random.Random(0)
-    for _ in range(rounds):
+    for index in range(rounds):
         for name in shuffler.sample(list(functions), len(functions)):
-            samples[name].append(_seconds_per_call(functions[name], calls[name]))
+            samples_worth = estimates[name] / _SAMPLE_SECONDS
+            # A very slow function sits out most rounds.
+            if index % max(1, round(samples_worth / 2)) == 0:
+                calls = max(1, round(1 / samples_worth))
+                samples[name].append(_seconds_per_call(functions[name], calls))
     return {name: 1e3 * statistics.median(times) for name, times in samples.items()}

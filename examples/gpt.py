@@ -1,4 +1,4 @@
-"""A small byte-level GPT in Flax, with the attention function as a parameter."""
+"""A small byte-level GPT in Flax for rows of packed documents."""
 
 import dataclasses
 from collections.abc import Callable
@@ -10,6 +10,8 @@ import jax.numpy as jnp
 from jax import Array
 
 VOCABULARY = 256
+# The byte that starts a document. No token sees another document.
+NEW_DOCUMENT = 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,18 +37,18 @@ def rotary(x: Array) -> Array:
 
 class Block(nn.Module):
     size: Size
+    # Takes query, key, value and the id of each token's document.
     attention: Callable[..., Array]
 
     @nn.compact
-    def __call__(self, x: Array) -> Array:
+    def __call__(self, x: Array, documents: Array) -> Array:
         size, dtype = self.size, self.size.dtype
-        normed = nn.RMSNorm(dtype=dtype)(x)
-        query, key, value = (
-            nn.DenseGeneral((size.heads, size.head_size), dtype=dtype, name=name)(normed)
-            for name in ("query", "key", "value")
-        )
-        mixed = self.attention(rotary(query), rotary(key), value, is_causal=True)
-        x += nn.DenseGeneral(size.width, axis=(-2, -1), dtype=dtype, name="out")(mixed)
+
+        def attend(query: Array, key: Array, value: Array) -> Array:
+            return self.attention(rotary(query), rotary(key), value, documents)
+
+        attention = nn.MultiHeadDotProductAttention(size.heads, dtype=dtype, attention_fn=attend)
+        x += attention(nn.RMSNorm(dtype=dtype)(x))
         hidden = nn.Dense(4 * size.width, dtype=dtype)(nn.RMSNorm(dtype=dtype)(x))
         return x + nn.Dense(size.width, dtype=dtype)(jax.nn.gelu(hidden))
 
@@ -57,10 +59,10 @@ class Gpt(nn.Module):
 
     @nn.compact
     def __call__(self, tokens: Array) -> Array:
-        x = nn.Embed(VOCABULARY, self.size.width, embedding_init=nn.initializers.normal(1.0))(
-            tokens
-        )
+        documents = jnp.cumsum(tokens == NEW_DOCUMENT, axis=-1)
+        embed = nn.Embed(VOCABULARY, self.size.width, embedding_init=nn.initializers.normal(1.0))
+        x = embed(tokens)
         for _ in range(self.size.layers):
-            x = Block(self.size, self.attention)(x)
+            x = Block(self.size, self.attention)(x, documents)
         logits = nn.Dense(VOCABULARY, dtype=self.size.dtype)(nn.RMSNorm()(x))
         return logits.astype(jnp.float32)

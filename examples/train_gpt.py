@@ -1,4 +1,4 @@
-"""Trains a small GPT on text, and prints a sample of what it has learnt.
+"""Trains a small GPT on packed documents, and prints a sample of what it has learnt.
 
 python examples/train_gpt.py                      # on Python's standard library
 python examples/train_gpt.py --data a.txt b.txt   # on your own files
@@ -21,16 +21,29 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from gpt import Gpt, Size
+from gpt import NEW_DOCUMENT, Gpt, Size
 from jax import Array
 from tqdm import tqdm
 
 import jax_cudnn_fmha as fmha
+from jax_cudnn_fmha.flax import attention_fn
+
+
+def fused_attention(query: Array, key: Array, value: Array, documents: Array) -> Array:
+    return attention_fn(query, key, value, is_causal=True, segment_ids=documents)
+
+
+def stock_attention(
+    query: Array, key: Array, value: Array, documents: Array, **options: Any
+) -> Array:
+    mask = documents[:, None, :, None] == documents[:, None, None, :]
+    return jax.nn.dot_product_attention(query, key, value, mask=mask, is_causal=True, **options)
+
 
 ATTENTION = {
-    "fmha": fmha.dot_product_attention,
-    "jax": jax.nn.dot_product_attention,
-    "jax-cudnn": functools.partial(jax.nn.dot_product_attention, implementation="cudnn"),
+    "fmha": fused_attention,
+    "jax": stock_attention,
+    "jax-cudnn": functools.partial(stock_attention, implementation="cudnn"),
 }
 
 
@@ -50,8 +63,15 @@ PRESETS = {
 
 
 def read_text(paths: list[Path]) -> np.ndarray:
-    paths = paths or sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
-    return np.frombuffer(b"\n".join(path.read_bytes() for path in paths), np.uint8)
+    """Each file is a document. In the standard library, each top-level definition is one."""
+    separator = bytes([NEW_DOCUMENT])
+    if paths:
+        text = b"".join(separator + path.read_bytes() for path in paths)
+    else:
+        modules = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+        text = b"".join(separator + path.read_bytes() for path in modules)
+        text = re.sub(rb"(?<=\n)(?=def |class )", separator, text)
+    return np.frombuffer(text, np.uint8)
 
 
 def batches(text: np.ndarray, preset: Preset, seed: int) -> Iterator[np.ndarray]:
@@ -89,7 +109,8 @@ def describe_attention(name: str, preset: Preset, hlo: str) -> str:
     )
     if name != "fmha":
         return f"{name} (jax.nn.dot_product_attention)"
-    route = fmha.explain(query, query, query, is_causal=True).backward
+    documents = jax.ShapeDtypeStruct(query.shape[:2], jnp.int32)
+    route = fmha.explain(query, query, query, is_causal=True, segment_ids=documents).backward
     calls = Counter(re.findall(r'custom_call_target="(jax_cudnn_fmha_\w+)"', hlo))
     found = "".join(f", {count} x {target}" for target, count in calls.items())
     return f"jax_cudnn_fmha on {route.backend} ({route.reason}){found}"
@@ -124,7 +145,9 @@ def generate(model: Gpt, params: Any, prompt: bytes, length: int, seed: int) -> 
         return jax.lax.fori_loop(len(prompt), length, step, tokens)
 
     tokens = extend(params, jnp.array(list(prompt.ljust(length)), jnp.int32))
-    return bytes(tokens.tolist()).decode(errors="replace")
+    return bytes(token for token in tokens.tolist() if token != NEW_DOCUMENT).decode(
+        errors="replace"
+    )
 
 
 def parse_arguments() -> tuple[argparse.Namespace, Preset, np.ndarray]:
@@ -176,7 +199,7 @@ def main() -> None:
     print(f"speed:     {speed:,.0f} tokens/s")
     if arguments.losses:
         arguments.losses.write_text(json.dumps(losses))
-    prompt = text[:8].tobytes() if arguments.data else b"def "
+    prompt = text[:9].tobytes() if arguments.data else bytes([NEW_DOCUMENT]) + b"def "
     print(f"sample:\n{generate(model, state[0], prompt, min(preset.length, 512), arguments.seed)}")
 
 

@@ -199,10 +199,15 @@ Description ParseDescription(std::string_view text) {
   description.deterministic = fields.Or("deterministic", false);
   description.composite = fields.Or("composite", false);
   description.dropout_rate = fields.Optional<double>("dropout_rate");
+  Require(description.dropout_rate.value_or(0) >= 0 && description.dropout_rate < 1,
+          "'dropout_rate' must be at least 0 and below 1");
   description.total_queries = fields.Optional<int64_t>("total_queries");
   description.total_keys = fields.Optional<int64_t>("total_keys");
-  for (const Json& operation : fields.Or<Json::array_t>("score_program", {})) {
-    description.score_program.push_back(ParseOperation(operation));
+  if (const auto program = fields.Optional<Json::array_t>("score_program")) {
+    description.score_program.emplace();
+    for (const Json& operation : *program) {
+      description.score_program->push_back(ParseOperation(operation));
+    }
   }
   for (const Json& tensor : fields.Required<Json::array_t>("inputs")) {
     description.inputs.push_back(ParseTensor(tensor, description));

@@ -43,7 +43,7 @@ struct Description {
   std::optional<double> dropout_rate;
   std::optional<int64_t> total_queries;
   std::optional<int64_t> total_keys;
-  std::vector<Operation> score_program;
+  std::optional<std::vector<Operation>> score_program;
 };
 
 // Throws std::invalid_argument, naming the field, unless the text is a well-formed description.

@@ -94,7 +94,7 @@ class GraphBuilder {
     };
     Values operands;
     std::set<std::string> known = {"score"};
-    for (const Operation& operation : description_.score_program) {
+    for (const Operation& operation : *description_.score_program) {
       if (!kModes.count(operation.op)) Fail("unknown operation '" + operation.op + "'");
       if (operation.args.size() != 2) Fail("'" + operation.op + "' takes two arguments");
       for (const std::string& arg : operation.args) {
@@ -102,7 +102,7 @@ class GraphBuilder {
       }
       known.insert(operation.result);
     }
-    return [operands, program = description_.score_program](Subgraph graph, Value score) {
+    return [operands, program = *description_.score_program](Subgraph graph, Value score) {
       Values values = operands;
       values["score"] = score;
       for (const Operation& operation : program) {
@@ -118,11 +118,11 @@ class GraphBuilder {
   // The frontend refuses its own mask options beside a score program, but the backend still skips
   // tiles when the program ends in the very nodes that those options would add.
   auto MaskedScoreProgram() {
-    const bool padded = Has("q_lengths");
+    const auto optional = [this](const char* name) { return Has(name) ? Input(name) : nullptr; };
     return [program = ScoreProgram(), alignment = Alignment(), left = description_.left_bound,
             right = description_.right_bound, queries = Input("q")->get_dim()[2],
-            keys = Input("k")->get_dim()[2], q_lengths = padded ? Input("q_lengths") : nullptr,
-            kv_lengths = padded ? Input("kv_lengths") : nullptr](Subgraph graph, Value score) {
+            keys = Input("k")->get_dim()[2], q_lengths = optional("q_lengths"),
+            kv_lengths = optional("kv_lengths")](Subgraph graph, Value score) {
       namespace masks = fe::graph::attn::score_modifiers;
       score = program(graph, score);
       if (q_lengths) score = masks::padding_mask(graph, score, kv_lengths, q_lengths);
@@ -139,7 +139,7 @@ class GraphBuilder {
     if (Has("q_lengths")) {
       attributes.set_seq_len_q(Input("q_lengths")).set_seq_len_kv(Input("kv_lengths"));
     }
-    if (d.score_program.empty()) {
+    if (!d.score_program) {
       attributes.set_padding_mask(Has("q_lengths")).set_diagonal_alignment(Alignment());
       if (d.left_bound) attributes.set_diagonal_band_left_bound(*d.left_bound);
       if (d.right_bound) attributes.set_diagonal_band_right_bound(*d.right_bound);
@@ -148,15 +148,14 @@ class GraphBuilder {
     }
     if (Has("bias") && !used_.count("bias")) attributes.set_bias(Input("bias"));
     if (Has("dropout_seed")) {
-      attributes.set_dropout(static_cast<float>(d.dropout_rate.value()), Input("dropout_seed"),
+      attributes.set_dropout(static_cast<float>(d.dropout_rate.value_or(0)), Input("dropout_seed"),
                              Input("dropout_offset"));
     }
     return attributes;
   }
 
-  static Value Scalar(double value) {
-    return std::make_shared<fe::graph::Tensor_attributes>(static_cast<float>(value));
-  }
+  // A dropout mask carries its own scale: given another, cuDNN's dQ and dK are a few percent off.
+  static Value One() { return std::make_shared<fe::graph::Tensor_attributes>(1.0f); }
 
   Values Forward() {
     auto attributes = SharedAttributes<fe::graph::SDPA_attributes>();
@@ -165,7 +164,7 @@ class GraphBuilder {
       attributes.set_implementation(fe::AttentionImplementation_t::COMPOSITE);
     }
     if (Has("dropout_mask")) {
-      attributes.set_dropout(Input("dropout_mask"), Scalar(1.0));
+      attributes.set_dropout(Input("dropout_mask"), One());
     }
     const auto [o, stats] = graph_.sdpa(Input("q"), Input("k"), Input("v"), attributes);
     return {{"o", o}, {"stats", stats}};
@@ -179,7 +178,7 @@ class GraphBuilder {
       attributes.set_max_total_seq_len_kv(*description_.total_keys);
     }
     if (Has("dropout_mask")) {
-      attributes.set_dropout(Input("dropout_mask"), Scalar(1.0), Scalar(1.0));
+      attributes.set_dropout(Input("dropout_mask"), One(), One());
     }
     Values results;
     for (const Tensor& tensor : description_.outputs) {

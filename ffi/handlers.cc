@@ -39,15 +39,10 @@ void* Checked(const ffi::AnyBuffer& buffer, const Tensor& tensor) {
   return buffer.untyped_data();
 }
 
-void Run(Pass pass, CUstream stream, int device, const ffi::RemainingArgs& args,
-         const ffi::RemainingRets& results, std::string_view text) {
-  const std::shared_ptr<const Plan> plan = GetPlan(text, device);
-  const Description& description = plan->description;
-  if (description.pass != pass) {
-    throw std::invalid_argument("the description is of the other pass");
-  }
-  if (args.size() != description.inputs.size() ||
-      results.size() != description.outputs.size() + 1) {
+void Run(const Plan& plan, CUstream stream, int device, const ffi::RemainingArgs& args,
+         size_t inputs, const ffi::RemainingRets& results) {
+  const Description& description = plan.description;
+  if (inputs != description.inputs.size() || results.size() != description.outputs.size() + 1) {
     throw std::invalid_argument("the call's buffers are not the described ones and a workspace");
   }
   const auto result = [&](size_t index) { return *results.get<ffi::AnyBuffer>(index).value(); };
@@ -60,9 +55,9 @@ void Run(Pass pass, CUstream stream, int device, const ffi::RemainingArgs& args,
     buffers.push_back(Checked(result(i), description.outputs[i]));
   }
   const ffi::AnyBuffer workspace = result(results.size() - 1);
-  if (static_cast<int64_t>(workspace.size_bytes()) < plan->workspace_bytes) {
+  if (static_cast<int64_t>(workspace.size_bytes()) < plan.workspace_bytes) {
     throw std::invalid_argument(
-        "this GPU and cuDNN need a workspace of " + std::to_string(plan->workspace_bytes) +
+        "this GPU and cuDNN need a workspace of " + std::to_string(plan.workspace_bytes) +
         " bytes, but the program reserves " + std::to_string(workspace.size_bytes()) +
         ". Export it again on this set-up.");
   }
@@ -70,13 +65,38 @@ void Run(Pass pass, CUstream stream, int device, const ffi::RemainingArgs& args,
   for (size_t i = 0; poison && i < results.size(); ++i) {
     FillAsync(result(i).untyped_data(), 0xFF, result(i).size_bytes(), stream);
   }
-  Execute(*plan, device, stream, buffers, workspace.untyped_data());
+  Execute(plan, device, stream, buffers, workspace.untyped_data());
 }
 
 template <Pass pass>
 ffi::Error RunPass(CUstream stream, int32_t device, ffi::RemainingArgs args,
                    ffi::RemainingRets results, std::string_view description) {
-  return Guarded([&] { Run(pass, stream, device, args, results, description); });
+  return Guarded([&] {
+    const std::shared_ptr<const Plan> plan = GetPlan(description, device);
+    if (plan->description.pass != pass) {
+      throw std::invalid_argument("the description is of the other pass");
+    }
+    Run(*plan, stream, device, args, args.size(), results);
+  });
+}
+
+Bounds ReadBounds(const ffi::RemainingArgs& args, CUstream stream) {
+  const auto buffer = args.get<ffi::BufferR1<ffi::S32>>(args.size() - 1);
+  if (!buffer.has_value() || buffer->element_count() != 2) {
+    throw std::invalid_argument("the last input must hold the two bounds as int32");
+  }
+  int32_t values[2];
+  CopyToHost(values, buffer->untyped_data(), sizeof(values), stream);
+  const auto bound = [](int32_t value) { return value < 0 ? std::nullopt : std::optional(value); };
+  return {bound(values[0]), bound(values[1])};
+}
+
+ffi::Error RunWithBounds(CUstream stream, int32_t device, ffi::RemainingArgs args,
+                         ffi::RemainingRets results, std::string_view description) {
+  return Guarded([&] {
+    const std::shared_ptr<const Plan> plan = GetPlan(description, device, ReadBounds(args, stream));
+    Run(*plan, stream, device, args, args.size() - 1, results);
+  });
 }
 
 ffi::Error BuildPlan(CUstream, int32_t device, ffi::RemainingArgs, ffi::RemainingRets,
@@ -101,12 +121,14 @@ XLA_FFI_DEFINE_HANDLER(forward, RunPass<Pass::kForward>, Signature<ffi::Executio
 XLA_FFI_DEFINE_HANDLER(backward, RunPass<Pass::kBackward>,
                        Signature<ffi::ExecutionStage::kExecute>(),
                        {ffi::Traits::kCmdBufferCompatible});
+XLA_FFI_DEFINE_HANDLER(with_bounds, RunWithBounds, Signature<ffi::ExecutionStage::kExecute>());
 
 }  // namespace
 
 XLA_FFI_Handler* const kInitialize = initialize;
 XLA_FFI_Handler* const kForward = forward;
 XLA_FFI_Handler* const kBackward = backward;
+XLA_FFI_Handler* const kWithBounds = with_bounds;
 
 void SetPoison(bool enabled) { poison = enabled; }
 

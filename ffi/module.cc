@@ -23,6 +23,7 @@ nb::dict Handlers() {
   nb::dict handlers;
   handlers["forward"] = Stages(fmha::kForward);
   handlers["backward"] = Stages(fmha::kBackward);
+  handlers["with_bounds"] = nb::capsule(reinterpret_cast<void*>(fmha::kWithBounds));
   return handlers;
 }
 

@@ -44,8 +44,12 @@ std::vector<int64_t> SuggestedEngines(Graph& graph) {
   return engines;
 }
 
-Plan BuildPlan(std::string_view text, int device) {
+Plan BuildPlan(std::string_view text, int device, const std::optional<Bounds>& bounds) {
   Description description = ParseDescription(text);
+  if (bounds) {
+    description.left_bound = bounds->left;
+    description.right_bound = bounds->right;
+  }
   const DeviceScope scope(device);
   const HandleLease handle(device, /*stream=*/nullptr);
   auto graph = std::make_shared<Graph>();
@@ -68,9 +72,16 @@ Plan BuildPlan(std::string_view text, int device) {
 
 }  // namespace
 
-std::shared_ptr<const Plan> GetPlan(std::string_view description, int device) {
-  return Cache().GetOrBuild(std::to_string(device).append(":").append(description),
-                            [&] { return BuildPlan(description, device); });
+std::shared_ptr<const Plan> GetPlan(std::string_view description, int device,
+                                    const std::optional<Bounds>& bounds) {
+  std::string key = std::to_string(device);
+  if (bounds) {
+    for (const auto& bound : {bounds->left, bounds->right}) {
+      key += bound ? "," + std::to_string(*bound) : ",";
+    }
+  }
+  return Cache().GetOrBuild(key.append(":").append(description),
+                            [&] { return BuildPlan(description, device, bounds); });
 }
 
 int64_t CheckSupport(std::string_view text, const std::string& device_json) {

@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -30,8 +31,14 @@ struct Plan {
   std::shared_ptr<cudnn_frontend::graph::Graph> graph;
 };
 
+// Bounds that are known only at run time, and replace those of the description.
+struct Bounds {
+  std::optional<int32_t> left, right;
+};
+
 // Compiles the plan, or returns the cached one. Safe to call from any thread.
-std::shared_ptr<const Plan> GetPlan(std::string_view description, int device);
+std::shared_ptr<const Plan> GetPlan(std::string_view description, int device,
+                                    const std::optional<Bounds>& bounds = std::nullopt);
 
 // Asks cuDNN which engine it would choose on a GPU that need not be present.
 // `device_json` is a serialised cuDNN device-properties descriptor.

@@ -1,8 +1,8 @@
 class Refusal(RuntimeError):
     """cuDNN has no kernel for a well-formed description. A malformed one is a ValueError."""
 
-def handlers() -> dict[str, dict[str, object]]:
-    """The XLA FFI handlers, by pass and by stage."""
+def handlers() -> dict[str, object]:
+    """The XLA FFI handlers by name, as `jax.ffi.register_ffi_target` takes them."""
 
 def cudnn_version() -> int:
     """Opens cuDNN and returns its version, such as 91900. Raises RuntimeError if it fails."""

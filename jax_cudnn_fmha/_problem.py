@@ -14,6 +14,9 @@ from jax import Array
 
 Implementation = Literal["cudnn", "xla"] | None
 
+# A run-time bound that leaves its side open. Positions can be added to it within int32.
+UNBOUNDED = 2**30
+
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +28,9 @@ class Config:
     left: int | None = None
     right: int | None = None
     bottom_right: bool = False
+    dropout_rate: float = 0.0
+    # False when the mask is known to have no structure.
+    examine_mask: bool = True
     deterministic: bool = False
     bias_grad: bool = False
     implementation: Implementation = None
@@ -33,8 +39,13 @@ class Config:
         return dataclasses.replace(self, **changes)
 
     def for_forward(self) -> "Config":
-        """Without the options of the backward pass, so that equal forward passes are the same."""
-        return self.replace(deterministic=False, bias_grad=False)
+        """Without the options of the backward pass, so that equal forward passes are the same.
+
+        To draw the same dropout mask, both passes must cut the problem up alike.
+        """
+        return self.replace(
+            deterministic=self.deterministic and self.dropout_rate > 0, bias_grad=False
+        )
 
 
 class Sizes(NamedTuple):
@@ -49,6 +60,15 @@ class Sizes(NamedTuple):
     e: int  # head size of value
 
 
+class Spans(NamedTuple):
+    """Documents, each a run of queries and a run of keys. Starts count tokens through the batch."""
+
+    q_starts: Array
+    q_lengths: Array
+    kv_starts: Array
+    kv_lengths: Array
+
+
 class Operands(NamedTuple):
     query: Array
     key: Array
@@ -58,8 +78,20 @@ class Operands(NamedTuple):
     # Both or neither; int32 and within range.
     q_lengths: Array | None = None
     kv_lengths: Array | None = None
-    # Set by an adapter: subtracted from each row of scores after the bias. See `Outputs.offset`.
+    # Both or neither.
+    q_segments: Array | None = None
+    kv_segments: Array | None = None
+    # At most one. There is one seed for each example that vmap maps, not for each of a batch.
+    dropout_mask: Array | None = None
+    dropout_seed: Array | None = None
+
+    # The rest is set by adapters.
+    # Subtracted from each row of scores after the bias. See `Outputs.offset`.
     row_offset: Array | None = None
+    # (left, right), in place of the config's.
+    bounds: Array | None = None
+    # In place of the batch. The band then counts from each document's corner.
+    spans: Spans | None = None
 
     @property
     def sizes(self) -> Sizes:
@@ -94,8 +126,24 @@ class Backend(NamedTuple):
 
 
 # The axes of each array, in the letters of `Sizes`. A capital may also have size 1 and broadcast.
+# "g" counts seeds, each of which serves an equal part of the batch. "" is left as it is.
 AXES: dict[type, tuple[str, ...]] = {
-    Operands: ("btnd", "bskd", "bske", "BNTS", "BNTS", "b", "b", "BNT"),
+    Operands: (
+        "btnd",
+        "bskd",
+        "bske",
+        "BNTS",
+        "BNTS",
+        "b",
+        "b",
+        "bt",
+        "bs",
+        "BNTS",
+        "g.",
+        "BNT",
+        "",
+        "",
+    ),
     Outputs: ("btne", "bnt", "bnt"),
     Cotangents: ("btne", "bnt"),
     Gradients: ("btnd", "bskd", "bske", "BNTS"),
@@ -107,7 +155,9 @@ Arrays = TypeVar("Arrays", Operands, Outputs, Cotangents, Gradients)
 def map_arrays(function: Callable[..., Any], arrays: Arrays, *others: Any) -> Arrays:
     """Applies `function(array, axes, *matching fields of others)` to each array present."""
     fields = zip(arrays, AXES[type(arrays)], *others, strict=True)
-    mapped: list[Any] = [None if field[0] is None else function(*field) for field in fields]
+    mapped: list[Any] = [
+        field[0] if field[0] is None or not field[1] else function(*field) for field in fields
+    ]
     return type(arrays)(*mapped)
 
 

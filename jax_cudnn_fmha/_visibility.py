@@ -1,9 +1,11 @@
-"""Which keys a row sees by position alone: the lengths, causality and the window."""
+"""Which keys a row sees by lengths, band and segment ids."""
+
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 
-from jax_cudnn_fmha._problem import Config, Operands
+from jax_cudnn_fmha._problem import UNBOUNDED, Config, Operands
 
 
 def lengths(operands: Operands) -> tuple[Array, Array]:
@@ -18,15 +20,21 @@ def indices(size: int) -> Array:
     return jnp.arange(size, dtype=jnp.int32)
 
 
+def bounds(config: Config, operands: Operands) -> tuple[Any, Any]:
+    """Left and right, as ints or as run-time scalars."""
+    if operands.bounds is not None:
+        return operands.bounds[0], operands.bounds[1]
+    left, right = (UNBOUNDED if side is None else side for side in (config.left, config.right))
+    return left, right
+
+
 def key_range(config: Config, operands: Operands, rows: Array) -> tuple[Array, Array]:
     """Each row sees the keys from `start` up to `stop`, which are [B or 1, rows]."""
     q_length, kv_length = (length[:, None] for length in lengths(operands))
     position = rows + (kv_length - q_length if config.bottom_right else 0)
-    start = jnp.zeros((1, 1), jnp.int32) if config.left is None else position - config.left
-    stop = (
-        kv_length if config.right is None else jnp.minimum(position + config.right + 1, kv_length)
-    )
-    start, stop = jnp.broadcast_arrays(jnp.maximum(start, 0), jnp.where(rows < q_length, stop, 0))
+    left, right = bounds(config, operands)
+    stop = jnp.where(rows < q_length, jnp.minimum(position + right + 1, kv_length), 0)
+    start, stop = jnp.broadcast_arrays(jnp.maximum(position - left, 0), stop)
     return start, stop
 
 
@@ -36,22 +44,35 @@ def visible(config: Config, operands: Operands, rows: Array, keys: Array) -> Arr
     return (start <= keys) & (keys < stop)
 
 
+def same_segment(q_ids: Array, kv_ids: Array) -> Array:
+    """[B, 1, rows, keys] from [B, rows] and [B, keys]."""
+    return (q_ids[:, None, :, None] == kv_ids[:, None, None, :]) & (kv_ids[:, None, None, :] >= 0)
+
+
 def hides_by_position(config: Config, operands: Operands) -> bool:
-    return not (config.left is None and config.right is None and operands.q_lengths is None)
+    limits = config.left, config.right, operands.q_lengths, operands.bounds
+    return any(limit is not None for limit in limits)
 
 
 def may_have_empty_rows(config: Config, operands: Operands) -> bool:
     """Whether position alone can leave a row without keys."""
+    if operands.spans is not None:
+        return False
     sizes = operands.sizes
     reach = config.right if config.bottom_right else config.left
     return operands.q_lengths is not None or (reach is not None and sizes.t > sizes.s + reach)
+
+
+def zero_tokens(tokens: Array, keep: Array) -> Array:
+    """Clears the tokens of [B, T, heads, size] where `keep`, [B, T], is false."""
+    return jnp.where(keep[:, :, None, None], tokens, 0)
 
 
 def zero_padding(tokens: Array, positions: Array, length: Array | None) -> Array:
     """Clears the tokens of [B, positions, heads, size] that lie past their example's length."""
     if length is None:
         return tokens
-    return jnp.where((positions < length[:, None])[:, :, None, None], tokens, 0)
+    return zero_tokens(tokens, positions < length[:, None])
 
 
 def zero_rows(tokens: Array, keep: Array) -> Array:

@@ -15,6 +15,7 @@ def zeros(*shape, dtype=jnp.bfloat16):
     return np.zeros(shape, dtype)
 
 
+IDS = zeros(2, 5, dtype=np.int64)
 GOOD = {"query": zeros(2, 5, 4, 8), "key": zeros(2, 7, 2, 8), "value": zeros(2, 7, 2, 8)}
 
 
@@ -55,6 +56,18 @@ GOOD = {"query": zeros(2, 5, 4, 8), "key": zeros(2, 7, 2, 8), "value": zeros(2, 
         ({"local_window_size": (-1, 0)}, ValueError, "local_window_size must not be negative"),
         ({"causal_alignment": "left"}, ValueError, "causal_alignment must be one of 'top_left'"),
         ({"implementation": "triton"}, ValueError, "implementation must be one of.*'triton'"),
+        ({"segment_ids": IDS}, ValueError, "segment_ids must be a tuple"),
+        ({"segment_ids": (IDS, IDS)}, ValueError, r"segment_ids must have shape .*\(2, 7\)"),
+        ({"segment_ids": (IDS,) * 3}, ValueError, "segment_ids must be an array or a tuple of two"),
+        ({"segment_ids": (IDS * 1.0, IDS)}, TypeError, "segment_ids must be integer"),
+        ({"segment_ids": (IDS + 2**40, IDS)}, ValueError, "segment_ids must fit int32"),
+        ({"segment_ids": (IDS, zeros(7, dtype="u4"))}, TypeError, "segment_ids must share one"),
+        ({"dropout_rate": 0.1}, ValueError, "either dropout_rng or dropout_mask; got neither"),
+        ({"dropout_rng": 0, "dropout_mask": True}, ValueError, "dropout_mask; got both"),
+        ({"dropout_rate": 1.0}, ValueError, "dropout_rate must be at least 0 and below 1"),
+        ({"dropout_rate": None}, TypeError, "dropout_rate must be a number"),
+        ({"dropout_rate": 0.1, "dropout_rng": 7}, TypeError, "dropout_rng must be one JAX random"),
+        ({"dropout_mask": zeros(5, 7)}, TypeError, "dropout_mask must be boolean"),
         ({"dropout": 0.1}, TypeError, "dropout"),
     ],
     ids=lambda value: ",".join(value) if isinstance(value, dict) else "",

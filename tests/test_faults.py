@@ -18,12 +18,8 @@ def test_logits_near_minus_120(implementation, t, s, masked):
     query, key, value = draw(b=1, t=t, s=s, n=2)
     query[..., 0], key[..., 0] = 32, -30
     mask = random_mask((t, s), kept=0.9) if masked else None
-    results = check(query, key, value, mask=mask, implementation=implementation)
     # Plain attention rounds such logits coarsely, which makes the usual bound a loose one.
-    exact = check(*map(np.float32, (query, key, value)), mask=mask, implementation="xla")
-    for name, result in results.items():
-        error = np.linalg.norm(np.float32(result) - exact[name]) / np.linalg.norm(exact[name])
-        assert error < 0.03, name
+    check(query, key, value, mask=mask, error_cap=0.03, implementation=implementation)
 
 
 def test_a_window_that_ends_on_the_diagonal_does_not_see_the_future(implementation):

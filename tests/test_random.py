@@ -5,7 +5,9 @@ import numpy as np
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 
-from tests.support.compare import check, draw, normal, random_mask
+from jax_cudnn_fmha._adapters import masks
+from tests.support.compare import EXACT_RATE, check, draw, normal, random_mask
+from tests.support.oracle import keep_mask
 
 QUICK = {"cudnn": 4, "xla": 1}
 LONG = {"cudnn": 32, "xla": 4}
@@ -68,16 +70,40 @@ def cases(draw_from):
     if sometimes(draw_from):
         kept = draw_from(st.sampled_from([0.5, 0.02, 0.98]))
         options["mask"] = random_mask(draw_from(score_shapes(scores)), kept, sizes["seed"])
+        if draw_from(st.booleans()):
+            ids = np.sort(generator.integers(-1, 3, (*batch, max(scores[-2:]))))
+            structure = {
+                "local_window_size": draw_from(st.tuples(SIDES, SIDES)),
+                "segment_ids": (ids[..., :t], ids[..., : sizes["s"]]) if kept < 0.9 else None,
+            }
+            options["mask"] = keep_mask(batch, *scores[-2:], structure)
     if sometimes(draw_from):
         dtype = draw_from(st.sampled_from([sizes["dtype"], jnp.float32]))
         bias = normal(draw_from(score_shapes(scores)), dtype)
         fill = draw_from(st.sampled_from([1.0, -np.inf, jnp.finfo(dtype).min]))
         bias[~random_mask(bias.shape, seed=1)] = fill
         options |= {"bias": bias, "bias_grad": draw_from(st.booleans())}
+    if sometimes(draw_from):
+        documents = draw_from(st.sampled_from([3, 1, 12, 200]))
+        ids = generator.integers(-1, documents, (*batch, max(t, sizes["s"])), np.int32)
+        ids = ids if sometimes(draw_from) else np.sort(ids)
+        at_the_end = draw_from(st.booleans())
+        options["segment_ids"] = tuple(
+            ids[..., -n:] if at_the_end else ids[..., :n] for n in scores[-2:]
+        )
+    dropout = draw_from(st.sampled_from([None, "dropout_rng", None, "dropout_mask", None]))
+    if dropout == "dropout_mask":
+        options |= {
+            "dropout_rate": EXACT_RATE,
+            dropout: random_mask(draw_from(score_shapes(scores))),
+        }
+    elif dropout and sizes["dv"] * 16 >= sizes["s"]:
+        options |= {"dropout_rate": EXACT_RATE, dropout: np.uint32([0, sizes["seed"]])}
     return sizes, options
 
 
-def test_drawn_cases(backend, shard, record_property):
+def test_drawn_cases(backend, shard, monkeypatch):
+    monkeypatch.setattr(masks, "FEWEST_SCORES", 2**16)
     passed = []
 
     @seed(shard)
@@ -93,8 +119,7 @@ def test_drawn_cases(backend, shard, record_property):
     def agrees_with_the_oracle(case):
         sizes, options = case
         check(*draw(**sizes), **options, implementation=backend)
-        passed.append(repr(case))
+        passed.append(case)
 
     agrees_with_the_oracle()
-    record_property("cases", len(passed))
-    assert len(set(passed)) >= CASES_PER_SHARD - 2
+    assert len(passed) >= CASES_PER_SHARD

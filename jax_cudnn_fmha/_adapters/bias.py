@@ -81,7 +81,6 @@ def expand_bias(config: Config, operands: Operands) -> tuple[Config, Operands]:
 @rewriting
 def fold_into_bias(config: Config, operands: Operands) -> tuple[Config, Operands]:
     """Applies ahead of the kernel what a score program would apply inside it."""
-    assert operands.bias is not None
     if config.bottom_right:
         operands = operands._replace(bias=_masked_bias(operands, _visible(config, operands)))
         config = config.replace(left=None, right=None, bottom_right=False)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_cudnn_fmha._adapters.shapes import ALIGNMENT
+from jax_cudnn_fmha._adapters.shapes import head_alignment
 from jax_cudnn_fmha._problem import Backend, Config, Cotangents, Gradients, Operands, Outputs
 from jax_cudnn_fmha._visibility import indices
 
@@ -60,13 +60,13 @@ def add_second_pass(inner: Backend) -> Backend:
     ) -> Gradients:
         assert cotangents.lse is not None
         b, t, s, n, k, *_ = operands.sizes
-        dtype = outputs.out.dtype
-        first = jax.nn.one_hot(0, ALIGNMENT, dtype=dtype)
+        dtype, width = outputs.out.dtype, head_alignment(operands)
+        first = jax.nn.one_hot(0, width, dtype=dtype)
         of_out = inner.backward(config, operands, outputs, Cotangents(cotangents.out))
         of_lse = inner.backward(
             config,
-            operands._replace(value=jnp.zeros((b, s, k, ALIGNMENT), dtype)),
-            outputs._replace(out=jnp.broadcast_to(-first, (b, t, n, ALIGNMENT))),
+            operands._replace(value=jnp.zeros((b, s, k, width), dtype)),
+            outputs._replace(out=jnp.broadcast_to(-first, (b, t, n, width))),
             Cotangents(cotangents.lse.swapaxes(1, 2)[..., None].astype(dtype) * first),
         )
         return jax.tree.map(jnp.add, of_out, of_lse._replace(value=jnp.zeros_like(of_out.value)))

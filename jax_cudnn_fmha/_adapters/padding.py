@@ -17,22 +17,22 @@ UNREACHABLE_LSE = 1e30
 def clear_padding(inner: Backend) -> Backend:
     """cuDNN multiplies padding by a zero weight, which keeps a NaN."""
 
-    def cleared(operands: Operands, *names: str) -> Operands:
-        for name in names:
-            tokens = getattr(operands, name)
-            length = operands.q_lengths if name == "query" else operands.kv_lengths
-            tokens = zero_padding(tokens, indices(tokens.shape[1]), length)
-            operands = operands._replace(**{name: tokens})
-        return operands
+    def cleared(tokens: Array, lengths: Array | None) -> Array:
+        return zero_padding(tokens, indices(tokens.shape[1]), lengths)
 
     def forward(config: Config, operands: Operands) -> Outputs:
         # Padded scores are replaced, not multiplied, so queries and keys can stay.
-        return inner.forward(config, cleared(operands, "value"))
+        value = cleared(operands.value, operands.kv_lengths)
+        return inner.forward(config, operands._replace(value=value))
 
     def backward(
         config: Config, operands: Operands, outputs: Outputs, cotangents: Cotangents
     ) -> Gradients:
-        operands = cleared(operands, "query", "key", "value")
+        operands = operands._replace(
+            query=cleared(operands.query, operands.q_lengths),
+            key=cleared(operands.key, operands.kv_lengths),
+            value=cleared(operands.value, operands.kv_lengths),
+        )
         return inner.backward(config, operands, outputs, cotangents)
 
     return Backend(forward, backward)

@@ -28,7 +28,7 @@ def resize(arrays: Arrays, old: Sizes, new: Sizes) -> Arrays:
 
     def fit(array: Array, axes: str) -> Array:
         growth = [
-            getattr(new, axis) - size if size == getattr(old, axis) else 0
+            getattr(new, axis) - size if size == getattr(old, axis, None) else 0
             for axis, size in zip(axes.lower(), array.shape, strict=True)
         ]
         if not any(growth):

@@ -10,8 +10,13 @@ from jax_cudnn_fmha._visibility import lengths
 ALIGNMENT = 8
 
 
-def aligned(size: int) -> int:
-    return size + -size % ALIGNMENT
+def aligned(size: int, multiple: int = ALIGNMENT) -> int:
+    return size + -size % multiple
+
+
+def head_alignment(operands: Operands) -> int:
+    """With spans and any other size, cuDNN's workspace grows with slots times the row length."""
+    return ALIGNMENT if operands.spans is None else 16
 
 
 def with_lengths(operands: Operands) -> Operands:
@@ -26,8 +31,9 @@ def state_lengths(config: Config, operands: Operands) -> tuple[Config, Operands]
 
 @rewriting
 def align_head_sizes(config: Config, operands: Operands) -> tuple[Config, Operands]:
-    sizes = operands.sizes
-    return config, resize(operands, sizes, sizes._replace(d=aligned(sizes.d), e=aligned(sizes.e)))
+    sizes, multiple = operands.sizes, head_alignment(operands)
+    padded = sizes._replace(d=aligned(sizes.d, multiple), e=aligned(sizes.e, multiple))
+    return config, resize(operands, sizes, padded)
 
 
 @rewriting

@@ -20,6 +20,7 @@ from jax_cudnn_fmha._problem import (
     differentiated,
     map_arrays,
 )
+from jax_cudnn_fmha._seeds import derive
 
 # Batch and heads are dimensions of the launch grid.
 MAX_GRID = 65535
@@ -33,18 +34,24 @@ QUADRATIC_LIMIT = 16 * 2**30
 Result = TypeVar("Result", Outputs, Gradients)
 
 
+def _may_want_bias_grad(config: Config, operands: Operands) -> bool:
+    """A drawn dropout mask depends on the slices, so they cannot depend on what is wanted."""
+    return config.bias_grad or (operands.bias is not None and operands.dropout_seed is not None)
+
+
 def _bias_elements(config: Config, operands: Operands, batch: int, heads: int) -> int:
-    shapes = [x.shape for x in (operands.bias, operands.mask) if x is not None]
+    arrays = operands.bias, operands.mask, operands.dropout_mask
+    shapes = [array.shape for array in arrays if array is not None]
     if not shapes:
         return 0
     bias_batch, bias_heads, rows, _ = jnp.broadcast_shapes(*shapes)
-    rows = operands.sizes.t if config.bias_grad else rows
+    rows = operands.sizes.t if _may_want_bias_grad(config, operands) else rows
     return min(bias_batch, batch) * min(bias_heads, heads) * rows * operands.sizes.s
 
 
 def _quadratic_bytes(config: Config, operands: Operands, batch: int, heads: int) -> int:
     """For a bias gradient or a deterministic one, cuDNN stores the gradient of every score."""
-    if not (config.bias_grad or config.deterministic):
+    if not (_may_want_bias_grad(config, operands) or config.deterministic):
         return 0
     _, t, s, *_ = operands.sizes
     workspace = 2 * batch * heads * (t + -t % 64) * (s + -s % 128)
@@ -109,6 +116,14 @@ class _Slice(NamedTuple):
 
         return map_arrays(read, arrays)
 
+    def read_operands(self, operands: Operands) -> Operands:
+        operands = self.read(operands)
+        if operands.dropout_seed is None or "g" in self.letters:
+            return operands
+        # Slices that share a seed must not draw the same mask.
+        seed = derive(operands.dropout_seed, ord(self.letters[0]), self.start)
+        return operands._replace(dropout_seed=seed)
+
     def is_shared(self, array: Array, axes: str) -> bool:
         place = self._locate(array, axes)
         return place is not None and self.total // array.shape[place[0]] > self.size
@@ -153,7 +168,7 @@ def _slicing(inner: Backend, letters: str, size: Callable[[Config, Operands], in
 
     def forward(config: Config, operands: Operands) -> Outputs:
         def run(piece: _Slice) -> Outputs:
-            return inner.forward(config, piece.read(operands))
+            return inner.forward(config, piece.read_operands(operands))
 
         return _in_slices(first(config, operands), run, blank_outputs(operands))
 
@@ -161,7 +176,7 @@ def _slicing(inner: Backend, letters: str, size: Callable[[Config, Operands], in
         config: Config, operands: Operands, outputs: Outputs, cotangents: Cotangents
     ) -> Gradients:
         def run(piece: _Slice) -> Gradients:
-            arrays = piece.read(operands), piece.read(outputs), piece.read(cotangents)
+            arrays = piece.read_operands(operands), piece.read(outputs), piece.read(cotangents)
             return inner.backward(config, *arrays)
 
         return _in_slices(first(config, operands), run, differentiated(config, operands))
@@ -175,3 +190,19 @@ def slice_heads(inner: Backend) -> Backend:
 
 def slice_batch(inner: Backend) -> Backend:
     return _slicing(inner, "b", examples_per_slice)
+
+
+def _examples_per_seed(operands: Operands) -> int:
+    assert operands.dropout_seed is not None
+    return operands.sizes.b // len(operands.dropout_seed)
+
+
+def one_seed_at_a_time(inner: Backend) -> Backend:
+    """Gives each example of a vmap the dropout mask that it would get on its own."""
+    return _slicing(inner, "bg", lambda _, operands: _examples_per_seed(operands))
+
+
+def first_seeds_part(operands: Operands, *rest: Any) -> list[Any]:
+    """The arguments of a pass as `one_seed_at_a_time` hands them on."""
+    first = _Slice("bg", operands.sizes.b, 0, _examples_per_seed(operands))
+    return [first.read(arrays) for arrays in (operands, *rest)]

@@ -8,7 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jax_cudnn_fmha._api.options import dropout_rate
 from jax_cudnn_fmha._problem import Operands
+from jax_cudnn_fmha._seeds import seed_from
 
 _FLOATS = (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64)
 _KIND_NAMES = {jnp.floating: "floating-point", jnp.integer: "integer", jnp.bool_: "boolean"}
@@ -107,12 +109,55 @@ def _lengths(arguments: Mapping[str, Any], name: str, batch: tuple[int, ...], si
     return jnp.broadcast_to(clamped.astype(jnp.int32), batch)
 
 
+def _segment_ids(value: Any, operands: Operands) -> tuple[Array, Array]:
+    *batch, t, _, _ = operands.query.shape
+    s = operands.sizes.s
+    if not isinstance(value, tuple) and t != s:
+        raise ValueError(
+            f"with {t} queries and {s} keys, segment_ids must be a tuple (query ids, key ids); "
+            "got one array."
+        )
+    pair = value if isinstance(value, tuple) else (value, value)
+    if len(pair) != 2:
+        raise ValueError(f"segment_ids must be an array or a tuple of two; got {len(pair)} items.")
+
+    def checked(given: Any, length: int, meaning: str) -> Array:
+        ids, shape = _array("segment_ids", given, jnp.integer), (*batch, length)
+        if isinstance(given, np.ndarray) and given.max(initial=0) > jnp.iinfo(ids.dtype).max:
+            raise ValueError(f"segment_ids must fit {ids.dtype}; got {given.max()}.")
+        if ids.shape[-1:] != (length,):
+            raise ValueError(f"segment_ids must have shape {meaning} = {shape}; got {ids.shape}.")
+        return jnp.broadcast_to(_with_rank("segment_ids", ids, shape, meaning), shape)
+
+    q_ids, kv_ids = checked(pair[0], t, "[..., T]"), checked(pair[1], s, "[..., S]")
+    if q_ids.dtype != kv_ids.dtype:
+        raise TypeError(f"segment_ids must share one dtype; got {q_ids.dtype} and {kv_ids.dtype}.")
+    return q_ids, kv_ids
+
+
+def _dropout_seed(key: Any, operands: Operands) -> Array:
+    dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
+    typed = dtype is not None and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
+    if not ((typed and shape == ()) or (not typed and dtype == jnp.uint32 and len(key.shape) == 1)):
+        got = repr(key) if dtype is None else f"{dtype} of shape {shape}"
+        raise TypeError(
+            f"dropout_rng must be one JAX random key, as from jax.random.key; got {got}."
+        )
+    return seed_from(key).reshape(*[1] * (operands.query.ndim - 3), 2)
+
+
 def make_operands(arguments: Mapping[str, Any]) -> Operands:
     operands = _query_key_value(arguments["query"], arguments["key"], arguments["value"])
     operands = operands._replace(
         bias=_over_scores(arguments, "bias", operands, jnp.floating, " Pass booleans as mask."),
         mask=_over_scores(arguments, "mask", operands, jnp.bool_, " Pass additive masks as bias."),
+        dropout_mask=_over_scores(arguments, "dropout_mask", operands, jnp.bool_, ""),
     )
+    if arguments["segment_ids"] is not None:
+        q_ids, kv_ids = _segment_ids(arguments["segment_ids"], operands)
+        operands = operands._replace(q_segments=q_ids, kv_segments=kv_ids)
+    if dropout_rate(arguments) > 0 and arguments["dropout_rng"] is not None:
+        operands = operands._replace(dropout_seed=_dropout_seed(arguments["dropout_rng"], operands))
     if arguments["query_seq_lengths"] is None and arguments["key_value_seq_lengths"] is None:
         return operands
     batch, sizes = operands.query.shape[:-3], operands.sizes

@@ -6,11 +6,13 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 from jax_cudnn_fmha._api.arrays import make_operands
-from jax_cudnn_fmha._api.options import flag, make_config
+from jax_cudnn_fmha._api.constant_masks import simplify_mask
+from jax_cudnn_fmha._api.options import flag, make_config, simplest_band
 from jax_cudnn_fmha._problem import Config, Implementation, Operands, stats_dtype
 from jax_cudnn_fmha._transforms.autodiff import attend
 
@@ -30,6 +32,10 @@ def dot_product_attention(
     implementation: Implementation = None,
     return_residual: bool = False,
     causal_alignment: Literal["top_left", "bottom_right"] = "top_left",
+    segment_ids: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
+    dropout_rate: float = 0.0,
+    dropout_rng: ArrayLike | None = None,
+    dropout_mask: ArrayLike | None = None,
     deterministic_grad: bool = False,
 ) -> Any:
     """Computes `softmax(scale * query @ key.T + bias) @ value` without storing the scores.
@@ -55,6 +61,12 @@ def dot_product_attention(
       return_residual: also return the logsumexp, float32 `[..., T, N]`. It is differentiable.
       causal_alignment: row i stands at position i for "top_left", and at i + key length - query
         length for "bottom_right". This places the window too.
+      segment_ids: integers `[..., T]`, or a tuple of query ids and key ids `[..., S]`. A query sees
+        the keys of its own id. A negative id is padding. Positions stay those of the whole row.
+      dropout_rate: the share of the weights to drop after the softmax. The rest is divided by
+        `1 - dropout_rate`. It needs one of the next two.
+      dropout_rng: a JAX random key. The same key and inputs give the same result.
+      dropout_mask: booleans that broadcast like `mask`, true for the weights to keep.
       deterministic_grad: give the same bits in the gradients run after run, at some cost in time.
 
     Returns:
@@ -63,10 +75,23 @@ def dot_product_attention(
     return _attention(*reduce_arguments(locals()))
 
 
+def _is_constant(mask: Any, query: Array) -> bool:
+    """In an eager call a mask on the device is data: reading it would stall and recompile."""
+    if isinstance(mask, jax.core.Tracer):
+        return False
+    if isinstance(mask, jax.Array):
+        return isinstance(query, jax.core.Tracer) and mask.is_fully_addressable
+    return isinstance(mask, np.ndarray)
+
+
 def reduce_arguments(arguments: Mapping[str, Any]) -> tuple[Config, Operands, bool]:
     """Takes `dot_product_attention`'s arguments by name, and returns those of `attend`."""
     operands = make_operands(arguments)
     config = make_config(arguments, operands)
+    if operands.mask is not None and _is_constant(arguments["mask"], operands.query):
+        mask = np.asarray(arguments["mask"]).reshape(operands.mask.shape)
+        config, operands = simplify_mask(mask, config, operands)
+    config = simplest_band(config, operands)
     if isinstance(arguments["scale"], jax.core.Tracer):
         scaled = operands.query.astype(stats_dtype(operands)) * arguments["scale"]
         operands = operands._replace(query=scaled.astype(operands.query.dtype))

@@ -60,6 +60,21 @@ def _window(window: Any) -> tuple[int | None, int | None]:
     return left, right
 
 
+def dropout_rate(arguments: Mapping[str, Any]) -> float:
+    rate = arguments["dropout_rate"]
+    if not isinstance(rate, numbers.Real):
+        raise TypeError(f"dropout_rate must be a number known at trace time; got {rate!r}.")
+    if not 0 <= np.float32(rate) < 1:
+        raise ValueError(f"dropout_rate must be at least 0 and below 1; got {rate!r}.")
+    sources = [name for name in ("dropout_rng", "dropout_mask") if arguments[name] is not None]
+    if len(sources) == 2 or (rate and not sources):
+        raise ValueError(
+            f"dropout_rate={rate} needs either dropout_rng or dropout_mask; "
+            f"got {'both' if sources else 'neither'}."
+        )
+    return float(rate)
+
+
 def simplest_band(config: Config, operands: Operands) -> Config:
     """Drops the bounds that hide nothing, and an alignment that changes nothing."""
     _, t, s, *_ = operands.sizes
@@ -74,12 +89,12 @@ def simplest_band(config: Config, operands: Operands) -> Config:
 def make_config(arguments: Mapping[str, Any], operands: Operands) -> Config:
     left, right = _window(arguments["local_window_size"])
     alignment = _choice(arguments, "causal_alignment", "top_left", "bottom_right")
-    config = Config(
+    return Config(
         scale=_scale(arguments["scale"], operands.sizes.d),
         left=left,
         right=0 if flag(arguments, "is_causal") else right,
         bottom_right=alignment == "bottom_right",
+        dropout_rate=dropout_rate(arguments),
         deterministic=flag(arguments, "deterministic_grad"),
         implementation=_choice(arguments, "implementation", None, "cudnn", "xla"),
     )
-    return simplest_band(config, operands)

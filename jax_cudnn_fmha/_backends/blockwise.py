@@ -1,6 +1,7 @@
 """Attention in plain JAX, one tile of scores at a time: any platform, any dtype, linear memory."""
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -20,7 +21,8 @@ from jax_cudnn_fmha._problem import (
     map_arrays,
     stats_dtype,
 )
-from jax_cudnn_fmha._visibility import visible, zero_padding, zero_rows
+from jax_cudnn_fmha._seeds import as_key
+from jax_cudnn_fmha._visibility import same_segment, visible, zero_padding, zero_rows, zero_tokens
 
 
 def backend(platform: str) -> Backend:
@@ -74,6 +76,8 @@ def _read_keys(operands: Operands, keys: Block) -> tuple[Array, Array]:
         zero_padding(keys.read(array, 1), keys.positions, operands.kv_lengths)
         for array in (operands.key, operands.value)
     )
+    if operands.kv_segments is not None:
+        key, value = (zero_tokens(x, keys.read(operands.kv_segments, 1) >= 0) for x in (key, value))
     return key, value
 
 
@@ -84,7 +88,24 @@ def _scores(config: Config, operands: Operands, logits: Array, rows: Block, keys
         scores += keys.read(rows.read(operands.bias, 2), 3).astype(scores.dtype)
     if operands.mask is not None:
         keep &= keys.read(rows.read(operands.mask, 2), 3)
+    if operands.q_segments is not None and operands.kv_segments is not None:
+        keep &= same_segment(rows.read(operands.q_segments, 1), keys.read(operands.kv_segments, 1))
     return jnp.where(keep, scores, -jnp.inf)
+
+
+def _dropout(
+    config: Config, operands: Operands, rows: Block, keys: Block
+) -> Callable[[Array], Array]:
+    kept_share = 1 - config.dropout_rate
+    if operands.dropout_mask is not None:
+        keep = keys.read(rows.read(operands.dropout_mask, 2), 3)
+    elif operands.dropout_seed is not None:
+        shape = operands.sizes.b, operands.sizes.n, rows.positions.size, keys.positions.size
+        key = as_key(operands.dropout_seed, rows.start, keys.start)
+        keep = jax.random.bernoulli(key, jnp.float32(kept_share), shape)
+    else:
+        return lambda tile: tile
+    return lambda tile: jnp.where(keep, tile / kept_share, 0)
 
 
 def _finite_or_zero(peak: Array) -> Array:
@@ -109,7 +130,8 @@ def _forward(platform: str, config: Config, operands: Operands) -> Outputs:
             new_peak = jnp.maximum(peak, scores.max(axis=-1))
             weights = jnp.exp(scores - _finite_or_zero(new_peak)[..., None])
             decay = jnp.exp(peak - _finite_or_zero(new_peak))
-            weighted = weighted * _by_token(decay) + products.per_row(weights, value)
+            drop = _dropout(config, operands, rows, keys)
+            weighted = weighted * _by_token(decay) + products.per_row(drop(weights), value)
             return new_peak, total * decay + weights.sum(axis=-1), weighted
 
         zeros = jnp.zeros((b, n, rows.positions.size), stats_dtype(operands))
@@ -162,11 +184,12 @@ def _backward(
             if offset is not None:
                 scores -= offset[..., None]
             weights = jnp.exp(scores - lse[..., None])
-            d_scores = weights * (products.tile(d_out, value) - mean[..., None])
+            drop = _dropout(config, operands, rows, keys)
+            d_scores = weights * (drop(products.tile(d_out, value)) - mean[..., None])
             return Gradients(
                 sums.query + products.per_row(d_scores, key) * config.scale,
                 keys.add(sums.key, products.per_key(d_scores, query) * config.scale, 1),
-                keys.add(sums.value, products.per_key(weights, d_out), 1),
+                keys.add(sums.value, products.per_key(drop(weights), d_out), 1),
                 None if sums.bias is None else _add_bias_gradient(sums.bias, d_scores, rows, keys),
             )
 

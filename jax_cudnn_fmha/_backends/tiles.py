@@ -45,12 +45,14 @@ def _block(index: Array, block_size: int, length: int) -> Block:
 def for_row_blocks(
     operands: Operands, block_size: int, body: Callable[[Block, Carry], Carry], carry: Carry
 ) -> Carry:
+    """Goes from last to first, so that what stays written in a row came from its fresh block."""
     queries = operands.sizes.t
+    count = -(-queries // block_size)
 
     def step(index: Array, carry: Carry) -> Carry:
-        return body(_block(index, block_size, queries), carry)
+        return body(_block(count - 1 - index, block_size, queries), carry)
 
-    return lax.fori_loop(0, -(-queries // block_size), step, carry)
+    return lax.fori_loop(0, count, step, carry)
 
 
 def _keys_in_sight(config: Config, operands: Operands, rows: Block) -> Array:
@@ -62,6 +64,13 @@ def _keys_in_sight(config: Config, operands: Operands, rows: Block) -> Array:
     in_sight = (first <= indices(keys)) & (indices(keys) < last)
     if operands.mask is not None:
         in_sight &= rows.read(operands.mask, 2).any(axis=(1, 2))
+    if operands.q_segments is not None and operands.kv_segments is not None:
+        ids = rows.read(operands.q_segments, 1)
+        highest = ids.max(axis=1, keepdims=True)
+        lowest = jnp.where(ids >= 0, ids, highest).min(axis=1, keepdims=True)
+        in_sight &= (jnp.maximum(lowest, 0) <= operands.kv_segments) & (
+            operands.kv_segments <= highest
+        )
     return in_sight.any(axis=0)
 
 

@@ -33,3 +33,16 @@ class Call(NamedTuple):
     @property
     def has_bias_or_mask(self) -> bool:
         return self.operands.bias is not None or self.operands.mask is not None
+
+    @property
+    def is_packed(self) -> bool:
+        return self.operands.spans is not None
+
+    @property
+    def draws_dropout(self) -> bool:
+        """The mask then follows the shapes, so both passes need the same adapters for shapes."""
+        return self.operands.dropout_seed is not None
+
+    @property
+    def has_dropout(self) -> bool:
+        return self.draws_dropout or self.operands.dropout_mask is not None

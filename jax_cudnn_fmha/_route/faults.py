@@ -5,12 +5,25 @@ to the innermost, and each condition sees the problem as the adapters before it 
 docs/faults.md also lists the reported faults that no route can reach.
 """
 
+import math
 from collections.abc import Callable, Container
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 
-from jax_cudnn_fmha._adapters import band, bias, logsumexp, padding, shapes, slicing
+from jax_cudnn_fmha._adapters import (
+    band,
+    bias,
+    dropout,
+    logsumexp,
+    masks,
+    padding,
+    segments,
+    shapes,
+    slicing,
+    spans,
+)
 from jax_cudnn_fmha._problem import Backend
 from jax_cudnn_fmha._route.call import Call
 from jax_cudnn_fmha._visibility import may_have_empty_rows
@@ -57,17 +70,48 @@ def _bias_lacks_entries(call: Call) -> bool:
 
 
 def _needs_score_program(call: Call) -> bool:
-    with_band = call.operands.bias is not None and call.config.bottom_right
+    with_band = (call.operands.bias is not None or call.has_dropout) and call.config.bottom_right
     return with_band or call.operands.row_offset is not None
+
+
+def _lacks_lengths(call: Call) -> bool:
+    return not (call.has_lengths or call.is_packed)
 
 
 def _last_tile_is_partial(call: Call) -> bool:
     return call.sizes.s % 128 != 0 or call.sizes.t % 64 != 0
 
 
+def _can_pack(call: Call) -> bool:
+    """Ragged calls take no dense arrays, and a deterministic one needs slots x T x S of workspace.
+
+    Only on Hopper were they shown to leave the tokens between documents unread.
+    """
+    dense = call.operands.bias is not None or call.operands.dropout_mask is not None
+    tiny = min(call.sizes.t, call.sizes.s) == 1
+    return call.target.sm in HOPPER and not (dense or tiny or call.config.deterministic)
+
+
+def _examines_mask(call: Call) -> bool:
+    return call.operands.mask is not None and masks.worth_examining(call.config, call.operands)
+
+
+def _spans_may_have_two_sided_band(call: Call) -> bool:
+    config = call.config
+    two_sided = config.left is not None and bool(config.right) and not config.bottom_right
+    return call.is_packed and (two_sided or call.operands.bounds is not None)
+
+
+def _outgrew_32_bits(call: Call) -> bool:
+    b, t, s, n, _, d, e = call.sizes
+    sizes = [array.size for array in jax.tree.leaves(call.operands)]
+    return max(*sizes, b * n * max(t, s) * max(d, e)) > slicing.MAX_ELEMENTS
+
+
 FAULTS = (
     Fault(
-        "cuDNN's kernels take only bfloat16 and float16; cast query, key and value to use them",
+        "cuDNN's kernels take only bfloat16 and float16; cast query, key and value to use them "
+        "(in Flax, give the module dtype=jnp.bfloat16)",
         lambda call: call.operands.query.dtype not in (jnp.bfloat16, jnp.float16),
         None,
         MEASURED,
@@ -84,6 +128,15 @@ FAULTS = (
         None,
         FRONTEND,
         gpus=NOT_HOPPER - frozenset(DATACENTRE_BLACKWELL),
+    ),
+    Fault(
+        "segment ids cannot use the ragged layout beside these options, or on this GPU",
+        lambda call: (
+            call.operands.q_segments is not None
+            and (call.operands.mask is not None or not _can_pack(call))
+        ),
+        segments.segments_as_mask,
+        FRONTEND,
     ),
     Fault(
         "a single head needs over 2^31 elements, or over 16 GiB of workspace, in cuDNN",
@@ -116,6 +169,25 @@ FAULTS = (
         FRONTEND,
     ),
     Fault(
+        "cuDNN takes offsets, not segment ids; at run time, ids that come back in a row, average "
+        "under 16 tokens or cut across the band take the blockwise backend",
+        lambda call: call.operands.q_segments is not None,
+        segments.pack_segments,
+        MEASURED,
+    ),
+    Fault(
+        "a dense mask skips no tiles; at run time, a band, padding or documents replace it",
+        lambda call: _examines_mask(call) and _can_pack(call),
+        masks.recognise_documents,
+        MEASURED,
+    ),
+    Fault(
+        "a dense mask skips no tiles; at run time, a band replaces it",
+        lambda call: _examines_mask(call) and not _can_pack(call),
+        masks.recognise_band,
+        MEASURED,
+    ),
+    Fault(
         "the output of a padded or keyless row is undefined",
         lambda call: not call.is_backward and may_have_empty_rows(call.config, call.operands),
         padding.define_rows_empty_by_position,
@@ -144,8 +216,10 @@ FAULTS = (
         MEASURED,
     ),
     Fault(
-        "head sizes must be multiples of 8",
-        lambda call: call.sizes.d % 8 != 0 or call.sizes.e % 8 != 0,
+        "head sizes must be multiples of 8, and of 16 in the ragged layout",
+        lambda call: (
+            math.gcd(call.sizes.d, call.sizes.e) % shapes.head_alignment(call.operands) != 0
+        ),
         shapes.align_head_sizes,
         FRONTEND,
     ),
@@ -160,6 +234,16 @@ FAULTS = (
         lambda call: call.has_lse_cotangent,
         logsumexp.add_second_pass,
         FRONTEND,
+    ),
+    Fault(
+        "ragged gradients are wrong for head sizes above 192 with values from 65 to 128",
+        lambda call: (
+            call.is_backward and call.is_packed and call.sizes.d > 192 and 64 < call.sizes.e <= 128
+        ),
+        shapes.equalize_head_sizes,
+        FRONTEND,
+        gpus=HOPPER,
+        versions=range(92501),
     ),
     Fault(
         "the output is wrong when only the value's head size exceeds 128",
@@ -182,6 +266,12 @@ FAULTS = (
         FRONTEND,
     ),
     Fault(
+        "a dropout mask with a separate scale puts dQ and dK a few percent off",
+        lambda call: call.operands.dropout_mask is not None,
+        dropout.scale_dropout_mask,
+        MEASURED,
+    ),
+    Fault(
         "the backward pass runs score programs only on Hopper",
         _needs_score_program,
         bias.fold_into_bias,
@@ -189,8 +279,11 @@ FAULTS = (
         gpus=NOT_HOPPER,
     ),
     Fault(
-        "with this cuDNN a float32 bias crashes the kernel; cast the bias to the query's dtype",
-        lambda call: _bias_dtype_outside(call, call.operands.query.dtype),
+        "with this cuDNN a float32 bias or a dropout mask may crash the kernel",
+        lambda call: (
+            _bias_dtype_outside(call, call.operands.query.dtype)
+            or call.operands.dropout_mask is not None
+        ),
         None,
         FRONTEND,
         gpus=DATACENTRE_BLACKWELL,
@@ -200,15 +293,23 @@ FAULTS = (
         "the backward pass skips no tiles unless the band ends on the top-left diagonal",
         lambda call: (
             call.is_backward
-            and not call.config.bias_grad
+            and not (call.config.bias_grad or call.is_packed or call.draws_dropout)
             and band.shift_pays(call.config, call.operands)
         ),
         band.shift_to_diagonal,
         MEASURED,
     ),
     Fault(
+        "the ragged backward pass skips no tiles of a two-sided band",
+        lambda call: (
+            call.is_backward and not call.draws_dropout and _spans_may_have_two_sided_band(call)
+        ),
+        spans.spread_spans,
+        MEASURED,
+    ),
+    Fault(
         "the backward pass refuses one query with one key",
-        lambda call: call.is_backward and call.sizes.t == call.sizes.s == 1,
+        lambda call: (call.is_backward or call.draws_dropout) and call.sizes.t == call.sizes.s == 1,
         shapes.align_sequences,
         FRONTEND,
     ),
@@ -221,8 +322,11 @@ FAULTS = (
         "cuDNN 9.18.1 release notes",
     ),
     Fault(
-        "rows of the bias that are not 16-byte aligned",
-        lambda call: call.operands.bias is not None and call.sizes.s % 8 != 0,
+        "rows of a bias or dropout mask that are not 16-byte aligned",
+        lambda call: (
+            (call.operands.bias is not None or call.operands.dropout_mask is not None)
+            and call.sizes.s % 8 != 0
+        ),
         shapes.align_sequences,
         PRECAUTION,
         gpus=NOT_HOPPER,
@@ -235,7 +339,7 @@ FAULTS = (
     ),
     Fault(
         "an array in the form that cuDNN needs has over 2^31 elements",
-        lambda call: any(x.size > slicing.MAX_ELEMENTS for x in call.operands if x is not None),
+        _outgrew_32_bits,
         None,
         FRONTEND,
     ),
@@ -247,14 +351,18 @@ FAULTS = (
     ),
     Fault(
         "very negative logits give NaN gradients in a partial last tile",
-        lambda call: call.is_backward and not call.has_lengths and _last_tile_is_partial(call),
+        lambda call: (
+            (call.is_backward or call.draws_dropout)
+            and _lacks_lengths(call)
+            and _last_tile_is_partial(call)
+        ),
         shapes.state_lengths,
         MEASURED,
     ),
     Fault(
         "with more queries than keys, a left bound or a bottom-right band needs lengths",
         lambda call: (
-            not call.has_lengths
+            _lacks_lengths(call)
             and call.sizes.t > call.sizes.s
             and (call.config.left is not None or call.config.bottom_right)
         ),

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 
+from jax_cudnn_fmha._adapters.slicing import first_seeds_part, one_seed_at_a_time
 from jax_cudnn_fmha._backends import blockwise
 from jax_cudnn_fmha._backends.cudnn import kernel, runtime
 from jax_cudnn_fmha._errors import UnsupportedError
@@ -35,8 +36,8 @@ class Route:
       backend: "cudnn", "blockwise", or "none" when an array is empty and nothing is computed.
       reason: why that backend runs.
       adapters: for each rewrite around the cuDNN call, its name and the fault that it avoids.
-      engines: cuDNN's engine for each distinct call.
-      workspace_bytes: the largest workspace among those calls.
+      engines: the cuDNN engines that serve it.
+      workspace_bytes: the largest workspace among its cuDNN calls.
     """
 
     backend: Literal["cudnn", "blockwise", "none"]
@@ -81,7 +82,7 @@ def _through_cudnn(
     jax.eval_shape(functools.partial(getattr(backend, pass_name), config), *arrays)
 
     adapters = {(fault.remedy.__name__, fault.symptom): None for fault in faults if fault.remedy}
-    engines = tuple(plan.engine for plan in plans)
+    engines = tuple(dict.fromkeys(plan.engine for plan in plans))
     workspace_bytes = max(plan.workspace_bytes for plan in plans)
     return Route("cudnn", str(cudnn.target), tuple(adapters), engines, workspace_bytes), backend
 
@@ -92,17 +93,42 @@ _NOTHING = Backend(
 )
 
 
+def _require_both_passes(cudnn: runtime.Cudnn, config: Config, operands: Operands) -> None:
+    """The backends draw different dropout masks, so cuDNN serves both passes or neither."""
+    outputs, config = blank_outputs(operands), config.for_forward()
+    _through_cudnn(cudnn, "forward", config, operands)
+    _through_cudnn(cudnn, "backward", config, operands, outputs, Cotangents(outputs.out))
+
+
+def _choose_backend(
+    platform: str, pass_name: PassName, config: Config, operands: Operands, *rest: Any
+) -> tuple[Route, Backend]:
+    if config.implementation == "xla":
+        return Route("blockwise", 'implementation="xla" asks for it'), blockwise.backend(platform)
+    try:
+        cudnn = runtime.find(platform)
+        if operands.dropout_seed is not None:
+            _require_both_passes(cudnn, config, operands)
+    except UnsupportedError as refusal:
+        return Route("blockwise", str(refusal)), blockwise.backend(platform)
+    try:
+        return _through_cudnn(cudnn, pass_name, config, operands, *rest)
+    except UnsupportedError as refusal:
+        if operands.dropout_seed is not None:
+            # The forward pass has drawn cuDNN's mask, which no other backend can repeat.
+            raise
+        return Route("blockwise", str(refusal)), blockwise.backend(platform)
+
+
 def choose(
     platform: str, pass_name: PassName, config: Config, operands: Operands, *rest: Any
 ) -> tuple[Route, Backend]:
-    """Takes the arguments of the pass, with one batch dimension; arrays may be mere shapes."""
+    """Takes the arguments of the pass, with one batch dimension."""
     if 0 in operands.sizes:
         return Route("none", "an array is empty"), _NOTHING
-    if config.implementation == "xla":
-        reason = 'implementation="xla" asks for it'
-    else:
-        try:
-            return _through_cudnn(runtime.find(platform), pass_name, config, operands, *rest)
-        except UnsupportedError as refusal:
-            reason = str(refusal)
-    return Route("blockwise", reason), blockwise.backend(platform)
+    if operands.dropout_seed is None or len(operands.dropout_seed) == 1:
+        return _choose_backend(platform, pass_name, config, operands, *rest)
+    route, backend = _choose_backend(
+        platform, pass_name, config, *first_seeds_part(operands, *rest)
+    )
+    return route, one_seed_at_a_time(backend)

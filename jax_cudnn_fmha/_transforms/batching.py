@@ -32,8 +32,8 @@ def with_mapped_axis(config: Config, size: int, groups: Any, mapped_axes: Any) -
 def flatten(arrays: Arrays, batch: tuple[int, ...]) -> Arrays:
     def merge(array: Array, axes: str) -> Array:
         own, trailing = array.shape[: len(batch)], array.shape[len(batch) :]
-        if _broadcasts(axes) and math.prod(own) == 1:
-            return array.reshape(1, *trailing)
+        if axes[0] == "g" or (_broadcasts(axes) and math.prod(own) == 1):
+            return array.reshape(math.prod(own), *trailing)
         return jnp.broadcast_to(array, batch + trailing).reshape(math.prod(batch), *trailing)
 
     return map_arrays(merge, arrays)

@@ -17,6 +17,9 @@ _NOISE = {2: 2e-6, 4: 2e-5}
 # With a single key the gradients of the scores cancel. The oracle subtracts a number from itself
 # there, while fused attention subtracts two float32 sums, and such residues add up over rows.
 _CANCELLATION_NOISE = 5e-4
+# Where every row sees a single key, dropout's rescaling must not round the output either: fused
+# attention gets the gradients of the scores from it, and plain attention has no error to compare.
+EXACT_RATE = 0.5
 
 
 def normal(shape, dtype=jnp.bfloat16, seed=0):
@@ -37,8 +40,11 @@ def draw(b=2, t=64, s=None, n=4, k=None, d=64, dv=None, dtype=jnp.bfloat16, seed
 
 def split_options(options):
     """Arrays travel as run-time data; the rest is static."""
+    kinds = np.ndarray | np.generic | jax.Array
     arrays = {
-        name: x for name, x in options.items() if isinstance(x, np.ndarray | np.generic | jax.Array)
+        name: x
+        for name, x in options.items()
+        if isinstance(x, kinds) or (name == "segment_ids" and x is not None)
     }
     return arrays, {name: x for name, x in options.items() if name not in arrays}
 
@@ -78,6 +84,8 @@ def _padding(tokens, options, side):
     lengths = options.get(f"{side}_seq_lengths")
     positions = np.arange(tokens.shape[-3])
     padded = positions >= (len(positions) if lengths is None else np.asarray(lengths)[..., None])
+    if (ids := options.get("segment_ids")) is not None:
+        padded = padded | ((ids[side != "query"] if isinstance(ids, tuple) else ids) < 0)
     return np.broadcast_to(padded[..., None, None], tokens.shape)
 
 
@@ -89,7 +97,15 @@ def as_tuple(result):
     return result if isinstance(result, tuple) else (result,)
 
 
-def check_function(function, primals, options, arrays=None, *, plain_form=None, spoil=None):
+@functools.partial(jax.jit, static_argnums=0)
+def _with_gradients(function, primals, cotangents, arrays):
+    outputs, pull_back = jax.vjp(lambda *xs: as_tuple(function(*xs, **arrays)), *primals)
+    return *outputs, *pull_back(cotangents)
+
+
+def check_function(
+    function, primals, options, arrays=None, *, plain_form=None, spoil=None, error_cap=None
+):
     """Compares `function(*primals, **arrays)` and its gradients with the oracle under `options`.
 
     `plain_form` maps the primals to the oracle's, if they differ. Returns the results by name.
@@ -113,13 +129,8 @@ def check_function(function, primals, options, arrays=None, *, plain_form=None, 
             gradients = map(rounded, jax.device_get(to_primals(tuple(gradients))))
         return out, *[lse] * with_lse, *gradients
 
-    @jax.jit
-    def run(primals, cotangents, arrays):
-        outputs, pull_back = jax.vjp(lambda *xs: as_tuple(function(*xs, **arrays)), *primals)
-        return *outputs, *pull_back(cotangents)
-
     given = spoil(primals, cotangents) if spoil else (primals, cotangents)
-    actual = jax.device_get(run(*given, arrays or {}))
+    actual = jax.device_get(_with_gradients(function, *given, arrays or {}))
     plain = zip(
         *(reference(functools.partial(_round, grid=g, dtype=dtype)) for g in _GRIDS), strict=True
     )
@@ -128,10 +139,26 @@ def check_function(function, primals, options, arrays=None, *, plain_form=None, 
     for name, like, *values in zip(*columns, strict=True):
         assert values[0].dtype == like.dtype, f"{name}: dtype {values[0].dtype}, not {like.dtype}"
         assert_close(name, dtype, *values)
+        if error_cap:
+            error = np.linalg.norm(np.float32(values[0]) - values[1]) / np.linalg.norm(values[1])
+            assert error < error_cap, f"{name}: relative error {error:.3g}"
     return dict(zip(names, actual, strict=True))
 
 
-def check(query, key, value, bias=None, *, bias_grad=True, **options):
+def drawn_dropout_mask(function, primals, arrays):
+    """Reads the mask off the output, with equal scores and one-hot values: [..., N, T, S]."""
+    query, key, value, *bias = primals
+    keys, width = value.shape[-3], value.shape[-1]
+    level = {"bias": np.zeros_like(arrays["bias"])} if "bias" in arrays else {}
+    jitted, columns = jax.jit(function), []
+    for first in range(0, keys, width):
+        one_hot = np.broadcast_to(np.eye(keys, width, -first)[:, None], value.shape)
+        probe = np.zeros_like(query), key, one_hot.astype(value.dtype), *map(np.zeros_like, bias)
+        columns.append(np.asarray(as_tuple(jitted(*probe, **arrays | level))[0]) > 0)
+    return np.concatenate(columns, axis=-1)[..., :keys].swapaxes(-2, -3)
+
+
+def check(query, key, value, bias=None, *, bias_grad=True, error_cap=None, **options):
     """Runs `dot_product_attention` forward and backward, with NaN in all padding.
 
     With implementation="cudnn" the call raises unless cuDNN serves both passes.
@@ -149,7 +176,9 @@ def check(query, key, value, bias=None, *, bias_grad=True, **options):
 
     arrays, static = split_options(options)
     function = functools.partial(fmha.dot_product_attention, **static)
-    results = check_function(function, primals, options, arrays, spoil=spoil)
+    if "dropout_rng" in options:
+        options["dropout_mask"] = drawn_dropout_mask(function, primals, arrays)
+    results = check_function(function, primals, options, arrays, spoil=spoil, error_cap=error_cap)
     for name, side in {"out": "query", "dq": "query", "dk": "key_value", "dv": "key_value"}.items():
         padded = results[name][_padding(results[name], options, side)]
         assert not padded.any(), f"{name} is not zero in the padding"

@@ -4,7 +4,6 @@ It copies cuDNN's conventions and its known faults, and returns NaN wherever cuD
 so the whole cuDNN route can be tested without a GPU.
 """
 
-import functools
 import json
 
 import jax
@@ -28,10 +27,20 @@ def cudnn(target, support_check=None):
             support_check(text, target.sm)
         return Plan(engine=-1, workspace_bytes=0)
 
-    def run(pass_name, text, inputs, outputs):
-        description = json.loads(text)
-        assert description["pass"] == pass_name
-        interpret = functools.partial(_interpret, description, target, outputs)
+    def run(handler, text, inputs, outputs):
+        def interpret(*arrays):
+            description = json.loads(text)
+            assert handler in (description["pass"], "with_bounds")
+            if handler == "with_bounds":
+                *arrays, bounds = arrays
+                for name, bound in zip(
+                    ("left_bound", "right_bound"), np.asarray(bounds), strict=True
+                ):
+                    description.pop(name, None)
+                    description |= {name: int(bound)} if bound >= 0 else {}
+                _refuse(description, target)
+            return _interpret(description, target, outputs, *arrays)
+
         return jax.pure_callback(interpret, list(outputs), *inputs)
 
     return Cudnn(target, plan, run)
@@ -48,8 +57,8 @@ def _refuse(description, target):
         "head size": d % 8 or dv % 8 or (backward and max(d, dv) > 256),
         "one query and one key": backward and t == s == 1,
         "band without lengths": banded and t > s and "q_lengths" not in tensors,
-        "bottom-right with bias": "bottom_right" in description
-        and "bias" in tensors
+        "bottom-right with bias or dropout": "bottom_right" in description
+        and tensors.keys() & {"bias", "dropout_mask", "dropout_seed"}
         and not program,
         "score program": backward and program and target.sm != 90,
         "dbias dtype": "dbias" in tensors and tensors["dbias"]["dtype"] != tensors["q"]["dtype"],
@@ -59,7 +68,13 @@ def _refuse(description, target):
             raise UnsupportedError(f"the test double refuses it: {cause}")
     # cuDNN accepts these, and then fails at launch or computes garbage.
     assert max(b, n) <= 65535
-    assert all(np.prod(x["dims"]) < 2**31 or 0 in x["strides"] for x in tensors.values())
+    if "total_queries" in description:
+        assert d % 16 == dv % 16 == 0 and not (backward and d > 192 and 64 < dv <= 128)
+        assert max(description["total_queries"], description["total_keys"]) * n * d < 2**31
+    else:
+        assert all(np.prod(x["dims"]) < 2**31 or 0 in x["strides"] for x in tensors.values())
+    if "dropout_mask" in tensors:
+        assert tensors["dropout_mask"]["dims"][2:] == [t, s]
     if "bias" in tensors:
         assert tensors["bias"]["dims"][2:] == [t, s]
         assert target.sm == 90 or (s % 8 == 0 and 0 not in tensors["bias"]["strides"])
@@ -74,24 +89,47 @@ def _view(flat, tensor):
 
 
 def _interpret(description, target, shapes, *arrays):
-    inputs = {
-        tensor["name"]: _view(np.array(array).reshape(-1), tensor)
-        for tensor, array in zip(description["inputs"], arrays, strict=True)
-    }
-    buffers = [np.full(shape.size, np.nan, shape.dtype) for shape in shapes]
-    outputs = {
-        tensor["name"]: _view(buffer, tensor)
-        for tensor, buffer in zip(description["outputs"], buffers, strict=True)
-    }
-    with np.errstate(all="ignore"):
-        _Kernel(description, target, inputs).write(outputs)
-    return [buffer.reshape(shape.shape) for buffer, shape in zip(buffers, shapes, strict=True)]
+    results = [np.full(shape.size, np.nan, shape.dtype) for shape in shapes]
+    tensors = {x["name"]: x for x in description["inputs"] + description["outputs"]}
+    buffers = dict(zip(tensors, [np.array(x).reshape(-1) for x in arrays] + results, strict=True))
+    for name in buffers.keys() & {"dropout_seed", "dropout_offset"}:
+        buffers[name] = buffers[name].view(np.int64)
+
+    for slot, views in enumerate(_problems(tensors, buffers)):
+        outputs = {x["name"]: views.pop(x["name"]) for x in description["outputs"]}
+        with np.errstate(all="ignore"):
+            _Kernel(description, target, views, slot).write(outputs)
+    return [result.reshape(shape.shape) for result, shape in zip(results, shapes, strict=True)]
+
+
+def _problems(tensors, buffers):
+    """The whole batch at once or, in the ragged layout, one document at a time."""
+    if "q_offsets" not in tensors:
+        yield {name: _view(buffers[name], tensor) for name, tensor in tensors.items()}
+        return
+    for name in ("q_offsets", "k_offsets"):
+        assert (np.diff(buffers[name]) >= 0).all()
+    for slot in np.flatnonzero(buffers["q_lengths"]):
+        views = {name: x[slot : slot + 1] for name, x in buffers.items() if "lengths" in name}
+        assert views["kv_lengths"] > 0
+        for name, tensor in tensors.items():
+            if "ragged_offsets" in tensor:
+                length = views["kv_lengths" if name[-1] in "kv" else "q_lengths"].item()
+                _, heads, longest, size = tensor["dims"]
+                assert length <= longest
+                start = buffers[tensor["ragged_offsets"]][slot]
+                views[name] = _view(
+                    buffers[name][start:], tensor | {"dims": [1, heads, length, size]}
+                )
+            elif name == "dropout_seed":
+                views[name] = buffers[name]
+        yield views
 
 
 class _Kernel:
     """All arrays are [B, heads, tokens, size]."""
 
-    def __init__(self, description, target, inputs):
+    def __init__(self, description, target, inputs, slot):
         self.description, self.target = description, target
         self.dtype = inputs["q"].dtype
         self.x = {n: x if x.dtype.kind == "i" else x.astype(np.float32) for n, x in inputs.items()}
@@ -103,6 +141,12 @@ class _Kernel:
         self.kv_length = self.x.get("kv_lengths", self.s)
         self.rows = np.arange(self.t)[:, None]
         self.scale = np.float32(description["scale"])
+        self.dropout = self.x.get("dropout_mask", np.float32(1))
+        if "dropout_seed" in inputs:
+            generator = np.random.default_rng([inputs["dropout_seed"].item() % 2**64, slot])
+            rate = description["dropout_rate"]
+            kept = generator.random((*self.q.shape[:3], self.s)) >= rate
+            self.dropout = np.float32(kept / (1 - rate))
 
     def write(self, outputs):
         results = self._forward() if self.description["pass"] == "forward" else self._backward()
@@ -144,7 +188,7 @@ class _Kernel:
         empty = peak == -np.inf
         weights = np.exp2(scores - np.where(empty, 0, peak))
         total = weights.sum(axis=-1, keepdims=True)
-        out = self._rounded(weights) @ self.v / np.where(empty, 1, total)
+        out = self._rounded(weights * self.dropout) @ self.v / np.where(empty, 1, total)
         stats = (peak + np.log2(total)) / _LOG2_E
         undefined = (self.rows >= self.q_length) | (empty & (self.target.sm != 90))
         return {"o": np.where(undefined, np.nan, out), "stats": np.where(undefined, np.nan, stats)}
@@ -153,12 +197,12 @@ class _Kernel:
         stats, d_out = self.x["stats"], self.x["do"]
         weights = np.exp(np.where(self._keep(), self._scores() - stats, -np.inf))
         mean = (d_out * self.x["o"]).sum(axis=-1, keepdims=True)
-        d_scores = weights * (d_out @ self.v.swapaxes(2, 3) - mean)
+        d_scores = weights * (d_out @ self.v.swapaxes(2, 3) * self.dropout - mean)
         scaled = self._rounded(d_scores * self.scale)
         results = {
             "dq": scaled @ self.k,
             "dk": self._sum_groups(scaled.swapaxes(2, 3) @ self.q),
-            "dv": self._sum_groups(self._rounded(weights).swapaxes(2, 3) @ d_out),
+            "dv": self._sum_groups(self._rounded(weights * self.dropout).swapaxes(2, 3) @ d_out),
             "dbias": self._rounded(d_scores),
         }
         # Without lengths, the scores of 0 beyond the end of a tile can go unmasked, and overflow.

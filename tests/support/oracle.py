@@ -1,4 +1,4 @@
-"""Naive float32 attention in NumPy, from the documented meaning. It shares no code with the package."""
+"""Naive float32 attention in NumPy. It shares no code with the package."""
 
 import numpy as np
 
@@ -23,6 +23,10 @@ def keep_mask(batch, t, s, options):
         keep &= j >= position - left
     if right is not None:
         keep &= j <= position + right
+    if (ids := options.get("segment_ids")) is not None:
+        q_ids, kv_ids = ids if isinstance(ids, tuple) else (ids, ids)
+        q_ids, kv_ids = q_ids[..., None, :, None], kv_ids[..., None, None, :]
+        keep &= (q_ids == kv_ids) & (q_ids >= 0)
     return keep
 
 
@@ -55,10 +59,11 @@ def attention(primals, cotangents, options, rounded=lambda x: x):
     weights = np.exp(scores - np.where(live, peak, 0))
     total = np.where(live, weights.sum(axis=-1, keepdims=True), 1)
     weights /= total
-    stored = rounded(weights)
+    dropout = np.float32(options.get("dropout_mask", True) / (1 - options.get("dropout_rate", 0)))
+    stored = rounded(weights * dropout)
     out, lse = rounded(stored @ value), (peak + np.log(total))[..., 0]
 
-    d_weights = rounded(d_out @ value.mT)
+    d_weights = rounded(d_out @ value.mT) * dropout
     d_weights -= (weights * d_weights).sum(axis=-1, keepdims=True)
     d_scores = rounded(weights * (d_weights + sum(x.mT[..., None] for x in d_lse)))
     d_logits = rounded(d_scores * scale)

@@ -13,33 +13,48 @@ VERSION = 1
 
 Shaped = jax.Array | jax.ShapeDtypeStruct
 
-_TOKEN_MAJOR = frozenset({"q", "k", "v", "o", "dq", "dk", "dv", "do"})
+# The arrays that are [B, tokens, heads, size], and the input that holds their ragged offsets.
+_TOKEN_MAJOR = {
+    **dict.fromkeys(("q", "dq"), "q_offsets"),
+    **dict.fromkeys(("k", "dk"), "k_offsets"),
+    **dict.fromkeys(("v", "dv"), "v_offsets"),
+    **dict.fromkeys(("o", "do"), "o_offsets"),
+}
 
 
-def _tensor(name: str, array: Shaped, queries: int) -> dict[str, Any]:
+def _tensor(name: str, array: Shaped, inputs: Mapping[str, Shaped]) -> dict[str, Any]:
+    if name in ("dropout_seed", "dropout_offset"):
+        # JAX may have no 64-bit integers, so each comes as two 32-bit words.
+        return {"name": name, "dtype": "int64", "dims": [1] * 4, "strides": [1] * 4}
     dims = [*array.shape, *[1] * (4 - array.ndim)]
     strides = [math.prod(dims[axis + 1 :]) for axis in range(4)]
-    if name in _TOKEN_MAJOR:
+    tensor = {"name": name, "dtype": array.dtype.name, "dims": dims, "strides": strides}
+    ragged = "q_offsets" in inputs
+    if name in _TOKEN_MAJOR or (ragged and name == "stats"):
         # cuDNN lists heads before tokens. Strides say so without a transpose.
         dims[1:3], strides[1:3] = (dims[2], dims[1]), (strides[2], strides[1])
-    elif name == "bias" and dims[2] < queries:
+        if ragged:
+            dims[0] = inputs["q_lengths"].shape[0]
+            tensor["ragged_offsets"] = _TOKEN_MAJOR.get(name, "stats_offsets")
+    elif name == "bias" and dims[2] < inputs["q"].shape[1]:
         # Hopper's backward pass misreads a row axis of size 1, but follows a stride of 0.
-        dims[2], strides[2] = queries, 0
-    return {"name": name, "dtype": array.dtype.name, "dims": dims, "strides": strides}
+        dims[2], strides[2] = inputs["q"].shape[1], 0
+    return tensor
 
 
-def _score_program(config: Config, inputs: Mapping[str, Shaped]) -> list[dict[str, Any]]:
-    """cuDNN's own bias option takes no row offset, and no bottom-right band beside it."""
-    add_bias = {"op": "add", "args": ["score", "bias"], "result": "biased"}
+def _score_program(config: Config, inputs: Mapping[str, Shaped]) -> list[dict[str, Any]] | None:
+    """cuDNN's own options take no row offset, and no bottom-right band beside a bias or dropout."""
+    program = [{"op": "add", "args": ["score", "bias"], "result": "biased"}] * ("bias" in inputs)
     if "row_offset" in inputs:
-        return [add_bias, {"op": "sub", "args": ["biased", "row_offset"], "result": "shifted"}]
-    return [add_bias] if "bias" in inputs and config.bottom_right else []
+        return [*program, {"op": "sub", "args": ["biased", "row_offset"], "result": "shifted"}]
+    beside = inputs.keys() & {"bias", "dropout_mask", "dropout_seed"}
+    return program if beside and config.bottom_right else None
 
 
 def describe(
     pass_name: str, config: Config, inputs: Mapping[str, Shaped], outputs: Mapping[str, Shaped]
 ) -> str:
-    queries = inputs["q"].shape[1]
+    ragged, seeded = "q_offsets" in inputs, "dropout_seed" in inputs
     program = _score_program(config, inputs)
     options = {
         # cuDNN's left bound is exclusive.
@@ -47,16 +62,20 @@ def describe(
         "right_bound": config.right,
         "bottom_right": config.bottom_right or None,
         "deterministic": (pass_name == "backward" and config.deterministic) or None,
-        "score_program": program or None,
-        # The newer, unified forward pass refuses lengths inside a score program.
-        "composite": (pass_name == "forward" and bool(program)) or None,
+        "dropout_rate": config.dropout_rate if seeded else None,
+        "total_queries": math.prod(inputs["q"].shape[:2]) if ragged else None,
+        "total_keys": math.prod(inputs["k"].shape[:2]) if ragged else None,
+        "score_program": program,
+        # The newer, unified forward pass refuses lengths inside a score program, and on Blackwell
+        # has drawn another dropout mask than the backward pass.
+        "composite": (pass_name == "forward" and (program is not None or seeded)) or None,
     }
     description = {
         "version": VERSION,
         "pass": pass_name,
         "scale": config.scale,
-        "inputs": [_tensor(name, array, queries) for name, array in inputs.items()],
-        "outputs": [_tensor(name, array, queries) for name, array in outputs.items()],
+        "inputs": [_tensor(name, array, inputs) for name, array in inputs.items()],
+        "outputs": [_tensor(name, array, inputs) for name, array in outputs.items()],
         **{name: value for name, value in options.items() if value is not None},
     }
     return json.dumps(description, separators=(",", ":"))

@@ -8,13 +8,38 @@ from jax import Array
 
 from jax_cudnn_fmha._backends.cudnn.description import describe
 from jax_cudnn_fmha._backends.cudnn.runtime import Cudnn, Plan
-from jax_cudnn_fmha._problem import Backend, Config, Cotangents, Gradients, Operands, Outputs
+from jax_cudnn_fmha._problem import (
+    UNBOUNDED,
+    Backend,
+    Config,
+    Cotangents,
+    Gradients,
+    Operands,
+    Outputs,
+    Spans,
+)
+
+
+def _ragged_inputs(operands: Operands, spans: Spans) -> dict[str, Array]:
+    """Offsets count elements, and end with the size of the whole array."""
+    b, t, s, n, k, d, e = operands.sizes
+    queries, keys = jnp.append(spans.q_starts, b * t), jnp.append(spans.kv_starts, b * s)
+    inputs = {
+        "q_lengths": spans.q_lengths,
+        "kv_lengths": spans.kv_lengths,
+        "q_offsets": queries * (n * d),
+        "k_offsets": keys * (k * d),
+        "v_offsets": keys * (k * e),
+        "o_offsets": queries * (n * e),
+        "stats_offsets": queries * n,
+    }
+    return {name: array.astype(jnp.int32) for name, array in inputs.items()}
 
 
 def _inputs(operands: Operands) -> dict[str, Array]:
-    assert operands.mask is None, "an adapter turns the mask into a bias"
+    assert operands.mask is None and operands.q_segments is None, "adapters replace these"
     b, t, _, n, *_ = operands.sizes
-    offset = operands.row_offset
+    offset, seed = operands.row_offset, operands.dropout_seed
     named = {
         "q": operands.query,
         "k": operands.key,
@@ -23,39 +48,61 @@ def _inputs(operands: Operands) -> dict[str, Array]:
         "row_offset": None if offset is None else jnp.broadcast_to(offset, (b, n, t)),
         "q_lengths": operands.q_lengths,
         "kv_lengths": operands.kv_lengths,
+        "dropout_mask": operands.dropout_mask,
+        "dropout_seed": seed,
+        "dropout_offset": None if seed is None else jnp.zeros_like(seed),
     }
-    return {name: array for name, array in named.items() if array is not None}
+    inputs = {name: array for name, array in named.items() if array is not None}
+    return inputs if operands.spans is None else inputs | _ragged_inputs(operands, operands.spans)
+
+
+def _stats_layout(operands: Operands, stats: Array) -> Array:
+    """Between [B, N, T] and cuDNN's layout, which for spans is [B, T, N]."""
+    return stats if operands.spans is None else stats.swapaxes(1, 2)
 
 
 def backend(cudnn: Cudnn, on_plan: Callable[[Plan], None]) -> Backend:
     def call(
         pass_name: str,
         config: Config,
+        bounds: Array | None,
         inputs: Mapping[str, Array],
         outputs: Mapping[str, jax.ShapeDtypeStruct],
     ) -> Sequence[Array]:
+        handler, arrays = pass_name, list(inputs.values())
+        if bounds is not None:
+            # The description's own band is a stand-in, whose plan is built now: the likeliest one.
+            handler, config = "with_bounds", config.replace(right=0)
+            exclusive = bounds + jnp.array([1, 0], jnp.int32)
+            arrays.append(jnp.where(bounds == UNBOUNDED, -1, exclusive))
         description = describe(pass_name, config, inputs, outputs)
         on_plan(cudnn.plan(description))
-        return cudnn.run(pass_name, description, list(inputs.values()), list(outputs.values()))
+        return cudnn.run(handler, description, arrays, list(outputs.values()))
 
     def forward(config: Config, operands: Operands) -> Outputs:
         b, t, _, n, _, _, e = operands.sizes
         shapes = {
             "o": jax.ShapeDtypeStruct((b, t, n, e), operands.query.dtype),
-            "stats": jax.ShapeDtypeStruct((b, n, t), jnp.float32),
+            "stats": jax.ShapeDtypeStruct(
+                (b, n, t) if operands.spans is None else (b, t, n), jnp.float32
+            ),
         }
-        return Outputs(*call("forward", config, _inputs(operands), shapes))
+        out, stats = call("forward", config, operands.bounds, _inputs(operands), shapes)
+        return Outputs(out, _stats_layout(operands, stats))
 
     def backward(
         config: Config, operands: Operands, outputs: Outputs, cotangents: Cotangents
     ) -> Gradients:
         assert cotangents.lse is None, "an adapter folds in the logsumexp's cotangent"
-        inputs = _inputs(operands) | {"o": outputs.out, "stats": outputs.lse, "do": cotangents.out}
+        stats = _stats_layout(operands, outputs.lse)
+        inputs = _inputs(operands) | {"o": outputs.out, "stats": stats, "do": cotangents.out}
         primals = ["q", "k", "v", *["bias"] * config.bias_grad]
         # cuDNN writes every gradient in the query's dtype, the bias's too.
         dtype = operands.query.dtype
         shapes = {f"d{name}": jax.ShapeDtypeStruct(inputs[name].shape, dtype) for name in primals}
-        gradients = zip(primals, call("backward", config, inputs, shapes), strict=True)
+        gradients = zip(
+            primals, call("backward", config, operands.bounds, inputs, shapes), strict=True
+        )
         return Gradients(*(gradient.astype(inputs[name].dtype) for name, gradient in gradients))
 
     return Backend(forward, backward)

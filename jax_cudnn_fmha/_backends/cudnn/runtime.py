@@ -11,7 +11,7 @@ from jax import Array
 from jax_cudnn_fmha._errors import UnsupportedError
 
 # Exported programs hold these names.
-CALL_TARGETS = {"forward": "jax_cudnn_fmha_forward", "backward": "jax_cudnn_fmha_backward"}
+CALL_TARGETS = {name: f"jax_cudnn_fmha_{name}" for name in ("forward", "backward", "with_bounds")}
 
 OLDEST_CUDNN = 91900
 OLDEST_SM = 80
@@ -25,8 +25,8 @@ except ImportError as error:
 else:
     IMPORT_FAILURE = None
     # At import, so that a deserialised program finds the handlers. This starts no backend.
-    for name, stages in native.handlers().items():
-        jax.ffi.register_ffi_target(CALL_TARGETS[name], stages, platform="CUDA")
+    for name, handler in native.handlers().items():
+        jax.ffi.register_ffi_target(CALL_TARGETS[name], handler, platform="CUDA")
 
 
 class Target(NamedTuple):
@@ -123,7 +123,7 @@ def _plan(description: str, device: int) -> Plan:
 
 def _run(
     plan: Callable[[str], Plan],
-    pass_name: str,
+    handler: str,
     description: str,
     inputs: Sequence[Array],
     outputs: Sequence[jax.ShapeDtypeStruct],
@@ -131,5 +131,5 @@ def _run(
     # With room to spare, a stored program also runs on a cuDNN that needs slightly more.
     spare = 2**16
     workspace = jax.ShapeDtypeStruct((plan(description).workspace_bytes + spare,), jnp.uint8)
-    call = jax.ffi.ffi_call(CALL_TARGETS[pass_name], [*outputs, workspace])
+    call = jax.ffi.ffi_call(CALL_TARGETS[handler], [*outputs, workspace])
     return call(*inputs, description=description)[:-1]

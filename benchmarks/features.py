@@ -1,0 +1,111 @@
+"""What single features cost: `python -m benchmarks.features`. Exits with 1 on a missed target."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+import jax_cudnn_fmha as fmha
+from benchmarks.timing import race
+from benchmarks.workloads import WORKLOADS, Workload, inputs, segment_ids
+from jax_cudnn_fmha._adapters import masks
+from jax_cudnn_fmha.flax import attention_fn
+
+ROUNDS = 60
+NAMED = {workload.name: workload for workload in WORKLOADS}
+
+
+def _step(workload: Workload, arrays: Any = None, **static: Any) -> Callable[[], Any]:
+    def step(primals: list[Array], d_out: Array, arrays: Any) -> Any:
+        attention = functools.partial(fmha.dot_product_attention, implementation="cudnn", **static)
+        out, pull_back = jax.vjp(functools.partial(attention, **arrays), *primals)
+        return out, pull_back(d_out)
+
+    arguments = *inputs(workload), jax.device_put(arrays or {})
+    return functools.partial(jax.jit(step).lower(*arguments).compile(), *arguments)
+
+
+def examination_overhead(name: str) -> float:
+    """An unstructured mask: the time with the examination over the time without."""
+    w = NAMED[name]
+    mask = {
+        "mask": jax.random.bernoulli(jax.random.key(0), 0.5, (w.batch, 1, w.queries, w.queries))
+    }
+    examined = _step(w, mask)
+    jax.clear_caches()
+    with mock.patch.object(masks, "FEWEST_SCORES", float("inf")):
+        times = race({"with": examined, "without": _step(w, mask)}, ROUNDS)
+    jax.clear_caches()
+    return times["with"] / times["without"]
+
+
+class StockBlock(nn.Module):
+    attention_fn: Callable[..., Array]
+
+    @nn.compact
+    def __call__(self, x: Array, mask: Array) -> Array:
+        options: Any = {"dtype": x.dtype}
+        attention = nn.MultiHeadDotProductAttention(16, attention_fn=self.attention_fn, **options)
+        x += attention(nn.LayerNorm(**options)(x), mask=mask)
+        hidden = nn.Dense(4 * x.shape[-1], **options)(nn.LayerNorm(**options)(x))
+        return x + nn.Dense(x.shape[-1], **options)(nn.gelu(hidden))
+
+
+def flax_block_times() -> dict[str, float]:
+    """The gradient of a block of width 1024 on 4 x 4096 tokens, with Flax's float causal mask."""
+    x = jax.random.normal(jax.random.key(0), (4, 4096, 1024), jnp.bfloat16)
+    mask = nn.make_causal_mask(x[..., 0])
+    params = jax.jit(StockBlock(nn.dot_product_attention).init)(jax.random.key(1), x[:, :8], None)
+
+    def step(attention: Callable[..., Array]) -> Callable[[], Any]:
+        def loss(params: Any, x: Array, mask: Array) -> Array:
+            return (StockBlock(attention).apply(params, x, mask).astype(jnp.float32) ** 2).mean()
+
+        return functools.partial(jax.jit(jax.value_and_grad(loss, (0, 1))), params, x, mask)
+
+    return race({"stock": step(nn.dot_product_attention), "ours": step(attention_fn)}, ROUNDS)
+
+
+def option_times() -> dict[str, float]:
+    w, key = NAMED["llama"], jax.random.key(0)
+    causal = functools.partial(_step, w, is_causal=True)
+    ids = segment_ids(NAMED["packed"])
+    keep = jax.random.bernoulli(key, 0.9, (w.queries, w.queries))
+    steps = {
+        "plain": causal(),
+        "deterministic_grad": causal(deterministic_grad=True),
+        "dropout_rng": causal({"dropout_rng": key}, dropout_rate=0.1),
+        "dropout_mask": causal({"dropout_mask": keep}, dropout_rate=0.1),
+        "full lengths": causal({"key_value_seq_lengths": jnp.full(w.batch, w.queries)}),
+        "packed": causal({"segment_ids": ids}),
+        "packed, with padding": causal({"segment_ids": jnp.asarray(ids).at[:, -9:].set(-1)}),
+        "packed, an id comes back": causal({"segment_ids": ids % 5}),
+    }
+    return race(steps, ROUNDS)
+
+
+def main() -> int:
+    if jax.default_backend() == "cpu":
+        sys.exit("These measurements need an NVIDIA GPU.")
+    print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}")
+    for name, milliseconds in option_times().items():
+        print(f"llama, {name}: {milliseconds:.2f} ms", flush=True)
+    overheads = {name: examination_overhead(name) for name in ("mask-causal", "gpt2")}
+    for name, ratio in overheads.items():
+        print(f"random mask at {name}'s sizes: {ratio:.3f}x the time when examined (at most 1.05)")
+    flax = flax_block_times()
+    speed_up = flax["stock"] / flax["ours"]
+    print(
+        f"Flax block: {flax['stock']:.2f} ms, and {flax['ours']:.2f} ms with attention_fn: {speed_up:.2f}x (at least 2)"
+    )
+    return 0 if max(overheads.values()) <= 1.05 and speed_up >= 2 else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,89 @@
+"""Adapters for segment ids."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jax_cudnn_fmha._adapters.branches import Branch, branching
+from jax_cudnn_fmha._adapters.rewriting import rewriting
+from jax_cudnn_fmha._adapters.spans import Runs, find_runs, packed_branches, previous, slot_counts
+from jax_cudnn_fmha._backends import blockwise
+from jax_cudnn_fmha._problem import Backend, Config, Operands, Spans
+from jax_cudnn_fmha._visibility import indices, lengths, same_segment, zero_tokens
+
+
+@rewriting
+def segments_as_mask(config: Config, operands: Operands) -> tuple[Config, Operands]:
+    q_ids, kv_ids = operands.q_segments, operands.kv_segments
+    assert q_ids is not None and kv_ids is not None
+    mask = same_segment(q_ids, kv_ids)
+    return config, operands._replace(
+        query=zero_tokens(operands.query, q_ids >= 0),
+        key=zero_tokens(operands.key, kv_ids >= 0),
+        value=zero_tokens(operands.value, kv_ids >= 0),
+        mask=mask if operands.mask is None else mask & operands.mask,
+        q_segments=None,
+        kv_segments=None,
+    )
+
+
+def _runs(ids: Array, length: Array, slots: int) -> tuple[Runs, Array, Array]:
+    """The runs of equal ids, with the example and the id of each."""
+    real = (ids >= 0) & (indices(ids.shape[1]) < length[:, None])
+    runs = find_runs(real, ids == previous(ids), slots)
+    return runs, runs.starts // ids.shape[1], ids.reshape(-1).at[runs.starts].get(mode="clip")
+
+
+def _aligned(config: Config, operands: Operands, spans: Spans, example: Array) -> Array:
+    """Whether a band counted from each span's corner is the band counted from the row's."""
+    _, t, s, *_ = operands.sizes
+    gap = spans.kv_starts % s - spans.q_starts % t
+    if not config.bottom_right:
+        return gap == 0
+    q_lengths, kv_lengths = lengths(operands)
+    return gap + spans.kv_lengths - spans.q_lengths == (kv_lengths - q_lengths)[example]
+
+
+def _without_empty_rows(config: Config, spans: Spans) -> Spans:
+    reach = config.right if config.bottom_right else config.left
+    if reach is None:
+        return spans
+    excess = jnp.maximum(spans.q_lengths - spans.kv_lengths - reach, 0)
+    starts = spans.q_starts + excess if config.bottom_right else spans.q_starts
+    return spans._replace(q_starts=starts, q_lengths=spans.q_lengths - excess)
+
+
+def _spans(config: Config, operands: Operands) -> tuple[Spans, Array, Array]:
+    """Pairs each run of queries with the run of keys that has its id."""
+    assert operands.q_segments is not None and operands.kv_segments is not None
+    _, slots = slot_counts(operands)
+    q_lengths, kv_lengths = lengths(operands)
+    queries, example, q_id = _runs(operands.q_segments, q_lengths, slots)
+    keys, kv_example, kv_id = _runs(operands.kv_segments, kv_lengths, slots)
+    pairs = (example[:, None] == kv_example) & (q_id[:, None] == kv_id)
+    pairs &= (queries.lengths[:, None] > 0) & (keys.lengths > 0)
+
+    partners, partner = pairs.sum(axis=1), jnp.where(pairs, indices(slots), 0).max(axis=1)
+    paired = partners > 0
+    # With partners in rising order, no run of keys can have two.
+    latest = lax.cummax(jnp.where(paired, partner, -1))
+    exact = (partners == 1) & (partner > jnp.pad(latest[:-1], (1, 0), constant_values=-1))
+    spans = Spans(
+        queries.starts,
+        jnp.where(paired, queries.lengths, 0),
+        keys.starts[jnp.maximum(latest, 0)],
+        jnp.where(paired, keys.lengths[partner], 0),
+    )
+    if config.left is not None or config.right is not None:
+        exact &= _aligned(config, operands, spans, example)
+    exact = (exact | ~paired).all() & (keys.total <= slots)
+    return _without_empty_rows(config, spans), queries.total, exact
+
+
+def pack_segments(inner: Backend) -> Backend:
+    """Ids that come back in a row, or too many of them, take the blockwise backend."""
+
+    def branches(config: Config, operands: Operands) -> list[Branch]:
+        otherwise = Branch(True, blockwise.backend("cuda"), config, operands)
+        return [*packed_branches(inner, config, operands, *_spans(config, operands)), otherwise]
+
+    return branching(branches)

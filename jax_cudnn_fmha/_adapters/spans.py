@@ -1,0 +1,179 @@
+"""Runs documents that lie side by side in a row on cuDNN's ragged layout.
+
+The graph has a fixed number of slots for documents, and each idle slot costs a little time. So
+there are two graphs, and the number of documents picks one at run time.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jax_cudnn_fmha._adapters.branches import Branch
+from jax_cudnn_fmha._adapters.padding import UNREACHABLE_LSE
+from jax_cudnn_fmha._problem import (
+    UNBOUNDED,
+    Backend,
+    Config,
+    Cotangents,
+    Gradients,
+    Operands,
+    Outputs,
+    Spans,
+)
+from jax_cudnn_fmha._visibility import bounds, indices, zero_rows, zero_tokens
+
+# Matching documents takes the square of this.
+_MOST_SLOTS = 8192
+
+
+def slot_counts(operands: Operands) -> tuple[int, int]:
+    """Enough for documents that average 256 tokens, and 16 tokens."""
+    b, t, s, *_ = operands.sizes
+    few, many = (min(b * max(max(t, s) // mean, 4), _MOST_SLOTS) for mean in (256, 16))
+    return few, many
+
+
+class Runs(NamedTuple):
+    """Runs of tokens, counted through the whole batch. Idle slots come last, with length 0."""
+
+    starts: Array
+    lengths: Array
+    # For each token, the slot of the last run that starts at or before it.
+    slot_of_token: Array
+    # May exceed the number of slots.
+    total: Array
+
+
+def find_runs(member: Array, continues: Array, slots: int) -> Runs:
+    """Takes [B, T]: the tokens that belong to a run, and those that may join the token before."""
+    joins = member & continues & jnp.pad(member[:, :-1], ((0, 0), (1, 0)))
+    is_first = (member & ~joins).reshape(-1)
+    is_last = (member & ~jnp.pad(joins[:, 1:], ((0, 0), (0, 1)))).reshape(-1)
+    slot = jnp.cumsum(is_first, dtype=jnp.int32) - 1
+
+    def positions(flags: Array, shift: int) -> Array:
+        idle = jnp.full(slots, member.size, jnp.int32)
+        return idle.at[jnp.where(flags, slot, slots)].set(indices(member.size) + shift, mode="drop")
+
+    starts = positions(is_first, 0)
+    lengths = positions(is_last, 1) - starts
+    return Runs(starts, lengths, jnp.clip(slot, 0, slots - 1).reshape(member.shape), slot[-1] + 1)
+
+
+def previous(array: Array) -> Array:
+    """For [B, T], the entry before each one. The first column is arbitrary."""
+    return jnp.roll(array, 1, axis=1)
+
+
+def _slot_and_offset(starts: Array, shape: tuple[int, ...]) -> tuple[Array, Array]:
+    """For each token of [B, T], the last slot to start at or before it, and the distance to it."""
+    size = shape[0] * shape[1]
+    marks = jnp.zeros(size, jnp.int32).at[starts].add(1, mode="drop")
+    slot = jnp.maximum(jnp.cumsum(marks) - 1, 0)
+    return slot.reshape(shape[:2]), (indices(size) - starts[slot]).reshape(shape[:2])
+
+
+def _covered(starts: Array, lengths: Array, shape: tuple[int, ...]) -> Array:
+    """[B, T], true for the tokens inside a span."""
+    edges = jnp.zeros(shape[0] * shape[1], jnp.int32)
+    edges = edges.at[starts].add(1, mode="drop").at[starts + lengths].add(-1, mode="drop")
+    return (jnp.cumsum(edges) > 0).reshape(shape[:2])
+
+
+def zero_outside_spans(inner: Backend) -> Backend:
+    """cuDNN neither reads nor writes the tokens between spans."""
+
+    def queries(operands: Operands) -> Array:
+        assert operands.spans is not None
+        return _covered(operands.spans.q_starts, operands.spans.q_lengths, operands.query.shape)
+
+    def forward(config: Config, operands: Operands) -> Outputs:
+        live = queries(operands)[:, None, :]
+        out, lse, _ = inner.forward(config, operands)
+        return Outputs(zero_rows(out, live), jnp.where(live, lse, -jnp.inf))
+
+    def backward(
+        config: Config, operands: Operands, outputs: Outputs, cotangents: Cotangents
+    ) -> Gradients:
+        assert operands.spans is not None
+        keys = _covered(operands.spans.kv_starts, operands.spans.kv_lengths, operands.key.shape)
+        d_query, d_key, d_value, _ = inner.backward(config, operands, outputs, cotangents)
+        return Gradients(
+            zero_tokens(d_query, queries(operands)),
+            zero_tokens(d_key, keys),
+            zero_tokens(d_value, keys),
+        )
+
+    return Backend(forward, backward)
+
+
+def packed_branches(
+    inner: Backend, config: Config, operands: Operands, spans: Spans, total: Array, exact: Array
+) -> list[Branch]:
+    """`exact` tells whether the spans, in which every row sees a key, say all about the masks."""
+    few, many = slot_counts(operands)
+    b, t, s, *_ = operands.sizes
+    gapless = (spans.q_lengths.sum() == b * t) & (spans.kv_lengths.sum() == b * s)
+    operands = operands._replace(
+        mask=None, q_lengths=None, kv_lengths=None, q_segments=None, kv_segments=None
+    )
+
+    def branch(slots: int, backend: Backend, condition: Array | bool = True) -> Branch:
+        packed = operands._replace(spans=Spans(*(field[:slots] for field in spans)))
+        return Branch(exact & (total <= slots) & condition, backend, config, packed)
+
+    guarded = zero_outside_spans(inner)
+    return [branch(few, inner, gapless), *(branch(slots, guarded) for slots in sorted({few, many}))]
+
+
+def spread_spans(inner: Backend) -> Backend:
+    """`shift_to_diagonal` for spans: puts idle rows before each one, if there is room for them."""
+
+    def shifted(
+        config: Config, operands: Operands, outputs: Outputs, cotangents: Cotangents
+    ) -> Gradients:
+        assert operands.spans is not None
+        b, t, *_ = operands.sizes
+        spans, (left, right) = operands.spans, bounds(config, operands)
+        idle = jnp.where(spans.q_lengths > 0, right, 0)
+        lengths = spans.q_lengths + idle
+        starts = jnp.cumsum(lengths) - lengths
+
+        slot, offset = _slot_and_offset(starts, (b, t + t // 4))
+        real = (offset >= right) & (offset < lengths[slot])
+        source = jnp.where(real, spans.q_starts[slot] + offset - right, b * t)
+
+        def take(tokens: Array, index: Array, fill: float = 0) -> Array:
+            return lax.collapse(tokens, 0, 2).at[index].get(mode="fill", fill_value=fill)
+
+        if operands.bounds is None:
+            config = config.replace(left=left + right, right=0)
+        else:
+            operands = operands._replace(bounds=jnp.array([left + right, 0], jnp.int32))
+        gradients = inner.backward(
+            config,
+            operands._replace(
+                query=take(operands.query, source),
+                spans=spans._replace(q_starts=starts, q_lengths=lengths),
+            ),
+            Outputs(
+                take(outputs.out, source),
+                take(outputs.lse.swapaxes(1, 2), source, UNREACHABLE_LSE).swapaxes(1, 2),
+            ),
+            Cotangents(take(cotangents.out, source)),
+        )
+        slot, offset = _slot_and_offset(spans.q_starts, (b, t))
+        return gradients._replace(query=take(gradients.query, starts[slot] + right + offset))
+
+    def backward(config: Config, operands: Operands, *rest: Outputs | Cotangents) -> Gradients:
+        assert operands.spans is not None
+        b, t, *_ = operands.sizes
+        left, right = bounds(config, operands)
+        room = jnp.minimum(
+            t // 4, b * (t // 4) // jnp.maximum((operands.spans.q_lengths > 0).sum(), 1)
+        )
+        pays = (right > 0) & (right <= room) & (left < UNBOUNDED)
+        return lax.cond(pays, shifted, inner.backward, config, operands, *rest)
+
+    return inner._replace(backward=backward)

@@ -1,0 +1,136 @@
+"""A drop-in `attention_fn` for Flax's linen and nnx attention modules. It does not import Flax."""
+
+import inspect
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jax_cudnn_fmha._api.attention import dot_product_attention
+
+__all__ = ["attention_fn"]
+
+
+def attention_fn(
+    query: Array,
+    key: Array,
+    value: Array,
+    bias: Array | None = None,
+    mask: Any = None,
+    *,
+    # linen passes only the keywords that are named here.
+    broadcast_dropout: bool = True,
+    dropout_rng: Array | None = None,
+    dropout_rate: float = 0.0,
+    deterministic: bool = False,
+    dtype: Any = None,
+    precision: Any = None,
+    module: Any = None,
+    force_fp32_for_softmax: bool = False,
+    qk_attn_weights_einsum: Any = None,
+    attn_weights_value_einsum: Any = None,
+    input_positions: Any = None,
+    is_causal: bool = False,
+    **options: Any,
+) -> Array:
+    """Computes what Flax's `dot_product_attention` does, with `fmha.dot_product_attention`.
+
+    Pass it as `attention_fn` to `flax.linen.MultiHeadDotProductAttention` or
+    `flax.nnx.MultiHeadAttention`. Bind options of `fmha.dot_product_attention`, such as
+    `segment_ids` or `local_window_size`, with `functools.partial`.
+
+    As in Flax, a nonzero `mask` entry keeps, and a row that `mask` hides entirely averages the
+    values. With `broadcast_dropout` the dropout mask is the one that Flax would draw. Without it,
+    the kernel draws its own, which is much faster. The softmax always runs in float32 and the
+    products at full precision, which meets any `force_fp32_for_softmax` and `precision`.
+    """
+    _refuse(module, qk_attn_weights_einsum or attn_weights_value_einsum, input_positions, options)
+    dtype = dtype or jnp.result_type(query, key, value, float)
+    query, key, value = (jnp.asarray(x, dtype) for x in (query, key, value))
+    is_causal = is_causal or _bound_is_causal()
+    shape = query.shape[-3], key.shape[-3]
+
+    if not deterministic and dropout_rate > 0:
+        if dropout_rng is None:
+            raise ValueError("dropout_rng is needed unless deterministic=True or dropout_rate=0.")
+        options["dropout_rate"] = dropout_rate
+        if broadcast_dropout:
+            full_rank = (1,) * (key.ndim - 2) + shape
+            options["dropout_mask"] = jax.random.bernoulli(dropout_rng, 1 - dropout_rate, full_rank)
+        else:
+            options["dropout_rng"] = dropout_rng
+    if mask is None:
+        return dot_product_attention(query, key, value, bias, is_causal=is_causal, **options)
+
+    # A constant stays one, so that its structure is found at trace time.
+    mask = (mask if isinstance(mask, jax.core.Tracer) else np.asarray(mask)) != 0
+    out = dot_product_attention(query, key, value, bias, mask, is_causal=is_causal, **options)
+    return _average_hidden_rows(out, value, mask, is_causal, options)
+
+
+def _refuse(module: Any, einsum: Any, input_positions: Any, options: dict[str, Any]) -> None:
+    if module is not None:
+        raise ValueError(
+            "sow_weights=True needs the attention weights, which fused attention never stores. "
+            "Use Flax's own attention_fn for that call."
+        )
+    if einsum is not None:
+        raise ValueError(
+            "qk_attn_weights_einsum and attn_weights_value_einsum cannot run inside a fused "
+            "kernel. Leave them unset, or use Flax's own attention_fn."
+        )
+    if input_positions is not None:
+        raise ValueError(
+            "input_positions has no meaning to attention itself. Apply the position encoding to "
+            "query and key in a function of your own, and call attention_fn from there."
+        )
+    if options.get("return_residual"):
+        raise ValueError("return_residual cannot be bound: a Flax module expects one array.")
+
+
+def _bound_is_causal() -> bool:
+    """Whether the calling module's `attention_fn` is a partial with `is_causal=True`.
+
+    nnx always passes its own `is_causal`, which overrides a bound one without a trace. The model
+    would then see the future, so the binding is looked up on the caller.
+    """
+    frame = inspect.currentframe()
+    caller = frame and frame.f_back and frame.f_back.f_back
+    if caller is None or "attention_fn" not in caller.f_code.co_names:
+        return False
+    bound = getattr(caller.f_locals.get("self"), "attention_fn", None)
+    if getattr(bound, "func", None) is not attention_fn or caller.f_locals.get("decode"):
+        return False
+    return bool(getattr(bound, "keywords", {}).get("is_causal"))
+
+
+def _average_hidden_rows(
+    out: Array, value: Array, mask: Any, is_causal: bool, options: dict[str, Any]
+) -> Array:
+    """Flax masks with a finite number, so a row without keys weighs all of them equally."""
+    *_, queries, heads, _ = out.shape
+    keys, kv_heads, _ = value.shape[-3:]
+    numpy: Any = jnp if isinstance(mask, jax.core.Tracer) else np
+    mask = mask.reshape((1,) * (3 - mask.ndim) + mask.shape)
+    hidden = ~mask.any(axis=-1)
+    if is_causal and options.get("causal_alignment", "top_left") == "top_left":
+        hidden = hidden | (mask.argmax(axis=-1) > numpy.arange(queries))
+    if numpy is np and not hidden.any():
+        return out
+
+    if "dropout_mask" in options:
+        keep = jnp.broadcast_to(options["dropout_mask"], (*value.shape[:-3], 1, queries, keys))
+        total = jnp.einsum(
+            "...ts,...skd->...tkd",
+            keep[..., 0, :, :].astype(value.dtype),
+            value,
+            precision="highest",
+            preferred_element_type=jnp.promote_types(value.dtype, jnp.float32),
+        )
+        mean = total / (keys * (1 - options.get("dropout_rate", 0)))
+    else:
+        mean = value.mean(axis=-3, keepdims=True)
+    mean = jnp.repeat(mean.astype(out.dtype), heads // kv_heads, axis=-2)
+    return jnp.where(hidden.swapaxes(-1, -2)[..., None], mean, out)
