@@ -102,7 +102,8 @@ def main() -> int:
     flax = flax_block_times()
     speed_up = flax["stock"] / flax["ours"]
     print(
-        f"Flax block: {flax['stock']:.2f} ms, and {flax['ours']:.2f} ms with attention_fn: {speed_up:.2f}x (at least 2)"
+        f"Flax block: {flax['stock']:.2f} ms, and {flax['ours']:.2f} ms with attention_fn: "
+        f"{speed_up:.2f}x (at least 2)"
     )
     return 0 if max(overheads.values()) <= 1.05 and speed_up >= 2 else 1
 

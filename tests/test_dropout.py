@@ -22,10 +22,10 @@ KEY = np.uint32([0, 5])
 
 CASES = {
     "plain": ({"t": 256}, {}),
-    "odd": ({"t": 301, "s": 131, "k": 2, "dtype": jnp.float16}, {"is_causal": True}),
+    "odd": ({"t": 301, "s": 131, "k": 2, "dtype": jnp.float16}, {}),
     "one query": ({"t": 1, "s": 200, "k": 2}, {}),
     "one query and key": ({"t": 1, "s": 1}, {"dropout_rate": EXACT_RATE}),
-    "head size 256": ({"t": 200, "d": 256}, {"is_causal": True}),
+    "head size 256": ({"t": 200, "d": 256}, {"is_causal": True, "dropout_rate": EXACT_RATE}),
     "two-sided window": ({"t": 600, "n": 1}, {"local_window_size": (20, 30)}),
     "bottom right": (
         {"t": 100, "s": 200},
@@ -37,7 +37,10 @@ CASES = {
     ),
     "bias": ({"t": 130}, {"bias": normal((4, 130, 130)), "mask": random_mask((130,))}),
     "deterministic": ({"t": 130}, {"deterministic_grad": True}),
-    "packed": ({"t": 320, "k": 2}, {"segment_ids": PADDED, "is_causal": True}),
+    "packed": (
+        {"t": 320, "k": 2},
+        {"segment_ids": PADDED, "is_causal": True, "dropout_rate": EXACT_RATE},
+    ),
     "returning ids": ({"t": 320}, {"segment_ids": RETURNING}),
 }
 

@@ -7,7 +7,7 @@ from the intervals, and used only if they give back every interval exactly.
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jax_cudnn_fmha._adapters.branches import Branch, branching
 from jax_cudnn_fmha._adapters.spans import find_runs, packed_branches, previous, slot_counts
@@ -69,7 +69,7 @@ def _structure(operands: Operands, rows: _Intervals) -> _Structure:
     end_key = rows.stop.reshape(-1).at[runs.starts + runs.lengths - 1].get(mode="clip")
     kv_starts = jnp.where(used, runs.starts // t * s + first_key, b * s)
     spans = Spans(runs.starts, runs.lengths, kv_starts, jnp.where(used, end_key - first_key, 0))
-    disjoint = (lax.cummax(kv_starts + spans.kv_lengths)[:-1] <= kv_starts[1:]).all()
+    disjoint = ((kv_starts + spans.kv_lengths)[:-1] <= kv_starts[1:]).all()
 
     document = _Intervals(first_key[runs.slot_of_token], end_key[runs.slot_of_token])
     diagonal = indices(b * t).reshape(b, t) - runs.starts[runs.slot_of_token] + document.start

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jax_cudnn_fmha._adapters.shapes import aligned
 from jax_cudnn_fmha._problem import (
     Arrays,
     Backend,
@@ -26,6 +27,8 @@ from jax_cudnn_fmha._seeds import derive
 MAX_GRID = 65535
 # Stays clear of 32-bit element offsets.
 MAX_ELEMENTS = 2**31 - 1
+# The ragged kernels fault well below that. This keeps their float32 buffers within 2^31 bytes.
+MAX_RAGGED_ELEMENTS = 2**29 - 1
 # For the buffers that grow with T * S. Leaves room for the linear ones within 2 GB.
 QUADRATIC_BUDGET = 1500 * 10**6
 # A single head may exceed the budget up to here. Beyond, the blockwise backend is the better way.
@@ -65,10 +68,13 @@ def fits(
     """Whether one cuDNN call can take that many examples and heads."""
     _, t, s, _, _, d, e = operands.sizes
     # With grouped heads the backward pass holds the keys' gradients for each query head.
-    elements = batch * heads * max(t, s) * max(d, e, 8)
+    elements = batch * heads * max(t, s) * aligned(max(d, e), 16)
+    may_be_packed = operands.q_segments is not None or operands.mask is not None
     return (
         max(batch, heads) <= MAX_GRID
-        and max(elements, _bias_elements(config, operands, batch, heads)) <= MAX_ELEMENTS
+        # Spreading spans adds a quarter to the rows.
+        and elements <= (MAX_RAGGED_ELEMENTS * 4 // 5 if may_be_packed else MAX_ELEMENTS)
+        and _bias_elements(config, operands, batch, heads) <= MAX_ELEMENTS
         and _quadratic_bytes(config, operands, batch, heads) <= budget
     )
 

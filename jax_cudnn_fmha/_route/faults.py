@@ -139,7 +139,7 @@ FAULTS = (
         FRONTEND,
     ),
     Fault(
-        "a single head needs over 2^31 elements, or over 16 GiB of workspace, in cuDNN",
+        "a single head is too large for cuDNN's 32-bit offsets, or needs over 16 GiB of workspace",
         lambda call: not slicing.fits(call.config, call.operands, 1, 1, slicing.QUADRATIC_LIMIT),
         None,
         FRONTEND,

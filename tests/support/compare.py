@@ -17,8 +17,8 @@ _NOISE = {2: 2e-6, 4: 2e-5}
 # With a single key the gradients of the scores cancel. The oracle subtracts a number from itself
 # there, while fused attention subtracts two float32 sums, and such residues add up over rows.
 _CANCELLATION_NOISE = 5e-4
-# Where every row sees a single key, dropout's rescaling must not round the output either: fused
-# attention gets the gradients of the scores from it, and plain attention has no error to compare.
+# For rows that see a single key, dropout's rescaling must not round the output: fused attention
+# gets the gradients of the scores from it, while in plain attention they cancel exactly.
 EXACT_RATE = 0.5
 
 
