@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import jax_cudnn_fmha as fmha
+from jax_cudnn_fmha._adapters import segments
 from tests.support.branches import watching_branches
 from tests.support.compare import check, draw, normal, random_mask
 from tests.support.jaxprs import shapes, training_step
@@ -46,10 +47,10 @@ CASES = {
     "suffix": (SUFFIX, {**BOTTOM_RIGHT, "local_window_size": (30, 0)}, "ragged"),
     "prefix": (PREFIX, CAUSAL, "ragged"),
     "more queries than keys": (LONGER_QUERIES, BOTTOM_RIGHT, "ragged"),
-    "tiny": (TINY, CAUSAL, "blockwise"),
-    "returning": (RETURNING, CAUSAL, "blockwise"),
-    "swapped": (SWAPPED, {}, "blockwise"),
-    "band across the documents": (CROSS, CAUSAL, "blockwise"),
+    "tiny": (TINY, CAUSAL, "bias"),
+    "returning": (RETURNING, CAUSAL, "bias"),
+    "swapped": (SWAPPED, {}, "bias"),
+    "band across the documents": (CROSS, CAUSAL, "bias"),
     "deterministic": (PADDED, {**CAUSAL, "deterministic_grad": True}, "bias"),
     "with a mask": (PADDED, {"mask": random_mask((320, 320))}, "bias"),
     "with a bias": (PADDED, {"bias": normal((4, 320, 320))}, "bias"),
@@ -74,6 +75,13 @@ def test_on_cudnn(name):
     branch = CASES[name][2]
     forward = "ragged" if branch == "spread" or name == "deterministic" else branch
     assert sorted(taken) == sorted([forward, branch])
+
+
+def test_long_rows_whose_ids_come_back_run_blockwise(monkeypatch):
+    monkeypatch.setattr(segments, "SMALL_MASK_BYTES", 0)
+    with watching_branches() as taken:
+        check_case("returning", "cudnn", d=16)
+    assert taken == ["blockwise"] * 2
 
 
 @pytest.mark.parametrize("name", ["padding", "suffix", "unsigned", "returning", "tiny", "cross"])

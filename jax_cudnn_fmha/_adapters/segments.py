@@ -10,6 +10,8 @@ from jax_cudnn_fmha._backends import blockwise
 from jax_cudnn_fmha._problem import Backend, Config, Operands, Spans
 from jax_cudnn_fmha._visibility import indices, lengths, same_segment, zero_tokens
 
+SMALL_MASK_BYTES = 2**28
+
 
 @rewriting
 def segments_as_mask(config: Config, operands: Operands) -> tuple[Config, Operands]:
@@ -79,11 +81,20 @@ def _spans(config: Config, operands: Operands) -> tuple[Spans, Array, Array]:
     return _without_empty_rows(config, spans), queries.total, exact
 
 
+def _mask_is_affordable(operands: Operands) -> bool:
+    """XLA reserves memory for the rare branch too, so it may not outgrow the ragged workspace."""
+    b, t, s, n, _, d, _ = operands.sizes
+    return 2 * b * t * s <= min(max(SMALL_MASK_BYTES, 8 * b * t * n * d), 2**31)
+
+
 def pack_segments(inner: Backend) -> Backend:
-    """Ids that come back in a row, or too many of them, take the blockwise backend."""
+    """Ids that form no spans become a dense mask or, in long rows, take the blockwise backend."""
 
     def branches(config: Config, operands: Operands) -> list[Branch]:
-        otherwise = Branch(True, blockwise.backend("cuda"), config, operands)
+        slow = (
+            segments_as_mask(inner) if _mask_is_affordable(operands) else blockwise.backend("cuda")
+        )
+        otherwise = Branch(True, slow, config.replace(examine_mask=False), operands)
         return [*packed_branches(inner, config, operands, *_spans(config, operands)), otherwise]
 
     return branching(branches)

@@ -170,7 +170,8 @@ FAULTS = (
     ),
     Fault(
         "cuDNN takes offsets, not segment ids; at run time, ids that come back in a row, average "
-        "under 16 tokens or cut across the band take the blockwise backend",
+        "under 16 tokens or cut across the band become a dense mask or, in long rows, take the "
+        "blockwise backend",
         lambda call: call.operands.q_segments is not None,
         segments.pack_segments,
         MEASURED,
