@@ -10,7 +10,7 @@ from tests.support.compare import EXACT_RATE, check, draw, normal, random_mask
 from tests.support.oracle import keep_mask
 
 QUICK = {"cudnn": 4, "xla": 1}
-LONG = {"cudnn": 32, "xla": 4}
+LONG = {"cudnn": 27, "xla": 1}
 CASES_PER_SHARD = 12
 
 

@@ -10,6 +10,7 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from jax_cudnn_fmha._problem import Config, Cotangents, Operands, Outputs
 from jax_cudnn_fmha._transforms import primitives
+from jax_cudnn_fmha._transforms.manual_axes import vary_together
 from jax_cudnn_fmha._transforms.reverse_only import reverse_only
 
 Result = tuple[Array, Array | None]
@@ -18,7 +19,7 @@ Residuals = tuple[Config, Operands, Outputs]
 
 def attend(config: Config, operands: Operands, with_lse: bool) -> Result:
     """Returns the output and, if asked, the logsumexp as [..., N, T]."""
-    return _attend(config, with_lse, jax.tree.map(reverse_only, operands))
+    return _attend(config, with_lse, jax.tree.map(reverse_only, vary_together(operands)))
 
 
 def _result(outputs: Outputs, with_lse: bool) -> Result:

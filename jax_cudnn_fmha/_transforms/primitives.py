@@ -11,7 +11,7 @@ from jax import Array
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
-from jax.sharding import PartitionSpec
+from jax.sharding import AbstractMesh, PartitionSpec
 from jax.tree_util import PyTreeDef
 
 from jax_cudnn_fmha._errors import FallbackWarning, UnsupportedError
@@ -111,7 +111,13 @@ def _lower(
         _announce(platform, pass_name, config, route)
         return jax.tree.leaves(unflatten(getattr(backend, pass_name)(config, *flat), groups[0]))
 
-    return mlir.lower_fun(run, multiple_results=True)(context, *values)
+    def plain(avals: Sequence[Any]) -> list[ShapedArray]:
+        return [ShapedArray(aval.shape, aval.dtype) for aval in avals]
+
+    # Adapters and backends know nothing of meshes, so their arrays' types must not name one.
+    context = context.replace(avals_in=plain(context.avals_in), avals_out=plain(context.avals_out))
+    with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
+        return mlir.lower_fun(run, multiple_results=True)(context, *values)
 
 
 def _no_second_derivative(*_: Any, **__: Any) -> NoReturn:
