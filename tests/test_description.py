@@ -90,6 +90,11 @@ def test_an_impossible_graph_is_refused_by_name(judge, changes, cause):
         judge(changed(**changes))
 
 
+def test_stored_version_1_descriptions_keep_loading(judge):
+    stored = (ROOT / "tests/data/descriptions-v1.jsonl").read_text().splitlines()
+    assert len([judge(description) for description in stored]) == 10
+
+
 def test_a_sound_description_gets_a_hopper_engine(support_check):
     if support_check is None:
         pytest.skip("needs --cudnn-wheels on a machine without a GPU")

@@ -103,9 +103,10 @@ def test_a_thousand_shapes_leave_the_plan_cache_bounded():
         (changed(version=7), {}, "version 7 is unknown"),
         (forward_description(), {"target": "backward"}, "of the other pass"),
         (forward_description(), {"inputs": 2}, "not the described ones"),
+        (forward_description(), {"target": "with_bounds"}, "two bounds as int32"),
         (forward_description(t=256), {}, "'q' 131072 bytes, but its buffer holds 65536"),
     ],
-    ids=["not JSON", "version", "pass", "count", "size"],
+    ids=["not JSON", "version", "pass", "count", "bounds", "size"],
 )
 def test_the_handlers_refuse_a_bad_call_and_carry_on(description, call, cause):
     arrays = draw(b=1, t=128)
