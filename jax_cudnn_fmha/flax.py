@@ -50,15 +50,16 @@ def attention_fn(
     dtype = dtype or jnp.result_type(query, key, value, float)
     query, key, value = (jnp.asarray(x, dtype) for x in (query, key, value))
     is_causal = is_causal or _bound_is_causal()
-    shape = query.shape[-3], key.shape[-3]
 
+    factors = None
     if not deterministic and dropout_rate > 0:
         if dropout_rng is None:
             raise ValueError("dropout_rng is needed unless deterministic=True or dropout_rate=0.")
         options["dropout_rate"] = dropout_rate
         if broadcast_dropout:
-            full_rank = (1,) * (key.ndim - 2) + shape
-            options["dropout_mask"] = jax.random.bernoulli(dropout_rng, 1 - dropout_rate, full_rank)
+            shape = query.shape[-3], key.shape[-3]
+            keep = jax.random.bernoulli(dropout_rng, 1 - dropout_rate, shape)
+            options["dropout_mask"], factors = keep, keep / (1 - dropout_rate)
         else:
             options["dropout_rng"] = dropout_rng
     if mask is None:
@@ -67,7 +68,8 @@ def attention_fn(
     # A constant stays one, so that its structure is found at trace time.
     mask = (mask if isinstance(mask, jax.core.Tracer) else np.asarray(mask)) != 0
     out = dot_product_attention(query, key, value, bias, mask, is_causal=is_causal, **options)
-    return _average_hidden_rows(out, value, mask, is_causal, options)
+    top_left = options.get("causal_alignment", "top_left") == "top_left"
+    return _average_hidden_rows(out, value, mask, is_causal and top_left, factors)
 
 
 def _refuse(module: Any, einsum: Any, input_positions: Any, options: dict[str, Any]) -> None:
@@ -107,30 +109,22 @@ def _bound_is_causal() -> bool:
 
 
 def _average_hidden_rows(
-    out: Array, value: Array, mask: Any, is_causal: bool, options: dict[str, Any]
+    out: Array, value: Array, mask: Any, is_causal: bool, dropout_factors: Array | None
 ) -> Array:
     """Flax masks with a finite number, so a row without keys weighs all of them equally."""
     *_, queries, heads, _ = out.shape
     keys, kv_heads, _ = value.shape[-3:]
-    numpy: Any = jnp if isinstance(mask, jax.core.Tracer) else np
     mask = mask.reshape((1,) * (3 - mask.ndim) + mask.shape)
     hidden = ~mask.any(axis=-1)
-    if is_causal and options.get("causal_alignment", "top_left") == "top_left":
-        hidden = hidden | (mask.argmax(axis=-1) > numpy.arange(queries))
-    if numpy is np and not hidden.any():
+    if is_causal:
+        hidden = hidden | (mask.argmax(axis=-1) > np.arange(queries))
+    if isinstance(hidden, np.ndarray) and not hidden.any():
         return out
 
-    if "dropout_mask" in options:
-        keep = jnp.broadcast_to(options["dropout_mask"], (*value.shape[:-3], 1, queries, keys))
-        total = jnp.einsum(
-            "...ts,...skd->...tkd",
-            keep[..., 0, :, :].astype(value.dtype),
-            value,
-            precision="highest",
-            preferred_element_type=jnp.promote_types(value.dtype, jnp.float32),
-        )
-        mean = total / (keys * (1 - options.get("dropout_rate", 0)))
-    else:
+    if dropout_factors is None:
         mean = value.mean(axis=-3, keepdims=True)
+    else:
+        weights = (dropout_factors / keys).astype(value.dtype)
+        mean = jnp.einsum("ts,...skd->...tkd", weights, value, precision="highest")
     mean = jnp.repeat(mean.astype(out.dtype), heads // kv_heads, axis=-2)
     return jnp.where(hidden.swapaxes(-1, -2)[..., None], mean, out)

@@ -236,3 +236,15 @@ def test_deterministic_gradients(implementation, with_bias):
     step = training_step(**options)
     runs = {b"".join(np.asarray(x).tobytes() for x in step(arrays, arrays[0])) for _ in range(5)}
     assert len(runs) == 1
+
+
+def test_a_single_key_with_a_bias_and_a_bottom_right_band(implementation):
+    options = {"is_causal": True, "causal_alignment": "bottom_right", "return_residual": True}
+    options |= {"query_seq_lengths": np.int32([47, 5]), "implementation": implementation}
+    check(*draw(t=96, s=1), normal((2, 1, 96, 1)), mask=random_mask((96, 1)), **options)
+    check(*draw(t=96, s=1), mask=random_mask((96, 1)), **options)
+
+
+def test_a_bias_that_is_constant_along_the_keys_has_no_gradient_through_the_output(implementation):
+    results = check(*draw(), normal((64, 1)), is_causal=True, implementation=implementation)
+    assert not results["dbias"].any()

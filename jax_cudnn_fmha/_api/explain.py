@@ -10,6 +10,7 @@ from jax_cudnn_fmha._api.attention import dot_product_attention, reduce_argument
 from jax_cudnn_fmha._backends.cudnn import runtime
 from jax_cudnn_fmha._problem import Cotangents, blank_outputs
 from jax_cudnn_fmha._route.route import Route, choose
+from jax_cudnn_fmha._transforms.autodiff import for_gradients
 from jax_cudnn_fmha._transforms.batching import flatten
 
 
@@ -40,7 +41,7 @@ def _platform(query: Any) -> str:
     if isinstance(query, jax.Array) and not isinstance(query, jax.core.Tracer):
         device = next(iter(query.devices()))
     else:
-        default = jax.config.jax_default_device
+        default = jax.default_device.value
         device = default if isinstance(default, jax.Device) else jax.local_devices(None, default)[0]
     return "cuda" if device in runtime.nvidia_gpus() else device.platform
 
@@ -69,7 +70,7 @@ def explain(
         operands = flatten(operands, operands.query.shape[:-3])
         outputs = blank_outputs(operands)
         cotangents = Cotangents(outputs.out, outputs.lse if with_lse else None)
-        training = config.replace(bias_grad=operands.bias is not None)
+        training = for_gradients(config, operands, of_bias=True)
         routes.append(choose(platform, "forward", config.for_forward(), operands)[0])
         routes.append(choose(platform, "backward", training, operands, outputs, cotangents)[0])
 

@@ -48,7 +48,7 @@ class _Products(NamedTuple):
         accumulator = stats_dtype(self.operands)
         # CPUs have no fast 16-bit products; accelerators would run float32 in less than float32.
         dtype = accumulator if self.platform == "cpu" else self.operands.query.dtype
-        exact = dtype == accumulator and jax.config.jax_default_matmul_precision is None
+        exact = dtype == accumulator and jax.default_matmul_precision.value is None
         return jnp.einsum(
             subscripts,
             left.astype(dtype),

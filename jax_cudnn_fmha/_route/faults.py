@@ -309,8 +309,14 @@ FAULTS = (
         MEASURED,
     ),
     Fault(
-        "the backward pass refuses one query with one key",
-        lambda call: (call.is_backward or call.draws_dropout) and call.sizes.t == call.sizes.s == 1,
+        "the backward pass refuses a single key beside a single query, a bias or dropout",
+        lambda call: (
+            call.sizes.s == 1
+            and (
+                call.has_dropout
+                or (call.is_backward and (call.sizes.t == 1 or call.has_bias_or_mask))
+            )
+        ),
         shapes.align_sequences,
         FRONTEND,
     ),

@@ -34,9 +34,25 @@ def _attend(config: Config, with_lse: bool, operands: Operands) -> Result:
     return _result(primitives.forward(config, operands), with_lse)
 
 
+def for_gradients(config: Config, operands: Operands, of_bias: bool) -> Config:
+    """The backward pass's config. A bias that is constant along the keys needs no help from it."""
+    return config.replace(
+        bias_grad=of_bias and operands.bias is not None and operands.bias.shape[-1] != 1
+    )
+
+
+def _row_bias_gradient(bias: Array, outputs: Outputs, d_lse: Array | None) -> Array | None:
+    """Such a bias moves only the logsumexp. A sum over the scores' gradients would be all noise."""
+    if d_lse is None:
+        return None
+    per_row = jnp.where(outputs.lse != -jnp.inf, d_lse, 0)[..., None]
+    shared = tuple(axis for axis, size in enumerate(bias.shape) if size == 1)
+    return per_row.sum(axis=shared, keepdims=True).astype(bias.dtype)
+
+
 def _attend_forward(config: Config, with_lse: bool, primals: Any) -> tuple[Result, Residuals]:
-    config = config.replace(bias_grad=primals.bias is not None and primals.bias.perturbed)
     operands = custom_vjp_primal_tree_values(primals)
+    config = for_gradients(config, operands, primals.bias is not None and primals.bias.perturbed)
     outputs = primitives.forward(config, operands)
     return _result(outputs, with_lse), (config, operands, outputs)
 
@@ -46,6 +62,8 @@ def _attend_backward(_: Config, __: bool, residuals: Residuals, cotangents: Any)
     d_out, d_lse = (None if isinstance(x, SymbolicZero) else x for x in cotangents)
     d_out = jnp.zeros_like(outputs.out) if d_out is None else d_out
     gradients = primitives.backward(config, operands, outputs, Cotangents(d_out, d_lse))
+    if operands.bias is not None and operands.bias.shape[-1] == 1:
+        gradients = gradients._replace(bias=_row_bias_gradient(operands.bias, outputs, d_lse))
     return (Operands(*gradients),)
 
 
