@@ -21,9 +21,11 @@ CHECKER := $(if $(LINUX),$(if $(CUDA),,$(WHEELS)/cudnn-9.19))
 demo: install
 	$(BIN)/python examples/train_gpt.py $(ARGS)
 
+# The large tests need a GPU to themselves, so they come last. With ARGS they are left out.
 test: install $(CHECKER)
-	$(BIN)/python -m pytest -n auto --maxprocesses=16 --dist=loadgroup \
+	$(BIN)/python -m pytest -n auto --maxprocesses=16 -m "not large" \
 	  $(if $(CHECKER),--cudnn-wheels=$(WHEELS)) $(ARGS)
+	$(if $(CUDA),$(if $(ARGS),,$(BIN)/python -m pytest -m large))
 
 benchmark: install
 	$(BIN)/python -m benchmarks $(ARGS)

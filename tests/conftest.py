@@ -43,8 +43,6 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not ON_GPU:
             item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
-        if item.get_closest_marker("large"):
-            item.add_marker(pytest.mark.xdist_group("large"))
 
 
 @pytest.fixture(scope="session")
