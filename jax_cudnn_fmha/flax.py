@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from jax_cudnn_fmha._api.attention import dot_product_attention
+from jax_cudnn_fmha._api.options import window_sides
 
 __all__ = ["attention_fn"]
 
@@ -49,7 +50,11 @@ def attention_fn(
     _refuse(module, qk_attn_weights_einsum or attn_weights_value_einsum, input_positions, options)
     dtype = dtype or jnp.result_type(query, key, value, float)
     query, key, value = (jnp.asarray(x, dtype) for x in (query, key, value))
-    is_causal = is_causal or _bound_is_causal()
+    bound_is_causal, decoding = _inspect_calling_module()
+    is_causal = is_causal or bound_is_causal
+    if decoding and mask is not None and query.shape[-3] == 1:
+        # Flax's mask already ends at the query's place in the cache, which our options cannot know.
+        mask, is_causal = _last_keys(mask, options.pop("local_window_size", None)), False
 
     factors = None
     if not deterministic and dropout_rate > 0:
@@ -92,20 +97,32 @@ def _refuse(module: Any, einsum: Any, input_positions: Any, options: dict[str, A
         raise ValueError("return_residual cannot be bound: a Flax module expects one array.")
 
 
-def _bound_is_causal() -> bool:
-    """Whether the calling module's `attention_fn` is a partial with `is_causal=True`.
+def _inspect_calling_module() -> tuple[bool, bool]:
+    """Whether its `attention_fn` is a partial with `is_causal=True`, and whether it is decoding.
 
-    nnx always passes its own `is_causal`, which overrides a bound one without a trace. The model
-    would then see the future, so the binding is looked up on the caller.
+    Neither shows in the arguments, and either would silently change what a bound option means: nnx
+    always passes its own `is_causal`, and a decoding step's query does not stand at position 0.
     """
     frame = inspect.currentframe()
     caller = frame and frame.f_back and frame.f_back.f_back
     if caller is None or "attention_fn" not in caller.f_code.co_names:
-        return False
-    bound = getattr(caller.f_locals.get("self"), "attention_fn", None)
-    if getattr(bound, "func", None) is not attention_fn or caller.f_locals.get("decode"):
-        return False
-    return bool(getattr(bound, "keywords", {}).get("is_causal"))
+        return False, False
+    module = caller.f_locals.get("self")
+    bound = getattr(module, "attention_fn", None)
+    if getattr(bound, "func", None) is not attention_fn:
+        return False, False
+    decoding = caller.f_locals.get("decode", getattr(module, "decode", False))
+    return bool(getattr(bound, "keywords", {}).get("is_causal")), bool(decoding)
+
+
+def _last_keys(mask: Any, window: Any) -> Any:
+    """Limits a decoding step's mask to the window that ends at its last key."""
+    left, _ = window_sides(window)
+    if left is None:
+        return mask
+    keep, keys = jnp.asarray(mask) != 0, jnp.arange(mask.shape[-1])
+    last = jnp.where(keep, keys, 0).max(axis=-1, keepdims=True)
+    return keep & (last - keys <= min(left, keys.size))
 
 
 def _average_hidden_rows(

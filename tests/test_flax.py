@@ -143,6 +143,26 @@ def test_our_options_can_be_bound(api):
     assert_like_flax(run, functools.partial(ON_CUDNN, **options))
 
 
+@pytest.mark.parametrize("api", ["linen", "nnx"])
+def test_a_bound_band_means_the_same_when_decoding(api):
+    function = functools.partial(attention_fn, is_causal=True, local_window_size=(2, 0))
+    function = functools.partial(function, implementation="xla")
+    x, outputs = X[:, :6], []
+    if api == "nnx":
+        module = nnx_module(None, function)
+        whole = module(x)
+        module.init_cache(x.shape)
+        outputs = [module(x[:, i : i + 1], decode=True) for i in range(6)]
+    else:
+        whole = linen_module(None, function).apply(linen_params(), x)
+        module = linen_module(None, function, decode=True)
+        state = {"cache": module.init(jax.random.key(0), x)["cache"]}
+        for i in range(6):
+            out, state = module.apply(linen_params() | state, x[:, i : i + 1], mutable="cache")
+            outputs.append(out)
+    np.testing.assert_allclose(jnp.concatenate(outputs, axis=1), whole, atol=1e-2)
+
+
 def test_dropout_without_broadcast_differs_between_examples_and_obeys_deterministic():
     module = linen_module(jnp.bfloat16, ON_CUDNN, dropout_rate=0.5, broadcast_dropout=False)
     twins, rngs = np.stack([X[0]] * 2), {"dropout": jax.random.key(1)}

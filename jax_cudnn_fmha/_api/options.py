@@ -45,7 +45,7 @@ def _scale(scale: Any, head_size: int) -> float:
     return 0.0 if abs(float(scale)) < float(limits.tiny) else float(scale)
 
 
-def _window(window: Any) -> tuple[int | None, int | None]:
+def window_sides(window: Any) -> tuple[int | None, int | None]:
     sides = tuple(window) if isinstance(window, tuple | list) else (window, window)
     if len(sides) != 2 or not all(
         isinstance(side, numbers.Integral | None) and not isinstance(side, bool) for side in sides
@@ -87,7 +87,7 @@ def simplest_band(config: Config, operands: Operands) -> Config:
 
 
 def make_config(arguments: Mapping[str, Any], operands: Operands) -> Config:
-    left, right = _window(arguments["local_window_size"])
+    left, right = window_sides(arguments["local_window_size"])
     alignment = _choice(arguments, "causal_alignment", "top_left", "bottom_right")
     return Config(
         scale=_scale(arguments["scale"], operands.sizes.d),
