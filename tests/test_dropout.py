@@ -14,7 +14,15 @@ import pytest
 import jax_cudnn_fmha as fmha
 from jax_cudnn_fmha._adapters import slicing
 from tests.conftest import routed_for
-from tests.support.compare import EXACT_RATE, check, draw, drawn_dropout_mask, normal, random_mask
+from tests.support.compare import (
+    EXACT_RATE,
+    attention_with,
+    check,
+    draw,
+    drawn_dropout_mask,
+    normal,
+    random_mask,
+)
 from tests.support.jaxprs import shapes
 from tests.test_packing import PADDED, RETURNING
 
@@ -66,10 +74,6 @@ def test_a_given_mask(implementation, name):
 @pytest.mark.parametrize("shape", [(2, 4, 64, 64), (2, 1, 1, 64), (4, 64, 1)], ids=str)
 def test_a_given_mask_broadcasts(implementation, shape):
     check(*draw(), dropout_rate=0.3, dropout_mask=random_mask(shape), implementation=implementation)
-
-
-def attention_with(implementation, **options):
-    return functools.partial(fmha.dot_product_attention, implementation=implementation, **options)
 
 
 def test_the_kept_share_is_the_one_asked_for_and_masks_are_independent(implementation):

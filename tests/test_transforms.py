@@ -1,19 +1,13 @@
 """Eager calls, jit, grad, checkpoint, scan and vmap."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jax_cudnn_fmha as fmha
-from tests.support.compare import check_function, draw, normal, random_mask
+from tests.support.compare import attention_with, check_function, draw, normal, random_mask
 from tests.support.jaxprs import equations
-
-
-def attention_with(implementation, **options):
-    return functools.partial(fmha.dot_product_attention, implementation=implementation, **options)
 
 
 def test_eager_calls_equal_jitted_ones(implementation):

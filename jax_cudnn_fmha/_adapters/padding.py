@@ -48,7 +48,9 @@ def avoid_empty_keys(config: Config, operands: Operands) -> tuple[Config, Operan
     )
 
 
-def _define_rows(inner: Backend, sees_keys: Callable[[Config, Operands], Array]) -> Backend:
+def define_rows(inner: Backend, sees_keys: Callable[[Config, Operands], Array]) -> Backend:
+    """Gives the defined outputs where `sees_keys`, which broadcasts to [B, N, T], is false."""
+
     def forward(config: Config, operands: Operands) -> Outputs:
         live = sees_keys(config, operands)
         out, lse, offset = inner.forward(config, operands)
@@ -62,11 +64,11 @@ def define_rows_empty_by_position(inner: Backend) -> Backend:
         start, stop = key_range(config, operands, indices(operands.sizes.t))
         return (start < stop)[:, None, :]
 
-    return _define_rows(inner, sees_keys)
+    return define_rows(inner, sees_keys)
 
 
 def define_rows_empty_by_bias(inner: Backend) -> Backend:
-    return _define_rows(inner, lambda config, operands: row_peaks(config, operands) != -jnp.inf)
+    return define_rows(inner, lambda config, operands: row_peaks(config, operands) != -jnp.inf)
 
 
 def silence_empty_rows(inner: Backend) -> Backend:

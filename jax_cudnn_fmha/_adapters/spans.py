@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_cudnn_fmha._adapters.branches import Branch
-from jax_cudnn_fmha._adapters.padding import UNREACHABLE_LSE
+from jax_cudnn_fmha._adapters.padding import UNREACHABLE_LSE, define_rows
 from jax_cudnn_fmha._problem import (
     UNBOUNDED,
     Backend,
@@ -21,7 +21,7 @@ from jax_cudnn_fmha._problem import (
     Outputs,
     Spans,
 )
-from jax_cudnn_fmha._visibility import bounds, indices, zero_rows, zero_tokens
+from jax_cudnn_fmha._visibility import bounds, indices, zero_tokens
 
 # Matching documents takes the square of this.
 _MOST_SLOTS = 8192
@@ -88,11 +88,6 @@ def zero_outside_spans(inner: Backend) -> Backend:
         assert operands.spans is not None
         return _covered(operands.spans.q_starts, operands.spans.q_lengths, operands.query.shape)
 
-    def forward(config: Config, operands: Operands) -> Outputs:
-        live = queries(operands)[:, None, :]
-        out, lse, _ = inner.forward(config, operands)
-        return Outputs(zero_rows(out, live), jnp.where(live, lse, -jnp.inf))
-
     def backward(
         config: Config, operands: Operands, outputs: Outputs, cotangents: Cotangents
     ) -> Gradients:
@@ -105,7 +100,8 @@ def zero_outside_spans(inner: Backend) -> Backend:
             zero_tokens(d_value, keys),
         )
 
-    return Backend(forward, backward)
+    defined = define_rows(inner, lambda _, operands: queries(operands)[:, None, :])
+    return defined._replace(backward=backward)
 
 
 def packed_branches(

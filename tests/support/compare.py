@@ -38,6 +38,10 @@ def draw(b=2, t=64, s=None, n=4, k=None, d=64, dv=None, dtype=jnp.bfloat16, seed
     return [normal((*batch, *shape), dtype, 3 * seed + i) for i, shape in enumerate(shapes)]
 
 
+def attention_with(implementation, **options):
+    return functools.partial(fmha.dot_product_attention, implementation=implementation, **options)
+
+
 def split_options(options):
     """Arrays travel as run-time data; the rest is static."""
     kinds = np.ndarray | np.generic | jax.Array
