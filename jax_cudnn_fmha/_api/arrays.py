@@ -123,8 +123,11 @@ def _segment_ids(value: Any, operands: Operands) -> tuple[Array, Array]:
 
     def checked(given: Any, length: int, meaning: str) -> Array:
         ids, shape = _array("segment_ids", given, jnp.integer), (*batch, length)
-        if isinstance(given, np.ndarray) and given.max(initial=0) > jnp.iinfo(ids.dtype).max:
-            raise ValueError(f"segment_ids must fit {ids.dtype}; got {given.max()}.")
+        # Narrowed to 32 bits, different ids would become one.
+        on_host = (leaf for leaf in jax.tree.leaves(given) if not isinstance(leaf, jax.Array))
+        largest = max((np.max(leaf, initial=0) for leaf in on_host), default=0)
+        if largest > jnp.iinfo(ids.dtype).max:
+            raise ValueError(f"segment_ids must fit {ids.dtype}; got {largest}.")
         if ids.shape[-1:] != (length,):
             raise ValueError(f"segment_ids must have shape {meaning} = {shape}; got {ids.shape}.")
         return jnp.broadcast_to(_with_rank("segment_ids", ids, shape, meaning), shape)
