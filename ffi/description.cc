@@ -104,9 +104,7 @@ Tensor ParseTensor(const Json& json, const Description& description) {
 
   std::vector<int64_t> extent = tensor.dims;
   if (tensor.ragged_offsets) {
-    static const std::set<std::string> kKeySide = {"k", "v", "dk", "dv"};
-    const auto total =
-        kKeySide.count(tensor.name) ? description.total_keys : description.total_queries;
+    const auto total = IsKeySide(tensor) ? description.total_keys : description.total_queries;
     Require(total > 0 && total <= kMaxInt32,
             "ragged '" + tensor.name + "' needs total_queries and total_keys");
     extent[0] = 1;
@@ -167,9 +165,20 @@ void CheckShapes(const Description& description) {
                           : std::equal(dims.begin(), dims.end(), scores.begin(), broadcasts);
     Require(fits, "the dims of '" + name + "' do not match those of q, k and v");
   }
+  for (const Tensor& tensor : description.outputs) {
+    const bool whole_tokens = tensor.strides[2] == tensor.dims[1] * tensor.dims[3];
+    Require(
+        !description.fill_gaps || (tensor.ragged_offsets && whole_tokens),
+        "'fill_gaps' needs ragged outputs with contiguous tokens, unlike '" + tensor.name + "'");
+  }
 }
 
 }  // namespace
+
+bool IsKeySide(const Tensor& tensor) {
+  static const std::set<std::string> kKeySide = {"k", "v", "dk", "dv"};
+  return kKeySide.count(tensor.name);
+}
 
 Description ParseDescription(std::string_view text) {
   const auto shallow = [](int depth, Json::parse_event_t, Json&) {
@@ -198,6 +207,7 @@ Description ParseDescription(std::string_view text) {
   description.bottom_right = fields.Or("bottom_right", false);
   description.deterministic = fields.Or("deterministic", false);
   description.composite = fields.Or("composite", false);
+  description.fill_gaps = fields.Or("fill_gaps", false);
   description.dropout_rate = fields.Optional<double>("dropout_rate");
   Require(description.dropout_rate.value_or(0) >= 0 && description.dropout_rate < 1,
           "'dropout_rate' must be at least 0 and below 1");

@@ -40,11 +40,15 @@ struct Description {
   bool bottom_right;
   bool deterministic;
   bool composite;
+  bool fill_gaps;
   std::optional<double> dropout_rate;
   std::optional<int64_t> total_queries;
   std::optional<int64_t> total_keys;
   std::optional<std::vector<Operation>> score_program;
 };
+
+// Whether its tokens are keys rather than queries.
+bool IsKeySide(const Tensor& tensor);
 
 // Throws std::invalid_argument, naming the field, unless the text is a well-formed description.
 Description ParseDescription(std::string_view text);

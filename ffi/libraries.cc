@@ -1,6 +1,7 @@
 #include "libraries.h"
 
 #include <dlfcn.h>
+#include <nvrtc.h>
 
 #include <cstdlib>
 #include <map>
@@ -54,6 +55,8 @@ std::string CudaMajor(void* cudnn) {
   return std::to_string(FMHA_FIND(cudnn, cudnnGetCudartVersion)() / 1000);
 }
 
+void* Nvrtc() { return Open("libnvrtc.so." + CudaMajor(CudnnLibrary())); }
+
 struct HandlePool {
   std::mutex mutex;
   std::map<int, std::vector<cudnnHandle_t>> idle;
@@ -82,8 +85,44 @@ int64_t CudnnVersion() { return FMHA_FIND(CudnnLibrary(), cudnnGetVersion)(); }
 
 std::string CudnnPath() { return PathOf(Symbol(CudnnLibrary(), "cudnnGetVersion")); }
 
-std::string NvrtcPath() {
-  return PathOf(Symbol(Open("libnvrtc.so." + CudaMajor(CudnnLibrary())), "nvrtcVersion"));
+std::string NvrtcPath() { return PathOf(Symbol(Nvrtc(), "nvrtcVersion")); }
+
+CUfunction CompileKernel(const char* source, const char* name, int device) {
+  const DeviceScope scope(device);
+  CUdevice handle;
+  FMHA_CALL(Driver(), cuDeviceGet, &handle, device);
+  std::string architecture = "--gpu-architecture=sm_";
+  for (const auto part : {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
+                          CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR}) {
+    int value;
+    FMHA_CALL(Driver(), cuDeviceGetAttribute, &value, part, handle);
+    architecture += std::to_string(value);
+  }
+
+  // Machine code, since the driver may be too old for this NVRTC's PTX.
+  void* const nvrtc = Nvrtc();
+  const char* const option = architecture.c_str();
+  nvrtcProgram program;
+  size_t bytes;
+  FMHA_CALL(nvrtc, nvrtcCreateProgram, &program, source, name, 0, nullptr, nullptr);
+  FMHA_CALL(nvrtc, nvrtcCompileProgram, program, 1, &option);
+  FMHA_CALL(nvrtc, nvrtcGetCUBINSize, program, &bytes);
+  std::vector<char> binary(bytes);
+  FMHA_CALL(nvrtc, nvrtcGetCUBIN, program, binary.data());
+  FMHA_CALL(nvrtc, nvrtcDestroyProgram, &program);
+
+  CUmodule module;
+  CUfunction kernel;
+  FMHA_CALL(Driver(), cuModuleLoadData, &module, binary.data());
+  FMHA_CALL(Driver(), cuModuleGetFunction, &kernel, module, name);
+  return kernel;
+}
+
+void Launch(CUfunction kernel, unsigned blocks_x, unsigned blocks_y, unsigned threads,
+            CUstream stream, void** arguments) {
+  static const auto launch = FMHA_FIND(Driver(), cuLaunchKernel);
+  Check("cuLaunchKernel",
+        launch(kernel, blocks_x, blocks_y, 1, threads, 1, 1, 0, stream, arguments, nullptr));
 }
 
 void FillAsync(void* data, unsigned char value, size_t bytes, CUstream stream) {

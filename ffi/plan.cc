@@ -2,6 +2,7 @@
 
 #include <unordered_map>
 
+#include "gaps.h"
 #include "graph.h"
 #include "libraries.h"
 #include "lru_cache.h"
@@ -63,7 +64,9 @@ Plan BuildPlan(std::string_view text, int device, const std::optional<Bounds>& b
     if (status.is_good()) {
       int64_t workspace_bytes = 0;
       RefuseIfBad(graph->get_workspace_size(workspace_bytes));
-      return {std::move(description), engines[index], workspace_bytes, std::move(graph)};
+      const CUfunction gap_kernel = description.fill_gaps ? GapKernel(device) : nullptr;
+      return {std::move(description), engines[index], workspace_bytes, std::move(graph),
+              gap_kernel};
     }
     if (first_failure.empty()) first_failure = status.get_message();
   }
@@ -110,6 +113,7 @@ void Execute(const Plan& plan, int device, CUstream stream, const std::vector<vo
   const HandleLease handle(device, stream);
   fe::error_t status = plan.graph->execute(handle.get(), pointers, workspace);
   if (status.is_bad()) throw std::runtime_error("cuDNN failed: " + status.get_message());
+  if (plan.gap_kernel) FillGaps(plan.gap_kernel, plan.description, stream, buffers);
 }
 
 CacheInfo PlanCacheInfo() { return {Cache().size(), Cache().capacity(), Cache().builds()}; }

@@ -29,6 +29,7 @@ struct Plan {
   int64_t engine;
   int64_t workspace_bytes;
   std::shared_ptr<cudnn_frontend::graph::Graph> graph;
+  CUfunction gap_kernel;  // Null unless the description asks for it.
 };
 
 // Bounds that are known only at run time, and replace those of the description.

@@ -61,7 +61,10 @@ class Sizes(NamedTuple):
 
 
 class Spans(NamedTuple):
-    """Documents, each a run of queries and a run of keys. Starts count tokens through the batch."""
+    """Documents, each a run of queries and a run of keys. Starts count tokens through the batch.
+
+    No run starts before the end of the one before. Tokens outside them count as padding.
+    """
 
     q_starts: Array
     q_lengths: Array

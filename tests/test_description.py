@@ -54,6 +54,7 @@ MALFORMED = [
     (changed(left_bound=2**32 + 1), "'left_bound' is out of range"),
     (changed(right_bound=0.5), "'right_bound' is out of range"),
     (changed(colour="red"), "unknown field 'colour'"),
+    (changed(fill_gaps=True), "needs ragged outputs"),
     (changed(inputs=[]), "'q' is missing"),
     (changed(inputs=[3]), "a tensor must be an object"),
     (changed(score_program=[{"op": "add"}]), "'args' is missing"),

@@ -69,10 +69,11 @@ def _spans(config: Config, operands: Operands) -> tuple[Spans, Array, Array]:
     # With partners in rising order, no run of keys can have two.
     latest = lax.cummax(jnp.where(paired, partner, -1))
     exact = (partners == 1) & (partner > jnp.pad(latest[:-1], (1, 0), constant_values=-1))
+    key_ends = jnp.where(latest < 0, 0, (keys.starts + keys.lengths)[latest])
     spans = Spans(
         queries.starts,
         jnp.where(paired, queries.lengths, 0),
-        keys.starts[jnp.maximum(latest, 0)],
+        jnp.where(paired, keys.starts[partner], key_ends),
         jnp.where(paired, keys.lengths[partner], 0),
     )
     if config.left is not None or config.right is not None:

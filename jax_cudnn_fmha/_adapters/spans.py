@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_cudnn_fmha._adapters.branches import Branch
-from jax_cudnn_fmha._adapters.padding import UNREACHABLE_LSE, define_rows
+from jax_cudnn_fmha._adapters.padding import UNREACHABLE_LSE
 from jax_cudnn_fmha._problem import (
     UNBOUNDED,
     Backend,
@@ -21,7 +21,7 @@ from jax_cudnn_fmha._problem import (
     Outputs,
     Spans,
 )
-from jax_cudnn_fmha._visibility import bounds, indices, zero_tokens
+from jax_cudnn_fmha._visibility import bounds, indices
 
 # Matching documents takes the square of this.
 _MOST_SLOTS = 8192
@@ -74,53 +74,19 @@ def _slot_and_offset(starts: Array, shape: tuple[int, ...]) -> tuple[Array, Arra
     return slot.reshape(shape[:2]), (indices(size) - starts[slot]).reshape(shape[:2])
 
 
-def _covered(starts: Array, lengths: Array, shape: tuple[int, ...]) -> Array:
-    """[B, T], true for the tokens inside a span."""
-    edges = jnp.zeros(shape[0] * shape[1], jnp.int32)
-    edges = edges.at[starts].add(1, mode="drop").at[starts + lengths].add(-1, mode="drop")
-    return (jnp.cumsum(edges) > 0).reshape(shape[:2])
-
-
-def zero_outside_spans(inner: Backend) -> Backend:
-    """cuDNN neither reads nor writes the tokens between spans."""
-
-    def queries(operands: Operands) -> Array:
-        assert operands.spans is not None
-        return _covered(operands.spans.q_starts, operands.spans.q_lengths, operands.query.shape)
-
-    def backward(
-        config: Config, operands: Operands, outputs: Outputs, cotangents: Cotangents
-    ) -> Gradients:
-        assert operands.spans is not None
-        keys = _covered(operands.spans.kv_starts, operands.spans.kv_lengths, operands.key.shape)
-        d_query, d_key, d_value, _ = inner.backward(config, operands, outputs, cotangents)
-        return Gradients(
-            zero_tokens(d_query, queries(operands)),
-            zero_tokens(d_key, keys),
-            zero_tokens(d_value, keys),
-        )
-
-    defined = define_rows(inner, lambda _, operands: queries(operands)[:, None, :])
-    return defined._replace(backward=backward)
-
-
 def packed_branches(
     inner: Backend, config: Config, operands: Operands, spans: Spans, total: Array, exact: Array
 ) -> list[Branch]:
     """`exact` tells whether the spans, in which every row sees a key, say all about the masks."""
-    few, many = slot_counts(operands)
-    b, t, s, *_ = operands.sizes
-    gapless = (spans.q_lengths.sum() == b * t) & (spans.kv_lengths.sum() == b * s)
     operands = operands._replace(
         mask=None, q_lengths=None, kv_lengths=None, q_segments=None, kv_segments=None
     )
 
-    def branch(slots: int, backend: Backend, condition: Array | bool = True) -> Branch:
+    def branch(slots: int) -> Branch:
         packed = operands._replace(spans=Spans(*(field[:slots] for field in spans)))
-        return Branch(exact & (total <= slots) & condition, backend, config, packed)
+        return Branch(exact & (total <= slots), inner, config, packed)
 
-    guarded = zero_outside_spans(inner)
-    return [branch(few, inner, gapless), *(branch(slots, guarded) for slots in sorted({few, many}))]
+    return [branch(slots) for slots in sorted(set(slot_counts(operands)))]
 
 
 def spread_spans(inner: Backend) -> Backend:
@@ -160,7 +126,9 @@ def spread_spans(inner: Backend) -> Backend:
             Cotangents(take(cotangents.out, source)),
         )
         slot, offset = _slot_and_offset(spans.q_starts, (b, t))
-        return gradients._replace(query=take(gradients.query, starts[slot] + right + offset))
+        inside = (offset >= 0) & (offset < spans.q_lengths[slot])
+        place = jnp.where(inside, starts[slot] + right + offset, source.size)
+        return gradients._replace(query=take(gradients.query, place))
 
     def backward(config: Config, operands: Operands, *rest: Outputs | Cotangents) -> Gradients:
         assert operands.spans is not None

@@ -95,11 +95,25 @@ def _interpret(description, target, shapes, *arrays):
     for name in buffers.keys() & {"dropout_seed", "dropout_offset"}:
         buffers[name] = buffers[name].view(np.int64)
 
+    if description.get("fill_gaps"):
+        _fill_gaps(description, buffers)
     for slot, views in enumerate(_problems(tensors, buffers)):
         outputs = {x["name"]: views.pop(x["name"]) for x in description["outputs"]}
         with np.errstate(all="ignore"):
             _Kernel(description, target, views, slot).write(outputs)
     return [result.reshape(shape.shape) for result, shape in zip(results, shapes, strict=True)]
+
+
+def _fill_gaps(description, buffers):
+    """Like the extension's kernel, which asks only the last slot that starts before a token."""
+    for tensor in description["outputs"]:
+        name, size = tensor["name"], tensor["strides"][2]
+        tokens, starts = buffers[name].reshape(-1, size), buffers[tensor["ragged_offsets"]][:-1]
+        ends = starts + size * buffers["kv_lengths" if name in ("dk", "dv") else "q_lengths"]
+        assert (ends[:-1] <= starts[1:]).all()
+        elements = size * np.arange(len(tokens))
+        slot = np.searchsorted(starts, elements, side="right") - 1
+        tokens[(slot < 0) | (elements >= ends[slot])] = -np.inf if name == "stats" else 0
 
 
 def _problems(tensors, buffers):

@@ -65,6 +65,7 @@ def describe(
         "dropout_rate": config.dropout_rate if seeded else None,
         "total_queries": math.prod(inputs["q"].shape[:2]) if ragged else None,
         "total_keys": math.prod(inputs["k"].shape[:2]) if ragged else None,
+        "fill_gaps": ragged or None,
         "score_program": program,
         # The newer, unified forward pass refuses lengths inside a score program, and on Blackwell
         # has drawn another dropout mask than the backward pass.

@@ -23,7 +23,9 @@ from jax_cudnn_fmha._problem import (
 def _ragged_inputs(operands: Operands, spans: Spans) -> dict[str, Array]:
     """Offsets count elements, and end with the size of the whole array."""
     b, t, s, n, k, d, e = operands.sizes
-    queries, keys = jnp.append(spans.q_starts, b * t), jnp.append(spans.kv_starts, b * s)
+    # Unlike a concatenation, padding lets XLA make all of these in one kernel.
+    queries = jnp.pad(spans.q_starts, (0, 1), constant_values=b * t)
+    keys = jnp.pad(spans.kv_starts, (0, 1), constant_values=b * s)
     inputs = {
         "q_lengths": spans.q_lengths,
         "kv_lengths": spans.kv_lengths,
