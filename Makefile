@@ -16,7 +16,7 @@ BUILD_REQUIRES = $(BIN)/python -c "import tomllib; \
 # Without a GPU, real cuDNN releases still check every graph description.
 CHECKER := $(if $(LINUX),$(if $(CUDA),,$(WHEELS)/cudnn-9.19))
 
-.PHONY: demo test lint format benchmark install clean
+.PHONY: demo test lint format sanitize benchmark install clean
 
 demo: install
 	$(BIN)/python examples/train_gpt.py $(ARGS)
@@ -26,6 +26,12 @@ test: install $(CHECKER)
 	$(BIN)/python -m pytest -n auto --maxprocesses=16 -m "not large" \
 	  $(if $(CHECKER),--cudnn-wheels=$(WHEELS)) $(ARGS)
 	$(if $(CUDA),$(if $(ARGS),,$(BIN)/python -m pytest -m large))
+
+# Each array gets an allocation of its own, so that an overrun shows. Following child processes
+# crashes the sanitizer.
+sanitize: install
+	XLA_PYTHON_CLIENT_ALLOCATOR=platform compute-sanitizer --target-processes application-only \
+	  --report-api-errors no --error-exitcode 9 $(BIN)/python -m pytest -m sanitized
 
 benchmark: install
 	$(BIN)/python -m benchmarks $(ARGS)

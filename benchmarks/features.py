@@ -1,5 +1,7 @@
 """What single features cost: `python -m benchmarks.features`. Exits with 1 on a missed target."""
 
+import argparse
+import dataclasses
 import functools
 import sys
 from collections.abc import Callable
@@ -12,6 +14,7 @@ import jax.numpy as jnp
 from jax import Array
 
 import jax_cudnn_fmha as fmha
+from benchmarks.ranks import on_emulated_ranks
 from benchmarks.timing import race
 from benchmarks.workloads import WORKLOADS, Workload, inputs, segment_ids
 from jax_cudnn_fmha._adapters import masks
@@ -21,9 +24,14 @@ ROUNDS = 60
 NAMED = {workload.name: workload for workload in WORKLOADS}
 
 
-def _step(workload: Workload, arrays: Any = None, **static: Any) -> Callable[[], Any]:
+def _step(
+    workload: Workload,
+    arrays: Any = None,
+    function: Callable[..., Array] = fmha.dot_product_attention,
+    **static: Any,
+) -> Callable[[], Any]:
     def step(primals: list[Array], d_out: Array, arrays: Any) -> Any:
-        attention = functools.partial(fmha.dot_product_attention, implementation="cudnn", **static)
+        attention = functools.partial(function, implementation="cudnn", **static)
         out, pull_back = jax.vjp(functools.partial(attention, **arrays), *primals)
         return out, pull_back(d_out)
 
@@ -90,22 +98,64 @@ def option_times() -> dict[str, float]:
     return race(steps, ROUNDS)
 
 
-def main() -> int:
-    if jax.default_backend() == "cpu":
-        sys.exit("These measurements need an NVIDIA GPU.")
-    print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}")
+def context_times() -> dict[str, float]:
+    """All the steps of four ranks, one after the other on one GPU, beside one plain call."""
+    w = dataclasses.replace(NAMED["llama"], batch=1, queries=32768)
+    steps = {
+        strategy: _step(w, function=on_emulated_ranks(4), is_causal=True, strategy=strategy)
+        for strategy in ("ring", "all_gather")
+    }
+    return race(steps | {"plain": _step(w, is_causal=True)}, ROUNDS)
+
+
+def report_options() -> bool:
     for name, milliseconds in option_times().items():
-        print(f"llama, {name}: {milliseconds:.2f} ms", flush=True)
+        print(f"llama, {name}: {milliseconds:.2f} ms")
+    return True
+
+
+def report_masks() -> bool:
     overheads = {name: examination_overhead(name) for name in ("mask-causal", "gpt2")}
     for name, ratio in overheads.items():
         print(f"random mask at {name}'s sizes: {ratio:.3f}x the time when examined (at most 1.05)")
-    flax = flax_block_times()
-    speed_up = flax["stock"] / flax["ours"]
+    return max(overheads.values()) <= 1.05
+
+
+def report_flax() -> bool:
+    times = flax_block_times()
+    speed_up = times["stock"] / times["ours"]
     print(
-        f"Flax block: {flax['stock']:.2f} ms, and {flax['ours']:.2f} ms with attention_fn: "
+        f"Flax block: {times['stock']:.2f} ms, and {times['ours']:.2f} ms with attention_fn: "
         f"{speed_up:.2f}x (at least 2)"
     )
-    return 0 if max(overheads.values()) <= 1.05 and speed_up >= 2 else 1
+    return speed_up >= 2
+
+
+def report_context() -> bool:
+    times = context_times()
+    for name, milliseconds in times.items():
+        print(f"32768 tokens, {name}: {milliseconds:.1f} ms, {milliseconds / times['plain']:.3f}x")
+    print("the ring may take at most 1.25x")
+    return times["ring"] <= 1.25 * times["plain"]
+
+
+REPORTS = {
+    "options": report_options,
+    "masks": report_masks,
+    "flax": report_flax,
+    "context": report_context,
+}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser("python -m benchmarks.features", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=REPORTS, default=list(REPORTS))
+    names = parser.parse_args().only
+    if jax.default_backend() == "cpu":
+        sys.exit("These measurements need an NVIDIA GPU.")
+    print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}")
+    passed = [REPORTS[name]() for name in names]
+    return 0 if all(passed) else 1
 
 
 if __name__ == "__main__":

@@ -56,6 +56,8 @@ class Block(nn.Module):
 class Gpt(nn.Module):
     size: Size
     attention: Callable[..., Array]
+    # Lays out [B, T, width] on a mesh.
+    place: Callable[[Array], Array] = lambda x: x
 
     @nn.compact
     def __call__(self, tokens: Array) -> Array:
@@ -63,6 +65,6 @@ class Gpt(nn.Module):
         embed = nn.Embed(VOCABULARY, self.size.width, embedding_init=nn.initializers.normal(1.0))
         x = embed(tokens)
         for _ in range(self.size.layers):
-            x = Block(self.size, self.attention)(x, documents)
+            x = Block(self.size, self.attention)(self.place(x), documents)
         logits = nn.Dense(VOCABULARY, dtype=self.size.dtype)(nn.RMSNorm()(x))
         return logits.astype(jnp.float32)

@@ -3,6 +3,7 @@
 python examples/train_gpt.py                      # on Python's standard library
 python examples/train_gpt.py --data a.txt b.txt   # on your own files
 python examples/train_gpt.py --attention jax      # the same run on stock JAX attention
+python examples/train_gpt.py --mesh 2,2,2         # on eight devices: data, tensor, context
 """
 
 import argparse
@@ -23,6 +24,7 @@ import numpy as np
 import optax
 from gpt import NEW_DOCUMENT, Gpt, Size
 from jax import Array
+from parallel import Parallel, parse_mesh
 from tqdm import tqdm
 
 import jax_cudnn_fmha as fmha
@@ -87,12 +89,12 @@ def make_optimizer(preset: Preset) -> optax.GradientTransformation:
     return optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule, b2=0.95))
 
 
-def make_step(model: Gpt, optimizer: optax.GradientTransformation) -> Any:
+def make_step(model: Gpt, optimizer: optax.GradientTransformation, layout: Any = None) -> Any:
     def loss_of(params: Any, tokens: Array) -> Array:
         logits = model.apply(params, tokens[:, :-1])
         return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
 
-    @functools.partial(jax.jit, donate_argnums=0)
+    @functools.partial(jax.jit, donate_argnums=0, out_shardings=(layout, None))
     def step(state: Any, tokens: Array) -> tuple[Any, Array]:
         params, optimizer_state = state
         loss, gradients = jax.value_and_grad(loss_of)(params, tokens)
@@ -160,6 +162,12 @@ def parse_arguments() -> tuple[argparse.Namespace, Preset, np.ndarray]:
     parser.add_argument("--steps", type=int, help="default: the preset's")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--losses", type=Path, help="write each step's loss to this JSON file")
+    parser.add_argument(
+        "--mesh",
+        type=parse_mesh,
+        metavar="DATA,TENSOR,CONTEXT",
+        help="split the batch, the heads and the sequence among that many devices each",
+    )
     arguments = parser.parse_args()
 
     preset = PRESETS[arguments.preset or ("small" if jax.default_backend() == "cpu" else "large")]
@@ -167,6 +175,15 @@ def parse_arguments() -> tuple[argparse.Namespace, Preset, np.ndarray]:
         if arguments.steps < 2:
             parser.error(f"--steps must be at least 2; got {arguments.steps}")
         preset = dataclasses.replace(preset, steps=arguments.steps)
+    if arguments.mesh:
+        wholes = preset.batch, preset.size.heads, preset.length
+        if any(whole % parts for whole, parts in zip(wholes, arguments.mesh, strict=True)):
+            parser.error(f"--mesh must divide the batch, heads and length {wholes}")
+        if (needed := np.prod(arguments.mesh)) > jax.device_count():
+            parser.error(
+                f"--mesh needs {needed} devices, and JAX has {jax.device_count()}. "
+                f"To try it on the CPU, set JAX_PLATFORMS=cpu JAX_NUM_CPU_DEVICES={needed}"
+            )
     try:
         text = read_text(arguments.data)
     except OSError as error:
@@ -179,13 +196,25 @@ def parse_arguments() -> tuple[argparse.Namespace, Preset, np.ndarray]:
 def main() -> None:
     arguments, preset, text = parse_arguments()
     model, optimizer = Gpt(preset.size, ATTENTION[arguments.attention]), make_optimizer(preset)
-    tokens = jnp.zeros((preset.batch, preset.length + 1), jnp.int32)
+    tokens = np.zeros((preset.batch, preset.length + 1), np.int32)
     params = jax.jit(model.init)(jax.random.key(arguments.seed), tokens[:, 1:])
     state = params, jax.jit(optimizer.init)(params)
-    step = make_step(model, optimizer).lower(state, tokens).compile()
+    if arguments.mesh:
+        parallel = Parallel.over(arguments.mesh)
+        attention = parallel.attention(model.attention, is_ours=arguments.attention == "fmha")
+        state = jax.device_put(state, layout := parallel.layout(state))
+        step = make_step(Gpt(preset.size, attention, parallel.place), optimizer, layout)
+    else:
+        step = make_step(model, optimizer)
+    step = step.lower(state, tokens).compile()
 
     count = sum(leaf.size for leaf in jax.tree.leaves(params))
-    print(f"device:    {jax.devices()[0].device_kind}")
+    mesh = (
+        ", mesh of {} data x {} tensor x {} context".format(*arguments.mesh)
+        if arguments.mesh
+        else ""
+    )
+    print(f"device:    {jax.devices()[0].device_kind}{mesh}")
     print(
         f"model:     {count / 1e6:.1f}M parameters, {preset.batch} x {preset.length} tokens a step"
     )
@@ -200,7 +229,8 @@ def main() -> None:
     if arguments.losses:
         arguments.losses.write_text(json.dumps(losses))
     prompt = text[:9].tobytes() if arguments.data else bytes([NEW_DOCUMENT]) + b"def "
-    print(f"sample:\n{generate(model, state[0], prompt, min(preset.length, 512), arguments.seed)}")
+    params = jax.device_get(state[0])
+    print(f"sample:\n{generate(model, params, prompt, min(preset.length, 512), arguments.seed)}")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Fast attention for JAX on cuDNN's fused kernels."""
 
 from jax_cudnn_fmha._api.attention import dot_product_attention
+from jax_cudnn_fmha._api.context_parallel import context_parallel_attention
 from jax_cudnn_fmha._api.explain import Explanation, explain
 from jax_cudnn_fmha._errors import FallbackWarning, UnsupportedError
 from jax_cudnn_fmha._route.route import Route
@@ -12,6 +13,7 @@ __all__ = [
     "FallbackWarning",
     "Route",
     "UnsupportedError",
+    "context_parallel_attention",
     "dot_product_attention",
     "explain",
 ]

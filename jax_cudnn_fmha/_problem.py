@@ -109,6 +109,8 @@ class Outputs(NamedTuple):
     # part, from which the backward pass recovers the probabilities. None without a bias.
     lse: Array
     offset: Array | None = None
+    # With a dropout seed: how the forward pass was split among devices. No backend sees it.
+    draw_size: Array | None = None
 
 
 class Cotangents(NamedTuple):
@@ -147,7 +149,7 @@ AXES: dict[type, tuple[str, ...]] = {
         "",
         "",
     ),
-    Outputs: ("btne", "bnt", "bnt"),
+    Outputs: ("btne", "bnt", "bnt", "bn"),
     Cotangents: ("btne", "bnt"),
     Gradients: ("btnd", "bskd", "bske", "BNTS"),
 }

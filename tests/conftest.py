@@ -16,6 +16,7 @@ from jax_cudnn_fmha._backends.cudnn import runtime
 from jax_cudnn_fmha._transforms import primitives
 from tests.support import deviceless, double
 
+jax.config.update("jax_num_cpu_devices", 8)
 ON_GPU = bool(runtime.nvidia_gpus())
 REAL_FIND = runtime.find
 

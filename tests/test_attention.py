@@ -103,6 +103,7 @@ def test_mask(implementation, shape):
     check(*draw(t=40, s=72, k=2), mask=mask, implementation=implementation)
 
 
+@pytest.mark.sanitized
 @pytest.mark.parametrize("band", [{"is_causal": True}, *BANDS[2:5]], ids=label)
 @pytest.mark.parametrize("bias_grad", [True, False], ids=["learned", "fixed"])
 def test_everything_together(implementation, band, bias_grad):

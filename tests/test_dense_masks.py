@@ -72,6 +72,7 @@ def _examine_small_masks(monkeypatch):
     monkeypatch.setattr(masks, "FEWEST_SCORES", 0)
 
 
+@pytest.mark.sanitized
 def test_one_program_takes_the_right_branch_for_each_mask():
     arrays, options = draw(t=T, k=2), {"return_residual": True, "implementation": "cudnn"}
     function = functools.partial(fmha.dot_product_attention, **options)

@@ -31,6 +31,7 @@ def test_a_window_that_ends_on_the_diagonal_does_not_see_the_future(implementati
     np.testing.assert_array_equal(weights[0, :, 0] > 0, np.tri(64) - np.tri(64, k=-3))
 
 
+@pytest.mark.sanitized
 @pytest.mark.parametrize(("t", "s"), [(33, 33), (36, 34), (1, 1), (1, 9), (9, 1)])
 @pytest.mark.parametrize("bias_dtype", [None, jnp.bfloat16, jnp.float32])
 def test_odd_and_tiny_lengths(implementation, t, s, bias_dtype):

@@ -67,6 +67,7 @@ def check_case(name, implementation, **sizes):
     check(*arrays, **options, return_residual=True)
 
 
+@pytest.mark.sanitized
 @pytest.mark.parametrize("name", CASES)
 def test_on_cudnn(name):
     with watching_branches() as taken:
@@ -89,6 +90,7 @@ def test_on_xla(name):
     check_case(name, "xla")
 
 
+@pytest.mark.sanitized
 @pytest.mark.parametrize(
     "sizes",
     [{"d": 24}, {"d": 128, "dtype": jnp.float16}, {"d": 256, "dv": 128}, {"d": 192, "dv": 256}],

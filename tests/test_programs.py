@@ -14,18 +14,36 @@ from tests.support.processes import ROOT, python
 EXAMPLE = ROOT / "examples/train_gpt.py"
 
 
-def test_the_example_learns_as_it_does_on_stock_attention(tmp_path):
-    def train(attention):
-        losses = tmp_path / f"{attention}.json"
-        options = "--preset", "small", "--steps", 20, "--attention", attention, "--losses", losses
-        run = python(EXAMPLE, *options, "--data", ROOT / "README.md", JAX_PLATFORMS="cpu")
+def test_the_example_learns_as_it_does_on_stock_attention_and_on_a_mesh(tmp_path):
+    def train(*options, devices=1):
+        losses = tmp_path / "losses.json"
+        options += (
+            "--preset",
+            "small",
+            "--steps",
+            20,
+            "--losses",
+            losses,
+            "--data",
+            ROOT / "README.md",
+        )
+        run = python(EXAMPLE, *options, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES=devices)
         return run.stdout, json.loads(losses.read_text())
 
-    (report, ours), (_, stock) = train("fmha"), train("jax")
+    report, ours = train()
     for expected in ("jax_cudnn_fmha on blockwise", "tokens/s", "sample:\n# jax_cu"):
         assert expected in report
     assert ours[-1] < 0.7 * ours[0]
-    np.testing.assert_allclose(ours, stock, rtol=1e-3)
+    np.testing.assert_allclose(ours, train("--attention", "jax")[1], rtol=1e-3)
+    np.testing.assert_allclose(ours, train("--mesh", "2,2,2", devices=8)[1], rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("mesh", "cause"), [("2,2", "three positive"), ("1,3,1", "must divide"), ("2,1,1", "needs 2")]
+)
+def test_the_example_refuses_an_unusable_mesh(mesh, cause):
+    run = python(EXAMPLE, "--mesh", mesh, succeeds=False, JAX_PLATFORMS="cpu")
+    assert cause in run.stderr.splitlines()[-1]
 
 
 @pytest.mark.parametrize(("text", "cause"), [(None, "No such file"), ("abc", "must hold more")])

@@ -42,7 +42,7 @@ def offset_rows(inner: Backend) -> Backend:
 
     def forward(config: Config, operands: Operands) -> Outputs:
         row_offset = offset(config, operands)
-        out, lse, _ = inner.forward(config, operands._replace(row_offset=row_offset))
+        out, lse, *_ = inner.forward(config, operands._replace(row_offset=row_offset))
         return Outputs(out, lse, jnp.broadcast_to(row_offset, lse.shape))
 
     def backward(

@@ -53,7 +53,7 @@ def define_rows(inner: Backend, sees_keys: Callable[[Config, Operands], Array]) 
 
     def forward(config: Config, operands: Operands) -> Outputs:
         live = sees_keys(config, operands)
-        out, lse, offset = inner.forward(config, operands)
+        out, lse, offset, _ = inner.forward(config, operands)
         return Outputs(zero_rows(out, live), jnp.where(live, lse, -jnp.inf), offset)
 
     return inner._replace(forward=forward)

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from jax_cudnn_fmha._api.options import dropout_rate
-from jax_cudnn_fmha._problem import Operands
+from jax_cudnn_fmha._problem import Operands, stats_dtype
 from jax_cudnn_fmha._seeds import seed_from
 
 _FLOATS = (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64)
@@ -149,7 +149,16 @@ def _dropout_seed(key: Any, operands: Operands) -> Array:
     return seed_from(key).reshape(*[1] * (operands.query.ndim - 3), 2)
 
 
-def make_operands(arguments: Mapping[str, Any]) -> Operands:
+def with_traced_scale(operands: Operands, scale: Any) -> Operands:
+    """A traced scale cannot be part of the config, so it is multiplied into the query."""
+    if not isinstance(scale, jax.core.Tracer):
+        return operands
+    scaled = operands.query.astype(stats_dtype(operands)) * scale
+    return operands._replace(query=scaled.astype(operands.query.dtype))
+
+
+def make_operands(arguments: Mapping[str, Any], shards: int = 1) -> Operands:
+    """The lengths are those of a sequence of that many shards."""
     operands = _query_key_value(arguments["query"], arguments["key"], arguments["value"])
     operands = operands._replace(
         bias=_over_scores(arguments, "bias", operands, jnp.floating, " Pass booleans as mask."),
@@ -165,6 +174,6 @@ def make_operands(arguments: Mapping[str, Any]) -> Operands:
         return operands
     batch, sizes = operands.query.shape[:-3], operands.sizes
     return operands._replace(
-        q_lengths=_lengths(arguments, "query_seq_lengths", batch, sizes.t),
-        kv_lengths=_lengths(arguments, "key_value_seq_lengths", batch, sizes.s),
+        q_lengths=_lengths(arguments, "query_seq_lengths", batch, shards * sizes.t),
+        kv_lengths=_lengths(arguments, "key_value_seq_lengths", batch, shards * sizes.s),
     )

@@ -10,10 +10,10 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_cudnn_fmha._api.arrays import make_operands
+from jax_cudnn_fmha._api.arrays import make_operands, with_traced_scale
 from jax_cudnn_fmha._api.constant_masks import simplify_mask
 from jax_cudnn_fmha._api.options import flag, make_config, simplest_band
-from jax_cudnn_fmha._problem import Config, Implementation, Operands, stats_dtype
+from jax_cudnn_fmha._problem import Config, Implementation, Operands
 from jax_cudnn_fmha._transforms.autodiff import attend
 
 
@@ -92,9 +92,7 @@ def reduce_arguments(arguments: Mapping[str, Any]) -> tuple[Config, Operands, bo
         mask = np.asarray(arguments["mask"]).reshape(operands.mask.shape)
         config, operands = simplify_mask(mask, config, operands)
     config = simplest_band(config, operands)
-    if isinstance(arguments["scale"], jax.core.Tracer):
-        scaled = operands.query.astype(stats_dtype(operands)) * arguments["scale"]
-        operands = operands._replace(query=scaled.astype(operands.query.dtype))
+    operands = with_traced_scale(operands, arguments["scale"])
     return config, operands, flag(arguments, "return_residual")
 
 

@@ -21,7 +21,7 @@ def flag(arguments: Mapping[str, Any], name: str) -> bool:
     return bool(value)
 
 
-def _choice(arguments: Mapping[str, Any], name: str, *choices: str | None) -> Any:
+def choice(arguments: Mapping[str, Any], name: str, *choices: str | None) -> Any:
     value = arguments[name]
     if not isinstance(value, str | None) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.")
@@ -88,7 +88,7 @@ def simplest_band(config: Config, operands: Operands) -> Config:
 
 def make_config(arguments: Mapping[str, Any], operands: Operands) -> Config:
     left, right = window_sides(arguments["local_window_size"])
-    alignment = _choice(arguments, "causal_alignment", "top_left", "bottom_right")
+    alignment = choice(arguments, "causal_alignment", "top_left", "bottom_right")
     return Config(
         scale=_scale(arguments["scale"], operands.sizes.d),
         left=left,
@@ -96,5 +96,5 @@ def make_config(arguments: Mapping[str, Any], operands: Operands) -> Config:
         bottom_right=alignment == "bottom_right",
         dropout_rate=dropout_rate(arguments),
         deterministic=flag(arguments, "deterministic_grad"),
-        implementation=_choice(arguments, "implementation", None, "cudnn", "xla"),
+        implementation=choice(arguments, "implementation", None, "cudnn", "xla"),
     )

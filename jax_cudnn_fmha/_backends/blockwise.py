@@ -170,7 +170,7 @@ def _backward(
         def read(array: Array, axes: str) -> Array:
             return rows.read(array, axes.index("t"))
 
-        out, lse, offset = map_arrays(read, outputs)
+        out, lse, offset, _ = map_arrays(read, outputs)
         d_out, d_lse = map_arrays(read, cotangents)
         live = (lse != -jnp.inf) & rows.fresh
         query, d_out = zero_rows(rows.read(operands.query, 1), live), zero_rows(d_out, live)

@@ -108,7 +108,8 @@ def _outgrew_32_bits(call: Call) -> bool:
     return max(*sizes, b * n * max(t, s) * max(d, e)) > slicing.MAX_ELEMENTS
 
 
-FAULTS = (
+# These hold whatever the batch, the heads and the options.
+LIMITS = (
     Fault(
         "cuDNN's kernels take only bfloat16 and float16; cast query, key and value to use them "
         "(in Flax, give the module dtype=jnp.bfloat16)",
@@ -129,6 +130,10 @@ FAULTS = (
         FRONTEND,
         gpus=NOT_HOPPER - frozenset(DATACENTRE_BLACKWELL),
     ),
+)
+
+FAULTS = (
+    *LIMITS,
     Fault(
         "segment ids cannot use the ragged layout beside these options, or on this GPU",
         lambda call: (

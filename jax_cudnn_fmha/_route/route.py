@@ -23,7 +23,7 @@ from jax_cudnn_fmha._problem import (
     differentiated,
 )
 from jax_cudnn_fmha._route.call import Call
-from jax_cudnn_fmha._route.faults import FAULTS, Fault
+from jax_cudnn_fmha._route.faults import FAULTS, LIMITS, Fault
 
 PassName = Literal["forward", "backward"]
 
@@ -118,6 +118,22 @@ def _choose_backend(
             # The forward pass has drawn cuDNN's mask, which no other backend can repeat.
             raise
         return Route("blockwise", str(refusal)), blockwise.backend(platform)
+
+
+def lasting_refusal(
+    platform: str, pass_name: PassName, config: Config, operands: Operands
+) -> Route | None:
+    """The blockwise route, if cuDNN could serve no part of the pass however it is split."""
+    if 0 in (*operands.query.shape, *operands.key.shape):
+        return None
+    try:
+        target = runtime.find(platform).target
+    except UnsupportedError as refusal:
+        return Route("blockwise", str(refusal))
+    cotangents = Cotangents(operands.query) if pass_name == "backward" else None
+    call = Call(target, config, operands, cotangents)
+    fault = next((fault for fault in LIMITS if fault.affects(call)), None)
+    return fault and Route("blockwise", fault.symptom)
 
 
 def choose(

@@ -19,7 +19,8 @@ Residuals = tuple[Config, Operands, Outputs]
 
 def attend(config: Config, operands: Operands, with_lse: bool) -> Result:
     """Returns the output and, if asked, the logsumexp as [..., N, T]."""
-    return _attend(config, with_lse, jax.tree.map(reverse_only, vary_together(operands)))
+    (operands,) = vary_together(operands)
+    return _attend(config, with_lse, jax.tree.map(reverse_only, operands))
 
 
 def _result(outputs: Outputs, with_lse: bool) -> Result:

@@ -3,8 +3,10 @@
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.sharding import PartitionSpec
 
 from jax_cudnn_fmha._problem import Arrays, Config, Gradients, Operands, map_arrays
 
@@ -13,19 +15,28 @@ def _broadcasts(axes: str) -> bool:
     return axes[0] == "B"
 
 
-def with_mapped_axis(config: Config, size: int, groups: Any, mapped_axes: Any) -> list[Any]:
+def with_mapped_axis(config: Config, groups: Any, mapped_axes: Any) -> list[Any]:
     """Puts the axis that vmap maps in front of every array of a pass."""
+    model, model_axis = jax.tree.leaves(
+        jax.tree.map(lambda x, axis: None if axis is None else (x, axis), groups, mapped_axes)
+    )[:2]
+    sharding = jax.typeof(model).sharding
+
+    def repeated(array: Array) -> Array:
+        # Under explicit mesh axes, the copies must be split as the mapped axis is.
+        spec = PartitionSpec(sharding.spec[model_axis], *jax.typeof(array).sharding.spec)
+        split = sharding.update(spec=spec) if spec[0] else None
+        return jnp.broadcast_to(array, (model.shape[model_axis], *array.shape), out_sharding=split)
 
     def lead(array: Array, axes: str, mapped_axis: int | None) -> Array:
         if mapped_axis is not None:
             return jnp.moveaxis(array, mapped_axis, 0)
-        return jnp.broadcast_to(array, (1 if _broadcasts(axes) else size, *array.shape))
+        return array[None] if _broadcasts(axes) else repeated(array)
 
     operands, *rest = (map_arrays(lead, *pair) for pair in zip(groups, mapped_axes, strict=True))
-    if config.bias_grad:
+    if config.bias_grad and mapped_axes[0].bias is None:
         # Each mapped example has a gradient of its own, even for a shared bias.
-        bias = jnp.broadcast_to(operands.bias, (size, *operands.bias.shape[1:]))
-        operands = operands._replace(bias=bias)
+        operands = operands._replace(bias=repeated(groups[0].bias))
     return [operands, *rest]
 
 

@@ -1,6 +1,9 @@
 """What the operands need inside `jax.shard_map`."""
 
+from typing import Any
+
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_cudnn_fmha._problem import Operands
@@ -11,19 +14,23 @@ def _varying(array: Array) -> frozenset[str]:
     return jax.typeof(array).manual_axis_type.varying
 
 
-def vary_together(operands: Operands) -> Operands:
-    """Marks every operand as varying over the mesh axes that any does.
+def vary_together(operands: Operands, *others: Array) -> tuple[Any, ...]:
+    """Marks every argument as varying over the mesh axes that any does.
 
     Autodiff then sums the gradient of a replicated operand over them.
     """
-    axes = frozenset[str]().union(*map(_varying, jax.tree.leaves(operands)))
+    axes = frozenset[str]().union(*map(_varying, jax.tree.leaves((operands, others))))
     if not axes:
-        return operands
+        return operands, *others
     if operands.dropout_seed is not None:
         shard = lax.axis_index(tuple(sorted(axes)))
         operands = operands._replace(dropout_seed=derive(operands.dropout_seed, shard))
 
     def vary(array: Array) -> Array:
-        return lax.pcast(array, tuple(sorted(axes - _varying(array))), to="varying")
+        if not (missing := tuple(sorted(axes - _varying(array)))):
+            return array
+        # That sum is better in float32. In a partial shard_map, 16 bits also crash XLA on the CPU.
+        wide = jnp.float32 if array.dtype in (jnp.bfloat16, jnp.float16) else array.dtype
+        return lax.pcast(array.astype(wide), missing, to="varying").astype(array.dtype)
 
-    return jax.tree.map(vary, operands)
+    return jax.tree.map(vary, (operands, *others))

@@ -162,8 +162,18 @@ def drawn_dropout_mask(function, primals, arrays):
     return np.concatenate(columns, axis=-1)[..., :keys].swapaxes(-2, -3)
 
 
-def check(query, key, value, bias=None, *, bias_grad=True, error_cap=None, **options):
-    """Runs `dot_product_attention` forward and backward, with NaN in all padding.
+def check(
+    query,
+    key,
+    value,
+    bias=None,
+    *,
+    attention=fmha.dot_product_attention,
+    bias_grad=True,
+    error_cap=None,
+    **options,
+):
+    """Runs `attention` forward and backward, with NaN in all padding.
 
     With implementation="cudnn" the call raises unless cuDNN serves both passes.
     """
@@ -179,7 +189,7 @@ def check(query, key, value, bias=None, *, bias_grad=True, error_cap=None, **opt
         return (*spoiled, *primals[3:]), (_spoil(cotangents[0], options, "query"), *cotangents[1:])
 
     arrays, static = split_options(options)
-    function = functools.partial(fmha.dot_product_attention, **static)
+    function = functools.partial(attention, **static)
     if "dropout_rng" in options:
         options["dropout_mask"] = drawn_dropout_mask(function, primals, arrays)
     results = check_function(function, primals, options, arrays, spoil=spoil, error_cap=error_cap)

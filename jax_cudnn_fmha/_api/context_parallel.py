@@ -1,0 +1,85 @@
+"""The public call for a sequence that is split among devices."""
+
+from collections.abc import Hashable
+from typing import Any, Literal
+
+from jax import lax
+from jax.typing import ArrayLike
+
+from jax_cudnn_fmha._api.arrays import make_operands, with_traced_scale
+from jax_cudnn_fmha._api.options import choice, flag, make_config
+from jax_cudnn_fmha._context.attend import attend_across
+from jax_cudnn_fmha._problem import Config, Implementation, Operands
+
+
+def context_parallel_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    *,
+    axis_name: Hashable,
+    strategy: Literal["ring", "all_gather"] = "ring",
+    scale: ArrayLike | None = None,
+    is_causal: bool = False,
+    query_seq_lengths: ArrayLike | None = None,
+    key_value_seq_lengths: ArrayLike | None = None,
+    local_window_size: int | tuple[int | None, int | None] | None = None,
+    implementation: Implementation = None,
+    return_residual: bool = False,
+    segment_ids: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
+    dropout_rate: float = 0.0,
+    dropout_rng: ArrayLike | None = None,
+    deterministic_grad: bool = False,
+) -> Any:
+    """`dot_product_attention` over a sequence that is split along a mesh axis.
+
+    Call it inside `jax.shard_map`. Each device passes its contiguous shard of the tokens, in their
+    natural order, and gets the output for that shard. `segment_ids` are sharded like the tokens.
+    Lengths, causality and windows are those of the whole sequence.
+
+    Args:
+      axis_name: the mesh axis that splits the sequence.
+      strategy: "ring" passes the keys and values from device to device, so that memory falls with
+        their number. "all_gather" gives each device all of them, in fewer and larger steps. With a
+        window, both fetch only the keys in reach.
+
+    The other arguments, and the result, are as in `dot_product_attention`.
+    """
+    arguments = locals() | _NOT_OFFERED
+    operands = make_operands(arguments, shards=_axis_size(axis_name))
+    config = _whole_band(make_config(arguments, operands), operands, lax.axis_size(axis_name))
+    return attend_across(
+        config,
+        with_traced_scale(operands, scale),
+        flag(arguments, "return_residual"),
+        axis_name,
+        choice(arguments, "strategy", "ring", "all_gather"),
+    )
+
+
+_NOT_OFFERED = {"bias": None, "mask": None, "dropout_mask": None, "causal_alignment": "top_left"}
+
+
+def _axis_size(axis_name: Any) -> int:
+    try:
+        return lax.axis_size(axis_name)
+    except (NameError, TypeError):
+        raise ValueError(
+            "axis_name must name a mesh axis of an enclosing jax.shard_map, along which the "
+            f"sequence is split; got {axis_name!r}."
+        ) from None
+
+
+def _whole_band(config: Config, operands: Operands, devices: int) -> Config:
+    """Drops the bounds that hide nothing in the whole sequence."""
+    _, t, s, *_ = operands.sizes
+    if t != s and (config.left, config.right) != (None, None):
+        raise ValueError(
+            "with is_causal or local_window_size, each device needs as many queries as keys; "
+            f"got {t} queries and {s} keys."
+        )
+    left, right = (
+        None if side is None or side >= devices * t - 1 else side
+        for side in (config.left, config.right)
+    )
+    return config.replace(left=left, right=right)

@@ -1,0 +1,119 @@
+"""One block of the score matrix, some queries against some keys, as a call of the primitives."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jax_cudnn_fmha._context.tokens import TOKENS, Run, add, placed
+from jax_cudnn_fmha._problem import Config, Cotangents, Operands, Outputs, stats_dtype
+from jax_cudnn_fmha._seeds import derive
+from jax_cudnn_fmha._transforms import primitives
+
+
+class Shared(NamedTuple):
+    """What is the same for every block. Lengths are those of the whole sequence."""
+
+    q_lengths: Array | None
+    kv_lengths: Array | None
+    dropout_seed: Array | None
+
+
+class Partial(NamedTuple):
+    """Attention over some of the keys. The logsumexp is [..., T, N, 1]."""
+
+    out: Array
+    lse: Array
+
+
+class Returning(NamedTuple):
+    """The queries' side of the backward pass, with the results over all keys."""
+
+    query: Array
+    result: Partial
+    d_out: Array
+    d_lse: Array | None
+
+
+def merge(first: Partial, second: Partial) -> Partial:
+    lse = jnp.logaddexp(first.lse, second.lse)
+    finite = jnp.where(lse == -jnp.inf, 0, lse)
+    shares = (x.out * jnp.exp(x.lse - finite) for x in (first, second))
+    return Partial(jnp.add(*shares), lse)
+
+
+def _by_head(stats: Array) -> Array:
+    return stats[..., 0].swapaxes(-1, -2)
+
+
+class Blocks(NamedTuple):
+    """One pass. A block gives a result for its queries and one for its keys.
+
+    Forward they are a `Partial` and nothing. Backward they are the gradients. All are float32.
+    """
+
+    config: Config
+    shared: Shared
+    is_backward: bool
+    # Whether runs may hold filler.
+    has_filler: bool
+
+    def run(
+        self, rows: Run, keys: Run, left: int | None = None, right: int | None = None
+    ) -> tuple[Any, Any]:
+        """The band counts from the block's corner."""
+        query = rows.arrays.query if self.is_backward else rows.arrays
+        operands = self._operands(query, rows, keys)
+        config = self.config.replace(
+            left=left if left is not None and left < rows.size - 1 else None,
+            right=right if right is not None and right < keys.size - 1 else None,
+        )
+        wide = stats_dtype(operands)
+        if not self.is_backward:
+            out, lse, *_ = primitives.forward(config, operands)
+            return Partial(out.astype(wide), lse.swapaxes(-1, -2)[..., None]), None
+        _, (out, lse), d_out, d_lse = rows.arrays
+        cotangents = Cotangents(d_out, None if d_lse is None else _by_head(d_lse))
+        gradients = primitives.backward(config, operands, Outputs(out, _by_head(lse)), cotangents)
+        return gradients.query.astype(wide), tuple(x.astype(wide) for x in gradients[1:3])
+
+    def _operands(self, query: Array, rows: Run, keys: Run) -> Operands:
+        q_lengths, kv_lengths, seed = self.shared
+        operands = Operands(query, *keys.arrays)
+        if seed is not None:
+            operands = operands._replace(dropout_seed=derive(seed, rows.start, keys.start))
+        if rows.ids is not None and keys.ids is not None:
+            q_ids, kv_ids = rows.ids[..., 0, 0], keys.ids[..., 0, 0]
+            operands = operands._replace(q_segments=q_ids, kv_segments=kv_ids)
+        if q_lengths is None and not self.has_filler:
+            return operands
+
+        def length(run: Run, whole: Array | None) -> Array:
+            stop = run.stop if whole is None else jnp.minimum(run.stop, whole)
+            return jnp.broadcast_to(jnp.clip(stop - run.start, 0, run.size), query.shape[:TOKENS])
+
+        return operands._replace(
+            q_lengths=length(rows, q_lengths), kv_lengths=length(keys, kv_lengths)
+        )
+
+    def combine(self, first: Any, second: Any) -> Any:
+        """Two results for the same queries."""
+        return add(first, second) if self.is_backward else merge(first, second)
+
+    def only_if(self, condition: Array, result: Any) -> Any:
+        """The queries' result, or that of no keys at all."""
+        if self.is_backward:
+            return jnp.where(condition, result, 0)
+        return Partial(*(jnp.where(condition, x, y) for x, y in zip(result, _NOTHING, strict=True)))
+
+    def placed(self, result: Any, first: int, size: int) -> Any:
+        """The result of some queries, among others that had no keys."""
+        if self.is_backward:
+            return placed(result, first, size)
+        return Partial(
+            *jax.tree.map(lambda x, y: placed(x, first, size, y), tuple(result), _NOTHING)
+        )
+
+
+_NOTHING = 0.0, -float("inf")

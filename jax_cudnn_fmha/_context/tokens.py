@@ -1,0 +1,84 @@
+"""Runs of tokens as pytrees, in which every array is [..., tokens, heads, size]."""
+
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+TOKENS = -3
+
+Tree = TypeVar("Tree")
+
+
+class Run(NamedTuple):
+    """Consecutive tokens of the whole sequence, as queries or as keys and values."""
+
+    arrays: Any
+    ids: Array | None
+    # The position of the first token. Those from `stop` on are filler.
+    start: Array
+    stop: Array
+
+    @property
+    def size(self) -> int:
+        return jax.tree.leaves(self.arrays)[0].shape[TOKENS]
+
+    def part(self, first: int, size: int) -> "Run":
+        """What lies past the end becomes filler."""
+        arrays, ids = placed((self.arrays, self.ids), -first, size)
+        return Run(arrays, ids, self.start + first, self.stop)
+
+
+def placed(tree: Tree, first: int, size: int, fill: float = 0) -> Tree:
+    """Moves token 0 to index `first` of `size` tokens, cropping and filling at either end."""
+
+    def place(array: Array) -> Array:
+        edges = [(0, 0, 0)] * array.ndim
+        edges[TOKENS] = (first, size - first - array.shape[TOKENS], 0)
+        return lax.pad(array, jnp.array(fill, array.dtype), edges)
+
+    return jax.tree.map(place, tree)
+
+
+def either(condition: Array, if_true: Tree, if_false: Tree) -> Tree:
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
+
+
+def add(first: Tree, second: Tree) -> Tree:
+    return jax.tree.map(jnp.add, first, second)
+
+
+def rotate(tree: Tree, axis_name: Any, steps: int = 1) -> Tree:
+    """Hands each device's tree to the device `steps` further on."""
+    devices = lax.axis_size(axis_name)
+    return lax.ppermute(tree, axis_name, [(i, (i + steps) % devices) for i in range(devices)])
+
+
+def _zigzag_routes(axis_name: Any, half: int) -> list[tuple[int, int]]:
+    """Chunk c of 2P goes to device min(c, 2P - 1 - c), so each gets an even and an odd one."""
+    devices = lax.axis_size(axis_name)
+    chunks = range(half, 2 * devices, 2)
+    return [(c // 2, min(c, 2 * devices - 1 - c)) for c in chunks]
+
+
+def _swap_on_odd_devices(pair: tuple[Tree, Tree], axis_name: Any) -> tuple[Tree, Tree]:
+    return either(lax.axis_index(axis_name) % 2 == 0, pair, (pair[1], pair[0]))
+
+
+def to_zigzag(shard: Run, axis_name: Any) -> tuple[Run, Run]:
+    """An early and a late chunk for each device, which have the same causal work together."""
+    size = -(-shard.size // 2)
+    even, odd = (
+        lax.ppermute(shard.part(half * size, size), axis_name, _zigzag_routes(axis_name, half))
+        for half in (0, 1)
+    )
+    return _swap_on_odd_devices((even, odd), axis_name)
+
+
+def from_zigzag(chunks: tuple[Tree, Tree], axis_name: Any, size: int) -> Tree:
+    halves = [
+        lax.ppermute(chunk, axis_name, [(b, a) for a, b in _zigzag_routes(axis_name, half)])
+        for half, chunk in enumerate(_swap_on_odd_devices(chunks, axis_name))
+    ]
+    return placed(jax.tree.map(lambda *xs: jnp.concatenate(xs, TOKENS), *halves), 0, size)

@@ -1,0 +1,31 @@
+"""Meshes of the eight CPU devices, and what a program sends between them."""
+
+import re
+from collections import Counter
+
+import jax
+import numpy as np
+from jax.sharding import AxisType, Mesh
+
+from tests.conftest import ON_GPU
+
+KINDS = {
+    "auto": (AxisType.Auto, AxisType.Auto),
+    "explicit": (AxisType.Explicit, AxisType.Explicit),
+    "mixed": (AxisType.Explicit, AxisType.Auto),
+}
+# The test double runs on CPU devices, but XLA's partitioner takes no callbacks.
+CUDNN_ON_CPU = "xla" if ON_GPU else "cudnn"
+
+_COLLECTIVE = r" (all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter)(?:-start)?\("
+
+
+def make_mesh(kind="explicit", **sizes):
+    sizes = sizes or {"data": 2, "model": 4}
+    devices = np.reshape(jax.devices("cpu")[: np.prod([*sizes.values()])], [*sizes.values()])
+    first, rest = KINDS[kind]
+    return Mesh(devices, tuple(sizes), axis_types=(first, *[rest] * (len(sizes) - 1)))
+
+
+def collectives(compiled):
+    return Counter(re.findall(_COLLECTIVE, compiled.as_text()))
