@@ -18,7 +18,7 @@ from jax import Array
 from jax.core import ShapedArray
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.interpreters import mlir
-from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jax_cudnn_fmha._problem import Operands, map_arrays
 from jax_cudnn_fmha._transforms.layout import Layout, MeshAxes, choose_layout, on_shard
@@ -148,7 +148,7 @@ def _sharding_rule(call: Pass) -> tuple[str, tuple[str, ...]]:
         ", ".join(jax.tree.leaves([map_arrays(factors, group) for group in groups]))
         for groups in (call.groups, [call.result])
     )
-    return ", fingerprint -> ".join(sides), (*unsplit, "fingerprint")
+    return ", fingerprint -> ".join(sides), tuple(unsplit)
 
 
 class _Layouts(dict[Hashable, Layout]):
