@@ -17,6 +17,7 @@ import jax_cudnn_fmha as fmha
 from benchmarks.ranks import on_emulated_ranks
 from benchmarks.timing import race
 from benchmarks.workloads import WORKLOADS, Workload, inputs, segment_ids
+from jax_cudnn_fmha import score_mods
 from jax_cudnn_fmha._adapters import masks
 from jax_cudnn_fmha.flax import attention_fn
 
@@ -108,6 +109,27 @@ def context_times() -> dict[str, float]:
     return race(steps | {"plain": _step(w, is_causal=True)}, ROUNDS)
 
 
+def modifier_times() -> dict[str, float]:
+    w = NAMED["llama"]
+    causal = functools.partial(_step, w, is_causal=True)
+    steps = {
+        "plain": causal(),
+        "ALiBi": causal(score_mod=score_mods.alibi(score_mods.alibi_slopes(w.heads))),
+        "logits_soft_cap": causal(logits_soft_cap=50),
+        "the cap as a score_mod": causal(score_mod=lambda s, *_: 50 * jnp.tanh(s / 50)),
+        "sinks": causal({"sinks": jnp.zeros(w.heads)}),
+    }
+    return race(steps, ROUNDS)
+
+
+def report_modifiers() -> bool:
+    times = modifier_times()
+    for name, milliseconds in times.items():
+        print(f"llama, {name}: {milliseconds:.2f} ms, {milliseconds / times['plain']:.3f}x")
+    print("ALiBi may take at most 1.15x")
+    return times["ALiBi"] <= 1.15 * times["plain"]
+
+
 def report_options() -> bool:
     for name, milliseconds in option_times().items():
         print(f"llama, {name}: {milliseconds:.2f} ms")
@@ -144,6 +166,7 @@ REPORTS = {
     "masks": report_masks,
     "flax": report_flax,
     "context": report_context,
+    "modifiers": report_modifiers,
 }
 
 

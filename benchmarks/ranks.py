@@ -20,17 +20,24 @@ def on_emulated_ranks(ranks: int) -> Callable[..., Any]:
     def join(array: Array) -> Array:
         return jax.lax.collapse(array.swapaxes(0, 1), 1, 3)
 
-    def attention(*primals: Array, segment_ids: Any = None, **options: Any) -> Any:
-        def rank(primals: tuple[Array, ...], ids: Any) -> Any:
-            function = functools.partial(fmha.context_parallel_attention, axis_name="rank")
-            return jax.vjp(functools.partial(function, segment_ids=ids, **options), *primals)
+    def attention(
+        *primals: Array, segment_ids: Any = None, sinks: Any = None, **options: Any
+    ) -> Any:
+        def rank(primals: tuple[Array, ...], sinks: Any, ids: Any) -> Any:
+            def function(primals: tuple[Array, ...], sinks: Any) -> Any:
+                return fmha.context_parallel_attention(
+                    *primals, axis_name="rank", segment_ids=ids, sinks=sinks, **options
+                )
 
-        def forward(*primals: Array) -> Any:
-            return on_each_rank(rank)(primals, jax.tree.map(split, segment_ids))
+            return jax.vjp(function, primals, sinks)
+
+        def forward(*differentiated: Any) -> Any:
+            return on_each_rank(rank)(*differentiated, jax.tree.map(split, segment_ids))
 
         # JAX forgets a vmap's axis name when it differentiates from outside.
-        mapped = jax.custom_vjp(lambda *primals: forward(*primals)[0])
+        mapped = jax.custom_vjp(lambda *differentiated: forward(*differentiated)[0])
         mapped.defvjp(forward, on_each_rank(lambda pull_back, cotangents: pull_back(cotangents)))
-        return jax.tree.map(join, mapped(*map(split, primals)))
+        copies = None if sinks is None else jax.numpy.stack([sinks] * ranks)
+        return jax.tree.map(join, mapped(tuple(map(split, primals)), copies))
 
     return attention

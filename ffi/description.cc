@@ -1,6 +1,7 @@
 #include "description.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cudnn_frontend/thirdparty/nlohmann/json.hpp>
 #include <limits>
 #include <map>
@@ -114,13 +115,45 @@ Tensor ParseTensor(const Json& json, const Description& description) {
   return tensor;
 }
 
+// JSON has no numbers for the infinities and NaN.
+double ParseConstant(const Json& json, DType dtype) {
+  constexpr double kInfinity = std::numeric_limits<double>::infinity();
+  static const std::map<std::string, double> kNamed = {
+      {"inf", kInfinity}, {"-inf", -kInfinity}, {"nan", std::numeric_limits<double>::quiet_NaN()}};
+  if (dtype == DType::kFloat32 && json.is_string() && kNamed.count(json.get<std::string>())) {
+    return kNamed.at(json.get<std::string>());
+  }
+  Require(json.is_number(), "a constant's 'value' must be a number");
+  const double value = json.get<double>();
+  Require(dtype == DType::kFloat32
+              ? std::abs(value) <= std::numeric_limits<float>::max()
+              : dtype == DType::kInt32 && value >= -kMaxInt32 - 1 && value <= kMaxInt32,
+          "a constant must fit its dtype, float32 or int32");
+  return value;
+}
+
 Operation ParseOperation(const Json& json) {
   Fields fields(json, "an operation");
-  Operation operation{fields.Required<std::string>("op"),
-                      fields.Required<std::vector<std::string>>("args"),
-                      fields.Required<std::string>("result")};
+  Operation operation;
+  operation.op = fields.Required<std::string>("op");
+  operation.args = fields.Required<std::vector<std::string>>("args");
+  operation.result = fields.Required<std::string>("result");
+  const auto dtype = fields.Or<std::string>("dtype", "float32");
+  operation.dtype = ParseDType(dtype).first;
+  operation.compute = ParseDType(fields.Or("compute", dtype)).first;
+  if (operation.op == "constant") {
+    operation.value = ParseConstant(fields.Required<Json>("value"), operation.dtype);
+  }
   fields.RefuseUnread();
   return operation;
+}
+
+std::optional<std::vector<Operation>> ParseProgram(Fields& fields, const std::string& name) {
+  const auto list = fields.Optional<Json::array_t>(name);
+  if (!list) return std::nullopt;
+  std::vector<Operation> program;
+  for (const Json& operation : *list) program.push_back(ParseOperation(operation));
+  return program;
 }
 
 // cuDNN does not compare all shapes with each other, and would run past the smaller buffer.
@@ -213,12 +246,11 @@ Description ParseDescription(std::string_view text) {
           "'dropout_rate' must be at least 0 and below 1");
   description.total_queries = fields.Optional<int64_t>("total_queries");
   description.total_keys = fields.Optional<int64_t>("total_keys");
-  if (const auto program = fields.Optional<Json::array_t>("score_program")) {
-    description.score_program.emplace();
-    for (const Json& operation : *program) {
-      description.score_program->push_back(ParseOperation(operation));
-    }
-  }
+  description.score_program = ParseProgram(fields, "score_program");
+  description.gradient_program = ParseProgram(fields, "gradient_program");
+  Require(!description.gradient_program ||
+              (description.score_program && description.pass == Pass::kBackward),
+          "'gradient_program' needs the backward pass and a 'score_program'");
   for (const Json& tensor : fields.Required<Json::array_t>("inputs")) {
     description.inputs.push_back(ParseTensor(tensor, description));
   }

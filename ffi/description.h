@@ -28,6 +28,9 @@ struct Operation {
   std::string op;
   std::vector<std::string> args;
   std::string result;
+  DType dtype;
+  DType compute;
+  std::optional<double> value;  // Of a constant.
 };
 
 struct Description {
@@ -45,6 +48,7 @@ struct Description {
   std::optional<int64_t> total_queries;
   std::optional<int64_t> total_keys;
   std::optional<std::vector<Operation>> score_program;
+  std::optional<std::vector<Operation>> gradient_program;
 };
 
 // Whether its tokens are keys rather than queries.

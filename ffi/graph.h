@@ -13,10 +13,9 @@
 #include <string>
 
 #include "description.h"
+#include "score_program.h"
 
 namespace fmha {
-
-namespace fe = cudnn_frontend;
 
 // Inputs, then outputs, are numbered from here in the order of the description.
 inline constexpr int64_t kFirstUid = 1;
@@ -51,8 +50,6 @@ class GraphBuilder {
   }
 
  private:
-  using Value = std::shared_ptr<fe::graph::Tensor_attributes>;
-  using Values = std::map<std::string, Value>;
   using Subgraph = std::shared_ptr<fe::graph::Graph>;
 
   [[noreturn]] static void Fail(const std::string& message) {
@@ -60,12 +57,7 @@ class GraphBuilder {
   }
 
   static void Declare(fe::graph::Tensor_attributes& value, const Tensor& tensor, int64_t uid) {
-    static const std::map<DType, fe::DataType_t> kTypes = {
-        {DType::kBool, fe::DataType_t::BOOLEAN},      {DType::kInt32, fe::DataType_t::INT32},
-        {DType::kInt64, fe::DataType_t::INT64},       {DType::kFloat16, fe::DataType_t::HALF},
-        {DType::kBFloat16, fe::DataType_t::BFLOAT16}, {DType::kFloat32, fe::DataType_t::FLOAT},
-    };
-    value.set_name(tensor.name).set_uid(uid).set_data_type(kTypes.at(tensor.dtype));
+    value.set_name(tensor.name).set_uid(uid).set_data_type(ToDataType(tensor.dtype));
     value.set_dim(tensor.dims).set_stride(tensor.strides);
   }
 
@@ -86,32 +78,26 @@ class GraphBuilder {
                                      : fe::DiagonalAlignment_t::TOP_LEFT;
   }
 
-  // Resolves names now, since the frontend runs the returned function later.
-  auto ScoreProgram() {
-    static const std::map<std::string, fe::PointwiseMode_t> kModes = {
-        {"add", fe::PointwiseMode_t::ADD},
-        {"sub", fe::PointwiseMode_t::SUB},
-    };
-    Values operands;
-    std::set<std::string> known = {"score"};
-    for (const Operation& operation : *description_.score_program) {
-      if (!kModes.count(operation.op)) Fail("unknown operation '" + operation.op + "'");
-      if (operation.args.size() != 2) Fail("'" + operation.op + "' takes two arguments");
+  // Resolves names now, since the frontend runs the returned function later. The gradient's
+  // program runs after the scores', and may read its results.
+  auto Program(const std::vector<Operation>& program, const std::string& argument) {
+    known_.insert(argument);
+    for (const Operation& operation : program) {
+      if (operation.op != "constant") {
+        const auto found = PointwiseOperations().find(operation.op);
+        if (found == PointwiseOperations().end()) Fail("unknown operation '" + operation.op + "'");
+        if (operation.args.size() != found->second.arguments) {
+          Fail("'" + operation.op + "' has the wrong number of arguments");
+        }
+      }
       for (const std::string& arg : operation.args) {
-        if (!known.count(arg)) operands[arg] = Input(arg);
+        if (!known_.count(arg)) (*program_values_)[arg] = Input(arg);
       }
-      known.insert(operation.result);
+      known_.insert(operation.result);
     }
-    return [operands, program = *description_.score_program](Subgraph graph, Value score) {
-      Values values = operands;
-      values["score"] = score;
-      for (const Operation& operation : program) {
-        score =
-            graph->pointwise(values.at(operation.args[0]), values.at(operation.args[1]),
-                             fe::graph::Pointwise_attributes().set_mode(kModes.at(operation.op)));
-        values[operation.result] = score;
-      }
-      return score;
+    return [values = program_values_, program, argument](Subgraph graph, Value given) {
+      (*values)[argument] = given;
+      return RunProgram(program, *graph, *values, given);
     };
   }
 
@@ -119,9 +105,10 @@ class GraphBuilder {
   // tiles when the program ends in the very nodes that those options would add.
   auto MaskedScoreProgram() {
     const auto optional = [this](const char* name) { return Has(name) ? Input(name) : nullptr; };
-    return [program = ScoreProgram(), alignment = Alignment(), left = description_.left_bound,
-            right = description_.right_bound, queries = Input("q")->get_dim()[2],
-            keys = Input("k")->get_dim()[2], q_lengths = optional("q_lengths"),
+    return [program = Program(*description_.score_program, "score"), alignment = Alignment(),
+            left = description_.left_bound, right = description_.right_bound,
+            queries = Input("q")->get_dim()[2], keys = Input("k")->get_dim()[2],
+            q_lengths = optional("q_lengths"),
             kv_lengths = optional("kv_lengths")](Subgraph graph, Value score) {
       namespace masks = fe::graph::attn::score_modifiers;
       score = program(graph, score);
@@ -173,6 +160,9 @@ class GraphBuilder {
   Values Backward() {
     auto attributes = SharedAttributes<fe::graph::SDPA_backward_attributes>();
     attributes.set_deterministic_algorithm(description_.deterministic);
+    if (description_.gradient_program) {
+      attributes.set_score_mod_bprop(Program(*description_.gradient_program, "d_score"));
+    }
     if (description_.total_queries && description_.total_keys) {
       attributes.set_max_total_seq_len_q(*description_.total_queries);
       attributes.set_max_total_seq_len_kv(*description_.total_keys);
@@ -196,6 +186,9 @@ class GraphBuilder {
   fe::graph::Graph& graph_;
   Values inputs_;
   std::set<std::string> used_;
+  // The names that the programs define, and the values that they read.
+  std::set<std::string> known_;
+  std::shared_ptr<Values> program_values_ = std::make_shared<Values>();
 };
 
 }  // namespace fmha

@@ -16,6 +16,47 @@ Implementation = Literal["cudnn", "xla"] | None
 
 # A run-time bound that leaves its side open. Positions can be added to it within int32.
 UNBOUNDED = 2**30
+# Given to the backward pass as a row's logsumexp, this makes all its probabilities zero.
+UNREACHABLE_LSE = 1e30
+
+
+@dataclasses.dataclass(frozen=True)
+class ScoreMod:
+    """A jaxpr from (score, batch, head, row, key, *captured arrays) to a score."""
+
+    jaxpr: Any = dataclasses.field(compare=False, repr=False)
+    # Of the jaxpr's meaning.
+    digest: str
+    # The captured arrays that are tracers, and so might be differentiated.
+    traced: tuple[int, ...]
+
+    def replace(self, **changes: Any) -> "ScoreMod":
+        return dataclasses.replace(self, **changes)
+
+
+class Step(NamedTuple):
+    """A pointwise operation of docs/description.md, or "q_index" or "kv_index" in the whole row."""
+
+    op: str
+    args: tuple[str, ...]
+    result: str
+    dtype: str = "float32"
+    compute: str | None = None
+    value: float | None = None
+
+
+class Program(NamedTuple):
+    """A score modifier for cuDNN: steps from "score", and steps from "d_score" for its gradient."""
+
+    steps: tuple[Step, ...]
+    gradient_steps: tuple[Step, ...]
+    # Whether it may set a whole row to a huge finite number.
+    may_fill: bool
+
+    def reads(self, with_gradient: bool = True) -> set[str]:
+        """The names of its arguments, and of the indices that it takes."""
+        steps = self.steps + self.gradient_steps * with_gradient
+        return {name for step in steps for name in (*step.args, step.op)}
 
 
 @jax.tree_util.register_static
@@ -28,11 +69,19 @@ class Config:
     left: int | None = None
     right: int | None = None
     bottom_right: bool = False
+    soft_cap: float | None = None
+    score_mod: ScoreMod | None = None
+    # Set by an adapter.
+    program: Program | None = None
+    # Likewise. When false, the backward pass stops at the modified scores.
+    modifier_grad: bool = True
     dropout_rate: float = 0.0
     # False when the mask is known to have no structure.
     examine_mask: bool = True
     deterministic: bool = False
     bias_grad: bool = False
+    # The captured arrays that get a gradient.
+    capture_grads: tuple[int, ...] = ()
     implementation: Implementation = None
 
     def replace(self, **changes: Any) -> "Config":
@@ -44,7 +93,9 @@ class Config:
         To draw the same dropout mask, both passes must cut the problem up alike.
         """
         return self.replace(
-            deterministic=self.deterministic and self.dropout_rate > 0, bias_grad=False
+            deterministic=self.deterministic and self.dropout_rate > 0,
+            bias_grad=False,
+            capture_grads=(),
         )
 
 
@@ -87,6 +138,12 @@ class Operands(NamedTuple):
     # At most one. There is one seed for each example that vmap maps, not for each of a batch.
     dropout_mask: Array | None = None
     dropout_seed: Array | None = None
+    # With a score modifier. The indices are arrays, so that they stay global however a call is cut.
+    example_index: Array | None = None
+    head_index: Array | None = None
+    # The arrays that it closes over, behind an axis for vmap's copies, and each example's copy.
+    captures: tuple[Array, ...] | None = None
+    capture_index: Array | None = None
 
     # The rest is set by adapters.
     # Subtracted from each row of scores after the bias. See `Outputs.offset`.
@@ -95,6 +152,16 @@ class Operands(NamedTuple):
     bounds: Array | None = None
     # In place of the batch. The band then counts from each document's corner.
     spans: Spans | None = None
+    # What the config's program reads, by name.
+    score_inputs: dict[str, Array] | None = None
+
+    def without_score_mod(self) -> "Operands":
+        return self._replace(example_index=None, head_index=None, captures=None, capture_index=None)
+
+    @property
+    def needs_offset(self) -> bool:
+        """Whether the outputs have one."""
+        return self.bias is not None or self.example_index is not None
 
     @property
     def sizes(self) -> Sizes:
@@ -106,7 +173,7 @@ class Operands(NamedTuple):
 class Outputs(NamedTuple):
     out: Array
     # The logsumexp is lse + offset. In one float a large bias such as -1e9 would swallow the small
-    # part, from which the backward pass recovers the probabilities. None without a bias.
+    # part, from which the backward pass recovers the probabilities.
     lse: Array
     offset: Array | None = None
     # With a dropout seed: how the forward pass was split among devices. No backend sees it.
@@ -123,6 +190,8 @@ class Gradients(NamedTuple):
     key: Array
     value: Array
     bias: Array | None = None
+    # For `Config.capture_grads`, by position.
+    captures: dict[int, Array] | None = None
 
 
 class Backend(NamedTuple):
@@ -145,13 +214,18 @@ AXES: dict[type, tuple[str, ...]] = {
         "bs",
         "BNTS",
         "g.",
+        "b",
+        "Bn",
+        "",
+        "b",
         "BNT",
         "",
         "",
+        "BNTS",
     ),
     Outputs: ("btne", "bnt", "bnt", "bn"),
     Cotangents: ("btne", "bnt"),
-    Gradients: ("btnd", "bskd", "bske", "BNTS"),
+    Gradients: ("btnd", "bskd", "bske", "BNTS", ""),
 }
 
 Arrays = TypeVar("Arrays", Operands, Outputs, Cotangents, Gradients)
@@ -159,17 +233,31 @@ Arrays = TypeVar("Arrays", Operands, Outputs, Cotangents, Gradients)
 
 def map_arrays(function: Callable[..., Any], arrays: Arrays, *others: Any) -> Arrays:
     """Applies `function(array, axes, *matching fields of others)` to each array present."""
+
+    def apply(field: Any, axes: str, *matching: Any) -> Any:
+        if field is None or not axes:
+            return field
+        if isinstance(field, dict):
+            return {name: function(array, axes) for name, array in field.items()}
+        return function(field, axes, *matching)
+
     fields = zip(arrays, AXES[type(arrays)], *others, strict=True)
-    mapped: list[Any] = [
-        field[0] if field[0] is None or not field[1] else function(*field) for field in fields
-    ]
-    return type(arrays)(*mapped)
+    return type(arrays)(*(apply(*field) for field in fields))
 
 
 def differentiated(config: Config, operands: Operands) -> Gradients:
     """The operands that get a gradient."""
     bias = operands.bias if config.bias_grad else None
-    return Gradients(operands.query, operands.key, operands.value, bias)
+    captures = {i: x for i, x in enumerate(operands.captures or ()) if i in config.capture_grads}
+    return Gradients(operands.query, operands.key, operands.value, bias, captures or None)
+
+
+def with_primals(operands: Operands, primals: Gradients) -> Operands:
+    """The inverse of `differentiated`."""
+    given = {name: x for name, x in primals._asdict().items() if x is not None}
+    if primals.captures is not None and operands.captures is not None:
+        given["captures"] = tuple(primals.captures.get(*x) for x in enumerate(operands.captures))
+    return operands._replace(**given)
 
 
 def stats_dtype(operands: Operands) -> jnp.dtype:
@@ -182,4 +270,4 @@ def blank_outputs(operands: Operands) -> Outputs:
     *batch, t, n, _ = operands.query.shape
     out = jnp.zeros((*batch, t, n, operands.sizes.e), operands.query.dtype)
     lse = jnp.full((*batch, n, t), -jnp.inf, stats_dtype(operands))
-    return Outputs(out, lse, None if operands.bias is None else jnp.zeros_like(lse))
+    return Outputs(out, lse, jnp.zeros_like(lse) if operands.needs_offset else None)

@@ -1,16 +1,18 @@
 """What only a GPU can show: the compiled program, the handlers at work, and large problems."""
 
+import functools
 import re
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import jax_cudnn_fmha as fmha
 from jax_cudnn_fmha._backends.cudnn import runtime
-from tests.support.compare import draw
+from tests.support.compare import draw, normal
 from tests.support.jaxprs import compiled_step, shapes, total_bytes, training_step
 from tests.test_description import changed, forward_description
 
@@ -193,3 +195,56 @@ def test_a_long_packed_row_equals_its_documents_apart(documents):
         return [abs(a.reshape(-1, *b.shape) - b).max() / abs(b).max() for a, b in pairs]
 
     assert all(error < 0.01 for error in worst_errors(small, np.arange(documents * 1024) // 1024))
+
+
+@pytest.mark.large
+@pytest.mark.parametrize(
+    ("sizes", "options"),
+    [
+        (
+            {"t": 8192, "n": 8, "k": 4, "d": 256},
+            {
+                "logits_soft_cap": 50,
+                "local_window_size": 4095,
+                "segment_ids": np.arange(8192) // 6000,
+            },
+        ),
+        ({"t": 4096, "n": 64, "k": 8, "d": 64}, {"local_window_size": 127}),
+    ],
+    ids=["Gemma 2", "sinks"],
+)
+def test_a_layer_trains_on_cudnn_as_it_does_blockwise(sizes, options):
+    t, n, k, d = sizes.values()
+    tokens = jax.random.normal(jax.random.key(0), (1, t, 256), jnp.bfloat16)
+    widths = {"query": n, "key": k, "value": k, "out": n}
+    params = {
+        name: normal((256, heads, d), np.float32, i) / 16
+        for i, (name, heads) in enumerate(widths.items())
+    }
+    params |= {} if "logits_soft_cap" in options else {"sinks": np.zeros(n, np.float32)}
+    optimizer = optax.adam(2e-3)
+
+    def loss(params, implementation):
+        weights = {name: params[name].astype(tokens.dtype) for name in widths}
+        out = fmha.dot_product_attention(
+            *(jnp.einsum("btw,wnd->btnd", tokens, weights[x]) for x in ("query", "key", "value")),
+            sinks=params.get("sinks"),
+            is_causal=True,
+            implementation=implementation,
+            **options,
+        )
+        return jnp.float32((jnp.einsum("btnd,wnd->btw", out, weights["out"]) - tokens) ** 2).mean()
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def train(implementation):
+        def step(state, _):
+            value, gradients = jax.value_and_grad(loss)(state[0], implementation)
+            updates, moments = optimizer.update(gradients, state[1])
+            return (optax.apply_updates(state[0], updates), moments), value
+
+        return jax.lax.scan(step, (params, optimizer.init(params)), length=30)[1]
+
+    ours, blockwise = train("cudnn"), train("xla")
+    print(f"loss {ours[0]:.3f} -> {ours[-1]:.3f}, and {blockwise[-1]:.3f} blockwise")
+    assert ours[-1] < 0.5 * ours[0]
+    np.testing.assert_allclose(ours, blockwise, rtol=0.02, atol=2e-3)

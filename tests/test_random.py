@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from jax_cudnn_fmha._adapters import masks
 from tests.support.compare import EXACT_RATE, check, draw, normal, random_mask
+from tests.support.modifiers import all_indices
 from tests.support.oracle import keep_mask
 
 QUICK = {"cudnn": 4, "xla": 1}
@@ -91,6 +92,12 @@ def cases(draw_from):
         options["segment_ids"] = tuple(
             ids[..., -n:] if at_the_end else ids[..., :n] for n in scores[-2:]
         )
+    if sometimes(draw_from):
+        options["logits_soft_cap"] = draw_from(st.sampled_from([2.0, 50]))
+    if sometimes(draw_from):
+        options["sinks"] = normal((sizes["n"],), np.float32) * 2
+    if sometimes(draw_from):
+        options["score_mod"] = all_indices
     dropout = draw_from(st.sampled_from([None, "dropout_rng", None, "dropout_mask", None]))
     if dropout == "dropout_mask":
         options |= {

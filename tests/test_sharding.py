@@ -22,6 +22,7 @@ from tests.support.compare import (
     split_options,
 )
 from tests.support.meshes import CUDNN_ON_CPU, KINDS, collectives, make_mesh
+from tests.support.modifiers import all_indices
 
 T = 24
 TOKENS, COPIES = P("data", None, "model"), P("data")
@@ -307,3 +308,39 @@ def test_sharded_programs_can_be_exported(kind):
     loaded = jax.export.deserialize(exported.serialize())
     out = loaded.call(*jax.device_put(primals, NamedSharding(mesh, TOKENS)))
     np.testing.assert_allclose(out, attention(*primals), atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_score_modifier_sees_global_indices_and_learned_arrays_get_whole_gradients(kind):
+    def score_mod(table):
+        return lambda s, b, h, q, kv: jnp.tanh(s * (1 + b)) + table[h, abs(q - kv)]
+
+    learned = {"learned": normal((8, T), np.float32), "sinks": normal((8,), np.float32)}
+    options = {"logits_soft_cap": 3.0, "implementation": implementation_for(kind)}
+    with jax.set_mesh(mesh := make_mesh(kind)):
+        attention = sharded(mesh, [TOKENS] * 3)
+        check(*arrays(k=4), attention=attention, score_mod=score_mod, **learned, **options)
+        fixed = {"score_mod": all_indices, "sinks": learned["sinks"]}
+        assert not sent(mesh, arrays(k=4), [TOKENS] * 3, **fixed, **options)
+
+
+def test_inside_shard_map_a_modifier_may_close_over_sharded_arrays():
+    def modifier(factors):
+        return lambda s, b, h, q, kv: jax.nn.relu(s * factors[h]) + jnp.where(q > kv, factors[h], 0)
+
+    def attention(*xs, score_mod, sinks):
+        def shard(xs, factors, sinks):
+            options = {"score_mod": modifier(factors), "sinks": sinks, "implementation": "xla"}
+            return fmha.dot_product_attention(*xs, **options)
+
+        heads = jax.sharding.reshard((score_mod.__closure__[0].cell_contents, sinks), P("model"))
+        return jax.shard_map(shard, out_specs=TOKENS)(xs, *heads)
+
+    learned = {"learned": normal((8,), np.float32), "sinks": normal((8,), np.float32, seed=1)}
+    with jax.set_mesh(mesh := make_mesh()):
+        check(
+            *arrays(),
+            attention=sharded(mesh, [TOKENS] * 3, attention),
+            score_mod=modifier,
+            **learned,
+        )

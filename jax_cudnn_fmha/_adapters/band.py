@@ -3,9 +3,9 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_cudnn_fmha._adapters.padding import UNREACHABLE_LSE
 from jax_cudnn_fmha._adapters.shapes import with_lengths
 from jax_cudnn_fmha._problem import (
+    UNREACHABLE_LSE,
     Backend,
     Config,
     Cotangents,

@@ -1,16 +1,29 @@
 """Adapters that turn masks and biases into the one bias that cuDNN takes."""
 
+from typing import Any
+
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_cudnn_fmha._adapters.rewriting import rewriting
-from jax_cudnn_fmha._problem import Backend, Config, Cotangents, Gradients, Operands, Outputs
+from jax_cudnn_fmha._problem import (
+    UNREACHABLE_LSE,
+    Backend,
+    Config,
+    Cotangents,
+    Gradients,
+    Operands,
+    Outputs,
+    blank_outputs,
+)
 from jax_cudnn_fmha._visibility import hides_by_position, indices, visible, zero_rows
 
 # Below this, float32 carries a row's logsumexp more precisely than 16-bit probabilities need.
 _HARMLESS_BIAS = 256.0
 # From here on, float32 rounds a logit away when it is added to the bias.
 _ABSORBING_BIAS = 2.0**28
+# One to find an overflow, two for the digits of the offset, and the one that counts.
+_MOST_TRIALS = 4
 
 
 def _masked_bias(operands: Operands, keep: Array | None) -> Array:
@@ -33,26 +46,72 @@ def row_peaks(config: Config, operands: Operands) -> Array:
     return _masked_bias(operands, keep).max(axis=-1).astype(jnp.float32)
 
 
+def _worth_subtracting(peaks: Array) -> Array:
+    return jnp.where(jnp.isfinite(peaks) & (jnp.abs(peaks) > _HARMLESS_BIAS), peaks, 0)
+
+
+def _bias_offset(config: Config, operands: Operands) -> Array | None:
+    return None if operands.bias is None else _worth_subtracting(row_peaks(config, operands))
+
+
+def _forward_with_offset(
+    inner: Backend, config: Config, operands: Operands, row_offset: Array | None
+) -> Outputs:
+    out, lse, *_ = inner.forward(config, operands._replace(row_offset=row_offset))
+    return Outputs(out, lse, jnp.zeros_like(lse) + (0 if row_offset is None else row_offset))
+
+
 def offset_rows(inner: Backend) -> Backend:
     """Has the kernel subtract a row's largest bias where that is huge, as in additive masks."""
 
-    def offset(config: Config, operands: Operands) -> Array:
-        peaks = row_peaks(config, operands)
-        return jnp.where(jnp.isfinite(peaks) & (jnp.abs(peaks) > _HARMLESS_BIAS), peaks, 0)
-
     def forward(config: Config, operands: Operands) -> Outputs:
-        row_offset = offset(config, operands)
-        out, lse, *_ = inner.forward(config, operands._replace(row_offset=row_offset))
-        return Outputs(out, lse, jnp.broadcast_to(row_offset, lse.shape))
+        return _forward_with_offset(inner, config, operands, _bias_offset(config, operands))
 
     def backward(
         config: Config, operands: Operands, outputs: Outputs, cotangents: Cotangents
     ) -> Gradients:
         assert outputs.offset is not None
         # The forward pass may have run on the other backend, and split the logsumexp elsewhere.
-        row_offset = offset(config, operands)
-        outputs = Outputs(outputs.out, outputs.lse + (outputs.offset - row_offset))
+        row_offset = _bias_offset(config, operands)
+        moved = outputs.offset - (0 if row_offset is None else row_offset)
+        # A logsumexp that a sink holds up can then overflow, which rightly leaves no probability.
+        outputs = Outputs(outputs.out, jnp.minimum(outputs.lse + moved, UNREACHABLE_LSE))
         return inner.backward(config, operands._replace(row_offset=row_offset), outputs, cotangents)
+
+    return Backend(forward, backward)
+
+
+def offset_rows_by_trial(inner: Backend) -> Backend:
+    """The same for a score modifier, whose largest value in a row only a forward pass can find.
+
+    A row with a huge logsumexp is run again with that subtracted, until the offset is exact.
+    """
+
+    def forward(config: Config, operands: Operands) -> Outputs:
+        def trial(state: tuple[Array, Outputs, Array]) -> tuple[Array, Outputs, Array]:
+            count, _, row_offset = state
+            outputs = _forward_with_offset(inner, config, operands, row_offset)
+            # cuDNN multiplies by log2(e), so a row of finfo.min looks empty at first.
+            overflowed = (outputs.lse == -jnp.inf) & (count == 0)
+            moved = jnp.nan_to_num(row_offset + _worth_subtracting(outputs.lse))
+            return count + 1, outputs, jnp.where(overflowed, -(2.0**127), moved)
+
+        def unsettled(state: tuple[Array, Outputs, Array]) -> Array:
+            count, outputs, row_offset = state
+            assert outputs.offset is not None
+            return (count == 0) | (
+                (count < _MOST_TRIALS) & jnp.not_equal(row_offset, outputs.offset).any()
+            )
+
+        blank = blank_outputs(operands)
+        start = jnp.int32(0), blank, jnp.zeros_like(blank.lse)
+        return lax.while_loop(unsettled, trial, start)[1]
+
+    def backward(
+        config: Config, operands: Operands, outputs: Outputs, cotangents: Cotangents
+    ) -> Gradients:
+        operands = operands._replace(row_offset=outputs.offset)
+        return inner.backward(config, operands, Outputs(outputs.out, outputs.lse), cotangents)
 
     return Backend(forward, backward)
 
@@ -90,3 +149,14 @@ def fold_into_bias(config: Config, operands: Operands) -> tuple[Config, Operands
         bias = (bias.astype(jnp.float32) - offset[..., None]).astype(bias.dtype)
         operands = operands._replace(query=query - absorbed, bias=bias, row_offset=None)
     return config, operands
+
+
+def separate_bias_gradient(inner: Backend) -> Backend:
+    """Takes it from a second pass. That one lacks the modifiers' derivative, which it can spare."""
+
+    def backward(config: Config, operands: Operands, *rest: Any) -> Gradients:
+        gradients = inner.backward(config.replace(bias_grad=False), operands, *rest)
+        of_bias = inner.backward(config.replace(modifier_grad=False), operands, *rest)
+        return gradients._replace(bias=of_bias.bias)
+
+    return inner._replace(backward=backward)

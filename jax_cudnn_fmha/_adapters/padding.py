@@ -7,11 +7,16 @@ from jax import Array
 
 from jax_cudnn_fmha._adapters.bias import row_peaks
 from jax_cudnn_fmha._adapters.rewriting import rewriting
-from jax_cudnn_fmha._problem import Backend, Config, Cotangents, Gradients, Operands, Outputs
+from jax_cudnn_fmha._problem import (
+    UNREACHABLE_LSE,
+    Backend,
+    Config,
+    Cotangents,
+    Gradients,
+    Operands,
+    Outputs,
+)
 from jax_cudnn_fmha._visibility import indices, key_range, zero_padding, zero_rows
-
-# Given to the backward pass as a row's logsumexp, this makes all its probabilities zero.
-UNREACHABLE_LSE = 1e30
 
 
 def clear_padding(inner: Backend) -> Backend:

@@ -18,6 +18,7 @@ from jax_cudnn_fmha._problem import (
     Sizes,
     differentiated,
     map_arrays,
+    with_primals,
 )
 
 Rewrite = Callable[[Config, Operands], tuple[Config, Operands]]
@@ -54,8 +55,7 @@ def rewriting(rewrite: Rewrite) -> Callable[[Backend], Backend]:
             config: Config, operands: Operands, outputs: Outputs, cotangents: Cotangents
         ) -> Gradients:
             def traced(primals: Gradients) -> tuple[Any, Any]:
-                given = {name: x for name, x in primals._asdict().items() if x is not None}
-                problem = rewrite(config, operands._replace(**given))
+                problem = rewrite(config, with_primals(operands, primals))
                 return differentiated(*problem), problem
 
             _, pull_back, (new_config, rewritten) = jax.vjp(

@@ -47,7 +47,12 @@ def equalize_head_sizes(config: Config, operands: Operands) -> tuple[Config, Ope
 def align_sequences(config: Config, operands: Operands) -> tuple[Config, Operands]:
     sizes = operands.sizes
     padded = sizes._replace(t=aligned(sizes.t), s=aligned(sizes.s))
-    return config, resize(with_lengths(operands), sizes, padded)
+    resized = resize(with_lengths(operands), sizes, padded)
+    if operands.score_inputs is None or resized.score_inputs is None:
+        return config, resized
+    # These only look as if they had an entry for the single query or key.
+    per_head = {name: x for name, x in operands.score_inputs.items() if x.shape[2:] == (1, 1)}
+    return config, resized._replace(score_inputs=resized.score_inputs | per_head)
 
 
 @rewriting

@@ -144,7 +144,10 @@ class _Slice(NamedTuple):
                 piece += lax.dynamic_slice_in_dim(array, start, size, axis)
             return lax.dynamic_update_slice_in_dim(array, piece, start, axis)
 
-        return map_arrays(store, whole, part, shared)
+        stored = map_arrays(store, whole, part, shared)
+        if isinstance(part, Gradients):
+            return stored._replace(captures=jax.tree.map(jnp.add, stored.captures, part.captures))
+        return stored
 
 
 def _in_slices(first: _Slice, run: Callable[[_Slice], Result], like: Result) -> Result:
@@ -162,7 +165,8 @@ def _in_slices(first: _Slice, run: Callable[[_Slice], Result], like: Result) -> 
     def loop_body(index: Array, whole: Any) -> Any:
         return step(index * first.size, first.size, whole)
 
-    whole = lax.fori_loop(0, count, loop_body, map_arrays(zeros, like, shared))
+    blank = jax.tree.map(jnp.zeros_like, like)
+    whole = lax.fori_loop(0, count, loop_body, map_arrays(zeros, blank, shared))
     if rest:
         whole = step(count * first.size, rest, whole)
     return jax.tree.map(lambda array, model: array.astype(model.dtype), whole, like)

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_cudnn_fmha._adapters.branches import Branch
-from jax_cudnn_fmha._adapters.padding import UNREACHABLE_LSE
 from jax_cudnn_fmha._problem import (
     UNBOUNDED,
+    UNREACHABLE_LSE,
     Backend,
     Config,
     Cotangents,

@@ -1,5 +1,6 @@
 """Checks the array arguments and brings them into the form that `Operands` promises."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -147,6 +148,26 @@ def _dropout_seed(key: Any, operands: Operands) -> Array:
             f"dropout_rng must be one JAX random key, as from jax.random.key; got {got}."
         )
     return seed_from(key).reshape(*[1] * (operands.query.ndim - 3), 2)
+
+
+def make_sinks(arguments: Mapping[str, Any], operands: Operands) -> Array | None:
+    if arguments["sinks"] is None:
+        return None
+    sinks = _array("sinks", arguments["sinks"], jnp.floating)
+    if sinks.shape != (operands.sizes.n,):
+        raise ValueError(f"sinks must have shape [N] = ({operands.sizes.n},); got {sinks.shape}.")
+    return sinks
+
+
+def with_captures(operands: Operands, captures: tuple[Array, ...]) -> Operands:
+    """Adds what a score modifier reads. Several batch dimensions count as one, row by row."""
+    batch, heads = operands.query.shape[:-3], operands.sizes.n
+    return operands._replace(
+        example_index=jnp.arange(math.prod(batch), dtype=jnp.int32).reshape(batch),
+        head_index=jnp.arange(heads, dtype=jnp.int32).reshape(*[1] * len(batch), heads),
+        captures=tuple(array[None] for array in captures),
+        capture_index=jnp.zeros(batch, jnp.int32),
+    )
 
 
 def with_traced_scale(operands: Operands, scale: Any) -> Operands:

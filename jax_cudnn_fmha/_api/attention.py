@@ -1,7 +1,7 @@
 """The main public call."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 import jax
@@ -10,10 +10,11 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_cudnn_fmha._api.arrays import make_operands, with_traced_scale
+from jax_cudnn_fmha._api.arrays import make_operands, make_sinks, with_captures, with_traced_scale
 from jax_cudnn_fmha._api.constant_masks import simplify_mask
 from jax_cudnn_fmha._api.options import flag, make_config, simplest_band
-from jax_cudnn_fmha._problem import Config, Implementation, Operands
+from jax_cudnn_fmha._problem import Config, Implementation, Operands, stats_dtype
+from jax_cudnn_fmha._score_mod.tracing import trace_score_mod
 from jax_cudnn_fmha._transforms.autodiff import attend
 
 
@@ -33,6 +34,9 @@ def dot_product_attention(
     return_residual: bool = False,
     causal_alignment: Literal["top_left", "bottom_right"] = "top_left",
     segment_ids: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
+    logits_soft_cap: float | None = None,
+    sinks: ArrayLike | None = None,
+    score_mod: Callable[[Array, Array, Array, Array, Array], ArrayLike] | None = None,
     dropout_rate: float = 0.0,
     dropout_rng: ArrayLike | None = None,
     dropout_mask: ArrayLike | None = None,
@@ -63,6 +67,11 @@ def dot_product_attention(
         length for "bottom_right". This places the window too.
       segment_ids: integers `[..., T]`, or a tuple of query ids and key ids `[..., S]`. A query sees
         the keys of its own id. A negative id is padding. Positions stay those of the whole row.
+      logits_soft_cap: turns each scaled score s into `cap * tanh(s / cap)`.
+      sinks: floats `[N]`, one more logit for each head, which has no value. They get a gradient.
+      score_mod: `(score, batch, head, q_index, kv_index) -> score`, elementwise `jax.numpy` code
+        that runs after the cap and before the bias. It may index arrays that it closes over, and
+        those get gradients. -inf masks. `jax_cudnn_fmha.score_mods` has ready-made ones.
       dropout_rate: the share of the weights to drop after the softmax. The rest is divided by
         `1 - dropout_rate`. It needs one of the next two.
       dropout_rng: a JAX random key. The same key and inputs give the same result.
@@ -84,7 +93,7 @@ def _is_constant(mask: Any, query: Array) -> bool:
     return isinstance(mask, np.ndarray)
 
 
-def reduce_arguments(arguments: Mapping[str, Any]) -> tuple[Config, Operands, bool]:
+def reduce_arguments(arguments: Mapping[str, Any]) -> tuple[Config, Operands, Array | None, bool]:
     """Takes `dot_product_attention`'s arguments by name, and returns those of `attend`."""
     operands = make_operands(arguments)
     config = make_config(arguments, operands)
@@ -93,10 +102,15 @@ def reduce_arguments(arguments: Mapping[str, Any]) -> tuple[Config, Operands, bo
         config, operands = simplify_mask(mask, config, operands)
     config = simplest_band(config, operands)
     operands = with_traced_scale(operands, arguments["scale"])
-    return config, operands, flag(arguments, "return_residual")
+    if arguments["score_mod"] is not None:
+        score_mod, captures = trace_score_mod(arguments["score_mod"], stats_dtype(operands))
+        config, operands = config.replace(score_mod=score_mod), with_captures(operands, captures)
+    return config, operands, make_sinks(arguments, operands), flag(arguments, "return_residual")
 
 
-@functools.partial(jax.jit, static_argnums=(0, 2))
-def _attention(config: Config, operands: Operands, with_lse: bool) -> Array | tuple[Array, Array]:
-    out, lse = attend(config, operands, with_lse)
+@functools.partial(jax.jit, static_argnums=(0, 3))
+def _attention(
+    config: Config, operands: Operands, sinks: Array | None, with_lse: bool
+) -> Array | tuple[Array, Array]:
+    out, lse = attend(config, operands, sinks, with_lse)
     return out if lse is None else (out, lse.swapaxes(-1, -2).astype(jnp.float32))

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from jax import lax
 from jax.typing import ArrayLike
 
-from jax_cudnn_fmha._api.arrays import make_operands, with_traced_scale
+from jax_cudnn_fmha._api.arrays import make_operands, make_sinks, with_traced_scale
 from jax_cudnn_fmha._api.options import choice, flag, make_config
 from jax_cudnn_fmha._context.attend import attend_across
 from jax_cudnn_fmha._problem import Config, Implementation, Operands
@@ -27,6 +27,8 @@ def context_parallel_attention(
     implementation: Implementation = None,
     return_residual: bool = False,
     segment_ids: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
+    logits_soft_cap: float | None = None,
+    sinks: ArrayLike | None = None,
     dropout_rate: float = 0.0,
     dropout_rng: ArrayLike | None = None,
     deterministic_grad: bool = False,
@@ -51,6 +53,7 @@ def context_parallel_attention(
     return attend_across(
         config,
         with_traced_scale(operands, scale),
+        make_sinks(arguments, operands),
         flag(arguments, "return_residual"),
         axis_name,
         choice(arguments, "strategy", "ring", "all_gather"),

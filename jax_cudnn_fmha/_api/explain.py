@@ -52,7 +52,8 @@ def explain(
     """Reports how `dot_product_attention` would run with these arguments, without running it.
 
     Arrays may be given as `jax.ShapeDtypeStruct`. The backward pass is the one in which everything
-    is differentiated, the bias and a returned logsumexp included. Where `implementation="cudnn"`
+    is differentiated, the bias, a returned logsumexp and any tracers that `score_mod` closes over
+    included. Where `implementation="cudnn"`
     would raise, this reports the blockwise backend with the cause.
     """
     arguments = inspect.signature(dot_product_attention).bind(
@@ -64,13 +65,14 @@ def explain(
     platform, routes = _platform(query), []
 
     def trace(abstract: dict[int, jax.Array]) -> None:
-        config, operands, with_lse = reduce_arguments(
+        config, operands, _, with_lse = reduce_arguments(
             jax.tree.unflatten(tree, [abstract.get(i, leaf) for i, leaf in enumerate(leaves)])
         )
         operands = flatten(operands, operands.query.shape[:-3])
         outputs = blank_outputs(operands)
         cotangents = Cotangents(outputs.out, outputs.lse if with_lse else None)
-        training = for_gradients(config, operands, of_bias=True)
+        traced = config.score_mod.traced if config.score_mod else ()
+        training = for_gradients(config, operands, of_bias=True, of_captures=traced)
         routes.append(choose(platform, "forward", config.for_forward(), operands)[0])
         routes.append(choose(platform, "backward", training, operands, outputs, cotangents)[0])
 

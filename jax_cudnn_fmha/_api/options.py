@@ -75,6 +75,19 @@ def dropout_rate(arguments: Mapping[str, Any]) -> float:
     return float(rate)
 
 
+def _soft_cap(cap: Any) -> float | None:
+    if cap is None:
+        return None
+    if not isinstance(cap, numbers.Real) or isinstance(cap, bool):
+        raise TypeError(
+            "logits_soft_cap must be a number known at trace time, or None (for a traced cap, "
+            f"write a score_mod); got {cap!r}."
+        )
+    if not 1e-30 <= float(cap) <= 1e30:
+        raise ValueError(f"logits_soft_cap must be positive and finite; got {cap!r}.")
+    return float(cap)
+
+
 def simplest_band(config: Config, operands: Operands) -> Config:
     """Drops the bounds that hide nothing, and an alignment that changes nothing."""
     _, t, s, *_ = operands.sizes
@@ -94,6 +107,7 @@ def make_config(arguments: Mapping[str, Any], operands: Operands) -> Config:
         left=left,
         right=0 if flag(arguments, "is_causal") else right,
         bottom_right=alignment == "bottom_right",
+        soft_cap=_soft_cap(arguments["logits_soft_cap"]),
         dropout_rate=dropout_rate(arguments),
         deterministic=flag(arguments, "deterministic_grad"),
         implementation=choice(arguments, "implementation", None, "cudnn", "xla"),

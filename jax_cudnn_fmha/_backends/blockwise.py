@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,10 @@ from jax_cudnn_fmha._problem import (
     differentiated,
     map_arrays,
     stats_dtype,
+    with_primals,
 )
+from jax_cudnn_fmha._score_mod.grid import over_grid
+from jax_cudnn_fmha._score_mod.jaxprs import function_for
 from jax_cudnn_fmha._seeds import as_key
 from jax_cudnn_fmha._visibility import same_segment, visible, zero_padding, zero_rows, zero_tokens
 
@@ -81,8 +84,16 @@ def _read_keys(operands: Operands, keys: Block) -> tuple[Array, Array]:
     return key, value
 
 
-def _scores(config: Config, operands: Operands, logits: Array, rows: Block, keys: Block) -> Array:
-    scores = logits * config.scale
+def _modified(config: Config, operands: Operands, scores: Array, rows: Block, keys: Block) -> Array:
+    if config.soft_cap is not None:
+        scores = config.soft_cap * jnp.tanh(scores / config.soft_cap)
+    if config.score_mod is None:
+        return scores
+    function = function_for(config.score_mod.jaxpr, config.score_mod.jaxpr.outvars[0])
+    return over_grid(function, operands, scores, rows.positions, keys.positions)
+
+
+def _masked(config: Config, operands: Operands, scores: Array, rows: Block, keys: Block) -> Array:
     keep = visible(config, operands, rows.positions, keys.positions) & keys.fresh
     if operands.bias is not None:
         scores += keys.read(rows.read(operands.bias, 2), 3).astype(scores.dtype)
@@ -126,7 +137,10 @@ def _forward(platform: str, config: Config, operands: Operands) -> Outputs:
         def absorb(keys: Block, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             peak, total, weighted = carry
             key, value = _read_keys(operands, keys)
-            scores = _scores(config, operands, products.tile(query, key), rows, keys)
+            scores = _modified(
+                config, operands, products.tile(query, key) * config.scale, rows, keys
+            )
+            scores = _masked(config, operands, scores, rows, keys)
             new_peak = jnp.maximum(peak, scores.max(axis=-1))
             weights = jnp.exp(scores - _finite_or_zero(new_peak)[..., None])
             decay = jnp.exp(peak - _finite_or_zero(new_peak))
@@ -140,10 +154,10 @@ def _forward(platform: str, config: Config, operands: Operands) -> Outputs:
             config, operands, rows, block_size, absorb, empty
         )
         out = zero_rows(weighted / _by_token(total), total != 0)
-        if operands.bias is None:
-            block = Outputs(out, peak + jnp.log(total))
-        else:
+        if operands.needs_offset:
             block = Outputs(out, jnp.log(total), _finite_or_zero(peak))
+        else:
+            block = Outputs(out, peak + jnp.log(total))
         return map_arrays(
             lambda whole, axes, part: rows.write(whole, part, axes.index("t")), outputs, block
         )
@@ -164,7 +178,7 @@ def _backward(
     platform: str, config: Config, operands: Operands, outputs: Outputs, cotangents: Cotangents
 ) -> Gradients:
     block_size, products = _block_size(platform, operands), _Products(platform, operands)
-    dtype = stats_dtype(operands)
+    dtype, primals = stats_dtype(operands), differentiated(config, operands)
 
     def pull_back(rows: Block, gradients: Gradients) -> Gradients:
         def read(array: Array, axes: str) -> Array:
@@ -180,24 +194,35 @@ def _backward(
 
         def absorb(keys: Block, sums: Gradients) -> Gradients:
             key, value = _read_keys(operands, keys)
-            scores = _scores(config, operands, products.tile(query, key), rows, keys)
+            logits = products.tile(query, key) * config.scale
+
+            def modify(logits: Array, captures: Any) -> Array:
+                given = with_primals(operands, Gradients(*operands[:3], captures=captures))
+                return _modified(config, given, logits, rows, keys)
+
+            modified, pull_back_modifiers = jax.vjp(modify, logits, primals.captures)
+            scores = _masked(config, operands, modified, rows, keys)
             if offset is not None:
                 scores -= offset[..., None]
             weights = jnp.exp(scores - lse[..., None])
             drop = _dropout(config, operands, rows, keys)
             d_scores = weights * (drop(products.tile(d_out, value)) - mean[..., None])
+            d_logits, d_captures = pull_back_modifiers(d_scores)
+            if config.score_mod is not None:
+                # Where a score is hidden, the modifier's derivative need not be finite.
+                d_logits = jnp.where(d_scores == 0, 0, d_logits)
             return Gradients(
-                sums.query + products.per_row(d_scores, key) * config.scale,
-                keys.add(sums.key, products.per_key(d_scores, query) * config.scale, 1),
+                sums.query + products.per_row(d_logits, key) * config.scale,
+                keys.add(sums.key, products.per_key(d_logits, query) * config.scale, 1),
                 keys.add(sums.value, products.per_key(drop(weights), d_out), 1),
                 None if sums.bias is None else _add_bias_gradient(sums.bias, d_scores, rows, keys),
+                jax.tree.map(jnp.add, sums.captures, d_captures),
             )
 
         sums = gradients._replace(query=jnp.zeros(query.shape, dtype))
         sums = for_visible_key_blocks(config, operands, rows, block_size, absorb, sums)
         return sums._replace(query=rows.add(gradients.query, sums.query, 1))
 
-    primals = differentiated(config, operands)
     zeros = jax.tree.map(lambda primal: jnp.zeros(primal.shape, dtype), primals)
     # Each row of the query's gradient is written once, so it needs no wide accumulator.
     zeros = zeros._replace(query=jnp.zeros_like(operands.query))

@@ -15,6 +15,7 @@ from jax_cudnn_fmha._context.tokens import TOKENS, Run, from_zigzag, to_zigzag
 from jax_cudnn_fmha._problem import Config, Operands
 from jax_cudnn_fmha._transforms.manual_axes import vary_together
 from jax_cudnn_fmha._transforms.reverse_only import reverse_only
+from jax_cudnn_fmha._transforms.sinks import sinks_gradient, with_sinks
 
 Strategy = Literal["ring", "all_gather"]
 
@@ -32,19 +33,25 @@ class _Plan(NamedTuple):
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend(plan: _Plan, rows: Runs, keys: Runs, shared: Shared) -> Any:
-    return _attend_forward(plan, rows, keys, shared)[0]
+def _attend(plan: _Plan, rows: Runs, keys: Runs, shared: Shared, sinks: Array | None) -> Any:
+    return _attend_forward(plan, rows, keys, shared, sinks)[0]
 
 
-def _attend_forward(plan: _Plan, rows: Runs, keys: Runs, shared: Shared) -> tuple[Any, Any]:
-    dtype = rows[0].arrays.dtype
-    results = [Partial(x.out.astype(dtype), x.lse) for x in plan.run(False, rows, keys, shared)[0]]
+def _attend_forward(
+    plan: _Plan, rows: Runs, keys: Runs, shared: Shared, sinks: Array | None
+) -> tuple[Any, Any]:
+    def finished(result: Partial) -> Partial:
+        if sinks is not None:
+            result = Partial.of(with_sinks(result.outputs, sinks))
+        return result._replace(out=result.out.astype(rows[0].arrays.dtype))
+
+    results = [finished(result) for result in plan.run(False, rows, keys, shared)[0]]
     returned = tuple((out, lse if plan.with_lse else None) for out, lse in results)
-    return returned, (rows, keys, shared, results)
+    return returned, (rows, keys, shared, sinks, results)
 
 
-def _attend_backward(plan: _Plan, residuals: Any, cotangents: Any) -> tuple[Runs, Runs, None]:
-    rows, keys, shared, results = residuals
+def _attend_backward(plan: _Plan, residuals: Any, cotangents: Any) -> tuple[Any, ...]:
+    rows, keys, shared, sinks, results = residuals
     returning = tuple(
         run._replace(arrays=Returning(run.arrays, result, *cotangent))
         for run, result, cotangent in zip(rows, results, cotangents, strict=True)
@@ -55,7 +62,11 @@ def _attend_backward(plan: _Plan, residuals: Any, cotangents: Any) -> tuple[Runs
         return tuple(Run(arrays, None, None, None) for arrays in narrow)  # type: ignore[arg-type]
 
     d_rows, d_keys = plan.run(True, returning, keys, shared)
-    return as_runs(d_rows), as_runs(d_keys), None
+    d_sinks = None
+    if sinks is not None:
+        sides = [run.arrays for run in returning]
+        d_sinks = sum(sinks_gradient(x.result.outputs, x.cotangents, sinks) for x in sides)
+    return as_runs(d_rows), as_runs(d_keys), None, d_sinks
 
 
 _attend.defvjp(_attend_forward, _attend_backward)
@@ -68,13 +79,18 @@ def _shard(arrays: Any, ids: Array | None, rank: Array) -> Run:
     )
 
 
-@functools.partial(jax.jit, static_argnums=(0, 2, 3, 4))
+@functools.partial(jax.jit, static_argnums=(0, 3, 4, 5))
 def attend_across(
-    config: Config, operands: Operands, with_lse: bool, axis_name: Any, strategy: Strategy
+    config: Config,
+    operands: Operands,
+    sinks: Array | None,
+    with_lse: bool,
+    axis_name: Any,
+    strategy: Strategy,
 ) -> Array | tuple[Array, Array]:
     """Takes one device's tokens, with the band and the lengths of the whole sequence."""
-    operands, rank = vary_together(operands, lax.axis_index(axis_name))
-    operands = jax.tree.map(reverse_only, operands)
+    operands, sinks, rank = vary_together(operands, sinks, lax.axis_index(axis_name))
+    operands, sinks = jax.tree.map(reverse_only, (operands, sinks))
     rows: Runs = (_shard(operands.query, operands.q_segments, rank),)
     keys: Runs = (_shard((operands.key, operands.value), operands.kv_segments, rank),)
 
@@ -91,6 +107,6 @@ def attend_across(
     zigzag = len(rows) == 2
     plan = _Plan(config, axis_name, schedule, zigzag and size % 2 == 1, with_lse)
     shared = Shared(operands.q_lengths, operands.kv_lengths, operands.dropout_seed)
-    results = _attend(plan, rows, keys, shared)
+    results = _attend(plan, rows, keys, shared, sinks)
     out, lse = from_zigzag(results, axis_name, size) if zigzag else results[0]
     return out if lse is None else (out, lse[..., 0].astype(jnp.float32))

@@ -20,11 +20,25 @@ class Shared(NamedTuple):
     dropout_seed: Array | None
 
 
+def _by_head(stats: Array) -> Array:
+    return stats[..., 0].swapaxes(-1, -2)
+
+
 class Partial(NamedTuple):
     """Attention over some of the keys. The logsumexp is [..., T, N, 1]."""
 
     out: Array
     lse: Array
+
+    @staticmethod
+    def of(outputs: Outputs) -> "Partial":
+        return Partial(
+            outputs.out.astype(outputs.lse.dtype), outputs.lse.swapaxes(-1, -2)[..., None]
+        )
+
+    @property
+    def outputs(self) -> Outputs:
+        return Outputs(self.out, _by_head(self.lse))
 
 
 class Returning(NamedTuple):
@@ -35,16 +49,16 @@ class Returning(NamedTuple):
     d_out: Array
     d_lse: Array | None
 
+    @property
+    def cotangents(self) -> Cotangents:
+        return Cotangents(self.d_out, None if self.d_lse is None else _by_head(self.d_lse))
+
 
 def merge(first: Partial, second: Partial) -> Partial:
     lse = jnp.logaddexp(first.lse, second.lse)
     finite = jnp.where(lse == -jnp.inf, 0, lse)
     shares = (x.out * jnp.exp(x.lse - finite) for x in (first, second))
     return Partial(jnp.add(*shares), lse)
-
-
-def _by_head(stats: Array) -> Array:
-    return stats[..., 0].swapaxes(-1, -2)
 
 
 class Blocks(NamedTuple):
@@ -69,13 +83,10 @@ class Blocks(NamedTuple):
             left=left if left is not None and left < rows.size - 1 else None,
             right=right if right is not None and right < keys.size - 1 else None,
         )
-        wide = stats_dtype(operands)
         if not self.is_backward:
-            out, lse, *_ = primitives.forward(config, operands)
-            return Partial(out.astype(wide), lse.swapaxes(-1, -2)[..., None]), None
-        _, (out, lse), d_out, d_lse = rows.arrays
-        cotangents = Cotangents(d_out, None if d_lse is None else _by_head(d_lse))
-        gradients = primitives.backward(config, operands, Outputs(out, _by_head(lse)), cotangents)
+            return Partial.of(primitives.forward(config, operands)), None
+        side, wide = rows.arrays, stats_dtype(operands)
+        gradients = primitives.backward(config, operands, side.result.outputs, side.cotangents)
         return gradients.query.astype(wide), tuple(x.astype(wide) for x in gradients[1:3])
 
     def _operands(self, query: Array, rows: Run, keys: Run) -> Operands:

@@ -35,6 +35,18 @@ class Call(NamedTuple):
         return self.operands.bias is not None or self.operands.mask is not None
 
     @property
+    def has_score_mod(self) -> bool:
+        return self.config.score_mod is not None
+
+    @property
+    def modifies_scores(self) -> bool:
+        return self.has_score_mod or self.config.soft_cap is not None
+
+    @property
+    def may_fill_rows(self) -> bool:
+        return self.config.program is not None and self.config.program.may_fill
+
+    @property
     def is_packed(self) -> bool:
         return self.operands.spans is not None
 

@@ -6,7 +6,7 @@ docs/faults.md also lists the reported faults that no route can reach.
 """
 
 import math
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
 from typing import NamedTuple
 
 import jax
@@ -19,12 +19,13 @@ from jax_cudnn_fmha._adapters import (
     logsumexp,
     masks,
     padding,
+    score_mod,
     segments,
     shapes,
     slicing,
     spans,
 )
-from jax_cudnn_fmha._problem import Backend
+from jax_cudnn_fmha._problem import Backend, Config, Operands
 from jax_cudnn_fmha._route.call import Call
 from jax_cudnn_fmha._visibility import may_have_empty_rows
 
@@ -47,6 +48,14 @@ class Fault(NamedTuple):
     source: str
     gpus: Container[int] = ALL_GPUS
     versions: Container[int] = ALL_VERSIONS
+    # Names what in this call is responsible.
+    causes: Callable[[Config, Operands], Sequence[str]] | None = None
+
+    def report(self, call: Call) -> str:
+        causes = self.causes(call.config, call.operands) if self.causes else ()
+        return (
+            f"{self.symptom}; computed ahead for {' and '.join(causes)}" if causes else self.symptom
+        )
 
     def affects(self, call: Call) -> bool:
         sm, version = call.target
@@ -74,6 +83,13 @@ def _needs_score_program(call: Call) -> bool:
     return with_band or call.operands.row_offset is not None
 
 
+def _has_gradient_program(call: Call) -> bool:
+    program = call.config.program
+    return call.config.soft_cap is not None or (
+        program is not None and bool(program.gradient_steps)
+    )
+
+
 def _lacks_lengths(call: Call) -> bool:
     return not (call.has_lengths or call.is_packed)
 
@@ -88,6 +104,10 @@ def _can_pack(call: Call) -> bool:
     Only on Hopper were they shown to leave the tokens between documents unread.
     """
     dense = call.operands.bias is not None or call.operands.dropout_mask is not None
+    if call.config.program is not None:
+        dense |= not score_mod.fits_ragged_layout(
+            call.config.program, call.operands.score_inputs or {}
+        )
     tiny = min(call.sizes.t, call.sizes.s) == 1
     return call.target.sm in HOPPER and not (dense or tiny or call.config.deterministic)
 
@@ -134,6 +154,29 @@ LIMITS = (
 
 FAULTS = (
     *LIMITS,
+    Fault(
+        "score_mod adds a term that cuDNN cannot compute, so it becomes a bias",
+        lambda call: (
+            call.has_score_mod and bool(score_mod.causes_of_a_bias(call.config, call.operands))
+        ),
+        score_mod.added_terms_as_bias,
+        MEASURED,
+        causes=score_mod.causes_of_a_bias,
+    ),
+    Fault(
+        "only on Hopper does cuDNN run a score_mod, or the backward pass of logits_soft_cap",
+        lambda call: call.has_score_mod or (call.is_backward and call.modifies_scores),
+        None,
+        PRECAUTION,
+        gpus=NOT_HOPPER,
+    ),
+    Fault(
+        "cuDNN takes pointwise steps, not a Python function",
+        lambda call: call.has_score_mod,
+        score_mod.translate_score_mod,
+        MEASURED,
+        causes=score_mod.causes_of_inputs,
+    ),
     Fault(
         "segment ids cannot use the ragged layout beside these options, or on this GPU",
         lambda call: (
@@ -210,7 +253,11 @@ FAULTS = (
         "a logsumexp of -inf gives NaN gradients",
         lambda call: (
             call.is_backward
-            and (call.has_bias_or_mask or may_have_empty_rows(call.config, call.operands))
+            and (
+                call.has_bias_or_mask
+                or call.has_score_mod
+                or may_have_empty_rows(call.config, call.operands)
+            )
         ),
         padding.silence_empty_rows,
         FRONTEND,
@@ -261,8 +308,27 @@ FAULTS = (
     ),
     Fault(
         "a row whose bias is huge throughout, such as -1e9, gets wrong gradients or no output",
-        lambda call: call.operands.bias is not None,
+        lambda call: call.operands.needs_offset and not call.may_fill_rows,
         bias.offset_rows,
+        MEASURED,
+    ),
+    Fault(
+        "score_mod may fill a row with a huge finite number, and such a row takes more forward "
+        "passes; masking with -inf is faster",
+        lambda call: call.may_fill_rows,
+        bias.offset_rows_by_trial,
+        MEASURED,
+    ),
+    Fault(
+        "a row that score_mod fills with a huge number that is known only at run time",
+        lambda call: call.is_backward and call.has_score_mod and not call.may_fill_rows,
+        score_mod.refuse_coarse_logsumexp,
+        MEASURED,
+    ),
+    Fault(
+        "the backward pass refuses a bias gradient beside the derivative of a score modifier",
+        lambda call: call.config.bias_grad and _has_gradient_program(call),
+        bias.separate_bias_gradient,
         MEASURED,
     ),
     Fault(
@@ -300,6 +366,8 @@ FAULTS = (
         lambda call: (
             call.is_backward
             and not (call.config.bias_grad or call.is_packed or call.draws_dropout)
+            # On the idle rows, a modifier could give NaN.
+            and not call.has_score_mod
             and band.shift_pays(call.config, call.operands)
         ),
         band.shift_to_diagonal,
@@ -308,7 +376,9 @@ FAULTS = (
     Fault(
         "the ragged backward pass skips no tiles of a two-sided band",
         lambda call: (
-            call.is_backward and not call.draws_dropout and _spans_may_have_two_sided_band(call)
+            call.is_backward
+            and not (call.draws_dropout or call.has_score_mod)
+            and _spans_may_have_two_sided_band(call)
         ),
         spans.spread_spans,
         MEASURED,
@@ -319,11 +389,22 @@ FAULTS = (
             call.sizes.s == 1
             and (
                 call.has_dropout
-                or (call.is_backward and (call.sizes.t == 1 or call.has_bias_or_mask))
+                or (
+                    call.is_backward
+                    and (call.sizes.t == 1 or call.has_bias_or_mask or call.modifies_scores)
+                )
             )
         ),
         shapes.align_sequences,
         FRONTEND,
+    ),
+    Fault(
+        "the backward pass refuses a score_mod for a single query",
+        lambda call: (
+            call.sizes.t == 1 and call.has_score_mod and (call.is_backward or call.draws_dropout)
+        ),
+        shapes.align_sequences,
+        MEASURED,
     ),
     Fault(
         "one causal query with grouped heads is a listed known issue",
@@ -364,7 +445,7 @@ FAULTS = (
     Fault(
         "very negative logits give NaN gradients in a partial last tile",
         lambda call: (
-            (call.is_backward or call.draws_dropout)
+            (call.is_backward or call.draws_dropout or call.has_score_mod)
             and _lacks_lengths(call)
             and _last_tile_is_partial(call)
         ),

@@ -48,14 +48,14 @@ class Route:
 
 
 def _avoiding(
-    fault: Fault, inner: Backend, target: runtime.Target, on_fault: Callable[[Fault], None]
+    fault: Fault, inner: Backend, target: runtime.Target, on_fault: Callable[[str, str], None]
 ) -> Backend:
     def pick(call: Call) -> Backend:
         if not fault.affects(call):
             return inner
         if fault.remedy is None:
             raise UnsupportedError(fault.symptom)
-        on_fault(fault)
+        on_fault(fault.remedy.__name__, fault.report(call))
         return fault.remedy(inner)
 
     def forward(config: Config, operands: Operands) -> Outputs:
@@ -74,14 +74,13 @@ def _through_cudnn(
     cudnn: runtime.Cudnn, pass_name: PassName, config: Config, *arrays: Any
 ) -> tuple[Route, Backend]:
     """Traces the pass through the adapters, and raises UnsupportedError if cuDNN cannot end it."""
-    faults: list[Fault] = []
+    adapters: dict[tuple[str, str], None] = {}
     plans: list[runtime.Plan] = []
     backend = kernel.backend(cudnn, plans.append)
     for fault in reversed(FAULTS):
-        backend = _avoiding(fault, backend, cudnn.target, faults.append)
+        backend = _avoiding(fault, backend, cudnn.target, lambda *entry: adapters.setdefault(entry))
     jax.eval_shape(functools.partial(getattr(backend, pass_name), config), *arrays)
 
-    adapters = {(fault.remedy.__name__, fault.symptom): None for fault in faults if fault.remedy}
     engines = tuple(dict.fromkeys(plan.engine for plan in plans))
     workspace_bytes = max(plan.workspace_bytes for plan in plans)
     return Route("cudnn", str(cudnn.target), tuple(adapters), engines, workspace_bytes), backend

@@ -1,6 +1,7 @@
 """Ties the forward and backward primitives into one differentiable function."""
 
 import functools
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -12,15 +13,25 @@ from jax_cudnn_fmha._problem import Config, Cotangents, Operands, Outputs
 from jax_cudnn_fmha._transforms import primitives
 from jax_cudnn_fmha._transforms.manual_axes import vary_together
 from jax_cudnn_fmha._transforms.reverse_only import reverse_only
+from jax_cudnn_fmha._transforms.sinks import (
+    sink_gradient_by_row,
+    sinks_gradient,
+    summed_like,
+    with_sinks,
+)
 
 Result = tuple[Array, Array | None]
-Residuals = tuple[Config, Operands, Outputs]
+Residuals = tuple[Config, Operands, Outputs, Array | None]
 
 
-def attend(config: Config, operands: Operands, with_lse: bool) -> Result:
+def attend(config: Config, operands: Operands, sinks: Array | None, with_lse: bool) -> Result:
     """Returns the output and, if asked, the logsumexp as [..., N, T]."""
-    (operands,) = vary_together(operands)
-    return _attend(config, with_lse, jax.tree.map(reverse_only, operands))
+    return _attend(config, with_lse, *jax.tree.map(reverse_only, vary_together(operands, sinks)))
+
+
+def _outputs(config: Config, operands: Operands, sinks: Array | None) -> Outputs:
+    outputs = primitives.forward(config, operands)
+    return outputs if sinks is None else with_sinks(outputs, sinks)
 
 
 def _result(outputs: Outputs, with_lse: bool) -> Result:
@@ -31,41 +42,59 @@ def _result(outputs: Outputs, with_lse: bool) -> Result:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _attend(config: Config, with_lse: bool, operands: Operands) -> Result:
-    return _result(primitives.forward(config, operands), with_lse)
+def _attend(config: Config, with_lse: bool, operands: Operands, sinks: Array | None) -> Result:
+    return _result(_outputs(config, operands, sinks), with_lse)
 
 
-def for_gradients(config: Config, operands: Operands, of_bias: bool) -> Config:
+def for_gradients(
+    config: Config, operands: Operands, of_bias: bool, of_captures: Iterable[int]
+) -> Config:
     """The backward pass's config. A bias that is constant along the keys needs no help from it."""
+    captures = operands.captures or ()
     return config.replace(
-        bias_grad=of_bias and operands.bias is not None and operands.bias.shape[-1] != 1
+        bias_grad=of_bias and operands.bias is not None and operands.bias.shape[-1] != 1,
+        capture_grads=tuple(
+            i for i in of_captures if jnp.issubdtype(captures[i].dtype, jnp.floating)
+        ),
     )
 
 
-def _row_bias_gradient(bias: Array, outputs: Outputs, d_lse: Array | None) -> Array | None:
+def _row_bias_gradient(
+    bias: Array, outputs: Outputs, cotangents: Cotangents, sinks: Array | None
+) -> Array | None:
     """Such a bias moves only the logsumexp. A sum over the scores' gradients would be all noise."""
-    if d_lse is None:
+    if cotangents.lse is None and sinks is None:
         return None
-    per_row = jnp.where(outputs.lse != -jnp.inf, d_lse, 0)[..., None]
-    shared = tuple(axis for axis, size in enumerate(bias.shape) if size == 1)
-    return per_row.sum(axis=shared, keepdims=True).astype(bias.dtype)
+    per_row = 0 if cotangents.lse is None else jnp.where(outputs.lse != -jnp.inf, cotangents.lse, 0)
+    if sinks is not None:
+        per_row -= sink_gradient_by_row(outputs, cotangents, sinks)
+    return summed_like(bias, jnp.asarray(per_row)[..., None])
 
 
-def _attend_forward(config: Config, with_lse: bool, primals: Any) -> tuple[Result, Residuals]:
-    operands = custom_vjp_primal_tree_values(primals)
-    config = for_gradients(config, operands, primals.bias is not None and primals.bias.perturbed)
-    outputs = primitives.forward(config, operands)
-    return _result(outputs, with_lse), (config, operands, outputs)
+def _attend_forward(
+    config: Config, with_lse: bool, primals: Any, sinks: Any
+) -> tuple[Result, Residuals]:
+    operands, sinks = custom_vjp_primal_tree_values((primals, sinks))
+    of_captures = (i for i, x in enumerate(primals.captures or ()) if x.perturbed)
+    of_bias = primals.bias is not None and primals.bias.perturbed
+    config = for_gradients(config, operands, of_bias, of_captures)
+    outputs = _outputs(config, operands, sinks)
+    return _result(outputs, with_lse), (config, operands, outputs, sinks)
 
 
-def _attend_backward(_: Config, __: bool, residuals: Residuals, cotangents: Any) -> tuple[Operands]:
-    config, operands, outputs = residuals
-    d_out, d_lse = (None if isinstance(x, SymbolicZero) else x for x in cotangents)
-    d_out = jnp.zeros_like(outputs.out) if d_out is None else d_out
-    gradients = primitives.backward(config, operands, outputs, Cotangents(d_out, d_lse))
+def _attend_backward(
+    _: Config, __: bool, residuals: Residuals, given: Any
+) -> tuple[Operands, Array | None]:
+    config, operands, outputs, sinks = residuals
+    d_out, d_lse = (None if isinstance(x, SymbolicZero) else x for x in given)
+    cotangents = Cotangents(jnp.zeros_like(outputs.out) if d_out is None else d_out, d_lse)
+    gradients = primitives.backward(config, operands, outputs, cotangents)
+    d_bias, d_captures = gradients.bias, gradients.captures
     if operands.bias is not None and operands.bias.shape[-1] == 1:
-        gradients = gradients._replace(bias=_row_bias_gradient(operands.bias, outputs, d_lse))
-    return (Operands(*gradients),)
+        d_bias = _row_bias_gradient(operands.bias, outputs, cotangents, sinks)
+    captures: Any = d_captures and tuple(map(d_captures.get, range(len(operands.captures or ()))))
+    d_sinks = None if sinks is None else sinks_gradient(outputs, cotangents, sinks)
+    return Operands(*gradients[:3], d_bias, captures=captures), d_sinks
 
 
 _attend.defvjp(_attend_forward, _attend_backward, symbolic_zeros=True)

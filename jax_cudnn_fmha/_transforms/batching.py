@@ -1,11 +1,12 @@
 """Leading batch dimensions: vmap adds one, and the lowering flattens them all."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.sharding import PartitionSpec
 
 from jax_cudnn_fmha._problem import Arrays, Config, Gradients, Operands, map_arrays
@@ -37,7 +38,44 @@ def with_mapped_axis(config: Config, groups: Any, mapped_axes: Any) -> list[Any]
     if config.bias_grad and mapped_axes[0].bias is None:
         # Each mapped example has a gradient of its own, even for a shared bias.
         operands = operands._replace(bias=repeated(groups[0].bias))
+    if operands.captures is not None:
+        operands = _with_more_copies(config, operands, mapped_axes[0].captures, repeated)
     return [operands, *rest]
+
+
+def _with_more_copies(
+    config: Config, operands: Operands, mapped_axes: Any, repeated: Callable[[Array], Array]
+) -> Operands:
+    """A captured array has one copy for all examples, or one for each that some vmap maps."""
+    assert operands.captures is not None and operands.capture_index is not None
+    own = [
+        jnp.moveaxis(x, axis, 0)
+        if axis is not None
+        else repeated(x)
+        if len(x) > 1 or i in config.capture_grads
+        else None
+        for i, (x, axis) in enumerate(zip(operands.captures, mapped_axes, strict=True))
+    ]
+    if not (copies := max((x.shape[1] for x in own if x is not None), default=0)):
+        return operands
+    captures = tuple(
+        shared if x is None else lax.collapse(jnp.repeat(x, copies // x.shape[1], axis=1), 0, 2)
+        for x, shared in zip(own, operands.captures, strict=True)
+    )
+    index = operands.capture_index
+    example = jnp.arange(len(index), dtype=index.dtype).reshape(-1, *[1] * (index.ndim - 1))
+    return operands._replace(captures=captures, capture_index=example * copies + index)
+
+
+def with_mapped_captures(results: Any) -> Any:
+    """Takes the mapped axis back out of the copies of the captured arrays' gradients."""
+    if not isinstance(results, Gradients):
+        return results
+    size = len(results.query)
+    split = jax.tree.map(
+        lambda x: x.reshape(size, len(x) // max(size, 1), *x.shape[1:]), results.captures
+    )
+    return results._replace(captures=split)
 
 
 def flatten(arrays: Arrays, batch: tuple[int, ...]) -> Arrays:

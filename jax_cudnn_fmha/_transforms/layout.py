@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import PartitionSpec
@@ -35,7 +36,9 @@ class Layout(NamedTuple):
             splits = zip(self._splits(axes), array.shape, strict=True)
             return PartitionSpec(*(split if split and size > 1 else None for split, size in splits))
 
-        return map_arrays(spec, arrays)
+        # Each device has the whole of what has no axes.
+        specs = map_arrays(spec, arrays)
+        return jax.tree.map(lambda x: x if isinstance(x, PartitionSpec) else PartitionSpec(), specs)
 
     def broadcast_axes(self, array: Any, axes: str) -> MeshAxes:
         """The mesh axes whose devices share the array, because it has size 1 along them."""
@@ -116,7 +119,9 @@ def on_shard(
         return _summed(gradient, layout.heads[len(layout.kv_heads) :], primal.dtype)
 
     result = result._replace(
-        key=over_copies(result.key, shard.key), value=over_copies(result.value, shard.value)
+        key=over_copies(result.key, shard.key),
+        value=over_copies(result.value, shard.value),
+        captures=jax.tree.map(lambda x: _summed(x, layout.mesh_axes, x.dtype), result.captures),
     )
     if result.bias is None:
         return result

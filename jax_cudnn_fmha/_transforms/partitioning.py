@@ -144,8 +144,13 @@ def _sharding_rule(call: Pass) -> tuple[str, tuple[str, ...]]:
                 names[dimension] = unsplit[-1]
         return " ".join(map(str, names))
 
+    def whole(array: Any) -> str:
+        return (
+            array if isinstance(array, str) else " ".join(f"w{next(counter)}" for _ in array.shape)
+        )
+
     sides = (
-        ", ".join(jax.tree.leaves([map_arrays(factors, group) for group in groups]))
+        ", ".join(map(whole, jax.tree.leaves([map_arrays(factors, group) for group in groups])))
         for groups in (call.groups, [call.result])
     )
     return ", fingerprint -> ".join(sides), tuple(unsplit)

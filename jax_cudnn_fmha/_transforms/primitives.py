@@ -28,7 +28,12 @@ from jax_cudnn_fmha._problem import (
 )
 from jax_cudnn_fmha._route.route import PassName, Route, choose, lasting_refusal
 from jax_cudnn_fmha._transforms import partitioning
-from jax_cudnn_fmha._transforms.batching import flatten, unflatten, with_mapped_axis
+from jax_cudnn_fmha._transforms.batching import (
+    flatten,
+    unflatten,
+    with_mapped_axis,
+    with_mapped_captures,
+)
 
 _warned_causes: set[str] = set()
 
@@ -66,7 +71,7 @@ def _result_types(pass_name: PassName, config: Config, operands: Any) -> Any:
     return Outputs(
         like_query((t, n, operands.sizes.e), query.dtype, t_spec, n_spec, None),
         stats,
-        None if operands.bias is None else stats,
+        stats if operands.needs_offset else None,
         None if operands.dropout_seed is None else like_query((n,), np.dtype(np.int32), n_spec),
     )
 
@@ -86,7 +91,7 @@ def _batch(
     tree: PyTreeDef,
 ) -> tuple[Sequence[Array], list[int]]:
     groups = with_mapped_axis(config, tree.unflatten(arrays), tree.unflatten(mapped_axes))
-    results = jax.tree.leaves(_bind(pass_name, config, *groups))
+    results = jax.tree.leaves(with_mapped_captures(_bind(pass_name, config, *groups)))
     return results, [0] * len(results)
 
 

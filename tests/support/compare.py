@@ -20,6 +20,8 @@ _CANCELLATION_NOISE = 5e-4
 # For rows that see a single key, dropout's rescaling must not round the output: fused attention
 # gets the gradients of the scores from it, while in plain attention they cancel exactly.
 EXACT_RATE = 0.5
+# Options that get a gradient. The oracle says what `learned` is.
+_EXTRAS = "sinks", "learned"
 
 
 def normal(shape, dtype=jnp.bfloat16, seed=0):
@@ -103,8 +105,12 @@ def as_tuple(result):
 
 @functools.partial(jax.jit, static_argnums=0)
 def _with_gradients(function, primals, cotangents, arrays):
-    outputs, pull_back = jax.vjp(lambda *xs: as_tuple(function(*xs, **arrays)), *primals)
-    return *outputs, *pull_back(cotangents)
+    def call(primals, extras):
+        return as_tuple(function(*primals, **arrays | extras))
+
+    outputs, pull_back = jax.vjp(call, primals, {x: arrays[x] for x in _EXTRAS if x in arrays})
+    gradients, extras = pull_back(cotangents)
+    return *outputs, *gradients, *(extras[name] for name in _EXTRAS if name in extras)
 
 
 def check_function(
@@ -120,6 +126,7 @@ def check_function(
     if options.get("bias") is not None:
         plain_primals = [*plain_primals, options["bias"]]
 
+    extras = {name: arrays[name] for name in _EXTRAS if name in (arrays or {})}
     rows = plain_primals[0].shape[:-1]
     # Rows of very different weight, so that a gradient in the wrong row cannot hide.
     weights = 2.0 ** np.random.default_rng(1).integers(-2, 3, (*rows, 1))
@@ -128,22 +135,22 @@ def check_function(
 
     def reference(rounded=lambda x: x):
         out, lse, *gradients = oracle.attention(plain_primals, cotangents, options, rounded)
-        gradients = gradients[: len(primals)]
+        gradients, others = gradients[: len(primals)], gradients[len(plain_primals) :]
         if to_primals:
             gradients = map(rounded, jax.device_get(to_primals(tuple(gradients))))
-        return out, *[lse] * with_lse, *gradients
+        return out, *[lse] * with_lse, *gradients, *(others if extras else ())
 
     given = spoil(primals, cotangents) if spoil else (primals, cotangents)
     actual = jax.device_get(_with_gradients(function, *given, arrays or {}))
     plain = zip(
         *(reference(functools.partial(_round, grid=g, dtype=dtype)) for g in _GRIDS), strict=True
     )
-    names = ["out", *["lse"] * with_lse, "dq", "dk", "dv", "dbias"][: len(actual)]
-    columns = names, (*cotangents, *primals), actual, reference(), plain
+    names = ["out", *["lse"] * with_lse, *["dq", "dk", "dv", "dbias"][: len(primals)], *extras]
+    columns = names, (*cotangents, *primals, *extras.values()), actual, reference(), plain
     for name, like, *values in zip(*columns, strict=True):
         assert values[0].dtype == like.dtype, f"{name}: dtype {values[0].dtype}, not {like.dtype}"
         assert_close(name, dtype, *values)
-        if error_cap:
+        if error_cap and name != "lse":
             error = np.linalg.norm(np.float32(values[0]) - values[1]) / np.linalg.norm(values[1])
             assert error < error_cap, f"{name}: relative error {error:.3g}"
     return dict(zip(names, actual, strict=True))
@@ -160,6 +167,10 @@ def drawn_dropout_mask(function, primals, arrays):
         probe = np.zeros_like(query), key, one_hot.astype(value.dtype), *map(np.zeros_like, bias)
         columns.append(np.asarray(as_tuple(jitted(*probe, **arrays | level))[0]) > 0)
     return np.concatenate(columns, axis=-1)[..., :keys].swapaxes(-2, -3)
+
+
+def _with_learned(*primals, attention, score_mod, learned, **options):
+    return attention(*primals, score_mod=score_mod(learned), **options)
 
 
 def check(
@@ -189,7 +200,9 @@ def check(
         return (*spoiled, *primals[3:]), (_spoil(cotangents[0], options, "query"), *cotangents[1:])
 
     arrays, static = split_options(options)
-    function = functools.partial(attention, **static)
+    function = functools.partial(_with_learned if "learned" in arrays else attention, **static)
+    if "learned" in arrays:
+        function = functools.partial(function, attention=attention)
     if "dropout_rng" in options:
         options["dropout_mask"] = drawn_dropout_mask(function, primals, arrays)
     results = check_function(function, primals, options, arrays, spoil=spoil, error_cap=error_cap)

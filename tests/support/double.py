@@ -12,9 +12,9 @@ import numpy as np
 
 from jax_cudnn_fmha import UnsupportedError
 from jax_cudnn_fmha._backends.cudnn.runtime import Cudnn, Plan
+from tests.support import pointwise
 
 _LOG2_E = np.float32(np.log2(np.e))
-_OPERATIONS = {"add": np.add, "sub": np.subtract}
 
 
 def cudnn(target, support_check=None):
@@ -61,6 +61,7 @@ def _refuse(description, target):
         and tensors.keys() & {"bias", "dropout_mask", "dropout_seed"}
         and not program,
         "score program": backward and program and target.sm != 90,
+        "dbias beside a gradient program": "dbias" in tensors and "gradient_program" in description,
         "dbias dtype": "dbias" in tensors and tensors["dbias"]["dtype"] != tensors["q"]["dtype"],
     }
     for cause, refused in refusals.items():
@@ -73,6 +74,7 @@ def _refuse(description, target):
         assert max(description["total_queries"], description["total_keys"]) * n * d < 2**31
     else:
         assert all(np.prod(x["dims"]) < 2**31 or 0 in x["strides"] for x in tensors.values())
+    pointwise.check_form(description, tensors)
     if "dropout_mask" in tensors:
         assert tensors["dropout_mask"]["dims"][2:] == [t, s]
     if "bias" in tensors:
@@ -137,6 +139,9 @@ def _problems(tensors, buffers):
                 )
             elif name == "dropout_seed":
                 views[name] = buffers[name]
+            elif name.startswith("input") or name.endswith("_index"):
+                whole = _view(buffers[name], tensor)
+                views[name] = whole[slot : slot + 1, :, :1] if len(whole) > 1 else whole
         yield views
 
 
@@ -190,11 +195,8 @@ class _Kernel:
             return np.full_like(scores, np.nan)
         if "score_program" not in self.description:
             return scores + self.x.get("bias", np.float32(0))
-        values = self.x | {"score": scores}
-        for step in self.description["score_program"]:
-            scores = _OPERATIONS[step["op"]](*(values[name] for name in step["args"]))
-            values[step["result"]] = scores
-        return scores
+        self.values = self.x | {"score": scores}
+        return pointwise.run(self.description["score_program"], self.values, "score")
 
     def _forward(self):
         scores = np.where(self._keep(), self._scores() * _LOG2_E, -np.inf)
@@ -212,7 +214,10 @@ class _Kernel:
         weights = np.exp(np.where(self._keep(), self._scores() - stats, -np.inf))
         mean = (d_out * self.x["o"]).sum(axis=-1, keepdims=True)
         d_scores = weights * (d_out @ self.v.swapaxes(2, 3) * self.dropout - mean)
-        scaled = self._rounded(d_scores * self.scale)
+        d_logits = d_scores
+        if program := self.description.get("gradient_program"):
+            d_logits = pointwise.run(program, self.values | {"d_score": d_scores}, "d_score")
+        scaled = self._rounded(d_logits * self.scale)
         results = {
             "dq": scaled @ self.k,
             "dk": self._sum_groups(scaled.swapaxes(2, 3) @ self.q),

@@ -1,5 +1,7 @@
 """Naive float32 attention in NumPy. It shares no code with the package."""
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 
@@ -35,10 +37,40 @@ def _sum_to(shape, x):
     return np.sum(x, axis=tuple(a for a, size in enumerate(shape) if size == 1), keepdims=True)
 
 
-@np.errstate(over="ignore")
-def attention(primals, cotangents, options, rounded=lambda x: x):
-    """Returns out, lse, dq, dk, dv and, given a bias, dbias.
+def _modified(scores, options):
+    """Also returns the pull-back to the scores and to what is learned. The modifier broadcasts."""
+    cap, score_mod, learned = map(options.get, ("logits_soft_cap", "score_mod", "learned"))
+    if cap is None and score_mod is None:
+        return scores, lambda d_scores: (d_scores, None)
+    *batch, n, t, s = scores.shape
+    example = np.arange(np.prod(batch, dtype=int)).reshape(*batch, 1, 1, 1)
+    places = example, np.arange(n)[:, None, None], np.arange(t)[:, None], np.arange(s)
 
+    def modify(scores, learned):
+        scores = scores if cap is None else cap * jnp.tanh(scores / cap)
+        if score_mod is None:
+            return scores
+        function = score_mod if learned is None else score_mod(learned)
+        return jnp.broadcast_to(function(scores, *map(jnp.int32, places)), scores.shape)
+
+    with jax.set_mesh(None), jax.default_device(jax.devices("cpu")[0]):
+        modified, pull_back = jax.vjp(
+            modify, scores, None if learned is None else np.float32(learned)
+        )
+
+    def on_the_host(d_scores):
+        with jax.set_mesh(None), jax.default_device(jax.devices("cpu")[0]):
+            d_logits, d_learned = jax.device_get(pull_back(np.float32(d_scores)))
+        return np.where(d_scores == 0, 0, d_logits), d_learned
+
+    return np.asarray(modified), on_the_host
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def attention(primals, cotangents, options, rounded=lambda x: x):
+    """Returns out, lse, dq, dk, dv and the gradients of any bias, sinks and learned array.
+
+    With the option `learned`, `score_mod` takes that array and returns the modifier.
     `primals` is (query, key, value) or (query, key, value, bias), and `cotangents` is (d_out,) or
     (d_out, d_lse). `rounded` is applied wherever plain 16-bit attention would store a value.
     """
@@ -53,20 +85,26 @@ def attention(primals, cotangents, options, rounded=lambda x: x):
     keep = keep_mask(batch, t, s, options)
     if options.get("mask") is not None:
         keep = keep & options["mask"]
-    scores = np.where(keep, rounded(q @ key.mT) * scale + sum(bias), -np.inf)
-    peak = scores.max(axis=-1, keepdims=True)
-    live = peak != -np.inf
-    weights = np.exp(scores - np.where(live, peak, 0))
-    total = np.where(live, weights.sum(axis=-1, keepdims=True), 1)
+    scores, through_modifiers = _modified(rounded(q @ key.mT) * scale, options)
+    scores = np.where(keep, scores + sum(bias), -np.inf)
+    live = scores.max(axis=-1, keepdims=True) != -np.inf
+    sinks = np.float32(-np.inf if options.get("sinks") is None else options["sinks"])
+    sinks = np.where(live, np.reshape(sinks, (-1, 1, 1)), -np.inf)
+    peak = np.maximum(scores.max(axis=-1, keepdims=True), sinks)
+    weights, sink_weights = (np.exp(x - np.where(live, peak, 0)) for x in (scores, sinks))
+    total = np.where(live, weights.sum(axis=-1, keepdims=True) + sink_weights, 1)
     weights /= total
     dropout = np.float32(options.get("dropout_mask", True) / (1 - options.get("dropout_rate", 0)))
     stored = rounded(weights * dropout)
     out, lse = rounded(stored @ value), (peak + np.log(total))[..., 0]
 
     d_weights = rounded(d_out @ value.mT) * dropout
-    d_weights -= (weights * d_weights).sum(axis=-1, keepdims=True)
-    d_scores = rounded(weights * (d_weights + sum(x.mT[..., None] for x in d_lse)))
-    d_logits = rounded(d_scores * scale)
+    shift = sum(x.mT[..., None] for x in d_lse) - (weights * d_weights).sum(axis=-1, keepdims=True)
+    d_scores = rounded(weights * (d_weights + shift))
+    d_logits, d_learned = through_modifiers(d_scores)
+    d_logits = rounded(d_logits * scale)
+    d_sinks = _sum_to((n, 1, 1), rounded(rounded(sink_weights / total) * shift)).ravel()
+    others = {"sinks": d_sinks, "learned": d_learned}
 
     def per_kv_head(x):
         return rounded(rounded(x).swapaxes(-2, -3).reshape(*batch, s, k, n // k, -1).sum(axis=-2))
@@ -78,4 +116,5 @@ def attention(primals, cotangents, options, rounded=lambda x: x):
         per_kv_head(d_logits.mT @ q),
         per_kv_head(stored.mT @ d_out),
         *(rounded(_sum_to(x.shape, d_scores)) for x in bias),
+        *(rounded(x) for name, x in others.items() if options.get(name) is not None),
     )

@@ -2,11 +2,12 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 
+from jax_cudnn_fmha._backends.cudnn.programs import programs
 from jax_cudnn_fmha._problem import Config
 
 VERSION = 1
@@ -20,6 +21,15 @@ _TOKEN_MAJOR = {
     **dict.fromkeys(("v", "dv"), "v_offsets"),
     **dict.fromkeys(("o", "do"), "o_offsets"),
 }
+
+
+def _needs_rows(name: str, dims: Sequence[int]) -> bool:
+    """Hopper's backward pass misreads a row axis of size 1, but follows a stride of 0.
+
+    Only a number for each head can do without.
+    """
+    is_score_input = name.startswith("input") or name.endswith("_index")
+    return name == "bias" or (is_score_input and max(dims[0], dims[3]) > 1)
 
 
 def _tensor(name: str, array: Shaped, inputs: Mapping[str, Shaped]) -> dict[str, Any]:
@@ -36,26 +46,16 @@ def _tensor(name: str, array: Shaped, inputs: Mapping[str, Shaped]) -> dict[str,
         if ragged:
             dims[0] = inputs["q_lengths"].shape[0]
             tensor["ragged_offsets"] = _TOKEN_MAJOR.get(name, "stats_offsets")
-    elif name == "bias" and dims[2] < inputs["q"].shape[1]:
-        # Hopper's backward pass misreads a row axis of size 1, but follows a stride of 0.
+    elif dims[2] < inputs["q"].shape[1] and _needs_rows(name, dims):
         dims[2], strides[2] = inputs["q"].shape[1], 0
     return tensor
-
-
-def _score_program(config: Config, inputs: Mapping[str, Shaped]) -> list[dict[str, Any]] | None:
-    """cuDNN's own options take no row offset, and no bottom-right band beside a bias or dropout."""
-    program = [{"op": "add", "args": ["score", "bias"], "result": "biased"}] * ("bias" in inputs)
-    if "row_offset" in inputs:
-        return [*program, {"op": "sub", "args": ["biased", "row_offset"], "result": "shifted"}]
-    beside = inputs.keys() & {"bias", "dropout_mask", "dropout_seed"}
-    return program if beside and config.bottom_right else None
 
 
 def describe(
     pass_name: str, config: Config, inputs: Mapping[str, Shaped], outputs: Mapping[str, Shaped]
 ) -> str:
     ragged, seeded = "q_offsets" in inputs, "dropout_seed" in inputs
-    program = _score_program(config, inputs)
+    program, gradient_program = programs(config, inputs.keys())
     options = {
         # cuDNN's left bound is exclusive.
         "left_bound": None if config.left is None else config.left + 1,
@@ -67,6 +67,7 @@ def describe(
         "total_keys": math.prod(inputs["k"].shape[:2]) if ragged else None,
         "fill_gaps": ragged or None,
         "score_program": program,
+        "gradient_program": (pass_name == "backward" and gradient_program) or None,
         # The newer, unified forward pass refuses lengths inside a score program, and on Blackwell
         # has drawn another dropout mask than the backward pass.
         "composite": (pass_name == "forward" and (program is not None or seeded)) or None,

@@ -1,6 +1,7 @@
 """One bare cuDNN call for each pass. It guards against nothing: the adapters above it do."""
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -58,6 +59,21 @@ def _inputs(operands: Operands) -> dict[str, Array]:
     return inputs if operands.spans is None else inputs | _ragged_inputs(operands, operands.spans)
 
 
+def _program_inputs(pass_name: str, config: Config, operands: Operands) -> dict[str, Array]:
+    """Only those that the pass reads."""
+    if config.program is None or operands.score_inputs is None:
+        return {}
+    read = config.program.reads(with_gradient=pass_name == "backward" and config.modifier_grad)
+    inputs, (_, t, s, n, *_) = dict(operands.score_inputs), operands.sizes
+    if (spans := operands.spans) is not None:
+        # The kernel counts from each span's corner, and a modifier from the row's.
+        example = jnp.minimum(spans.q_starts // t, operands.sizes.b - 1)
+        inputs = {name: x[example] if len(x) > 1 else x for name, x in inputs.items()}
+        for name, first in ("q_index", spans.q_starts % t), ("kv_index", spans.kv_starts % s):
+            inputs[name] = jnp.broadcast_to(first[:, None, None, None], (len(first), n, 1, 1))
+    return {name: array for name, array in inputs.items() if name in read}
+
+
 def _stats_layout(operands: Operands, stats: Array) -> Array:
     """Between [B, N, T] and cuDNN's layout, which for spans is [B, T, N]."""
     return stats if operands.spans is None else stats.swapaxes(1, 2)
@@ -67,11 +83,12 @@ def backend(cudnn: Cudnn, on_plan: Callable[[Plan], None]) -> Backend:
     def call(
         pass_name: str,
         config: Config,
-        bounds: Array | None,
+        operands: Operands,
         inputs: Mapping[str, Array],
         outputs: Mapping[str, jax.ShapeDtypeStruct],
     ) -> Sequence[Array]:
-        handler, arrays = pass_name, list(inputs.values())
+        inputs = {**inputs, **_program_inputs(pass_name, config, operands)}
+        handler, arrays, bounds = pass_name, list(inputs.values()), operands.bounds
         if bounds is not None:
             # The description's own band is a stand-in, whose plan is built now: the likeliest one.
             handler, config = "with_bounds", config.replace(right=0)
@@ -89,7 +106,7 @@ def backend(cudnn: Cudnn, on_plan: Callable[[Plan], None]) -> Backend:
                 (b, n, t) if operands.spans is None else (b, t, n), jnp.float32
             ),
         }
-        out, stats = call("forward", config, operands.bounds, _inputs(operands), shapes)
+        out, stats = call("forward", config, operands, _inputs(operands), shapes)
         return Outputs(out, _stats_layout(operands, stats))
 
     def backward(
@@ -102,9 +119,8 @@ def backend(cudnn: Cudnn, on_plan: Callable[[Plan], None]) -> Backend:
         # cuDNN writes every gradient in the query's dtype, the bias's too.
         dtype = operands.query.dtype
         shapes = {f"d{name}": jax.ShapeDtypeStruct(inputs[name].shape, dtype) for name in primals}
-        gradients = zip(
-            primals, call("backward", config, operands.bounds, inputs, shapes), strict=True
-        )
-        return Gradients(*(gradient.astype(inputs[name].dtype) for name, gradient in gradients))
+        gradients = zip(primals, call("backward", config, operands, inputs, shapes), strict=True)
+        widened: list[Any] = [gradient.astype(inputs[name].dtype) for name, gradient in gradients]
+        return Gradients(*widened)
 
     return Backend(forward, backward)

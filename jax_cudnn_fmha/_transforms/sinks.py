@@ -1,0 +1,52 @@
+"""Attention sinks: one more logit a head, which has no value.
+
+They only rescale each row, so they are applied around the kernel. Given the rescaled output and the
+whole logsumexp, the backward pass needs no change.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jax_cudnn_fmha._problem import Cotangents, Outputs
+
+
+def _logits(sinks: Array, outputs: Outputs) -> Array:
+    """Counted from the same offset as the logsumexp."""
+    logits = sinks.astype(outputs.lse.dtype)[:, None]
+    return logits if outputs.offset is None else logits - outputs.offset
+
+
+def with_sinks(outputs: Outputs, sinks: Array) -> Outputs:
+    logits, live = _logits(sinks, outputs), outputs.lse != -jnp.inf
+    share = jnp.where(live, jax.nn.sigmoid(outputs.lse - logits), 0).swapaxes(-1, -2)[..., None]
+    lse = jnp.where(live, jnp.logaddexp(outputs.lse, logits), -jnp.inf)
+    out = (outputs.out * share).astype(outputs.out.dtype)
+    if outputs.offset is None:
+        return outputs._replace(out=out, lse=lse)
+    # Where the sink outweighs the keys, their offset would swallow it.
+    offset = jnp.where(live & (logits > outputs.lse), 0, outputs.offset)
+    plain = jnp.logaddexp(outputs.lse + outputs.offset, sinks.astype(lse.dtype)[:, None])
+    return outputs._replace(
+        out=out, lse=jnp.where(offset == outputs.offset, lse, plain), offset=offset
+    )
+
+
+def sink_gradient_by_row(outputs: Outputs, cotangents: Cotangents, sinks: Array) -> Array:
+    """[..., N, T], from the outputs that `with_sinks` gave."""
+    dtype = outputs.lse.dtype
+    mean = (cotangents.out.astype(dtype) * outputs.out.astype(dtype)).sum(axis=-1).swapaxes(-1, -2)
+    d_weights = -mean if cotangents.lse is None else cotangents.lse - mean
+    weights = jnp.exp(_logits(sinks, outputs) - outputs.lse)
+    return jnp.where(outputs.lse != -jnp.inf, weights * d_weights, 0)
+
+
+def summed_like(primal: Array, gradient: Array) -> Array:
+    """Sums over the axes along which the primal broadcasts, and gives the sum the primal's type."""
+    return jax.vjp(lambda x: x.astype(gradient.dtype) + jnp.zeros_like(gradient), primal)[1](
+        gradient
+    )[0]
+
+
+def sinks_gradient(outputs: Outputs, cotangents: Cotangents, sinks: Array) -> Array:
+    return summed_like(sinks[:, None], sink_gradient_by_row(outputs, cotangents, sinks))[:, 0]

@@ -1,0 +1,90 @@
+"""Score modifiers for the tests: one for each operation, and drawn ones."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+SLOPES = jnp.float32([0.5, 0.02, -0.01, 0.11, 0.3, 0.004, 0.07, 0.2])
+LIMITS = jnp.int32([40, 7, 130, 0])
+
+# Each takes the score and the signed distance, and stays finite, as does its derivative.
+OPERATIONS = {
+    "arithmetic": lambda s, d: (3 - s) * 0.7 / 2 + 5 / (s * s + 2) - (-s) ** 3 / 90,
+    "min, max, clip, abs": lambda s, d: jnp.clip(s, -1, 2) + jnp.minimum(abs(s), 0.01 * abs(d)),
+    "tanh, sigmoid": lambda s, d: 3 * jnp.tanh(s / 2) + jax.nn.sigmoid(s + d / 50),
+    "exp, log": lambda s, d: jnp.exp(s / 4) + jnp.log(s * s + 1) - jnp.log1p(abs(d) / 9.0),
+    "roots": lambda s, d: jnp.sqrt(s * s + 1) + jax.lax.rsqrt(abs(d) + 1.0),
+    "powers": lambda s, d: (s * s + 1) ** 0.3 + 1.3**s + s**2.0 / 9 + (abs(s) + 1) ** -2,
+    "comparisons": lambda s, d: s + (d < 3) - 2 * (d >= 70) + (d == 1) * s - (d != -2) + (s > 0.3),
+    "logic": lambda s, d: jnp.where((d > -9) & ~(d > 60) | (d < -90) ^ (s <= 0), s, s / 2 - 1),
+    "integer division": lambda s, d: (
+        s + (d // 7 % 3) - jax.lax.div(d, -5) % 2 + (d * 7919 % 101) / 50
+    ),
+    "large integers": lambda s, d: s + jnp.maximum(abs(d * 5000011), 2**25 + 1) // 3 % 5 / 2,
+    "float remainder": lambda s, d: s + (d * 0.75) % 2.5 + jnp.floor(d / 64) - jnp.ceil(d / 128),
+    "casts": lambda s, d: s + (d * 0.125).astype(jnp.int32) % 3 + (d % 4).astype(bool) * 1.5,
+    "custom derivatives": lambda s, d: (
+        jax.nn.relu(s) + jax.nn.softplus(-s) + jax.lax.stop_gradient(s)
+    ),
+    "no index": lambda s, d: 2 - jnp.tanh(s) + jnp.where(s > 0, 0.5, s),
+    "index only in the derivative": lambda s, d: s * s / 4 + d % 3 * (s - jax.lax.stop_gradient(s)),
+    "no score": lambda s, d: -0.05 * abs(d),
+    # cuDNN must not take these for its own masks, whose tiles it skips.
+    "a finite causal fill": lambda s, d: jnp.where(d <= 0, s, -1.0),
+    "a finite window fill": lambda s, d: jnp.where(d > -20, s, 0.0),
+}
+
+
+def of_distance(name):
+    return lambda score, b, h, q, kv: OPERATIONS[name](score, kv - q)
+
+
+def all_indices(score, b, h, q, kv):
+    return score * (1 + b / 4) - SLOPES[h] * abs(q - kv) / 4 + (kv < LIMITS[b]) + (q % 5 == kv % 3)
+
+
+def drawn(seed, depth=3):
+    """A random expression whose value and derivative stay moderate."""
+    generator = np.random.default_rng(seed)
+
+    def pick(*choices):
+        return choices[generator.integers(len(choices))]
+
+    def integer(depth):
+        if depth == 0:
+            return pick(*[f"x[{i}]" for i in (1, 2, 3, 3, 4, 4)], "LIMITS[x[1]]", "(x[4] - x[3])")
+        a, b, c = integer(depth - 1), integer(generator.integers(depth)), generator.integers(2, 40)
+        forms = f"({a} + {b})", f"({a} - {b})", f"({c} - {a})", f"({a} * {c} % 97)", f"({a} // {c})"
+        return pick(*forms, f"({a} % {c})", f"abs({a})", f"jnp.maximum({a}, {b})")
+
+    def boolean(depth):
+        if depth == 0:
+            return f"({integer(1)} {pick('<', '<=', '>', '>=', '==', '!=')} {integer(1)})"
+        a, b = boolean(depth - 1), boolean(0)
+        return pick(a, f"~{a}", f"({a} & {b})", f"({a} | {b})", f"({a} ^ {b})")
+
+    def real(depth):
+        if depth == 0:
+            return pick("x[0]", "x[0]", "x[0]", "SLOPES[x[2]]", f"({integer(2)} % 7 / 4)")
+        a, b, c = real(depth - 1), real(generator.integers(depth)), generator.uniform(0.5, 2)
+        return pick(
+            f"({a} + {b})",
+            f"({c} - {a})",
+            f"({a} * jnp.tanh({b}))",
+            f"({a} / (1 + {b} ** 2))",
+            f"jnp.where({boolean(1)}, {a}, {b})",
+            f"jnp.where({boolean(1)}, {c}, {a})",
+            f"jnp.{pick('minimum', 'maximum')}({a}, {b} + {c})",
+            f"jnp.clip({a}, -{c}, 3)",
+            f"(3 * jax.nn.sigmoid({a}))",
+            f"jnp.exp(-abs({a}))",
+            f"jnp.{pick('log', 'sqrt')}({a} ** 2 + {c})",
+            f"(abs({a}) + 1) ** {c / 2}",
+            f"({a} + {boolean(0)})",
+        )
+
+    text = f"x[0] / 2 + {real(depth)}"
+    if generator.random() < 0.3:
+        text = f"jnp.where({boolean(1)} | (x[4] % 5 == 0), {text}, -jnp.inf)"
+    print(text)
+    return eval(f"lambda *x: {text}")

@@ -1,0 +1,79 @@
+"""The soft cap and attention sinks."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_cudnn_fmha as fmha
+from benchmarks.ranks import on_emulated_ranks
+from tests.conftest import routed_for
+from tests.support.branches import watching_branches
+from tests.support.compare import EXACT_RATE, check, draw, normal
+from tests.support.jaxprs import shapes
+from tests.test_packing import PADDED
+
+T = 320
+CAUSAL = {"is_causal": True}
+CAP, SINKS = {"logits_soft_cap": 2.0}, {"sinks": np.float32([4, -1, 0.5, -np.inf])}
+FILLED = np.where(np.arange(T)[:, None] % 3, normal((T, T), np.float32), np.finfo("f").min)
+
+CASES = {
+    "causal": ({}, CAUSAL),
+    "two-sided window": ({"t": 700}, {"local_window_size": (20, 9)}),
+    "one query": ({"t": 1, "s": 500}, {"key_value_seq_lengths": np.int32([333, 0])}),
+    "one key": ({"t": 5, "s": 1}, {}),
+    "a bias with filled rows": ({}, {"bias": FILLED}),
+    "a bias for each row": ({"dtype": jnp.float16}, {"bias": normal((4, T, 1), np.float32)}),
+    "dropout": ({}, {"dropout_rate": EXACT_RATE, "dropout_rng": np.uint32([0, 1])}),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_together(implementation, name):
+    sizes, options = CASES[name]
+    options = options | CAP | SINKS | {"return_residual": name != "a bias for each row"}
+    check(*draw(**{"t": T, "k": 2} | sizes), **options, implementation=implementation)
+
+
+@pytest.mark.parametrize("options", [CAP, SINKS], ids=["cap", "sinks"])
+def test_packed(options):
+    with watching_branches() as taken:
+        check(*draw(t=T, k=2), segment_ids=PADDED, **CAUSAL, **options, implementation="cudnn")
+    assert set(taken) == {"ragged"}
+
+
+@pytest.mark.parametrize(
+    "options", [CAUSAL, {"local_window_size": (90, 2)}], ids=["ring", "window"]
+)
+def test_under_context_parallelism(options):
+    options = options | CAP | SINKS | {"query_seq_lengths": np.int32([T, 99])}
+    check(*draw(t=T, k=2), attention=on_emulated_ranks(4), **options, implementation="cudnn")
+
+
+def test_a_cap_keeps_large_logits_finite_and_exact():
+    query, key, value = draw(t=192)
+    check(query * 60, key, value, logits_soft_cap=50, implementation="cudnn")
+
+
+def test_other_gpus_cap_on_cudnn_only_in_the_forward_pass():
+    with routed_for(80):
+        report = fmha.explain(*shapes(), **CAP)
+        assert (report.forward.backend, report.backward.backend) == ("cudnn", "blockwise")
+        assert fmha.explain(*shapes(), **SINKS).backend == "cudnn"
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"logits_soft_cap": 0}, ValueError, "must be positive and finite; got 0"),
+        ({"logits_soft_cap": float("nan")}, ValueError, "must be positive and finite"),
+        ({"logits_soft_cap": jnp.ones(2)}, TypeError, "must be a number known at trace time"),
+        ({"sinks": np.zeros(3)}, ValueError, r"sinks must have shape \[N\] = \(4,\); got \(3,\)"),
+        ({"sinks": np.zeros(4, int)}, TypeError, "sinks must be floating-point"),
+        ({"score_mod": "alibi"}, TypeError, "score_mod must be a function"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_refusals(options, error, message):
+    with pytest.raises(error, match=message):
+        fmha.explain(*shapes(), **options)
