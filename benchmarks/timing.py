@@ -29,8 +29,10 @@ def race(functions: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str, f
     """
     estimates = {}
     for name, function in functions.items():
-        jax.block_until_ready(function())
-        estimates[name] = _seconds_per_call(function, 2)
+        # The first calls also record CUDA graphs, one for each set of buffers. Counting that would
+        # give a function fewer calls in a sample than its equals get.
+        _seconds_per_call(function, 3)
+        estimates[name] = _seconds_per_call(function, 5)
     samples: dict[str, list[float]] = {name: [] for name in functions}
     shuffler = random.Random(0)
     for index in range(rounds):

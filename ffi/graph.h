@@ -82,6 +82,7 @@ class GraphBuilder {
   // program runs after the scores', and may read its results.
   auto Program(const std::vector<Operation>& program, const std::string& argument) {
     known_.insert(argument);
+    computed_.insert(argument);
     for (const Operation& operation : program) {
       if (operation.op != "constant") {
         const auto found = PointwiseOperations().find(operation.op);
@@ -93,6 +94,11 @@ class GraphBuilder {
       for (const std::string& arg : operation.args) {
         if (!known_.count(arg)) (*program_values_)[arg] = Input(arg);
       }
+      // cuDNN 9.19 can crash on any other.
+      if (!operation.args.empty() && !computed_.count(operation.args[0])) {
+        Fail("the first argument of '" + operation.op + "' must be computed from the scores");
+      }
+      if (operation.op != "constant") computed_.insert(operation.result);
       known_.insert(operation.result);
     }
     return [values = program_values_, program, argument](Subgraph graph, Value given) {
@@ -186,8 +192,8 @@ class GraphBuilder {
   fe::graph::Graph& graph_;
   Values inputs_;
   std::set<std::string> used_;
-  // The names that the programs define, and the values that they read.
-  std::set<std::string> known_;
+  // The names that the programs define, those of them that are no constants, and their values.
+  std::set<std::string> known_, computed_;
   std::shared_ptr<Values> program_values_ = std::make_shared<Values>();
 };
 

@@ -50,7 +50,6 @@ inline const std::map<std::string, Pointwise>& PointwiseOperations() {
       {"rsqrt", {Mode::RSQRT, 1}},
       {"tanh", {Mode::TANH_FWD, 1}},
       {"logistic", {Mode::SIGMOID_FWD, 1}},
-      {"not", {Mode::LOGICAL_NOT, 1}},
       {"tanh_gradient", {Mode::TANH_BWD, 2}},
       {"add", {Mode::ADD, 2}},
       {"sub", {Mode::SUB, 2}},
@@ -66,8 +65,6 @@ inline const std::map<std::string, Pointwise>& PointwiseOperations() {
       {"le", {Mode::CMP_LE, 2}},
       {"gt", {Mode::CMP_GT, 2}},
       {"ge", {Mode::CMP_GE, 2}},
-      {"and", {Mode::LOGICAL_AND, 2}},
-      {"or", {Mode::LOGICAL_OR, 2}},
       {"select", {Mode::BINARY_SELECT, 3}},
   };
   return kOperations;

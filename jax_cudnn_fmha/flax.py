@@ -55,6 +55,8 @@ def attention_fn(
     if decoding and mask is not None and query.shape[-3] == 1:
         # Flax's mask already ends at the query's place in the cache, which our options cannot know.
         mask, is_causal = _last_keys(mask, options.pop("local_window_size", None)), False
+        if options.get("score_mod") is not None:
+            options["score_mod"] = _at_last_key(options["score_mod"], mask, query.shape[:-3])
 
     factors = None
     if not deterministic and dropout_rate > 0:
@@ -115,14 +117,25 @@ def _inspect_calling_module() -> tuple[bool, bool]:
     return bool(getattr(bound, "keywords", {}).get("is_causal")), bool(decoding)
 
 
+def _last_key(mask: Any) -> Array:
+    return jnp.where(jnp.asarray(mask) != 0, jnp.arange(mask.shape[-1]), 0).max(-1, keepdims=True)
+
+
 def _last_keys(mask: Any, window: Any) -> Any:
     """Limits a decoding step's mask to the window that ends at its last key."""
     left, _ = window_sides(window)
     if left is None:
         return mask
-    keep, keys = jnp.asarray(mask) != 0, jnp.arange(mask.shape[-1])
-    last = jnp.where(keep, keys, 0).max(axis=-1, keepdims=True)
-    return keep & (last - keys <= min(left, keys.size))
+    keys = jnp.arange(mask.shape[-1])
+    return (jnp.asarray(mask) != 0) & (_last_key(mask) - keys <= min(left, keys.size))
+
+
+def _at_last_key(score_mod: Any, mask: Any, batch: tuple[int, ...]) -> Any:
+    """Gives a decoding step's query the index that it would have in the whole sequence."""
+    last = _last_key(mask)
+    last = last.reshape((1,) * (3 - last.ndim) + last.shape).max(axis=(-3, -2, -1))
+    places = jnp.broadcast_to(last, batch).ravel().astype(jnp.int32)
+    return lambda score, b, h, q, kv: score_mod(score, b, h, q + places[b], kv)
 
 
 def _average_hidden_rows(

@@ -41,6 +41,7 @@ def judge(support_check):
     return lambda description: support_check(description, 90)
 
 
+ONE = {"op": "constant", "args": [], "result": "one", "value": 1}
 MALFORMED = [
     ("", "not JSON"),
     (forward_description()[:-9], "not JSON"),
@@ -55,6 +56,9 @@ MALFORMED = [
     (changed(right_bound=0.5), "'right_bound' is out of range"),
     (changed(colour="red"), "unknown field 'colour'"),
     (changed(fill_gaps=True), "needs ragged outputs"),
+    (changed(score_program=[ONE | {"value": "one"}]), "must be a number"),
+    (changed(score_program=[ONE | {"value": 2**31, "dtype": "int32"}]), "must fit its dtype"),
+    (changed(score_program=[], gradient_program=[]), "needs the backward pass"),
     (changed(inputs=[]), "'q' is missing"),
     (changed(inputs=[3]), "a tensor must be an object"),
     (changed(score_program=[{"op": "add"}]), "'args' is missing"),
@@ -82,6 +86,10 @@ def test_a_malformed_description_is_refused_by_name(description, cause):
         ({"pass": "backward"}, "input '.*' is missing"),
         ({"score_program": [{"op": "fly", "args": [], "result": "x"}]}, "unknown operation 'fly'"),
         ({"score_program": [{"op": "add", "args": ["score", "y"], "result": "x"}]}, "'y' is miss"),
+        (
+            {"score_program": [ONE, {"op": "sub", "args": ["one", "score"], "result": "x"}]},
+            "first argument",
+        ),
         ({"right_bound": -1}, "Right bound"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -93,7 +101,7 @@ def test_an_impossible_graph_is_refused_by_name(judge, changes, cause):
 
 def test_stored_version_1_descriptions_keep_loading(judge):
     stored = (ROOT / "tests/data/descriptions-v1.jsonl").read_text().splitlines()
-    assert len([judge(description) for description in stored]) == 10
+    assert len([judge(description) for description in stored]) == 12
 
 
 def test_a_sound_description_gets_a_hopper_engine(support_check):

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
+from jax_cudnn_fmha import score_mods
 from jax_cudnn_fmha.flax import attention_fn
 from tests.support.compare import normal
 from tests.test_packing import FULL
@@ -144,9 +145,10 @@ def test_our_options_can_be_bound(api):
 
 
 @pytest.mark.parametrize("api", ["linen", "nnx"])
-def test_a_bound_band_means_the_same_when_decoding(api):
+def test_a_bound_band_and_modifier_mean_the_same_when_decoding(api):
     function = functools.partial(attention_fn, is_causal=True, local_window_size=(2, 0))
-    function = functools.partial(function, implementation="xla")
+    alibi = score_mods.alibi(np.linspace(1, 2, 8))
+    function = functools.partial(function, score_mod=alibi, implementation="xla")
     x, outputs = X[:, :6], []
     if api == "nnx":
         module = nnx_module(None, function)

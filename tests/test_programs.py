@@ -1,11 +1,14 @@
 """The example and the benchmark, run as a user would."""
 
+import functools
 import json
+from collections import Counter
 
 import numpy as np
 import pytest
 
 from benchmarks import __main__ as benchmark
+from benchmarks import timing
 from benchmarks.contenders import CONTENDERS
 from benchmarks.workloads import WORKLOADS
 from tests.conftest import ON_GPU
@@ -75,3 +78,20 @@ def test_the_benchmark_fails_on_a_wrong_result_or_a_missed_floor(monkeypatch):
             "jax-cudnn": benchmark.Result(None, peer_time),
         }
         assert benchmark.report(workload, results, with_floors=True) == passes
+
+
+def test_slow_first_calls_do_not_shorten_a_contenders_samples(monkeypatch):
+    clock, calls = [0.0], Counter()
+
+    def contender(name, first_calls):
+        calls[name] += 1
+        clock[0] += 0.002 + first_calls * (calls[name] <= 3)
+
+    monkeypatch.setattr(timing.time, "perf_counter", lambda: clock[0])
+    times = timing.race({x: functools.partial(contender, x, x / 100) for x in (0, 1)}, rounds=5)
+    assert calls[0] == calls[1] and times == pytest.approx({0: 2, 1: 2})
+
+
+def test_the_pictures_in_the_docs_are_what_their_script_draws(tmp_path):
+    python(ROOT / "docs/draw_masks.py", tmp_path / "masks.svg", JAX_PLATFORMS="cpu")
+    assert (tmp_path / "masks.svg").read_text() == (ROOT / "docs/masks.svg").read_text()

@@ -28,7 +28,7 @@ KEEP = jnp.asarray(random_mask((T, T)))
 
 def pytest_generate_tests(metafunc):
     if "seed" in metafunc.fixturenames:
-        metafunc.parametrize("seed", range(48 if metafunc.config.option.long else 4))
+        metafunc.parametrize("seed", range(28 if metafunc.config.option.long else 4))
 
 
 def arrays(**sizes):

@@ -37,7 +37,6 @@ class Writer:
     def _name(self, term: Term) -> str:
         if term.constant is None:
             return term.name
-        # cuDNN 9.19 cannot compile two uses of one constant.
         return self._append("constant", (), term.dtype, value=term.constant).name
 
     def step(self, op: str, *terms: Term, dtype: str | None = None) -> Term:

@@ -1,7 +1,5 @@
 """The test double's reading of a description's pointwise programs."""
 
-from collections import Counter
-
 import numpy as np
 
 
@@ -61,11 +59,10 @@ def check_form(description, tensors):
     """cuDNN refuses other forms, fails to compile them, crashes or is wrong."""
     steps = description.get("score_program", []) + description.get("gradient_program", [])
     leaves = tensors.keys() | {step["result"] for step in steps if step["op"] == "constant"}
-    uses = Counter(name for step in steps for name in step["args"] if name in leaves)
-    assert set(uses.values()) <= {1}
+    uses = {name for step in steps for name in step["args"]}
     assert not any(step["args"][0] in leaves for step in steps if step["args"])
     assert not any(step["args"][1] in tensors for step in steps if step["op"] == "select")
-    inputs = [tensors[name]["dims"] for name in uses.keys() & tensors.keys()]
+    inputs = [tensors[name]["dims"] for name in uses & tensors.keys()]
     rows = tensors["q"]["dims"][2]
     assert all(t == rows or b == s == 1 for b, _, t, s in inputs)
     assert description["pass"] == "forward" or sum(s == 1 < t for *_, t, s in inputs) <= 2

@@ -1,0 +1,71 @@
+"""Draws docs/masks.svg from real attention weights: `python docs/draw_masks.py [output]`."""
+
+import itertools
+import sys
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+import jax_cudnn_fmha as fmha
+from jax_cudnn_fmha import score_mods
+
+TOKENS, CELL, GAP, COLUMNS = 24, 7, 28, 4
+SHADES = "#eef1f5", "#c6dbef", "#8fbbdd", "#4f93c6", "#1b5a9b"
+
+PICTURES: dict[str, dict[str, Any]] = {
+    "causal": {"is_causal": True},
+    "window (5, 2)": {"local_window_size": (5, 2)},
+    "packed, causal": {"is_causal": True, "segment_ids": np.repeat([0, 1, 2], [9, 5, 10])},
+    "ALiBi, causal": {"is_causal": True, "score_mod": score_mods.alibi([0.15])},
+    "prefix-LM": {"score_mod": score_mods.prefix_lm(8)},
+    "T5 relative bias": {
+        "score_mod": score_mods.t5_relative_bias(np.sin(np.arange(32.0))[:, None])
+    },
+    "dilated": {"score_mod": lambda s, b, h, q, kv: jnp.where((q - kv) % 3 == 0, s, -jnp.inf)},
+    "chunks and global keys": {
+        "score_mod": lambda s, b, h, q, kv: jnp.where((q // 6 == kv // 6) | (kv < 2), s, -jnp.inf)
+    },
+}
+
+
+def shades(options: dict[str, Any]) -> np.ndarray:
+    """With equal scores and one-hot values, the output is the matrix of weights."""
+    level, one_hot = np.zeros((TOKENS, 1, 1), "f"), np.eye(TOKENS, dtype="f")[:, None]
+    out = fmha.dot_product_attention(level, level, one_hot, implementation="xla", **options)
+    weights = np.asarray(out)[:, 0]
+    return np.digitize(weights / weights.max(axis=1, keepdims=True), [1e-6, 0.2, 0.45, 0.8])
+
+
+def panel(index: int, title: str, options: dict[str, Any]) -> str:
+    x, y = (GAP + (TOKENS * CELL + GAP) * place for place in divmod(index, COLUMNS)[::-1])
+    paths = dict.fromkeys(SHADES, "")
+    for row, values in enumerate(shades(options)):
+        column = 0
+        for shade, run in itertools.groupby(values):
+            width = len(list(run))
+            paths[SHADES[shade]] += f"M{column} {row}h{width}v1h-{width}z"
+            column += width
+    drawn = "".join(f'<path fill="{fill}" d="{d}"/>' for fill, d in paths.items() if d)
+    return (
+        f'<text x="{x}" y="{y - 7}">{title}</text>'
+        f'<g transform="translate({x} {y}) scale({CELL})">{drawn}</g>'
+    )
+
+
+def main() -> None:
+    width, height = (GAP + (TOKENS * CELL + GAP) * n for n in (COLUMNS, len(PICTURES) // COLUMNS))
+    lines = [
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
+        'font-family="sans-serif" font-size="13" shape-rendering="crispEdges">',
+        '<rect width="100%" height="100%" fill="white"/>',
+        *(panel(index, *picture) for index, picture in enumerate(PICTURES.items())),
+        "</svg>\n",
+    ]
+    output = Path(sys.argv[1]) if sys.argv[1:] else Path(__file__).with_name("masks.svg")
+    output.write_text("\n".join(lines))
+
+
+if __name__ == "__main__":
+    main()
