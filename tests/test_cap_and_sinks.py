@@ -35,6 +35,7 @@ def test_together(implementation, name):
     check(*draw(**{"t": T, "k": 2} | sizes), **options, implementation=implementation)
 
 
+@pytest.mark.sanitized
 @pytest.mark.parametrize("options", [CAP, SINKS], ids=["cap", "sinks"])
 def test_packed(options):
     with watching_branches() as taken:
@@ -48,6 +49,12 @@ def test_packed(options):
 def test_under_context_parallelism(options):
     options = options | CAP | SINKS | {"query_seq_lengths": np.int32([T, 99])}
     check(*draw(t=T, k=2), attention=on_emulated_ranks(4), **options, implementation="cudnn")
+
+
+@pytest.mark.parametrize("seed", [0, 9])
+def test_sinks_cost_no_accuracy_in_rows_with_few_keys(seed):
+    sinks = normal((2,), np.float32, seed) * 2
+    check(*draw(b=1, t=65, s=2, n=2, d=8, seed=seed), sinks=sinks, implementation="cudnn")
 
 
 def test_a_cap_keeps_large_logits_finite_and_exact():

@@ -31,7 +31,6 @@ def test_a_window_that_ends_on_the_diagonal_does_not_see_the_future(implementati
     np.testing.assert_array_equal(weights[0, :, 0] > 0, np.tri(64) - np.tri(64, k=-3))
 
 
-@pytest.mark.sanitized
 @pytest.mark.parametrize(("t", "s"), [(33, 33), (36, 34), (1, 1), (1, 9), (9, 1)])
 @pytest.mark.parametrize("bias_dtype", [None, jnp.bfloat16, jnp.float32])
 def test_odd_and_tiny_lengths(implementation, t, s, bias_dtype):
@@ -68,6 +67,7 @@ def test_lengths_with_nan_in_the_padding(implementation, queries, keys, extra):
     )
 
 
+@pytest.mark.sanitized
 def test_one_query_with_an_empty_cache(implementation):
     lengths = np.int32([0, 7, 200])
     arrays = draw(b=3, t=1, s=200, k=2)

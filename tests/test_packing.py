@@ -67,7 +67,6 @@ def check_case(name, implementation, **sizes):
     check(*arrays, **options, return_residual=True)
 
 
-@pytest.mark.sanitized
 @pytest.mark.parametrize("name", CASES)
 def test_on_cudnn(name):
     with watching_branches() as taken:

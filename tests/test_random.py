@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from jax_cudnn_fmha._adapters import masks
 from tests.support.compare import EXACT_RATE, check, draw, normal, random_mask
-from tests.support.modifiers import all_indices
+from tests.support.modifiers import SLOPES
 from tests.support.oracle import keep_mask
 
 QUICK = {"cudnn": 4, "xla": 1}
@@ -27,6 +27,10 @@ LENGTHS = st.one_of(
 )
 HEAD_SIZES = st.one_of(st.sampled_from([64, 8, 128, 192, 256]), st.integers(1, 256))
 SIDES = st.one_of(st.integers(0, 4), st.integers(0, 300), st.none())
+
+
+def score_mod(score, batch, head, q_index, kv_index):
+    return score * (1 + batch / 4) - SLOPES[head] * abs(q_index - kv_index) / 4
 
 
 def sometimes(draw_from):
@@ -97,7 +101,7 @@ def cases(draw_from):
     if sometimes(draw_from):
         options["sinks"] = normal((sizes["n"],), np.float32) * 2
     if sometimes(draw_from):
-        options["score_mod"] = all_indices
+        options["score_mod"] = score_mod
     dropout = draw_from(st.sampled_from([None, "dropout_rng", None, "dropout_mask", None]))
     if dropout == "dropout_mask":
         options |= {

@@ -53,6 +53,20 @@ def test_the_shortest_programs(function):
     check(*arrays(t=77), score_mod=lambda s, *_: function(s), implementation="cudnn")
 
 
+@pytest.mark.parametrize("step", [1, 5471, 5_500_003], ids=["small", "near 2^21", "near 2^31"])
+def test_integer_arithmetic_is_exact(step):
+    def score_mod(s, b, h, q, kv):
+        x = q * step - 100 * step
+        return s + (x // 7 % 11 + jnp.minimum(abs(x), 3 + 150 * step) % 13 + x % (h + 3) + q // 41)
+
+    # With one key a row and a zero query, the logsumexp is the modifier's value.
+    query, key, value = arrays(b=1, t=280)
+    options = {"local_window_size": 0, "return_residual": True, "implementation": "cudnn"}
+    _, lse = fmha.dot_product_attention(query * 0, key, value, score_mod=score_mod, **options)
+    expected = score_mod(0, 0, np.arange(4), np.arange(280)[:, None], 0)
+    np.testing.assert_allclose(lse[0], expected, atol=1e-3)
+
+
 def test_drawn_programs(seed):
     score_mod = modifiers.drawn(seed)
     assert in_kernel(score_mod)
@@ -78,7 +92,6 @@ BESIDE = {
 }
 
 
-@pytest.mark.sanitized
 @pytest.mark.parametrize("name", BESIDE)
 def test_beside_other_options(name):
     sizes, options = BESIDE[name]
@@ -99,7 +112,6 @@ def by_example(s, b, h, q, kv):
     return s * (1 + b + h / 4) + (kv > 150)
 
 
-@pytest.mark.sanitized
 @pytest.mark.parametrize(
     ("t", "options", "branch"),
     [
@@ -163,9 +175,10 @@ def test_what_cudnn_cannot_compute_from_positions_is_computed_ahead(name):
     [
         (lambda s, *_: jnp.sin(s), {}, "applies sin to the score"),
         (lambda s, *_: s + SLOPES[(s > 0) * 1], {}, "applies a gather to the score"),
+        (lambda s, *_: sum(jnp.tanh(s + i) / 70 for i in range(70)), {}, "over 64 constants"),
         (AHEAD["a table"][0], {"t": 2**15}, "a gather, which is too large"),
     ],
-    ids=["sine", "gather", "size"],
+    ids=["sine", "gather", "constants", "size"],
 )
 def test_the_rest_runs_blockwise_and_says_why(score_mod, sizes, cause):
     route = fmha.explain(*shapes(**sizes), score_mod=score_mod).forward
@@ -345,6 +358,7 @@ def test_alibi():
     check(*arrays(), score_mod=score_mod, **CAUSAL, implementation="cudnn")
 
 
+@pytest.mark.sanitized
 def test_prefix_lm():
     score_mod = score_mods.prefix_lm(np.int32([3, 150]))
     np.testing.assert_array_equal(np.isfinite(as_matrix(score_mod)[0]).sum(1), [3, 3, 3, 4, 5, 6])

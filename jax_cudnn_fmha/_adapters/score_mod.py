@@ -28,6 +28,7 @@ from jax_cudnn_fmha._score_mod.translation import (
     KEY,
     ROW,
     SCORE,
+    Input,
     translate,
 )
 from jax_cudnn_fmha._visibility import indices
@@ -40,9 +41,11 @@ MOST_BY_ROW = 2
 _COARSE_LSE = 2.0**18
 
 
-def _types(config: Config) -> list[jax.ShapeDtypeStruct]:
+def _translated(config: Config, operands: Operands, atom: Any) -> tuple[Program, dict[str, Input]]:
     assert config.score_mod is not None
-    return [jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in config.score_mod.jaxpr.invars]
+    jaxpr, length = config.score_mod.jaxpr, max(operands.sizes.t, operands.sizes.s)
+    types = [jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in jaxpr.invars]
+    return translate(jaxprs.function_for(jaxpr, atom), types, length)
 
 
 def _learned(config: Config, operands: Operands) -> Callable[[Any], bool]:
@@ -79,7 +82,7 @@ def causes_of_a_bias(config: Config, operands: Operands) -> list[str]:
     assert config.score_mod is not None
     causes, is_learned = [], _learned(config, operands)
     for _, term in _added_terms(config)[1]:
-        _, inputs = translate(jaxprs.function_for(config.score_mod.jaxpr, term), _types(config))
+        _, inputs = _translated(config, operands, term)
         causes += [x.cause for x in inputs.values() if x.cause]
         causes += ["the gradient of an array that it closes over"] * is_learned(term)
     return list(dict.fromkeys(causes))
@@ -88,8 +91,7 @@ def causes_of_a_bias(config: Config, operands: Operands) -> list[str]:
 def causes_of_inputs(config: Config, operands: Operands) -> list[str]:
     """Why parts of the modifier must be computed ahead for every query or key."""
     assert config.score_mod is not None
-    jaxpr = config.score_mod.jaxpr
-    _, inputs = translate(jaxprs.function_for(jaxpr, jaxpr.outvars[0]), _types(config))
+    _, inputs = _translated(config, operands, config.score_mod.jaxpr.outvars[0])
     return list(dict.fromkeys(x.cause for x in inputs.values() if x.cause))
 
 
@@ -137,7 +139,7 @@ def translate_score_mod(config: Config, operands: Operands) -> tuple[Config, Ope
             "cuDNN has no gradient for an array that score_mod closes over, unless its term "
             "depends on the key and is added last"
         )
-    program, inputs = translate(jaxprs.function_for(config.score_mod.jaxpr, result), _types(config))
+    program, inputs = _translated(config, operands, result)
 
     def computed(function: Callable[..., Array], sources: frozenset[int], cause: Any) -> Array:
         array = jax.lax.stop_gradient(_ahead(function, sources, operands, cause))

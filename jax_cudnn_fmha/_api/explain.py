@@ -65,12 +65,12 @@ def explain(
     platform, routes = _platform(query), []
 
     def trace(abstract: dict[int, jax.Array]) -> None:
-        config, operands, _, with_lse = reduce_arguments(
+        config, operands, sinks, with_lse = reduce_arguments(
             jax.tree.unflatten(tree, [abstract.get(i, leaf) for i, leaf in enumerate(leaves)])
         )
         operands = flatten(operands, operands.query.shape[:-3])
         outputs = blank_outputs(operands)
-        cotangents = Cotangents(outputs.out, outputs.lse if with_lse else None)
+        cotangents = Cotangents(outputs.out, outputs.lse if with_lse or sinks is not None else None)
         traced = config.score_mod.traced if config.score_mod else ()
         training = for_gradients(config, operands, of_bias=True, of_captures=traced)
         routes.append(choose(platform, "forward", config.for_forward(), operands)[0])

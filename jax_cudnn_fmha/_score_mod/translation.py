@@ -17,22 +17,16 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal
 from jax_cudnn_fmha._errors import UnsupportedError
 from jax_cudnn_fmha._problem import Program
 from jax_cudnn_fmha._score_mod import jaxprs
-from jax_cudnn_fmha._score_mod.steps import (
-    BOOLEAN_RULES,
-    FLOAT,
-    INT,
-    RULES,
-    Term,
-    Writer,
-    like,
-    needed,
-)
+from jax_cudnn_fmha._score_mod.rules import BOOLEAN_RULES, RULES
+from jax_cudnn_fmha._score_mod.steps import FLOAT, INT, Term, Writer, like, needed
 
 # Positions among the inputs of a modifier's jaxpr. The arrays that it closes over follow.
 SCORE, BATCH, HEAD, ROW, KEY, FIRST_CAPTURE = range(6)
 
 # Added to a score, this leaves it about as many digits as a bfloat16 has.
 _HUGE = 2.0**16
+# With 92 constants, cuDNN builds a plan and then fails to run it.
+_MOST_ARGUMENTS = 64
 
 _IN_KERNEL = {np.dtype("float32"): FLOAT, np.dtype("bool"): FLOAT, np.dtype("int32"): INT}
 _MAY_FILL = {"add", "sub", "select_n", "min", "max", "clamp"}
@@ -78,9 +72,10 @@ def _described(equation: JaxprEqn) -> str:
 
 
 class _Translator:
-    def __init__(self, jaxpr: Jaxpr, constants: Sequence[Any], arguments: int) -> None:
+    def __init__(self, jaxpr: Jaxpr, constants: Sequence[Any], arguments: int, length: int) -> None:
         """The jaxpr takes the modifier's arguments, the cotangent, and then the constants."""
         self.jaxpr, self.constants, self.arguments = jaxpr, constants, arguments
+        self.length = length
         self.sources = jaxprs.sources(jaxpr)
         self.producers = {var: equation for equation in jaxpr.eqns for var in equation.outvars}
         self.writer, self.inputs = Writer(), dict[str, Input]()
@@ -116,7 +111,9 @@ class _Translator:
         if self._is_ahead(atom) and sources.isdisjoint({ROW, KEY}):
             return self._input(atom, None)
         if equation is None:
-            return self.writer.index("q_index" if atom is self.jaxpr.invars[ROW] else "kv_index")
+            return self.writer.index(
+                "q_index" if atom is self.jaxpr.invars[ROW] else "kv_index", self.length
+            )
         if (rule := _rule(equation)) is None:
             if self._is_ahead(atom):
                 return self._input(atom, _described(equation))
@@ -138,9 +135,12 @@ class _Translator:
 
 
 def translate(
-    function: Callable[..., Array], types: Sequence[Any]
+    function: Callable[..., Array], types: Sequence[Any], length: int
 ) -> tuple[Program, dict[str, Input]]:
-    """Raises UnsupportedError if cuDNN cannot do what the function does to the score."""
+    """Raises UnsupportedError if cuDNN cannot do what the function does to the score.
+
+    No position reaches `length`.
+    """
 
     def with_gradient(*inputs: Array) -> tuple[Array, Array]:
         score, *rest, cotangent = inputs
@@ -152,7 +152,7 @@ def translate(
     jaxpr, constants = jaxprs.trace_without_constants(
         lambda *xs: jaxprs.simplified(nested, xs, jaxprs.ALL_CALLS, jnp.float32), *inputs
     )
-    translator = _Translator(jaxpr, constants, len(types))
+    translator = _Translator(jaxpr, constants, len(types), length)
     w, (value, gradient) = translator.writer, jaxpr.outvars
     ends = [w.end(translator.term(value))]
     may_fill, d_score = translator.may_fill, Term(FLOAT, "d_score")
@@ -163,4 +163,9 @@ def translate(
     steps = needed(w.steps, ends[:1])
     gradient_steps = [step for step in needed(w.steps, ends) if step not in steps]
     program = Program(tuple(steps), tuple(gradient_steps), may_fill)
+    if (
+        sum(step.op == "constant" for step in (*steps, *gradient_steps)) + len(translator.inputs)
+        > _MOST_ARGUMENTS
+    ):
+        raise UnsupportedError(f"score_mod has over {_MOST_ARGUMENTS} constants and arrays")
     return program, {name: x for name, x in translator.inputs.items() if name in program.reads()}

@@ -17,6 +17,7 @@ from jax_cudnn_fmha._transforms.sinks import (
     sink_gradient_by_row,
     sinks_gradient,
     summed_like,
+    through_sinks,
     with_sinks,
 )
 
@@ -29,12 +30,8 @@ def attend(config: Config, operands: Operands, sinks: Array | None, with_lse: bo
     return _attend(config, with_lse, *jax.tree.map(reverse_only, vary_together(operands, sinks)))
 
 
-def _outputs(config: Config, operands: Operands, sinks: Array | None) -> Outputs:
-    outputs = primitives.forward(config, operands)
-    return outputs if sinks is None else with_sinks(outputs, sinks)
-
-
-def _result(outputs: Outputs, with_lse: bool) -> Result:
+def _result(outputs: Outputs, sinks: Array | None, with_lse: bool) -> Result:
+    outputs = outputs if sinks is None else with_sinks(outputs, sinks)
     # Left out unless asked for, so that the backward pass knows it has no cotangent.
     if not with_lse:
         return outputs.out, None
@@ -43,7 +40,7 @@ def _result(outputs: Outputs, with_lse: bool) -> Result:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _attend(config: Config, with_lse: bool, operands: Operands, sinks: Array | None) -> Result:
-    return _result(_outputs(config, operands, sinks), with_lse)
+    return _result(primitives.forward(config, operands), sinks, with_lse)
 
 
 def for_gradients(
@@ -78,8 +75,8 @@ def _attend_forward(
     of_captures = (i for i, x in enumerate(primals.captures or ()) if x.perturbed)
     of_bias = primals.bias is not None and primals.bias.perturbed
     config = for_gradients(config, operands, of_bias, of_captures)
-    outputs = _outputs(config, operands, sinks)
-    return _result(outputs, with_lse), (config, operands, outputs, sinks)
+    outputs = primitives.forward(config, operands)
+    return _result(outputs, sinks, with_lse), (config, operands, outputs, sinks)
 
 
 def _attend_backward(
@@ -88,7 +85,10 @@ def _attend_backward(
     config, operands, outputs, sinks = residuals
     d_out, d_lse = (None if isinstance(x, SymbolicZero) else x for x in given)
     cotangents = Cotangents(jnp.zeros_like(outputs.out) if d_out is None else d_out, d_lse)
-    gradients = primitives.backward(config, operands, outputs, cotangents)
+    for_kernel = outputs, cotangents
+    if sinks is not None:
+        outputs, for_kernel = through_sinks(outputs, cotangents, sinks)
+    gradients = primitives.backward(config, operands, *for_kernel)
     d_bias, d_captures = gradients.bias, gradients.captures
     if operands.bias is not None and operands.bias.shape[-1] == 1:
         d_bias = _row_bias_gradient(operands.bias, outputs, cotangents, sinks)

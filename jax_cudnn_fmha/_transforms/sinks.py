@@ -1,7 +1,7 @@
 """Attention sinks: one more logit a head, which has no value.
 
 They only rescale each row, so they are applied around the kernel. Given the rescaled output and the
-whole logsumexp, the backward pass needs no change.
+whole logsumexp, the backward pass needs no other change.
 """
 
 import jax
@@ -30,6 +30,21 @@ def with_sinks(outputs: Outputs, sinks: Array) -> Outputs:
     return outputs._replace(
         out=out, lse=jnp.where(offset == outputs.offset, lse, plain), offset=offset
     )
+
+
+def through_sinks(
+    outputs: Outputs, cotangents: Cotangents, sinks: Array
+) -> tuple[Outputs, tuple[Outputs, Cotangents]]:
+    """The unrounded outputs with sinks, and the arguments of the backward pass.
+
+    Rounding the rescaled output would show in the gradients of rows with few keys. So the kernel
+    gets its own output back, and the difference as a cotangent of the logsumexp.
+    """
+    own = outputs.out.astype(outputs.lse.dtype)
+    exact = with_sinks(outputs._replace(out=own), sinks)
+    d_lse = (cotangents.out * (own - exact.out)).sum(axis=-1).swapaxes(-1, -2)
+    d_lse = d_lse if cotangents.lse is None else d_lse + cotangents.lse
+    return exact, (exact._replace(out=outputs.out), cotangents._replace(lse=d_lse))
 
 
 def sink_gradient_by_row(outputs: Outputs, cotangents: Cotangents, sinks: Array) -> Array:
