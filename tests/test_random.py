@@ -30,7 +30,8 @@ SIDES = st.one_of(st.integers(0, 4), st.integers(0, 300), st.none())
 
 
 def score_mod(score, batch, head, q_index, kv_index):
-    return score * (1 + batch / 4) - SLOPES[head] * abs(q_index - kv_index) / 4
+    # Steep slopes would leave rows with one key that counts, like dropout's in docs/api.md.
+    return score * (1 + batch / 4) - SLOPES[head] * abs(q_index - kv_index) / 128
 
 
 def sometimes(draw_from):
