@@ -16,16 +16,21 @@ BUILD_REQUIRES = $(BIN)/python -c "import tomllib; \
 # Without a GPU, real cuDNN releases still check every graph description.
 CHECKER := $(if $(LINUX),$(if $(CUDA),,$(WHEELS)/cudnn-9.19))
 
-.PHONY: demo test lint format sanitize benchmark install clean
+.PHONY: demo test test-slow lint format sanitize benchmark install clean
 
 demo: install
 	$(BIN)/python examples/train_gpt.py $(ARGS)
 
-# The large tests need a GPU to themselves, so they come last. With ARGS they are left out.
+PYTEST = $(BIN)/python -m pytest -n auto --maxprocesses=16 $(if $(CHECKER),--cudnn-wheels=$(WHEELS))
+
+# With ARGS, the slow tests can be selected too.
 test: install $(CHECKER)
-	$(BIN)/python -m pytest -n auto --maxprocesses=16 -m "not large" \
-	  $(if $(CHECKER),--cudnn-wheels=$(WHEELS)) $(ARGS)
-	$(if $(CUDA),$(if $(ARGS),,$(BIN)/python -m pytest -m large))
+	$(PYTEST) -m "not large$(if $(ARGS),, and not slow)" $(ARGS)
+
+# The large tests need a GPU to themselves, so they come last.
+test-slow: install $(CHECKER)
+	$(PYTEST) -m "slow and not large"
+	$(if $(CUDA),$(BIN)/python -m pytest -m large)
 
 # Each array gets an allocation of its own, so that an overrun shows. Following child processes
 # crashes the sanitizer.

@@ -64,6 +64,7 @@ def test_bands(implementation, band, t, s):
     check(*draw(b=1, t=t, s=s, n=2, k=1, d=32), **band, implementation=implementation)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("band", [{}, {"is_causal": True}, *BANDS], ids=label)
 def test_bands_with_lengths(implementation, band):
     padding = lengths([600, 41, 500, 1], [640, 555, 20, 129])

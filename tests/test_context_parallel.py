@@ -111,6 +111,7 @@ def test_beside_batch_and_head_sharding(check_vma):
         check(*draw(t=256, k=2, d=16), attention=attention, **options)
 
 
+@pytest.mark.slow
 def test_with_checkpoint_and_an_explicit_head_axis():
     def attention(*xs, **options):
         xs = jax.sharding.reshard(xs, P(None, "context", "model"))
@@ -143,6 +144,7 @@ def compiled(devices, t, **options):
     return step.lower(*arrays).compile()
 
 
+@pytest.mark.slow
 def test_the_ring_only_permutes_and_its_memory_falls_with_the_devices():
     two, eight = (compiled(devices, 2**16, **CAUSAL) for devices in (2, 8))
     assert set(collectives(eight)) == {"collective-permute"}

@@ -84,6 +84,7 @@ def test_one_program_takes_the_right_branch_for_each_mask():
             taken.clear()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mask", "options", "branch"),
     [

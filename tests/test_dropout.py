@@ -53,6 +53,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_the_backward_pass_uses_the_forward_mask(implementation, name):
     sizes, options = CASES[name]

@@ -229,6 +229,7 @@ def test_a_window_wider_than_32_bits(implementation):
     np.testing.assert_array_equal(np.float32(wide), np.float32(none))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("with_bias", [False, True])
 def test_deterministic_gradients(implementation, with_bias):
     arrays = [*draw(t=1024, k=2), *[normal((1024, 1024))] * with_bias]

@@ -71,6 +71,7 @@ arrays, spec = draw(t=32, k=2, d=8, dtype="f"), P("data", None, "model")
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("setting", [False, True])
 def test_sharded_programs_hit_the_cache_and_auto_axes_need_a_setting(tmp_path, setting):
     code = """
@@ -100,6 +101,7 @@ for kind, scale in zip(kinds, (1, 1, 1, float(sys.argv[1]))):
     assert second == ["1", "1", "1" if setting else "0", "0"]
 
 
+@pytest.mark.slow
 def test_a_mesh_that_spans_two_processes():
     code = """
 jax.distributed.initialize(sys.argv[1], 2, int(sys.argv[2]), coordinator_bind_address=sys.argv[1])

@@ -17,6 +17,7 @@ from tests.support.processes import ROOT, python
 EXAMPLE = ROOT / "examples/train_gpt.py"
 
 
+@pytest.mark.slow
 def test_the_example_learns_as_it_does_on_stock_attention_and_on_a_mesh(tmp_path):
     def train(*options, devices=1):
         losses = tmp_path / "losses.json"
@@ -41,6 +42,7 @@ def test_the_example_learns_as_it_does_on_stock_attention_and_on_a_mesh(tmp_path
     np.testing.assert_allclose(ours, train("--mesh", "2,2,2", devices=8)[1], rtol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mesh", "cause"), [("2,2", "three positive"), ("1,3,1", "must divide"), ("2,1,1", "needs 2")]
 )
@@ -57,6 +59,7 @@ def test_the_example_refuses_unusable_data(tmp_path, text, cause):
     assert cause in run.stderr.splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_the_benchmark_runs_and_compares(tmp_path):
     options = "--workloads", "band", "mask-packed", "draft4", "--peers", "jax-xla", "--rounds", 1
     python("-m", "benchmarks", *options, "--json", tmp_path / "out", JAX_PLATFORMS="cpu")

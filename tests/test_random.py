@@ -114,6 +114,7 @@ def cases(draw_from):
     return sizes, options
 
 
+@pytest.mark.slow
 def test_drawn_cases(backend, shard, monkeypatch):
     monkeypatch.setattr(masks, "FEWEST_SCORES", 2**16)
     passed = []

@@ -67,6 +67,7 @@ def test_integer_arithmetic_is_exact(step):
     np.testing.assert_allclose(lse[0], expected, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_drawn_programs(seed):
     score_mod = modifiers.drawn(seed)
     assert in_kernel(score_mod)
@@ -112,6 +113,7 @@ def by_example(s, b, h, q, kv):
     return s * (1 + b + h / 4) + (kv > 150)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("t", "options", "branch"),
     [
@@ -257,6 +259,7 @@ def test_any_other_gradient_comes_from_the_blockwise_backend(dropout):
     check(*arrays(), score_mod=learned_temperature, learned=factors, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("axes", [(0, 0), (0, None), (None, 0)], ids=str)
 def test_vmap_over_what_the_modifier_closes_over(implementation, axes):
     query, key, value = arrays(b=(3, 2), t=40)
