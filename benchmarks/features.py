@@ -14,6 +14,8 @@ import jax.numpy as jnp
 from jax import Array
 
 import jax_cudnn_fmha as fmha
+from benchmarks import rewriter
+from benchmarks.models import StockBlock
 from benchmarks.ranks import on_emulated_ranks
 from benchmarks.timing import race
 from benchmarks.workloads import WORKLOADS, Workload, inputs, segment_ids
@@ -52,18 +54,6 @@ def examination_overhead(name: str) -> float:
         times = race({"with": examined, "without": _step(w, mask)}, ROUNDS)
     jax.clear_caches()
     return times["with"] / times["without"]
-
-
-class StockBlock(nn.Module):
-    attention_fn: Callable[..., Array]
-
-    @nn.compact
-    def __call__(self, x: Array, mask: Array) -> Array:
-        options: Any = {"dtype": x.dtype}
-        attention = nn.MultiHeadDotProductAttention(16, attention_fn=self.attention_fn, **options)
-        x += attention(nn.LayerNorm(**options)(x), mask=mask)
-        hidden = nn.Dense(4 * x.shape[-1], **options)(nn.LayerNorm(**options)(x))
-        return x + nn.Dense(x.shape[-1], **options)(nn.gelu(hidden))
 
 
 def flax_block_times() -> dict[str, float]:
@@ -167,6 +157,8 @@ REPORTS = {
     "flax": report_flax,
     "context": report_context,
     "modifiers": report_modifiers,
+    "rewriter": rewriter.report_training,
+    "rewriting": rewriter.report_rewriting,
 }
 
 
@@ -174,8 +166,8 @@ def main() -> int:
     parser = argparse.ArgumentParser("python -m benchmarks.features", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=REPORTS, default=list(REPORTS))
     names = parser.parse_args().only
-    if jax.default_backend() == "cpu":
-        sys.exit("These measurements need an NVIDIA GPU.")
+    if jax.default_backend() == "cpu" and names != ["rewriting"]:
+        sys.exit("These measurements need an NVIDIA GPU, except for --only rewriting.")
     print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}")
     passed = [REPORTS[name]() for name in names]
     return 0 if all(passed) else 1

@@ -3,7 +3,9 @@
 from jax_cudnn_fmha._api.attention import dot_product_attention
 from jax_cudnn_fmha._api.context_parallel import context_parallel_attention
 from jax_cudnn_fmha._api.explain import Explanation, explain
-from jax_cudnn_fmha._errors import FallbackWarning, UnsupportedError
+from jax_cudnn_fmha._api.fusion import fuse_attention, fusion_report
+from jax_cudnn_fmha._errors import FallbackWarning, FusionError, FusionWarning, UnsupportedError
+from jax_cudnn_fmha._rewriter.report import FusionReport, Site
 from jax_cudnn_fmha._route.route import Route
 
 __version__ = "0.1.0"
@@ -11,9 +13,15 @@ __version__ = "0.1.0"
 __all__ = [
     "Explanation",
     "FallbackWarning",
+    "FusionError",
+    "FusionReport",
+    "FusionWarning",
     "Route",
+    "Site",
     "UnsupportedError",
     "context_parallel_attention",
     "dot_product_attention",
     "explain",
+    "fuse_attention",
+    "fusion_report",
 ]

@@ -1,4 +1,4 @@
-"""The package's own exception and warning."""
+"""The package's own exceptions and warnings."""
 
 
 class UnsupportedError(NotImplementedError):
@@ -7,3 +7,11 @@ class UnsupportedError(NotImplementedError):
 
 class FallbackWarning(UserWarning):
     """A call on an NVIDIA GPU runs on the slower blockwise backend."""
+
+
+class FusionWarning(UserWarning):
+    """`fuse_attention` found nothing to fuse, or came after `grad`."""
+
+
+class FusionError(ValueError):
+    """The same under `strict=True`."""

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jax_cudnn_fmha import _jaxprs as jaxprs
 from jax_cudnn_fmha._adapters.rewriting import rewriting
 from jax_cudnn_fmha._errors import UnsupportedError
 from jax_cudnn_fmha._problem import (
@@ -19,7 +20,6 @@ from jax_cudnn_fmha._problem import (
     Outputs,
     Program,
 )
-from jax_cudnn_fmha._score_mod import jaxprs
 from jax_cudnn_fmha._score_mod.grid import over_grid
 from jax_cudnn_fmha._score_mod.translation import (
     BATCH,

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_cudnn_fmha._backends.tiles import Block, for_row_blocks, for_visible_key_blocks
+from jax_cudnn_fmha._jaxprs import function_for
 from jax_cudnn_fmha._problem import (
     Backend,
     Config,
@@ -23,7 +24,6 @@ from jax_cudnn_fmha._problem import (
     with_primals,
 )
 from jax_cudnn_fmha._score_mod.grid import over_grid
-from jax_cudnn_fmha._score_mod.jaxprs import function_for
 from jax_cudnn_fmha._seeds import as_key
 from jax_cudnn_fmha._visibility import same_segment, visible, zero_padding, zero_rows, zero_tokens
 

@@ -11,8 +11,8 @@ from jax import Array
 from jax.extend.core import Jaxpr, Literal
 from jax.sharding import AbstractMesh
 
+from jax_cudnn_fmha import _jaxprs as jaxprs
 from jax_cudnn_fmha._problem import ScoreMod
-from jax_cudnn_fmha._score_mod import jaxprs
 
 _ADVICE = (
     "score_mod(score, batch, head, q_index, kv_index) must be elementwise jax.numpy code: it gets "

@@ -14,9 +14,9 @@ import numpy as np
 from jax import Array
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
+from jax_cudnn_fmha import _jaxprs as jaxprs
 from jax_cudnn_fmha._errors import UnsupportedError
 from jax_cudnn_fmha._problem import Program
-from jax_cudnn_fmha._score_mod import jaxprs
 from jax_cudnn_fmha._score_mod.rules import BOOLEAN_RULES, RULES
 from jax_cudnn_fmha._score_mod.steps import FLOAT, INT, Term, Writer, like, needed
 

@@ -1,4 +1,4 @@
-"""Reading and rewriting the jaxpr of a function of scalars."""
+"""Reading, running and simplifying jaxprs."""
 
 from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
@@ -13,7 +13,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 PLAIN_CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "remat2": "jaxpr"}
 ALL_CALLS = PLAIN_CALLS | {"custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
 # These change only how an array is laid out on a mesh, which no longer matters on one device.
-_LAYOUT_ONLY = {"pvary", "reshard", "sharding_constraint"}
+LAYOUT_ONLY = {"pvary", "reshard", "sharding_constraint"}
 
 
 def type_of(atom: Any) -> ShapedArray:
@@ -122,7 +122,7 @@ def simplified(closed: Any, inputs: Sequence[Any], calls: Container[str], dtype:
             return simplified(params[ALL_CALLS[name]], arguments, calls, dtype)
         if name in ALL_CALLS and any(type_of(x).manual_axis_type.varying for x in equation.invars):
             return [_without_manual_axes(equation, dtype)(*map(widened, arguments))]
-        if name in _LAYOUT_ONLY:
+        if name in LAYOUT_ONLY:
             return arguments
         changes: dict[str, Any] = dict.fromkeys(params.keys() & {"sharding", "out_sharding"})
         if any(jaxprs_in_params(params)) or name == "bitcast_convert_type":

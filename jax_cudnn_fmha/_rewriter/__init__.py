@@ -1,0 +1,1 @@
+"""Finds attention in a function's jaxpr, and replaces it by the fused call."""

@@ -1,0 +1,128 @@
+"""Tracks what each axis of an array is, through transposes, reshapes and broadcasts."""
+
+import dataclasses
+import math
+from collections import deque
+from collections.abc import Iterable, Sequence
+
+import jax.numpy as jnp
+from jax import Array
+
+from jax_cudnn_fmha._rewriter.graph import Node
+
+
+class NearMiss(Exception):
+    """Why a site must be left alone."""
+
+
+@dataclasses.dataclass(eq=False)
+class Axis:
+    size: int
+    # Set once a reshape anywhere splits it.
+    parts: tuple["Axis", ...] = ()
+
+
+Group = tuple[Axis, ...]
+# For each dimension of an array, the axes that it merges, major first.
+Layout = tuple[Group, ...]
+
+# These keep the order of the entries, if they keep their number.
+_REGROUPING = {"reshape", "squeeze", "broadcast_in_dim", "reduce_sum"}
+_SAME_ENTRIES = {"copy", "pvary", "reshard", "sharding_constraint"}
+
+
+def finest(axes: Iterable[Axis]) -> Group:
+    """Splits them as far as any reshape has, and drops those of size 1."""
+    return tuple(
+        part for axis in axes for part in (finest(axis.parts) or (axis,) * (axis.size != 1))
+    )
+
+
+def all_axes(layout: Iterable[Group]) -> Group:
+    return finest(axis for group in layout for axis in group)
+
+
+def size_of(group: Group) -> int:
+    return math.prod(axis.size for axis in group)
+
+
+def fresh(shape: Sequence[int]) -> Layout:
+    return tuple((Axis(size),) for size in shape)
+
+
+def _regrouped(layout: Layout, shape: Sequence[int]) -> Layout:
+    pending, groups = deque(all_axes(layout)), []
+    for size in shape:
+        group = []
+        while size > 1:
+            axis = pending.popleft()
+            if size % axis.size == 0:
+                group.append(axis)
+                size //= axis.size
+            elif axis.size % size == 0:
+                axis.parts = Axis(size), Axis(axis.size // size)
+                pending.extendleft(reversed(axis.parts))
+            else:
+                raise NearMiss("a reshape mixes the axes of the scores")
+        groups.append(tuple(group))
+    return tuple(groups)
+
+
+def only_moves(node: Node) -> bool:
+    """Whether its output has just the entries of its input."""
+    if node.name in _REGROUPING:
+        same_size = math.prod(node.inputs[0].shape) == math.prod(node.outputs[0].shape)
+        return same_size and not (node.name == "reshape" and node.params["dimensions"])
+    return node.name == "transpose" or node.name in _SAME_ENTRIES
+
+
+def after(node: Node, layout: Layout) -> Layout:
+    if node.name == "transpose":
+        return tuple(layout[dimension] for dimension in node.params["permutation"])
+    return _regrouped(layout, node.outputs[0].shape)
+
+
+def before(node: Node, layout: Layout) -> Layout:
+    """Also goes back through a broadcast, which drops the axes that it adds."""
+    shape = node.inputs[0].shape
+    if node.name == "transpose":
+        return tuple(layout[node.params["permutation"].index(d)] for d in range(len(shape)))
+    if node.name == "broadcast_in_dim":
+        return of_operand(shape, tuple(layout[d] for d in node.params["broadcast_dimensions"]))
+    return _regrouped(layout, shape)
+
+
+def of_operand(shape: Sequence[int], layout: Layout) -> Layout:
+    """For an operand of an elementwise operation whose result has that layout."""
+    return tuple(group if size > 1 else () for size, group in zip(shape, layout, strict=False))
+
+
+def free_dimensions(node: Node, side: int) -> list[int]:
+    contracted, batch = (dimensions[side] for dimensions in node.params["dimension_numbers"])
+    return [d for d in range(len(node.inputs[side].shape)) if d not in (*contracted, *batch)]
+
+
+def through_product(node: Node, side: int, layout: Layout) -> tuple[Layout, Layout]:
+    """From one operand's layout: the other's, with new free axes, and the result's."""
+    contracted, batch = node.params["dimension_numbers"]
+    other = list(fresh(node.inputs[1 - side].shape))
+    for pairs in contracted, batch:
+        for own, theirs in zip(pairs[side], pairs[1 - side], strict=True):
+            other[theirs] = layout[own]
+    sides = {side: layout, 1 - side: tuple(other)}
+    free = (sides[s][d] for s in (0, 1) for d in free_dimensions(node, s))
+    return sides[1 - side], (*(layout[d] for d in batch[side]), *free)
+
+
+def arranged(array: Array, layout: Layout, wanted: Layout, expand: bool = False) -> Array:
+    """A dimension along which the array does not vary gets size 1, unless it is to `expand`."""
+    own, groups = all_axes(layout), [finest(group) for group in wanted]
+    order = all_axes(groups)
+    array = array.reshape([axis.size for axis in own])
+    array = array.transpose([own.index(axis) for axis in order if axis in own])
+    array = array.reshape([axis.size if axis in own else 1 for axis in order])
+    kept = [group if expand or any(axis in own for axis in group) else () for group in groups]
+    full = all_axes(kept)
+    shape = tuple(axis.size if axis in full else 1 for axis in order)
+    array = array if shape == array.shape else jnp.broadcast_to(array, shape)
+    return array.reshape([size_of(group) for group in kept])

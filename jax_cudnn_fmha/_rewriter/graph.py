@@ -1,0 +1,106 @@
+"""A jaxpr as a graph that can be walked both ways, with its plain `jit` calls opened."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import JaxprEqn, Literal
+
+
+@dataclasses.dataclass(eq=False)
+class Value:
+    aval: Any
+    producer: "Node | None" = None
+    # Set for a literal, or an array that is known at trace time.
+    known: Any = None
+    # For an input of a nested body: the value that is always passed for it.
+    outer: "Value | None" = None
+    is_constant: bool = False
+    users: list["Node"] = dataclasses.field(default_factory=list)
+    is_output: bool = False
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.aval.shape
+
+    @property
+    def made_by(self) -> str:
+        return self.producer.name if self.producer else ""
+
+
+@dataclasses.dataclass(eq=False)
+class Node:
+    equation: JaxprEqn
+    inputs: list[Value]
+    outputs: list[Value] = dataclasses.field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return self.equation.primitive.name
+
+    @property
+    def params(self) -> dict[str, Any]:
+        return self.equation.params
+
+
+def _is_plain_jit(equation: JaxprEqn) -> bool:
+    if equation.primitive.name != "jit":
+        return False
+    params = equation.params
+    shardings = *params["in_shardings"], *params["out_shardings"]
+    placed = any(isinstance(sharding, jax.sharding.Sharding) for sharding in shardings)
+    return not (placed or any((*params["in_layouts"], *params["out_layouts"])))
+
+
+def live_nodes(
+    nodes: Sequence[Node], outputs: Iterable[Value], inputs_of: Any = None
+) -> list[Node]:
+    """Those that the outputs or an effect need. `inputs_of` may give a node other inputs."""
+    wanted, kept = set(outputs), []
+    for node in reversed(nodes):
+        if node.equation.effects or not wanted.isdisjoint(node.outputs):
+            kept.append(node)
+            wanted.update(inputs_of(node) if inputs_of else node.inputs)
+    return kept[::-1]
+
+
+class Graph:
+    def __init__(self, closed: Any, outer: Sequence[Value | None] = ()) -> None:
+        jaxpr = getattr(closed, "jaxpr", closed)
+        self.inputs = [Value(var.aval) for var in jaxpr.invars]
+        for value, passed in zip(self.inputs, outer, strict=False):
+            if passed is not None and passed.is_constant:
+                value.outer, value.is_constant = passed, True
+        self.nodes: list[Node] = []
+        self.outputs = self._open(closed, self.inputs)
+        self.nodes = live_nodes(self.nodes, self.outputs)
+        for value in self.outputs:
+            value.is_output = True
+        for node in self.nodes:
+            for value in dict.fromkeys(node.inputs):
+                value.users.append(node)
+
+    def _open(self, closed: Any, arguments: Sequence[Value]) -> list[Value]:
+        def given(aval: Any, array: Any) -> Value:
+            return Value(aval, known=array, is_constant=not isinstance(array, jax.core.Tracer))
+
+        def read(atom: Any) -> Value:
+            return given(atom.aval, atom.val) if isinstance(atom, Literal) else values[atom]
+
+        jaxpr = getattr(closed, "jaxpr", closed)
+        values = dict(zip(jaxpr.invars, arguments, strict=True))
+        for var, array in zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True):
+            values[var] = given(var.aval, array)
+        for equation in jaxpr.eqns:
+            node = Node(equation, [read(atom) for atom in equation.invars])
+            if _is_plain_jit(equation):
+                node.outputs = self._open(equation.params["jaxpr"], node.inputs)
+            else:
+                constant = all(x.is_constant for x in node.inputs) and not (
+                    equation.effects or equation.params.keys() & {"axis_name", "callback"}
+                )
+                node.outputs = [Value(x.aval, node, is_constant=constant) for x in equation.outvars]
+                self.nodes.append(node)
+            values.update(zip(equation.outvars, node.outputs, strict=True))
+        return [read(atom) for atom in jaxpr.outvars]
