@@ -233,7 +233,8 @@ def test_inside_shard_map(kind, function):
     options = {"is_causal": True, "implementation": implementation_for(kind)}
     with jax.set_mesh(mesh := make_mesh(kind)):
         check(*primals, attention=sharded(mesh, specs, function), **options)
-        if kind == "explicit":
+        # Before 0.11, JAX itself gathers what a partial shard_map saves for the backward pass.
+        if kind == "explicit" and jax.__version_info__ >= (0, 11):
             assert set(sent(mesh, primals, specs, function, **options)) == {"all-reduce"}
 
 
