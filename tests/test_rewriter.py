@@ -208,7 +208,16 @@ def with_a_loss_on_the_scores(primals, mask):
     return jnp.einsum("bnts,bsnd->btnd", jax.nn.softmax(scores), v), (scores**2).mean()
 
 
+def also_returning_the_sums(primals, mask):
+    q, k, v, _ = primals
+    weights = jnp.exp(jnp.einsum("btnd,bsnd->bnts", q, k))
+    sums = weights.sum(-1, keepdims=True)
+    return jnp.einsum("bnts,bsnd->btnd", weights / sums, v), jnp.log(sums)
+
+
 LEFT_ALONE = {
+    "sums used": (also_returning_the_sums, "sum is used elsewhere"),
+    "empty": (lambda x, _: attention()([y[:0] for y in x[:3]] + [{}]), None),
     "weights used": (also_returning_the_weights, "probabilities are used elsewhere"),
     "scores used": (with_a_loss_on_the_scores, "scores are used elsewhere"),
     "over queries": (attention(softmax=lambda s: jax.nn.softmax(s, -2)), "not run over the keys"),

@@ -1,7 +1,6 @@
 """The nodes that lead from a matrix product to a softmax, and from there to another."""
 
 import itertools
-import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -62,6 +61,14 @@ def chain_from(probabilities: Value) -> tuple[list[Link], Link] | None:
     return None
 
 
+def _ends_in(nodes: set[Node], start: Node, steps: int = 8) -> bool:
+    return steps > 0 and all(
+        not value.is_output
+        and all(x in nodes or _ends_in(nodes, x, steps - 1) for x in value.users)
+        for value in start.outputs
+    )
+
+
 def check_private(before: list[Link], softmax: Softmax, after: list[Link]) -> None:
     """Fused attention never has the scores, so nothing else may read them."""
     links = *before, *after
@@ -71,11 +78,11 @@ def check_private(before: list[Link], softmax: Softmax, after: list[Link]) -> No
     for name, values in ("probabilities", probabilities), ("scores", scores):
         if any(value.is_output or not own.issuperset(value.users) for value in values):
             raise NearMiss(f"the {name} are used elsewhere too")
+    if not all(_ends_in(own, node) for node in softmax.nodes if node.name.startswith("reduce_")):
+        raise NearMiss("the softmax's maximum or sum is used elsewhere too")
     entries = {*scores, *probabilities}
     if any(sum(x in entries for x in link.node.inputs) > 1 for link in links):
         raise NearMiss("the scores are combined with themselves")
-    if math.prod(softmax.logits.shape) == 0:
-        raise NearMiss("it is empty")
 
 
 def is_differentiated(softmax: Softmax) -> bool:

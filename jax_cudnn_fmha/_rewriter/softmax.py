@@ -102,6 +102,8 @@ def _is_jax_softmax(node: Node) -> bool:
 
 
 def softmax_ending_in(node: Node) -> Softmax | None:
+    if any(0 in getattr(value.aval, "shape", ()) for value in node.outputs):
+        return None
     if _is_jax_softmax(node):
         body = Graph(node.params["call_jaxpr"])
         last = body.outputs[0].producer

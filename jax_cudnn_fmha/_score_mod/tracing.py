@@ -50,7 +50,7 @@ def _hidden_constants(value: Any) -> Iterator[Any]:
 
 def _digest(jaxpr: Jaxpr, types: list[jax.ShapeDtypeStruct]) -> str:
     """The same for functions with the same meaning, so that a new closure does not recompile."""
-    parts = [jaxpr]
+    parts: list[Any] = [jaxpr]
     if any(equation.primitive.name in jaxprs.ALL_CALLS for equation in jaxpr.eqns):
         # A custom derivative shows only once it is used.
         floats = [i for i, x in enumerate(types) if jaxprs.is_float(x.dtype)]
