@@ -18,6 +18,8 @@ Implementation = Literal["cudnn", "xla"] | None
 UNBOUNDED = 2**30
 # Given to the backward pass as a row's logsumexp, this makes all its probabilities zero.
 UNREACHABLE_LSE = 1e30
+# Below this, a float32 logsumexp is too coarse to recover the probabilities from.
+COARSE_LSE = -(2.0**18)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -213,19 +213,18 @@ def test_rows_that_the_modifier_hides_entirely(implementation, fill):
     check(*arrays(), score_mod=score_mod, return_residual=True, implementation=implementation)
 
 
-def test_a_huge_fill_that_cannot_be_foreseen_gives_nan_gradients_not_wrong_ones():
+@pytest.mark.filterwarnings("ignore::jax_cudnn_fmha.FallbackWarning")
+@pytest.mark.parametrize("argnums", [(2,), (2, 3)], ids=["cudnn", "blockwise backward"])
+def test_a_huge_fill_that_cannot_be_foreseen_gives_nan_gradients_not_wrong_ones(argnums):
     def loss(query, key, value, fill):
         def score_mod(s, b, h, q, kv):
             return s + fill * (q == 3)
 
-        out = fmha.dot_product_attention(
-            query, key, value, score_mod=score_mod, implementation="cudnn"
-        )
-        return out.astype(jnp.float32).sum()
+        return jnp.float32(fmha.dot_product_attention(query, key, value, score_mod=score_mod)).sum()
 
-    d_value = jax.jit(jax.grad(loss, 2))
-    assert np.isfinite(np.float32(d_value(*arrays(), -100.0))).all()
-    assert np.isnan(np.float32(d_value(*arrays(), -1e9))).all()
+    gradients = jax.jit(jax.grad(loss, argnums))
+    assert np.isfinite(np.float32(gradients(*arrays(t=40), -100.0)[0])).all()
+    assert np.isnan(np.float32(gradients(*arrays(t=40), -1e9)[0])).all()
 
 
 def learned_slopes(slopes):
@@ -281,6 +280,29 @@ def test_vmap_over_what_the_modifier_closes_over(implementation, axes):
     for mapped, *single in zip(*map(jax.tree.leaves, (together, *apart)), strict=True):
         single = np.float32(single)
         np.testing.assert_allclose(np.float32(mapped), single, atol=0.01 * abs(single).max())
+
+
+def test_a_learned_array_under_scan_checkpoint_and_a_vmap_of_dropout_keys(implementation):
+    def attention(query, key, value, score_mod, dropout_rng, **options):
+        def one(query, key, value, rng):
+            return fmha.dot_product_attention(
+                query, key, value, score_mod=score_mod, dropout_rng=rng, **options
+            )
+
+        layer = jax.checkpoint(
+            lambda _, xs: (None, jax.vmap(one)(*xs, jax.random.split(dropout_rng)))
+        )
+        return jax.lax.scan(layer, None, (query, key, value))[1]
+
+    options = {"learned": SLOPES[:4], "implementation": implementation} | BESIDE["dropout"][1]
+    check(*arrays(b=(2, 2), t=32), attention=attention, score_mod=learned_slopes, **options)
+
+
+def test_64_bit_constants_do_not_keep_a_modifier_out_of_the_kernel():
+    with jax.enable_x64():
+        assert in_kernel(score_mods.alibi(np.linspace(0, 1, 4), query_offset=np.int64([3])))
+        assert in_kernel(score_mods.prefix_lm(np.int64([3])))
+        assert in_kernel(lambda s, b, h, q, kv: jnp.where((q - kv) % 3 == 0, s / 2.0, -jnp.inf))
 
 
 def test_new_closures_and_new_values_do_not_recompile_and_new_meanings_do():

@@ -12,6 +12,7 @@ from jax_cudnn_fmha import _jaxprs as jaxprs
 from jax_cudnn_fmha._adapters.rewriting import rewriting
 from jax_cudnn_fmha._errors import UnsupportedError
 from jax_cudnn_fmha._problem import (
+    COARSE_LSE,
     Backend,
     Config,
     Cotangents,
@@ -37,8 +38,6 @@ from jax_cudnn_fmha._visibility import indices
 MOST_ELEMENTS = 2**30
 # The inputs that depend on the example or the query, but not the key. The backward pass takes two.
 MOST_BY_ROW = 2
-# From this size on, a float32 logsumexp is too coarse to recover the probabilities from.
-_COARSE_LSE = 2.0**18
 
 
 def _translated(config: Config, operands: Operands, atom: Any) -> tuple[Program, dict[str, Input]]:
@@ -178,7 +177,7 @@ def refuse_coarse_logsumexp(inner: Backend) -> Backend:
     def backward(
         config: Config, operands: Operands, outputs: Outputs, cotangents: Cotangents
     ) -> Gradients:
-        outputs = outputs._replace(lse=jnp.where(outputs.lse < -_COARSE_LSE, jnp.nan, outputs.lse))
+        outputs = outputs._replace(lse=jnp.where(outputs.lse < COARSE_LSE, jnp.nan, outputs.lse))
         return inner.backward(config, operands, outputs, cotangents)
 
     return inner._replace(backward=backward)

@@ -11,6 +11,7 @@ from jax import Array, lax
 from jax_cudnn_fmha._backends.tiles import Block, for_row_blocks, for_visible_key_blocks
 from jax_cudnn_fmha._jaxprs import function_for
 from jax_cudnn_fmha._problem import (
+    COARSE_LSE,
     Backend,
     Config,
     Cotangents,
@@ -189,6 +190,9 @@ def _backward(
         live = (lse != -jnp.inf) & rows.fresh
         query, d_out = zero_rows(rows.read(operands.query, 1), live), zero_rows(d_out, live)
         lse = jnp.where(live, lse, jnp.inf)
+        if config.score_mod is not None:
+            # Only a forward pass on cuDNN leaves such a one, where it missed a huge fill.
+            lse = jnp.where(lse < COARSE_LSE, jnp.nan, lse)
         mean = (d_out.astype(dtype) * out.astype(dtype)).sum(axis=-1).swapaxes(1, 2)
         mean = jnp.where(live, mean if d_lse is None else mean - d_lse, 0)
 
