@@ -91,6 +91,7 @@ SCORE_SHAPES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", SCORE_SHAPES, ids=str)
 @pytest.mark.parametrize("bias_grad", [True, False], ids=["learned", "fixed"])
 def test_bias(implementation, shape, bias_grad):
@@ -104,6 +105,7 @@ def test_mask(implementation, shape):
     check(*draw(t=40, s=72, k=2), mask=mask, implementation=implementation)
 
 
+@pytest.mark.slow
 @pytest.mark.sanitized
 @pytest.mark.parametrize("band", [{"is_causal": True}, *BANDS[2:5]], ids=label)
 @pytest.mark.parametrize("bias_grad", [True, False], ids=["learned", "fixed"])

@@ -53,6 +53,7 @@ def check_emulated(sizes, options, ranks=4):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["ring", "all_gather"])
 @pytest.mark.parametrize("name", CASES)
 def test_four_ranks(name, strategy):
@@ -60,6 +61,7 @@ def test_four_ranks(name, strategy):
     check_emulated(sizes, options | {"strategy": strategy})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", WINDOWS)
 def test_windows(name):
     check_emulated(*WINDOWS[name])

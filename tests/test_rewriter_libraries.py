@@ -87,6 +87,7 @@ def test_equinox(rate):
     check_fused(apply, params, X, recognised=expected(rate, "causal"))
 
 
+@pytest.mark.slow
 @RATES
 def test_keras(rate):
     os.environ["KERAS_BACKEND"] = "jax"
@@ -103,6 +104,7 @@ def test_keras(rate):
     check_fused(apply, params, X, REAL, recognised=expected(rate, "causal", "mask"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("train", [False, True])
 @pytest.mark.parametrize("name", ["GPT2", "Bert"])
 def test_transformers(name, train):

@@ -93,6 +93,7 @@ BESIDE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BESIDE)
 def test_beside_other_options(name):
     sizes, options = BESIDE[name]
