@@ -26,6 +26,21 @@ def bind(equation: JaxprEqn, arguments: Sequence[Any], **changes: Any) -> Sequen
     return results if equation.primitive.multiple_results else [results]
 
 
+def without_mesh() -> Any:
+    """A context in which the types of new arrays name no mesh."""
+    return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
+
+
+def bind_without_mesh(
+    equation: JaxprEqn, arguments: Sequence[Any], **changes: Any
+) -> Sequence[Array]:
+    """Without the shardings that the equation was traced with."""
+    if equation.primitive.name in LAYOUT_ONLY:
+        return arguments
+    unset = dict.fromkeys(equation.params.keys() & {"sharding", "out_sharding"})
+    return bind(equation, arguments, **unset, **changes)
+
+
 def evaluate(
     equations: Iterable[JaxprEqn],
     given: dict[Var, Any],
@@ -124,7 +139,7 @@ def simplified(closed: Any, inputs: Sequence[Any], calls: Container[str], dtype:
             return [_without_manual_axes(equation, dtype)(*map(widened, arguments))]
         if name in LAYOUT_ONLY:
             return arguments
-        changes: dict[str, Any] = dict.fromkeys(params.keys() & {"sharding", "out_sharding"})
+        changes: dict[str, Any] = {}
         if any(jaxprs_in_params(params)) or name == "bitcast_convert_type":
             pairs = zip(arguments, equation.invars, strict=True)
             arguments = [jnp.asarray(x, type_of(atom).dtype) for x, atom in pairs]
@@ -132,7 +147,7 @@ def simplified(closed: Any, inputs: Sequence[Any], calls: Container[str], dtype:
             arguments = [widened(x) for x in arguments]
             if name == "convert_element_type" and is_float(params["new_dtype"]):
                 changes["new_dtype"] = jnp.dtype(dtype)
-        return [widened(x) for x in bind(equation, arguments, **changes)]
+        return [widened(x) for x in bind_without_mesh(equation, arguments, **changes)]
 
     jaxpr = getattr(closed, "jaxpr", closed)
     values = [*getattr(closed, "consts", ()), *inputs]

@@ -1,29 +1,13 @@
 """Computes values that depend on no argument, at trace time and once for all layers."""
 
-import contextlib
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import AbstractMesh
 
-from jax_cudnn_fmha._jaxprs import LAYOUT_ONLY, bind
+from jax_cudnn_fmha._jaxprs import bind_without_mesh, without_mesh
 from jax_cudnn_fmha._rewriter.graph import Node, Value
-
-
-@contextlib.contextmanager
-def at_trace_time() -> Iterator[None]:
-    with jax.sharding.use_abstract_mesh(AbstractMesh((), ())), jax.ensure_compile_time_eval():
-        yield
-
-
-def apply_anywhere(node: Node, arguments: Sequence[Any]) -> Sequence[Any]:
-    """Without the shardings that the equation was traced with."""
-    if node.name in LAYOUT_ONLY:
-        return arguments
-    unset = dict.fromkeys(node.params.keys() & {"sharding", "out_sharding"})
-    return bind(node.equation, arguments, **unset)
 
 
 class Constants:
@@ -58,7 +42,7 @@ class Constants:
 
     def once(self, key: Hashable, compute: Callable[[], Any]) -> Any:
         if key not in self._results:
-            with at_trace_time():
+            with without_mesh(), jax.ensure_compile_time_eval():
                 self._results[key] = compute()
         return self._results[key]
 
@@ -69,6 +53,7 @@ class Constants:
             if (node := value.producer) is None:
                 is_array = isinstance(value.known, jax.Array)
                 return value.known if is_array else np.asarray(value.known, value.aval.dtype)
-            return apply_anywhere(node, [*map(self.array, node.inputs)])[node.outputs.index(value)]
+            arguments = [*map(self.array, node.inputs)]
+            return bind_without_mesh(node.equation, arguments)[node.outputs.index(value)]
 
         return self.once(self.identity(value), compute)

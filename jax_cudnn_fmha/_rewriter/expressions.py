@@ -12,9 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jax_cudnn_fmha._jaxprs import bind_without_mesh
 from jax_cudnn_fmha._rewriter import axes
 from jax_cudnn_fmha._rewriter.axes import Group, Layout, NearMiss
-from jax_cudnn_fmha._rewriter.constants import Constants, apply_anywhere
+from jax_cudnn_fmha._rewriter.constants import Constants
 from jax_cudnn_fmha._rewriter.graph import Node, Value
 
 # Unlike the bare primitives, these take operands that vary along different axes of a shard_map.
@@ -151,7 +152,7 @@ class Reader:
             given = tuple((x.dtype, x.tobytes()) for x in arguments)
             key = self.constants.of_operation(part.node), given
             return self.constants.once(
-                key, lambda: np.asarray(apply_anywhere(part.node, arguments)[0])
+                key, lambda: np.asarray(bind_without_mesh(part.node.equation, arguments)[0])
             )
 
         try:

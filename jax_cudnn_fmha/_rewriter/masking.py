@@ -68,7 +68,7 @@ def _known(
 
 
 def _constant_fill(reader: Reader, term: Bias | Fill, scores: Layout) -> tuple[Any, ...] | None:
-    """For a constant bias of zeros and one huge negative number: what keeps, and that number."""
+    """For a constant bias of zeros and one huge negative number: its band, if any, and its mask."""
     if not (isinstance(term, Bias) and is_constant(term.expr)):
         return None
 

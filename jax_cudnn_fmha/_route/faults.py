@@ -9,7 +9,6 @@ import math
 from collections.abc import Callable, Container, Sequence
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 
 from jax_cudnn_fmha._adapters import (
@@ -26,13 +25,11 @@ from jax_cudnn_fmha._adapters import (
     spans,
 )
 from jax_cudnn_fmha._problem import Backend, Config, Operands
+from jax_cudnn_fmha._route import conditions
 from jax_cudnn_fmha._route.call import Call
+from jax_cudnn_fmha._route.conditions import ALL_GPUS, DATACENTRE_BLACKWELL, HOPPER, NOT_HOPPER
 from jax_cudnn_fmha._visibility import may_have_empty_rows
 
-ALL_GPUS = range(1000)
-HOPPER = range(90, 100)
-DATACENTRE_BLACKWELL = range(100, 110)
-NOT_HOPPER = frozenset(ALL_GPUS) - frozenset(HOPPER)
 ALL_VERSIONS = range(10**6)
 
 MEASURED = "measured on an H100"
@@ -62,72 +59,6 @@ class Fault(NamedTuple):
         return sm in self.gpus and version in self.versions and self.condition(call)
 
 
-def _head_size(call: Call) -> int:
-    return max(call.sizes.d, call.sizes.e)
-
-
-def _bias_dtype_outside(call: Call, *dtypes: object) -> bool:
-    return call.operands.bias is not None and call.operands.bias.dtype not in dtypes
-
-
-def _bias_lacks_entries(call: Call) -> bool:
-    if call.operands.bias is None:
-        return False
-    *_, rows, keys = call.operands.bias.shape
-    follows_zero_stride = call.target.sm in HOPPER and not call.config.bias_grad
-    return keys < call.sizes.s or (rows < call.sizes.t and not follows_zero_stride)
-
-
-def _needs_score_program(call: Call) -> bool:
-    with_band = (call.operands.bias is not None or call.has_dropout) and call.config.bottom_right
-    return with_band or call.operands.row_offset is not None
-
-
-def _has_gradient_program(call: Call) -> bool:
-    program = call.config.program
-    return call.config.soft_cap is not None or (
-        program is not None and bool(program.gradient_steps)
-    )
-
-
-def _lacks_lengths(call: Call) -> bool:
-    return not (call.has_lengths or call.is_packed)
-
-
-def _last_tile_is_partial(call: Call) -> bool:
-    return call.sizes.s % 128 != 0 or call.sizes.t % 64 != 0
-
-
-def _can_pack(call: Call) -> bool:
-    """Ragged calls take no dense arrays, and a deterministic one needs slots x T x S of workspace.
-
-    Only on Hopper were they shown to leave the tokens between documents unread.
-    """
-    dense = call.operands.bias is not None or call.operands.dropout_mask is not None
-    if call.config.program is not None:
-        dense |= not score_mod.fits_ragged_layout(
-            call.config.program, call.operands.score_inputs or {}
-        )
-    tiny = min(call.sizes.t, call.sizes.s) == 1
-    return call.target.sm in HOPPER and not (dense or tiny or call.config.deterministic)
-
-
-def _examines_mask(call: Call) -> bool:
-    return call.operands.mask is not None and masks.worth_examining(call.config, call.operands)
-
-
-def _spans_may_have_two_sided_band(call: Call) -> bool:
-    config = call.config
-    two_sided = config.left is not None and bool(config.right) and not config.bottom_right
-    return call.is_packed and (two_sided or call.operands.bounds is not None)
-
-
-def _outgrew_32_bits(call: Call) -> bool:
-    b, t, s, n, _, d, e = call.sizes
-    sizes = [array.size for array in jax.tree.leaves(call.operands)]
-    return max(*sizes, b * n * max(t, s) * max(d, e)) > slicing.MAX_ELEMENTS
-
-
 # These hold whatever the batch, the heads and the options.
 LIMITS = (
     Fault(
@@ -139,13 +70,13 @@ LIMITS = (
     ),
     Fault(
         "cuDNN has no fast kernel for head sizes above 256",
-        lambda call: _head_size(call) > 256,
+        lambda call: conditions.head_size(call) > 256,
         None,
         MEASURED,
     ),
     Fault(
         "on this GPU cuDNN's backward pass takes head sizes only up to 128",
-        lambda call: call.is_backward and _head_size(call) > 128,
+        lambda call: call.is_backward and conditions.head_size(call) > 128,
         None,
         FRONTEND,
         gpus=NOT_HOPPER - frozenset(DATACENTRE_BLACKWELL),
@@ -181,7 +112,7 @@ FAULTS = (
         "segment ids cannot use the ragged layout beside these options, or on this GPU",
         lambda call: (
             call.operands.q_segments is not None
-            and (call.operands.mask is not None or not _can_pack(call))
+            and (call.operands.mask is not None or not conditions.can_pack(call))
         ),
         segments.segments_as_mask,
         FRONTEND,
@@ -212,7 +143,7 @@ FAULTS = (
     ),
     Fault(
         "the bias must be float32 or of the query's dtype",
-        lambda call: _bias_dtype_outside(call, call.operands.query.dtype, jnp.float32),
+        lambda call: conditions.bias_dtype_outside(call, call.operands.query.dtype, jnp.float32),
         bias.widen_bias,
         FRONTEND,
     ),
@@ -226,13 +157,13 @@ FAULTS = (
     ),
     Fault(
         "a dense mask skips no tiles; at run time, a band, padding or documents replace it",
-        lambda call: _examines_mask(call) and _can_pack(call),
+        lambda call: conditions.examines_mask(call) and conditions.can_pack(call),
         masks.recognise_documents,
         MEASURED,
     ),
     Fault(
         "a dense mask skips no tiles; at run time, a band replaces it",
-        lambda call: _examines_mask(call) and not _can_pack(call),
+        lambda call: conditions.examines_mask(call) and not conditions.can_pack(call),
         masks.recognise_band,
         MEASURED,
     ),
@@ -327,7 +258,7 @@ FAULTS = (
     ),
     Fault(
         "the backward pass refuses a bias gradient beside the derivative of a score modifier",
-        lambda call: call.config.bias_grad and _has_gradient_program(call),
+        lambda call: call.config.bias_grad and conditions.has_gradient_program(call),
         bias.separate_bias_gradient,
         MEASURED,
     ),
@@ -345,7 +276,7 @@ FAULTS = (
     ),
     Fault(
         "the backward pass runs score programs only on Hopper",
-        _needs_score_program,
+        conditions.needs_score_program,
         bias.fold_into_bias,
         PRECAUTION,
         gpus=NOT_HOPPER,
@@ -353,7 +284,7 @@ FAULTS = (
     Fault(
         "with this cuDNN a float32 bias or a dropout mask may crash the kernel",
         lambda call: (
-            _bias_dtype_outside(call, call.operands.query.dtype)
+            conditions.bias_dtype_outside(call, call.operands.query.dtype)
             or call.operands.dropout_mask is not None
         ),
         None,
@@ -378,7 +309,7 @@ FAULTS = (
         lambda call: (
             call.is_backward
             and not (call.draws_dropout or call.has_score_mod)
-            and _spans_may_have_two_sided_band(call)
+            and conditions.spans_may_have_two_sided_band(call)
         ),
         spans.spread_spans,
         MEASURED,
@@ -426,13 +357,13 @@ FAULTS = (
     ),
     Fault(
         "a bias that broadcasts over queries or keys gives wrong gradients",
-        _bias_lacks_entries,
+        conditions.bias_lacks_entries,
         bias.expand_bias,
         MEASURED,
     ),
     Fault(
         "an array in the form that cuDNN needs has over 2^31 elements",
-        _outgrew_32_bits,
+        conditions.outgrew_32_bits,
         None,
         FRONTEND,
     ),
@@ -446,8 +377,8 @@ FAULTS = (
         "very negative logits give NaN gradients in a partial last tile",
         lambda call: (
             (call.is_backward or call.draws_dropout or call.has_score_mod)
-            and _lacks_lengths(call)
-            and _last_tile_is_partial(call)
+            and conditions.lacks_lengths(call)
+            and conditions.last_tile_is_partial(call)
         ),
         shapes.state_lengths,
         MEASURED,
@@ -455,7 +386,7 @@ FAULTS = (
     Fault(
         "with more queries than keys, a left bound or a bottom-right band needs lengths",
         lambda call: (
-            _lacks_lengths(call)
+            conditions.lacks_lengths(call)
             and call.sizes.t > call.sizes.s
             and (call.config.left is not None or call.config.bottom_right)
         ),

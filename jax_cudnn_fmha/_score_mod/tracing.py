@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.extend.core import Jaxpr, Literal
-from jax.sharding import AbstractMesh
 
 from jax_cudnn_fmha import _jaxprs as jaxprs
 from jax_cudnn_fmha._problem import ScoreMod
@@ -85,7 +84,7 @@ def trace_score_mod(function: Any, dtype: Any) -> tuple[ScoreMod, tuple[Array, .
     def plain(*inputs: Array) -> Array:
         return jnp.asarray(jaxprs.simplified(written, inputs, jaxprs.PLAIN_CALLS, dtype)[0], dtype)
 
-    with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
+    with jaxprs.without_mesh():
         jaxpr, nested = jaxprs.trace_without_constants(plain, *scalars, *_types(captures))
         _check_elementwise(jaxpr)
         captures = [*captures, *nested]

@@ -18,8 +18,9 @@ from jax import Array
 from jax.core import ShapedArray
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.interpreters import mlir
-from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
+from jax_cudnn_fmha._jaxprs import without_mesh
 from jax_cudnn_fmha._problem import Operands, map_arrays
 from jax_cudnn_fmha._transforms.layout import Layout, MeshAxes, choose_layout, on_shard
 
@@ -36,10 +37,6 @@ class Pass(NamedTuple):
     token: Hashable | None = None
 
 
-def _without_mesh() -> Any:
-    return jax.sharding.use_abstract_mesh(AbstractMesh((), ()))
-
-
 def _flat(call: Pass, function: Callable[..., Any]) -> Callable[..., list[Array]]:
     tree = jax.tree.structure(call.groups)
     return lambda *arrays: jax.tree.leaves(function(*jax.tree.unflatten(tree, arrays)))
@@ -53,7 +50,7 @@ def _lower_plain(
 
     # Adapters and backends know nothing of meshes, so their arrays' types must not name one.
     context = context.replace(avals_in=plain(context.avals_in), avals_out=plain(context.avals_out))
-    with _without_mesh():
+    with without_mesh():
         return mlir.lower_fun(function, multiple_results=True)(context, *values)
 
 
@@ -193,7 +190,7 @@ def _lower_auto(
             layout = layouts.setdefault((call.token, mesh), layout)
 
         def body(*groups: Any) -> Any:
-            with _without_mesh():
+            with without_mesh():
                 return on_shard(layout, operands, call.run, *groups)
 
         def shardings(*groups: Any) -> list[NamedSharding]:

@@ -1,0 +1,77 @@
+"""The kinds of GPU, and the longer conditions, that the table of faults refers to."""
+
+import jax
+
+from jax_cudnn_fmha._adapters import masks, score_mod, slicing
+from jax_cudnn_fmha._route.call import Call
+
+ALL_GPUS = range(1000)
+HOPPER = range(90, 100)
+DATACENTRE_BLACKWELL = range(100, 110)
+NOT_HOPPER = frozenset(ALL_GPUS) - frozenset(HOPPER)
+
+
+def head_size(call: Call) -> int:
+    return max(call.sizes.d, call.sizes.e)
+
+
+def bias_dtype_outside(call: Call, *dtypes: object) -> bool:
+    return call.operands.bias is not None and call.operands.bias.dtype not in dtypes
+
+
+def bias_lacks_entries(call: Call) -> bool:
+    if call.operands.bias is None:
+        return False
+    *_, rows, keys = call.operands.bias.shape
+    follows_zero_stride = call.target.sm in HOPPER and not call.config.bias_grad
+    return keys < call.sizes.s or (rows < call.sizes.t and not follows_zero_stride)
+
+
+def needs_score_program(call: Call) -> bool:
+    with_band = (call.operands.bias is not None or call.has_dropout) and call.config.bottom_right
+    return with_band or call.operands.row_offset is not None
+
+
+def has_gradient_program(call: Call) -> bool:
+    program = call.config.program
+    return call.config.soft_cap is not None or (
+        program is not None and bool(program.gradient_steps)
+    )
+
+
+def lacks_lengths(call: Call) -> bool:
+    return not (call.has_lengths or call.is_packed)
+
+
+def last_tile_is_partial(call: Call) -> bool:
+    return call.sizes.s % 128 != 0 or call.sizes.t % 64 != 0
+
+
+def can_pack(call: Call) -> bool:
+    """Ragged calls take no dense arrays, and a deterministic one needs slots x T x S of workspace.
+
+    Only on Hopper were they shown to leave the tokens between documents unread.
+    """
+    dense = call.operands.bias is not None or call.operands.dropout_mask is not None
+    if call.config.program is not None:
+        dense |= not score_mod.fits_ragged_layout(
+            call.config.program, call.operands.score_inputs or {}
+        )
+    tiny = min(call.sizes.t, call.sizes.s) == 1
+    return call.target.sm in HOPPER and not (dense or tiny or call.config.deterministic)
+
+
+def examines_mask(call: Call) -> bool:
+    return call.operands.mask is not None and masks.worth_examining(call.config, call.operands)
+
+
+def spans_may_have_two_sided_band(call: Call) -> bool:
+    config = call.config
+    two_sided = config.left is not None and bool(config.right) and not config.bottom_right
+    return call.is_packed and (two_sided or call.operands.bounds is not None)
+
+
+def outgrew_32_bits(call: Call) -> bool:
+    b, t, s, n, _, d, e = call.sizes
+    sizes = [array.size for array in jax.tree.leaves(call.operands)]
+    return max(*sizes, b * n * max(t, s) * max(d, e)) > slicing.MAX_ELEMENTS
