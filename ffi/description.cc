@@ -68,9 +68,10 @@ class Fields {
 
 std::pair<DType, int64_t> ParseDType(const std::string& name) {
   static const std::map<std::string, std::pair<DType, int64_t>> kSizes = {
-      {"bool", {DType::kBool, 1}},         {"int32", {DType::kInt32, 4}},
-      {"int64", {DType::kInt64, 8}},       {"float16", {DType::kFloat16, 2}},
-      {"bfloat16", {DType::kBFloat16, 2}}, {"float32", {DType::kFloat32, 4}},
+      {"bool", {DType::kBool, 1}},          {"int32", {DType::kInt32, 4}},
+      {"int64", {DType::kInt64, 8}},        {"float16", {DType::kFloat16, 2}},
+      {"bfloat16", {DType::kBFloat16, 2}},  {"float32", {DType::kFloat32, 4}},
+      {"float8_e4m3fn", {DType::kE4M3, 1}}, {"float8_e5m2", {DType::kE5M2, 1}},
   };
   Require(kSizes.count(name), "unknown dtype '" + name + "'");
   return kSizes.at(name);
@@ -170,10 +171,15 @@ void CheckShapes(const Description& description) {
   const std::vector<int64_t>& q = tensors["q"]->dims;
   const int64_t batch = q[0], kv_heads = tensors["k"]->dims[1], keys = tensors["k"]->dims[2];
   const int64_t value_size = tensors["v"]->dims[3];
-  const std::vector<int64_t> k = {batch, kv_heads, keys, q[3]};
-  const std::vector<int64_t> v = {batch, kv_heads, keys, value_size};
+  // With a page table, k and v are pools of pages.
+  const bool paged = tensors.count("page_table");
+  const int64_t rows = paged ? tensors["k"]->dims[0] : batch;
+  const int64_t table_size = paged ? tensors["page_table"]->dims[2] : 1;
+  Require(table_size * keys <= kMaxInt32, "'page_table' spans too many keys");
+  const std::vector<int64_t> k = {rows, kv_heads, keys, q[3]};
+  const std::vector<int64_t> v = {rows, kv_heads, keys, value_size};
   const std::vector<int64_t> o = {batch, q[1], q[2], value_size};
-  const std::vector<int64_t> scores = {batch, q[1], q[2], keys};
+  const std::vector<int64_t> scores = {batch, q[1], q[2], table_size * keys};
   std::map<std::string, std::vector<int64_t>> exact = {
       {"q", q},
       {"k", k},
@@ -186,6 +192,7 @@ void CheckShapes(const Description& description) {
       {"stats", {batch, q[1], q[2], 1}},
       {"q_lengths", {batch, 1, 1, 1}},
       {"kv_lengths", {batch, 1, 1, 1}},
+      {"page_table", {batch, 1, table_size, 1}},
   };
   for (const auto& [name, tensor] : tensors) {
     if (tensor->ragged_offsets) exact[*tensor->ragged_offsets] = {batch + 1, 1, 1, 1};

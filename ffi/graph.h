@@ -11,6 +11,7 @@
 #include <set>
 #include <stdexcept>
 #include <string>
+#include <type_traits>
 
 #include "description.h"
 #include "score_program.h"
@@ -35,7 +36,9 @@ class GraphBuilder {
         .set_intermediate_data_type(fe::DataType_t::FLOAT)
         .set_compute_data_type(fe::DataType_t::FLOAT);
 
-    Values results = description_.pass == Pass::kForward ? Forward() : Backward();
+    const bool fp8 = Has("descale_q");
+    Values results = description_.pass == Pass::kForward ? (fp8 ? Fp8Forward() : Forward())
+                                                         : (fp8 ? Fp8Backward() : Backward());
     for (const Tensor& tensor : description_.outputs) {
       const auto result = results.extract(tensor.name);
       if (!result) Fail("unknown output '" + tensor.name + "'");
@@ -71,6 +74,10 @@ class GraphBuilder {
     if (!Has(name)) Fail("input '" + name + "' is missing");
     used_.insert(name);
     return inputs_[name];
+  }
+
+  int64_t Keys() {
+    return Input("k")->get_dim()[2] * (Has("page_table") ? Input("page_table")->get_dim()[2] : 1);
   }
 
   fe::DiagonalAlignment_t Alignment() const {
@@ -113,8 +120,7 @@ class GraphBuilder {
     const auto optional = [this](const char* name) { return Has(name) ? Input(name) : nullptr; };
     return [program = Program(*description_.score_program, "score"), alignment = Alignment(),
             left = description_.left_bound, right = description_.right_bound,
-            queries = Input("q")->get_dim()[2], keys = Input("k")->get_dim()[2],
-            q_lengths = optional("q_lengths"),
+            queries = Input("q")->get_dim()[2], keys = Keys(), q_lengths = optional("q_lengths"),
             kv_lengths = optional("kv_lengths")](Subgraph graph, Value score) {
       namespace masks = fe::graph::attn::score_modifiers;
       score = program(graph, score);
@@ -136,6 +142,8 @@ class GraphBuilder {
       attributes.set_padding_mask(Has("q_lengths")).set_diagonal_alignment(Alignment());
       if (d.left_bound) attributes.set_diagonal_band_left_bound(*d.left_bound);
       if (d.right_bound) attributes.set_diagonal_band_right_bound(*d.right_bound);
+    } else if constexpr (std::is_same_v<Attributes, fe::graph::SDPA_fp8_backward_attributes>) {
+      Fail("the fp8 backward pass takes no 'score_program'");
     } else {
       attributes.set_score_mod(MaskedScoreProgram());
     }
@@ -150,7 +158,7 @@ class GraphBuilder {
   // A dropout mask carries its own scale: given another, cuDNN's dQ and dK are a few percent off.
   static Value One() { return std::make_shared<fe::graph::Tensor_attributes>(1.0f); }
 
-  Values Forward() {
+  fe::graph::SDPA_attributes ForwardAttributes() {
     auto attributes = SharedAttributes<fe::graph::SDPA_attributes>();
     attributes.set_generate_stats(true);
     if (description_.composite) {
@@ -159,8 +167,36 @@ class GraphBuilder {
     if (Has("dropout_mask")) {
       attributes.set_dropout(Input("dropout_mask"), One());
     }
-    const auto [o, stats] = graph_.sdpa(Input("q"), Input("k"), Input("v"), attributes);
+    if (Has("page_table")) {
+      attributes.set_paged_attention_k_table(Input("page_table"))
+          .set_paged_attention_v_table(Input("page_table"))
+          .set_paged_attention_max_seq_len_kv(Keys());
+    }
+    return attributes;
+  }
+
+  Values Forward() {
+    const auto [o, stats] = graph_.sdpa(Input("q"), Input("k"), Input("v"), ForwardAttributes());
     return {{"o", o}, {"stats", stats}};
+  }
+
+  Values Fp8Forward() {
+    const auto [o, stats, amax_s, amax_o] =
+        graph_.sdpa_fp8(Input("q"), Input("k"), Input("v"), Input("descale_q"), Input("descale_k"),
+                        Input("descale_v"), Input("descale_s"), Input("scale_s"), Input("scale_o"),
+                        ForwardAttributes());
+    return {{"o", o}, {"stats", stats}, {"amax_s", amax_s}, {"amax_o", amax_o}};
+  }
+
+  Values Fp8Backward() {
+    const auto [dq, dk, dv, amax_dq, amax_dk, amax_dv, amax_dp] = graph_.sdpa_fp8_backward(
+        Input("q"), Input("k"), Input("v"), Input("o"), Input("do"), Input("stats"),
+        Input("descale_q"), Input("descale_k"), Input("descale_v"), Input("descale_o"),
+        Input("descale_do"), Input("descale_s"), Input("descale_dp"), Input("scale_s"),
+        Input("scale_dq"), Input("scale_dk"), Input("scale_dv"), Input("scale_dp"),
+        SharedAttributes<fe::graph::SDPA_fp8_backward_attributes>());
+    return {{"dq", dq},           {"dk", dk},           {"dv", dv},          {"amax_dq", amax_dq},
+            {"amax_dk", amax_dk}, {"amax_dv", amax_dv}, {"amax_dp", amax_dp}};
   }
 
   Values Backward() {

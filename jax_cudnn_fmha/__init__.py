@@ -3,7 +3,9 @@
 from jax_cudnn_fmha._api.attention import dot_product_attention
 from jax_cudnn_fmha._api.context_parallel import context_parallel_attention
 from jax_cudnn_fmha._api.explain import Explanation, explain
+from jax_cudnn_fmha._api.fp8 import fp8_attention
 from jax_cudnn_fmha._api.fusion import fuse_attention, fusion_report
+from jax_cudnn_fmha._api.paged import paged_attention
 from jax_cudnn_fmha._errors import FallbackWarning, FusionError, FusionWarning, UnsupportedError
 from jax_cudnn_fmha._rewriter.report import FusionReport, Site
 from jax_cudnn_fmha._route.route import Route
@@ -22,6 +24,8 @@ __all__ = [
     "context_parallel_attention",
     "dot_product_attention",
     "explain",
+    "fp8_attention",
     "fuse_attention",
     "fusion_report",
+    "paged_attention",
 ]

@@ -18,6 +18,8 @@ Implementation = Literal["cudnn", "xla"] | None
 UNBOUNDED = 2**30
 # Given to the backward pass as a row's logsumexp, this makes all its probabilities zero.
 UNREACHABLE_LSE = 1e30
+# The largest head size that the backends are built and tested for.
+LARGEST_HEAD = 1024
 # Below this, a float32 logsumexp is too coarse to recover the probabilities from.
 COARSE_LSE = -(2.0**18)
 
@@ -84,10 +86,19 @@ class Config:
     bias_grad: bool = False
     # The captured arrays that get a gradient.
     capture_grads: tuple[int, ...] = ()
+    fp8: bool = False
     implementation: Implementation = None
+    # Set by the route: how many tiles the GPU works on at once.
+    processors: int = 0
 
     def replace(self, **changes: Any) -> "Config":
         return dataclasses.replace(self, **changes)
+
+    def capped(self, scores: Array) -> Array:
+        return scores if self.soft_cap is None else self.soft_cap * jnp.tanh(scores / self.soft_cap)
+
+    def unbanded(self) -> "Config":
+        return self.replace(left=None, right=None, bottom_right=False)
 
     def for_forward(self) -> "Config":
         """Without the options of the backward pass, so that equal forward passes are the same.
@@ -102,7 +113,7 @@ class Config:
 
 
 class Sizes(NamedTuple):
-    """The extent of each axis, under the letter that `AXES` uses for it."""
+    """The extent of each axis, under the letter that `_AXES` uses for it."""
 
     b: int  # the last batch dimension
     t: int  # queries
@@ -123,6 +134,14 @@ class Spans(NamedTuple):
     q_lengths: Array
     kv_starts: Array
     kv_lengths: Array
+
+
+class Pieces(NamedTuple):
+    """The keys of each example, as a run of real tokens in a cache that all examples share."""
+
+    lengths: Array
+    # In a dense cache, counting tokens through its batch. A paged one has the page table instead.
+    starts: Array | None = None
 
 
 class Operands(NamedTuple):
@@ -146,6 +165,9 @@ class Operands(NamedTuple):
     # The arrays that it closes over, behind an axis for vmap's copies, and each example's copy.
     captures: tuple[Array, ...] | None = None
     capture_index: Array | None = None
+    # Within range. Key and value are then pools of pages, [pages, page size, K, D or Dv], behind
+    # batch dimensions that broadcast.
+    page_table: Array | None = None
 
     # The rest is set by adapters.
     # Subtracted from each row of scores after the bias. See `Outputs.offset`.
@@ -156,6 +178,9 @@ class Operands(NamedTuple):
     spans: Spans | None = None
     # What the config's program reads, by name.
     score_inputs: dict[str, Array] | None = None
+    pieces: Pieces | None = None
+    # With 8-bit arrays: what each tensor is multiplied by, under its name in the description.
+    scales: dict[str, Array] | None = None
 
     def without_score_mod(self) -> "Operands":
         return self._replace(example_index=None, head_index=None, captures=None, capture_index=None)
@@ -169,7 +194,8 @@ class Operands(NamedTuple):
     def sizes(self) -> Sizes:
         *_, b, t, n, d = (1, *self.query.shape)
         s, k, e = self.value.shape[-3:]
-        return Sizes(b, t, s, n, k, d, e)
+        pages = 1 if self.page_table is None else self.page_table.shape[-1]
+        return Sizes(b, t, pages * s, n, k, d, e)
 
 
 class Outputs(NamedTuple):
@@ -194,6 +220,8 @@ class Gradients(NamedTuple):
     bias: Array | None = None
     # For `Config.capture_grads`, by position.
     captures: dict[int, Array] | None = None
+    # With 8-bit arrays: the largest entry of each gradient before it was rounded.
+    peaks: dict[str, Array] | None = None
 
 
 class Backend(NamedTuple):
@@ -202,33 +230,27 @@ class Backend(NamedTuple):
 
 
 # The axes of each array, in the letters of `Sizes`. A capital may also have size 1 and broadcast.
-# "g" counts seeds, each of which serves an equal part of the batch. "" is left as it is.
-AXES: dict[type, tuple[str, ...]] = {
-    Operands: (
-        "btnd",
-        "bskd",
-        "bske",
-        "BNTS",
-        "BNTS",
-        "b",
-        "b",
-        "bt",
-        "bs",
-        "BNTS",
-        "g.",
-        "b",
-        "Bn",
-        "",
-        "b",
-        "BNT",
-        "",
-        "",
-        "BNTS",
-    ),
-    Outputs: ("btne", "bnt", "bnt", "bn"),
-    Cotangents: ("btne", "bnt"),
-    Gradients: ("btnd", "bskd", "bske", "BNTS", ""),
+# "g" counts seeds, each of which serves an equal part of the batch. Fields that are not listed
+# are left as they are.
+_AXES: dict[type, dict[str, str]] = {
+    Operands: {
+        "query": "btnd",
+        "key": "bskd",
+        "value": "bske",
+        **dict.fromkeys(("bias", "mask", "dropout_mask", "score_inputs"), "BNTS"),
+        **dict.fromkeys(("q_lengths", "kv_lengths", "example_index", "capture_index"), "b"),
+        "q_segments": "bt",
+        "kv_segments": "bs",
+        "dropout_seed": "g.",
+        "head_index": "Bn",
+        "page_table": "b.",
+        "row_offset": "BNT",
+    },
+    Outputs: {"out": "btne", "lse": "bnt", "offset": "bnt", "draw_size": "bn"},
+    Cotangents: {"out": "btne", "lse": "bnt"},
+    Gradients: {"query": "btnd", "key": "bskd", "value": "bske", "bias": "BNTS"},
 }
+_POOL_AXES = {"key": "B..kd", "value": "B..ke"}
 
 Arrays = TypeVar("Arrays", Operands, Outputs, Cotangents, Gradients)
 
@@ -243,7 +265,9 @@ def map_arrays(function: Callable[..., Any], arrays: Arrays, *others: Any) -> Ar
             return {name: function(array, axes) for name, array in field.items()}
         return function(field, axes, *matching)
 
-    fields = zip(arrays, AXES[type(arrays)], *others, strict=True)
+    is_paged = isinstance(arrays, Operands) and arrays.page_table is not None
+    axes = _AXES[type(arrays)] | (_POOL_AXES if is_paged else {})
+    fields = zip(arrays, (axes.get(name, "") for name in arrays._fields), *others, strict=True)
     return type(arrays)(*(apply(*field) for field in fields))
 
 

@@ -1,6 +1,6 @@
 """Which keys a row sees by lengths, band and segment ids."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -38,6 +38,29 @@ def key_range(config: Config, operands: Operands, rows: Array) -> tuple[Array, A
     return start, stop
 
 
+class Reach(NamedTuple):
+    """[B or 1]. Some row sees each key from `first` up to `end`, and every row that sees anything
+    sees those from `low` up to `high`, if there are any. All are 0 where no row sees a key.
+    """
+
+    first: Array
+    low: Array
+    high: Array
+    end: Array
+
+
+def reach(config: Config, operands: Operands, first_row: Any = 0, rows: int | None = None) -> Reach:
+    """Of a run of rows, by default all. A reduction over the rows would be one more kernel."""
+    (q_length, kv_length), (left, right) = lengths(operands), bounds(config, operands)
+    origin = kv_length - q_length if config.bottom_right else 0
+    end_row = q_length if rows is None else jnp.minimum(q_length, first_row + rows)
+    # The positions of the first and the last row that see a key.
+    top = jnp.maximum(origin + first_row, -right)
+    bottom = jnp.minimum(origin + end_row - 1, kv_length - 1 + left)
+    edges = top - left, bottom - left, top + right + 1, bottom + right + 1
+    return Reach(*(jnp.where(top <= bottom, jnp.clip(x, 0, kv_length), 0) for x in edges))
+
+
 def visible(config: Config, operands: Operands, rows: Array, keys: Array) -> Array:
     """[B or 1, 1, rows, keys], true where the row sees the key."""
     start, stop = (edge[:, None, :, None] for edge in key_range(config, operands, rows))
@@ -59,8 +82,8 @@ def may_have_empty_rows(config: Config, operands: Operands) -> bool:
     if operands.spans is not None:
         return False
     sizes = operands.sizes
-    reach = config.right if config.bottom_right else config.left
-    return operands.q_lengths is not None or (reach is not None and sizes.t > sizes.s + reach)
+    bound = config.right if config.bottom_right else config.left
+    return operands.q_lengths is not None or (bound is not None and sizes.t > sizes.s + bound)
 
 
 def zero_tokens(tokens: Array, keep: Array) -> Array:

@@ -142,7 +142,7 @@ def fold_into_bias(config: Config, operands: Operands) -> tuple[Config, Operands
     """Applies ahead of the kernel what a score program would apply inside it."""
     if config.bottom_right:
         operands = operands._replace(bias=_masked_bias(operands, _visible(config, operands)))
-        config = config.replace(left=None, right=None, bottom_right=False)
+        config = config.unbanded()
     if operands.row_offset is not None and operands.bias is not None:
         query, bias, offset = operands.query, operands.bias, operands.row_offset
         absorbed = zero_rows(lax.stop_gradient(query), jnp.abs(offset) >= _ABSORBING_BIAS)

@@ -98,7 +98,7 @@ def _recognising(inner: Backend, documents: bool) -> Backend:
         # chunk in a cache, which would be new in every call.
         usable = solid & (one_sided | (left < UNBOUNDED))
 
-        unbanded = config.replace(left=None, right=None, bottom_right=False)
+        unbanded = config.unbanded()
         banded = operands._replace(mask=None, bounds=found.bounds)
         result = []
         if operands.sizes.t <= operands.sizes.s:

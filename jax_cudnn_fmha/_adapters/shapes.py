@@ -8,15 +8,17 @@ from jax_cudnn_fmha._visibility import lengths
 
 # cuDNN moves 16 bytes, which is 8 elements, at a time.
 ALIGNMENT = 8
+# Its forward pass takes this many rows, and this many keys, at a time.
+TILE = 128
 
 
 def aligned(size: int, multiple: int = ALIGNMENT) -> int:
     return size + -size % multiple
 
 
-def head_alignment(operands: Operands) -> int:
+def head_alignment(config: Config, operands: Operands) -> int:
     """With spans and any other size, cuDNN's workspace grows with slots times the row length."""
-    return ALIGNMENT if operands.spans is None else 16
+    return 16 if config.fp8 or operands.spans is not None else ALIGNMENT
 
 
 def with_lengths(operands: Operands) -> Operands:
@@ -31,7 +33,7 @@ def state_lengths(config: Config, operands: Operands) -> tuple[Config, Operands]
 
 @rewriting
 def align_head_sizes(config: Config, operands: Operands) -> tuple[Config, Operands]:
-    sizes, multiple = operands.sizes, head_alignment(operands)
+    sizes, multiple = operands.sizes, head_alignment(config, operands)
     padded = sizes._replace(d=aligned(sizes.d, multiple), e=aligned(sizes.e, multiple))
     return config, resize(operands, sizes, padded)
 

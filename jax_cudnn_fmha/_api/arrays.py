@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from jax_cudnn_fmha._api.options import dropout_rate
-from jax_cudnn_fmha._problem import Operands, stats_dtype
+from jax_cudnn_fmha._problem import LARGEST_HEAD, Operands, stats_dtype
 from jax_cudnn_fmha._seeds import seed_from
 
 _FLOATS = (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64)
@@ -43,41 +43,58 @@ def _saturate(array: np.ndarray, dtype: Any) -> np.ndarray:
     return np.where(np.isinf(array), array, np.clip(array, -limit, limit)).astype(dtype)
 
 
-def _query_key_value(query: Any, key: Any, value: Any) -> Operands:
-    named = {"query": (query, "T, N, D"), "key": (key, "S, K, D"), "value": (value, "S, K, Dv")}
-    arrays = []
-    for name, (array, axes) in named.items():
-        array = _array(name, array, jnp.floating)
-        if array.dtype not in _FLOATS:
-            raise TypeError(
-                f"{name} must be bfloat16, float16, float32 or float64; got {array.dtype}."
-            )
-        if array.ndim < 3 or array.shape[-1] == 0:
-            raise ValueError(
-                f"{name} must have shape [..., {axes}] with a head size of at least 1; "
-                f"got {array.shape}."
-            )
-        arrays.append(array)
-    q, k, v = arrays
+def _tokens(name: str, value: Any, axes: str) -> Array:
+    array = _array(name, value, jnp.floating)
+    if array.dtype not in _FLOATS:
+        raise TypeError(f"{name} must be bfloat16, float16, float32 or float64; got {array.dtype}.")
+    fits = array.ndim >= 3 if axes.startswith("...") else array.ndim == 4
+    if not fits or array.shape[-1] == 0:
+        raise ValueError(
+            f"{name} must have shape [{axes}] with a head size of at least 1; got {array.shape}."
+        )
+    return array
+
+
+def _matching(
+    q: Array, k: Array, v: Array, names: tuple[str, str], leading: tuple[Any, ...]
+) -> Operands:
+    """`leading` is what the key's shape must begin with. A string stands for any size."""
+    key, value = names
     if not q.dtype == k.dtype == v.dtype:
         raise TypeError(
-            f"query, key and value must share one dtype; got {q.dtype}, {k.dtype} and {v.dtype}."
+            f"query, {key} and {value} must share one dtype; "
+            f"got {q.dtype}, {k.dtype} and {v.dtype}."
         )
-    if k.shape[:-3] != q.shape[:-3] or k.shape[-1] != q.shape[-1]:
-        expected = ", ".join(map(str, (*q.shape[:-3], "S", "K", q.shape[-1])))
+    shape = (*leading, "K", q.shape[-1])
+    if k.ndim != len(shape) or any(
+        not isinstance(wanted, str) and size != wanted
+        for size, wanted in zip(k.shape, shape, strict=True)
+    ):
+        expected = ", ".join(map(str, shape))
         raise ValueError(
-            f"key must have shape ({expected}) to match query {q.shape}; got {k.shape}."
+            f"{key} must have shape ({expected}) to match query {q.shape}; got {k.shape}."
         )
     if v.shape[:-1] != k.shape[:-1]:
         expected = ", ".join(map(str, (*k.shape[:-1], "Dv")))
-        raise ValueError(f"value must have shape ({expected}) to match key; got {v.shape}.")
+        raise ValueError(f"{value} must have shape ({expected}) to match {key}; got {v.shape}.")
     heads, kv_heads = q.shape[-2], k.shape[-2]
     if heads % kv_heads if kv_heads else heads:
         raise ValueError(
             f"the number of query heads must be a multiple of the number of key and value heads; "
-            f"got {heads} in query and {kv_heads} in key."
+            f"got {heads} in query and {kv_heads} in {key}."
         )
     return Operands(q, k, v)
+
+
+def _query_key_value(query: Any, key: Any, value: Any) -> Operands:
+    q = _tokens("query", query, "..., T, N, D")
+    k, v = _tokens("key", key, "..., S, K, D"), _tokens("value", value, "..., S, K, Dv")
+    return _matching(q, k, v, ("key", "value"), (*q.shape[:-3], "S"))
+
+
+def check_head_size(operands: Operands) -> None:
+    if (size := max(operands.sizes.d, operands.sizes.e)) > LARGEST_HEAD:
+        raise ValueError(f"the head size must be at most {LARGEST_HEAD}; got {size}.")
 
 
 def _with_rank(name: str, array: Array, shape: tuple[int, ...], meaning: str) -> Array:
@@ -102,12 +119,23 @@ def _over_scores(
     return _with_rank(name, _array(name, arguments[name], kind, hint), shape, "[..., N, T, S]")
 
 
+def _clamped(integers: Array, largest: int) -> Array:
+    return jnp.clip(integers, 0, min(largest, jnp.iinfo(integers.dtype).max)).astype(jnp.int32)
+
+
 def _lengths(arguments: Mapping[str, Any], name: str, batch: tuple[int, ...], size: int) -> Array:
     if arguments[name] is None:
         return jnp.full(batch, size, jnp.int32)
     lengths = _with_rank(name, _array(name, arguments[name], jnp.integer), batch, "the batch shape")
-    clamped = jnp.clip(lengths, 0, min(size, jnp.iinfo(lengths.dtype).max))
-    return jnp.broadcast_to(clamped.astype(jnp.int32), batch)
+    return jnp.broadcast_to(_clamped(lengths, size), batch)
+
+
+def _with_lengths(arguments: Mapping[str, Any], operands: Operands, shards: int = 1) -> Operands:
+    batch, sizes = operands.query.shape[:-3], operands.sizes
+    return operands._replace(
+        q_lengths=_lengths(arguments, "query_seq_lengths", batch, shards * sizes.t),
+        kv_lengths=_lengths(arguments, "key_value_seq_lengths", batch, shards * sizes.s),
+    )
 
 
 def _segment_ids(value: Any, operands: Operands) -> tuple[Array, Array]:
@@ -193,8 +221,25 @@ def make_operands(arguments: Mapping[str, Any], shards: int = 1) -> Operands:
         operands = operands._replace(dropout_seed=_dropout_seed(arguments["dropout_rng"], operands))
     if arguments["query_seq_lengths"] is None and arguments["key_value_seq_lengths"] is None:
         return operands
-    batch, sizes = operands.query.shape[:-3], operands.sizes
-    return operands._replace(
-        q_lengths=_lengths(arguments, "query_seq_lengths", batch, shards * sizes.t),
-        kv_lengths=_lengths(arguments, "key_value_seq_lengths", batch, shards * sizes.s),
+    return _with_lengths(arguments, operands, shards)
+
+
+def make_paged_operands(arguments: Mapping[str, Any]) -> Operands:
+    query = _tokens("query", arguments["query"], "B, T, N, D")
+    key = _tokens("key_pages", arguments["key_pages"], "pages, page_size, K, D")
+    value = _tokens("value_pages", arguments["value_pages"], "pages, page_size, K, Dv")
+    check_head_size(
+        _matching(query, key, value, ("key_pages", "value_pages"), ("pages", "page_size"))
     )
+    if 0 in key.shape[:2]:
+        raise ValueError(f"key_pages must hold at least one token; got shape {key.shape}.")
+    table = _array("page_table", arguments["page_table"], jnp.integer)
+    if table.ndim != 2 or table.shape[0] != query.shape[0]:
+        raise ValueError(
+            f"page_table must have shape ({query.shape[0]}, pages_per_sequence) to match query "
+            f"{query.shape}; got {table.shape}."
+        )
+    if arguments["key_value_seq_lengths"] is None:
+        raise TypeError("key_value_seq_lengths must be an array; got None.")
+    table = _clamped(table, len(key) - 1)
+    return _with_lengths(arguments, Operands(query, key[None], value[None], page_table=table))

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -81,7 +81,20 @@ def dot_product_attention(
     Returns:
       The output `[..., T, N, Dv]`, or the pair of output and logsumexp.
     """
-    return _attention(*reduce_arguments(locals()))
+    return run(*reduce_arguments(locals()))
+
+
+# For the public functions that take only some of the options.
+DEFAULTS = {"bias": None, "mask": None} | (dot_product_attention.__kwdefaults__ or {})
+
+
+class Reduced(NamedTuple):
+    """The arguments of `run`."""
+
+    config: Config
+    operands: Operands
+    sinks: Array | None
+    with_lse: bool
 
 
 def _is_constant(mask: Any, query: Array) -> bool:
@@ -93,8 +106,8 @@ def _is_constant(mask: Any, query: Array) -> bool:
     return isinstance(mask, np.ndarray)
 
 
-def reduce_arguments(arguments: Mapping[str, Any]) -> tuple[Config, Operands, Array | None, bool]:
-    """Takes `dot_product_attention`'s arguments by name, and returns those of `attend`."""
+def reduce_arguments(arguments: Mapping[str, Any]) -> Reduced:
+    """Takes `dot_product_attention`'s arguments by name."""
     operands = make_operands(arguments)
     config = make_config(arguments, operands)
     if operands.mask is not None and _is_constant(arguments["mask"], operands.query):
@@ -105,11 +118,13 @@ def reduce_arguments(arguments: Mapping[str, Any]) -> tuple[Config, Operands, Ar
     if arguments["score_mod"] is not None:
         score_mod, captures = trace_score_mod(arguments["score_mod"], stats_dtype(operands))
         config, operands = config.replace(score_mod=score_mod), with_captures(operands, captures)
-    return config, operands, make_sinks(arguments, operands), flag(arguments, "return_residual")
+    return Reduced(
+        config, operands, make_sinks(arguments, operands), flag(arguments, "return_residual")
+    )
 
 
 @functools.partial(jax.jit, static_argnums=(0, 3))
-def _attention(
+def run(
     config: Config, operands: Operands, sinks: Array | None, with_lse: bool
 ) -> Array | tuple[Array, Array]:
     out, lse = attend(config, operands, sinks, with_lse)

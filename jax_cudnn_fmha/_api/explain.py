@@ -2,11 +2,12 @@
 
 import dataclasses
 import inspect
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 
-from jax_cudnn_fmha._api.attention import dot_product_attention, reduce_arguments
+from jax_cudnn_fmha._api import attention, fp8, paged
 from jax_cudnn_fmha._backends.cudnn import runtime
 from jax_cudnn_fmha._problem import Cotangents, blank_outputs
 from jax_cudnn_fmha._route.route import Route, choose
@@ -24,7 +25,8 @@ class Explanation:
     @property
     def backend(self) -> str:
         """The backend of both passes, or "mixed" if they differ."""
-        return self.forward.backend if self.forward.backend == self.backward.backend else "mixed"
+        agree = self.backward.backend in (self.forward.backend, "none")
+        return self.forward.backend if agree else "mixed"
 
     def __str__(self) -> str:
         lines = []
@@ -46,26 +48,37 @@ def _platform(query: Any) -> str:
     return "cuda" if device in runtime.nvidia_gpus() else device.platform
 
 
-def explain(
-    query: Any, key: Any, value: Any, bias: Any = None, mask: Any = None, **options: Any
-) -> Explanation:
-    """Reports how `dot_product_attention` would run with these arguments, without running it.
+_REDUCERS: dict[Callable[..., Any], Callable[[Mapping[str, Any]], attention.Reduced]] = {
+    attention.dot_product_attention: attention.reduce_arguments,
+    fp8.fp8_attention: fp8.reduce_arguments,
+    paged.paged_attention: paged.reduce_arguments,
+}
 
-    Arrays may be given as `jax.ShapeDtypeStruct`. The backward pass is the one in which everything
-    is differentiated, the bias, a returned logsumexp and any tracers that `score_mod` closes over
-    included. Where `implementation="cudnn"`
-    would raise, this reports the blockwise backend with the cause.
+
+def explain(
+    query: Any,
+    *arrays: Any,
+    of: Callable[..., Any] = attention.dot_product_attention,
+    **options: Any,
+) -> Explanation:
+    """Reports how a call would run with these arguments, without running it.
+
+    `of` is `dot_product_attention`, `fp8_attention` or `paged_attention`. Arrays may be given as
+    `jax.ShapeDtypeStruct`. The backward pass is the one in which everything is differentiated, the
+    bias, a returned logsumexp and any tracers that `score_mod` closes over included. Where
+    `implementation="cudnn"` would raise, this reports the blockwise backend with the cause.
     """
-    arguments = inspect.signature(dot_product_attention).bind(
-        query, key, value, bias, mask, **options
-    )
+    if not callable(of) or of not in _REDUCERS:
+        names = ", ".join(function.__name__ for function in _REDUCERS)
+        raise ValueError(f"of must be one of the functions {names}; got {of!r}.")
+    arguments = inspect.signature(of).bind(query, *arrays, **options)
     arguments.apply_defaults()
     leaves, tree = jax.tree.flatten(dict(arguments.arguments))
     shapes = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.ShapeDtypeStruct)}
     platform, routes = _platform(query), []
 
     def trace(abstract: dict[int, jax.Array]) -> None:
-        config, operands, sinks, with_lse = reduce_arguments(
+        config, operands, sinks, with_lse = _REDUCERS[of](
             jax.tree.unflatten(tree, [abstract.get(i, leaf) for i, leaf in enumerate(leaves)])
         )
         operands = flatten(operands, operands.query.shape[:-3])

@@ -8,7 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jax_cudnn_fmha import _fp8 as fp8
 from jax_cudnn_fmha._backends.tiles import Block, for_row_blocks, for_visible_key_blocks
+from jax_cudnn_fmha._caches import read_tokens
 from jax_cudnn_fmha._jaxprs import function_for
 from jax_cudnn_fmha._problem import (
     COARSE_LSE,
@@ -26,7 +28,14 @@ from jax_cudnn_fmha._problem import (
 )
 from jax_cudnn_fmha._score_mod.grid import over_grid
 from jax_cudnn_fmha._seeds import as_key
-from jax_cudnn_fmha._visibility import same_segment, visible, zero_padding, zero_rows, zero_tokens
+from jax_cudnn_fmha._visibility import (
+    reach,
+    same_segment,
+    visible,
+    zero_padding,
+    zero_rows,
+    zero_tokens,
+)
 
 
 def backend(platform: str) -> Backend:
@@ -75,7 +84,11 @@ class _Products(NamedTuple):
         return self._einsum("bkgts,btkgd->bskd", self._grouped(tile, 1), self._grouped(rows, 2))
 
 
-def _read_keys(operands: Operands, keys: Block) -> tuple[Array, Array]:
+def _read_keys(config: Config, operands: Operands, keys: Block) -> tuple[Array, Array]:
+    if operands.page_table is not None:
+        first, *_, end = (edge[:, None] for edge in reach(config, operands))
+        wanted = (first <= keys.positions) & (keys.positions < end)
+        return read_tokens(operands, keys.positions[None], wanted)
     key, value = (
         zero_padding(keys.read(array, 1), keys.positions, operands.kv_lengths)
         for array in (operands.key, operands.value)
@@ -86,8 +99,7 @@ def _read_keys(operands: Operands, keys: Block) -> tuple[Array, Array]:
 
 
 def _modified(config: Config, operands: Operands, scores: Array, rows: Block, keys: Block) -> Array:
-    if config.soft_cap is not None:
-        scores = config.soft_cap * jnp.tanh(scores / config.soft_cap)
+    scores = config.capped(scores)
     if config.score_mod is None:
         return scores
     function = function_for(config.score_mod.jaxpr, config.score_mod.jaxpr.outvars[0])
@@ -120,6 +132,10 @@ def _dropout(
     return lambda tile: jnp.where(keep, tile / kept_share, 0)
 
 
+def _stored(config: Config, weights: Array) -> Array:
+    return fp8.rounded(weights, fp8.WEIGHT_SCALE, fp8.PRECISE) if config.fp8 else weights
+
+
 def _finite_or_zero(peak: Array) -> Array:
     return jnp.where(peak == -jnp.inf, 0, peak)
 
@@ -137,7 +153,7 @@ def _forward(platform: str, config: Config, operands: Operands) -> Outputs:
 
         def absorb(keys: Block, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             peak, total, weighted = carry
-            key, value = _read_keys(operands, keys)
+            key, value = _read_keys(config, operands, keys)
             scores = _modified(
                 config, operands, products.tile(query, key) * config.scale, rows, keys
             )
@@ -146,7 +162,9 @@ def _forward(platform: str, config: Config, operands: Operands) -> Outputs:
             weights = jnp.exp(scores - _finite_or_zero(new_peak)[..., None])
             decay = jnp.exp(peak - _finite_or_zero(new_peak))
             drop = _dropout(config, operands, rows, keys)
-            weighted = weighted * _by_token(decay) + products.per_row(drop(weights), value)
+            weighted = weighted * _by_token(decay) + products.per_row(
+                _stored(config, drop(weights)), value
+            )
             return new_peak, total * decay + weights.sum(axis=-1), weighted
 
         zeros = jnp.zeros((b, n, rows.positions.size), stats_dtype(operands))
@@ -197,7 +215,7 @@ def _backward(
         mean = jnp.where(live, mean if d_lse is None else mean - d_lse, 0)
 
         def absorb(keys: Block, sums: Gradients) -> Gradients:
-            key, value = _read_keys(operands, keys)
+            key, value = _read_keys(config, operands, keys)
             logits = products.tile(query, key) * config.scale
 
             def modify(logits: Array, captures: Any) -> Array:
@@ -215,10 +233,13 @@ def _backward(
             if config.score_mod is not None:
                 # Where a score is hidden, the modifier's derivative need not be finite.
                 d_logits = jnp.where(d_scores == 0, 0, d_logits)
+            d_logits *= config.scale
+            if config.fp8:
+                d_logits = fp8.with_mantissa(d_logits, fp8.WIDE)
             return Gradients(
-                sums.query + products.per_row(d_logits, key) * config.scale,
-                keys.add(sums.key, products.per_key(d_logits, query) * config.scale, 1),
-                keys.add(sums.value, products.per_key(drop(weights), d_out), 1),
+                sums.query + products.per_row(d_logits, key),
+                keys.add(sums.key, products.per_key(d_logits, query), 1),
+                keys.add(sums.value, products.per_key(_stored(config, drop(weights)), d_out), 1),
                 None if sums.bias is None else _add_bias_gradient(sums.bias, d_scores, rows, keys),
                 jax.tree.map(jnp.add, sums.captures, d_captures),
             )

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_cudnn_fmha._problem import Config, Operands
-from jax_cudnn_fmha._visibility import indices, key_range
+from jax_cudnn_fmha._visibility import indices, reach
 
 Carry = TypeVar("Carry")
 
@@ -57,11 +57,9 @@ def for_row_blocks(
 
 def _keys_in_sight(config: Config, operands: Operands, rows: Block) -> Array:
     """[S], true at least for every key that one of the rows sees in some example."""
-    keys = operands.sizes.s
-    start, stop = key_range(config, operands, rows.positions)
-    first = jnp.where(start < stop, start, keys).min(axis=1, keepdims=True)
-    last = jnp.where(start < stop, stop, 0).max(axis=1, keepdims=True)
-    in_sight = (first <= indices(keys)) & (indices(keys) < last)
+    keys = indices(operands.sizes.s)
+    first, *_, end = reach(config, operands, rows.start, rows.positions.size)
+    in_sight = (first[:, None] <= keys) & (keys < end[:, None])
     if operands.mask is not None:
         in_sight &= rows.read(operands.mask, 2).any(axis=(1, 2))
     if operands.q_segments is not None and operands.kv_segments is not None:

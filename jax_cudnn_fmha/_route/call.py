@@ -51,6 +51,10 @@ class Call(NamedTuple):
         return self.operands.spans is not None
 
     @property
+    def is_paged(self) -> bool:
+        return self.operands.page_table is not None
+
+    @property
     def draws_dropout(self) -> bool:
         """The mask then follows the shapes, so both passes need the same adapters for shapes."""
         return self.operands.dropout_seed is not None

@@ -2,7 +2,7 @@
 
 import jax
 
-from jax_cudnn_fmha._adapters import masks, score_mod, slicing
+from jax_cudnn_fmha._adapters import decoding, masks, score_mod, slicing
 from jax_cudnn_fmha._route.call import Call
 
 ALL_GPUS = range(1000)
@@ -61,6 +61,22 @@ def can_pack(call: Call) -> bool:
     return call.target.sm in HOPPER and not (dense or tiny or call.config.deterministic)
 
 
+def is_decoding(call: Call) -> bool:
+    """A few queries over a dense cache, whose pieces need the ragged layout."""
+    config, operands, (b, t, s, n, *_) = call.config, call.operands, call.sizes
+    others = call.has_bias_or_mask or call.has_dropout or call.has_score_mod or config.fp8
+    if others or call.is_backward or operands.q_segments is not None:
+        return False
+    # cuDNN's own kernel for one query reads a whole cache at the speed of memory.
+    plain = t == 1 and not (call.has_lengths or call.modifies_scores) and config.left is None
+    few = t <= 128 and s >= max(256, 16 * t)
+    fits = (
+        max(b, n) <= slicing.MAX_GRID and max(x.size for x in operands[:3]) <= slicing.MAX_ELEMENTS
+    )
+    edges_work = config.bottom_right or decoding.has_small_edges(config, operands)
+    return call.target.sm in HOPPER and few and fits and edges_work and not plain
+
+
 def examines_mask(call: Call) -> bool:
     return call.operands.mask is not None and masks.worth_examining(call.config, call.operands)
 
@@ -73,5 +89,7 @@ def spans_may_have_two_sided_band(call: Call) -> bool:
 
 def outgrew_32_bits(call: Call) -> bool:
     b, t, s, n, _, d, e = call.sizes
+    if call.operands.pieces is not None:
+        return b * t * n * max(d, e) > slicing.MAX_ELEMENTS
     sizes = [array.size for array in jax.tree.leaves(call.operands)]
     return max(*sizes, b * n * max(t, s) * max(d, e)) > slicing.MAX_ELEMENTS

@@ -14,7 +14,9 @@ import jax.numpy as jnp
 from jax_cudnn_fmha._adapters import (
     band,
     bias,
+    decoding,
     dropout,
+    fp8,
     logsumexp,
     masks,
     padding,
@@ -24,7 +26,9 @@ from jax_cudnn_fmha._adapters import (
     slicing,
     spans,
 )
-from jax_cudnn_fmha._problem import Backend, Config, Operands
+from jax_cudnn_fmha._caches import page_size
+from jax_cudnn_fmha._fp8 import MOST_KEYS, has_backward_kernel, has_forward_kernel
+from jax_cudnn_fmha._problem import LARGEST_HEAD, Backend, Config, Operands
 from jax_cudnn_fmha._route import conditions
 from jax_cudnn_fmha._route.call import Call
 from jax_cudnn_fmha._route.conditions import ALL_GPUS, DATACENTRE_BLACKWELL, HOPPER, NOT_HOPPER
@@ -55,7 +59,7 @@ class Fault(NamedTuple):
         )
 
     def affects(self, call: Call) -> bool:
-        sm, version = call.target
+        sm, version, _ = call.target
         return sm in self.gpus and version in self.versions and self.condition(call)
 
 
@@ -65,6 +69,13 @@ LIMITS = (
         "cuDNN's kernels take only bfloat16 and float16; cast query, key and value to use them "
         "(in Flax, give the module dtype=jnp.bfloat16)",
         lambda call: call.operands.query.dtype not in (jnp.bfloat16, jnp.float16),
+        None,
+        MEASURED,
+    ),
+    Fault(
+        f"head sizes above {LARGEST_HEAD} are not supported: cuDNN takes up to 256, and the "
+        f"blockwise backend is tuned and tested only up to {LARGEST_HEAD}",
+        lambda call: conditions.head_size(call) > LARGEST_HEAD,
         None,
         MEASURED,
     ),
@@ -85,6 +96,60 @@ LIMITS = (
 
 FAULTS = (
     *LIMITS,
+    Fault(
+        "the fp8 kernels are used only on Hopper, so this pass runs in 16 bits",
+        lambda call: call.config.fp8,
+        fp8.round_inputs,
+        PRECAUTION,
+        gpus=NOT_HOPPER,
+    ),
+    Fault(
+        "the fp8 kernels take no bottom-right band, so this pass runs in 16 bits",
+        lambda call: call.config.fp8 and not has_forward_kernel(call.config),
+        fp8.round_inputs,
+        FRONTEND,
+    ),
+    Fault(
+        f"the fp8 backward pass takes only head size 128, and its weights underflow in rows of "
+        f"over {MOST_KEYS} keys, so this pass runs in 16 bits",
+        lambda call: (
+            call.config.fp8
+            and call.is_backward
+            and not has_backward_kernel(call.config, call.operands)
+        ),
+        fp8.round_inputs,
+        FRONTEND,
+    ),
+    Fault(
+        "a paged cache needs head sizes that are multiples of 8",
+        lambda call: call.is_paged and math.gcd(call.sizes.d, call.sizes.e) % shapes.ALIGNMENT != 0,
+        None,
+        FRONTEND,
+    ),
+    Fault(
+        "too many sequences or heads of a paged cache for the launch grid",
+        lambda call: call.is_paged and max(call.sizes.b, call.sizes.n) > slicing.MAX_GRID,
+        None,
+        MEASURED,
+    ),
+    Fault(
+        "cuDNN refuses a page size that is no power of two, so each page counts as several",
+        lambda call: page_size(call.operands).bit_count() != 1,
+        decoding.subdivide_pages,
+        FRONTEND,
+    ),
+    Fault(
+        "a sequence's last page is gathered, so a large page counts as several",
+        lambda call: page_size(call.operands) > shapes.TILE,
+        decoding.subdivide_pages,
+        MEASURED,
+    ),
+    Fault(
+        "a few queries leave most of the GPU idle, and NaN in a cache's padding reaches the output",
+        lambda call: call.is_paged or conditions.is_decoding(call),
+        decoding.split_cache,
+        MEASURED,
+    ),
     Fault(
         "score_mod adds a term that cuDNN cannot compute, so it becomes a bias",
         lambda call: (
@@ -195,14 +260,16 @@ FAULTS = (
     ),
     Fault(
         "NaN in padding reaches the output and the gradients",
-        lambda call: call.has_lengths,
+        # Rounding to fp8 clears it anyway.
+        lambda call: call.has_lengths and not call.config.fp8,
         padding.clear_padding,
         MEASURED,
     ),
     Fault(
-        "head sizes must be multiples of 8, and of 16 in the ragged layout",
+        "head sizes must be multiples of 8, and of 16 in fp8 and in the ragged layout",
         lambda call: (
-            math.gcd(call.sizes.d, call.sizes.e) % shapes.head_alignment(call.operands) != 0
+            math.gcd(call.sizes.d, call.sizes.e) % shapes.head_alignment(call.config, call.operands)
+            != 0
         ),
         shapes.align_head_sizes,
         FRONTEND,
@@ -330,6 +397,12 @@ FAULTS = (
         FRONTEND,
     ),
     Fault(
+        "the fp8 forward pass refuses a single query",
+        lambda call: call.config.fp8 and call.sizes.t == 1,
+        shapes.align_sequences,
+        MEASURED,
+    ),
+    Fault(
         "the backward pass refuses a score_mod for a single query",
         lambda call: (
             call.sizes.t == 1 and call.has_score_mod and (call.is_backward or call.draws_dropout)
@@ -391,6 +464,12 @@ FAULTS = (
             and (call.config.left is not None or call.config.bottom_right)
         ),
         shapes.state_lengths,
+        FRONTEND,
+    ),
+    Fault(
+        "the fp8 kernels take and give 8-bit arrays, each with a scale",
+        lambda call: call.config.fp8,
+        fp8.quantize,
         FRONTEND,
     ),
 )

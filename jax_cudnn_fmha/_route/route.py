@@ -8,6 +8,7 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 
+from jax_cudnn_fmha._adapters import fp8
 from jax_cudnn_fmha._adapters.slicing import first_seeds_part, one_seed_at_a_time
 from jax_cudnn_fmha._backends import blockwise
 from jax_cudnn_fmha._backends.cudnn import kernel, runtime
@@ -33,7 +34,8 @@ class Route:
     """How one pass runs.
 
     Attributes:
-      backend: "cudnn", "blockwise", or "none" when an array is empty and nothing is computed.
+      backend: "cudnn", "blockwise", or "none" when nothing is computed: an array is empty, or the
+        function has no such pass.
       reason: why that backend runs.
       adapters: for each rewrite around the cuDNN call, its name and the fault that it avoids.
       engines: the cuDNN engines that serve it.
@@ -59,6 +61,7 @@ def _avoiding(
         return fault.remedy(inner)
 
     def forward(config: Config, operands: Operands) -> Outputs:
+        config = config.replace(processors=target.processors)
         return pick(Call(target, config, operands)).forward(config, operands)
 
     def backward(
@@ -102,21 +105,23 @@ def _require_both_passes(cudnn: runtime.Cudnn, config: Config, operands: Operand
 def _choose_backend(
     platform: str, pass_name: PassName, config: Config, operands: Operands, *rest: Any
 ) -> tuple[Route, Backend]:
+    fallback = blockwise.backend(platform)
+    fallback = fp8.emulate(fallback) if config.fp8 else fallback
     if config.implementation == "xla":
-        return Route("blockwise", 'implementation="xla" asks for it'), blockwise.backend(platform)
+        return Route("blockwise", 'implementation="xla" asks for it'), fallback
     try:
         cudnn = runtime.find(platform)
         if operands.dropout_seed is not None:
             _require_both_passes(cudnn, config, operands)
     except UnsupportedError as refusal:
-        return Route("blockwise", str(refusal)), blockwise.backend(platform)
+        return Route("blockwise", str(refusal)), fallback
     try:
         return _through_cudnn(cudnn, pass_name, config, operands, *rest)
     except UnsupportedError as refusal:
         if operands.dropout_seed is not None:
             # The forward pass has drawn cuDNN's mask, which no other backend can repeat.
             raise
-        return Route("blockwise", str(refusal)), blockwise.backend(platform)
+        return Route("blockwise", str(refusal)), fallback
 
 
 def lasting_refusal(
@@ -141,6 +146,8 @@ def choose(
     """Takes the arguments of the pass, with one batch dimension."""
     if 0 in operands.sizes:
         return Route("none", "an array is empty"), _NOTHING
+    if pass_name == "backward" and operands.page_table is not None:
+        return Route("none", "paged_attention has no derivatives"), _NOTHING
     if operands.dropout_seed is None or len(operands.dropout_seed) == 1:
         return _choose_backend(platform, pass_name, config, operands, *rest)
     route, backend = _choose_backend(

@@ -78,7 +78,25 @@ def with_mapped_captures(results: Any) -> Any:
     return results._replace(captures=split)
 
 
+def _with_one_pool(operands: Operands) -> Operands:
+    """Joins the pools that vmap maps, so that none is repeated for its examples."""
+    assert operands.page_table is not None
+    own = jnp.broadcast_shapes(operands.key.shape[:-4], operands.value.shape[:-4])
+    pool = jnp.arange(math.prod(own), dtype=jnp.int32).reshape(*own, 1)
+    key, value = (
+        jnp.broadcast_to(x, own + x.shape[-4:]).reshape(
+            *[1] * len(own), pool.size * x.shape[-4], *x.shape[-3:]
+        )
+        for x in (operands.key, operands.value)
+    )
+    table = operands.page_table + pool * operands.key.shape[-4]
+    return operands._replace(key=key, value=value, page_table=table)
+
+
 def flatten(arrays: Arrays, batch: tuple[int, ...]) -> Arrays:
+    if isinstance(arrays, Operands) and arrays.page_table is not None:
+        arrays = _with_one_pool(arrays)
+
     def merge(array: Array, axes: str) -> Array:
         own, trailing = array.shape[: len(batch)], array.shape[len(batch) :]
         if axes[0] == "g" or (_broadcasts(axes) and math.prod(own) == 1):

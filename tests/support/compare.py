@@ -156,6 +156,22 @@ def check_function(
     return dict(zip(names, actual, strict=True))
 
 
+def check_forward(actual, primals, options):
+    """Holds an output and its logsumexp against the oracle's."""
+    dtype, cotangents = primals[0].dtype, [np.zeros(actual[0].shape, np.float32)]
+    exact = oracle.attention(primals, cotangents, options)
+    plain = [
+        oracle.attention(
+            primals, cotangents, options, functools.partial(_round, grid=g, dtype=dtype)
+        )
+        for g in _GRIDS
+    ]
+    assert actual[0].dtype == dtype
+    for index, name in enumerate(("out", "lse")):
+        assert_close(name, dtype, actual[index], exact[index], [x[index] for x in plain])
+    assert not np.asarray(actual[0])[exact[1] == -np.inf].any(), "a row without keys is not zero"
+
+
 def drawn_dropout_mask(function, primals, arrays):
     """Reads the mask off the output, with equal scores and one-hot values: [..., N, T, S]."""
     query, key, value, *bias = primals

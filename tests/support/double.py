@@ -52,8 +52,17 @@ def _refuse(description, target):
     *_, s, dv = tensors["v"]["dims"]
     backward, program = description["pass"] == "backward", "score_program" in description
     banded = "left_bound" in description or "bottom_right" in description
+    fp8 = tensors["q"]["dtype"] == "float8_e4m3fn"
     refusals = {
-        "dtype": tensors["q"]["dtype"] not in ("bfloat16", "float16"),
+        "dtype": not fp8 and tensors["q"]["dtype"] not in ("bfloat16", "float16"),
+        "fp8": fp8
+        and (
+            "bottom_right" in description
+            or d % 16
+            or dv % 16
+            or ((d, dv) != (128, 128) if backward else t == 1)
+        ),
+        "page size": "page_table" in tensors and s.bit_count() != 1,
         "head size": d % 8 or dv % 8 or (backward and max(d, dv) > 256),
         "one query and one key": backward and t == s == 1,
         "band without lengths": banded and t > s and "q_lengths" not in tensors,
@@ -72,7 +81,9 @@ def _refuse(description, target):
     if "total_queries" in description:
         assert d % 16 == dv % 16 == 0 and not (backward and d > 192 and 64 < dv <= 128)
         assert max(description["total_queries"], description["total_keys"]) * n * d < 2**31
-    else:
+    elif "k_offsets" in tensors:
+        assert description["total_keys"] * max(tensors[x]["strides"][2] for x in "kv") < 2**31
+    elif "page_table" not in tensors:
         assert all(np.prod(x["dims"]) < 2**31 or 0 in x["strides"] for x in tensors.values())
     pointwise.check_form(description, tensors)
     if "dropout_mask" in tensors:
@@ -118,12 +129,27 @@ def _fill_gaps(description, buffers):
         tokens[(slot < 0) | (elements >= ends[slot])] = -np.inf if name == "stats" else 0
 
 
+def _paged_problems(views):
+    """cuDNN follows the table to the end of a tile of 128 keys, whatever the length."""
+    table, pools = views.pop("page_table"), {name: views.pop(name) for name in "kv"}
+    assert ((table >= 0) & (table < len(pools["k"]))).all()
+    for slot in np.flatnonzero(views["q_lengths"]):
+        own = {name: x[slot : slot + 1] for name, x in views.items()}
+        keys = own["kv_lengths"].item()
+        assert 0 < keys <= table.shape[2] * pools["k"].shape[2]
+        for name, pool in pools.items():
+            tokens = np.concatenate(pool[table[slot].ravel()], axis=1)
+            own[name] = tokens[None, :, : keys + -keys % 128]
+        yield own
+
+
 def _problems(tensors, buffers):
     """The whole batch at once or, in the ragged layout, one document at a time."""
-    if "q_offsets" not in tensors:
-        yield {name: _view(buffers[name], tensor) for name, tensor in tensors.items()}
+    if "k_offsets" not in tensors:
+        views = {name: _view(buffers[name], tensor) for name, tensor in tensors.items()}
+        yield from _paged_problems(views) if "page_table" in views else [views]
         return
-    for name in ("q_offsets", "k_offsets"):
+    for name in buffers.keys() & {"q_offsets", "k_offsets"}:
         assert (np.diff(buffers[name]) >= 0).all()
     for slot in np.flatnonzero(buffers["q_lengths"]):
         views = {name: x[slot : slot + 1] for name, x in buffers.items() if "lengths" in name}
@@ -137,6 +163,8 @@ def _problems(tensors, buffers):
                 views[name] = _view(
                     buffers[name][start:], tensor | {"dims": [1, heads, length, size]}
                 )
+            elif name in ("q", "o", "stats"):
+                views[name] = _view(buffers[name], tensor)[slot : slot + 1]
             elif name == "dropout_seed":
                 views[name] = buffers[name]
             elif name.startswith("input") or name.endswith("_index"):
@@ -150,8 +178,10 @@ class _Kernel:
 
     def __init__(self, description, target, inputs, slot):
         self.description, self.target = description, target
-        self.dtype = inputs["q"].dtype
+        self.dtypes = {name: x.dtype for name, x in inputs.items()}
         self.x = {n: x if x.dtype.kind == "i" else x.astype(np.float32) for n, x in inputs.items()}
+        for name in self.x.keys() & {"q", "k", "v", "o", "do"}:
+            self.x[name] = self.x[name] * self.x.get(f"descale_{name}", np.float32(1))
         self.q = self.x["q"]
         self.group = self.q.shape[1] // self.x["k"].shape[1]
         self.k, self.v = (np.repeat(self.x[name], self.group, axis=1) for name in "kv")
@@ -170,12 +200,23 @@ class _Kernel:
     def write(self, outputs):
         results = self._forward() if self.description["pass"] == "forward" else self._backward()
         for name, output in outputs.items():
+            if name.startswith("amax_"):
+                output[...] = np.nanmax(np.abs(results[name[5:]]), initial=0)
+                continue
             shared = tuple(axis for axis in range(4) if output.shape[axis] == 1)
             result = np.where(self.kv_length == 0, np.nan, results[name])
-            output[...] = result.sum(axis=shared, keepdims=True)
+            output[...] = self._encoded(result.sum(axis=shared, keepdims=True), name, output.dtype)
 
-    def _rounded(self, x):
-        return x.astype(self.dtype).astype(np.float32)
+    def _encoded(self, x, name, dtype):
+        """Casts to 8 bits saturate."""
+        if f"scale_{name}" not in self.x:
+            return x.astype(dtype)
+        largest = float(jnp.finfo(dtype).max)
+        return np.clip(x * self.x[f"scale_{name}"], -largest, largest).astype(dtype)
+
+    def _rounded(self, x, name="s"):
+        encoded = self._encoded(x, name, self.dtypes["do" if name == "dp" else "q"])
+        return encoded.astype(np.float32) * self.x.get(f"descale_{name}", np.float32(1))
 
     def _keep(self):
         keys = np.arange(self.s)
@@ -207,7 +248,8 @@ class _Kernel:
         out = self._rounded(weights * self.dropout) @ self.v / np.where(empty, 1, total)
         stats = (peak + np.log2(total)) / _LOG2_E
         undefined = (self.rows >= self.q_length) | (empty & (self.target.sm != 90))
-        return {"o": np.where(undefined, np.nan, out), "stats": np.where(undefined, np.nan, stats)}
+        out, stats = (np.where(undefined, np.nan, x) for x in (out, stats))
+        return {"o": out, "stats": stats, "s": weights}
 
     def _backward(self):
         stats, d_out = self.x["stats"], self.x["do"]
@@ -217,8 +259,9 @@ class _Kernel:
         d_logits = d_scores
         if program := self.description.get("gradient_program"):
             d_logits = pointwise.run(program, self.values | {"d_score": d_scores}, "d_score")
-        scaled = self._rounded(d_logits * self.scale)
+        scaled = self._rounded(d_logits * self.scale, "dp")
         results = {
+            "dp": d_logits * self.scale,
             "dq": scaled @ self.k,
             "dk": self._sum_groups(scaled.swapaxes(2, 3) @ self.q),
             "dv": self._sum_groups(self._rounded(weights * self.dropout).swapaxes(2, 3) @ d_out),
@@ -231,4 +274,5 @@ class _Kernel:
         return results
 
     def _sum_groups(self, x):
-        return self._rounded(x).reshape(x.shape[0], -1, self.group, *x.shape[2:]).sum(axis=2)
+        x = x if "scale_s" in self.x else self._rounded(x)
+        return x.reshape(x.shape[0], -1, self.group, *x.shape[2:]).sum(axis=2)

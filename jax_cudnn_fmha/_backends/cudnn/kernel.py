@@ -1,7 +1,7 @@
 """One bare cuDNN call for each pass. It guards against nothing: the adapters above it do."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ from jax_cudnn_fmha._problem import (
     Gradients,
     Operands,
     Outputs,
+    Pieces,
     Spans,
 )
 
@@ -39,6 +40,35 @@ def _ragged_inputs(operands: Operands, spans: Spans) -> dict[str, Array]:
     return {name: array.astype(jnp.int32) for name, array in inputs.items()}
 
 
+def _piece_inputs(operands: Operands, pieces: Pieces) -> dict[str, Array]:
+    _, t, _, _, k, d, e = operands.sizes
+    # cuDNN leaves an example without keys unwritten, and skips one without queries.
+    inputs = {
+        "q": operands.query.swapaxes(1, 2),
+        "q_lengths": jnp.where(pieces.lengths > 0, jnp.int32(t), 0),
+        "kv_lengths": pieces.lengths,
+    }
+    if operands.page_table is not None:
+        table = operands.page_table[:, None]
+        return inputs | {"k": operands.key[0], "v": operands.value[0], "page_table": table}
+    assert pieces.starts is not None
+    keys = jnp.pad(pieces.starts, (0, 1), constant_values=math.prod(operands.key.shape[:2]))
+    return inputs | {"k_offsets": keys * (k * d), "v_offsets": keys * (k * e)}
+
+
+def _scale_inputs(operands: Operands, reads: str, writes: str) -> dict[str, Array]:
+    """For the 8-bit tensors that the kernel reads, and those that it writes."""
+    if (scales := operands.scales) is None:
+        return {}
+    inverses = {f"descale_{name}": 1 / scales[name] for name in reads.split()}
+    return inverses | {f"scale_{name}": scales[name] for name in writes.split()}
+
+
+def _peak_shapes(operands: Operands, names: str) -> dict[str, jax.ShapeDtypeStruct]:
+    names = "" if operands.scales is None else names
+    return {f"amax_{name}": jax.ShapeDtypeStruct((), jnp.float32) for name in names.split()}
+
+
 def _inputs(operands: Operands) -> dict[str, Array]:
     assert operands.mask is None and operands.q_segments is None, "adapters replace these"
     b, t, _, n, *_ = operands.sizes
@@ -56,6 +86,8 @@ def _inputs(operands: Operands) -> dict[str, Array]:
         "dropout_offset": None if seed is None else jnp.zeros_like(seed),
     }
     inputs = {name: array for name, array in named.items() if array is not None}
+    if operands.pieces is not None:
+        return inputs | _piece_inputs(operands, operands.pieces)
     return inputs if operands.spans is None else inputs | _ragged_inputs(operands, operands.spans)
 
 
@@ -94,20 +126,25 @@ def backend(cudnn: Cudnn, on_plan: Callable[[Plan], None]) -> Backend:
             handler, config = "with_bounds", config.replace(right=0)
             exclusive = bounds + jnp.array([1, 0], jnp.int32)
             arrays.append(jnp.where(bounds == UNBOUNDED, -1, exclusive))
-        description = describe(pass_name, config, inputs, outputs)
+        description = describe(pass_name, config, inputs, outputs, operands.pieces is not None)
         on_plan(cudnn.plan(description))
         return cudnn.run(handler, description, arrays, list(outputs.values()))
 
     def forward(config: Config, operands: Operands) -> Outputs:
         b, t, _, n, _, _, e = operands.sizes
+        heads_first = operands.pieces is not None
         shapes = {
-            "o": jax.ShapeDtypeStruct((b, t, n, e), operands.query.dtype),
+            "o": jax.ShapeDtypeStruct(
+                (b, n, t, e) if heads_first else (b, t, n, e), operands.query.dtype
+            ),
             "stats": jax.ShapeDtypeStruct(
                 (b, n, t) if operands.spans is None else (b, t, n), jnp.float32
             ),
         }
-        out, stats = call("forward", config, operands, _inputs(operands), shapes)
-        return Outputs(out, _stats_layout(operands, stats))
+        inputs = _inputs(operands) | _scale_inputs(operands, "q k v s", "s o")
+        shapes |= _peak_shapes(operands, "s o")
+        out, stats, *_ = call("forward", config, operands, inputs, shapes)
+        return Outputs(out.swapaxes(1, 2) if heads_first else out, _stats_layout(operands, stats))
 
     def backward(
         config: Config, operands: Operands, outputs: Outputs, cotangents: Cotangents
@@ -115,12 +152,15 @@ def backend(cudnn: Cudnn, on_plan: Callable[[Plan], None]) -> Backend:
         assert cotangents.lse is None, "an adapter folds in the logsumexp's cotangent"
         stats = _stats_layout(operands, outputs.lse)
         inputs = _inputs(operands) | {"o": outputs.out, "stats": stats, "do": cotangents.out}
+        inputs |= _scale_inputs(operands, "q k v s o do dp", "s dp dq dk dv")
         primals = ["q", "k", "v", *["bias"] * config.bias_grad]
-        # cuDNN writes every gradient in the query's dtype, the bias's too.
-        dtype = operands.query.dtype
+        # cuDNN writes every gradient in the cotangent's dtype, the bias's too.
+        dtype = cotangents.out.dtype
         shapes = {f"d{name}": jax.ShapeDtypeStruct(inputs[name].shape, dtype) for name in primals}
-        gradients = zip(primals, call("backward", config, operands, inputs, shapes), strict=True)
-        widened: list[Any] = [gradient.astype(inputs[name].dtype) for name, gradient in gradients]
-        return Gradients(*widened)
+        shapes |= _peak_shapes(operands, "dq dk dv dp")
+        results = dict(zip(shapes, call("backward", config, operands, inputs, shapes), strict=True))
+        d_bias = results["dbias"].astype(inputs["bias"].dtype) if config.bias_grad else None
+        peaks = {name[5:]: x for name, x in results.items() if name.startswith("amax_")}
+        return Gradients(results["dq"], results["dk"], results["dv"], d_bias, peaks=peaks or None)
 
     return Backend(forward, backward)

@@ -34,6 +34,7 @@ class Target(NamedTuple):
 
     sm: int  # compute capability: 90 is Hopper
     version: int  # of cuDNN: 91900 is 9.19.0
+    processors: int = 132  # streaming multiprocessors
 
     def __str__(self) -> str:
         return f"cuDNN {version_text(self.version)} on SM{self.sm}"
@@ -79,7 +80,8 @@ def find(platform: str) -> Cudnn:
             f"the {gpus[0].device_kind} (SM{sm}) has no fused attention. Use an Ampere or later GPU"
         )
     plan = functools.partial(_plan, device=gpus[0].local_hardware_id)
-    return Cudnn(Target(sm, _open_libraries()), plan, functools.partial(_run, plan))
+    target = Target(sm, _open_libraries(), gpus[0].core_count)
+    return Cudnn(target, plan, functools.partial(_run, plan))
 
 
 def _open_libraries() -> int:

@@ -1,0 +1,48 @@
+"""Attention in 8-bit floats."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jax_cudnn_fmha._api import attention
+from jax_cudnn_fmha._api.arrays import check_head_size
+from jax_cudnn_fmha._problem import Implementation
+
+
+def fp8_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    *,
+    scale: ArrayLike | None = None,
+    is_causal: bool = False,
+    query_seq_lengths: ArrayLike | None = None,
+    key_value_seq_lengths: ArrayLike | None = None,
+    local_window_size: int | tuple[int | None, int | None] | None = None,
+    causal_alignment: Literal["top_left", "bottom_right"] = "top_left",
+    implementation: Implementation = None,
+) -> Array:
+    """`dot_product_attention` on cuDNN's 8-bit kernels: faster, with about twenty times the error.
+
+    It takes and returns bfloat16 or float16, and finds one scale for each tensor in the call. Where
+    cuDNN has no 8-bit kernel for a pass, a 16-bit one runs on the rounded inputs, and
+    `explain(..., of=fp8_attention)` says so. Off the GPU the rounding is emulated.
+
+    The arguments mean what they do in `dot_product_attention`.
+    """
+    return attention.run(*reduce_arguments(locals()))
+
+
+def reduce_arguments(arguments: Mapping[str, Any]) -> attention.Reduced:
+    reduced = attention.reduce_arguments(attention.DEFAULTS | dict(arguments))
+    operands = reduced.operands
+    if operands.query.dtype not in (jnp.bfloat16, jnp.float16):
+        raise TypeError(
+            f"fp8_attention takes query, key and value in bfloat16 or float16; "
+            f"got {operands.query.dtype}."
+        )
+    check_head_size(operands)
+    return reduced._replace(config=reduced.config.replace(fp8=True))

@@ -1,0 +1,70 @@
+"""Attention over a paged cache."""
+
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+import jax
+from jax.typing import ArrayLike
+
+from jax_cudnn_fmha._api import attention
+from jax_cudnn_fmha._api.arrays import make_paged_operands, make_sinks, with_traced_scale
+from jax_cudnn_fmha._api.options import flag, make_config, simplest_band
+from jax_cudnn_fmha._problem import Implementation
+
+
+def paged_attention(
+    query: ArrayLike,
+    key_pages: ArrayLike,
+    value_pages: ArrayLike,
+    page_table: ArrayLike,
+    key_value_seq_lengths: ArrayLike,
+    *,
+    scale: ArrayLike | None = None,
+    query_seq_lengths: ArrayLike | None = None,
+    local_window_size: int | tuple[int | None, int | None] | None = None,
+    logits_soft_cap: float | None = None,
+    sinks: ArrayLike | None = None,
+    implementation: Implementation = None,
+    return_residual: bool = False,
+) -> Any:
+    """Causal attention of each sequence's newest tokens over its pages of a cache. No gradients.
+
+    The queries are the last of their sequence, and their keys and values are already in the cache.
+
+    Args:
+      query: `[B, T, N, D]`.
+      key_pages: `[pages, page_size, K, D]`, where K divides N.
+      value_pages: `[pages, page_size, K, Dv]`.
+      page_table: integers `[B, pages_per_sequence]`: each sequence's pages in order. Sequences may
+        share pages. Entries past a length or before a window may hold anything, and so may the
+        tokens there. An entry out of range is read as the nearest page.
+      key_value_seq_lengths: `[B]`, each sequence's tokens, the new ones included.
+      query_seq_lengths: `[B]`, how many of the T queries, from the first, are real.
+
+    The other options, and the result, are those of `dot_product_attention`.
+    """
+    return _without_gradients(*reduce_arguments(locals()))
+
+
+def reduce_arguments(arguments: Mapping[str, Any]) -> attention.Reduced:
+    band = {"is_causal": True, "causal_alignment": "bottom_right"}
+    arguments = attention.DEFAULTS | band | dict(arguments)
+    operands = make_paged_operands(arguments)
+    return attention.Reduced(
+        simplest_band(make_config(arguments, operands), operands),
+        with_traced_scale(operands, arguments["scale"]),
+        make_sinks(arguments, operands),
+        flag(arguments, "return_residual"),
+    )
+
+
+_without_gradients = jax.custom_jvp(attention.run, nondiff_argnums=(0, 3))
+
+
+@_without_gradients.defjvp
+def _refuse(*_: Any) -> NoReturn:
+    raise TypeError(
+        "paged_attention is for inference and has no derivatives. To train, gather the pages and "
+        "call dot_product_attention; to leave it out of a gradient, pass its arguments through "
+        "jax.lax.stop_gradient."
+    )

@@ -1,0 +1,206 @@
+"""`fp8_attention`."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_cudnn_fmha as fmha
+from jax_cudnn_fmha import _fp8
+from tests.conftest import routed_for
+from tests.support import oracle
+from tests.support.compare import draw, normal, split_options
+
+# The relative error of one rounding is 2.7% with three bits of mantissa, and 5.3% with two. The
+# output passes five of the first kind, and a gradient up to five and three: 6% and 11% in all.
+LIMITS = {"out": 0.075, "dq": 0.14, "dk": 0.14, "dv": 0.14}
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _step(function, primals, d_out, arrays):
+    out, pull_back = jax.vjp(functools.partial(function, **arrays), *primals)
+    return out, *pull_back(d_out)
+
+
+def step(primals, d_out, **options):
+    arrays, static = split_options(options)
+    results = _step(functools.partial(fmha.fp8_attention, **static), primals, d_out, arrays)
+    assert all(x.dtype == primals[0].dtype for x in results)
+    return dict(zip(LIMITS, map(np.float64, results), strict=True))
+
+
+def cotangent(query, _, value):
+    return normal((*query.shape[:-1], value.shape[-1]), query.dtype, 9)
+
+
+def relative(actual, expected):
+    return np.linalg.norm(actual - expected) / np.linalg.norm(np.float64(expected))
+
+
+def check(primals, d_out=None, spoil=lambda *arrays: arrays, **options):
+    d_out = cotangent(*primals) if d_out is None else d_out
+    *given, given_d_out = spoil(*primals, d_out)
+    results = step(given, given_d_out, **options)
+    out, _, *gradients = oracle.attention(primals, [d_out], options)
+    for (name, actual), exact in zip(results.items(), (out, *gradients), strict=True):
+        assert relative(actual, exact) < LIMITS[name], name
+    return results
+
+
+def adapters(route):
+    return set(dict(route.adapters))
+
+
+CASES = {
+    "plain": ({}, {}, "quantize"),
+    "causal": ({"dtype": jnp.float16}, {"is_causal": True}, "quantize"),
+    "odd sizes": ({"t": 77, "s": 131, "k": 4}, {"scale": -0.1}, "quantize"),
+    "one query": ({"t": 1, "s": 192, "b": 8}, {}, "quantize"),
+    "a window": ({"t": 600, "b": 1}, {"local_window_size": (30, 9)}, "quantize"),
+    "head size 40": ({"d": 40}, {"is_causal": True}, "round_inputs"),
+    "head size 256": ({"d": 256}, {"local_window_size": (99, 0)}, "round_inputs"),
+}
+
+
+@pytest.mark.parametrize(
+    "case", [pytest.param(x, marks=[pytest.mark.sanitized] * (x == "odd sizes")) for x in CASES]
+)
+def test_agrees_with_the_oracle_and_closely_with_the_emulation(case):
+    sizes, options, backward = CASES[case]
+    primals = draw(**{"t": 256, "k": 2, "d": 128} | sizes)
+    explanation = fmha.explain(*primals, of=fmha.fp8_attention, **options)
+    assert "quantize" in adapters(explanation.forward)
+    assert backward in adapters(explanation.backward)
+    on_cudnn, emulated = (check(primals, implementation=x, **options) for x in ("cudnn", "xla"))
+    for name, limit in LIMITS.items():
+        assert relative(on_cudnn[name], emulated[name]) < 0.55 * limit, name
+    for out in on_cudnn["out"], emulated["out"]:
+        np.testing.assert_array_equal(out, _fp8.with_mantissa(out, _fp8.PRECISE))
+
+
+@pytest.mark.parametrize("dtype", [_fp8.PRECISE, _fp8.WIDE])
+def test_the_emulated_rounding_is_the_formats(dtype):
+    every = np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float32)
+    every = every[np.abs(every) <= float(jnp.finfo(dtype).max) / 4]
+    expected = np.float32((every * 4).astype(dtype)) / 4
+    np.testing.assert_array_equal(
+        jax.jit(_fp8.rounded, static_argnums=2)(every, 4.0, dtype), expected
+    )
+
+
+def test_padding_neither_sets_a_scale_nor_gets_a_gradient(implementation):
+    q_lengths, kv_lengths = np.int32([200, 90, 7]), np.int32([77, 256, 0])
+
+    def padding(lengths):
+        return np.arange(256) >= lengths[:, None]
+
+    def spoil(*arrays):
+        copies = [x.copy() for x in arrays]
+        for x, lengths in zip(copies, (q_lengths, kv_lengths, kv_lengths, q_lengths), strict=True):
+            x[padding(lengths)] = np.nan
+        return copies
+
+    options = {"query_seq_lengths": q_lengths, "key_value_seq_lengths": kv_lengths}
+    results = check(
+        draw(b=3, t=256, k=2, d=128), None, spoil, **options, implementation=implementation
+    )
+    for name, x in results.items():
+        assert not x[padding(q_lengths if name in ("out", "dq") else kv_lengths)].any()
+
+
+def test_passes_without_an_fp8_kernel_run_in_16_bits_and_say_so(support_check):
+    primals, options = draw(t=64, s=200, d=128), {"is_causal": True, "implementation": "cudnn"}
+    explain = functools.partial(fmha.explain, *primals, of=fmha.fp8_attention, **options)
+    assert "no bottom-right band, so this pass runs in 16 bits" in str(
+        explain(causal_alignment="bottom_right")
+    )
+    check(primals, causal_alignment="bottom_right", **options)
+    with routed_for(80, support_check=support_check):
+        assert "quantize" not in str(explain()) and "only on Hopper" in str(explain())
+        check(primals, **options)
+
+
+def test_long_rows_take_a_16_bit_backward_pass():
+    query = jax.ShapeDtypeStruct((1, 32768, 2, 128), jnp.bfloat16)
+    for window, expected in (None, "round_inputs"), ((4096, 0), "quantize"):
+        explanation = fmha.explain(
+            query, query, query, of=fmha.fp8_attention, local_window_size=window
+        )
+        assert adapters(explanation.backward) == {expected}
+
+
+@functools.cache
+def _compiled(implementation):
+    return functools.partial(fmha.fp8_attention, is_causal=True, implementation=implementation)
+
+
+def causal_step(arrays, implementation):
+    """One compilation serves all the tests of values."""
+    return list(map(np.float64, _step(_compiled(implementation), arrays[:3], arrays[3], {})))
+
+
+def four_arrays(dtype=jnp.bfloat16):
+    primals = draw(t=256, k=2, d=128, dtype=dtype)
+    return [*primals, cotangent(*primals)]
+
+
+def test_zeros_and_outliers_give_no_nan(implementation):
+    for which in (0,), (1,), (2,), (3,), (0, 1, 2, 3):
+        for change in 0, 1e-30, 1e4, 1e7:
+            arrays = four_arrays()
+            for index in which:
+                arrays[index][(0, 5, 1, 3) if change > 1 else ...] *= change
+            results = causal_step(arrays, implementation)
+            assert all(np.isfinite(x).all() for x in results), (which, change)
+
+
+def test_the_largest_float16_value_stays_finite(implementation):
+    query, key, value, _ = four_arrays(jnp.float16)
+    out = fmha.fp8_attention(query, key, np.full_like(value, 65504), implementation=implementation)
+    np.testing.assert_allclose(np.float32(out), 65504, rtol=0.07)
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_an_input_that_is_not_finite_shows(bad, implementation):
+    for index in range(4):
+        arrays = four_arrays()
+        arrays[index][0, 5, 1, 3] = bad
+        out, d_query, *_ = causal_step(arrays, implementation)
+        assert np.isnan(d_query).any() and (index == 3 or np.isnan(out).any())
+
+
+def test_the_size_of_the_tensors_does_not_matter(implementation):
+    arrays, factors = four_arrays(), (2.0**-9, 2.0**9, 2.0**12, 2.0**-25)
+    scaled = [x * x.dtype.type(factor) for x, factor in zip(arrays, factors, strict=True)]
+    results = zip(*(causal_step(x, implementation) for x in (arrays, scaled)), strict=True)
+    for (usual, actual), factor in zip(results, (2**12, 2**-4, 2**-22, 2**-25), strict=True):
+        assert relative(actual, usual * factor) < 0.01
+
+
+def test_a_key_that_every_row_singles_out_gets_its_whole_gradient(implementation):
+    """It is far above the first guess of its size."""
+    query, key, value = draw(b=1, t=1024, n=4, k=1, d=128)
+    query[..., 0], key[:, 0, :, 0] = 8, 16
+    d_out = np.ones_like(query)
+    d_value = step((query, key, value), d_out, implementation=implementation)["dv"]
+    np.testing.assert_allclose(
+        d_value[0, 0], oracle.attention((query, key, value), [d_out], {})[4][0, 0], rtol=0.15
+    )
+
+
+def test_vmap_gives_each_example_its_result(implementation):
+    primals = draw(b=(3, 2), t=128, d=128)
+    attention = functools.partial(fmha.fp8_attention, implementation=implementation)
+    mapped, apart = jax.vmap(attention)(*primals)[1], attention(*(x[1] for x in primals))
+    assert relative(np.float32(mapped), np.float32(apart)) < 0.01
+
+
+def test_bad_arguments():
+    with pytest.raises(TypeError, match="bfloat16 or float16; got float32"):
+        fmha.fp8_attention(*draw(dtype=np.float32))
+    with pytest.raises(ValueError, match="at most 1024; got 1032"):
+        fmha.fp8_attention(*draw(t=4, d=1032))
+    with pytest.raises(ValueError, match="of must be one of"):
+        fmha.explain(*draw(), of="fp8")
