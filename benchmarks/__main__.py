@@ -18,12 +18,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from benchmarks.contenders import CONTENDERS, OURS
+from benchmarks.contenders import CONTENDERS, OURS, YARDSTICKS
 from benchmarks.timing import race
-from benchmarks.workloads import BEST_PEER, WORKLOADS, Workload, flops, inputs
+from benchmarks.workloads import BEST_PEER, COPY, WORKLOADS, Workload, flops, inputs
 
 # Two right bfloat16 results differ by about a quarter of this.
 TOLERANCE = 0.02
+# The five roundings of an 8-bit forward pass add up to 0.06.
+FP8_TOLERANCE = 0.075
 
 
 @dataclasses.dataclass
@@ -37,7 +39,7 @@ class Result:
 def _prepare(
     name: str, workload: Workload, primals: list[Array], d_out: Array, pool: ThreadPoolExecutor
 ) -> tuple[Future[Any], tuple[Any, ...]]:
-    attention, arrays = CONTENDERS[name](workload)
+    attention, arrays = (CONTENDERS | YARDSTICKS)[name](workload)
 
     def step(primals: list[Array], d_out: Array, arrays: dict[str, Array]) -> list[Array]:
         if workload.inference:
@@ -85,7 +87,7 @@ def measure(workload: Workload, names: Iterable[str], rounds: int) -> dict[str, 
         functions[name], reference = function, reference or values
         results[name] = Result(
             temporary_bytes=compiling.result().memory_analysis().temp_size_in_bytes,
-            difference=float(_difference(values, reference)),
+            difference=0.0 if name == COPY else float(_difference(values, reference)),
         )
     for name, milliseconds in race(functions, rounds).items():
         results[name].milliseconds = milliseconds
@@ -104,14 +106,14 @@ def report(workload: Workload, results: dict[str, Result], with_floors: bool) ->
             print(f"  {name:<15}{'-':>9}  {r.refusal}")
             continue
         ratio = f"{r.milliseconds / times[OURS]:.3f}" if OURS in times else "-"
-        agrees = r.difference < TOLERANCE
+        agrees = r.difference < (FP8_TOLERANCE if w.fp8 else TOLERANCE)
         passed &= agrees
         print(
             f"  {name:<15}{r.milliseconds:>9.3f}{work / r.milliseconds / 1e9:>9.0f}"
             f"{r.temporary_bytes / 1e6:>9.0f}{ratio:>8}{r.difference:>9.1e}"
             f"{'' if agrees else '  DISAGREES'}"
         )
-    if peers := [time for name, time in times.items() if name != OURS]:
+    if peers := [time for name, time in times.items() if name != OURS and name not in YARDSTICKS]:
         times[BEST_PEER] = min(peers)
     for peer, floor in w.floors.items() if with_floors else ():
         if peer not in times:
@@ -141,7 +143,8 @@ def main() -> int:
     passed, record = True, {}
     for name in arguments.workloads:
         workload = workloads[name] if on_gpu else workloads[name].shrunk(64)
-        results = measure(workload, [OURS, *arguments.peers], arguments.rounds)
+        yardsticks = [name for name in workload.floors if name in YARDSTICKS]
+        results = measure(workload, [OURS, *yardsticks, *arguments.peers], arguments.rounds)
         passed &= report(workload, results, with_floors=on_gpu)
         record[name] = {name: dataclasses.asdict(result) for name, result in results.items()}
     if arguments.json:

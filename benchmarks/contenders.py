@@ -4,6 +4,7 @@ A contender returns its attention function and the arrays that this takes at run
 differentiated ones. It raises if the library is missing or lacks an option.
 """
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable
@@ -15,29 +16,51 @@ import numpy as np
 from jax import Array
 
 import jax_cudnn_fmha as fmha
-from benchmarks.workloads import Workload, mask, segment_ids
+from benchmarks.workloads import BF16, COPY, Workload, mask, segment_ids
 
 Entry = tuple[Callable[..., Array], dict[str, Any]]
 OURS = "fmha"
 
 
+def _lengths(workload: Workload) -> dict[str, Array]:
+    return {"key_value_seq_lengths": jnp.full(workload.batch, workload.kv_length, jnp.int32)}
+
+
 def _like_jax_nn(attention: Callable[..., Array], workload: Workload) -> Entry:
     static = {"logits_soft_cap": workload.soft_cap} if workload.soft_cap else {}
-    if workload.dense_mask or workload.inference:
+    if workload.lengths:
+        return attention, _lengths(workload)
+    if workload.dense_mask or workload.queries != workload.kv_length:
         return functools.partial(attention, **static), {"mask": mask(workload)}
     static |= {"is_causal": workload.causal, "local_window_size": workload.window}
     arrays = {"mask": mask(workload, band=False)} if workload.documents else {}
     return functools.partial(attention, **static), arrays
 
 
+def _paged(workload: Workload, implementation: Any) -> Entry:
+    """Each sequence's pages are shuffled, which leaves the result of one query as it is."""
+    assert workload.page_size and workload.queries == 1
+    pages = np.arange(workload.batch * workload.kv_length // workload.page_size, dtype=np.int32)
+    table = np.random.default_rng(0).permuted(pages.reshape(workload.batch, -1), axis=1)
+
+    def attention(query: Array, *cache: Array, **arrays: Any) -> Array:
+        keys, values = (x.reshape(pages.size, -1, *x.shape[2:]) for x in cache)
+        return fmha.paged_attention(query, keys, values, **arrays, implementation=implementation)
+
+    return attention, _lengths(workload) | {"page_table": jnp.asarray(table)}
+
+
 def ours(workload: Workload) -> Entry:
     # Naming cuDNN makes a fallback an error. The blockwise backend is the one for large heads.
     on_cudnn = jax.default_backend() != "cpu" and workload.head_size <= 256
-    attention = functools.partial(
-        fmha.dot_product_attention, implementation="cudnn" if on_cudnn else "xla"
-    )
+    implementation: Any = "cudnn" if on_cudnn else "xla"
+    if workload.page_size:
+        return _paged(workload, implementation)
+    function = fmha.fp8_attention if workload.fp8 else fmha.dot_product_attention
+    attention = functools.partial(function, implementation=implementation)
     if workload.inference:
-        return functools.partial(attention, is_causal=True, causal_alignment="bottom_right"), {}
+        arrays = _lengths(workload) if workload.lengths else {}
+        return functools.partial(attention, is_causal=True, causal_alignment="bottom_right"), arrays
     if workload.documents and not workload.dense_mask:
         ids = jnp.asarray(segment_ids(workload))
         return functools.partial(attention, is_causal=workload.causal), {"segment_ids": ids}
@@ -81,4 +104,9 @@ CONTENDERS: dict[str, Callable[[Workload], Entry]] = {
     "tokamax-mosaic": functools.partial(tokamax_kernel, "mosaic"),
     "tokamax-triton": functools.partial(tokamax_kernel, "triton"),
     "fa3": flash_attention_3,
+}
+YARDSTICKS: dict[str, Callable[[Workload], Entry]] = {
+    # It reads the keys and writes as much again.
+    COPY: lambda _: (lambda query, key, value: -key, {}),
+    BF16: lambda workload: ours(dataclasses.replace(workload, fp8=False)),
 }

@@ -10,6 +10,9 @@ import numpy as np
 from jax import Array
 
 BEST_PEER = "best peer"
+# Yardsticks, which run wherever a floor names them: a copy that moves as many bytes as the cache
+# holds, and our own 16-bit attention.
+COPY, BF16 = "copy", "fmha-bf16"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +36,11 @@ class Workload:
     soft_cap: float | None = None
     # One forward call with bottom-right alignment, instead of forward and backward.
     inference: bool = False
+    # The length of each example's cache arrives at run time.
+    lengths: bool = False
+    # Ours reads the cache in pages. The peers read the same one whole.
+    page_size: int | None = None
+    fp8: bool = False
 
     @property
     def kv_length(self) -> int:
@@ -40,7 +48,7 @@ class Workload:
 
     def shrunk(self, factor: int) -> "Workload":
         """A smaller stand-in, for trying the benchmark itself on a CPU."""
-        queries = max(self.queries // factor, 4)
+        queries = max(self.queries // factor, min(self.queries, 4))
         documents = self.documents and ((queries // 4, queries - queries // 4),)
         keys = self.keys and self.keys // factor
         return dataclasses.replace(self, batch=1, queries=queries, keys=keys, documents=documents)
@@ -48,6 +56,19 @@ class Workload:
 
 _DOCUMENTS = ((3000, 200, 1500, 492, 1000, 2000), (700, 4096, 96, 1300, 1000, 1000))
 _LLAMA = 2, 8192, 32, 8, 128
+_DECODING = (
+    Workload(
+        f"{f'paged{page_size}' if page_size else 'decode'}-{name}",
+        *(batch, 1, 32, 8, 128),
+        {COPY: 0.85},
+        keys=keys,
+        inference=True,
+        lengths=True,
+        page_size=page_size,
+    )
+    for name, batch, keys in (("batch", 32, 8192), ("long", 1, 131072))
+    for page_size in (None, 16, 128)
+)
 
 WORKLOADS = (
     Workload("llama", *_LLAMA, {"jax-cudnn": 1.03}, causal=True),
@@ -65,6 +86,8 @@ WORKLOADS = (
     Workload("softcap", *_LLAMA, {BEST_PEER: 1.1}, causal=True, soft_cap=50.0),
     Workload("head512", 1, 4096, 16, 4, 512, {"jax-xla": 1.2}, causal=True),
     Workload("draft4", 1, 4, 32, 8, 128, {"fa3": 0.95}, keys=131072, causal=True, inference=True),
+    *_DECODING,
+    Workload("fp8", *_LLAMA, {BF16: 1.15}, causal=True, inference=True, fp8=True),
 )
 
 

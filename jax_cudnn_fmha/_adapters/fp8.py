@@ -95,7 +95,9 @@ def quantize(inner: Backend) -> Backend:
         def decode(gradients: Gradients, own: dict[str, Array]) -> Gradients:
             results: list[Any] = [
                 _real(fp8.decoded(x, _spoilt(scales, own[name])), n).astype(operands.query.dtype)
-                for name, x, n in zip(("dq", "dk", "dv"), gradients[:3], _lengths(operands), strict=True)
+                for name, x, n in zip(
+                    ("dq", "dk", "dv"), gradients[:3], _lengths(operands), strict=True
+                )
             ]
             return Gradients(*results)
 

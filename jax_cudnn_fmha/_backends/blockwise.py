@@ -52,7 +52,10 @@ def _block_size(platform: str, operands: Operands) -> int:
 
 
 class _Products(NamedTuple):
-    """The three matrix products of attention, over tiles with heads laid out [B, N, rows, keys]."""
+    """The three matrix products of attention, over [B, heads, rows or keys, ...].
+
+    A group's heads are stacked as rows, so each is a plain batched product and needs no transpose.
+    """
 
     platform: str
     operands: Operands
@@ -70,18 +73,25 @@ class _Products(NamedTuple):
             preferred_element_type=accumulator,
         )
 
-    def _grouped(self, array: Array, axis: int) -> Array:
-        shape = array.shape
-        return array.reshape(*shape[:axis], self.operands.sizes.k, -1, *shape[axis + 1 :])
+    def _stacked(self, array: Array) -> Array:
+        return array.reshape(len(array), self.operands.sizes.k, -1, array.shape[-1])
+
+    def _unstacked(self, array: Array) -> Array:
+        return array.reshape(len(array), self.operands.sizes.n, -1, array.shape[-1])
 
     def tile(self, rows: Array, keys: Array) -> Array:
-        return lax.collapse(self._einsum("btkgd,bskd->bkgts", self._grouped(rows, 2), keys), 1, 3)
+        return self._unstacked(self._einsum("bktd,bksd->bkts", self._stacked(rows), keys))
 
     def per_row(self, tile: Array, keys: Array) -> Array:
-        return lax.collapse(self._einsum("bkgts,bskd->btkgd", self._grouped(tile, 1), keys), 2, 4)
+        return self._unstacked(self._einsum("bkts,bksd->bktd", self._stacked(tile), keys))
 
     def per_key(self, tile: Array, rows: Array) -> Array:
-        return self._einsum("bkgts,btkgd->bskd", self._grouped(tile, 1), self._grouped(rows, 2))
+        return self._einsum("bkts,bktd->bksd", self._stacked(tile), self._stacked(rows))
+
+
+def _swapped(array: Array) -> Array:
+    """Between tokens first, as the operands are, and heads first."""
+    return array.swapaxes(1, 2)
 
 
 def _read_keys(config: Config, operands: Operands, keys: Block) -> tuple[Array, Array]:
@@ -140,20 +150,16 @@ def _finite_or_zero(peak: Array) -> Array:
     return jnp.where(peak == -jnp.inf, 0, peak)
 
 
-def _by_token(per_row: Array) -> Array:
-    return per_row.swapaxes(1, 2)[..., None]
-
-
 def _forward(platform: str, config: Config, operands: Operands) -> Outputs:
     block_size, products = _block_size(platform, operands), _Products(platform, operands)
     b, _, _, n, _, _, e = operands.sizes
 
     def attend(rows: Block, outputs: Outputs) -> Outputs:
-        query = rows.read(operands.query, 1)
+        query = _swapped(rows.read(operands.query, 1))
 
         def absorb(keys: Block, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             peak, total, weighted = carry
-            key, value = _read_keys(config, operands, keys)
+            key, value = map(_swapped, _read_keys(config, operands, keys))
             scores = _modified(
                 config, operands, products.tile(query, key) * config.scale, rows, keys
             )
@@ -162,17 +168,16 @@ def _forward(platform: str, config: Config, operands: Operands) -> Outputs:
             weights = jnp.exp(scores - _finite_or_zero(new_peak)[..., None])
             decay = jnp.exp(peak - _finite_or_zero(new_peak))
             drop = _dropout(config, operands, rows, keys)
-            weighted = weighted * _by_token(decay) + products.per_row(
-                _stored(config, drop(weights)), value
-            )
+            weighted *= decay[..., None]
+            weighted += products.per_row(_stored(config, drop(weights)), value)
             return new_peak, total * decay + weights.sum(axis=-1), weighted
 
         zeros = jnp.zeros((b, n, rows.positions.size), stats_dtype(operands))
-        empty = zeros - jnp.inf, zeros, jnp.zeros((b, rows.positions.size, n, e), zeros.dtype)
+        empty = zeros - jnp.inf, zeros, jnp.zeros((*zeros.shape, e), zeros.dtype)
         peak, total, weighted = for_visible_key_blocks(
             config, operands, rows, block_size, absorb, empty
         )
-        out = zero_rows(weighted / _by_token(total), total != 0)
+        out = zero_rows(_swapped(weighted / total[..., None]), total != 0)
         if operands.needs_offset:
             block = Outputs(out, jnp.log(total), _finite_or_zero(peak))
         else:
@@ -213,9 +218,10 @@ def _backward(
             lse = jnp.where(lse < COARSE_LSE, jnp.nan, lse)
         mean = (d_out.astype(dtype) * out.astype(dtype)).sum(axis=-1).swapaxes(1, 2)
         mean = jnp.where(live, mean if d_lse is None else mean - d_lse, 0)
+        query, d_out = _swapped(query), _swapped(d_out)
 
         def absorb(keys: Block, sums: Gradients) -> Gradients:
-            key, value = _read_keys(config, operands, keys)
+            key, value = map(_swapped, _read_keys(config, operands, keys))
             logits = products.tile(query, key) * config.scale
 
             def modify(logits: Array, captures: Any) -> Array:
@@ -236,17 +242,18 @@ def _backward(
             d_logits *= config.scale
             if config.fp8:
                 d_logits = fp8.with_mantissa(d_logits, fp8.WIDE)
+            d_value = products.per_key(_stored(config, drop(weights)), d_out)
             return Gradients(
                 sums.query + products.per_row(d_logits, key),
-                keys.add(sums.key, products.per_key(d_logits, query), 1),
-                keys.add(sums.value, products.per_key(_stored(config, drop(weights)), d_out), 1),
+                keys.add(sums.key, _swapped(products.per_key(d_logits, query)), 1),
+                keys.add(sums.value, _swapped(d_value), 1),
                 None if sums.bias is None else _add_bias_gradient(sums.bias, d_scores, rows, keys),
                 jax.tree.map(jnp.add, sums.captures, d_captures),
             )
 
         sums = gradients._replace(query=jnp.zeros(query.shape, dtype))
         sums = for_visible_key_blocks(config, operands, rows, block_size, absorb, sums)
-        return sums._replace(query=rows.add(gradients.query, sums.query, 1))
+        return sums._replace(query=rows.add(gradients.query, _swapped(sums.query), 1))
 
     zeros = jax.tree.map(lambda primal: jnp.zeros(primal.shape, dtype), primals)
     # Each row of the query's gradient is written once, so it needs no wide accumulator.
