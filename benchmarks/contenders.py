@@ -85,6 +85,10 @@ def flash_attention_3(workload: Workload) -> Entry:
     if workload.bias or workload.dense_mask or workload.soft_cap:
         raise NotImplementedError("no bias, dense mask or soft cap")
     options = {"is_causal": workload.causal, "window_size": workload.window or (-1, -1)}
+    if workload.queries != workload.kv_length:
+        # Left alone it does not split the keys. This many splits give each of 132 SMs one.
+        splits = max(132 // (workload.batch * workload.kv_heads), 1)
+        return functools.partial(fa3.flash_mha_with_kvcache, num_splits=splits, **options), {}
     if not workload.documents:
         return functools.partial(fa3.flash_mha, **options), {}
     lengths = list(itertools.chain(*workload.documents))

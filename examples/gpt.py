@@ -26,10 +26,10 @@ class Size:
         return self.heads * self.head_size
 
 
-def rotary(x: Array) -> Array:
+def rotary(x: Array, start: Array | int = 0) -> Array:
     """Rotary position encoding of [B, T, N, D]."""
     half = x.shape[-1] // 2
-    angles = jnp.arange(x.shape[1])[:, None, None] * 1e4 ** (-jnp.arange(half) / half)
+    angles = (start + jnp.arange(x.shape[1]))[:, None, None] * 1e4 ** (-jnp.arange(half) / half)
     first, second, cos, sin = x[..., :half], x[..., half:], jnp.cos(angles), jnp.sin(angles)
     rotated = jnp.concatenate([first * cos - second * sin, first * sin + second * cos], axis=-1)
     return rotated.astype(x.dtype)
@@ -41,11 +41,11 @@ class Block(nn.Module):
     attention: Callable[..., Array]
 
     @nn.compact
-    def __call__(self, x: Array, documents: Array) -> Array:
+    def __call__(self, x: Array, documents: Array, start: Array | int = 0) -> Array:
         size, dtype = self.size, self.size.dtype
 
         def attend(query: Array, key: Array, value: Array) -> Array:
-            return self.attention(rotary(query), rotary(key), value, documents)
+            return self.attention(rotary(query, start), rotary(key, start), value, documents)
 
         attention = nn.MultiHeadDotProductAttention(size.heads, dtype=dtype, attention_fn=attend)
         x += attention(nn.RMSNorm(dtype=dtype)(x))
@@ -60,11 +60,12 @@ class Gpt(nn.Module):
     place: Callable[[Array], Array] = lambda x: x
 
     @nn.compact
-    def __call__(self, tokens: Array) -> Array:
+    def __call__(self, tokens: Array, start: Array | int = 0) -> Array:
+        """`start` is the position of the first token."""
         documents = jnp.cumsum(tokens == NEW_DOCUMENT, axis=-1)
         embed = nn.Embed(VOCABULARY, self.size.width, embedding_init=nn.initializers.normal(1.0))
         x = embed(tokens)
         for _ in range(self.size.layers):
-            x = Block(self.size, self.attention)(self.place(x), documents)
+            x = Block(self.size, self.attention)(self.place(x), documents, start)
         logits = nn.Dense(VOCABULARY, dtype=self.size.dtype)(nn.RMSNorm()(x))
         return logits.astype(jnp.float32)

@@ -22,6 +22,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import sampling
 from gpt import NEW_DOCUMENT, Gpt, Size
 from jax import Array
 from parallel import Parallel, parse_mesh
@@ -137,19 +138,9 @@ def train(
 
 
 def generate(model: Gpt, params: Any, prompt: bytes, length: int, seed: int) -> str:
-    @jax.jit
-    def extend(params: Any, tokens: Array) -> Array:
-        def step(position: Array, tokens: Array) -> Array:
-            logits = model.apply(params, tokens[None])[0, position - 1]
-            key = jax.random.fold_in(jax.random.key(seed), position)
-            return tokens.at[position].set(jax.random.categorical(key, logits / 0.7))
-
-        return jax.lax.fori_loop(len(prompt), length, step, tokens)
-
-    tokens = extend(params, jnp.array(list(prompt.ljust(length)), jnp.int32))
-    return bytes(token for token in tokens.tolist() if token != NEW_DOCUMENT).decode(
-        errors="replace"
-    )
+    sample = sampling.with_cache if model.attention is fused_attention else sampling.without_cache
+    text = sample(model, params, prompt[max(prompt.rfind(NEW_DOCUMENT), 0) :], length, seed)
+    return text.lstrip(bytes([NEW_DOCUMENT])).decode(errors="replace")
 
 
 def parse_arguments() -> tuple[argparse.Namespace, Preset, np.ndarray]:
@@ -229,7 +220,7 @@ def main() -> None:
     if arguments.losses:
         arguments.losses.write_text(json.dumps(losses))
     prompt = text[:9].tobytes() if arguments.data else bytes([NEW_DOCUMENT]) + b"def "
-    params = jax.device_get(state[0])
+    params = jax.device_put(jax.device_get(state[0]))
     print(f"sample:\n{generate(model, params, prompt, min(preset.length, 512), arguments.seed)}")
 
 

@@ -17,7 +17,7 @@ else()
 endif()
 
 nanobind_add_module(_native NB_SUPPRESS_WARNINGS NOMINSIZE
-  description.cc gaps.cc handlers.cc libraries.cc module.cc plan.cc)
+  description.cc gaps.cc handlers.cc libraries.cc module.cc pieces.cc plan.cc)
 
 # Only wheels are searched: a CUDA toolkit on the machine may be of any age.
 function(use_wheel_headers header folder)

@@ -16,10 +16,6 @@ using Json = nlohmann::json;
 constexpr int64_t kMaxInt32 = std::numeric_limits<int32_t>::max();
 constexpr int64_t kMaxInt64 = std::numeric_limits<int64_t>::max();
 
-void Require(bool condition, const std::string& message) {
-  if (!condition) throw std::invalid_argument("malformed attention description: " + message);
-}
-
 // Hands out the fields of one object, so that whatever nobody asked for can be refused.
 class Fields {
  public:
@@ -66,18 +62,28 @@ class Fields {
   std::set<std::string> read_;
 };
 
-std::pair<DType, int64_t> ParseDType(const std::string& name) {
-  static const std::map<std::string, std::pair<DType, int64_t>> kSizes = {
-      {"bool", {DType::kBool, 1}},          {"int32", {DType::kInt32, 4}},
-      {"int64", {DType::kInt64, 8}},        {"float16", {DType::kFloat16, 2}},
-      {"bfloat16", {DType::kBFloat16, 2}},  {"float32", {DType::kFloat32, 4}},
-      {"float8_e4m3fn", {DType::kE4M3, 1}}, {"float8_e5m2", {DType::kE5M2, 1}},
-  };
-  Require(kSizes.count(name), "unknown dtype '" + name + "'");
-  return kSizes.at(name);
+struct Format {
+  const char* name;
+  DType dtype;
+  int64_t bytes;
+};
+constexpr Format kFormats[] = {
+    {"bool", DType::kBool, 1},          {"int32", DType::kInt32, 4},
+    {"int64", DType::kInt64, 8},        {"float16", DType::kFloat16, 2},
+    {"bfloat16", DType::kBFloat16, 2},  {"float32", DType::kFloat32, 4},
+    {"float8_e4m3fn", DType::kE4M3, 1}, {"float8_e5m2", DType::kE5M2, 1},
+};
+
+DType ParseDType(const std::string& name) {
+  const auto* format = std::find_if(std::begin(kFormats), std::end(kFormats),
+                                    [&](const Format& x) { return x.name == name; });
+  Require(format != std::end(kFormats), "unknown dtype '" + name + "'");
+  return format->dtype;
 }
 
-int64_t SpanBytes(const std::vector<int64_t>& dims, const Tensor& tensor, int64_t item_bytes) {
+int64_t SpanBytes(const std::vector<int64_t>& dims, const Tensor& tensor) {
+  const auto matches = [&](const Format& format) { return format.dtype == tensor.dtype; };
+  const int64_t item_bytes = std::find_if(std::begin(kFormats), std::end(kFormats), matches)->bytes;
   __int128_t last = 0;
   for (size_t axis = 0; axis < dims.size(); ++axis) {
     last += static_cast<__int128_t>(dims[axis] - 1) * tensor.strides[axis];
@@ -90,8 +96,7 @@ Tensor ParseTensor(const Json& json, const Description& description) {
   Fields fields(json, "a tensor");
   Tensor tensor;
   tensor.name = fields.Required<std::string>("name");
-  const auto [dtype, item_bytes] = ParseDType(fields.Required<std::string>("dtype"));
-  tensor.dtype = dtype;
+  tensor.dtype = ParseDType(fields.Required<std::string>("dtype"));
   tensor.dims = fields.Required<std::vector<int64_t>>("dims");
   tensor.strides = fields.Required<std::vector<int64_t>>("strides");
   tensor.ragged_offsets = fields.Optional<std::string>("ragged_offsets");
@@ -112,7 +117,7 @@ Tensor ParseTensor(const Json& json, const Description& description) {
     extent[0] = 1;
     extent[2] = *total;
   }
-  tensor.bytes = SpanBytes(extent, tensor, item_bytes);
+  tensor.bytes = SpanBytes(extent, tensor);
   return tensor;
 }
 
@@ -140,8 +145,8 @@ Operation ParseOperation(const Json& json) {
   operation.args = fields.Required<std::vector<std::string>>("args");
   operation.result = fields.Required<std::string>("result");
   const auto dtype = fields.Or<std::string>("dtype", "float32");
-  operation.dtype = ParseDType(dtype).first;
-  operation.compute = ParseDType(fields.Or("compute", dtype)).first;
+  operation.dtype = ParseDType(dtype);
+  operation.compute = ParseDType(fields.Or("compute", dtype));
   if (operation.op == "constant") {
     operation.value = ParseConstant(fields.Required<Json>("value"), operation.dtype);
   }
@@ -192,6 +197,7 @@ void CheckShapes(const Description& description) {
       {"stats", {batch, q[1], q[2], 1}},
       {"q_lengths", {batch, 1, 1, 1}},
       {"kv_lengths", {batch, 1, 1, 1}},
+      {"first_keys", {batch, 1, 1, 1}},
       {"page_table", {batch, 1, table_size, 1}},
   };
   for (const auto& [name, tensor] : tensors) {
@@ -214,6 +220,38 @@ void CheckShapes(const Description& description) {
 }
 
 }  // namespace
+
+void Require(bool condition, const std::string& message) {
+  if (!condition) throw std::invalid_argument("malformed attention description: " + message);
+}
+
+Tensor Contiguous(std::string name, DType dtype, std::vector<int64_t> dims) {
+  const std::vector<int64_t> strides = {dims[1] * dims[2] * dims[3], dims[2] * dims[3], dims[3], 1};
+  Tensor tensor = {std::move(name), dtype, dims, strides, std::nullopt, 0};
+  tensor.bytes = SpanBytes(dims, tensor);
+  return tensor;
+}
+
+const Tensor* Find(const Description& description, std::string_view name) {
+  for (const auto* list : {&description.inputs, &description.outputs}) {
+    for (const Tensor& tensor : *list) {
+      if (tensor.name == name) return &tensor;
+    }
+  }
+  return nullptr;
+}
+
+void* Buffer(const Description& description, const std::vector<void*>& buffers,
+             std::string_view name) {
+  size_t index = 0;
+  for (const auto* list : {&description.inputs, &description.outputs}) {
+    for (const Tensor& tensor : *list) {
+      if (tensor.name == name) return buffers[index];
+      ++index;
+    }
+  }
+  return nullptr;
+}
 
 bool IsKeySide(const Tensor& tensor) {
   static const std::set<std::string> kKeySide = {"k", "v", "dk", "dv"};
@@ -251,6 +289,10 @@ Description ParseDescription(std::string_view text) {
   description.dropout_rate = fields.Optional<double>("dropout_rate");
   Require(description.dropout_rate.value_or(0) >= 0 && description.dropout_rate < 1,
           "'dropout_rate' must be at least 0 and below 1");
+  description.pieces = fields.Optional<int32_t>("pieces");
+  description.soft_cap = fields.Optional<double>("soft_cap");
+  Require(!description.soft_cap || (description.pieces && description.soft_cap > 0),
+          "'soft_cap' must be positive, and needs 'pieces'");
   description.total_queries = fields.Optional<int64_t>("total_queries");
   description.total_keys = fields.Optional<int64_t>("total_keys");
   description.score_program = ParseProgram(fields, "score_program");

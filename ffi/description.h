@@ -45,11 +45,23 @@ struct Description {
   bool composite;
   bool fill_gaps;
   std::optional<double> dropout_rate;
+  std::optional<int32_t> pieces;
+  std::optional<double> soft_cap;
   std::optional<int64_t> total_queries;
   std::optional<int64_t> total_keys;
   std::optional<std::vector<Operation>> score_program;
   std::optional<std::vector<Operation>> gradient_program;
 };
+
+// Throws std::invalid_argument unless the condition holds.
+void Require(bool condition, const std::string& message);
+
+Tensor Contiguous(std::string name, DType dtype, std::vector<int64_t> dims);
+
+// Both give null if there is no such tensor. `buffers` holds the inputs, then the outputs.
+const Tensor* Find(const Description& description, std::string_view name);
+void* Buffer(const Description& description, const std::vector<void*>& buffers,
+             std::string_view name);
 
 // Whether its tokens are keys rather than queries.
 bool IsKeySide(const Tensor& tensor);

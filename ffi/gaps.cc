@@ -2,8 +2,6 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <map>
-#include <mutex>
 #include <stdexcept>
 #include <string>
 
@@ -55,23 +53,15 @@ extern "C" __global__ void fmha_fill_gaps(Ragged first, Ragged second, Ragged th
 
 void* Input(const Description& description, const std::vector<void*>& buffers,
             const std::string& name) {
-  for (size_t i = 0; i < description.inputs.size(); ++i) {
-    const Tensor& tensor = description.inputs[i];
-    if (tensor.name == name && tensor.dtype == DType::kInt32) return buffers[i];
-  }
-  throw std::invalid_argument("'fill_gaps' needs the int32 input '" + name + "'");
+  const Tensor* tensor = Find(description, name);
+  Require(tensor && tensor->dtype == DType::kInt32,
+          "'fill_gaps' needs the int32 input '" + name + "'");
+  return Buffer(description, buffers, name);
 }
 
 }  // namespace
 
-CUfunction GapKernel(int device) {
-  static std::mutex mutex;
-  static std::map<int, CUfunction> kernels;
-  const std::lock_guard lock(mutex);
-  CUfunction& kernel = kernels[device];
-  if (!kernel) kernel = CompileKernel(kSource, "fmha_fill_gaps", device);
-  return kernel;
-}
+CUfunction GapKernel(int device) { return Kernel(kSource, "fmha_fill_gaps", device); }
 
 void FillGaps(CUfunction kernel, const Description& description, CUstream stream,
               const std::vector<void*>& buffers) {

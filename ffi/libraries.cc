@@ -57,6 +57,34 @@ std::string CudaMajor(void* cudnn) {
 
 void* Nvrtc() { return Open("libnvrtc.so." + CudaMajor(CudnnLibrary())); }
 
+CUmodule Compile(const char* source, int device) {
+  CUdevice handle;
+  FMHA_CALL(Driver(), cuDeviceGet, &handle, device);
+  std::string architecture = "--gpu-architecture=sm_";
+  for (const auto part : {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
+                          CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR}) {
+    int value;
+    FMHA_CALL(Driver(), cuDeviceGetAttribute, &value, part, handle);
+    architecture += std::to_string(value);
+  }
+
+  // Machine code, since the driver may be too old for this NVRTC's PTX.
+  void* const nvrtc = Nvrtc();
+  const char* const option = architecture.c_str();
+  nvrtcProgram program;
+  size_t bytes;
+  FMHA_CALL(nvrtc, nvrtcCreateProgram, &program, source, "fmha", 0, nullptr, nullptr);
+  FMHA_CALL(nvrtc, nvrtcCompileProgram, program, 1, &option);
+  FMHA_CALL(nvrtc, nvrtcGetCUBINSize, program, &bytes);
+  std::vector<char> binary(bytes);
+  FMHA_CALL(nvrtc, nvrtcGetCUBIN, program, binary.data());
+  FMHA_CALL(nvrtc, nvrtcDestroyProgram, &program);
+
+  CUmodule module;
+  FMHA_CALL(Driver(), cuModuleLoadData, &module, binary.data());
+  return module;
+}
+
 struct HandlePool {
   std::mutex mutex;
   std::map<int, std::vector<cudnnHandle_t>> idle;
@@ -87,33 +115,14 @@ std::string CudnnPath() { return PathOf(Symbol(CudnnLibrary(), "cudnnGetVersion"
 
 std::string NvrtcPath() { return PathOf(Symbol(Nvrtc(), "nvrtcVersion")); }
 
-CUfunction CompileKernel(const char* source, const char* name, int device) {
+CUfunction Kernel(const std::string& source, const char* name, int device) {
+  static std::mutex mutex;
+  static std::map<std::pair<int, std::string>, CUmodule> modules;
   const DeviceScope scope(device);
-  CUdevice handle;
-  FMHA_CALL(Driver(), cuDeviceGet, &handle, device);
-  std::string architecture = "--gpu-architecture=sm_";
-  for (const auto part : {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
-                          CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR}) {
-    int value;
-    FMHA_CALL(Driver(), cuDeviceGetAttribute, &value, part, handle);
-    architecture += std::to_string(value);
-  }
-
-  // Machine code, since the driver may be too old for this NVRTC's PTX.
-  void* const nvrtc = Nvrtc();
-  const char* const option = architecture.c_str();
-  nvrtcProgram program;
-  size_t bytes;
-  FMHA_CALL(nvrtc, nvrtcCreateProgram, &program, source, name, 0, nullptr, nullptr);
-  FMHA_CALL(nvrtc, nvrtcCompileProgram, program, 1, &option);
-  FMHA_CALL(nvrtc, nvrtcGetCUBINSize, program, &bytes);
-  std::vector<char> binary(bytes);
-  FMHA_CALL(nvrtc, nvrtcGetCUBIN, program, binary.data());
-  FMHA_CALL(nvrtc, nvrtcDestroyProgram, &program);
-
-  CUmodule module;
+  const std::lock_guard lock(mutex);
+  CUmodule& module = modules[{device, source}];
+  if (!module) module = Compile(source.c_str(), device);
   CUfunction kernel;
-  FMHA_CALL(Driver(), cuModuleLoadData, &module, binary.data());
   FMHA_CALL(Driver(), cuModuleGetFunction, &kernel, module, name);
   return kernel;
 }

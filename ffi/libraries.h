@@ -19,8 +19,8 @@ std::string CudnnPath();
 // Returns the path of the NVRTC that cuDNN compiles its kernels with; throws if it is unusable.
 std::string NvrtcPath();
 
-// Compiles CUDA C++ with that NVRTC. The kernel stays loaded for the life of the process.
-CUfunction CompileKernel(const char* source, const char* name, int device);
+// Compiles CUDA C++ with that NVRTC, once for each device. It stays loaded for the process's life.
+CUfunction Kernel(const std::string& source, const char* name, int device);
 void Launch(CUfunction kernel, unsigned blocks_x, unsigned blocks_y, unsigned threads,
             CUstream stream, void** arguments);
 

@@ -26,7 +26,7 @@ void RefuseIfBad(fe::error_t status) {
 
 void Describe(const Description& description, Graph& graph) {
   try {
-    GraphBuilder(description, graph).Build();
+    GraphBuilder(description.pieces ? DescribePieces(description) : description, graph).Build();
   } catch (const std::runtime_error& error) {
     // The frontend throws when none of its attention implementations fits.
     throw Refusal(error.what());
@@ -65,8 +65,11 @@ Plan BuildPlan(std::string_view text, int device, const std::optional<Bounds>& b
       int64_t workspace_bytes = 0;
       RefuseIfBad(graph->get_workspace_size(workspace_bytes));
       const CUfunction gap_kernel = description.fill_gaps ? GapKernel(device) : nullptr;
-      return {std::move(description), engines[index], workspace_bytes, std::move(graph),
-              gap_kernel};
+      std::optional<Pieces> pieces;
+      if (description.pieces)
+        workspace_bytes += pieces.emplace(description, device).scratch_bytes();
+      return {std::move(description), engines[index], workspace_bytes,
+              std::move(graph),       gap_kernel,     std::move(pieces)};
     }
     if (first_failure.empty()) first_failure = status.get_message();
   }
@@ -107,13 +110,17 @@ int64_t CheckSupport(std::string_view text, const std::string& device_json) {
 
 void Execute(const Plan& plan, int device, CUstream stream, const std::vector<void*>& buffers,
              void* workspace) {
+  const std::vector<void*> own =
+      plan.pieces ? plan.pieces->Cut(buffers, workspace, stream) : buffers;
+  if (plan.pieces) workspace = static_cast<char*>(workspace) + plan.pieces->scratch_bytes();
   std::unordered_map<int64_t, void*> pointers;
   int64_t uid = kFirstUid;
-  for (void* buffer : buffers) pointers[uid++] = buffer;
+  for (void* buffer : own) pointers[uid++] = buffer;
   const HandleLease handle(device, stream);
   fe::error_t status = plan.graph->execute(handle.get(), pointers, workspace);
   if (status.is_bad()) throw std::runtime_error("cuDNN failed: " + status.get_message());
   if (plan.gap_kernel) FillGaps(plan.gap_kernel, plan.description, stream, buffers);
+  if (plan.pieces) plan.pieces->Merge(buffers, own, stream);
 }
 
 CacheInfo PlanCacheInfo() { return {Cache().size(), Cache().capacity(), Cache().builds()}; }

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "description.h"
+#include "pieces.h"
 
 namespace cudnn_frontend::graph {
 class Graph;
@@ -29,7 +30,9 @@ struct Plan {
   int64_t engine;
   int64_t workspace_bytes;
   std::shared_ptr<cudnn_frontend::graph::Graph> graph;
-  CUfunction gap_kernel;  // Null unless the description asks for it.
+  // Our own kernels, if the description asks for them.
+  CUfunction gap_kernel;
+  std::optional<Pieces> pieces;
 };
 
 // Bounds that are known only at run time, and replace those of the description.

@@ -90,12 +90,11 @@ class Config:
     implementation: Implementation = None
     # Set by the route: how many tiles the GPU works on at once.
     processors: int = 0
+    # Set by an adapter: into how many runs of keys the extension cuts a cache.
+    pieces: int | None = None
 
     def replace(self, **changes: Any) -> "Config":
         return dataclasses.replace(self, **changes)
-
-    def capped(self, scores: Array) -> Array:
-        return scores if self.soft_cap is None else self.soft_cap * jnp.tanh(scores / self.soft_cap)
 
     def unbanded(self) -> "Config":
         return self.replace(left=None, right=None, bottom_right=False)
@@ -136,14 +135,6 @@ class Spans(NamedTuple):
     kv_lengths: Array
 
 
-class Pieces(NamedTuple):
-    """The keys of each example, as a run of real tokens in a cache that all examples share."""
-
-    lengths: Array
-    # In a dense cache, counting tokens through its batch. A paged one has the page table instead.
-    starts: Array | None = None
-
-
 class Operands(NamedTuple):
     query: Array
     key: Array
@@ -178,7 +169,8 @@ class Operands(NamedTuple):
     spans: Spans | None = None
     # What the config's program reads, by name.
     score_inputs: dict[str, Array] | None = None
-    pieces: Pieces | None = None
+    # With the config's pieces: the keys before these are hidden.
+    first_keys: Array | None = None
     # With 8-bit arrays: what each tensor is multiplied by, under its name in the description.
     scales: dict[str, Array] | None = None
 
@@ -238,7 +230,9 @@ _AXES: dict[type, dict[str, str]] = {
         "key": "bskd",
         "value": "bske",
         **dict.fromkeys(("bias", "mask", "dropout_mask", "score_inputs"), "BNTS"),
-        **dict.fromkeys(("q_lengths", "kv_lengths", "example_index", "capture_index"), "b"),
+        **dict.fromkeys(
+            ("q_lengths", "kv_lengths", "first_keys", "example_index", "capture_index"), "b"
+        ),
         "q_segments": "bt",
         "kv_segments": "bs",
         "dropout_seed": "g.",

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jax_cudnn_fmha as fmha
-from jax_cudnn_fmha._adapters.pieces import piece_count
+from jax_cudnn_fmha._adapters.decoding import piece_count
 from tests.support.caches import NEWEST, check_decoding
 from tests.support.compare import check, draw, normal
 from tests.support.jaxprs import shapes
@@ -24,6 +24,8 @@ CASES = {
     "a window narrower than the queries": ({}, NEWEST | LENGTHS | {"local_window_size": 1}),
     "top left": ({"d": 20}, RAGGED | {"local_window_size": (1, 400), "scale": -0.1}),
     "cap and sinks": ({}, NEWEST | LENGTHS | {"logits_soft_cap": 2, "sinks": normal((8,), "f")}),
+    "the most queries for the extension": ({"t": 32}, NEWEST | RAGGED | {"local_window_size": 40}),
+    "many rows without a band": ({"t": 65}, LENGTHS),
     "a chunk": ({"t": 40}, NEWEST | LENGTHS),
     "a chunk in a wide window": ({"t": 40}, NEWEST | LENGTHS | {"local_window_size": 750}),
     "a chunk in a narrow window": ({"t": 40}, NEWEST | LENGTHS | {"local_window_size": 9}),
@@ -53,8 +55,12 @@ def test_a_visible_nan_shows():
 @pytest.mark.parametrize("tasks", [1, 8, 24, 100, 256, 5000])
 @pytest.mark.parametrize("processors", [108, 132])
 def test_the_pieces_fill_the_gpu(tasks, processors):
-    started = tasks * piece_count(tasks, 131072, processors)
+    started = tasks * piece_count(tasks, 131072, processors, uneven=False)
     assert started / (started + -started % processors) > 0.9
+
+
+def test_examples_of_uneven_length_are_cut_finer():
+    assert piece_count(256, 8192, 132, uneven=True) == 4 * piece_count(256, 8192, 132, uneven=False)
 
 
 @pytest.mark.gpu

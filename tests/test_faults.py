@@ -250,3 +250,8 @@ def test_a_single_key_with_a_bias_and_a_bottom_right_band(implementation):
 def test_a_bias_that_is_constant_along_the_keys_has_no_gradient_through_the_output(implementation):
     results = check(*draw(), normal((64, 1)), is_causal=True, implementation=implementation)
     assert not results["dbias"].any()
+
+
+def test_a_single_query_with_a_single_head():
+    """cuDNN 9.27 crashes while planning its backward pass."""
+    check(*draw(b=1, t=1, s=9, n=1), implementation="cudnn")

@@ -248,3 +248,24 @@ def test_a_layer_trains_on_cudnn_as_it_does_blockwise(sizes, options):
     print(f"loss {ours[0]:.3f} -> {ours[-1]:.3f}, and {blockwise[-1]:.3f} blockwise")
     assert ours[-1] < 0.5 * ours[0]
     np.testing.assert_allclose(ours, blockwise, rtol=0.02, atol=2e-3)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("t", [4096, 65536])
+def test_head_size_512_trains_where_plain_attention_has_no_room(t):
+    """At 65536 tokens the scores alone would take 275 GB."""
+    query, key, value = arrays = on_device({"b": 1, "t": t, "n": 16, "k": 4, "d": 512})
+    step = compiled_step(arrays, is_causal=True, implementation="xla")
+    print(f"{total_bytes(step) / 1e9:.2f} GB")
+    assert total_bytes(step) < 12 * query.nbytes + 2e9
+
+    @jax.jit
+    def last_rows(tail, key, value):
+        mask = jnp.tri(256, t, t - 256, bool)
+        wide = (x.astype(jnp.float32) for x in (tail, key, value))
+        out, pull_back = jax.vjp(functools.partial(jax.nn.dot_product_attention, mask=mask), *wide)
+        return out, *pull_back(tail.astype(jnp.float32))
+
+    results = zip(step(arrays, query), last_rows(query[:, -256:], key, value), strict=True)
+    for actual, expected in results:
+        assert relative_error(actual[:, -256:], expected[:, -256:]) < 0.01

@@ -4,9 +4,11 @@ import functools
 import json
 from collections import Counter
 
+import jax
 import numpy as np
 import pytest
 
+import jax_cudnn_fmha as fmha
 from benchmarks import __main__ as benchmark
 from benchmarks import timing
 from benchmarks.contenders import CONTENDERS
@@ -38,8 +40,38 @@ def test_the_example_learns_as_it_does_on_stock_attention_and_on_a_mesh(tmp_path
     for expected in ("jax_cudnn_fmha on blockwise", "tokens/s", "sample:\n# jax_cu"):
         assert expected in report
     assert ours[-1] < 0.7 * ours[0]
-    np.testing.assert_allclose(ours, train("--attention", "jax")[1], rtol=1e-3)
+    stock_report, stock = train("--attention", "jax")
+    np.testing.assert_allclose(ours, stock, rtol=1e-3)
+    # Only ours samples from a cache.
+    assert report.split("sample:")[1] == stock_report.split("sample:")[1]
     np.testing.assert_allclose(ours, train("--mesh", "2,2,2", devices=8)[1], rtol=1e-3)
+
+
+def test_the_example_samples_the_same_tokens_from_a_cache(monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLE.parent)
+    import gpt
+    import sampling
+
+    def on_cudnn(function, *arguments, **options):
+        """In float16, where rounding hardly ever changes a token."""
+        arrays = [x.astype(np.float16) for x in arguments[:3]]
+        return function(*arrays, *arguments[3:], **options, implementation="cudnn").astype("f")
+
+    def causal(query, key, value, _):
+        return on_cudnn(fmha.dot_product_attention, query, key, value, is_causal=True)
+
+    model = gpt.Gpt(gpt.Size(2, 2, 32, np.float32), causal)
+    arguments = (
+        model,
+        jax.jit(model.init)(jax.random.key(0), np.zeros((1, 60), int)),
+        b"\0def ",
+        60,
+        0,
+    )
+    with jax.default_matmul_precision("highest"):
+        cached = sampling.with_cache(*arguments, functools.partial(on_cudnn, fmha.paged_attention))
+        assert cached == sampling.without_cache(*arguments)
+    assert len(cached) == 60 and len(set(cached)) > 20
 
 
 @pytest.mark.slow

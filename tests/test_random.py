@@ -7,12 +7,13 @@ from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 
 from jax_cudnn_fmha._adapters import masks
+from tests.support.caches import NEWEST, check_decoding, check_paged
 from tests.support.compare import EXACT_RATE, check, draw, normal, random_mask
 from tests.support.modifiers import SLOPES
 from tests.support.oracle import keep_mask
 
-QUICK = {"cudnn": 4, "xla": 1}
-LONG = {"cudnn": 27, "xla": 1}
+QUICK = {"cudnn": 4, "xla": 1, "caches": 1}
+LONG = {"cudnn": 27, "xla": 1, "caches": 4}
 CASES_PER_SHARD = 12
 
 
@@ -115,6 +116,41 @@ def cases(draw_from):
     return sizes, options
 
 
+@st.composite
+def cache_cases(draw_from):
+    """For a dense cache, or a paged one."""
+    page_size = draw_from(st.sampled_from([None, 16, 128, 4, 48, 256]))
+    t = draw_from(st.one_of(st.integers(1, 17), st.integers(1, 128 if page_size else 70)))
+    s = draw_from(st.integers(16 * t + 256, 1500 + 16 * t))
+    k, d = draw_from(st.integers(1, 3)), 8 * draw_from(st.integers(1, 32))
+    sizes = {
+        "b": draw_from(st.integers(1, 4)),
+        "t": t,
+        "s": s + -s % (page_size or 1),
+        "n": k * draw_from(st.integers(1, 4)),
+        "k": k,
+        "d": d,
+        "dv": draw_from(st.sampled_from([d, 64])),
+        "dtype": draw_from(st.sampled_from([jnp.bfloat16, jnp.float16])),
+    }
+    options = {"local_window_size": draw_from(st.one_of(st.none(), st.integers(0, s)))}
+    for name, size in ("key_value_seq_lengths", s), ("query_seq_lengths", t):
+        lengths = st.one_of(st.just(size), st.integers(0, size), st.integers(0, 2 * t))
+        options[name] = np.int32([draw_from(lengths) for _ in range(sizes["b"])])
+    if sometimes(draw_from):
+        options["logits_soft_cap"] = 2.0
+    if sometimes(draw_from):
+        options["sinks"] = normal((sizes["n"],), np.float32) * 2
+    return sizes, options | {"page_size": page_size}
+
+
+def check_cache(*arrays, page_size, **options):
+    if page_size:
+        check_paged(*arrays, page_size, **options, implementation="cudnn")
+    else:
+        check_decoding(*arrays, **NEWEST, **options)
+
+
 @pytest.mark.slow
 def test_drawn_cases(backend, shard, monkeypatch):
     monkeypatch.setattr(masks, "FEWEST_SCORES", 2**16)
@@ -129,10 +165,13 @@ def test_drawn_cases(backend, shard, monkeypatch):
         # Each attempt at shrinking would compile kernels.
         phases=[Phase.generate],
     )
-    @given(cases())
+    @given(cache_cases() if backend == "caches" else cases())
     def agrees_with_the_oracle(case):
         sizes, options = case
-        check(*draw(**sizes), **options, implementation=backend)
+        if backend == "caches":
+            check_cache(*draw(**sizes), **options)
+        else:
+            check(*draw(**sizes), **options, implementation=backend)
         passed.append(case)
 
     agrees_with_the_oracle()

@@ -67,8 +67,6 @@ def fits(
 ) -> bool:
     """Whether one cuDNN call can take that many examples and heads."""
     _, t, s, _, _, d, e = operands.sizes
-    if operands.pieces is not None:
-        return True  # Slices would copy the cache.
     # With grouped heads the backward pass holds the keys' gradients for each query head.
     elements = batch * heads * max(t, s) * aligned(max(d, e), 16)
     may_be_packed = operands.q_segments is not None or operands.mask is not None

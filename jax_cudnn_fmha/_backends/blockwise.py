@@ -9,7 +9,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_cudnn_fmha import _fp8 as fp8
-from jax_cudnn_fmha._backends.tiles import Block, for_row_blocks, for_visible_key_blocks
+from jax_cudnn_fmha._backends.tiles import (
+    Block,
+    choose_tiling,
+    for_row_blocks,
+    for_visible_key_blocks,
+)
 from jax_cudnn_fmha._caches import read_tokens
 from jax_cudnn_fmha._jaxprs import function_for
 from jax_cudnn_fmha._problem import (
@@ -40,15 +45,6 @@ from jax_cudnn_fmha._visibility import (
 
 def backend(platform: str) -> Backend:
     return Backend(functools.partial(_forward, platform), functools.partial(_backward, platform))
-
-
-def _block_size(platform: str, operands: Operands) -> int:
-    """A tile fits a CPU's cache, or outlasts the launches of each step on an accelerator."""
-    block_size, tile_elements = (256, 2**21) if platform == "cpu" else (1024, 2**26)
-    sizes = operands.sizes
-    while block_size > 128 and sizes.b * sizes.n * block_size**2 > tile_elements:
-        block_size //= 2
-    return block_size
 
 
 class _Products(NamedTuple):
@@ -109,7 +105,8 @@ def _read_keys(config: Config, operands: Operands, keys: Block) -> tuple[Array, 
 
 
 def _modified(config: Config, operands: Operands, scores: Array, rows: Block, keys: Block) -> Array:
-    scores = config.capped(scores)
+    if config.soft_cap is not None:
+        scores = config.soft_cap * jnp.tanh(scores / config.soft_cap)
     if config.score_mod is None:
         return scores
     function = function_for(config.score_mod.jaxpr, config.score_mod.jaxpr.outvars[0])
@@ -151,7 +148,7 @@ def _finite_or_zero(peak: Array) -> Array:
 
 
 def _forward(platform: str, config: Config, operands: Operands) -> Outputs:
-    block_size, products = _block_size(platform, operands), _Products(platform, operands)
+    tiling, products = choose_tiling(platform, config, operands), _Products(platform, operands)
     b, _, _, n, _, _, e = operands.sizes
 
     def attend(rows: Block, outputs: Outputs) -> Outputs:
@@ -175,7 +172,7 @@ def _forward(platform: str, config: Config, operands: Operands) -> Outputs:
         zeros = jnp.zeros((b, n, rows.positions.size), stats_dtype(operands))
         empty = zeros - jnp.inf, zeros, jnp.zeros((*zeros.shape, e), zeros.dtype)
         peak, total, weighted = for_visible_key_blocks(
-            config, operands, rows, block_size, absorb, empty
+            config, operands, rows, tiling, absorb, empty
         )
         out = zero_rows(_swapped(weighted / total[..., None]), total != 0)
         if operands.needs_offset:
@@ -186,7 +183,7 @@ def _forward(platform: str, config: Config, operands: Operands) -> Outputs:
             lambda whole, axes, part: rows.write(whole, part, axes.index("t")), outputs, block
         )
 
-    return for_row_blocks(operands, block_size, attend, blank_outputs(operands))
+    return for_row_blocks(operands, tiling, attend, blank_outputs(operands))
 
 
 def _add_bias_gradient(d_bias: Array, d_scores: Array, rows: Block, keys: Block) -> Array:
@@ -201,7 +198,7 @@ def _add_bias_gradient(d_bias: Array, d_scores: Array, rows: Block, keys: Block)
 def _backward(
     platform: str, config: Config, operands: Operands, outputs: Outputs, cotangents: Cotangents
 ) -> Gradients:
-    block_size, products = _block_size(platform, operands), _Products(platform, operands)
+    tiling, products = choose_tiling(platform, config, operands), _Products(platform, operands)
     dtype, primals = stats_dtype(operands), differentiated(config, operands)
 
     def pull_back(rows: Block, gradients: Gradients) -> Gradients:
@@ -252,11 +249,11 @@ def _backward(
             )
 
         sums = gradients._replace(query=jnp.zeros(query.shape, dtype))
-        sums = for_visible_key_blocks(config, operands, rows, block_size, absorb, sums)
+        sums = for_visible_key_blocks(config, operands, rows, tiling, absorb, sums)
         return sums._replace(query=rows.add(gradients.query, _swapped(sums.query), 1))
 
     zeros = jax.tree.map(lambda primal: jnp.zeros(primal.shape, dtype), primals)
     # Each row of the query's gradient is written once, so it needs no wide accumulator.
     zeros = zeros._replace(query=jnp.zeros_like(operands.query))
-    gradients = for_row_blocks(operands, block_size, pull_back, zeros)
+    gradients = for_row_blocks(operands, tiling, pull_back, zeros)
     return jax.tree.map(lambda gradient, primal: gradient.astype(primal.dtype), gradients, primals)

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_cudnn_fmha._context import schedules
-from jax_cudnn_fmha._context.blocks import Blocks, Partial, Returning, Shared
+from jax_cudnn_fmha._context.blocks import Blocks, Returning, Shared
 from jax_cudnn_fmha._context.schedules import Results, Runs
 from jax_cudnn_fmha._context.tokens import TOKENS, Run, from_zigzag, to_zigzag
+from jax_cudnn_fmha._partials import Partial
 from jax_cudnn_fmha._problem import Config, Operands
 from jax_cudnn_fmha._transforms.manual_axes import vary_together
 from jax_cudnn_fmha._transforms.reverse_only import reverse_only

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_cudnn_fmha._context.tokens import TOKENS, Run, add, placed
-from jax_cudnn_fmha._problem import Config, Cotangents, Operands, Outputs, stats_dtype
+from jax_cudnn_fmha._partials import Partial, by_head, merge
+from jax_cudnn_fmha._problem import Config, Cotangents, Operands, stats_dtype
 from jax_cudnn_fmha._seeds import derive
 from jax_cudnn_fmha._transforms import primitives
 
@@ -20,27 +21,6 @@ class Shared(NamedTuple):
     dropout_seed: Array | None
 
 
-def _by_head(stats: Array) -> Array:
-    return stats[..., 0].swapaxes(-1, -2)
-
-
-class Partial(NamedTuple):
-    """Attention over some of the keys. The logsumexp is [..., T, N, 1]."""
-
-    out: Array
-    lse: Array
-
-    @staticmethod
-    def of(outputs: Outputs) -> "Partial":
-        return Partial(
-            outputs.out.astype(outputs.lse.dtype), outputs.lse.swapaxes(-1, -2)[..., None]
-        )
-
-    @property
-    def outputs(self) -> Outputs:
-        return Outputs(self.out, _by_head(self.lse))
-
-
 class Returning(NamedTuple):
     """The queries' side of the backward pass, with the results over all keys."""
 
@@ -51,14 +31,7 @@ class Returning(NamedTuple):
 
     @property
     def cotangents(self) -> Cotangents:
-        return Cotangents(self.d_out, None if self.d_lse is None else _by_head(self.d_lse))
-
-
-def merge(first: Partial, second: Partial) -> Partial:
-    lse = jnp.logaddexp(first.lse, second.lse)
-    finite = jnp.where(lse == -jnp.inf, 0, lse)
-    shares = (x.out * jnp.exp(x.lse - finite) for x in (first, second))
-    return Partial(jnp.add(*shares), lse)
+        return Cotangents(self.d_out, None if self.d_lse is None else by_head(self.d_lse))
 
 
 class Blocks(NamedTuple):

@@ -3,6 +3,7 @@
 import jax
 
 from jax_cudnn_fmha._adapters import decoding, masks, score_mod, slicing
+from jax_cudnn_fmha._adapters.shapes import aligned
 from jax_cudnn_fmha._route.call import Call
 
 ALL_GPUS = range(1000)
@@ -61,20 +62,27 @@ def can_pack(call: Call) -> bool:
     return call.target.sm in HOPPER and not (dense or tiny or call.config.deterministic)
 
 
-def is_decoding(call: Call) -> bool:
-    """A few queries over a dense cache, whose pieces need the ragged layout."""
-    config, operands, (b, t, s, n, *_) = call.config, call.operands, call.sizes
+def reads_cache(call: Call) -> bool:
+    """A paged one, or a dense one that is long beside its queries."""
+    config, operands, (b, t, s, _, k, d, e) = call.config, call.operands, call.sizes
+    if call.is_paged or operands.first_keys is not None:
+        return True
     others = call.has_bias_or_mask or call.has_dropout or call.has_score_mod or config.fp8
     if others or call.is_backward or operands.q_segments is not None:
         return False
     # cuDNN's own kernel for one query reads a whole cache at the speed of memory.
     plain = t == 1 and not (call.has_lengths or call.modifies_scores) and config.left is None
-    few = t <= 128 and s >= max(256, 16 * t)
-    fits = (
-        max(b, n) <= slicing.MAX_GRID and max(x.size for x in operands[:3]) <= slicing.MAX_ELEMENTS
-    )
-    edges_work = config.bottom_right or decoding.has_small_edges(config, operands)
-    return call.target.sm in HOPPER and few and fits and edges_work and not plain
+    few = t <= (128 if config.bottom_right or config == config.unbanded() else decoding.FEW_QUERIES)
+    long = s >= max(256, 16 * t)
+    fits = not too_many_rows(call) and b * s * k * aligned(max(d, e)) <= slicing.MAX_ELEMENTS
+    # The pieces of a dense cache need the ragged layout.
+    return call.target.sm in HOPPER and few and long and fits and not plain
+
+
+def too_many_rows(call: Call) -> bool:
+    """For a cache, which slices would copy."""
+    b, t, _, n, _, d, e = call.sizes
+    return max(b, n) > slicing.MAX_GRID or b * t * n * aligned(max(d, e)) > slicing.MAX_ELEMENTS
 
 
 def examines_mask(call: Call) -> bool:
@@ -89,7 +97,5 @@ def spans_may_have_two_sided_band(call: Call) -> bool:
 
 def outgrew_32_bits(call: Call) -> bool:
     b, t, s, n, _, d, e = call.sizes
-    if call.operands.pieces is not None:
-        return b * t * n * max(d, e) > slicing.MAX_ELEMENTS
     sizes = [array.size for array in jax.tree.leaves(call.operands)]
     return max(*sizes, b * n * max(t, s) * max(d, e)) > slicing.MAX_ELEMENTS

@@ -51,6 +51,8 @@ class Fault(NamedTuple):
     versions: Container[int] = ALL_VERSIONS
     # Names what in this call is responsible.
     causes: Callable[[Config, Operands], Sequence[str]] | None = None
+    # The extension hands cuDNN the pieces of a cache in a form that most faults cannot reach.
+    reaches_pieces: bool = False
 
     def report(self, call: Call) -> str:
         causes = self.causes(call.config, call.operands) if self.causes else ()
@@ -60,6 +62,8 @@ class Fault(NamedTuple):
 
     def affects(self, call: Call) -> bool:
         sm, version, _ = call.target
+        if call.config.pieces and not self.reaches_pieces:
+            return False
         return sm in self.gpus and version in self.versions and self.condition(call)
 
 
@@ -127,8 +131,8 @@ FAULTS = (
         FRONTEND,
     ),
     Fault(
-        "too many sequences or heads of a paged cache for the launch grid",
-        lambda call: call.is_paged and max(call.sizes.b, call.sizes.n) > slicing.MAX_GRID,
+        "too many queries over a paged cache for the launch grid or 32-bit offsets",
+        lambda call: call.is_paged and conditions.too_many_rows(call),
         None,
         MEASURED,
     ),
@@ -139,15 +143,25 @@ FAULTS = (
         FRONTEND,
     ),
     Fault(
-        "a sequence's last page is gathered, so a large page counts as several",
-        lambda call: page_size(call.operands) > shapes.TILE,
+        "cuDNN may read only full pages, so a large page counts as several",
+        lambda call: page_size(call.operands) > decoding.largest_page(call.operands),
         decoding.subdivide_pages,
         MEASURED,
     ),
     Fault(
+        "a cache is read without a mask, so keys that only some rows of a chunk see are gathered",
+        lambda call: (
+            conditions.reads_cache(call)
+            and call.config.bottom_right
+            and call.sizes.t > decoding.FEW_QUERIES
+        ),
+        decoding.split_off_edges,
+        MEASURED,
+    ),
+    Fault(
         "a few queries leave most of the GPU idle, and NaN in a cache's padding reaches the output",
-        lambda call: call.is_paged or conditions.is_decoding(call),
-        decoding.split_cache,
+        conditions.reads_cache,
+        decoding.read_in_pieces,
         MEASURED,
     ),
     Fault(
@@ -205,6 +219,7 @@ FAULTS = (
         lambda call: call.config.scale <= 0,
         shapes.make_scale_positive,
         MEASURED,
+        reaches_pieces=True,
     ),
     Fault(
         "the bias must be float32 or of the query's dtype",
@@ -273,6 +288,7 @@ FAULTS = (
         ),
         shapes.align_head_sizes,
         FRONTEND,
+        reaches_pieces=True,
     ),
     Fault(
         "the backward pass takes no cotangent for the logsumexp (bfloat16)",
@@ -303,6 +319,7 @@ FAULTS = (
         FRONTEND,
         gpus=DATACENTRE_BLACKWELL,
         versions=range(92301, 92900),
+        reaches_pieces=True,
     ),
     Fault(
         "a row whose bias is huge throughout, such as -1e9, gets wrong gradients or no output",
@@ -395,6 +412,15 @@ FAULTS = (
         ),
         shapes.align_sequences,
         FRONTEND,
+    ),
+    Fault(
+        "planning the backward pass of a single query with a single head crashes the process",
+        lambda call: (
+            (call.is_backward or call.draws_dropout)
+            and call.sizes.b == call.sizes.n == call.sizes.t == 1
+        ),
+        shapes.align_sequences,
+        "cuDNN 9.27, without a device",
     ),
     Fault(
         "the fp8 forward pass refuses a single query",

@@ -54,7 +54,8 @@ def check_paged(query, key, value, page_size, **options):
 
 def check_decoding(query, key, value, **options):
     """Also asserts that the call takes the route for caches."""
-    assert "split_cache" in dict(fmha.explain(query, key, value, **options).forward.adapters)
+    adapters = dict(fmha.explain(query, key, value, **options).forward.adapters)
+    assert adapters.keys() & {"read_in_pieces", "split_off_edges"}
     cache = (_with_nan(x, _unseen(query, key, options)) for x in (key, value))
     arrays = _spoilt_query(query, options), *cache
     actual = _run(fmha.dot_product_attention, arrays, options | {"implementation": "cudnn"})

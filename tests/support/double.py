@@ -77,13 +77,13 @@ def _refuse(description, target):
         if refused:
             raise UnsupportedError(f"the test double refuses it: {cause}")
     # cuDNN accepts these, and then fails at launch or computes garbage.
-    assert max(b, n) <= 65535
+    assert max(b, n) <= 65535 and not (backward and b == n == t == 1)
     if "total_queries" in description:
         assert d % 16 == dv % 16 == 0 and not (backward and d > 192 and 64 < dv <= 128)
         assert max(description["total_queries"], description["total_keys"]) * n * d < 2**31
-    elif "k_offsets" in tensors:
-        assert description["total_keys"] * max(tensors[x]["strides"][2] for x in "kv") < 2**31
-    elif "page_table" not in tensors:
+    elif "pieces" in description:
+        assert b * description["pieces"] <= 65535
+    else:
         assert all(np.prod(x["dims"]) < 2**31 or 0 in x["strides"] for x in tensors.values())
     pointwise.check_form(description, tensors)
     if "dropout_mask" in tensors:
@@ -113,7 +113,8 @@ def _interpret(description, target, shapes, *arrays):
     for slot, views in enumerate(_problems(tensors, buffers)):
         outputs = {x["name"]: views.pop(x["name"]) for x in description["outputs"]}
         with np.errstate(all="ignore"):
-            _Kernel(description, target, views, slot).write(outputs)
+            kernel = _CacheKernel if "pieces" in description else _Kernel
+            kernel(description, target, views, slot).write(outputs)
     return [result.reshape(shape.shape) for result, shape in zip(results, shapes, strict=True)]
 
 
@@ -129,27 +130,12 @@ def _fill_gaps(description, buffers):
         tokens[(slot < 0) | (elements >= ends[slot])] = -np.inf if name == "stats" else 0
 
 
-def _paged_problems(views):
-    """cuDNN follows the table to the end of a tile of 128 keys, whatever the length."""
-    table, pools = views.pop("page_table"), {name: views.pop(name) for name in "kv"}
-    assert ((table >= 0) & (table < len(pools["k"]))).all()
-    for slot in np.flatnonzero(views["q_lengths"]):
-        own = {name: x[slot : slot + 1] for name, x in views.items()}
-        keys = own["kv_lengths"].item()
-        assert 0 < keys <= table.shape[2] * pools["k"].shape[2]
-        for name, pool in pools.items():
-            tokens = np.concatenate(pool[table[slot].ravel()], axis=1)
-            own[name] = tokens[None, :, : keys + -keys % 128]
-        yield own
-
-
 def _problems(tensors, buffers):
     """The whole batch at once or, in the ragged layout, one document at a time."""
-    if "k_offsets" not in tensors:
-        views = {name: _view(buffers[name], tensor) for name, tensor in tensors.items()}
-        yield from _paged_problems(views) if "page_table" in views else [views]
+    if "q_offsets" not in tensors:
+        yield {name: _view(buffers[name], tensor) for name, tensor in tensors.items()}
         return
-    for name in buffers.keys() & {"q_offsets", "k_offsets"}:
+    for name in ("q_offsets", "k_offsets"):
         assert (np.diff(buffers[name]) >= 0).all()
     for slot in np.flatnonzero(buffers["q_lengths"]):
         views = {name: x[slot : slot + 1] for name, x in buffers.items() if "lengths" in name}
@@ -163,8 +149,6 @@ def _problems(tensors, buffers):
                 views[name] = _view(
                     buffers[name][start:], tensor | {"dims": [1, heads, length, size]}
                 )
-            elif name in ("q", "o", "stats"):
-                views[name] = _view(buffers[name], tensor)[slot : slot + 1]
             elif name == "dropout_seed":
                 views[name] = buffers[name]
             elif name.startswith("input") or name.endswith("_index"):
@@ -276,3 +260,26 @@ class _Kernel:
     def _sum_groups(self, x):
         x = x if "scale_s" in self.x else self._rounded(x)
         return x.reshape(x.shape[0], -1, self.group, *x.shape[2:]).sum(axis=2)
+
+
+class _CacheKernel(_Kernel):
+    """With pieces, the extension reads no key that no row sees, and defines every row."""
+
+    def __init__(self, description, target, inputs, slot):
+        if (table := inputs.pop("page_table", None)) is not None:
+            assert ((table >= 0) & (table < len(inputs["k"]))).all()
+            for name in "kv":
+                inputs[name] = np.stack([np.hstack(inputs[name][row.ravel()]) for row in table])
+        super().__init__(description, target, inputs, slot)
+
+    def _keep(self):
+        return super()._keep() & (np.arange(self.s) >= self.x.get("first_keys", 0))
+
+    def write(self, outputs):
+        scores, keep = self._scores(), self._keep()
+        if cap := self.description.get("soft_cap"):
+            scores = cap * np.tanh(scores / cap)
+        stats = np.logaddexp.reduce(np.where(keep, scores, -np.inf), axis=-1, keepdims=True)
+        values = np.where(keep.any(axis=-2)[..., None], self.v, 0)
+        outputs["o"][...] = self._rounded(np.where(keep, np.exp(scores - stats), 0)) @ values
+        outputs["stats"][...] = stats

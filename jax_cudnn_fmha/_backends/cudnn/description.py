@@ -32,39 +32,30 @@ def _needs_rows(name: str, dims: Sequence[int]) -> bool:
     return name == "bias" or (is_score_input and max(dims[0], dims[3]) > 1)
 
 
-def _tensor(
-    name: str, array: Shaped, inputs: Mapping[str, Shaped], heads_first: bool
-) -> dict[str, Any]:
+def _tensor(name: str, array: Shaped, inputs: Mapping[str, Shaped]) -> dict[str, Any]:
     if name in ("dropout_seed", "dropout_offset"):
         # JAX may have no 64-bit integers, so each comes as two 32-bit words.
         return {"name": name, "dtype": "int64", "dims": [1] * 4, "strides": [1] * 4}
     dims = [*array.shape, *[1] * (4 - array.ndim)]
     strides = [math.prod(dims[axis + 1 :]) for axis in range(4)]
     tensor = {"name": name, "dtype": array.dtype.name, "dims": dims, "strides": strides}
-    if heads_first and name in ("q", "o"):
-        return tensor
-    offsets = _TOKEN_MAJOR.get(name, f"{name}_offsets")
-    if name in _TOKEN_MAJOR or offsets in inputs:
+    ragged = "q_offsets" in inputs
+    if name in _TOKEN_MAJOR or (ragged and name == "stats"):
         # cuDNN lists heads before tokens. Strides say so without a transpose.
         dims[1:3], strides[1:3] = (dims[2], dims[1]), (strides[2], strides[1])
-        if offsets in inputs:
+        if ragged:
             dims[0] = inputs["q_lengths"].shape[0]
-            tensor["ragged_offsets"] = offsets
+            tensor["ragged_offsets"] = _TOKEN_MAJOR.get(name, "stats_offsets")
     elif dims[2] < inputs["q"].shape[1] and _needs_rows(name, dims):
         dims[2], strides[2] = inputs["q"].shape[1], 0
     return tensor
 
 
 def describe(
-    pass_name: str,
-    config: Config,
-    inputs: Mapping[str, Shaped],
-    outputs: Mapping[str, Shaped],
-    heads_first: bool = False,
+    pass_name: str, config: Config, inputs: Mapping[str, Shaped], outputs: Mapping[str, Shaped]
 ) -> str:
-    """With `heads_first`, "q" and "o" are [B, heads, tokens, size]."""
     ragged, seeded = "q_offsets" in inputs, "dropout_seed" in inputs
-    program, gradient_program = programs(config, inputs.keys())
+    program, gradient_program = (None, []) if config.pieces else programs(config, inputs.keys())
     options = {
         # cuDNN's left bound is exclusive.
         "left_bound": None if config.left is None else config.left + 1,
@@ -73,8 +64,10 @@ def describe(
         "deterministic": (pass_name == "backward" and config.deterministic) or None,
         "dropout_rate": config.dropout_rate if seeded else None,
         "total_queries": math.prod(inputs["q"].shape[:2]) if ragged else None,
-        "total_keys": math.prod(inputs["k"].shape[:2]) if "k_offsets" in inputs else None,
+        "total_keys": math.prod(inputs["k"].shape[:2]) if ragged else None,
         "fill_gaps": ragged or None,
+        "pieces": config.pieces,
+        "soft_cap": config.soft_cap if config.pieces else None,
         "score_program": program,
         "gradient_program": (pass_name == "backward" and gradient_program) or None,
         # The newer, unified forward pass refuses lengths inside a score program, and on Blackwell
@@ -85,8 +78,8 @@ def describe(
         "version": VERSION,
         "pass": pass_name,
         "scale": config.scale,
-        "inputs": [_tensor(name, array, inputs, heads_first) for name, array in inputs.items()],
-        "outputs": [_tensor(name, array, inputs, heads_first) for name, array in outputs.items()],
+        "inputs": [_tensor(name, array, inputs) for name, array in inputs.items()],
+        "outputs": [_tensor(name, array, inputs) for name, array in outputs.items()],
         **{name: value for name, value in options.items() if value is not None},
     }
     return json.dumps(description, separators=(",", ":"))

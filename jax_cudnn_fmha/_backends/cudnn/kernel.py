@@ -1,6 +1,5 @@
 """One bare cuDNN call for each pass. It guards against nothing: the adapters above it do."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 
 import jax
@@ -17,7 +16,6 @@ from jax_cudnn_fmha._problem import (
     Gradients,
     Operands,
     Outputs,
-    Pieces,
     Spans,
 )
 
@@ -38,22 +36,6 @@ def _ragged_inputs(operands: Operands, spans: Spans) -> dict[str, Array]:
         "stats_offsets": queries * n,
     }
     return {name: array.astype(jnp.int32) for name, array in inputs.items()}
-
-
-def _piece_inputs(operands: Operands, pieces: Pieces) -> dict[str, Array]:
-    _, t, _, _, k, d, e = operands.sizes
-    # cuDNN leaves an example without keys unwritten, and skips one without queries.
-    inputs = {
-        "q": operands.query.swapaxes(1, 2),
-        "q_lengths": jnp.where(pieces.lengths > 0, jnp.int32(t), 0),
-        "kv_lengths": pieces.lengths,
-    }
-    if operands.page_table is not None:
-        table = operands.page_table[:, None]
-        return inputs | {"k": operands.key[0], "v": operands.value[0], "page_table": table}
-    assert pieces.starts is not None
-    keys = jnp.pad(pieces.starts, (0, 1), constant_values=math.prod(operands.key.shape[:2]))
-    return inputs | {"k_offsets": keys * (k * d), "v_offsets": keys * (k * e)}
 
 
 def _scale_inputs(operands: Operands, reads: str, writes: str) -> dict[str, Array]:
@@ -81,13 +63,15 @@ def _inputs(operands: Operands) -> dict[str, Array]:
         "row_offset": None if offset is None else jnp.broadcast_to(offset, (b, n, t)),
         "q_lengths": operands.q_lengths,
         "kv_lengths": operands.kv_lengths,
+        "first_keys": operands.first_keys,
         "dropout_mask": operands.dropout_mask,
         "dropout_seed": seed,
         "dropout_offset": None if seed is None else jnp.zeros_like(seed),
     }
     inputs = {name: array for name, array in named.items() if array is not None}
-    if operands.pieces is not None:
-        return inputs | _piece_inputs(operands, operands.pieces)
+    if operands.page_table is not None:
+        table = operands.page_table[:, None]
+        return inputs | {"k": operands.key[0], "v": operands.value[0], "page_table": table}
     return inputs if operands.spans is None else inputs | _ragged_inputs(operands, operands.spans)
 
 
@@ -126,17 +110,14 @@ def backend(cudnn: Cudnn, on_plan: Callable[[Plan], None]) -> Backend:
             handler, config = "with_bounds", config.replace(right=0)
             exclusive = bounds + jnp.array([1, 0], jnp.int32)
             arrays.append(jnp.where(bounds == UNBOUNDED, -1, exclusive))
-        description = describe(pass_name, config, inputs, outputs, operands.pieces is not None)
+        description = describe(pass_name, config, inputs, outputs)
         on_plan(cudnn.plan(description))
         return cudnn.run(handler, description, arrays, list(outputs.values()))
 
     def forward(config: Config, operands: Operands) -> Outputs:
         b, t, _, n, _, _, e = operands.sizes
-        heads_first = operands.pieces is not None
         shapes = {
-            "o": jax.ShapeDtypeStruct(
-                (b, n, t, e) if heads_first else (b, t, n, e), operands.query.dtype
-            ),
+            "o": jax.ShapeDtypeStruct((b, t, n, e), operands.query.dtype),
             "stats": jax.ShapeDtypeStruct(
                 (b, n, t) if operands.spans is None else (b, t, n), jnp.float32
             ),
@@ -144,7 +125,7 @@ def backend(cudnn: Cudnn, on_plan: Callable[[Plan], None]) -> Backend:
         inputs = _inputs(operands) | _scale_inputs(operands, "q k v s", "s o")
         shapes |= _peak_shapes(operands, "s o")
         out, stats, *_ = call("forward", config, operands, inputs, shapes)
-        return Outputs(out.swapaxes(1, 2) if heads_first else out, _stats_layout(operands, stats))
+        return Outputs(out, _stats_layout(operands, stats))
 
     def backward(
         config: Config, operands: Operands, outputs: Outputs, cotangents: Cotangents

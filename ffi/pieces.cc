@@ -1,0 +1,168 @@
+#include "pieces.h"
+
+#include <algorithm>
+#include <string>
+
+#include "libraries.h"
+#include "piece_kernels.h"
+
+namespace fmha {
+namespace {
+
+constexpr int64_t kOpenSide = int64_t{1} << 40;
+constexpr int64_t kAlignment = 256, kCutThreads = 256, kMostCutBlocks = 256;
+
+int64_t Divided(int64_t count, int64_t size) { return (count + size - 1) / size; }
+
+bool IsTokenMajor(const Tensor& tensor) {
+  const int64_t size = tensor.dims[3], token = tensor.dims[1] * size;
+  return tensor.strides == std::vector<int64_t>{tensor.dims[2] * token, size, token, 1};
+}
+
+// Everything but the pointers. The kernels trust it, so whatever they assume is checked here.
+PieceArguments Sizes(const Description& whole) {
+  const Tensor &q = *Find(whole, "q"), &k = *Find(whole, "k"), &v = *Find(whole, "v");
+  const Tensor* table = Find(whole, "page_table");
+  const std::vector<Tensor>& outputs = whole.outputs;
+  Require(outputs.size() == 2 && outputs[0].name == "o" && outputs[1].name == "stats",
+          "'pieces' needs the outputs 'o' and 'stats'");
+  Require(whole.pass == Pass::kForward && !whole.score_program,
+          "'pieces' needs a forward pass without a 'score_program'");
+  for (const auto* list : {&whole.inputs, &whole.outputs}) {
+    for (const Tensor& x : *list) {
+      const bool tokens = x.name == "q" || x.name == "k" || x.name == "v" || x.name == "o";
+      const bool integers = x.name == "q_lengths" || x.name == "kv_lengths" ||
+                            x.name == "first_keys" || x.name == "page_table";
+      const bool fits = tokens ? IsTokenMajor(x) && x.dtype == q.dtype && x.dims[3] % 8 == 0
+                               : x.strides == Contiguous(x.name, x.dtype, x.dims).strides &&
+                                     (integers ? x.dtype == DType::kInt32
+                                               : x.name == "stats" && x.dtype == DType::kFloat32);
+      Require(fits && !x.ragged_offsets, "'pieces' cannot take this '" + x.name + "'");
+    }
+  }
+  Require(q.dtype == DType::kFloat16 || q.dtype == DType::kBFloat16, "'pieces' needs 16 bits");
+  Require(q.dims[1] % k.dims[1] == 0 && q.bytes / 2 <= INT32_MAX, "'pieces' cannot take this 'q'");
+
+  PieceArguments a = {};
+  a.batch = q.dims[0], a.heads = q.dims[1], a.queries = q.dims[2], a.k_size = q.dims[3];
+  a.kv_heads = k.dims[1], a.v_size = v.dims[3], a.pieces = *whole.pieces;
+  // For a single row cuDNN would take a kernel that is slower on pieces.
+  a.rows = std::max(a.queries * (a.heads / a.kv_heads), 2);
+  a.keys = k.dims[2] * (table ? table->dims[2] : 1);
+  a.page_size = table ? k.dims[2] : 1, a.pool_pages = k.dims[0];
+  a.left = whole.left_bound ? *whole.left_bound - int64_t{1} : kOpenSide;
+  a.right = whole.right_bound ? *whole.right_bound : kOpenSide;
+  a.bottom_right = whole.bottom_right, a.is_float16 = q.dtype == DType::kFloat16;
+  a.scale = whole.scale, a.soft_cap = whole.soft_cap.value_or(0);
+  Require(a.left >= 0 && a.right >= 0, "'pieces' needs a band that holds its diagonal");
+  Require(table || std::max(k.bytes, v.bytes) / 2 <= INT32_MAX,
+          "'pieces' needs a dense cache of under 2^31 elements");
+  Require(kTile % a.page_size == 0, "'pieces' needs a page size that divides 128");
+
+  const int64_t sides = whole.left_bound.has_value() + whole.right_bound.has_value();
+  const int64_t edge_keys = sides * (a.queries - 1) + 2 * (a.page_size - 1);
+  Require(
+      a.pieces > 0 && a.pieces + edge_keys <= kMostParts && int64_t{a.batch} * a.pieces <= 65535,
+      "'pieces' is out of range, or the band has too many queries for it");
+  a.piece_pages = Divided(a.keys, int64_t{a.pieces} * kTile) * kTile / a.page_size;
+  return a;
+}
+
+std::vector<Operation> SoftCap(double cap) {
+  const auto step = [](std::string op, std::vector<std::string> args, std::string result,
+                       std::optional<double> value = std::nullopt) {
+    return Operation{op, args, result, DType::kFloat32, DType::kFloat32, value};
+  };
+  return {step("constant", {}, "inverse", 1 / cap), step("constant", {}, "cap", cap),
+          step("mul", {"score", "inverse"}, "ratio"), step("tanh", {"ratio"}, "squashed"),
+          step("mul", {"squashed", "cap"}, "capped")};
+}
+
+PieceArguments Arguments(const Description& whole, const std::vector<void*>& buffers,
+                         const Description& graph, const std::vector<void*>& graph_buffers) {
+  PieceArguments a = Sizes(whole);
+  const auto given = [&](auto*& pointer, const char* name) {
+    pointer = static_cast<std::decay_t<decltype(pointer)>>(Buffer(whole, buffers, name));
+  };
+  const auto own = [&](auto*& pointer, const char* name) {
+    pointer = static_cast<std::decay_t<decltype(pointer)>>(Buffer(graph, graph_buffers, name));
+  };
+  given(a.q, "q"), given(a.k, "k"), given(a.v, "v"), given(a.o, "o"), given(a.stats, "stats");
+  given(a.q_lengths, "q_lengths"), given(a.kv_lengths, "kv_lengths");
+  given(a.first_keys, "first_keys"), given(a.page_table, "page_table");
+  own(a.piece_q, "q"), own(a.piece_o, "o"), own(a.piece_stats, "stats");
+  own(a.piece_rows, "q_lengths"), own(a.piece_keys, "kv_lengths"), own(a.piece_table, "page_table");
+  own(a.k_offsets, "k_offsets"), own(a.v_offsets, "v_offsets");
+  return a;
+}
+
+}  // namespace
+
+Description DescribePieces(const Description& whole) {
+  const PieceArguments a = Sizes(whole);
+  const int64_t slots = a.batch * a.pieces, rows = a.rows;
+  const DType dtype = Find(whole, "q")->dtype;
+  Description graph = {};
+  graph.pass = Pass::kForward;
+  graph.scale = whole.scale;
+  if (whole.soft_cap) graph.score_program = SoftCap(*whole.soft_cap);
+  graph.composite = graph.score_program.has_value();
+  graph.outputs = {Contiguous("o", dtype, {slots, a.kv_heads, rows, a.v_size}),
+                   Contiguous("stats", DType::kFloat32, {slots, a.kv_heads, rows, 1})};
+  graph.inputs = {Contiguous("q", dtype, {slots, a.kv_heads, rows, a.k_size}),
+                  Contiguous("q_lengths", DType::kInt32, {slots, 1, 1, 1}),
+                  Contiguous("kv_lengths", DType::kInt32, {slots, 1, 1, 1})};
+  const bool paged = Find(whole, "page_table");
+  if (paged) {
+    graph.inputs.push_back(Contiguous("page_table", DType::kInt32, {slots, 1, a.piece_pages, 1}));
+  }
+  for (Tensor cache : {*Find(whole, "k"), *Find(whole, "v")}) {
+    if (!paged) {
+      cache.dims[0] = slots;
+      cache.ragged_offsets = cache.name + "_offsets";
+      graph.inputs.push_back(
+          Contiguous(*cache.ragged_offsets, DType::kInt32, {slots + 1, 1, 1, 1}));
+    }
+    graph.inputs.push_back(cache);
+  }
+  return graph;
+}
+
+Pieces::Pieces(const Description& whole, int device)
+    : whole_(whole), graph_(DescribePieces(whole)) {
+  const std::string source = std::string(kPieceDeclarations) + kPieceKernels;
+  cut_ = Kernel(source, "fmha_cut_cache", device);
+  merge_ = Kernel(source, "fmha_merge_pieces", device);
+  for (const auto* list : {&graph_.inputs, &graph_.outputs}) {
+    for (const Tensor& tensor : *list) {
+      places_.push_back(IsKeySide(tensor) ? -1 : scratch_bytes_);
+      if (!IsKeySide(tensor)) scratch_bytes_ += Divided(tensor.bytes, kAlignment) * kAlignment;
+    }
+  }
+}
+
+std::vector<void*> Pieces::Cut(const std::vector<void*>& buffers, void* scratch,
+                               CUstream stream) const {
+  std::vector<void*> own;
+  for (const int64_t place : places_) {
+    own.push_back(place < 0 ? Buffer(whole_, buffers, graph_.inputs[own.size()].name)
+                            : static_cast<char*>(scratch) + place);
+  }
+  PieceArguments a = Arguments(whole_, buffers, graph_, own);
+  const int64_t query_loads = int64_t{a.queries} * a.heads * a.k_size / 8;
+  const int64_t work = std::max<int64_t>(query_loads, a.page_table ? a.piece_pages : 0);
+  void* arguments[] = {&a};
+  Launch(cut_, a.batch * a.pieces, std::min(Divided(work, kCutThreads), kMostCutBlocks),
+         kCutThreads, stream, arguments);
+  return own;
+}
+
+void Pieces::Merge(const std::vector<void*>& buffers, const std::vector<void*>& graph_buffers,
+                   CUstream stream) const {
+  PieceArguments a = Arguments(whole_, buffers, graph_, graph_buffers);
+  void* arguments[] = {&a};
+  const int64_t rows = int64_t{a.batch} * a.queries * a.heads;
+  Launch(merge_, Divided(rows, kRowsPerBlock), 1, 32 * kRowsPerBlock, stream, arguments);
+}
+
+}  // namespace fmha

@@ -1,0 +1,42 @@
+// Runs a forward pass over a long cache as many short, unmasked ones.
+//
+// The whole pages that every row of an example sees are its interior. One kernel of ours cuts that
+// into pieces, which cuDNN takes as a batch, with the heads of a group as rows. Another attends to
+// the few keys on either side and merges all by their logsumexps. No key outside a row's band or
+// past a length is read. In XLA the same takes a dozen launches, a tenth of the time on 500 MB.
+#pragma once
+
+#include <cuda.h>
+
+#include <cstdint>
+#include <vector>
+
+#include "description.h"
+
+namespace fmha {
+
+// The graph that cuDNN runs for a description with `pieces`.
+Description DescribePieces(const Description& whole);
+
+class Pieces {
+ public:
+  // Compiles the kernels, once for each device. Call it outside stream capture.
+  Pieces(const Description& whole, int device);
+
+  // The front of the workspace holds the graph's own tensors.
+  int64_t scratch_bytes() const { return scratch_bytes_; }
+
+  // Takes the buffers of the whole description, and returns those of the graph.
+  std::vector<void*> Cut(const std::vector<void*>& buffers, void* scratch, CUstream stream) const;
+  void Merge(const std::vector<void*>& buffers, const std::vector<void*>& graph_buffers,
+             CUstream stream) const;
+
+ private:
+  Description whole_, graph_;
+  CUfunction cut_, merge_;
+  // For each tensor of the graph, its place in the scratch memory, or -1 for the caches.
+  std::vector<int64_t> places_;
+  int64_t scratch_bytes_ = 0;
+};
+
+}  // namespace fmha
