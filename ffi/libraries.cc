@@ -58,15 +58,8 @@ std::string CudaMajor(void* cudnn) {
 void* Nvrtc() { return Open("libnvrtc.so." + CudaMajor(CudnnLibrary())); }
 
 CUmodule Compile(const char* source, int device) {
-  CUdevice handle;
-  FMHA_CALL(Driver(), cuDeviceGet, &handle, device);
-  std::string architecture = "--gpu-architecture=sm_";
-  for (const auto part : {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
-                          CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR}) {
-    int value;
-    FMHA_CALL(Driver(), cuDeviceGetAttribute, &value, part, handle);
-    architecture += std::to_string(value);
-  }
+  const std::string architecture =
+      "--gpu-architecture=sm_" + std::to_string(ComputeCapability(device));
 
   // Machine code, since the driver may be too old for this NVRTC's PTX.
   void* const nvrtc = Nvrtc();
@@ -115,6 +108,17 @@ std::string CudnnPath() { return PathOf(Symbol(CudnnLibrary(), "cudnnGetVersion"
 
 std::string NvrtcPath() { return PathOf(Symbol(Nvrtc(), "nvrtcVersion")); }
 
+int ComputeCapability(int device) {
+  CUdevice handle;
+  int major, minor;
+  FMHA_CALL(Driver(), cuDeviceGet, &handle, device);
+  FMHA_CALL(Driver(), cuDeviceGetAttribute, &major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
+            handle);
+  FMHA_CALL(Driver(), cuDeviceGetAttribute, &minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
+            handle);
+  return 10 * major + minor;
+}
+
 CUfunction Kernel(const std::string& source, const char* name, int device) {
   static std::mutex mutex;
   static std::map<std::pair<int, std::string>, CUmodule> modules;
@@ -128,10 +132,19 @@ CUfunction Kernel(const std::string& source, const char* name, int device) {
 }
 
 void Launch(CUfunction kernel, unsigned blocks_x, unsigned blocks_y, unsigned threads,
-            CUstream stream, void** arguments) {
-  static const auto launch = FMHA_FIND(Driver(), cuLaunchKernel);
-  Check("cuLaunchKernel",
-        launch(kernel, blocks_x, blocks_y, 1, threads, 1, 1, 0, stream, arguments, nullptr));
+            CUstream stream, void** arguments, bool early) {
+  static const auto launch = FMHA_FIND(Driver(), cuLaunchKernelEx);
+  static const auto is_capturing = FMHA_FIND(Driver(), cuStreamIsCapturing);
+  CUstreamCaptureStatus capture;
+  Check("cuStreamIsCapturing", is_capturing(stream, &capture));
+  CUlaunchAttribute overlap = {};
+  overlap.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+  overlap.value.programmaticStreamSerializationAllowed = 1;
+  // A CUDA graph has short gaps anyway, and not every kind of graph takes such an edge.
+  const unsigned attributes = early && capture == CU_STREAM_CAPTURE_STATUS_NONE;
+  const CUlaunchConfig config = {blocks_x, blocks_y, 1,      threads,  1,
+                                 1,        0,        stream, &overlap, attributes};
+  Check("cuLaunchKernelEx", launch(&config, kernel, arguments, nullptr));
 }
 
 void FillAsync(void* data, unsigned char value, size_t bytes, CUstream stream) {

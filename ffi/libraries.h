@@ -19,10 +19,15 @@ std::string CudnnPath();
 // Returns the path of the NVRTC that cuDNN compiles its kernels with; throws if it is unusable.
 std::string NvrtcPath();
 
+// 90 is Hopper.
+int ComputeCapability(int device);
+
 // Compiles CUDA C++ with that NVRTC, once for each device. It stays loaded for the process's life.
 CUfunction Kernel(const std::string& source, const char* name, int device);
+// With `early`, which needs compute capability 90, the kernel may start before the one ahead of it
+// ends, and must wait for that itself.
 void Launch(CUfunction kernel, unsigned blocks_x, unsigned blocks_y, unsigned threads,
-            CUstream stream, void** arguments);
+            CUstream stream, void** arguments, bool early = false);
 
 void FillAsync(void* data, unsigned char value, size_t bytes, CUstream stream);
 

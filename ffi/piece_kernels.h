@@ -24,22 +24,23 @@ FMHA_SHARE(
 
     unsigned short *piece_q, *piece_o;
     float* piece_stats;
-    int *piece_rows, *piece_keys, *piece_table, *k_offsets, *v_offsets;
+    int *piece_rows, *piece_keys, *piece_table;
 
     // A row at position p sees the keys from p - left to p + right.
     long long left, right;
     int batch, queries, keys, heads, kv_heads, k_size, v_size, pieces;
     // Of a piece: a group's heads for each query.
     int rows;
-    // A dense cache has pages of size 1.
+    // A dense cache counts as pages too, which run on from one example into the next.
     int page_size, pool_pages, piece_pages;
-    int bottom_right, is_float16;
+    int bottom_right;
     float scale, soft_cap;
   };
 )
 // clang-format on
 #undef FMHA_SHARE
 
+// Follows those declarations, and one of `kIsFloat16`.
 inline constexpr char kPieceKernels[] = R"(
 typedef long long int64;
 
@@ -59,25 +60,30 @@ struct Example {
     // The positions of the first and the last row that see a key.
     const int64 top = max(origin, first - a.right);
     const int64 bottom = min(origin + queries - 1, keys - 1 + a.left);
-    low = (Clamp(bottom - a.left, first, keys) + a.page_size - 1) & -a.page_size;
-    high = Clamp(top + a.right + 1, 0, keys) & -a.page_size;
+    const int64 skew = a.page_table ? 0 : 1LL * b * a.keys;
+    low = ((skew + Clamp(bottom - a.left, first, keys) + a.page_size - 1) & -a.page_size) - skew;
+    high = ((skew + Clamp(top + a.right + 1, 0, keys)) & -a.page_size) - skew;
     if (top > bottom || low >= high) low = high = 0;
     step = Divided(high - low, a.pieces * kTile) * kTile;
   }
 };
 
-__device__ int Page(const PieceArguments& a, int b, unsigned key) {
+__device__ int64 Token(const PieceArguments& a, int b, unsigned key) {
+  if (!a.page_table) return 1LL * b * a.keys + key;
   const int page = a.page_table[1LL * b * (a.keys / a.page_size) + key / a.page_size];
-  return Clamp(page, 0, a.pool_pages - 1);
+  return Clamp(page, 0, a.pool_pages - 1) * a.page_size + key % a.page_size;
 }
 
-__device__ int64 Token(const PieceArguments& a, int b, int key) {
-  if (!a.page_table) return 1LL * b * a.keys + key;
-  return 1LL * Page(a, b, key) * a.page_size + (key & (a.page_size - 1));
+// These kernels may be launched before the one ahead of them ends.
+__device__ void AwaitInputs() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+#endif
 }
 
 // The blocks along x are the pieces of all examples. Those along y share a piece's work.
 extern "C" __global__ void fmha_cut_cache(const PieceArguments a) {
+  AwaitInputs();
   const int slot = blockIdx.x, b = slot / a.pieces, group = a.heads / a.kv_heads;
   const int thread = blockIdx.y * blockDim.x + threadIdx.x, threads = gridDim.y * blockDim.x;
   const Example example(a, b);
@@ -88,16 +94,11 @@ extern "C" __global__ void fmha_cut_cache(const PieceArguments a) {
     a.piece_rows[slot] = keys ? a.queries * group : 0;
     a.piece_keys[slot] = keys;
   }
-  // The last piece also writes the offset that ends the list.
-  if (!a.page_table && thread <= (slot == gridDim.x - 1)) {
-    const int64 token = thread ? 1LL * a.batch * a.keys : Token(a, b, start);
-    a.k_offsets[slot + thread] = token * a.kv_heads * a.k_size;
-    a.v_offsets[slot + thread] = token * a.kv_heads * a.v_size;
-  }
   // cuDNN reads on to the end of a tile, so a page of real tokens fills the rest of the table.
-  for (int i = thread; a.page_table && i < a.piece_pages; i += threads) {
+  for (int i = thread; i < a.piece_pages; i += threads) {
     const int offset = i * a.page_size < keys ? i * a.page_size : 0;
-    a.piece_table[1LL * slot * a.piece_pages + i] = keys ? Page(a, b, start + offset) : 0;
+    const int64 token = keys ? Token(a, b, start + offset) : 0;
+    a.piece_table[1LL * slot * a.piece_pages + i] = token >> (__ffs(a.page_size) - 1);
   }
 
   // From [T, K, G, D] to [K, T, G, D], 16 bytes at a time.
@@ -112,24 +113,29 @@ extern "C" __global__ void fmha_cut_cache(const PieceArguments a) {
   }
 }
 
-__device__ float2 Widened(const PieceArguments& a, unsigned pair) {
+__device__ float2 Widened(unsigned pair) {
   float2 wide = make_float2(__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000));
-  if (!a.is_float16) return wide;
+  if (!kIsFloat16) return wide;
   asm("{.reg .f16 x, y; mov.b32 {x, y}, %2; cvt.f32.f16 %0, x; cvt.f32.f16 %1, y;}"
       : "=f"(wide.x), "=f"(wide.y) : "r"(pair));
   return wide;
 }
 
-__device__ unsigned Narrowed(const PieceArguments& a, float x, float y) {
+__device__ unsigned Narrowed(float x, float y) {
   unsigned pair;
-  if (a.is_float16) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(y), "f"(x));
+  if (kIsFloat16) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(y), "f"(x));
   else asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(y), "f"(x));
   return pair;
 }
 
-__device__ float Dot(const PieceArguments& a, unsigned first, unsigned second) {
-  const float2 x = Widened(a, first), y = Widened(a, second);
+__device__ float Dot(unsigned first, unsigned second) {
+  const float2 x = Widened(first), y = Widened(second);
   return x.x * y.x + x.y * y.y;
+}
+
+// The edges have long left the cache, and each miss in turn would cost a microsecond.
+__device__ void Prefetch(const unsigned short* row, int size) {
+  for (int i = 0; i < size; i += 32) asm volatile("prefetch.global.L2 [%0];" :: "l"(row + i));
 }
 
 __device__ float Score(const PieceArguments& a, const void* query, const void* key) {
@@ -137,7 +143,7 @@ __device__ float Score(const PieceArguments& a, const void* query, const void* k
 #pragma unroll 8
   for (int i = 0; i < a.k_size / 8; ++i) {
     const uint4 x = static_cast<const uint4*>(query)[i], y = static_cast<const uint4*>(key)[i];
-    sum += Dot(a, x.x, y.x) + Dot(a, x.y, y.y) + Dot(a, x.z, y.z) + Dot(a, x.w, y.w);
+    sum += Dot(x.x, y.x) + Dot(x.y, y.y) + Dot(x.z, y.z) + Dot(x.w, y.w);
   }
   return a.soft_cap ? a.soft_cap * tanhf(sum * a.scale / a.soft_cap) : sum * a.scale;
 }
@@ -147,6 +153,7 @@ __device__ float Score(const PieceArguments& a, const void* query, const void* k
 extern "C" __global__ void fmha_merge_pieces(const PieceArguments a) {
   __shared__ float all_weights[kRowsPerBlock][kMostParts];
   __shared__ const unsigned short* all_values[kRowsPerBlock][kMostParts];
+  AwaitInputs();
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, group = a.heads / a.kv_heads;
   const int row = blockIdx.x * kRowsPerBlock + warp;
   const int head = row % a.heads, t = row / a.heads % a.queries, b = row / a.heads / a.queries;
@@ -174,8 +181,10 @@ extern "C" __global__ void fmha_merge_pieces(const PieceArguments a) {
     } else {
       const int key = i - pieces + (i - pieces < before ? start : resume - before);
       const int64 place = Token(a, b, key) * a.kv_heads + head / group;
-      weights[i] = Score(a, a.q + 1LL * row * a.k_size, a.k + place * a.k_size);
+      const unsigned short *query = a.q + 1LL * row * a.k_size, *k = a.k + place * a.k_size;
       values[i] = a.v + place * a.v_size;
+      Prefetch(query, a.k_size), Prefetch(k, a.k_size), Prefetch(values[i], a.v_size);
+      weights[i] = Score(a, query, k);
     }
     peak = fmaxf(peak, weights[i]);
   }
@@ -189,16 +198,24 @@ extern "C" __global__ void fmha_merge_pieces(const PieceArguments a) {
   const float share = total == 0 ? 0 : 1 / total;
   for (int quad = lane; quad < a.v_size / 4; quad += 32) {
     float sums[4] = {};
-#pragma unroll 8
-    for (int i = 0; i < parts; ++i) {
-      const uint2 value = reinterpret_cast<const uint2*>(values[i])[quad];
-      const float2 x = Widened(a, value.x), y = Widened(a, value.y);
-      const float weight = weights[i] * share;
-      sums[0] += weight * x.x, sums[1] += weight * x.y;
-      sums[2] += weight * y.x, sums[3] += weight * y.y;
+    // Eight loads at a time, the last eight too.
+    for (int first = 0; first < parts; first += 8) {
+      uint2 loaded[8];
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        loaded[i] = __ldcg(reinterpret_cast<const uint2*>(values[min(first + i, parts - 1)]) + quad);
+      }
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        if (first + i >= parts) break;
+        const float2 x = Widened(loaded[i].x), y = Widened(loaded[i].y);
+        const float weight = weights[first + i] * share;
+        sums[0] += weight * x.x, sums[1] += weight * x.y;
+        sums[2] += weight * y.x, sums[3] += weight * y.y;
+      }
     }
     reinterpret_cast<uint2*>(a.o + 1LL * row * a.v_size)[quad] =
-        make_uint2(Narrowed(a, sums[0], sums[1]), Narrowed(a, sums[2], sums[3]));
+        make_uint2(Narrowed(sums[0], sums[1]), Narrowed(sums[2], sums[3]));
   }
 }
 )";

@@ -4,12 +4,13 @@
 #include <string>
 
 #include "libraries.h"
-#include "piece_kernels.h"
 
 namespace fmha {
 namespace {
 
 constexpr int64_t kOpenSide = int64_t{1} << 40;
+// The smallest page that cuDNN was seen to read at full speed.
+constexpr int64_t kDensePage = 16;
 constexpr int64_t kAlignment = 256, kCutThreads = 256, kMostCutBlocks = 256;
 
 int64_t Divided(int64_t count, int64_t size) { return (count + size - 1) / size; }
@@ -49,14 +50,14 @@ PieceArguments Sizes(const Description& whole) {
   // For a single row cuDNN would take a kernel that is slower on pieces.
   a.rows = std::max(a.queries * (a.heads / a.kv_heads), 2);
   a.keys = k.dims[2] * (table ? table->dims[2] : 1);
-  a.page_size = table ? k.dims[2] : 1, a.pool_pages = k.dims[0];
+  a.page_size = table ? k.dims[2] : kDensePage;
+  a.pool_pages = std::min<int64_t>(k.dims[0] * k.dims[2] / a.page_size, INT32_MAX);
   a.left = whole.left_bound ? *whole.left_bound - int64_t{1} : kOpenSide;
   a.right = whole.right_bound ? *whole.right_bound : kOpenSide;
-  a.bottom_right = whole.bottom_right, a.is_float16 = q.dtype == DType::kFloat16;
+  a.bottom_right = whole.bottom_right;
   a.scale = whole.scale, a.soft_cap = whole.soft_cap.value_or(0);
   Require(a.left >= 0 && a.right >= 0, "'pieces' needs a band that holds its diagonal");
-  Require(table || std::max(k.bytes, v.bytes) / 2 <= INT32_MAX,
-          "'pieces' needs a dense cache of under 2^31 elements");
+  Require(a.pool_pages > 0 && a.pool_pages < INT32_MAX, "'pieces' cannot take this 'k'");
   Require(kTile % a.page_size == 0, "'pieces' needs a page size that divides 128");
 
   const int64_t sides = whole.left_bound.has_value() + whole.right_bound.has_value();
@@ -78,9 +79,9 @@ std::vector<Operation> SoftCap(double cap) {
           step("mul", {"squashed", "cap"}, "capped")};
 }
 
-PieceArguments Arguments(const Description& whole, const std::vector<void*>& buffers,
-                         const Description& graph, const std::vector<void*>& graph_buffers) {
-  PieceArguments a = Sizes(whole);
+PieceArguments Arguments(PieceArguments a, const Description& whole,
+                         const std::vector<void*>& buffers, const Description& graph,
+                         const std::vector<void*>& graph_buffers) {
   const auto given = [&](auto*& pointer, const char* name) {
     pointer = static_cast<std::decay_t<decltype(pointer)>>(Buffer(whole, buffers, name));
   };
@@ -92,7 +93,6 @@ PieceArguments Arguments(const Description& whole, const std::vector<void*>& buf
   given(a.first_keys, "first_keys"), given(a.page_table, "page_table");
   own(a.piece_q, "q"), own(a.piece_o, "o"), own(a.piece_stats, "stats");
   own(a.piece_rows, "q_lengths"), own(a.piece_keys, "kv_lengths"), own(a.piece_table, "page_table");
-  own(a.k_offsets, "k_offsets"), own(a.v_offsets, "v_offsets");
   return a;
 }
 
@@ -112,25 +112,22 @@ Description DescribePieces(const Description& whole) {
   graph.inputs = {Contiguous("q", dtype, {slots, a.kv_heads, rows, a.k_size}),
                   Contiguous("q_lengths", DType::kInt32, {slots, 1, 1, 1}),
                   Contiguous("kv_lengths", DType::kInt32, {slots, 1, 1, 1})};
-  const bool paged = Find(whole, "page_table");
-  if (paged) {
-    graph.inputs.push_back(Contiguous("page_table", DType::kInt32, {slots, 1, a.piece_pages, 1}));
-  }
-  for (Tensor cache : {*Find(whole, "k"), *Find(whole, "v")}) {
-    if (!paged) {
-      cache.dims[0] = slots;
-      cache.ragged_offsets = cache.name + "_offsets";
-      graph.inputs.push_back(
-          Contiguous(*cache.ragged_offsets, DType::kInt32, {slots + 1, 1, 1, 1}));
-    }
-    graph.inputs.push_back(cache);
+  graph.inputs.push_back(Contiguous("page_table", DType::kInt32, {slots, 1, a.piece_pages, 1}));
+  for (Tensor pool : {*Find(whole, "k"), *Find(whole, "v")}) {
+    pool.dims[0] = a.pool_pages, pool.dims[2] = a.page_size;
+    pool.strides[0] = a.page_size * pool.strides[2];
+    graph.inputs.push_back(pool);
   }
   return graph;
 }
 
 Pieces::Pieces(const Description& whole, int device)
-    : whole_(whole), graph_(DescribePieces(whole)) {
-  const std::string source = std::string(kPieceDeclarations) + kPieceKernels;
+    : whole_(whole), graph_(DescribePieces(whole)), sizes_(Sizes(whole)) {
+  const bool is_float16 = Find(whole, "q")->dtype == DType::kFloat16;
+  const std::string source = std::string(kPieceDeclarations) +
+                             "constexpr bool kIsFloat16 = " + (is_float16 ? "true;" : "false;") +
+                             kPieceKernels;
+  early_ = ComputeCapability(device) >= 90;
   cut_ = Kernel(source, "fmha_cut_cache", device);
   merge_ = Kernel(source, "fmha_merge_pieces", device);
   for (const auto* list : {&graph_.inputs, &graph_.outputs}) {
@@ -148,21 +145,21 @@ std::vector<void*> Pieces::Cut(const std::vector<void*>& buffers, void* scratch,
     own.push_back(place < 0 ? Buffer(whole_, buffers, graph_.inputs[own.size()].name)
                             : static_cast<char*>(scratch) + place);
   }
-  PieceArguments a = Arguments(whole_, buffers, graph_, own);
+  PieceArguments a = Arguments(sizes_, whole_, buffers, graph_, own);
   const int64_t query_loads = int64_t{a.queries} * a.heads * a.k_size / 8;
-  const int64_t work = std::max<int64_t>(query_loads, a.page_table ? a.piece_pages : 0);
+  const int64_t work = std::max<int64_t>(query_loads, a.piece_pages);
   void* arguments[] = {&a};
   Launch(cut_, a.batch * a.pieces, std::min(Divided(work, kCutThreads), kMostCutBlocks),
-         kCutThreads, stream, arguments);
+         kCutThreads, stream, arguments, early_);
   return own;
 }
 
 void Pieces::Merge(const std::vector<void*>& buffers, const std::vector<void*>& graph_buffers,
                    CUstream stream) const {
-  PieceArguments a = Arguments(whole_, buffers, graph_, graph_buffers);
+  PieceArguments a = Arguments(sizes_, whole_, buffers, graph_, graph_buffers);
   void* arguments[] = {&a};
   const int64_t rows = int64_t{a.batch} * a.queries * a.heads;
-  Launch(merge_, Divided(rows, kRowsPerBlock), 1, 32 * kRowsPerBlock, stream, arguments);
+  Launch(merge_, Divided(rows, kRowsPerBlock), 1, 32 * kRowsPerBlock, stream, arguments, early_);
 }
 
 }  // namespace fmha

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "description.h"
+#include "piece_kernels.h"
 
 namespace fmha {
 
@@ -33,7 +34,9 @@ class Pieces {
 
  private:
   Description whole_, graph_;
+  PieceArguments sizes_;
   CUfunction cut_, merge_;
+  bool early_;
   // For each tensor of the graph, its place in the scratch memory, or -1 for the caches.
   std::vector<int64_t> places_;
   int64_t scratch_bytes_ = 0;

@@ -8,7 +8,7 @@ from jax_cudnn_fmha._visibility import zero_tokens
 
 
 def page_size(operands: Operands) -> int:
-    """A dense cache can be cut after any token, as if its pages had size 1."""
+    """A dense cache has no pages to heed, as if they had size 1."""
     return 1 if operands.page_table is None else operands.key.shape[-3]
 
 

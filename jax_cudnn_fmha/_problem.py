@@ -92,6 +92,8 @@ class Config:
     processors: int = 0
     # Set by an adapter: into how many runs of keys the extension cuts a cache.
     pieces: int | None = None
+    # Likewise: arrays of tokens lie in memory as [heads, tokens, B, size].
+    heads_outermost: bool = False
 
     def replace(self, **changes: Any) -> "Config":
         return dataclasses.replace(self, **changes)

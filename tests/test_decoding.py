@@ -76,9 +76,9 @@ def test_the_cache_is_not_copied(t):
 
 @pytest.mark.gpu
 @pytest.mark.large
-def test_the_far_end_of_a_cache_of_almost_2_to_the_31_elements():
+def test_the_far_end_of_a_cache_of_over_2_to_the_31_elements():
     query, key, value = draw(b=1, t=4, s=4096, n=8, k=8, d=128)
-    copies = 2**31 // key.size - 1
+    copies = 2**31 // key.size + 2
     lengths = np.where(np.arange(copies) == copies - 1, 4000, 0)
 
     @jax.jit

@@ -46,6 +46,11 @@ def check(primals, d_out=None, spoil=lambda *arrays: arrays, **options):
     out, _, *gradients = oracle.attention(primals, [d_out], options)
     for (name, actual), exact in zip(results.items(), (out, *gradients), strict=True):
         assert relative(actual, exact) < LIMITS[name], name
+        # A few wrong tokens would hardly show in that.
+        errors, sizes = (
+            np.linalg.norm(x.reshape(*x.shape[:2], -1), axis=-1) for x in (actual - exact, exact)
+        )
+        assert (errors < 0.25 * (sizes + sizes.mean())).all(), name
     return results
 
 

@@ -5,7 +5,14 @@ from jax import Array, lax
 
 from jax_cudnn_fmha._adapters.branches import Branch, branching
 from jax_cudnn_fmha._adapters.rewriting import rewriting
-from jax_cudnn_fmha._adapters.spans import Runs, find_runs, packed_branches, previous, slot_counts
+from jax_cudnn_fmha._adapters.spans import (
+    Runs,
+    find_runs,
+    packed_branches,
+    previous,
+    slot_counts,
+    without_empty_rows,
+)
 from jax_cudnn_fmha._backends import blockwise
 from jax_cudnn_fmha._problem import Backend, Config, Operands, Spans
 from jax_cudnn_fmha._visibility import indices, lengths, same_segment, zero_tokens
@@ -45,15 +52,6 @@ def _aligned(config: Config, operands: Operands, spans: Spans, example: Array) -
     return gap + spans.kv_lengths - spans.q_lengths == (kv_lengths - q_lengths)[example]
 
 
-def _without_empty_rows(config: Config, spans: Spans) -> Spans:
-    reach = config.right if config.bottom_right else config.left
-    if reach is None:
-        return spans
-    excess = jnp.maximum(spans.q_lengths - spans.kv_lengths - reach, 0)
-    starts = spans.q_starts + excess if config.bottom_right else spans.q_starts
-    return spans._replace(q_starts=starts, q_lengths=spans.q_lengths - excess)
-
-
 def _spans(config: Config, operands: Operands) -> tuple[Spans, Array, Array]:
     """Pairs each run of queries with the run of keys that has its id."""
     assert operands.q_segments is not None and operands.kv_segments is not None
@@ -79,7 +77,7 @@ def _spans(config: Config, operands: Operands) -> tuple[Spans, Array, Array]:
     if config.left is not None or config.right is not None:
         exact &= _aligned(config, operands, spans, example)
     exact = (exact | ~paired).all() & (keys.total <= slots)
-    return _without_empty_rows(config, spans), queries.total, exact
+    return without_empty_rows(config, spans), queries.total, exact
 
 
 def _mask_is_affordable(operands: Operands) -> bool:

@@ -10,6 +10,8 @@ from jax_cudnn_fmha._visibility import lengths
 ALIGNMENT = 8
 # Its forward pass takes this many rows, and this many keys, at a time.
 TILE = 128
+# Its backward pass takes this many rows.
+BACKWARD_ROWS = 64
 
 
 def aligned(size: int, multiple: int = ALIGNMENT) -> int:
@@ -55,6 +57,14 @@ def align_sequences(config: Config, operands: Operands) -> tuple[Config, Operand
     # These only look as if they had an entry for the single query or key.
     per_head = {name: x for name, x in operands.score_inputs.items() if x.shape[2:] == (1, 1)}
     return config, resized._replace(score_inputs=resized.score_inputs | per_head)
+
+
+@rewriting
+def fill_last_tile(config: Config, operands: Operands) -> tuple[Config, Operands]:
+    sizes = operands.sizes
+    return config, resize(
+        with_lengths(operands), sizes, sizes._replace(t=aligned(sizes.t, BACKWARD_ROWS))
+    )
 
 
 @rewriting

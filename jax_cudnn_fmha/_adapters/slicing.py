@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_cudnn_fmha._adapters.shapes import aligned
+from jax_cudnn_fmha._adapters.shapes import BACKWARD_ROWS, TILE, aligned
 from jax_cudnn_fmha._problem import (
     Arrays,
     Backend,
@@ -57,7 +57,7 @@ def _quadratic_bytes(config: Config, operands: Operands, batch: int, heads: int)
     if not (_may_want_bias_grad(config, operands) or config.deterministic):
         return 0
     _, t, s, *_ = operands.sizes
-    workspace = 2 * batch * heads * (t + -t % 64) * (s + -s % 128)
+    workspace = 2 * batch * heads * aligned(t, BACKWARD_ROWS) * aligned(s, TILE)
     bias_bytes = 2 if operands.bias is None else operands.bias.dtype.itemsize
     return workspace + (bias_bytes + 2) * _bias_elements(config, operands, batch, heads)
 

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_cudnn_fmha._adapters.branches import Branch
+from jax_cudnn_fmha._adapters.rewriting import rewriting
 from jax_cudnn_fmha._problem import (
     UNBOUNDED,
     UNREACHABLE_LSE,
@@ -21,7 +22,7 @@ from jax_cudnn_fmha._problem import (
     Outputs,
     Spans,
 )
-from jax_cudnn_fmha._visibility import bounds, indices
+from jax_cudnn_fmha._visibility import bounds, indices, lengths
 
 # Matching documents takes the square of this.
 _MOST_SLOTS = 8192
@@ -57,8 +58,8 @@ def find_runs(member: Array, continues: Array, slots: int) -> Runs:
         return idle.at[jnp.where(flags, slot, slots)].set(indices(member.size) + shift, mode="drop")
 
     starts = positions(is_first, 0)
-    lengths = positions(is_last, 1) - starts
-    return Runs(starts, lengths, jnp.clip(slot, 0, slots - 1).reshape(member.shape), slot[-1] + 1)
+    sizes = positions(is_last, 1) - starts
+    return Runs(starts, sizes, jnp.clip(slot, 0, slots - 1).reshape(member.shape), slot[-1] + 1)
 
 
 def previous(array: Array) -> Array:
@@ -72,6 +73,26 @@ def _slot_and_offset(starts: Array, shape: tuple[int, ...]) -> tuple[Array, Arra
     marks = jnp.zeros(size, jnp.int32).at[starts].add(1, mode="drop")
     slot = jnp.maximum(jnp.cumsum(marks) - 1, 0)
     return slot.reshape(shape[:2]), (indices(size) - starts[slot]).reshape(shape[:2])
+
+
+def without_empty_rows(config: Config, spans: Spans) -> Spans:
+    reach = config.right if config.bottom_right else config.left
+    if reach is None:
+        return spans
+    excess = jnp.maximum(spans.q_lengths - spans.kv_lengths - reach, 0)
+    starts = spans.q_starts + excess if config.bottom_right else spans.q_starts
+    return spans._replace(q_starts=starts, q_lengths=spans.q_lengths - excess)
+
+
+@rewriting
+def lengths_as_spans(config: Config, operands: Operands) -> tuple[Config, Operands]:
+    """The ragged layout reads no padding, which spares the passes that would clear it."""
+    (b, t, s, *_), (q_lengths, kv_lengths) = operands.sizes, lengths(operands)
+    q_lengths, kv_lengths = (
+        jnp.where((q_lengths > 0) & (kv_lengths > 0), x, 0) for x in (q_lengths, kv_lengths)
+    )
+    spans = without_empty_rows(config, Spans(indices(b) * t, q_lengths, indices(b) * s, kv_lengths))
+    return config, operands._replace(q_lengths=None, kv_lengths=None, spans=spans)
 
 
 def packed_branches(
@@ -99,11 +120,11 @@ def spread_spans(inner: Backend) -> Backend:
         b, t, *_ = operands.sizes
         spans, (left, right) = operands.spans, bounds(config, operands)
         idle = jnp.where(spans.q_lengths > 0, right, 0)
-        lengths = spans.q_lengths + idle
-        starts = jnp.cumsum(lengths) - lengths
+        rows = spans.q_lengths + idle
+        starts = jnp.cumsum(rows) - rows
 
         slot, offset = _slot_and_offset(starts, (b, t + t // 4))
-        real = (offset >= right) & (offset < lengths[slot])
+        real = (offset >= right) & (offset < rows[slot])
         source = jnp.where(real, spans.q_starts[slot] + offset - right, b * t)
 
         def take(tokens: Array, index: Array, fill: float = 0) -> Array:
@@ -117,7 +138,7 @@ def spread_spans(inner: Backend) -> Backend:
             config,
             operands._replace(
                 query=take(operands.query, source),
-                spans=spans._replace(q_starts=starts, q_lengths=lengths),
+                spans=spans._replace(q_starts=starts, q_lengths=rows),
             ),
             Outputs(
                 take(outputs.out, source),

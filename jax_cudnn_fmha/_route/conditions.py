@@ -3,13 +3,16 @@
 import jax
 
 from jax_cudnn_fmha._adapters import decoding, masks, score_mod, slicing
-from jax_cudnn_fmha._adapters.shapes import aligned
+from jax_cudnn_fmha._adapters.shapes import BACKWARD_ROWS, TILE, aligned
 from jax_cudnn_fmha._route.call import Call
 
 ALL_GPUS = range(1000)
 HOPPER = range(90, 100)
 DATACENTRE_BLACKWELL = range(100, 110)
 NOT_HOPPER = frozenset(ALL_GPUS) - frozenset(HOPPER)
+
+# A bias up to this size stays in the GPU's second-level cache.
+CACHED_BIAS_ELEMENTS = 2**24
 
 
 def head_size(call: Call) -> int:
@@ -45,7 +48,7 @@ def lacks_lengths(call: Call) -> bool:
 
 
 def last_tile_is_partial(call: Call) -> bool:
-    return call.sizes.s % 128 != 0 or call.sizes.t % 64 != 0
+    return call.sizes.s % TILE != 0 or call.sizes.t % BACKWARD_ROWS != 0
 
 
 def can_pack(call: Call) -> bool:
@@ -62,9 +65,26 @@ def can_pack(call: Call) -> bool:
     return call.target.sm in HOPPER and not (dense or tiny or call.config.deterministic)
 
 
+def lengths_can_be_spans(call: Call) -> bool:
+    """Only where the ragged layout needs no other adapter, and skips as many tiles."""
+    config, (b, t, s, n, _, d, e) = call.config, call.sizes
+    others = call.has_bias_or_mask or call.has_dropout or call.has_score_mod or config.fp8
+    on_diagonal = not (config.right or config.bottom_right) and call.operands.bounds is None
+    fits = d % 16 == e % 16 == 0 and b * n * max(t, s) * max(d, e) <= slicing.MAX_RAGGED_ELEMENTS
+    return call.has_lengths and can_pack(call) and on_diagonal and fits and not others
+
+
+def rereads_bias(call: Call) -> bool:
+    """cuDNN goes through an example's heads before the next example."""
+    bias, (b, _, _, n, k, *_) = call.operands.bias, call.sizes
+    if bias is None or call.has_lengths or call.has_dropout or call.has_score_mod:
+        return False
+    return n == k > 1 and b > 1 and bias.shape[:2] == (1, n) and bias.size > CACHED_BIAS_ELEMENTS
+
+
 def reads_cache(call: Call) -> bool:
     """A paged one, or a dense one that is long beside its queries."""
-    config, operands, (b, t, s, _, k, d, e) = call.config, call.operands, call.sizes
+    config, operands, (_, t, s, *_) = call.config, call.operands, call.sizes
     if call.is_paged or operands.first_keys is not None:
         return True
     others = call.has_bias_or_mask or call.has_dropout or call.has_score_mod or config.fp8
@@ -74,9 +94,7 @@ def reads_cache(call: Call) -> bool:
     plain = t == 1 and not (call.has_lengths or call.modifies_scores) and config.left is None
     few = t <= (128 if config.bottom_right or config == config.unbanded() else decoding.FEW_QUERIES)
     long = s >= max(256, 16 * t)
-    fits = not too_many_rows(call) and b * s * k * aligned(max(d, e)) <= slicing.MAX_ELEMENTS
-    # The pieces of a dense cache need the ragged layout.
-    return call.target.sm in HOPPER and few and long and fits and not plain
+    return few and long and not (plain or too_many_rows(call))
 
 
 def too_many_rows(call: Call) -> bool:

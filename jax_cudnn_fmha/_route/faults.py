@@ -248,6 +248,12 @@ FAULTS = (
         MEASURED,
     ),
     Fault(
+        "in the dense layout cuDNN reads the padding, which would have to be cleared",
+        conditions.lengths_can_be_spans,
+        spans.lengths_as_spans,
+        MEASURED,
+    ),
+    Fault(
         "the output of a padded or keyless row is undefined",
         lambda call: not call.is_backward and may_have_empty_rows(call.config, call.operands),
         padding.define_rows_empty_by_position,
@@ -423,6 +429,14 @@ FAULTS = (
         "cuDNN 9.27, without a device",
     ),
     Fault(
+        "the fp8 backward pass gives some rows of a partial last tile a wrong dQ",
+        lambda call: (
+            call.config.fp8 and call.is_backward and call.sizes.t % shapes.BACKWARD_ROWS != 0
+        ),
+        shapes.fill_last_tile,
+        MEASURED,
+    ),
+    Fault(
         "the fp8 forward pass refuses a single query",
         lambda call: call.config.fp8 and call.sizes.t == 1,
         shapes.align_sequences,
@@ -491,6 +505,13 @@ FAULTS = (
         ),
         shapes.state_lengths,
         FRONTEND,
+    ),
+    Fault(
+        "a large bias that the examples share is read from memory again for each of them",
+        conditions.rereads_bias,
+        bias.swap_batch_and_heads,
+        MEASURED,
+        gpus=HOPPER,
     ),
     Fault(
         "the fp8 kernels take and give 8-bit arrays, each with a scale",

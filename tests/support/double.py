@@ -255,6 +255,8 @@ class _Kernel:
         if "q_lengths" not in self.x and np.isinf(np.exp(-stats)).any():
             for name in ["dq"] * (self.s % 128 == 64) + ["dk", "dv"] * (self.t == 1):
                 results[name][...] = np.nan
+        if "scale_dq" in self.x and self.t % 64:
+            results["dq"][:, :, -1] = 0
         return results
 
     def _sum_groups(self, x):

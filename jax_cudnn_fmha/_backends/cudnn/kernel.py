@@ -1,12 +1,13 @@
 """One bare cuDNN call for each pass. It guards against nothing: the adapters above it do."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jax_cudnn_fmha._backends.cudnn.description import describe
+from jax_cudnn_fmha._backends.cudnn.description import TOKEN_MAJOR, describe
 from jax_cudnn_fmha._backends.cudnn.runtime import Cudnn, Plan
 from jax_cudnn_fmha._problem import (
     UNBOUNDED,
@@ -95,6 +96,11 @@ def _stats_layout(operands: Operands, stats: Array) -> Array:
     return stats if operands.spans is None else stats.swapaxes(1, 2)
 
 
+def _in_memory(config: Config, name: str, array: Array) -> Array:
+    """To and from the order that the description gives. XLA cancels this against the adapter's."""
+    return array.swapaxes(0, 2) if config.heads_outermost and name in TOKEN_MAJOR else array
+
+
 def backend(cudnn: Cudnn, on_plan: Callable[[Plan], None]) -> Backend:
     def call(
         pass_name: str,
@@ -104,7 +110,8 @@ def backend(cudnn: Cudnn, on_plan: Callable[[Plan], None]) -> Backend:
         outputs: Mapping[str, jax.ShapeDtypeStruct],
     ) -> Sequence[Array]:
         inputs = {**inputs, **_program_inputs(pass_name, config, operands)}
-        handler, arrays, bounds = pass_name, list(inputs.values()), operands.bounds
+        arrays = [_in_memory(config, *named) for named in inputs.items()]
+        handler, bounds = pass_name, operands.bounds
         if bounds is not None:
             # The description's own band is a stand-in, whose plan is built now: the likeliest one.
             handler, config = "with_bounds", config.replace(right=0)
@@ -112,7 +119,12 @@ def backend(cudnn: Cudnn, on_plan: Callable[[Plan], None]) -> Backend:
             arrays.append(jnp.where(bounds == UNBOUNDED, -1, exclusive))
         description = describe(pass_name, config, inputs, outputs)
         on_plan(cudnn.plan(description))
-        return cudnn.run(handler, description, arrays, list(outputs.values()))
+        shapes = [
+            jax.eval_shape(functools.partial(_in_memory, config, name), x)
+            for name, x in outputs.items()
+        ]
+        results = zip(outputs, cudnn.run(handler, description, arrays, shapes), strict=True)
+        return [_in_memory(config, *named) for named in results]
 
     def forward(config: Config, operands: Operands) -> Outputs:
         b, t, _, n, _, _, e = operands.sizes
