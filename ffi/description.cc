@@ -291,8 +291,10 @@ Description ParseDescription(std::string_view text) {
           "'dropout_rate' must be at least 0 and below 1");
   description.pieces = fields.Optional<int32_t>("pieces");
   description.soft_cap = fields.Optional<double>("soft_cap");
-  Require(!description.soft_cap || (description.pieces && description.soft_cap > 0),
-          "'soft_cap' must be positive, and needs 'pieces'");
+  description.page_size = fields.Optional<int32_t>("page_size");
+  Require(description.pieces || !(description.soft_cap || description.page_size),
+          "'soft_cap' and 'page_size' need 'pieces'");
+  Require(description.soft_cap.value_or(1) > 0, "'soft_cap' must be positive");
   description.total_queries = fields.Optional<int64_t>("total_queries");
   description.total_keys = fields.Optional<int64_t>("total_keys");
   description.score_program = ParseProgram(fields, "score_program");

@@ -46,6 +46,7 @@ struct Description {
   bool fill_gaps;
   std::optional<double> dropout_rate;
   std::optional<int32_t> pieces;
+  std::optional<int32_t> page_size;
   std::optional<double> soft_cap;
   std::optional<int64_t> total_queries;
   std::optional<int64_t> total_keys;

@@ -85,7 +85,7 @@ void FillGaps(CUfunction kernel, const Description& description, CUstream stream
   int32_t slots = description.outputs.at(0).dims[0];
   void* arguments[] = {&outputs[0], &outputs[1], &outputs[2], &slots};
   const unsigned blocks = (most_tokens * kWarp + kThreads - 1) / kThreads;
-  Launch(kernel, blocks, count, kThreads, stream, arguments);
+  Launch(kernel, {blocks, unsigned(count), kThreads}, stream, arguments);
 }
 
 }  // namespace fmha

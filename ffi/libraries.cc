@@ -131,8 +131,7 @@ CUfunction Kernel(const std::string& source, const char* name, int device) {
   return kernel;
 }
 
-void Launch(CUfunction kernel, unsigned blocks_x, unsigned blocks_y, unsigned threads,
-            CUstream stream, void** arguments, bool early) {
+void Launch(CUfunction kernel, const Grid& grid, CUstream stream, void** arguments) {
   static const auto launch = FMHA_FIND(Driver(), cuLaunchKernelEx);
   static const auto is_capturing = FMHA_FIND(Driver(), cuStreamIsCapturing);
   CUstreamCaptureStatus capture;
@@ -141,9 +140,10 @@ void Launch(CUfunction kernel, unsigned blocks_x, unsigned blocks_y, unsigned th
   overlap.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
   overlap.value.programmaticStreamSerializationAllowed = 1;
   // A CUDA graph has short gaps anyway, and not every kind of graph takes such an edge.
-  const unsigned attributes = early && capture == CU_STREAM_CAPTURE_STATUS_NONE;
-  const CUlaunchConfig config = {blocks_x, blocks_y, 1,      threads,  1,
-                                 1,        0,        stream, &overlap, attributes};
+  const unsigned attributes = grid.early && capture == CU_STREAM_CAPTURE_STATUS_NONE;
+  const CUlaunchConfig config = {
+      grid.blocks_x,     grid.blocks_y, 1,        grid.threads_x, grid.threads_y, 1,
+      grid.shared_bytes, stream,        &overlap, attributes};
   Check("cuLaunchKernelEx", launch(&config, kernel, arguments, nullptr));
 }
 

@@ -24,10 +24,14 @@ int ComputeCapability(int device);
 
 // Compiles CUDA C++ with that NVRTC, once for each device. It stays loaded for the process's life.
 CUfunction Kernel(const std::string& source, const char* name, int device);
-// With `early`, which needs compute capability 90, the kernel may start before the one ahead of it
-// ends, and must wait for that itself.
-void Launch(CUfunction kernel, unsigned blocks_x, unsigned blocks_y, unsigned threads,
-            CUstream stream, void** arguments, bool early = false);
+
+struct Grid {
+  unsigned blocks_x, blocks_y, threads_x, threads_y = 1, shared_bytes = 0;
+  // The kernel may then start before the one ahead of it ends, and must wait for that itself. It
+  // needs compute capability 90.
+  bool early = false;
+};
+void Launch(CUfunction kernel, const Grid& grid, CUstream stream, void** arguments);
 
 void FillAsync(void* data, unsigned char value, size_t bytes, CUstream stream);
 

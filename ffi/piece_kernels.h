@@ -12,9 +12,8 @@ namespace fmha {
 FMHA_SHARE(
   // cuDNN takes this many keys at a time.
   constexpr int kTile = 128;
-  // For one row: its pieces and the keys beside them.
-  constexpr int kMostParts = 384;
-  constexpr int kRowsPerBlock = 4;
+  // A warp holds a head, eight entries to a thread.
+  constexpr int kLargestHead = 256;
 
   struct PieceArguments {
     const unsigned short *q, *k, *v;
@@ -27,12 +26,12 @@ FMHA_SHARE(
     int *piece_rows, *piece_keys, *piece_table;
 
     // A row at position p sees the keys from p - left to p + right.
-    long long left, right;
+    int left, right;
     int batch, queries, keys, heads, kv_heads, k_size, v_size, pieces;
-    // Of a piece: a group's heads for each query.
-    int rows;
+    // The query heads of one key head, and the rows of a piece: those for each query.
+    int group, rows;
     // A dense cache counts as pages too, which run on from one example into the next.
-    int page_size, pool_pages, piece_pages;
+    int page_size, page_bits, pool_pages, piece_pages;
     int bottom_right;
     float scale, soft_cap;
   };
@@ -40,17 +39,17 @@ FMHA_SHARE(
 // clang-format on
 #undef FMHA_SHARE
 
-// Follows those declarations, and one of `kIsFloat16`.
+// Follows those declarations, and one of `kIsFloat16`. A long cache pushes this code out of the
+// GPU's caches, so its length counts for more than its arithmetic: hence 32 bits and no unrolling.
 inline constexpr char kPieceKernels[] = R"(
 typedef long long int64;
 
-__device__ int64 Clamp(int64 x, int64 low, int64 high) { return max(low, min(x, high)); }
-__device__ int64 Divided(unsigned count, unsigned size) { return (count + size - 1) / size; }
+__device__ int Clamp(int x, int low, int high) { return max(low, min(x, high)); }
 
 struct Example {
-  int64 queries, keys, first, origin;
-  // The interior, and the keys of each piece of it.
-  int64 low, high, step;
+  int queries, keys, first, origin;
+  // The interior.
+  int low, high;
 
   __device__ Example(const PieceArguments& a, int b) {
     queries = a.q_lengths ? Clamp(a.q_lengths[b], 0, a.queries) : a.queries;
@@ -58,20 +57,19 @@ struct Example {
     first = a.first_keys ? Clamp(a.first_keys[b], 0, keys) : 0;
     origin = a.bottom_right ? keys - queries : 0;
     // The positions of the first and the last row that see a key.
-    const int64 top = max(origin, first - a.right);
-    const int64 bottom = min(origin + queries - 1, keys - 1 + a.left);
-    const int64 skew = a.page_table ? 0 : 1LL * b * a.keys;
+    const int top = max(origin, first - a.right);
+    const int bottom = min(origin + queries - 1, keys - 1 + a.left);
+    const int skew = a.page_table ? 0 : unsigned(b) * a.keys & (a.page_size - 1);
     low = ((skew + Clamp(bottom - a.left, first, keys) + a.page_size - 1) & -a.page_size) - skew;
     high = ((skew + Clamp(top + a.right + 1, 0, keys)) & -a.page_size) - skew;
     if (top > bottom || low >= high) low = high = 0;
-    step = Divided(high - low, a.pieces * kTile) * kTile;
   }
 };
 
-__device__ int64 Token(const PieceArguments& a, int b, unsigned key) {
+__device__ int64 Token(const PieceArguments& a, int b, int key) {
   if (!a.page_table) return 1LL * b * a.keys + key;
-  const int page = a.page_table[1LL * b * (a.keys / a.page_size) + key / a.page_size];
-  return Clamp(page, 0, a.pool_pages - 1) * a.page_size + key % a.page_size;
+  const int page = a.page_table[1LL * b * (a.keys >> a.page_bits) + (key >> a.page_bits)];
+  return 1LL * Clamp(page, 0, a.pool_pages - 1) * a.page_size + (key & (a.page_size - 1));
 }
 
 // These kernels may be launched before the one ahead of them ends.
@@ -83,139 +81,129 @@ __device__ void AwaitInputs() {
 
 // The blocks along x are the pieces of all examples. Those along y share a piece's work.
 extern "C" __global__ void fmha_cut_cache(const PieceArguments a) {
+  const unsigned slot = blockIdx.x, b = slot / a.pieces;
+  const unsigned thread = blockIdx.y * blockDim.x + threadIdx.x, threads = gridDim.y * blockDim.x;
   AwaitInputs();
-  const int slot = blockIdx.x, b = slot / a.pieces, group = a.heads / a.kv_heads;
-  const int thread = blockIdx.y * blockDim.x + threadIdx.x, threads = gridDim.y * blockDim.x;
   const Example example(a, b);
-  const int64 start = min(example.low + slot % a.pieces * example.step, example.high);
-  const int64 keys = min(example.high - start, example.step);
-
+  const unsigned all_tiles = a.pieces * kTile;
+  const int step = (example.high - example.low + all_tiles - 1) / all_tiles * kTile;
+  const int start = min(example.low + int(slot % a.pieces) * step, example.high);
+  const int keys = min(example.high - start, step);
   if (thread == 0) {
-    a.piece_rows[slot] = keys ? a.queries * group : 0;
+    a.piece_rows[slot] = keys ? a.queries * a.group : 0;
     a.piece_keys[slot] = keys;
   }
+
   // cuDNN reads on to the end of a tile, so a page of real tokens fills the rest of the table.
-  for (int i = thread; i < a.piece_pages; i += threads) {
+#pragma unroll 1
+  for (unsigned i = thread; i < a.piece_pages; i += threads) {
     const int offset = i * a.page_size < keys ? i * a.page_size : 0;
     const int64 token = keys ? Token(a, b, start + offset) : 0;
-    a.piece_table[1LL * slot * a.piece_pages + i] = token >> (__ffs(a.page_size) - 1);
+    a.piece_table[1LL * slot * a.piece_pages + i] = token >> a.page_bits;
   }
 
   // From [T, K, G, D] to [K, T, G, D], 16 bytes at a time.
-  const int run = group * a.k_size / 8, count = a.queries * a.kv_heads * run;
-  const uint4* from = reinterpret_cast<const uint4*>(a.q) + 1LL * b * count;
-  uint4* to = reinterpret_cast<uint4*>(a.piece_q);
-  for (int i = thread; keys && i < count; i += threads) {
-    const int t = i / run % a.queries, head = i / run / a.queries;
+  const unsigned run = a.group * (a.k_size / 8), count = a.queries * a.kv_heads * run;
+#pragma unroll 1
+  for (unsigned i = thread; keys && i < count; i += threads) {
+    const unsigned t = i / run / a.kv_heads, head = i / run % a.kv_heads;
     const int64 task = 1LL * slot * a.kv_heads + head;
-    to[task * a.rows * (a.k_size / 8) + t * run + i % run] =
-        from[(t * a.kv_heads + head) * run + i % run];
+    reinterpret_cast<uint4*>(a.piece_q)[task * a.rows * (a.k_size / 8) + t * run + i % run] =
+        reinterpret_cast<const uint4*>(a.q)[1LL * b * count + i];
   }
 }
 
-__device__ float2 Widened(unsigned pair) {
-  float2 wide = make_float2(__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000));
-  if (!kIsFloat16) return wide;
-  asm("{.reg .f16 x, y; mov.b32 {x, y}, %2; cvt.f32.f16 %0, x; cvt.f32.f16 %1, y;}"
-      : "=f"(wide.x), "=f"(wide.y) : "r"(pair));
-  return wide;
+// This thread's share of a head.
+struct Eight {
+  unsigned pairs[4];
+
+  __device__ Eight(const unsigned short* heads, int64 head, int size) {
+    const uint4* const from = reinterpret_cast<const uint4*>(heads + head * size);
+    const uint4 x = 8 * threadIdx.x < size ? from[threadIdx.x] : uint4{};
+    pairs[0] = x.x, pairs[1] = x.y, pairs[2] = x.z, pairs[3] = x.w;
+  }
+
+  __device__ float operator[](int i) const {
+    const unsigned short bits = pairs[i / 2] >> i % 2 * 16;
+    float wide = __uint_as_float(unsigned(bits) << 16);
+    if (kIsFloat16) asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(bits));
+    return wide;
+  }
+};
+
+__device__ unsigned short Narrowed(float x) {
+  unsigned short bits;
+  if (kIsFloat16) asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+  else asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+  return bits;
 }
 
-__device__ unsigned Narrowed(float x, float y) {
-  unsigned pair;
-  if (kIsFloat16) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(y), "f"(x));
-  else asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(y), "f"(x));
-  return pair;
-}
-
-__device__ float Dot(unsigned first, unsigned second) {
-  const float2 x = Widened(first), y = Widened(second);
-  return x.x * y.x + x.y * y.y;
-}
-
-// The edges have long left the cache, and each miss in turn would cost a microsecond.
-__device__ void Prefetch(const unsigned short* row, int size) {
-  for (int i = 0; i < size; i += 32) asm volatile("prefetch.global.L2 [%0];" :: "l"(row + i));
-}
-
-__device__ float Score(const PieceArguments& a, const void* query, const void* key) {
+__device__ float Score(const PieceArguments& a, const Eight& query, const Eight& key) {
   float sum = 0;
-#pragma unroll 8
-  for (int i = 0; i < a.k_size / 8; ++i) {
-    const uint4 x = static_cast<const uint4*>(query)[i], y = static_cast<const uint4*>(key)[i];
-    sum += Dot(x.x, y.x) + Dot(x.y, y.y) + Dot(x.z, y.z) + Dot(x.w, y.w);
-  }
-  return a.soft_cap ? a.soft_cap * tanhf(sum * a.scale / a.soft_cap) : sum * a.scale;
+  for (int i = 0; i < 8; ++i) sum += query[i] * key[i];
+  for (int i = 16; i; i /= 2) sum += __shfl_xor_sync(~0u, sum, i);
+  sum *= a.scale;
+  return a.soft_cap ? a.soft_cap * tanhf(__fdividef(sum, a.soft_cap)) : sum;
 }
 
-// A warp takes one row. A single key is a part like a piece: its value is the output, and its
-// score the logsumexp.
-extern "C" __global__ void fmha_merge_pieces(const PieceArguments a) {
-  __shared__ float all_weights[kRowsPerBlock][kMostParts];
-  __shared__ const unsigned short* all_values[kRowsPerBlock][kMostParts];
+// A block takes one row, and its warps share out the row's parts. A single key is a part like a
+// piece: its value is the output, and its score the logsumexp.
+extern "C" __global__ void __launch_bounds__(1024) fmha_merge_pieces(const PieceArguments a) {
+  // For each warp: the sums, their peak and their total weight.
+  extern __shared__ float results[][kLargestHead + 2];
+  const unsigned head = blockIdx.y, kv_head = head / a.group, b = blockIdx.x / a.queries;
+  const int t = blockIdx.x % a.queries;
+  const int64 row = 1LL * blockIdx.x * a.heads + head;
   AwaitInputs();
-  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, group = a.heads / a.kv_heads;
-  const int row = blockIdx.x * kRowsPerBlock + warp;
-  const int head = row % a.heads, t = row / a.heads % a.queries, b = row / a.heads / a.queries;
-  if (b >= a.batch) return;
-  float* const weights = all_weights[warp];
-  const unsigned short** const values = all_values[warp];
-
+  const Eight query(a.q, row, a.k_size);
   const Example example(a, b);
-  const int64 start = max(example.origin + t - a.left, example.first);
-  const int64 stop = t < example.queries ? min(example.origin + t + a.right + 1, example.keys) : 0;
-  const bool has_interior = start < stop && example.step;
-  const int pieces = has_interior ? Divided(example.high - example.low, example.step) : 0;
-  const int before = has_interior ? example.low - start : 0;
-  const int64 resume = has_interior ? example.high : start;
-  const int parts = pieces + before + max(stop - resume, 0LL);
+  const int start = max(example.origin + t - a.left, example.first);
+  const int stop = t < example.queries ? min(example.origin + t + a.right + 1, example.keys) : 0;
+  const bool has_interior = start < stop && example.high;
+  const int pieces = has_interior ? a.pieces : 0, before = has_interior ? example.low - start : 0;
+  const int resume = has_interior ? example.high : start;
 
-  const float kNone = __uint_as_float(0xFF800000);
-  float peak = kNone, total = 0;
-  for (int i = lane; i < parts; i += 32) {
-    if (i < pieces) {
-      const int64 task = (1LL * b * a.pieces + i) * a.kv_heads + head / group;
-      const int64 place = task * a.rows + t * group + head % group;
-      weights[i] = a.piece_stats[place];
-      values[i] = a.piece_o + place * a.v_size;
-    } else {
-      const int key = i - pieces + (i - pieces < before ? start : resume - before);
-      const int64 place = Token(a, b, key) * a.kv_heads + head / group;
-      const unsigned short *query = a.q + 1LL * row * a.k_size, *k = a.k + place * a.k_size;
-      values[i] = a.v + place * a.v_size;
-      Prefetch(query, a.k_size), Prefetch(k, a.k_size), Prefetch(values[i], a.v_size);
-      weights[i] = Score(a, query, k);
-    }
-    peak = fmaxf(peak, weights[i]);
+  // The lowest finite peak lets a score of -inf have no weight.
+  float peak = -3.4028234e38f, total = 0, sums[8] = {};
+#pragma unroll 1
+  for (int i = int(threadIdx.y) - pieces; i < before + max(stop - resume, 0); i += blockDim.y) {
+    const int slot = b * a.pieces + i + pieces;
+    const int64 task = 1LL * slot * a.kv_heads + kv_head;
+    const int64 place =
+        i < 0 ? task * a.rows + t * a.group + head % a.group
+              : Token(a, b, i + (i < before ? start : resume - before)) * a.kv_heads + kv_head;
+    const Eight value(i < 0 ? a.piece_o : a.v, place, a.v_size);
+    const float score = i < 0 ? a.piece_stats[place] : Score(a, query, Eight(a.k, place, a.k_size));
+    if (i < 0 && a.piece_keys[slot] == 0) continue;
+    const float new_peak = fmaxf(peak, score);
+    const float decay = __expf(peak - new_peak), weight = __expf(score - new_peak);
+    peak = new_peak, total = total * decay + weight;
+    for (int j = 0; j < 8; ++j) sums[j] = sums[j] * decay + weight * value[j];
   }
-  for (int i = 16; i; i /= 2) peak = fmaxf(peak, __shfl_xor_sync(~0u, peak, i));
-  if (peak == kNone) peak = 0;
-  for (int i = lane; i < parts; i += 32) total += weights[i] = expf(weights[i] - peak);
-  for (int i = 16; i; i /= 2) total += __shfl_xor_sync(~0u, total, i);
-  __syncwarp();
+  float* const own = results[threadIdx.y];
+  for (int j = 0; j < 8; ++j) own[8 * threadIdx.x + j] = sums[j];
+  own[kLargestHead] = peak, own[kLargestHead + 1] = total;
+  __syncthreads();
 
-  if (lane == 0) a.stats[(1LL * b * a.heads + head) * a.queries + t] = peak + logf(total);
-  const float share = total == 0 ? 0 : 1 / total;
-  for (int quad = lane; quad < a.v_size / 4; quad += 32) {
-    float sums[4] = {};
-    // Eight loads at a time, the last eight too.
-    for (int first = 0; first < parts; first += 8) {
-      uint2 loaded[8];
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        loaded[i] = __ldcg(reinterpret_cast<const uint2*>(values[min(first + i, parts - 1)]) + quad);
-      }
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        if (first + i >= parts) break;
-        const float2 x = Widened(loaded[i].x), y = Widened(loaded[i].y);
-        const float weight = weights[first + i] * share;
-        sums[0] += weight * x.x, sums[1] += weight * x.y;
-        sums[2] += weight * y.x, sums[3] += weight * y.y;
-      }
-    }
-    reinterpret_cast<uint2*>(a.o + 1LL * row * a.v_size)[quad] =
-        make_uint2(Narrowed(sums[0], sums[1]), Narrowed(sums[2], sums[3]));
+  // Now each thread of a warp stands for one of the warps.
+  const bool exists = threadIdx.x < blockDim.y;
+  const float* const other = results[exists ? threadIdx.x : 0];
+  peak = other[kLargestHead];
+  for (int i = 16; i; i /= 2) peak = fmaxf(peak, __shfl_xor_sync(~0u, peak, i));
+  const float weight = exists ? __expf(other[kLargestHead] - peak) : 0;
+  total = weight * other[kLargestHead + 1];
+  for (int i = 16; i; i /= 2) total += __shfl_xor_sync(~0u, total, i);
+  if (threadIdx.x + threadIdx.y == 0) {
+    a.stats[(1LL * b * a.heads + head) * a.queries + t] = peak + __logf(total);
+  }
+#pragma unroll 1
+  for (int first = 32 * threadIdx.y; first < a.v_size; first += 32 * blockDim.y) {
+    const int entry = first + threadIdx.x;
+    float sum = 0;
+#pragma unroll 2
+    for (int i = 0; i < blockDim.y; ++i) sum += __shfl_sync(~0u, weight, i) * results[i][entry];
+    const float mean = total ? __fdividef(sum, total) : 0;
+    if (entry < a.v_size) a.o[row * a.v_size + entry] = Narrowed(mean);
   }
 }
 )";

@@ -8,9 +8,10 @@
 namespace fmha {
 namespace {
 
-constexpr int64_t kOpenSide = int64_t{1} << 40;
-// The smallest page that cuDNN was seen to read at full speed.
-constexpr int64_t kDensePage = 16;
+// Two positions and a bound can be added within 32 bits.
+constexpr int kMostTokens = 1 << 29;
+// About as many warps as a GPU runs at once.
+constexpr int64_t kMergeWarps = 4096;
 constexpr int64_t kAlignment = 256, kCutThreads = 256, kMostCutBlocks = 256;
 
 int64_t Divided(int64_t count, int64_t size) { return (count + size - 1) / size; }
@@ -47,24 +48,26 @@ PieceArguments Sizes(const Description& whole) {
   PieceArguments a = {};
   a.batch = q.dims[0], a.heads = q.dims[1], a.queries = q.dims[2], a.k_size = q.dims[3];
   a.kv_heads = k.dims[1], a.v_size = v.dims[3], a.pieces = *whole.pieces;
+  a.group = a.heads / a.kv_heads;
   // For a single row cuDNN would take a kernel that is slower on pieces.
-  a.rows = std::max(a.queries * (a.heads / a.kv_heads), 2);
+  a.rows = std::max(a.queries * a.group, 2);
   a.keys = k.dims[2] * (table ? table->dims[2] : 1);
-  a.page_size = table ? k.dims[2] : kDensePage;
+  Require(!table == whole.page_size.has_value(), "'pieces' needs 'page_table' or 'page_size'");
+  a.page_size = table ? k.dims[2] : *whole.page_size;
+  Require(a.page_size > 0 && kTile % a.page_size == 0,
+          "'pieces' needs a page size that divides 128");
   a.pool_pages = std::min<int64_t>(k.dims[0] * k.dims[2] / a.page_size, INT32_MAX);
-  a.left = whole.left_bound ? *whole.left_bound - int64_t{1} : kOpenSide;
-  a.right = whole.right_bound ? *whole.right_bound : kOpenSide;
+  a.page_bits = __builtin_ctz(a.page_size);
+  a.left = std::min<int64_t>(whole.left_bound.value_or(INT32_MAX) - int64_t{1}, kMostTokens);
+  a.right = std::min(whole.right_bound.value_or(INT32_MAX), kMostTokens);
   a.bottom_right = whole.bottom_right;
   a.scale = whole.scale, a.soft_cap = whole.soft_cap.value_or(0);
   Require(a.left >= 0 && a.right >= 0, "'pieces' needs a band that holds its diagonal");
   Require(a.pool_pages > 0 && a.pool_pages < INT32_MAX, "'pieces' cannot take this 'k'");
-  Require(kTile % a.page_size == 0, "'pieces' needs a page size that divides 128");
-
-  const int64_t sides = whole.left_bound.has_value() + whole.right_bound.has_value();
-  const int64_t edge_keys = sides * (a.queries - 1) + 2 * (a.page_size - 1);
-  Require(
-      a.pieces > 0 && a.pieces + edge_keys <= kMostParts && int64_t{a.batch} * a.pieces <= 65535,
-      "'pieces' is out of range, or the band has too many queries for it");
+  Require(a.pieces > 0 && int64_t{a.batch} * a.pieces <= 65535, "'pieces' is out of range");
+  Require(std::max(a.queries, a.keys) <= kMostTokens && a.heads <= 65535 &&
+              std::max(a.k_size, a.v_size) <= kLargestHead,
+          "the sizes are too large for 'pieces'");
   a.piece_pages = Divided(a.keys, int64_t{a.pieces} * kTile) * kTile / a.page_size;
   return a;
 }
@@ -149,8 +152,9 @@ std::vector<void*> Pieces::Cut(const std::vector<void*>& buffers, void* scratch,
   const int64_t query_loads = int64_t{a.queries} * a.heads * a.k_size / 8;
   const int64_t work = std::max<int64_t>(query_loads, a.piece_pages);
   void* arguments[] = {&a};
-  Launch(cut_, a.batch * a.pieces, std::min(Divided(work, kCutThreads), kMostCutBlocks),
-         kCutThreads, stream, arguments, early_);
+  const unsigned blocks = std::min(Divided(work, kCutThreads), kMostCutBlocks);
+  Launch(cut_, {unsigned(a.batch * a.pieces), blocks, kCutThreads, 1, 0, early_}, stream,
+         arguments);
   return own;
 }
 
@@ -159,7 +163,11 @@ void Pieces::Merge(const std::vector<void*>& buffers, const std::vector<void*>& 
   PieceArguments a = Arguments(sizes_, whole_, buffers, graph_, graph_buffers);
   void* arguments[] = {&a};
   const int64_t rows = int64_t{a.batch} * a.queries * a.heads;
-  Launch(merge_, Divided(rows, kRowsPerBlock), 1, 32 * kRowsPerBlock, stream, arguments, early_);
+  const unsigned warps = std::clamp<int64_t>(kMergeWarps / rows, 2, 32);
+  const unsigned shared_bytes = warps * (kLargestHead + 2) * sizeof(float);
+  Launch(merge_,
+         {unsigned(a.batch * a.queries), unsigned(a.heads), 32, warps, shared_bytes, early_},
+         stream, arguments);
 }
 
 }  // namespace fmha
