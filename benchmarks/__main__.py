@@ -19,6 +19,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from benchmarks.contenders import CONTENDERS, OURS, YARDSTICKS
+from benchmarks.profile import kernel_milliseconds
 from benchmarks.timing import race
 from benchmarks.workloads import BEST_PEER, COPY, WORKLOADS, Workload, flops, inputs
 
@@ -34,6 +35,7 @@ class Result:
     milliseconds: float = 0.0
     temporary_bytes: int = 0
     difference: float = 0.0
+    kernels: dict[str, float] = dataclasses.field(default_factory=dict)
 
 
 def _prepare(
@@ -65,7 +67,9 @@ def _refusal(error: Exception) -> Result:
     return Result(f"{type(cause).__name__}: {str(cause).strip().partition(chr(10))[0][:90]}")
 
 
-def measure(workload: Workload, names: Iterable[str], rounds: int) -> dict[str, Result]:
+def measure(
+    workload: Workload, names: Iterable[str], rounds: int, profile: bool = False
+) -> dict[str, Result]:
     primals, d_out = inputs(workload)
     results, prepared = dict.fromkeys(names, Result()), {}
     with ThreadPoolExecutor(os.cpu_count()) as pool:
@@ -91,6 +95,7 @@ def measure(workload: Workload, names: Iterable[str], rounds: int) -> dict[str, 
         )
     for name, milliseconds in race(functions, rounds).items():
         results[name].milliseconds = milliseconds
+        results[name].kernels = kernel_milliseconds(functions[name]) if profile else {}
     return results
 
 
@@ -113,6 +118,8 @@ def report(workload: Workload, results: dict[str, Result], with_floors: bool) ->
             f"{r.temporary_bytes / 1e6:>9.0f}{ratio:>8}{r.difference:>9.1e}"
             f"{'' if agrees else '  DISAGREES'}"
         )
+        if r.kernels:
+            print("    " + ", ".join(f"{name} {ms:.3f}" for name, ms in r.kernels.items()))
     if peers := [time for name, time in times.items() if name != OURS and name not in YARDSTICKS]:
         times[BEST_PEER] = min(peers)
     for peer, floor in w.floors.items() if with_floors else ():
@@ -133,6 +140,7 @@ def main() -> int:
     parser.add_argument("--workloads", nargs="+", choices=workloads, default=list(workloads))
     parser.add_argument("--peers", nargs="*", choices=peers, default=peers)
     parser.add_argument("--rounds", type=int, default=150)
+    parser.add_argument("--profile", action="store_true", help="also list the time of each kernel")
     parser.add_argument("--json", type=Path, help="also write the results to this file")
     arguments = parser.parse_args()
 
@@ -144,7 +152,9 @@ def main() -> int:
     for name in arguments.workloads:
         workload = workloads[name] if on_gpu else workloads[name].shrunk(64)
         yardsticks = [name for name in workload.floors if name in YARDSTICKS]
-        results = measure(workload, [OURS, *yardsticks, *arguments.peers], arguments.rounds)
+        results = measure(
+            workload, [OURS, *yardsticks, *arguments.peers], arguments.rounds, arguments.profile
+        )
         passed &= report(workload, results, with_floors=on_gpu)
         record[name] = {name: dataclasses.asdict(result) for name, result in results.items()}
     if arguments.json:

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array
 
 import jax_cudnn_fmha as fmha
-from benchmarks import rewriter
+from benchmarks import compiling, inference, rewriter
 from benchmarks.models import StockBlock
 from benchmarks.ranks import on_emulated_ranks
 from benchmarks.timing import race
@@ -157,6 +157,9 @@ REPORTS = {
     "flax": report_flax,
     "context": report_context,
     "modifiers": report_modifiers,
+    "caches": inference.report_caches,
+    "fp8": inference.report_fp8,
+    "compiling": compiling.report,
     "rewriter": rewriter.report_training,
     "rewriting": rewriter.report_rewriting,
 }

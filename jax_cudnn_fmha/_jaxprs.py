@@ -9,6 +9,8 @@ from jax import Array
 from jax.core import ShapedArray
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
+from jax_cudnn_fmha._liveness import needed_parts
+
 # Calls, and the parameter that holds their body.
 PLAIN_CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "remat2": "jaxpr"}
 ALL_CALLS = PLAIN_CALLS | {"custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
@@ -59,12 +61,12 @@ def evaluate(
 
 
 def needed_for(jaxpr: Jaxpr, atoms: Sequence[Any]) -> list[JaxprEqn]:
-    wanted, kept = {atom for atom in atoms if isinstance(atom, Var)}, []
-    for equation in reversed(jaxpr.eqns):
-        if not wanted.isdisjoint(equation.outvars):
-            kept.append(equation)
-            wanted.update(atom for atom in equation.invars if isinstance(atom, Var))
-    return kept[::-1]
+    def variables(atoms: Sequence[Any]) -> list[Var]:
+        return [atom for atom in atoms if isinstance(atom, Var)]
+
+    return needed_parts(
+        jaxpr.eqns, variables(atoms), lambda x: variables(x.invars), lambda x: x.outvars
+    )
 
 
 def function_for(jaxpr: Jaxpr, atom: Any) -> Callable[..., Array]:

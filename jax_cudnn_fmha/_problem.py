@@ -18,6 +18,8 @@ Implementation = Literal["cudnn", "xla"] | None
 UNBOUNDED = 2**30
 # Given to the backward pass as a row's logsumexp, this makes all its probabilities zero.
 UNREACHABLE_LSE = 1e30
+# From here on, float32 rounds a score away when it is added to a bias.
+ABSORBING_BIAS = 2.0**28
 # The largest head size that the backends are built and tested for.
 LARGEST_HEAD = 1024
 # Below this, a float32 logsumexp is too coarse to recover the probabilities from.
@@ -63,6 +65,14 @@ class Program(NamedTuple):
         return {name for step in steps for name in (*step.args, step.op)}
 
 
+class Pieces(NamedTuple):
+    """How the extension cuts up the keys of each example."""
+
+    number: int
+    # For a dense cache, the size of the pages that it counts as.
+    page_size: int | None
+
+
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Config:
@@ -90,8 +100,8 @@ class Config:
     implementation: Implementation = None
     # Set by the route: how many tiles the GPU works on at once.
     processors: int = 0
-    # Set by an adapter: into how many runs of keys the extension cuts a cache.
-    pieces: int | None = None
+    # Set by an adapter.
+    pieces: Pieces | None = None
     # Likewise: arrays of tokens lie in memory as [heads, tokens, B, size].
     heads_outermost: bool = False
 

@@ -67,6 +67,10 @@ def visible(config: Config, operands: Operands, rows: Array, keys: Array) -> Arr
     return (start <= keys) & (keys < stop)
 
 
+def all_visible(config: Config, operands: Operands) -> Array:
+    return visible(config, operands, indices(operands.sizes.t), indices(operands.sizes.s))
+
+
 def same_segment(q_ids: Array, kv_ids: Array) -> Array:
     """[B, 1, rows, keys] from [B, rows] and [B, keys]."""
     return (q_ids[:, None, :, None] == kv_ids[:, None, None, :]) & (kv_ids[:, None, None, :] >= 0)
@@ -91,10 +95,11 @@ def zero_tokens(tokens: Array, keep: Array) -> Array:
     return jnp.where(keep[:, :, None, None], tokens, 0)
 
 
-def zero_padding(tokens: Array, positions: Array, length: Array | None) -> Array:
-    """Clears the tokens of [B, positions, heads, size] that lie past their example's length."""
+def zero_padding(tokens: Array, length: Array | None, start: Any = 0) -> Array:
+    """Clears the tokens of [B, T, heads, size], counted from `start`, that lie past the length."""
     if length is None:
         return tokens
+    positions = start + indices(tokens.shape[1])
     return zero_tokens(tokens, positions < length[:, None])
 
 

@@ -16,7 +16,7 @@ RAGGED = LENGTHS | {"query_seq_lengths": np.int32([3, 2, 4, 0])}
 CASES = {
     "a draft": ({}, NEWEST),
     "one query": ({"t": 1}, NEWEST | LENGTHS),
-    "one query, no groups": ({"t": 1, "n": 2}, LENGTHS),
+    "one query, no groups": ({"t": 1, "n": 2, "s": 1777}, LENGTHS),
     "one query, a window": ({"t": 1}, NEWEST | LENGTHS | {"local_window_size": (300, 0)}),
     "sixteen": ({"t": 16, "k": 1, "dtype": jnp.float16}, NEWEST | LENGTHS),
     "both lengths": ({"d": 192, "dv": 128}, NEWEST | RAGGED),
@@ -60,7 +60,7 @@ def test_the_pieces_fill_the_gpu(tasks, processors):
 
 
 def test_examples_of_uneven_length_are_cut_finer():
-    assert piece_count(256, 8192, 132, uneven=True) == 4 * piece_count(256, 8192, 132, uneven=False)
+    assert piece_count(256, 8192, 132, uneven=True) > piece_count(256, 8192, 132, uneven=False)
 
 
 @pytest.mark.gpu

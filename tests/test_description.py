@@ -59,6 +59,8 @@ MALFORMED = [
     (changed(score_program=[ONE | {"value": "one"}]), "must be a number"),
     (changed(score_program=[ONE | {"value": 2**31, "dtype": "int32"}]), "must fit its dtype"),
     (changed(score_program=[], gradient_program=[]), "needs the backward pass"),
+    (changed(soft_cap=50), "need 'pieces'"),
+    (changed(pieces=2, page_size=16, soft_cap=0), "'soft_cap' must be positive"),
     (changed(inputs=[]), "'q' is missing"),
     (changed(inputs=[3]), "a tensor must be an object"),
     (changed(score_program=[{"op": "add"}]), "'args' is missing"),
@@ -91,6 +93,12 @@ def test_a_malformed_description_is_refused_by_name(description, cause):
             "first argument",
         ),
         ({"right_bound": -1}, "Right bound"),
+        ({"pieces": 2}, "needs 'page_table' or 'page_size'"),
+        ({"pieces": 0, "page_size": 16}, "'pieces' is out of range"),
+        ({"pieces": 2, "page_size": 0}, "page size that divides 128"),
+        ({"pieces": 2, "page_size": 16, "left_bound": 0}, "holds its diagonal"),
+        ({"pieces": 2, "page_size": 16, "score_program": []}, "without a 'score_program'"),
+        ({"pieces": 2, "page_size": 16, "outputs": []}, "the outputs 'o' and 'stats'"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -101,7 +109,7 @@ def test_an_impossible_graph_is_refused_by_name(judge, changes, cause):
 
 def test_stored_version_1_descriptions_keep_loading(judge):
     stored = (ROOT / "tests/data/descriptions-v1.jsonl").read_text().splitlines()
-    assert len([judge(description) for description in stored]) == 12
+    assert len([judge(description) for description in stored]) == 18
 
 
 def test_a_sound_description_gets_a_hopper_engine(support_check):

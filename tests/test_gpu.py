@@ -51,7 +51,7 @@ def test_the_plain_case_is_our_two_calls_and_nothing_else():
 
 def test_equal_layers_share_their_plans():
     def loss(x):
-        for _ in range(4):
+        for _ in range(32):
             x = fmha.dot_product_attention(x, x, x, scale=0.0123, implementation="cudnn")
         return x.astype(jnp.float32).sum()
 

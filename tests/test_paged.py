@@ -21,7 +21,7 @@ CHUNKS = {
 }
 CASES = {
     "one query": (16, {"t": 1}, LENGTHS),
-    "one query, large pages": (128, {"t": 1, "n": 2}, LENGTHS),
+    "one query, large pages": (128, {"t": 1, "n": 2, "s": 1792}, LENGTHS),
     "a draft": (16, {"d": 192, "dv": 128}, LENGTHS),
     "a draft, large pages": (128, {"t": 16, "dtype": jnp.float16}, LENGTHS),
     "a window": (16, {}, LENGTHS | {"local_window_size": 200}),

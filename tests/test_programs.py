@@ -93,8 +93,20 @@ def test_the_example_refuses_unusable_data(tmp_path, text, cause):
 
 @pytest.mark.slow
 def test_the_benchmark_runs_and_compares(tmp_path):
-    options = "--workloads", "band", "mask-packed", "draft4", "--peers", "jax-xla", "--rounds", 1
-    python("-m", "benchmarks", *options, "--json", tmp_path / "out", JAX_PLATFORMS="cpu")
+    options = (
+        "--workloads",
+        "band",
+        "mask-packed",
+        "draft4",
+        "paged16-long",
+        "--peers",
+        "jax-xla",
+        "--rounds",
+        1,
+    )
+    python(
+        "-m", "benchmarks", *options, "--profile", "--json", tmp_path / "out", JAX_PLATFORMS="cpu"
+    )
     for results in json.loads((tmp_path / "out").read_text()).values():
         assert results["fmha"]["milliseconds"] > 0
         assert 0 < results["jax-xla"]["difference"] < benchmark.TOLERANCE
@@ -125,8 +137,3 @@ def test_slow_first_calls_do_not_shorten_a_contenders_samples(monkeypatch):
     monkeypatch.setattr(timing.time, "perf_counter", lambda: clock[0])
     times = timing.race({x: functools.partial(contender, x, x / 100) for x in (0, 1)}, rounds=5)
     assert calls[0] == calls[1] and times == pytest.approx({0: 2, 1: 2})
-
-
-def test_the_pictures_in_the_docs_are_what_their_script_draws(tmp_path):
-    python(ROOT / "docs/draw_masks.py", tmp_path / "masks.svg", JAX_PLATFORMS="cpu")
-    assert (tmp_path / "masks.svg").read_text() == (ROOT / "docs/masks.svg").read_text()

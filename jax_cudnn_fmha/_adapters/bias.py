@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from jax_cudnn_fmha._adapters.rewriting import rewriting
 from jax_cudnn_fmha._problem import (
+    ABSORBING_BIAS,
     UNREACHABLE_LSE,
     Arrays,
     Backend,
@@ -20,12 +21,10 @@ from jax_cudnn_fmha._problem import (
     blank_outputs,
     map_arrays,
 )
-from jax_cudnn_fmha._visibility import hides_by_position, indices, visible, zero_rows
+from jax_cudnn_fmha._visibility import all_visible, hides_by_position, zero_rows
 
 # Below this, float32 carries a row's logsumexp more precisely than 16-bit probabilities need.
 _HARMLESS_BIAS = 256.0
-# From here on, float32 rounds a logit away when it is added to the bias.
-_ABSORBING_BIAS = 2.0**28
 # One to find an overflow, two for the digits of the offset, and the one that counts.
 _MOST_TRIALS = 4
 
@@ -38,15 +37,13 @@ def _masked_bias(operands: Operands, keep: Array | None) -> Array:
     return jnp.where(keep, bias.astype(jnp.float32), -jnp.inf).astype(bias.dtype)
 
 
-def _visible(config: Config, operands: Operands) -> Array:
-    return visible(config, operands, indices(operands.sizes.t), indices(operands.sizes.s))
-
-
 def row_peaks(config: Config, operands: Operands) -> Array:
     """The largest bias that each row sees, or -inf if it sees nothing; broadcasts to [B, N, T]."""
     keep = operands.mask
     if hides_by_position(config, operands):
-        keep = _visible(config, operands) if keep is None else keep & _visible(config, operands)
+        keep = (
+            all_visible(config, operands) if keep is None else keep & all_visible(config, operands)
+        )
     return _masked_bias(operands, keep).max(axis=-1).astype(jnp.float32)
 
 
@@ -145,11 +142,11 @@ def expand_bias(config: Config, operands: Operands) -> tuple[Config, Operands]:
 def fold_into_bias(config: Config, operands: Operands) -> tuple[Config, Operands]:
     """Applies ahead of the kernel what a score program would apply inside it."""
     if config.bottom_right:
-        operands = operands._replace(bias=_masked_bias(operands, _visible(config, operands)))
+        operands = operands._replace(bias=_masked_bias(operands, all_visible(config, operands)))
         config = config.unbanded()
     if operands.row_offset is not None and operands.bias is not None:
         query, bias, offset = operands.query, operands.bias, operands.row_offset
-        absorbed = zero_rows(lax.stop_gradient(query), jnp.abs(offset) >= _ABSORBING_BIAS)
+        absorbed = zero_rows(lax.stop_gradient(query), jnp.abs(offset) >= ABSORBING_BIAS)
         bias = (bias.astype(jnp.float32) - offset[..., None]).astype(bias.dtype)
         operands = operands._replace(query=query - absorbed, bias=bias, row_offset=None)
     return config, operands

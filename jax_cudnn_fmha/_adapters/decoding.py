@@ -17,17 +17,24 @@ from jax_cudnn_fmha._adapters.shapes import TILE, with_lengths
 from jax_cudnn_fmha._adapters.slicing import MAX_GRID
 from jax_cudnn_fmha._caches import page_size, read_tokens
 from jax_cudnn_fmha._partials import Partial, merge
-from jax_cudnn_fmha._problem import Backend, Config, Operands, Outputs
+from jax_cudnn_fmha._problem import Backend, Config, Operands, Outputs, Pieces
 from jax_cudnn_fmha._visibility import indices, key_range, reach
 
-# Up to here, the extension takes the edges key by key. It has room for them and these pieces.
+# Up to here, the extension takes the edges key by key.
 FEW_QUERIES = 32
 _MOST_PIECES = 128
+# From this many keys for each row of a group, larger pages save more than their edges cost.
+_KEYS_PER_ROW = 1500
+# Of one example. The extension counts them in 32 bits.
+MOST_KEYS = 2**29
 
 
 def largest_page(operands: Operands) -> int:
-    """Small pages keep the edges short. cuDNN reads those of 16 tokens at full speed."""
-    return 16 if operands.sizes.t <= FEW_QUERIES else TILE
+    """cuDNN reads pages of 64 tokens 2% faster than those of 16, but they leave longer edges."""
+    _, t, s, n, k, *_ = operands.sizes
+    if t > FEW_QUERIES:
+        return TILE if operands.page_table is not None else 16
+    return 64 if s > _KEYS_PER_ROW * t * n // k else 16
 
 
 @rewriting
@@ -50,10 +57,9 @@ def piece_count(tasks: int, keys: int, processors: int, uneven: bool) -> int:
 
     counts = range(1, min(_MOST_PIECES, math.ceil(keys / TILE), max(MAX_GRID // tasks, 1)) + 1)
     best = min(counts, key=duration)
-    if not uneven:
-        return best
-    # The longest example sets the time unless it is cut finer, which is worth a little.
-    return max(x for x in counts if x <= 4 * best and duration(x) <= 1.05 * duration(best))
+    # Finer pieces even out the processors' loads, most of all where examples differ in length.
+    finest = best * (4 if uneven else 2)
+    return max(x for x in counts if x <= finest and duration(x) <= 1.05 * duration(best))
 
 
 @rewriting
@@ -65,7 +71,8 @@ def read_in_pieces(config: Config, operands: Operands) -> tuple[Config, Operands
     tasks = b * k * math.ceil(t * n // k / TILE)
     uneven = b > 1 and operands.kv_lengths is not None
     count = piece_count(tasks, min(keys, s), config.processors, uneven)
-    return config.replace(pieces=count), operands
+    page = largest_page(operands) if operands.page_table is None else None
+    return config.replace(pieces=Pieces(count, page)), operands
 
 
 class _Keys(NamedTuple):

@@ -8,15 +8,10 @@ from jax import Array, lax
 from jax_cudnn_fmha import _fp8 as fp8
 from jax_cudnn_fmha._fp8 import PRECISE, WIDE
 from jax_cudnn_fmha._problem import Backend, Config, Cotangents, Gradients, Operands, Outputs
-from jax_cudnn_fmha._visibility import indices, zero_padding
+from jax_cudnn_fmha._visibility import zero_padding
 
 # A gradient whose largest entry lies this far below the top of its range has lost its small ones.
 _MOST_HEADROOM = 2.0**18
-
-
-def _real(tokens: Array, lengths: Array | None) -> Array:
-    """Padding may hold anything, and must not set a scale."""
-    return zero_padding(tokens, indices(tokens.shape[1]), lengths)
 
 
 def _lengths(operands: Operands) -> tuple[Array | None, ...]:
@@ -28,7 +23,8 @@ def _lengths(operands: Operands) -> tuple[Array | None, ...]:
 
 
 def _inputs(operands: Operands) -> dict[str, Array]:
-    return dict(zip("qkv", map(_real, operands[:3], _lengths(operands)), strict=True))
+    """Padding may hold anything, and must not set a scale."""
+    return dict(zip("qkv", map(zero_padding, operands[:3], _lengths(operands)), strict=True))
 
 
 def _narrowed(array: Array, dtype: Any) -> Array:
@@ -94,7 +90,9 @@ def quantize(inner: Backend) -> Backend:
 
         def decode(gradients: Gradients, own: dict[str, Array]) -> Gradients:
             results: list[Any] = [
-                _real(fp8.decoded(x, _spoilt(scales, own[name])), n).astype(operands.query.dtype)
+                zero_padding(fp8.decoded(x, _spoilt(scales, own[name])), n).astype(
+                    operands.query.dtype
+                )
                 for name, x, n in zip(
                     ("dq", "dk", "dv"), gradients[:3], _lengths(operands), strict=True
                 )
@@ -155,7 +153,7 @@ def emulate(blockwise: Backend) -> Backend:
     ) -> Gradients:
         if not fp8.has_backward_kernel(config, operands):
             return round_inputs(blockwise).backward(config, operands, outputs, cotangents)
-        d_out = _rounded(_real(cotangents.out, operands.q_lengths), WIDE)
+        d_out = _rounded(zero_padding(cotangents.out, operands.q_lengths), WIDE)
         wide = blockwise.backward(config, _rounded_inputs(operands), outputs, Cotangents(d_out))
         results: list[Any] = [fp8.with_mantissa(x, WIDE).astype(x.dtype) for x in wide[:3]]
         return Gradients(*results)

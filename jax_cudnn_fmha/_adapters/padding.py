@@ -22,21 +22,18 @@ from jax_cudnn_fmha._visibility import indices, key_range, zero_padding, zero_ro
 def clear_padding(inner: Backend) -> Backend:
     """cuDNN multiplies padding by a zero weight, which keeps a NaN."""
 
-    def cleared(tokens: Array, lengths: Array | None) -> Array:
-        return zero_padding(tokens, indices(tokens.shape[1]), lengths)
-
     def forward(config: Config, operands: Operands) -> Outputs:
         # Padded scores are replaced, not multiplied, so queries and keys can stay.
-        value = cleared(operands.value, operands.kv_lengths)
+        value = zero_padding(operands.value, operands.kv_lengths)
         return inner.forward(config, operands._replace(value=value))
 
     def backward(
         config: Config, operands: Operands, outputs: Outputs, cotangents: Cotangents
     ) -> Gradients:
         operands = operands._replace(
-            query=cleared(operands.query, operands.q_lengths),
-            key=cleared(operands.key, operands.kv_lengths),
-            value=cleared(operands.value, operands.kv_lengths),
+            query=zero_padding(operands.query, operands.q_lengths),
+            key=zero_padding(operands.key, operands.kv_lengths),
+            value=zero_padding(operands.value, operands.kv_lengths),
         )
         return inner.backward(config, operands, outputs, cotangents)
 

@@ -1,5 +1,6 @@
 """Adapters for score modifiers."""
 
+import functools
 import math
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -40,11 +41,20 @@ MOST_ELEMENTS = 2**30
 MOST_BY_ROW = 2
 
 
-def _translated(config: Config, operands: Operands, atom: Any) -> tuple[Program, dict[str, Input]]:
-    assert config.score_mod is not None
-    jaxpr, length = config.score_mod.jaxpr, max(operands.sizes.t, operands.sizes.s)
+@functools.lru_cache(maxsize=32)
+def _translation(jaxpr: Any, atom: Any, length: int) -> tuple[Program, dict[str, Input]]:
+    """Kept, since the route's conditions, its report and the adapter all ask for it."""
     types = [jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in jaxpr.invars]
-    return translate(jaxprs.function_for(jaxpr, atom), types, length)
+    function = jaxprs.function_for(jaxpr, jaxpr.outvars[0] if atom is None else atom)
+    return translate(function, types, length)
+
+
+def _translated(
+    config: Config, operands: Operands, atom: Any = None
+) -> tuple[Program, dict[str, Input]]:
+    """The modifier's result, or another of its values."""
+    assert config.score_mod is not None
+    return _translation(config.score_mod.jaxpr, atom, max(operands.sizes.t, operands.sizes.s))
 
 
 def _learned(config: Config, operands: Operands) -> Callable[[Any], bool]:
@@ -89,8 +99,7 @@ def causes_of_a_bias(config: Config, operands: Operands) -> list[str]:
 
 def causes_of_inputs(config: Config, operands: Operands) -> list[str]:
     """Why parts of the modifier must be computed ahead for every query or key."""
-    assert config.score_mod is not None
-    _, inputs = _translated(config, operands, config.score_mod.jaxpr.outvars[0])
+    _, inputs = _translated(config, operands)
     return list(dict.fromkeys(x.cause for x in inputs.values() if x.cause))
 
 
@@ -138,7 +147,7 @@ def translate_score_mod(config: Config, operands: Operands) -> tuple[Config, Ope
             "cuDNN has no gradient for an array that score_mod closes over, unless its term "
             "depends on the key and is added last"
         )
-    program, inputs = _translated(config, operands, result)
+    program, inputs = _translated(config, operands)
 
     def computed(function: Callable[..., Array], sources: frozenset[int], cause: Any) -> Array:
         array = jax.lax.stop_gradient(_ahead(function, sources, operands, cause))

@@ -7,6 +7,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jax_cudnn_fmha._api.arrays import make_operands, make_sinks, with_traced_scale
+from jax_cudnn_fmha._api.attention import DEFAULTS
 from jax_cudnn_fmha._api.options import choice, flag, make_config
 from jax_cudnn_fmha._context.attend import attend_across
 from jax_cudnn_fmha._problem import Config, Implementation, Operands
@@ -47,7 +48,7 @@ def context_parallel_attention(
 
     The other arguments, and the result, are as in `dot_product_attention`.
     """
-    arguments = locals() | _NOT_OFFERED
+    arguments = DEFAULTS | locals()
     operands = make_operands(arguments, shards=_axis_size(axis_name))
     config = _whole_band(make_config(arguments, operands), operands, lax.axis_size(axis_name))
     return attend_across(
@@ -58,9 +59,6 @@ def context_parallel_attention(
         axis_name,
         choice(arguments, "strategy", "ring", "all_gather"),
     )
-
-
-_NOT_OFFERED = {"bias": None, "mask": None, "dropout_mask": None, "causal_alignment": "top_left"}
 
 
 def _axis_size(axis_name: Any) -> int:

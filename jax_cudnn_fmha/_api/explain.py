@@ -57,21 +57,28 @@ _REDUCERS: dict[Callable[..., Any], Callable[[Mapping[str, Any]], attention.Redu
 
 def explain(
     query: Any,
-    *arrays: Any,
+    key: Any,
+    value: Any,
+    bias: Any = None,
+    mask: Any = None,
+    *,
     of: Callable[..., Any] = attention.dot_product_attention,
     **options: Any,
 ) -> Explanation:
     """Reports how a call would run with these arguments, without running it.
 
-    `of` is `dot_product_attention`, `fp8_attention` or `paged_attention`. Arrays may be given as
-    `jax.ShapeDtypeStruct`. The backward pass is the one in which everything is differentiated, the
-    bias, a returned logsumexp and any tracers that `score_mod` closes over included. Where
-    `implementation="cudnn"` would raise, this reports the blockwise backend with the cause.
+    `of` is `dot_product_attention`, `fp8_attention` or `paged_attention`. Pass that function's own
+    arguments, at least the first three by position. Arrays may be given as `jax.ShapeDtypeStruct`.
+
+    The backward pass is the one in which everything is differentiated, the bias, a returned
+    logsumexp and any tracers that `score_mod` closes over included. Where `implementation="cudnn"`
+    would raise, this reports the blockwise backend with the cause.
     """
     if not callable(of) or of not in _REDUCERS:
         names = ", ".join(function.__name__ for function in _REDUCERS)
         raise ValueError(f"of must be one of the functions {names}; got {of!r}.")
-    arguments = inspect.signature(of).bind(query, *arrays, **options)
+    more = [bias, mask] if mask is not None else [bias] * (bias is not None)
+    arguments = inspect.signature(of).bind(query, key, value, *more, **options)
     arguments.apply_defaults()
     leaves, tree = jax.tree.flatten(dict(arguments.arguments))
     shapes = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.ShapeDtypeStruct)}

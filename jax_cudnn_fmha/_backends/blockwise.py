@@ -96,7 +96,7 @@ def _read_keys(config: Config, operands: Operands, keys: Block) -> tuple[Array, 
         wanted = (first <= keys.positions) & (keys.positions < end)
         return read_tokens(operands, keys.positions[None], wanted)
     key, value = (
-        zero_padding(keys.read(array, 1), keys.positions, operands.kv_lengths)
+        zero_padding(keys.read(array, 1), operands.kv_lengths, keys.start)
         for array in (operands.key, operands.value)
     )
     if operands.kv_segments is not None:

@@ -7,6 +7,8 @@ from typing import Any
 import jax
 from jax.extend.core import JaxprEqn, Literal
 
+from jax_cudnn_fmha._liveness import needed_parts
+
 
 @dataclasses.dataclass(eq=False)
 class Value:
@@ -57,12 +59,10 @@ def live_nodes(
     nodes: Sequence[Node], outputs: Iterable[Value], inputs_of: Any = None
 ) -> list[Node]:
     """Those that the outputs or an effect need. `inputs_of` may give a node other inputs."""
-    wanted, kept = set(outputs), []
-    for node in reversed(nodes):
-        if node.equation.effects or not wanted.isdisjoint(node.outputs):
-            kept.append(node)
-            wanted.update(inputs_of(node) if inputs_of else node.inputs)
-    return kept[::-1]
+    reads = inputs_of or (lambda node: node.inputs)
+    return needed_parts(
+        nodes, outputs, reads, lambda x: x.outputs, lambda x: bool(x.equation.effects)
+    )
 
 
 class Graph:

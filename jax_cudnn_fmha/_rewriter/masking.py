@@ -11,14 +11,11 @@ import numpy as np
 
 from jax_cudnn_fmha._api.constant_masks import simplify_mask
 from jax_cudnn_fmha._api.options import simplest_band
-from jax_cudnn_fmha._problem import Config, Operands
+from jax_cudnn_fmha._problem import ABSORBING_BIAS, Config, Operands
 from jax_cudnn_fmha._rewriter import axes
 from jax_cudnn_fmha._rewriter.axes import Layout, NearMiss
 from jax_cudnn_fmha._rewriter.expressions import Condition, Expression, Reader, is_constant
 from jax_cudnn_fmha._rewriter.steps import HIDING, Bias, Fill, Logits, Weights
-
-# From here on, float32 rounds a score away when it is added.
-_ABSORBING = -(2.0**28)
 
 # Added fills leave the scores their gradient, although the row averages the values all the same.
 EmptyRows = Literal["zero", "nan", "mean", "mean with score gradients"]
@@ -93,7 +90,7 @@ def _empty_rows(logits: Logits, has_dropout: bool) -> EmptyRows | None:
         alike = all(isinstance(x, Fill) and x.value == fills[0].value for x in last)
         return "mean" if alike else None
     is_plain = len(logits.terms) == 1 and logits.cap is None and not has_dropout
-    return "mean with score gradients" if is_plain and fills[0].value <= _ABSORBING else None
+    return "mean with score gradients" if is_plain and fills[0].value <= -ABSORBING_BIAS else None
 
 
 def plan_masking(reader: Reader, logits: Logits, weights: Weights, scores: Layout) -> Masking:

@@ -9,13 +9,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_cudnn_fmha._api.attention import dot_product_attention
-from jax_cudnn_fmha._problem import Config, Implementation
+from jax_cudnn_fmha._problem import Config, Implementation, Operands
 from jax_cudnn_fmha._rewriter import axes
 from jax_cudnn_fmha._rewriter.axes import Layout
 from jax_cudnn_fmha._rewriter.expressions import Condition, View, computed
 from jax_cudnn_fmha._rewriter.graph import Value
 from jax_cudnn_fmha._rewriter.matching import Match
 from jax_cudnn_fmha._rewriter.steps import Factor
+from jax_cudnn_fmha._visibility import all_visible
 
 Read = Callable[[Value], Any]
 
@@ -44,15 +45,11 @@ def _band_options(band: Config | None) -> dict[str, Any]:
     return {"local_window_size": (band.left, band.right), "causal_alignment": alignment}
 
 
-def _sees_nothing(mask: Any, band: Config | None, queries: int, keys: int) -> Array:
+def _sees_nothing(mask: Any, band: Config | None, operands: Operands) -> Array:
     """[..., T, N, 1]."""
     keep = jnp.ones((1, 1, 1), bool) if mask is None else mask
     if band is not None:
-        ahead = (
-            jnp.arange(keys) - jnp.arange(queries)[:, None] - (keys - queries) * band.bottom_right
-        )
-        keep = keep if band.left is None else keep & (ahead >= -band.left)
-        keep = keep if band.right is None else keep & (ahead <= band.right)
+        keep = keep & all_visible(band, operands)[0]
     return ~keep.any(axis=-1).swapaxes(-1, -2)[..., None]
 
 
@@ -136,7 +133,7 @@ def fused(match: Match, read: Read, dtype: Any, implementation: Implementation) 
             filler = _mean(value, query.shape[-2], dropout_mask, rate)
         if masking.empty_rows == "mean with score gradients":
             filler += _score_gradients_of_the_mean(query, key, value, scale)
-        empty = _sees_nothing(mask, masking.band, query.shape[-3], key.shape[-3])
+        empty = _sees_nothing(mask, masking.band, Operands(query, key, value))
         out = jnp.where(empty, jnp.asarray(filler, out.dtype), out)
     if not rate and after != 1:
         out = (_wide(out) * after).astype(out.dtype)

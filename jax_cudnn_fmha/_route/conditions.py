@@ -99,8 +99,12 @@ def reads_cache(call: Call) -> bool:
 
 def too_many_rows(call: Call) -> bool:
     """For a cache, which slices would copy."""
-    b, t, _, n, _, d, e = call.sizes
-    return max(b, n) > slicing.MAX_GRID or b * t * n * aligned(max(d, e)) > slicing.MAX_ELEMENTS
+    b, t, s, n, _, d, e = call.sizes
+    return (
+        max(b, n) > slicing.MAX_GRID
+        or s > decoding.MOST_KEYS
+        or b * t * n * aligned(max(d, e)) > slicing.MAX_ELEMENTS
+    )
 
 
 def examines_mask(call: Call) -> bool:

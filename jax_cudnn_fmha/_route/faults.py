@@ -6,8 +6,6 @@ docs/faults.md also lists the reported faults that no route can reach.
 """
 
 import math
-from collections.abc import Callable, Container, Sequence
-from typing import NamedTuple
 
 import jax.numpy as jnp
 
@@ -28,44 +26,11 @@ from jax_cudnn_fmha._adapters import (
 )
 from jax_cudnn_fmha._caches import page_size
 from jax_cudnn_fmha._fp8 import MOST_KEYS, has_backward_kernel, has_forward_kernel
-from jax_cudnn_fmha._problem import LARGEST_HEAD, Backend, Config, Operands
+from jax_cudnn_fmha._problem import LARGEST_HEAD
 from jax_cudnn_fmha._route import conditions
-from jax_cudnn_fmha._route.call import Call
-from jax_cudnn_fmha._route.conditions import ALL_GPUS, DATACENTRE_BLACKWELL, HOPPER, NOT_HOPPER
+from jax_cudnn_fmha._route.conditions import DATACENTRE_BLACKWELL, HOPPER, NOT_HOPPER
+from jax_cudnn_fmha._route.fault import ALL_VERSIONS, FRONTEND, MEASURED, PRECAUTION, Fault
 from jax_cudnn_fmha._visibility import may_have_empty_rows
-
-ALL_VERSIONS = range(10**6)
-
-MEASURED = "measured on an H100"
-FRONTEND = "cudnn-frontend 1.35.1"
-PRECAUTION = "precaution: only Hopper was shown to be right"
-
-
-class Fault(NamedTuple):
-    symptom: str
-    condition: Callable[[Call], bool]
-    # None means that there is no remedy: the call goes to the blockwise backend.
-    remedy: Callable[[Backend], Backend] | None
-    source: str
-    gpus: Container[int] = ALL_GPUS
-    versions: Container[int] = ALL_VERSIONS
-    # Names what in this call is responsible.
-    causes: Callable[[Config, Operands], Sequence[str]] | None = None
-    # The extension hands cuDNN the pieces of a cache in a form that most faults cannot reach.
-    reaches_pieces: bool = False
-
-    def report(self, call: Call) -> str:
-        causes = self.causes(call.config, call.operands) if self.causes else ()
-        return (
-            f"{self.symptom}; computed ahead for {' and '.join(causes)}" if causes else self.symptom
-        )
-
-    def affects(self, call: Call) -> bool:
-        sm, version, _ = call.target
-        if call.config.pieces and not self.reaches_pieces:
-            return False
-        return sm in self.gpus and version in self.versions and self.condition(call)
-
 
 # These hold whatever the batch, the heads and the options.
 LIMITS = (

@@ -24,7 +24,8 @@ from jax_cudnn_fmha._problem import (
     differentiated,
 )
 from jax_cudnn_fmha._route.call import Call
-from jax_cudnn_fmha._route.faults import FAULTS, LIMITS, Fault
+from jax_cudnn_fmha._route.fault import Fault
+from jax_cudnn_fmha._route.faults import FAULTS, LIMITS
 
 PassName = Literal["forward", "backward"]
 

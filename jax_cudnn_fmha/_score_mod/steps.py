@@ -10,6 +10,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from jax_cudnn_fmha._liveness import needed_parts
 from jax_cudnn_fmha._problem import Step
 
 FLOAT, INT = "float32", "int32"
@@ -132,9 +133,4 @@ class Writer:
 
 
 def needed(steps: Sequence[Step], results: Iterable[str]) -> list[Step]:
-    wanted, kept = set(results), []
-    for step in reversed(steps):
-        if step.result in wanted:
-            kept.append(step)
-            wanted.update(step.args)
-    return kept[::-1]
+    return needed_parts(steps, results, lambda step: step.args, lambda step: [step.result])
