@@ -16,8 +16,9 @@ else()
     OUTPUT_VARIABLE roots COMMAND_ERROR_IS_FATAL ANY)
 endif()
 
-nanobind_add_module(_native NB_SUPPRESS_WARNINGS NOMINSIZE
-  description.cc gaps.cc handlers.cc libraries.cc module.cc pieces.cc plan.cc)
+# BUILD.bazel builds the same sources. Keep its flags in step with these.
+file(GLOB sources CONFIGURE_DEPENDS *.cc)
+nanobind_add_module(_native NB_SUPPRESS_WARNINGS NOMINSIZE ${sources})
 
 # Only wheels are searched: a CUDA toolkit on the machine may be of any age.
 function(use_wheel_headers header folder)
