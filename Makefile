@@ -2,6 +2,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 WERROR ?= OFF
+BAZEL ?= bazel
+# Further requirements for a new environment, such as jax==0.10.2.
+PINS ?=
 # The CUDA major version that the driver supports, if there is a driver.
 CUDA ?= $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\([0-9]*\).*/\1/p')
 
@@ -11,12 +14,13 @@ WHEELS := build/wheels
 LINUX := $(filter Linux,$(shell uname -s))
 comma := ,
 GPU_EXTRA := $(if $(CUDA),$(comma)cuda$(if $(filter 12,$(CUDA)),12,13))
-BUILD_REQUIRES = $(BIN)/python -c "import tomllib; \
-  print(*tomllib.load(open('pyproject.toml', 'rb'))['build-system']['requires'], sep='\n')"
+LISTED = $(BIN)/python -c "import tomllib; \
+  print(*tomllib.load(open('pyproject.toml', 'rb'))['$(1)']['$(2)'], sep='\n')"
+BUILD_REQUIRES = $(call LISTED,build-system,requires)
 # Without a GPU, real cuDNN releases still check every graph description.
 CHECKER := $(if $(LINUX),$(if $(CUDA),,$(WHEELS)/cudnn-9.19))
 
-.PHONY: demo test test-slow lint format sanitize benchmark install clean
+.PHONY: demo test test-slow test-install bazel lint format sanitize benchmark install clean
 
 demo: install
 	$(BIN)/python examples/train_gpt.py $(ARGS)
@@ -31,6 +35,14 @@ test: install $(CHECKER)
 test-slow: install $(CHECKER)
 	$(PYTEST) -m "slow and not large"
 	$(if $(CUDA),$(BIN)/python -m pytest -m large)
+
+# Each route builds the package afresh. ARGS may name some of wheel, sdist and git.
+test-install:
+	PYTHON="$(PYTHON)" .ci/install $(or $(ARGS),wheel sdist git)
+
+bazel: $(VENV)/.bazel
+	$(BAZEL) test //... --repo_env=FMHA_PYTHON="$(abspath $(BIN))/python" \
+	  $(if $(filter ON,$(WERROR)),--config=werror) $(ARGS)
 
 # Each array gets an allocation of its own, so that an overrun shows. Following child processes
 # crashes the sanitizer.
@@ -68,13 +80,19 @@ $(VENV)/.tools: pyproject.toml | $(BIN)/python
 
 $(VENV)/.installed: $(VENV)/.tools $(wildcard ffi/*)
 	@echo "Installing, and compiling the extension. The first time takes a few minutes."
-	$(PIP) install --no-build-isolation --editable ".[examples,test,lint$(GPU_EXTRA)]" \
+	$(PIP) install --no-build-isolation --editable ".[examples,test,lint$(GPU_EXTRA)]" $(PINS) \
 	  -C build-dir="build/{wheel_tag}" -C cmake.define.FMHA_WERROR=$(WERROR) \
 	  -C cmake.define.FMHA_HEADER_ROOT="$(abspath $(WHEELS)/headers)"
+	touch $@
+
+# What Bazel's test imports, without compiling the extension through CMake as well.
+$(VENV)/.bazel: $(VENV)/.tools
+	$(call LISTED,project,dependencies) > $(WHEELS)/runtime.txt
+	$(PIP) install pytest -r $(WHEELS)/runtime.txt $(PINS)
 	touch $@
 
 $(WHEELS)/cudnn-9.19: | $(BIN)/python
 	$(PIP) install --no-deps --no-compile --target $@ nvidia-cudnn-jit-cu13==9.19.0.56
 
 clean:
-	rm -rf $(VENV) build
+	rm -rf $(VENV) build bazel-*
