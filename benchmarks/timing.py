@@ -21,6 +21,10 @@ def _seconds_per_call(function: Callable[[], Any], calls: int) -> float:
     return (time.perf_counter() - start) / calls
 
 
+def _calls_per_sample(seconds_per_call: float) -> int:
+    return max(1, round(_SAMPLE_SECONDS / seconds_per_call))
+
+
 def race(functions: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str, float]:
     """Median milliseconds a call.
 
@@ -32,14 +36,15 @@ def race(functions: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str, f
         # The first calls also record CUDA graphs, one for each set of buffers. Counting that would
         # give a function fewer calls in a sample than its equals get.
         _seconds_per_call(function, 3)
-        estimates[name] = _seconds_per_call(function, 5)
+        # So would the time to start and end a sample, if the estimate came from a few short calls.
+        calls = _calls_per_sample(_seconds_per_call(function, 5))
+        estimates[name] = statistics.median(_seconds_per_call(function, calls) for _ in range(3))
     samples: dict[str, list[float]] = {name: [] for name in functions}
     shuffler = random.Random(0)
     for index in range(rounds):
         for name in shuffler.sample(list(functions), len(functions)):
-            samples_worth = estimates[name] / _SAMPLE_SECONDS
             # A very slow function sits out most rounds.
-            if index % max(1, round(samples_worth / 2)) == 0:
-                calls = max(1, round(1 / samples_worth))
+            if index % max(1, round(estimates[name] / _SAMPLE_SECONDS / 2)) == 0:
+                calls = _calls_per_sample(estimates[name])
                 samples[name].append(_seconds_per_call(functions[name], calls))
     return {name: 1e3 * statistics.median(times) for name, times in samples.items()}

@@ -115,7 +115,7 @@ def test_with_other_shapes_and_options(mask, options, branch):
 @pytest.mark.parametrize("band", [{}, {"local_window_size": (60, 3)}], ids=["alone", "with a band"])
 def test_a_constant_mask_is_reduced_to_the_same_meaning(monkeypatch, name, band):
     mask, _ = STRUCTURED[name]
-    monkeypatch.setattr(attention, "_attention", lambda *arguments: arguments)
+    monkeypatch.setattr(attention, "run", lambda *arguments: arguments)
     config, operands, *_ = fmha.dot_product_attention(*draw(t=T, d=8), mask=mask, **band)
     ids = None if operands.q_segments is None else np.asarray(operands.q_segments)
     reduced = made_of(local_window_size=(config.left, config.right), segment_ids=ids)

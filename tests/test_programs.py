@@ -137,3 +137,20 @@ def test_slow_first_calls_do_not_shorten_a_contenders_samples(monkeypatch):
     monkeypatch.setattr(timing.time, "perf_counter", lambda: clock[0])
     times = timing.race({x: functools.partial(contender, x, x / 100) for x in (0, 1)}, rounds=5)
     assert calls[0] == calls[1] and times == pytest.approx({0: 2, 1: 2})
+
+
+def test_the_time_to_start_a_sample_does_not_shorten_it(monkeypatch):
+    clock, samples = [0.0], [0]
+
+    def call():
+        clock[0] += 0.0002
+        samples[-1] += 1
+
+    def wait(_):
+        clock[0] += 0.0005
+        samples.append(0)
+
+    monkeypatch.setattr(timing.time, "perf_counter", lambda: clock[0])
+    monkeypatch.setattr(timing.jax, "block_until_ready", wait)
+    timing.race({"short": call}, rounds=1)
+    assert 36 <= samples[-2] <= 40

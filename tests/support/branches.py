@@ -5,7 +5,7 @@ import contextlib
 import jax
 import pytest
 
-from jax_cudnn_fmha._backends import blockwise
+from jax_cudnn_fmha._backends import tiles
 from jax_cudnn_fmha._backends.cudnn import kernel
 
 
@@ -15,7 +15,7 @@ def watching_branches(queries=320):
 
     A ragged pass that has more rows than `queries` appears as "spread".
     """
-    taken, inputs, block_size = [], kernel._inputs, blockwise._block_size
+    taken, inputs, block_size = [], kernel._inputs, tiles._block_size
 
     def note(name, operands):
         jax.debug.callback(lambda _: taken.append(name), operands.query.ravel()[0])
@@ -35,7 +35,7 @@ def watching_branches(queries=320):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(kernel, "_inputs", kernel_inputs)
-        patch.setattr(blockwise, "_block_size", blockwise_size)
+        patch.setattr(tiles, "_block_size", blockwise_size)
         jax.clear_caches()
         yield taken
         jax.effects_barrier()
