@@ -30,7 +30,7 @@ FMHA_SHARE(
     int batch, queries, keys, heads, kv_heads, k_size, v_size, pieces;
     // The query heads of one key head, and the rows of a piece: those for each query.
     int group, rows;
-    // A dense cache counts as pages too, which run on from one example into the next.
+    // A dense cache counts as pages too, which overlap: one starts at every token.
     int page_size, page_bits, pool_pages, piece_pages;
     int bottom_right;
     float scale, soft_cap;
@@ -59,9 +59,11 @@ struct Example {
     // The positions of the first and the last row that see a key.
     const int top = max(origin, first - a.right);
     const int bottom = min(origin + queries - 1, keys - 1 + a.left);
-    const int skew = a.page_table ? 0 : unsigned(b) * a.keys & (a.page_size - 1);
-    low = ((skew + Clamp(bottom - a.left, first, keys) + a.page_size - 1) & -a.page_size) - skew;
-    high = ((skew + Clamp(top + a.right + 1, 0, keys)) & -a.page_size) - skew;
+    low = Clamp(bottom - a.left, first, keys), high = Clamp(top + a.right + 1, 0, keys);
+    // cuDNN reads whole pages. In a dense cache, what lies past the first piece is the next one.
+    if (a.page_table) low = (low + a.page_size - 1) & -a.page_size;
+    const bool has_next = !a.page_table && a.pieces > 1 && high - low > kTile;
+    if (!has_next) high -= (high - low) & (a.page_size - 1);
     if (top > bottom || low >= high) low = high = 0;
   }
 };
@@ -87,8 +89,9 @@ extern "C" __global__ void fmha_cut_cache(const PieceArguments a) {
   const Example example(a, b);
   const unsigned all_tiles = a.pieces * kTile;
   const int step = (example.high - example.low + all_tiles - 1) / all_tiles * kTile;
-  const int start = min(example.low + int(slot % a.pieces) * step, example.high);
-  const int keys = min(example.high - start, step);
+  // Counted from the end, so that only the first piece can be short.
+  const int stop = max(example.high - int(slot % a.pieces) * step, example.low);
+  const int start = max(stop - step, example.low), keys = stop - start;
   if (thread == 0) {
     a.piece_rows[slot] = keys ? a.queries * a.group : 0;
     a.piece_keys[slot] = keys;
@@ -99,7 +102,7 @@ extern "C" __global__ void fmha_cut_cache(const PieceArguments a) {
   for (unsigned i = thread; i < a.piece_pages; i += threads) {
     const int offset = i * a.page_size < keys ? i * a.page_size : 0;
     const int64 token = keys ? Token(a, b, start + offset) : 0;
-    a.piece_table[1LL * slot * a.piece_pages + i] = token >> a.page_bits;
+    a.piece_table[1LL * slot * a.piece_pages + i] = a.page_table ? token >> a.page_bits : token;
   }
 
   // From [T, K, G, D] to [K, T, G, D], 16 bytes at a time.

@@ -56,7 +56,8 @@ PieceArguments Sizes(const Description& whole) {
   a.page_size = table ? k.dims[2] : *whole.page_size;
   Require(a.page_size > 0 && kTile % a.page_size == 0,
           "'pieces' needs a page size that divides 128");
-  a.pool_pages = std::min<int64_t>(k.dims[0] * k.dims[2] / a.page_size, INT32_MAX);
+  const int64_t pages = table ? k.dims[0] : k.dims[0] * k.dims[2] - a.page_size + 1;
+  a.pool_pages = std::min<int64_t>(pages, INT32_MAX);
   a.page_bits = __builtin_ctz(a.page_size);
   a.left = std::min<int64_t>(whole.left_bound.value_or(INT32_MAX) - int64_t{1}, kMostTokens);
   a.right = std::min(whole.right_bound.value_or(INT32_MAX), kMostTokens);
@@ -118,7 +119,7 @@ Description DescribePieces(const Description& whole) {
   graph.inputs.push_back(Contiguous("page_table", DType::kInt32, {slots, 1, a.piece_pages, 1}));
   for (Tensor pool : {*Find(whole, "k"), *Find(whole, "v")}) {
     pool.dims[0] = a.pool_pages, pool.dims[2] = a.page_size;
-    pool.strides[0] = a.page_size * pool.strides[2];
+    if (whole.page_size) pool.strides[0] = pool.strides[2];
     graph.inputs.push_back(pool);
   }
   return graph;

@@ -1,9 +1,9 @@
 // Runs a forward pass over a long cache as many short, unmasked ones.
 //
-// The whole pages that every row of an example sees are its interior. One kernel of ours cuts that
-// into pieces, which cuDNN takes as a batch, with the heads of a group as rows. Another attends to
-// the few keys on either side and merges all by their logsumexps. No key outside a row's band or
-// past a length is read. In XLA the same takes a dozen launches, a tenth of the time on 500 MB.
+// The keys that every row of an example sees are its interior. One kernel of ours cuts that into
+// pieces, which cuDNN takes as a batch, with the heads of a group as rows. Another attends to the
+// few keys on either side, and merges all by their logsumexps. No key that no row sees is read.
+// In XLA the same takes a dozen launches, which add a tenth to the time for a cache of 500 MB.
 #pragma once
 
 #include <cuda.h>

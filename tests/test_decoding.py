@@ -25,6 +25,8 @@ CASES = {
     "top left": ({"d": 20}, RAGGED | {"local_window_size": (1, 400), "scale": -0.1}),
     "cap and sinks": ({}, NEWEST | LENGTHS | {"logits_soft_cap": 2, "sinks": normal((8,), "f")}),
     "the most queries for the extension": ({"t": 32}, NEWEST | RAGGED | {"local_window_size": 40}),
+    "around a tile": ({}, NEWEST | {"key_value_seq_lengths": np.int32([131, 132, 100, 260])}),
+    "one piece": ({"b": 66, "t": 2, "s": 256, "d": 8}, NEWEST | {"local_window_size": 200}),
     "many rows without a band": ({"t": 65}, LENGTHS),
     "a chunk": ({"t": 40}, NEWEST | LENGTHS),
     "a chunk in a wide window": ({"t": 40}, NEWEST | LENGTHS | {"local_window_size": 750}),

@@ -32,8 +32,8 @@ MOST_KEYS = 2**29
 def largest_page(operands: Operands) -> int:
     """cuDNN reads pages of 64 tokens 2% faster than those of 16, but they leave longer edges."""
     _, t, s, n, k, *_ = operands.sizes
-    if t > FEW_QUERIES:
-        return TILE if operands.page_table is not None else 16
+    if t > FEW_QUERIES and operands.page_table is not None:
+        return TILE
     return 64 if s > _KEYS_PER_ROW * t * n // k else 16
 
 

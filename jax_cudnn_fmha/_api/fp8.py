@@ -25,7 +25,7 @@ def fp8_attention(
     causal_alignment: Literal["top_left", "bottom_right"] = "top_left",
     implementation: Implementation = None,
 ) -> Array:
-    """`dot_product_attention` on cuDNN's 8-bit kernels: faster, with about twenty times the error.
+    """`dot_product_attention` on cuDNN's 8-bit kernels: faster, with 25 times the error.
 
     It takes and returns bfloat16 or float16, and finds one scale for each tensor in the call. Where
     cuDNN has no 8-bit kernel for a pass, a 16-bit one runs on the rounded inputs, and

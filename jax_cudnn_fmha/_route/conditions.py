@@ -84,7 +84,7 @@ def rereads_bias(call: Call) -> bool:
 
 def reads_cache(call: Call) -> bool:
     """A paged one, or a dense one that is long beside its queries."""
-    config, operands, (_, t, s, *_) = call.config, call.operands, call.sizes
+    config, operands, (b, t, s, *_) = call.config, call.operands, call.sizes
     if call.is_paged or operands.first_keys is not None:
         return True
     others = call.has_bias_or_mask or call.has_dropout or call.has_score_mod or config.fp8
@@ -93,7 +93,7 @@ def reads_cache(call: Call) -> bool:
     # cuDNN's own kernel for one query reads a whole cache at the speed of memory.
     plain = t == 1 and not (call.has_lengths or call.modifies_scores) and config.left is None
     few = t <= (128 if config.bottom_right or config == config.unbanded() else decoding.FEW_QUERIES)
-    long = s >= max(256, 16 * t)
+    long = s >= max(256, 16 * t) and b * s < slicing.MAX_ELEMENTS
     return few and long and not (plain or too_many_rows(call))
 
 
