@@ -72,6 +72,13 @@ def implementation(request):
     return request.param
 
 
+@pytest.fixture
+def full_precision():
+    """For references in plain JAX, whose float32 products a GPU would round to 10 bits."""
+    with jax.default_matmul_precision("highest"):
+        yield
+
+
 @contextlib.contextmanager
 def finding(find):
     """Replaces the search for cuDNN, and forgets what was lowered or warned about before."""

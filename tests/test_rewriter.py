@@ -15,6 +15,8 @@ from tests.support.compare import draw, normal, random_mask
 from tests.support.fusion import check_fused, lowest, results_and_gradients
 from tests.support.meshes import make_mesh
 
+pytestmark = pytest.mark.usefixtures("full_precision")
+
 B, T, N, D = 2, 24, 4, 16
 QKV = draw(b=B, t=T, n=N, d=D, dtype=np.float32)
 GROUPED = draw(b=B, t=T, n=N, k=2, d=D, dtype=np.float32)

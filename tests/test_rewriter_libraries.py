@@ -14,6 +14,8 @@ from tests.support.compare import draw, normal
 from tests.support.fusion import check_fused
 from tests.support.processes import ROOT, python
 
+pytestmark = pytest.mark.usefixtures("full_precision")
+
 T = 20
 X, KEY = normal((2, T, 32), np.float32), jax.random.key(0)
 # Padding on the left, so that some causal rows see nothing.
