@@ -71,7 +71,7 @@ constexpr Format kFormats[] = {
     {"bool", DType::kBool, 1},          {"int32", DType::kInt32, 4},
     {"int64", DType::kInt64, 8},        {"float16", DType::kFloat16, 2},
     {"bfloat16", DType::kBFloat16, 2},  {"float32", DType::kFloat32, 4},
-    {"float8_e4m3fn", DType::kE4M3, 1}, {"float8_e5m2", DType::kE5M2, 1},
+    {"float8_e4m3fn", DType::kE4M3, 1},
 };
 
 DType ParseDType(const std::string& name) {

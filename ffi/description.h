@@ -12,7 +12,7 @@ namespace fmha {
 inline constexpr int64_t kDescriptionVersion = 1;
 
 enum class Pass { kForward, kBackward };
-enum class DType { kBool, kInt32, kInt64, kFloat16, kBFloat16, kFloat32, kE4M3, kE5M2 };
+enum class DType { kBool, kInt32, kInt64, kFloat16, kBFloat16, kFloat32, kE4M3 };
 
 struct Tensor {
   std::string name;

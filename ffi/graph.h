@@ -11,7 +11,6 @@
 #include <set>
 #include <stdexcept>
 #include <string>
-#include <type_traits>
 
 #include "description.h"
 #include "score_program.h"
@@ -36,9 +35,9 @@ class GraphBuilder {
         .set_intermediate_data_type(fe::DataType_t::FLOAT)
         .set_compute_data_type(fe::DataType_t::FLOAT);
 
-    const bool fp8 = Has("descale_q");
-    Values results = description_.pass == Pass::kForward ? (fp8 ? Fp8Forward() : Forward())
-                                                         : (fp8 ? Fp8Backward() : Backward());
+    Values results = description_.pass == Pass::kBackward ? Backward()
+                     : Has("descale_q")                   ? Fp8Forward()
+                                                          : Forward();
     for (const Tensor& tensor : description_.outputs) {
       const auto result = results.extract(tensor.name);
       if (!result) Fail("unknown output '" + tensor.name + "'");
@@ -142,8 +141,6 @@ class GraphBuilder {
       attributes.set_padding_mask(Has("q_lengths")).set_diagonal_alignment(Alignment());
       if (d.left_bound) attributes.set_diagonal_band_left_bound(*d.left_bound);
       if (d.right_bound) attributes.set_diagonal_band_right_bound(*d.right_bound);
-    } else if constexpr (std::is_same_v<Attributes, fe::graph::SDPA_fp8_backward_attributes>) {
-      Fail("the fp8 backward pass takes no 'score_program'");
     } else {
       attributes.set_score_mod(MaskedScoreProgram());
     }
@@ -186,17 +183,6 @@ class GraphBuilder {
                         Input("descale_v"), Input("descale_s"), Input("scale_s"), Input("scale_o"),
                         ForwardAttributes());
     return {{"o", o}, {"stats", stats}, {"amax_s", amax_s}, {"amax_o", amax_o}};
-  }
-
-  Values Fp8Backward() {
-    const auto [dq, dk, dv, amax_dq, amax_dk, amax_dv, amax_dp] = graph_.sdpa_fp8_backward(
-        Input("q"), Input("k"), Input("v"), Input("o"), Input("do"), Input("stats"),
-        Input("descale_q"), Input("descale_k"), Input("descale_v"), Input("descale_o"),
-        Input("descale_do"), Input("descale_s"), Input("descale_dp"), Input("scale_s"),
-        Input("scale_dq"), Input("scale_dk"), Input("scale_dv"), Input("scale_dp"),
-        SharedAttributes<fe::graph::SDPA_fp8_backward_attributes>());
-    return {{"dq", dq},           {"dk", dk},           {"dv", dv},          {"amax_dq", amax_dq},
-            {"amax_dk", amax_dk}, {"amax_dv", amax_dv}, {"amax_dp", amax_dp}};
   }
 
   Values Backward() {

@@ -24,7 +24,7 @@ inline fe::DataType_t ToDataType(DType dtype) {
       {DType::kBool, fe::DataType_t::BOOLEAN},      {DType::kInt32, fe::DataType_t::INT32},
       {DType::kInt64, fe::DataType_t::INT64},       {DType::kFloat16, fe::DataType_t::HALF},
       {DType::kBFloat16, fe::DataType_t::BFLOAT16}, {DType::kFloat32, fe::DataType_t::FLOAT},
-      {DType::kE4M3, fe::DataType_t::FP8_E4M3},     {DType::kE5M2, fe::DataType_t::FP8_E5M2},
+      {DType::kE4M3, fe::DataType_t::FP8_E4M3},
   };
   return kTypes.at(dtype);
 }

@@ -224,8 +224,6 @@ class Gradients(NamedTuple):
     bias: Array | None = None
     # For `Config.capture_grads`, by position.
     captures: dict[int, Array] | None = None
-    # With 8-bit arrays: the largest entry of each gradient before it was rounded.
-    peaks: dict[str, Array] | None = None
 
 
 class Backend(NamedTuple):

@@ -109,7 +109,7 @@ def test_an_impossible_graph_is_refused_by_name(judge, changes, cause):
 
 def test_stored_version_1_descriptions_keep_loading(judge):
     stored = (ROOT / "tests/data/descriptions-v1.jsonl").read_text().splitlines()
-    assert len([judge(description) for description in stored]) == 18
+    assert len([judge(description) for description in stored]) == 17
 
 
 def test_a_sound_description_gets_a_hopper_engine(support_check):

@@ -13,9 +13,9 @@ from tests.conftest import routed_for
 from tests.support import oracle
 from tests.support.compare import draw, normal, split_options
 
-# The relative error of one rounding is 2.7% with three bits of mantissa, and 5.3% with two. The
-# output passes five of the first kind, and a gradient up to five and three: 6% and 11% in all.
-LIMITS = {"out": 0.075, "dq": 0.14, "dk": 0.14, "dv": 0.14}
+# The relative error of one rounding is 2.7%. The output passes five of them, which makes 6%. The
+# gradients of query and key meet the errors of the scores twice.
+LIMITS = {"out": 0.075, "dq": 0.09, "dk": 0.09, "dv": 0.075}
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -59,13 +59,13 @@ def adapters(route):
 
 
 CASES = {
-    "plain": ({}, {}, "quantize"),
-    "causal": ({"dtype": jnp.float16}, {"is_causal": True}, "quantize"),
-    "odd sizes": ({"t": 77, "s": 131, "k": 4}, {"scale": -0.1}, "quantize"),
-    "one query": ({"t": 1, "s": 192, "b": 8}, {}, "quantize"),
-    "a window": ({"t": 600, "b": 1}, {"local_window_size": (30, 9)}, "quantize"),
-    "head size 40": ({"d": 40}, {"is_causal": True}, "round_inputs"),
-    "head size 256": ({"d": 256}, {"local_window_size": (99, 0)}, "round_inputs"),
+    "plain": ({}, {}),
+    "causal": ({"dtype": jnp.float16}, {"is_causal": True}),
+    "odd sizes": ({"t": 77, "s": 131, "k": 4}, {"scale": -0.1}),
+    "one query": ({"t": 1, "s": 192, "b": 8}, {}),
+    "a window": ({"t": 600, "b": 1}, {"local_window_size": (30, 9)}),
+    "head size 40": ({"d": 40}, {"is_causal": True}),
+    "head size 256": ({"d": 256}, {"local_window_size": (99, 0)}),
 }
 
 
@@ -73,26 +73,23 @@ CASES = {
     "case", [pytest.param(x, marks=[pytest.mark.sanitized] * (x == "odd sizes")) for x in CASES]
 )
 def test_agrees_with_the_oracle_and_closely_with_the_emulation(case):
-    sizes, options, backward = CASES[case]
+    sizes, options = CASES[case]
     primals = draw(**{"t": 256, "k": 2, "d": 128} | sizes)
     explanation = fmha.explain(*primals, of=fmha.fp8_attention, **options)
     assert "quantize" in adapters(explanation.forward)
-    assert backward in adapters(explanation.backward)
+    assert adapters(explanation.backward) & {"quantize", "round_inputs"} == {"round_inputs"}
     on_cudnn, emulated = (check(primals, implementation=x, **options) for x in ("cudnn", "xla"))
     for name, limit in LIMITS.items():
         assert relative(on_cudnn[name], emulated[name]) < 0.55 * limit, name
     for out in on_cudnn["out"], emulated["out"]:
-        np.testing.assert_array_equal(out, _fp8.with_mantissa(out, _fp8.PRECISE))
+        np.testing.assert_array_equal(out, jax.lax.reduce_precision(np.float32(out), 8, 3))
 
 
-@pytest.mark.parametrize("dtype", [_fp8.PRECISE, _fp8.WIDE])
-def test_the_emulated_rounding_is_the_formats(dtype):
+def test_the_emulated_rounding_is_the_formats():
     every = np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float32)
-    every = every[np.abs(every) <= float(jnp.finfo(dtype).max) / 4]
-    expected = np.float32((every * 4).astype(dtype)) / 4
-    np.testing.assert_array_equal(
-        jax.jit(_fp8.rounded, static_argnums=2)(every, 4.0, dtype), expected
-    )
+    every = every[np.abs(every) <= 448 / 4]
+    expected = np.float32((every * 4).astype(jnp.float8_e4m3fn)) / 4
+    np.testing.assert_array_equal(jax.jit(_fp8.rounded)(every, 4.0), expected)
 
 
 def test_padding_neither_sets_a_scale_nor_gets_a_gradient(implementation):
@@ -125,15 +122,6 @@ def test_passes_without_an_fp8_kernel_run_in_16_bits_and_say_so(support_check):
     with routed_for(80, support_check=support_check):
         assert "quantize" not in str(explain()) and "only on Hopper" in str(explain())
         check(primals, **options)
-
-
-def test_long_rows_take_a_16_bit_backward_pass():
-    query = jax.ShapeDtypeStruct((1, 32768, 2, 128), jnp.bfloat16)
-    for window, expected in (None, "round_inputs"), ((4096, 0), "quantize"):
-        explanation = fmha.explain(
-            query, query, query, of=fmha.fp8_attention, local_window_size=window
-        )
-        assert adapters(explanation.backward) == {expected}
 
 
 @functools.cache
@@ -182,17 +170,6 @@ def test_the_size_of_the_tensors_does_not_matter(implementation):
     results = zip(*(causal_step(x, implementation) for x in (arrays, scaled)), strict=True)
     for (usual, actual), factor in zip(results, (2**12, 2**-4, 2**-22, 2**-25), strict=True):
         assert relative(actual, usual * factor) < 0.01
-
-
-def test_a_key_that_every_row_singles_out_gets_its_whole_gradient(implementation):
-    """It is far above the first guess of its size."""
-    query, key, value = draw(b=1, t=1024, n=4, k=1, d=128)
-    query[..., 0], key[:, 0, :, 0] = 8, 16
-    d_out = np.ones_like(query)
-    d_value = step((query, key, value), d_out, implementation=implementation)["dv"]
-    np.testing.assert_allclose(
-        d_value[0, 0], oracle.attention((query, key, value), [d_out], {})[4][0, 0], rtol=0.15
-    )
 
 
 def test_vmap_gives_each_example_its_result(implementation):

@@ -60,14 +60,6 @@ def align_sequences(config: Config, operands: Operands) -> tuple[Config, Operand
 
 
 @rewriting
-def fill_last_tile(config: Config, operands: Operands) -> tuple[Config, Operands]:
-    sizes = operands.sizes
-    return config, resize(
-        with_lengths(operands), sizes, sizes._replace(t=aligned(sizes.t, BACKWARD_ROWS))
-    )
-
-
-@rewriting
 def make_scale_positive(config: Config, operands: Operands) -> tuple[Config, Operands]:
     """Moves the scale's sign, or its being zero, into the query, which is exact."""
     sign = -1 if config.scale < 0 else 0

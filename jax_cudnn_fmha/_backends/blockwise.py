@@ -139,10 +139,6 @@ def _dropout(
     return lambda tile: jnp.where(keep, tile / kept_share, 0)
 
 
-def _stored(config: Config, weights: Array) -> Array:
-    return fp8.rounded(weights, fp8.WEIGHT_SCALE, fp8.PRECISE) if config.fp8 else weights
-
-
 def _finite_or_zero(peak: Array) -> Array:
     return jnp.where(peak == -jnp.inf, 0, peak)
 
@@ -166,7 +162,8 @@ def _forward(platform: str, config: Config, operands: Operands) -> Outputs:
             decay = jnp.exp(peak - _finite_or_zero(new_peak))
             drop = _dropout(config, operands, rows, keys)
             weighted *= decay[..., None]
-            weighted += products.per_row(_stored(config, drop(weights)), value)
+            stored = fp8.rounded(weights, fp8.WEIGHT_SCALE) if config.fp8 else drop(weights)
+            weighted += products.per_row(stored, value)
             return new_peak, total * decay + weights.sum(axis=-1), weighted
 
         zeros = jnp.zeros((b, n, rows.positions.size), stats_dtype(operands))
@@ -237,9 +234,7 @@ def _backward(
                 # Where a score is hidden, the modifier's derivative need not be finite.
                 d_logits = jnp.where(d_scores == 0, 0, d_logits)
             d_logits *= config.scale
-            if config.fp8:
-                d_logits = fp8.with_mantissa(d_logits, fp8.WIDE)
-            d_value = products.per_key(_stored(config, drop(weights)), d_out)
+            d_value = products.per_key(drop(weights), d_out)
             return Gradients(
                 sums.query + products.per_row(d_logits, key),
                 keys.add(sums.key, _swapped(products.per_key(d_logits, query)), 1),

@@ -25,7 +25,7 @@ from jax_cudnn_fmha._adapters import (
     spans,
 )
 from jax_cudnn_fmha._caches import page_size
-from jax_cudnn_fmha._fp8 import MOST_KEYS, has_backward_kernel, has_forward_kernel
+from jax_cudnn_fmha._fp8 import has_kernel
 from jax_cudnn_fmha._problem import LARGEST_HEAD
 from jax_cudnn_fmha._route import conditions
 from jax_cudnn_fmha._route.conditions import DATACENTRE_BLACKWELL, HOPPER, NOT_HOPPER
@@ -66,28 +66,24 @@ LIMITS = (
 FAULTS = (
     *LIMITS,
     Fault(
-        "the fp8 kernels are used only on Hopper, so this pass runs in 16 bits",
+        "the fp8 kernel is used only on Hopper, so this pass runs in 16 bits",
         lambda call: call.config.fp8,
         fp8.round_inputs,
         PRECAUTION,
         gpus=NOT_HOPPER,
     ),
     Fault(
-        "the fp8 kernels take no bottom-right band, so this pass runs in 16 bits",
-        lambda call: call.config.fp8 and not has_forward_kernel(call.config),
+        "the fp8 kernel takes no bottom-right band, so this pass runs in 16 bits",
+        lambda call: call.config.fp8 and not has_kernel(call.config),
         fp8.round_inputs,
         FRONTEND,
     ),
     Fault(
-        f"the fp8 backward pass takes only head size 128, and its weights underflow in rows of "
-        f"over {MOST_KEYS} keys, so this pass runs in 16 bits",
-        lambda call: (
-            call.config.fp8
-            and call.is_backward
-            and not has_backward_kernel(call.config, call.operands)
-        ),
+        "the fp8 backward kernel gives wrong key gradients in some runs, and is slower than the "
+        "16-bit one, so this pass runs in 16 bits",
+        lambda call: call.config.fp8 and call.is_backward,
         fp8.round_inputs,
-        FRONTEND,
+        MEASURED,
     ),
     Fault(
         "a paged cache needs head sizes that are multiples of 8",
@@ -394,14 +390,6 @@ FAULTS = (
         "cuDNN 9.27, without a device",
     ),
     Fault(
-        "the fp8 backward pass gives some rows of a partial last tile a wrong dQ",
-        lambda call: (
-            call.config.fp8 and call.is_backward and call.sizes.t % shapes.BACKWARD_ROWS != 0
-        ),
-        shapes.fill_last_tile,
-        MEASURED,
-    ),
-    Fault(
         "the fp8 forward pass refuses a single query",
         lambda call: call.config.fp8 and call.sizes.t == 1,
         shapes.align_sequences,
@@ -479,7 +467,7 @@ FAULTS = (
         gpus=HOPPER,
     ),
     Fault(
-        "the fp8 kernels take and give 8-bit arrays, each with a scale",
+        "the fp8 kernel takes and gives 8-bit arrays, each with a scale",
         lambda call: call.config.fp8,
         fp8.quantize,
         FRONTEND,

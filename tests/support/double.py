@@ -55,13 +55,7 @@ def _refuse(description, target):
     fp8 = tensors["q"]["dtype"] == "float8_e4m3fn"
     refusals = {
         "dtype": not fp8 and tensors["q"]["dtype"] not in ("bfloat16", "float16"),
-        "fp8": fp8
-        and (
-            "bottom_right" in description
-            or d % 16
-            or dv % 16
-            or ((d, dv) != (128, 128) if backward else t == 1)
-        ),
+        "fp8": fp8 and ("bottom_right" in description or d % 16 or dv % 16 or t == 1),
         "page size": "page_table" in tensors and s.bit_count() != 1,
         "head size": d % 8 or dv % 8 or (backward and max(d, dv) > 256),
         "one query and one key": backward and t == s == 1,
@@ -77,7 +71,7 @@ def _refuse(description, target):
         if refused:
             raise UnsupportedError(f"the test double refuses it: {cause}")
     # cuDNN accepts these, and then fails at launch or computes garbage.
-    assert max(b, n) <= 65535 and not (backward and b == n == t == 1)
+    assert max(b, n) <= 65535 and not (backward and (fp8 or b == n == t == 1))
     if "total_queries" in description:
         assert d % 16 == dv % 16 == 0 and not (backward and d > 192 and 64 < dv <= 128)
         assert max(description["total_queries"], description["total_keys"]) * n * d < 2**31
@@ -162,9 +156,9 @@ class _Kernel:
 
     def __init__(self, description, target, inputs, slot):
         self.description, self.target = description, target
-        self.dtypes = {name: x.dtype for name, x in inputs.items()}
+        self.dtype = inputs["q"].dtype
         self.x = {n: x if x.dtype.kind == "i" else x.astype(np.float32) for n, x in inputs.items()}
-        for name in self.x.keys() & {"q", "k", "v", "o", "do"}:
+        for name in "qkv":
             self.x[name] = self.x[name] * self.x.get(f"descale_{name}", np.float32(1))
         self.q = self.x["q"]
         self.group = self.q.shape[1] // self.x["k"].shape[1]
@@ -198,9 +192,9 @@ class _Kernel:
         largest = float(jnp.finfo(dtype).max)
         return np.clip(x * self.x[f"scale_{name}"], -largest, largest).astype(dtype)
 
-    def _rounded(self, x, name="s"):
-        encoded = self._encoded(x, name, self.dtypes["do" if name == "dp" else "q"])
-        return encoded.astype(np.float32) * self.x.get(f"descale_{name}", np.float32(1))
+    def _rounded(self, x):
+        encoded = self._encoded(x, "s", self.dtype)
+        return encoded.astype(np.float32) * self.x.get("descale_s", np.float32(1))
 
     def _keep(self):
         keys = np.arange(self.s)
@@ -243,9 +237,8 @@ class _Kernel:
         d_logits = d_scores
         if program := self.description.get("gradient_program"):
             d_logits = pointwise.run(program, self.values | {"d_score": d_scores}, "d_score")
-        scaled = self._rounded(d_logits * self.scale, "dp")
+        scaled = self._rounded(d_logits * self.scale)
         results = {
-            "dp": d_logits * self.scale,
             "dq": scaled @ self.k,
             "dk": self._sum_groups(scaled.swapaxes(2, 3) @ self.q),
             "dv": self._sum_groups(self._rounded(weights * self.dropout).swapaxes(2, 3) @ d_out),
@@ -255,13 +248,10 @@ class _Kernel:
         if "q_lengths" not in self.x and np.isinf(np.exp(-stats)).any():
             for name in ["dq"] * (self.s % 128 == 64) + ["dk", "dv"] * (self.t == 1):
                 results[name][...] = np.nan
-        if "scale_dq" in self.x and self.t % 64:
-            results["dq"][:, :, -1] = 0
         return results
 
     def _sum_groups(self, x):
-        x = x if "scale_s" in self.x else self._rounded(x)
-        return x.reshape(x.shape[0], -1, self.group, *x.shape[2:]).sum(axis=2)
+        return self._rounded(x).reshape(x.shape[0], -1, self.group, *x.shape[2:]).sum(axis=2)
 
 
 class _CacheKernel(_Kernel):

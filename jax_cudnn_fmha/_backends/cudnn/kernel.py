@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -39,17 +40,10 @@ def _ragged_inputs(operands: Operands, spans: Spans) -> dict[str, Array]:
     return {name: array.astype(jnp.int32) for name, array in inputs.items()}
 
 
-def _scale_inputs(operands: Operands, reads: str, writes: str) -> dict[str, Array]:
+def _scale_inputs(scales: Mapping[str, Array]) -> dict[str, Array]:
     """For the 8-bit tensors that the kernel reads, and those that it writes."""
-    if (scales := operands.scales) is None:
-        return {}
-    inverses = {f"descale_{name}": 1 / scales[name] for name in reads.split()}
-    return inverses | {f"scale_{name}": scales[name] for name in writes.split()}
-
-
-def _peak_shapes(operands: Operands, names: str) -> dict[str, jax.ShapeDtypeStruct]:
-    names = "" if operands.scales is None else names
-    return {f"amax_{name}": jax.ShapeDtypeStruct((), jnp.float32) for name in names.split()}
+    inverses = {f"descale_{name}": 1 / scales[name] for name in "qkvs"}
+    return inverses | {f"scale_{name}": scales[name] for name in "so"}
 
 
 def _inputs(operands: Operands) -> dict[str, Array]:
@@ -134,8 +128,10 @@ def backend(cudnn: Cudnn, on_plan: Callable[[Plan], None]) -> Backend:
                 (b, n, t) if operands.spans is None else (b, t, n), jnp.float32
             ),
         }
-        inputs = _inputs(operands) | _scale_inputs(operands, "q k v s", "s o")
-        shapes |= _peak_shapes(operands, "s o")
+        inputs = _inputs(operands)
+        if operands.scales is not None:
+            inputs |= _scale_inputs(operands.scales)
+            shapes |= dict.fromkeys(("amax_s", "amax_o"), jax.ShapeDtypeStruct((), jnp.float32))
         out, stats, *_ = call("forward", config, operands, inputs, shapes)
         return Outputs(out, _stats_layout(operands, stats))
 
@@ -145,15 +141,12 @@ def backend(cudnn: Cudnn, on_plan: Callable[[Plan], None]) -> Backend:
         assert cotangents.lse is None, "an adapter folds in the logsumexp's cotangent"
         stats = _stats_layout(operands, outputs.lse)
         inputs = _inputs(operands) | {"o": outputs.out, "stats": stats, "do": cotangents.out}
-        inputs |= _scale_inputs(operands, "q k v s o do dp", "s dp dq dk dv")
         primals = ["q", "k", "v", *["bias"] * config.bias_grad]
-        # cuDNN writes every gradient in the cotangent's dtype, the bias's too.
-        dtype = cotangents.out.dtype
+        # cuDNN writes every gradient in the query's dtype, the bias's too.
+        dtype = operands.query.dtype
         shapes = {f"d{name}": jax.ShapeDtypeStruct(inputs[name].shape, dtype) for name in primals}
-        shapes |= _peak_shapes(operands, "dq dk dv dp")
-        results = dict(zip(shapes, call("backward", config, operands, inputs, shapes), strict=True))
-        d_bias = results["dbias"].astype(inputs["bias"].dtype) if config.bias_grad else None
-        peaks = {name[5:]: x for name, x in results.items() if name.startswith("amax_")}
-        return Gradients(results["dq"], results["dk"], results["dv"], d_bias, peaks=peaks or None)
+        gradients = zip(primals, call("backward", config, operands, inputs, shapes), strict=True)
+        widened: list[Any] = [gradient.astype(inputs[name].dtype) for name, gradient in gradients]
+        return Gradients(*widened)
 
     return Backend(forward, backward)
