@@ -197,6 +197,8 @@ def _backward(
 ) -> Gradients:
     tiling, products = choose_tiling(platform, config, operands), _Products(platform, operands)
     dtype, primals = stats_dtype(operands), differentiated(config, operands)
+    # Under jit, XLA would otherwise read a small output before its rounding, unlike an eager call.
+    outputs = outputs._replace(out=lax.optimization_barrier(outputs.out))
 
     def pull_back(rows: Block, gradients: Gradients) -> Gradients:
         def read(array: Array, axes: str) -> Array:
