@@ -13,9 +13,9 @@ from tests.conftest import routed_for
 from tests.support import oracle
 from tests.support.compare import draw, normal, split_options
 
-# The relative error of one rounding is 2.7%. The output passes five of them, which makes 6%. The
-# gradients of query and key meet the errors of the scores twice.
-LIMITS = {"out": 0.075, "dq": 0.09, "dk": 0.09, "dv": 0.075}
+# The relative error of one rounding is 2.7%. No result passes more than five, which makes 6%.
+LIMIT = 0.075
+NAMES = "out", "dq", "dk", "dv"
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -28,7 +28,7 @@ def step(primals, d_out, **options):
     arrays, static = split_options(options)
     results = _step(functools.partial(fmha.fp8_attention, **static), primals, d_out, arrays)
     assert all(x.dtype == primals[0].dtype for x in results)
-    return dict(zip(LIMITS, map(np.float64, results), strict=True))
+    return dict(zip(NAMES, map(np.float64, results), strict=True))
 
 
 def cotangent(query, _, value):
@@ -45,7 +45,7 @@ def check(primals, d_out=None, spoil=lambda *arrays: arrays, **options):
     results = step(given, given_d_out, **options)
     out, _, *gradients = oracle.attention(primals, [d_out], options)
     for (name, actual), exact in zip(results.items(), (out, *gradients), strict=True):
-        assert relative(actual, exact) < LIMITS[name], name
+        assert relative(actual, exact) < LIMIT, name
         # A few wrong tokens would hardly show in that.
         errors, sizes = (
             np.linalg.norm(x.reshape(*x.shape[:2], -1), axis=-1) for x in (actual - exact, exact)
@@ -79,8 +79,8 @@ def test_agrees_with_the_oracle_and_closely_with_the_emulation(case):
     assert "quantize" in adapters(explanation.forward)
     assert adapters(explanation.backward) & {"quantize", "round_inputs"} == {"round_inputs"}
     on_cudnn, emulated = (check(primals, implementation=x, **options) for x in ("cudnn", "xla"))
-    for name, limit in LIMITS.items():
-        assert relative(on_cudnn[name], emulated[name]) < 0.55 * limit, name
+    for name in NAMES:
+        assert relative(on_cudnn[name], emulated[name]) < 0.55 * LIMIT, name
     for out in on_cudnn["out"], emulated["out"]:
         np.testing.assert_array_equal(out, jax.lax.reduce_precision(np.float32(out), 8, 3))
 
