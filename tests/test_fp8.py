@@ -186,3 +186,15 @@ def test_bad_arguments():
         fmha.fp8_attention(*draw(t=4, d=1032))
     with pytest.raises(ValueError, match="of must be one of"):
         fmha.explain(*draw(), of="fp8")
+
+
+def test_empty_arrays_and_64_bit_types(implementation):
+    query, key, value = draw()
+    out = fmha.fp8_attention(query, key[:, :0], value[:, :0], implementation=implementation)
+    assert out.shape == query.shape and not out.any()
+    with jax.enable_x64():
+        check(
+            (query, key, value),
+            key_value_seq_lengths=np.int64([64, 9]),
+            implementation=implementation,
+        )

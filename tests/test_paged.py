@@ -182,3 +182,21 @@ def test_the_far_end_of_a_pool_of_over_2_to_the_32_elements_is_read_in_place():
     compiled = jax.jit(paged("cudnn")).lower(*arguments).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 10**7
     check_small(compiled(*arguments), *small())
+
+
+def test_in_shard_map_each_device_has_a_pool_of_its_own():
+    mesh = jax.make_mesh((2,), ("data",), devices=jax.devices("cpu")[:2])
+    first, second = small(), [x[::-1] for x in small()]
+    joined = [np.concatenate(pair) for pair in zip(first, second, strict=True)]
+    with jax.set_mesh(mesh):
+        mapped = jax.shard_map(paged("xla"), in_specs=P("data"), out_specs=P("data"))
+        results = jax.device_get(jax.jit(mapped)(*jax.device_put(joined, P("data"))))
+    check_small([x[4:] for x in results], *second)
+
+
+@pytest.mark.parametrize("case", ["a window", "prefill, a wide window", "pages of 24"])
+def test_with_64_bit_types_enabled(case, implementation):
+    page_size, sizes, options = CASES[case]
+    options = {x: np.int64(y) if "lengths" in x else y for x, y in options.items()}
+    with jax.enable_x64():
+        check_paged(*problem(**sizes), page_size, **options, implementation=implementation)
