@@ -138,6 +138,12 @@ def test_differentiating_it_is_an_error(transform):
         transform(lambda x: fmha.paged_attention(x, *rest, implementation="xla").sum())(query)
 
 
+def test_an_eager_call_touches_the_pools_only_inside_its_compiled_program():
+    arguments = small()
+    steps = jax.make_jaxpr(fmha.paged_attention)(*arguments).eqns
+    assert max(x.aval.size for step in steps for x in step.outvars) < arguments[1].size
+
+
 def test_it_may_stand_beside_a_gradient():
     def loss(weight):
         return weight * fmha.paged_attention(*small()).astype(jnp.float32).sum()

@@ -225,6 +225,7 @@ def make_operands(arguments: Mapping[str, Any], shards: int = 1) -> Operands:
 
 
 def make_paged_operands(arguments: Mapping[str, Any]) -> Operands:
+    """The pools still lack their batch dimension."""
     query = _tokens("query", arguments["query"], "B, T, N, D")
     key = _tokens("key_pages", arguments["key_pages"], "pages, page_size, K, D")
     value = _tokens("value_pages", arguments["value_pages"], "pages, page_size, K, Dv")
@@ -242,4 +243,4 @@ def make_paged_operands(arguments: Mapping[str, Any]) -> Operands:
     if arguments["key_value_seq_lengths"] is None:
         raise TypeError("key_value_seq_lengths must be an array; got None.")
     table = _clamped(table, len(key) - 1)
-    return _with_lengths(arguments, Operands(query, key[None], value[None], page_table=table))
+    return _with_lengths(arguments, Operands(query, key, value, page_table=table))

@@ -1,15 +1,17 @@
 """Attention over a paged cache."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
 import jax
+from jax import Array
 from jax.typing import ArrayLike
 
 from jax_cudnn_fmha._api import attention
 from jax_cudnn_fmha._api.arrays import make_paged_operands, make_sinks, with_traced_scale
 from jax_cudnn_fmha._api.options import flag, make_config, simplest_band
-from jax_cudnn_fmha._problem import Implementation
+from jax_cudnn_fmha._problem import Config, Implementation, Operands
 
 
 def paged_attention(
@@ -43,10 +45,10 @@ def paged_attention(
 
     The other options, and the result, are those of `dot_product_attention`.
     """
-    return _without_gradients(*reduce_arguments(locals()))
+    return _attend(*_with_bare_pools(locals()))
 
 
-def reduce_arguments(arguments: Mapping[str, Any]) -> attention.Reduced:
+def _with_bare_pools(arguments: Mapping[str, Any]) -> attention.Reduced:
     band = {"is_causal": True, "causal_alignment": "bottom_right"}
     arguments = attention.DEFAULTS | band | dict(arguments)
     operands = make_paged_operands(arguments)
@@ -58,10 +60,23 @@ def reduce_arguments(arguments: Mapping[str, Any]) -> attention.Reduced:
     )
 
 
-_without_gradients = jax.custom_jvp(attention.run, nondiff_argnums=(0, 3))
+def _with_batch_dimension(operands: Operands) -> Operands:
+    return operands._replace(key=operands.key[None], value=operands.value[None])
 
 
-@_without_gradients.defjvp
+def reduce_arguments(arguments: Mapping[str, Any]) -> attention.Reduced:
+    reduced = _with_bare_pools(arguments)
+    return reduced._replace(operands=_with_batch_dimension(reduced.operands))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 3))
+@functools.partial(jax.jit, static_argnums=(0, 3))
+def _attend(config: Config, operands: Operands, sinks: Array | None, with_lse: bool) -> Any:
+    # Outside jit, even this reshape would copy the pools.
+    return attention.run(config, _with_batch_dimension(operands), sinks, with_lse)
+
+
+@_attend.defjvp
 def _refuse(*_: Any) -> NoReturn:
     raise TypeError(
         "paged_attention is for inference and has no derivatives. To train, gather the pages and "
