@@ -20,12 +20,9 @@ def has_kernel(config: Config) -> bool:
     return not config.bottom_right
 
 
-def peak(array: Array) -> Array:
-    return jnp.abs(array).max().astype(jnp.float32)
-
-
-def scale_for(largest: Array) -> Array:
-    """The largest that keeps such an entry in range. NaN if that is not finite."""
+def scale_for(array: Array) -> Array:
+    """The largest that keeps every entry in range. NaN if one is not finite."""
+    largest = jnp.abs(array).max().astype(jnp.float32)
     ratio = jnp.minimum(float(_LIMITS.max) / largest, _LARGEST_SCALE)
     power = lax.bitcast_convert_type(ratio, jnp.int32) & 0x7F800000
     return jnp.where(jnp.isfinite(largest), lax.bitcast_convert_type(power, jnp.float32), jnp.nan)

@@ -38,6 +38,12 @@ def key_range(config: Config, operands: Operands, rows: Array) -> tuple[Array, A
     return start, stop
 
 
+def sees_keys(config: Config, operands: Operands) -> Array:
+    """[B or 1, 1, T], true for the rows that see any."""
+    start, stop = key_range(config, operands, indices(operands.sizes.t))
+    return (start < stop)[:, None, :]
+
+
 class Reach(NamedTuple):
     """[B or 1]. Some row sees each key from `first` up to `end`, and every row that sees anything
     sees those from `low` up to `high`, if there are any. All are 0 where no row sees a key.

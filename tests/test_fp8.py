@@ -39,8 +39,8 @@ def relative(actual, expected):
     return np.linalg.norm(actual - expected) / np.linalg.norm(np.float64(expected))
 
 
-def check(primals, d_out=None, spoil=lambda *arrays: arrays, **options):
-    d_out = cotangent(*primals) if d_out is None else d_out
+def check(primals, spoil=lambda *arrays: arrays, **options):
+    d_out = cotangent(*primals)
     *given, given_d_out = spoil(*primals, d_out)
     results = step(given, given_d_out, **options)
     out, _, *gradients = oracle.attention(primals, [d_out], options)
@@ -105,9 +105,7 @@ def test_padding_neither_sets_a_scale_nor_gets_a_gradient(implementation):
         return copies
 
     options = {"query_seq_lengths": q_lengths, "key_value_seq_lengths": kv_lengths}
-    results = check(
-        draw(b=3, t=256, k=2, d=128), None, spoil, **options, implementation=implementation
-    )
+    results = check(draw(b=3, t=256, k=2, d=128), spoil, **options, implementation=implementation)
     for name, x in results.items():
         assert not x[padding(q_lengths if name in ("out", "dq") else kv_lengths)].any()
 

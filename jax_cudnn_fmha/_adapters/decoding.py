@@ -18,7 +18,7 @@ from jax_cudnn_fmha._adapters.slicing import MAX_GRID
 from jax_cudnn_fmha._caches import page_size, read_tokens
 from jax_cudnn_fmha._partials import Partial, merge
 from jax_cudnn_fmha._problem import Backend, Config, Operands, Outputs, Pieces
-from jax_cudnn_fmha._visibility import indices, key_range, reach
+from jax_cudnn_fmha._visibility import indices, reach, sees_keys, visible
 
 # Up to here, the extension takes the edges key by key.
 FEW_QUERIES = 32
@@ -107,16 +107,15 @@ def split_off_edges(inner: Backend) -> Backend:
 
         low = jnp.minimum(low + -low % page, end)
         high, size = jnp.maximum(high - high % page, low), min(t + page - 2, s)
-        start, stop = (edge[:, None] for edge in key_range(config, operands, indices(t)))
+        live = sees_keys(config, operands)
         interior = operands._replace(first_keys=low, kv_lengths=high)
         parts = [
-            define_rows(inner, lambda *_: start < stop).forward(config.unbanded(), interior),
+            define_rows(inner, lambda *_: live).forward(config.unbanded(), interior),
             inner.forward(config.replace(left=None), _Keys(high, end, size).gathered(operands)),
         ]
         if config.left is not None:
             keys = _Keys(first, low, size)
-            positions = keys.positions[:, None, None]
-            mask = (start[..., None] <= positions) & (positions < stop[..., None])
+            mask = visible(config, operands, indices(t), keys.positions[:, None, None])
             masked = keys.gathered(operands)._replace(mask=mask)
             parts.append(inner.forward(config.unbanded().replace(examine_mask=False), masked))
         out, lse, *_ = functools.reduce(merge, map(Partial.of, parts)).outputs

@@ -34,8 +34,7 @@ def quantize(inner: Backend) -> Backend:
 
     def forward(config: Config, operands: Operands) -> Outputs:
         inputs = _inputs(operands)
-        peaks = {name: fp8.peak(x) for name, x in inputs.items()}
-        scales = {name: fp8.scale_for(peak) for name, peak in peaks.items()}
+        scales = {name: fp8.scale_for(x) for name, x in inputs.items()}
         query, key, value = (fp8.encoded(x, scales[name]) for name, x in inputs.items())
         scales["s"] = jnp.float32(fp8.WEIGHT_SCALE)
         encoded = operands._replace(query=query, key=key, value=value)
@@ -48,7 +47,7 @@ def quantize(inner: Backend) -> Backend:
 
 
 def _rounded(array: Array, setting_the_scale: Array) -> Array:
-    return _narrowed(fp8.rounded(array, fp8.scale_for(fp8.peak(setting_the_scale))), array.dtype)
+    return _narrowed(fp8.rounded(array, fp8.scale_for(setting_the_scale)), array.dtype)
 
 
 def _rounded_inputs(operands: Operands) -> Operands:

@@ -16,7 +16,7 @@ from jax_cudnn_fmha._problem import (
     Operands,
     Outputs,
 )
-from jax_cudnn_fmha._visibility import indices, key_range, zero_padding, zero_rows
+from jax_cudnn_fmha._visibility import sees_keys, zero_padding, zero_rows
 
 
 def clear_padding(inner: Backend) -> Backend:
@@ -50,11 +50,11 @@ def avoid_empty_keys(config: Config, operands: Operands) -> tuple[Config, Operan
     )
 
 
-def define_rows(inner: Backend, sees_keys: Callable[[Config, Operands], Array]) -> Backend:
-    """Gives the defined outputs where `sees_keys`, which broadcasts to [B, N, T], is false."""
+def define_rows(inner: Backend, is_live: Callable[[Config, Operands], Array]) -> Backend:
+    """Gives the defined outputs where `is_live`, which broadcasts to [B, N, T], is false."""
 
     def forward(config: Config, operands: Operands) -> Outputs:
-        live = sees_keys(config, operands)
+        live = is_live(config, operands)
         out, lse, offset, _ = inner.forward(config, operands)
         return Outputs(zero_rows(out, live), jnp.where(live, lse, -jnp.inf), offset)
 
@@ -62,10 +62,6 @@ def define_rows(inner: Backend, sees_keys: Callable[[Config, Operands], Array]) 
 
 
 def define_rows_empty_by_position(inner: Backend) -> Backend:
-    def sees_keys(config: Config, operands: Operands) -> Array:
-        start, stop = key_range(config, operands, indices(operands.sizes.t))
-        return (start < stop)[:, None, :]
-
     return define_rows(inner, sees_keys)
 
 

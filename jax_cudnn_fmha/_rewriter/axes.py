@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 import jax.numpy as jnp
 from jax import Array
 
+from jax_cudnn_fmha._jaxprs import LAYOUT_ONLY
 from jax_cudnn_fmha._rewriter.graph import Node
 
 
@@ -28,7 +29,7 @@ Layout = tuple[Group, ...]
 
 # These keep the order of the entries, if they keep their number.
 _REGROUPING = {"reshape", "squeeze", "broadcast_in_dim", "reduce_sum"}
-_SAME_ENTRIES = {"copy", "pvary", "reshard", "sharding_constraint"}
+_SAME_ENTRIES = {"copy", *LAYOUT_ONLY}
 
 
 def finest(axes: Iterable[Axis]) -> Group:

@@ -62,7 +62,6 @@ def _avoiding(
         return fault.remedy(inner)
 
     def forward(config: Config, operands: Operands) -> Outputs:
-        config = config.replace(processors=target.processors)
         return pick(Call(target, config, operands)).forward(config, operands)
 
     def backward(
@@ -74,6 +73,13 @@ def _avoiding(
     return Backend(forward, backward)
 
 
+def _knowing_processors(inner: Backend, processors: int) -> Backend:
+    def forward(config: Config, operands: Operands) -> Outputs:
+        return inner.forward(config.replace(processors=processors), operands)
+
+    return inner._replace(forward=forward)
+
+
 def _through_cudnn(
     cudnn: runtime.Cudnn, pass_name: PassName, config: Config, *arrays: Any
 ) -> tuple[Route, Backend]:
@@ -83,6 +89,7 @@ def _through_cudnn(
     backend = kernel.backend(cudnn, plans.append)
     for fault in reversed(FAULTS):
         backend = _avoiding(fault, backend, cudnn.target, lambda *entry: adapters.setdefault(entry))
+    backend = _knowing_processors(backend, cudnn.target.processors)
     jax.eval_shape(functools.partial(getattr(backend, pass_name), config), *arrays)
 
     engines = tuple(dict.fromkeys(plan.engine for plan in plans))

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 import jax_cudnn_fmha as fmha
-from tests.support.compare import check_forward, split_options
+from tests.support.compare import check_forward, split_options, with_nan_padding
 from tests.support.oracle import keep_mask
 
 NEWEST = {"is_causal": True, "causal_alignment": "bottom_right"}
@@ -19,11 +19,6 @@ def _unseen(query, key, options):
 
 def _with_nan(tokens, where):
     return np.where(where[..., None, None], np.nan, tokens).astype(tokens.dtype)
-
-
-def _spoilt_query(query, options):
-    lengths = np.asarray(options.get("query_seq_lengths", query.shape[1]))
-    return _with_nan(query, np.arange(query.shape[1]) >= lengths[..., None])
 
 
 def paginate(key, value, page_size, unseen):
@@ -48,7 +43,9 @@ def _run(function, arrays, options):
 
 def check_paged(query, key, value, page_size, **options):
     cache = paginate(key, value, page_size, _unseen(query, key, NEWEST | options))
-    actual = _run(fmha.paged_attention, (_spoilt_query(query, options), *cache), options)
+    actual = _run(
+        fmha.paged_attention, (with_nan_padding(query, options, "query"), *cache), options
+    )
     check_forward(actual, (query, key, value), NEWEST | options)
 
 
@@ -57,6 +54,6 @@ def check_decoding(query, key, value, **options):
     adapters = dict(fmha.explain(query, key, value, **options).forward.adapters)
     assert adapters.keys() & {"read_in_pieces", "split_off_edges"}
     cache = (_with_nan(x, _unseen(query, key, options)) for x in (key, value))
-    arrays = _spoilt_query(query, options), *cache
+    arrays = with_nan_padding(query, options, "query"), *cache
     actual = _run(fmha.dot_product_attention, arrays, options | {"implementation": "cudnn"})
     check_forward(actual, (query, key, value), options)

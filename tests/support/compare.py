@@ -95,7 +95,7 @@ def _padding(tokens, options, side):
     return np.broadcast_to(padded[..., None, None], tokens.shape)
 
 
-def _spoil(tokens, options, side):
+def with_nan_padding(tokens, options, side):
     return np.where(_padding(tokens, options, side), np.nan, tokens).astype(tokens.dtype)
 
 
@@ -212,8 +212,13 @@ def check(
 
     def spoil(primals, cotangents):
         sides = "query", "key_value", "key_value"
-        spoiled = [_spoil(x, options, side) for x, side in zip(primals, sides, strict=False)]
-        return (*spoiled, *primals[3:]), (_spoil(cotangents[0], options, "query"), *cotangents[1:])
+        spoiled = [
+            with_nan_padding(x, options, side) for x, side in zip(primals, sides, strict=False)
+        ]
+        return (*spoiled, *primals[3:]), (
+            with_nan_padding(cotangents[0], options, "query"),
+            *cotangents[1:],
+        )
 
     arrays, static = split_options(options)
     function = functools.partial(_with_learned if "learned" in arrays else attention, **static)
