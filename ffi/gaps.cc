@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <stdexcept>
 #include <string>
 
 #include "libraries.h"
@@ -66,7 +65,7 @@ CUfunction GapKernel(int device) { return Kernel(kSource, "fmha_fill_gaps", devi
 void FillGaps(CUfunction kernel, const Description& description, CUstream stream,
               const std::vector<void*>& buffers) {
   const size_t count = description.outputs.size();
-  if (count > kMaxOutputs) throw std::invalid_argument("'fill_gaps' takes at most three outputs");
+  Require(count <= kMaxOutputs, "'fill_gaps' takes at most three outputs");
   Ragged outputs[kMaxOutputs] = {};
   int64_t most_tokens = 0;
   for (size_t i = 0; i < count; ++i) {

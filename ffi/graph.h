@@ -9,7 +9,6 @@
 #include <map>
 #include <memory>
 #include <set>
-#include <stdexcept>
 #include <string>
 
 #include "description.h"
@@ -40,23 +39,19 @@ class GraphBuilder {
                                                           : Forward();
     for (const Tensor& tensor : description_.outputs) {
       const auto result = results.extract(tensor.name);
-      if (!result) Fail("unknown output '" + tensor.name + "'");
+      Require(!result.empty(), "unknown output '" + tensor.name + "'");
       Declare(result.mapped()->set_output(true), tensor, uid++);
       AttachOffsets(*result.mapped(), tensor);
     }
-    if (!results.empty()) Fail("output '" + results.begin()->first + "' is missing");
+    for (const auto& [name, value] : results) Require(false, "output '" + name + "' is missing");
     for (const Tensor& tensor : description_.inputs) AttachOffsets(*inputs_[tensor.name], tensor);
     for (const auto& [name, value] : inputs_) {
-      if (!used_.count(name)) Fail("nothing reads input '" + name + "'");
+      Require(used_.count(name), "nothing reads input '" + name + "'");
     }
   }
 
  private:
   using Subgraph = std::shared_ptr<fe::graph::Graph>;
-
-  [[noreturn]] static void Fail(const std::string& message) {
-    throw std::invalid_argument("malformed attention description: " + message);
-  }
 
   static void Declare(fe::graph::Tensor_attributes& value, const Tensor& tensor, int64_t uid) {
     value.set_name(tensor.name).set_uid(uid).set_data_type(ToDataType(tensor.dtype));
@@ -70,7 +65,7 @@ class GraphBuilder {
   bool Has(const std::string& name) const { return inputs_.count(name); }
 
   Value Input(const std::string& name) {
-    if (!Has(name)) Fail("input '" + name + "' is missing");
+    Require(Has(name), "input '" + name + "' is missing");
     used_.insert(name);
     return inputs_[name];
   }
@@ -92,18 +87,16 @@ class GraphBuilder {
     for (const Operation& operation : program) {
       if (operation.op != "constant") {
         const auto found = PointwiseOperations().find(operation.op);
-        if (found == PointwiseOperations().end()) Fail("unknown operation '" + operation.op + "'");
-        if (operation.args.size() != found->second.arguments) {
-          Fail("'" + operation.op + "' has the wrong number of arguments");
-        }
+        Require(found != PointwiseOperations().end(), "unknown operation '" + operation.op + "'");
+        Require(operation.args.size() == found->second.arguments,
+                "'" + operation.op + "' has the wrong number of arguments");
       }
       for (const std::string& arg : operation.args) {
         if (!known_.count(arg)) (*program_values_)[arg] = Input(arg);
       }
       // cuDNN 9.19 can crash on any other.
-      if (!operation.args.empty() && !computed_.count(operation.args[0])) {
-        Fail("the first argument of '" + operation.op + "' must be computed from the scores");
-      }
+      Require(operation.args.empty() || computed_.count(operation.args[0]),
+              "the first argument of '" + operation.op + "' must be computed from the scores");
       if (operation.op != "constant") computed_.insert(operation.result);
       known_.insert(operation.result);
     }

@@ -131,16 +131,20 @@ CUfunction Kernel(const std::string& source, const char* name, int device) {
   return kernel;
 }
 
+static bool IsCapturing(CUstream stream) {
+  static const auto is_capturing = FMHA_FIND(Driver(), cuStreamIsCapturing);
+  CUstreamCaptureStatus status;
+  Check("cuStreamIsCapturing", is_capturing(stream, &status));
+  return status != CU_STREAM_CAPTURE_STATUS_NONE;
+}
+
 void Launch(CUfunction kernel, const Grid& grid, CUstream stream, void** arguments) {
   static const auto launch = FMHA_FIND(Driver(), cuLaunchKernelEx);
-  static const auto is_capturing = FMHA_FIND(Driver(), cuStreamIsCapturing);
-  CUstreamCaptureStatus capture;
-  Check("cuStreamIsCapturing", is_capturing(stream, &capture));
   CUlaunchAttribute overlap = {};
   overlap.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
   overlap.value.programmaticStreamSerializationAllowed = 1;
   // A CUDA graph has short gaps anyway, and not every kind of graph takes such an edge.
-  const unsigned attributes = grid.early && capture == CU_STREAM_CAPTURE_STATUS_NONE;
+  const unsigned attributes = grid.early && !IsCapturing(stream);
   const CUlaunchConfig config = {
       grid.blocks_x,     grid.blocks_y, 1,        grid.threads_x, grid.threads_y, 1,
       grid.shared_bytes, stream,        &overlap, attributes};
