@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import jax_cudnn_fmha as fmha
-from tests.support.compare import check, draw, normal, random_mask
+from tests.support import oracle
+from tests.support.compare import check, draw, normal, random_mask, uneven_cotangent
 from tests.support.jaxprs import training_step
 
 
@@ -250,6 +251,43 @@ def test_a_single_key_with_a_bias_and_a_bottom_right_band(implementation):
 def test_a_bias_that_is_constant_along_the_keys_has_no_gradient_through_the_output(implementation):
     results = check(*draw(), normal((64, 1)), is_causal=True, implementation=implementation)
     assert not results["dbias"].any()
+
+
+@pytest.mark.parametrize("scale", [1e-4, -1e-7])
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
+def test_a_tiny_scale_leaves_the_bias_gradient_whole(implementation, dtype, scale):
+    bias = normal((1, 4, 64, 64), dtype)
+    check(*draw(dtype=dtype), bias, scale=scale, implementation=implementation)
+
+
+def test_a_faint_float16_cotangent_reaches_the_bias(implementation):
+    primals = [*draw(t=256, d=128, dtype=jnp.float16), normal((2, 4, 256, 256), jnp.float16)]
+    d_out = normal(primals[0].shape, jnp.float16, seed=7) / 2**12
+    *_, actual = training_step(implementation=implementation)(primals, d_out)
+    *_, exact = oracle.attention(primals, [d_out], {})
+    rounding = np.linalg.norm(np.float16(exact) - exact)
+    assert np.linalg.norm(np.float32(actual) - exact) <= 2 * rounding
+
+
+def test_a_bias_gradient_has_only_the_errors_of_three_roundings():
+    """Of the output, of each head's term and of their sum. On these inputs they add up to 2.07
+    times plain attention's worst error, so each entry is held to what they can explain."""
+    query, key, value = draw(b=(), t=63, n=2, d=8, seed=96)
+    bias = normal((1, 63, 63))
+    bias[~random_mask(bias.shape, seed=1)] = 1
+    options = {"local_window_size": (0, 95), "dropout_rate": 0.5}
+    options["dropout_mask"] = random_mask((2, 1, 63))
+    d_out = uneven_cotangent(query.shape, query.dtype)
+    step = training_step(**options, implementation="cudnn")
+    out, *_, actual = map(np.float32, step([query, key, value, bias], d_out))
+
+    per_head = query, key, value, np.repeat(bias, 2, axis=0)
+    exact_out, *_ = oracle.attention(per_head, [d_out], options)
+    # The output's rounding shifts a row's gradients as a cotangent of its logsumexp would.
+    shift = ((exact_out - out) * np.float32(d_out)).sum(axis=-1)
+    *_, terms = oracle.attention(per_head, [d_out, shift], options)
+    total = terms.sum(axis=0)
+    assert (abs(actual - total) <= 2**-8 * (abs(terms).sum(axis=0) + abs(total)) + 1e-5).all()
 
 
 def test_a_single_query_with_a_single_head():

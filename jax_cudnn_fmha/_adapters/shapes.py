@@ -1,5 +1,7 @@
 """Adapters that bring sizes and the scale into the range where cuDNN is right."""
 
+import math
+
 import jax.numpy as jnp
 
 from jax_cudnn_fmha._adapters.rewriting import resize, rewriting
@@ -65,3 +67,11 @@ def make_scale_positive(config: Config, operands: Operands) -> tuple[Config, Ope
     sign = -1 if config.scale < 0 else 0
     query = operands.query * sign
     return config.replace(scale=abs(config.scale) or 1.0), operands._replace(query=query)
+
+
+@rewriting
+def move_scale_into_query(config: Config, operands: Operands) -> tuple[Config, Operands]:
+    """Only its power of two, which rounds nothing. A scale from 1 to 2 is left."""
+    power = 2.0 ** math.floor(math.log2(config.scale))
+    query = (operands.query.astype(jnp.float32) * power).astype(operands.query.dtype)
+    return config.replace(scale=config.scale / power), operands._replace(query=query)

@@ -314,6 +314,16 @@ FAULTS = (
         MEASURED,
     ),
     Fault(
+        "a bias gradient is stored times the scale, which can underflow in float16",
+        lambda call: (
+            call.config.bias_grad
+            and call.operands.query.dtype == jnp.float16
+            and call.config.scale < 1
+        ),
+        shapes.move_scale_into_query,
+        MEASURED,
+    ),
+    Fault(
         "cuDNN takes no boolean mask",
         lambda call: call.operands.mask is not None,
         bias.mask_as_bias,

@@ -40,6 +40,12 @@ def draw(b=2, t=64, s=None, n=4, k=None, d=64, dv=None, dtype=jnp.bfloat16, seed
     return [normal((*batch, *shape), dtype, 3 * seed + i) for i, shape in enumerate(shapes)]
 
 
+def uneven_cotangent(shape, dtype):
+    """Rows of very different weight, so that a gradient in the wrong row cannot hide."""
+    weights = 2.0 ** np.random.default_rng(1).integers(-2, 3, (*shape[:-1], 1))
+    return (normal(shape, np.float32, 7) * weights).astype(dtype)
+
+
 def attention_with(implementation, **options):
     return functools.partial(fmha.dot_product_attention, implementation=implementation, **options)
 
@@ -128,9 +134,7 @@ def check_function(
 
     extras = {name: arrays[name] for name in _EXTRAS if name in (arrays or {})}
     rows = plain_primals[0].shape[:-1]
-    # Rows of very different weight, so that a gradient in the wrong row cannot hide.
-    weights = 2.0 ** np.random.default_rng(1).integers(-2, 3, (*rows, 1))
-    d_out = (normal((*rows, plain_primals[2].shape[-1]), np.float32, 7) * weights).astype(dtype)
+    d_out = uneven_cotangent((*rows, plain_primals[2].shape[-1]), dtype)
     cotangents = (d_out, *[normal(rows, np.float32, 8)] * with_lse)
 
     def reference(rounded=lambda x: x):

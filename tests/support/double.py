@@ -242,7 +242,8 @@ class _Kernel:
             "dq": scaled @ self.k,
             "dk": self._sum_groups(scaled.swapaxes(2, 3) @ self.q),
             "dv": self._sum_groups(self._rounded(weights * self.dropout).swapaxes(2, 3) @ d_out),
-            "dbias": self._rounded(d_scores),
+            # cuDNN keeps only the scaled gradient of the scores, and undoes the scale afterwards.
+            "dbias": scaled / self.scale,
         }
         # Without lengths, the scores of 0 beyond the end of a tile can go unmasked, and overflow.
         if "q_lengths" not in self.x and np.isinf(np.exp(-stats)).any():
