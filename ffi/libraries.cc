@@ -9,6 +9,8 @@
 #include <stdexcept>
 #include <vector>
 
+#include "symbols.h"
+
 // cudnn-frontend resolves every cuDNN function through this handle.
 namespace cudnn_frontend {
 void* cudnn_dlhandle = nullptr;
@@ -23,32 +25,9 @@ void* Open(const std::string& name) {
   return library;
 }
 
-void* Symbol(void* library, const char* name) {
-  void* symbol = dlsym(library, name);
-  if (!symbol) throw std::runtime_error(std::string("missing symbol ") + name);
-  return symbol;
-}
-
 std::string PathOf(void* symbol) {
   Dl_info info;
   return dladdr(symbol, &info) ? info.dli_fname : "";
-}
-
-void* Driver() {
-  static void* const library = Open("libcuda.so.1");
-  return library;
-}
-
-// The second step lets cuda.h rename a function to its current revision first.
-#define FMHA_FIND(library, name) FMHA_FIND_EXPANDED(library, name)
-#define FMHA_FIND_EXPANDED(library, name) reinterpret_cast<decltype(&name)>(Symbol(library, #name))
-#define FMHA_CALL(library, name, ...) Check(#name, FMHA_FIND(library, name)(__VA_ARGS__))
-
-void Check(const char* function, int status) {
-  if (status != 0) {
-    throw std::runtime_error(std::string(function) + " failed with status " +
-                             std::to_string(status));
-  }
 }
 
 std::string CudaMajor(void* cudnn) {
@@ -91,6 +70,24 @@ HandlePool& Pool() {
 
 }  // namespace
 
+void* Driver() {
+  static void* const library = Open("libcuda.so.1");
+  return library;
+}
+
+void* Symbol(void* library, const char* name) {
+  void* symbol = dlsym(library, name);
+  if (!symbol) throw std::runtime_error(std::string("missing symbol ") + name);
+  return symbol;
+}
+
+void Check(const char* function, int status) {
+  if (status != 0) {
+    throw std::runtime_error(std::string(function) + " failed with status " +
+                             std::to_string(status));
+  }
+}
+
 void* CudnnLibrary() {
   static void* const library = [] {
     void* cudnn = Open("libcudnn.so.9");
@@ -131,7 +128,7 @@ CUfunction Kernel(const std::string& source, const char* name, int device) {
   return kernel;
 }
 
-static bool IsCapturing(CUstream stream) {
+bool IsCapturing(CUstream stream) {
   static const auto is_capturing = FMHA_FIND(Driver(), cuStreamIsCapturing);
   CUstreamCaptureStatus status;
   Check("cuStreamIsCapturing", is_capturing(stream, &status));

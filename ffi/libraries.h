@@ -25,6 +25,8 @@ int ComputeCapability(int device);
 // Compiles CUDA C++ with that NVRTC, once for each device. It stays loaded for the process's life.
 CUfunction Kernel(const std::string& source, const char* name, int device);
 
+bool IsCapturing(CUstream stream);
+
 struct Grid {
   unsigned blocks_x, blocks_y, threads_x, threads_y = 1, shared_bytes = 0;
   // The kernel may then start before the one ahead of it ends, and must wait for that itself. It

@@ -24,6 +24,9 @@ FMHA_SHARE(
     unsigned short *piece_q, *piece_o;
     float* piece_stats;
     int *piece_rows, *piece_keys, *piece_table;
+    // What cuDNN's kernel needs set to zero, if cuDNN will not do that.
+    unsigned char* cleared;
+    unsigned cleared_bytes;
 
     // A row at position p sees the keys from p - left to p + right.
     int left, right;
@@ -86,6 +89,7 @@ extern "C" __global__ void fmha_cut_cache(const PieceArguments a) {
   const unsigned slot = blockIdx.x, b = slot / a.pieces;
   const unsigned thread = blockIdx.y * blockDim.x + threadIdx.x, threads = gridDim.y * blockDim.x;
   AwaitInputs();
+  if (slot == 0 && thread < a.cleared_bytes) a.cleared[thread] = 0;
   const Example example(a, b);
   const unsigned all_tiles = a.pieces * kTile;
   const int step = (example.high - example.low + all_tiles - 1) / all_tiles * kTile;

@@ -142,21 +142,26 @@ Pieces::Pieces(const Description& whole, int device)
   }
 }
 
-std::vector<void*> Pieces::Cut(const std::vector<void*>& buffers, void* scratch,
-                               CUstream stream) const {
+std::vector<void*> Pieces::GraphBuffers(const std::vector<void*>& buffers, void* scratch) const {
   std::vector<void*> own;
   for (const int64_t place : places_) {
     own.push_back(place < 0 ? Buffer(whole_, buffers, graph_.inputs[own.size()].name)
                             : static_cast<char*>(scratch) + place);
   }
-  PieceArguments a = Arguments(sizes_, whole_, buffers, graph_, own);
+  return own;
+}
+
+void Pieces::Cut(const std::vector<void*>& buffers, const std::vector<void*>& graph_buffers,
+                 Cleared cleared, CUstream stream) const {
+  static_assert(Cleared::kMostBytes <= kCutThreads, "each thread clears one byte");
+  PieceArguments a = Arguments(sizes_, whole_, buffers, graph_, graph_buffers);
+  a.cleared = cleared.data, a.cleared_bytes = cleared.bytes;
   const int64_t query_loads = int64_t{a.queries} * a.heads * a.k_size / 8;
   const int64_t work = std::max<int64_t>(query_loads, a.piece_pages);
   void* arguments[] = {&a};
   const unsigned blocks = std::min(Divided(work, kCutThreads), kMostCutBlocks);
   Launch(cut_, {unsigned(a.batch * a.pieces), blocks, kCutThreads, 1, 0, early_}, stream,
          arguments);
-  return own;
 }
 
 void Pieces::Merge(const std::vector<void*>& buffers, const std::vector<void*>& graph_buffers,

@@ -13,6 +13,7 @@
 
 #include "description.h"
 #include "piece_kernels.h"
+#include "recording.h"
 
 namespace fmha {
 
@@ -28,7 +29,9 @@ class Pieces {
   int64_t scratch_bytes() const { return scratch_bytes_; }
 
   // Takes the buffers of the whole description, and returns those of the graph.
-  std::vector<void*> Cut(const std::vector<void*>& buffers, void* scratch, CUstream stream) const;
+  std::vector<void*> GraphBuffers(const std::vector<void*>& buffers, void* scratch) const;
+  void Cut(const std::vector<void*>& buffers, const std::vector<void*>& graph_buffers,
+           Cleared cleared, CUstream stream) const;
   void Merge(const std::vector<void*>& buffers, const std::vector<void*>& graph_buffers,
              CUstream stream) const;
 

@@ -5,14 +5,16 @@
 #include "gaps.h"
 #include "graph.h"
 #include "libraries.h"
-#include "lru_cache.h"
 
 namespace fmha {
 namespace {
 
 using Graph = fe::graph::Graph;
+using Pointers = std::unordered_map<int64_t, void*>;
 
 constexpr size_t kCacheCapacity = 512;
+// The layers of a model share a plan, and each has a cache of its own.
+constexpr size_t kRecordingsPerPlan = 256;
 
 // Never destroyed: at exit the driver may be gone already.
 LruCache<Plan>& Cache() {
@@ -45,6 +47,16 @@ std::vector<int64_t> SuggestedEngines(Graph& graph) {
   return engines;
 }
 
+void AddOwnKernels(Plan& plan, int device) {
+  if (plan.description.fill_gaps) plan.gap_kernel = GapKernel(device);
+  if (!plan.description.pieces) return;
+  plan.workspace_bytes += plan.pieces.emplace(plan.description, device).scratch_bytes();
+  // Only Hopper's kernels were shown to be repeatable.
+  if (ComputeCapability(device) == 90) {
+    plan.recordings = std::make_unique<LruCache<Recording>>(kRecordingsPerPlan);
+  }
+}
+
 Plan BuildPlan(std::string_view text, int device, const std::optional<Bounds>& bounds) {
   Description description = ParseDescription(text);
   if (bounds) {
@@ -64,16 +76,58 @@ Plan BuildPlan(std::string_view text, int device, const std::optional<Bounds>& b
     if (status.is_good()) {
       int64_t workspace_bytes = 0;
       RefuseIfBad(graph->get_workspace_size(workspace_bytes));
-      const CUfunction gap_kernel = description.fill_gaps ? GapKernel(device) : nullptr;
-      std::optional<Pieces> pieces;
-      if (description.pieces)
-        workspace_bytes += pieces.emplace(description, device).scratch_bytes();
-      return {std::move(description), engines[index], workspace_bytes,
-              std::move(graph),       gap_kernel,     std::move(pieces)};
+      Plan plan = {std::move(description), engines[index], workspace_bytes, std::move(graph)};
+      AddOwnKernels(plan, device);
+      return plan;
     }
     if (first_failure.empty()) first_failure = status.get_message();
   }
   throw Refusal("no engine compiles: " + first_failure);
+}
+
+Pointers ByUid(const std::vector<void*>& buffers) {
+  Pointers pointers;
+  int64_t uid = kFirstUid;
+  for (void* buffer : buffers) pointers[uid++] = buffer;
+  return pointers;
+}
+
+void RunGraph(const Plan& plan, int device, CUstream stream, const std::vector<void*>& buffers,
+              void* workspace) {
+  Pointers pointers = ByUid(buffers);
+  const HandleLease handle(device, stream);
+  fe::error_t status = plan.graph->execute(handle.get(), pointers, workspace);
+  if (status.is_bad()) throw std::runtime_error("cuDNN failed: " + status.get_message());
+}
+
+// What `RunGraph` would launch, or null if only that can do it.
+std::shared_ptr<const Recording> Recorded(const Plan& plan, int device, CUstream stream,
+                                          const std::vector<void*>& buffers, void* workspace) {
+  if (!plan.recordings || IsCapturing(stream)) return nullptr;
+  const auto populate = [&](CUgraph graph) {
+    Pointers pointers = ByUid(buffers);
+    const HandleLease handle(device, stream);
+    return plan.graph->populate_cuda_graph_direct(handle.get(), pointers, workspace, graph)
+        .is_good();
+  };
+  std::string key(reinterpret_cast<const char*>(buffers.data()), buffers.size() * sizeof(void*));
+  key.append(reinterpret_cast<const char*>(&workspace), sizeof(workspace));
+  const auto recording = plan.recordings->GetOrBuild(key, [&] { return Recording(populate); });
+  return recording->is_repeatable() ? recording : nullptr;
+}
+
+void RunInPieces(const Plan& plan, int device, CUstream stream, const std::vector<void*>& buffers,
+                 void* scratch) {
+  const std::vector<void*> own = plan.pieces->GraphBuffers(buffers, scratch);
+  void* const workspace = static_cast<char*>(scratch) + plan.pieces->scratch_bytes();
+  if (const auto recording = Recorded(plan, device, stream, own, workspace)) {
+    plan.pieces->Cut(buffers, own, recording->cleared(), stream);
+    recording->Repeat(stream);
+  } else {
+    plan.pieces->Cut(buffers, own, Cleared(), stream);
+    RunGraph(plan, device, stream, own, workspace);
+  }
+  plan.pieces->Merge(buffers, own, stream);
 }
 
 }  // namespace
@@ -110,17 +164,9 @@ int64_t CheckSupport(std::string_view text, const std::string& device_json) {
 
 void Execute(const Plan& plan, int device, CUstream stream, const std::vector<void*>& buffers,
              void* workspace) {
-  const std::vector<void*> own =
-      plan.pieces ? plan.pieces->Cut(buffers, workspace, stream) : buffers;
-  if (plan.pieces) workspace = static_cast<char*>(workspace) + plan.pieces->scratch_bytes();
-  std::unordered_map<int64_t, void*> pointers;
-  int64_t uid = kFirstUid;
-  for (void* buffer : own) pointers[uid++] = buffer;
-  const HandleLease handle(device, stream);
-  fe::error_t status = plan.graph->execute(handle.get(), pointers, workspace);
-  if (status.is_bad()) throw std::runtime_error("cuDNN failed: " + status.get_message());
+  if (plan.pieces) return RunInPieces(plan, device, stream, buffers, workspace);
+  RunGraph(plan, device, stream, buffers, workspace);
   if (plan.gap_kernel) FillGaps(plan.gap_kernel, plan.description, stream, buffers);
-  if (plan.pieces) plan.pieces->Merge(buffers, own, stream);
 }
 
 CacheInfo PlanCacheInfo() { return {Cache().size(), Cache().capacity(), Cache().builds()}; }

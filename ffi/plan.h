@@ -12,7 +12,9 @@
 #include <vector>
 
 #include "description.h"
+#include "lru_cache.h"
 #include "pieces.h"
+#include "recording.h"
 
 namespace cudnn_frontend::graph {
 class Graph;
@@ -31,8 +33,10 @@ struct Plan {
   int64_t workspace_bytes;
   std::shared_ptr<cudnn_frontend::graph::Graph> graph;
   // Our own kernels, if the description asks for them.
-  CUfunction gap_kernel;
-  std::optional<Pieces> pieces;
+  CUfunction gap_kernel = nullptr;
+  std::optional<Pieces> pieces = {};
+  // Of the graph's launches over pieces, by their buffers. Null where cuDNN launches each time.
+  std::unique_ptr<LruCache<Recording>> recordings = {};
 };
 
 // Bounds that are known only at run time, and replace those of the description.

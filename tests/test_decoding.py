@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 
 import jax_cudnn_fmha as fmha
+from benchmarks.profile import kernel_milliseconds
 from jax_cudnn_fmha._adapters.decoding import piece_count
+from jax_cudnn_fmha._backends.cudnn import runtime
 from tests.support.caches import NEWEST, check_decoding
 from tests.support.compare import check, draw, normal
 from tests.support.jaxprs import shapes
@@ -74,6 +76,38 @@ def test_the_cache_is_not_copied(t):
     arrays = shapes(b=64, t=t, s=16384, n=32, k=8, d=128)
     compiled = jax.jit(step).lower(arrays, jax.ShapeDtypeStruct((64,), jnp.int32)).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < arrays[1].size * 2 / 50
+
+
+def draft_step():
+    def step(arrays, lengths):
+        options = NEWEST | {"key_value_seq_lengths": lengths, "implementation": "cudnn"}
+        return fmha.dot_product_attention(*arrays, **options)
+
+    return jax.jit(step).lower(shapes(b=2, t=4, s=1024, k=2), np.int32([0, 0]))
+
+
+@pytest.mark.gpu
+def test_repeated_launches_equal_those_in_a_command_buffer():
+    """cuDNN makes the latter. There are more caches here than launches are kept."""
+    repeated = draft_step().compile({"xla_gpu_enable_command_buffer": ""})
+    captured = draft_step().compile({"xla_gpu_graph_min_graph_size": 1})
+    caches = [jax.device_put(draw(b=2, t=4, s=1024, k=2, seed=seed)) for seed in range(300)]
+    for index, arrays in enumerate(caches[:5] * 4 + caches + caches[:5]):
+        lengths = np.int32([1024 - index, 3 * index])
+        actual, expected = (np.float32(step(arrays, lengths)) for step in (repeated, captured))
+        assert np.isfinite(actual).all() and (actual == expected).all()
+
+
+@pytest.mark.gpu
+def test_a_repeated_launch_needs_no_clearing_by_cudnn():
+    step = draft_step().compile({"xla_gpu_enable_command_buffer": ""})
+    arguments = jax.device_put((draw(b=2, t=4, s=1024, k=2), np.int32([1024, 500])))
+    runtime.native.set_poison(False)
+    try:
+        kernels = kernel_milliseconds(lambda: step(*arguments))
+    finally:
+        runtime.native.set_poison(True)
+    assert "fmha_cut_cache" in kernels and not any("Memset" in name for name in kernels)
 
 
 @pytest.mark.gpu
