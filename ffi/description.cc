@@ -219,6 +219,18 @@ void CheckShapes(const Description& description) {
   }
 }
 
+// Counts through the inputs and then the outputs, as the buffers of a call do.
+std::optional<size_t> Position(const Description& description, std::string_view name) {
+  size_t index = 0;
+  for (const auto* list : {&description.inputs, &description.outputs}) {
+    for (const Tensor& tensor : *list) {
+      if (tensor.name == name) return index;
+      ++index;
+    }
+  }
+  return std::nullopt;
+}
+
 }  // namespace
 
 void Require(bool condition, const std::string& message) {
@@ -233,24 +245,16 @@ Tensor Contiguous(std::string name, DType dtype, std::vector<int64_t> dims) {
 }
 
 const Tensor* Find(const Description& description, std::string_view name) {
-  for (const auto* list : {&description.inputs, &description.outputs}) {
-    for (const Tensor& tensor : *list) {
-      if (tensor.name == name) return &tensor;
-    }
-  }
-  return nullptr;
+  const std::optional<size_t> index = Position(description, name);
+  if (!index) return nullptr;
+  const size_t inputs = description.inputs.size();
+  return *index < inputs ? &description.inputs[*index] : &description.outputs[*index - inputs];
 }
 
 void* Buffer(const Description& description, const std::vector<void*>& buffers,
              std::string_view name) {
-  size_t index = 0;
-  for (const auto* list : {&description.inputs, &description.outputs}) {
-    for (const Tensor& tensor : *list) {
-      if (tensor.name == name) return buffers[index];
-      ++index;
-    }
-  }
-  return nullptr;
+  const std::optional<size_t> index = Position(description, name);
+  return index ? buffers[*index] : nullptr;
 }
 
 bool IsKeySide(const Tensor& tensor) {

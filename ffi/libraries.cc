@@ -140,11 +140,9 @@ void Launch(CUfunction kernel, const Grid& grid, CUstream stream, void** argumen
   CUlaunchAttribute overlap = {};
   overlap.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
   overlap.value.programmaticStreamSerializationAllowed = 1;
-  // A CUDA graph has short gaps anyway, and not every kind of graph takes such an edge.
-  const unsigned attributes = grid.early && !IsCapturing(stream);
   const CUlaunchConfig config = {
       grid.blocks_x,     grid.blocks_y, 1,        grid.threads_x, grid.threads_y, 1,
-      grid.shared_bytes, stream,        &overlap, attributes};
+      grid.shared_bytes, stream,        &overlap, grid.early};
   Check("cuLaunchKernelEx", launch(&config, kernel, arguments, nullptr));
 }
 

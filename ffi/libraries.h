@@ -30,7 +30,8 @@ bool IsCapturing(CUstream stream);
 struct Grid {
   unsigned blocks_x, blocks_y, threads_x, threads_y = 1, shared_bytes = 0;
   // The kernel may then start before the one ahead of it ends, and must wait for that itself. It
-  // needs compute capability 90.
+  // needs compute capability 90, and a stream that is not being captured: not every kind of CUDA
+  // graph takes such an edge, and a graph has short gaps anyway.
   bool early = false;
 };
 void Launch(CUfunction kernel, const Grid& grid, CUstream stream, void** arguments);

@@ -83,23 +83,6 @@ std::vector<Operation> SoftCap(double cap) {
           step("mul", {"squashed", "cap"}, "capped")};
 }
 
-PieceArguments Arguments(PieceArguments a, const Description& whole,
-                         const std::vector<void*>& buffers, const Description& graph,
-                         const std::vector<void*>& graph_buffers) {
-  const auto given = [&](auto*& pointer, const char* name) {
-    pointer = static_cast<std::decay_t<decltype(pointer)>>(Buffer(whole, buffers, name));
-  };
-  const auto own = [&](auto*& pointer, const char* name) {
-    pointer = static_cast<std::decay_t<decltype(pointer)>>(Buffer(graph, graph_buffers, name));
-  };
-  given(a.q, "q"), given(a.k, "k"), given(a.v, "v"), given(a.o, "o"), given(a.stats, "stats");
-  given(a.q_lengths, "q_lengths"), given(a.kv_lengths, "kv_lengths");
-  given(a.first_keys, "first_keys"), given(a.page_table, "page_table");
-  own(a.piece_q, "q"), own(a.piece_o, "o"), own(a.piece_stats, "stats");
-  own(a.piece_rows, "q_lengths"), own(a.piece_keys, "kv_lengths"), own(a.piece_table, "page_table");
-  return a;
-}
-
 }  // namespace
 
 Description DescribePieces(const Description& whole) {
@@ -151,28 +134,41 @@ std::vector<void*> Pieces::GraphBuffers(const std::vector<void*>& buffers, void*
   return own;
 }
 
-void Pieces::Cut(const std::vector<void*>& buffers, const std::vector<void*>& graph_buffers,
-                 Cleared cleared, CUstream stream) const {
+PieceArguments Pieces::Arguments(const std::vector<void*>& buffers,
+                                 const std::vector<void*>& graph_buffers) const {
+  PieceArguments a = sizes_;
+  const auto given = [&](auto*& pointer, const char* name) {
+    pointer = static_cast<std::decay_t<decltype(pointer)>>(Buffer(whole_, buffers, name));
+  };
+  const auto own = [&](auto*& pointer, const char* name) {
+    pointer = static_cast<std::decay_t<decltype(pointer)>>(Buffer(graph_, graph_buffers, name));
+  };
+  given(a.q, "q"), given(a.k, "k"), given(a.v, "v"), given(a.o, "o"), given(a.stats, "stats");
+  given(a.q_lengths, "q_lengths"), given(a.kv_lengths, "kv_lengths");
+  given(a.first_keys, "first_keys"), given(a.page_table, "page_table");
+  own(a.piece_q, "q"), own(a.piece_o, "o"), own(a.piece_stats, "stats");
+  own(a.piece_rows, "q_lengths"), own(a.piece_keys, "kv_lengths"), own(a.piece_table, "page_table");
+  return a;
+}
+
+void Pieces::Cut(PieceArguments a, Cleared cleared, CUstream stream, bool capturing) const {
   static_assert(Cleared::kMostBytes <= kCutThreads, "each thread clears one byte");
-  PieceArguments a = Arguments(sizes_, whole_, buffers, graph_, graph_buffers);
   a.cleared = cleared.data, a.cleared_bytes = cleared.bytes;
   const int64_t query_loads = int64_t{a.queries} * a.heads * a.k_size / 8;
   const int64_t work = std::max<int64_t>(query_loads, a.piece_pages);
   void* arguments[] = {&a};
   const unsigned blocks = std::min(Divided(work, kCutThreads), kMostCutBlocks);
-  Launch(cut_, {unsigned(a.batch * a.pieces), blocks, kCutThreads, 1, 0, early_}, stream,
-         arguments);
+  const bool early = early_ && !capturing;
+  Launch(cut_, {unsigned(a.batch * a.pieces), blocks, kCutThreads, 1, 0, early}, stream, arguments);
 }
 
-void Pieces::Merge(const std::vector<void*>& buffers, const std::vector<void*>& graph_buffers,
-                   CUstream stream) const {
-  PieceArguments a = Arguments(sizes_, whole_, buffers, graph_, graph_buffers);
+void Pieces::Merge(PieceArguments a, CUstream stream, bool capturing) const {
   void* arguments[] = {&a};
   const int64_t rows = int64_t{a.batch} * a.queries * a.heads;
   const unsigned warps = std::clamp<int64_t>(kMergeWarps / rows, 2, 32);
   const unsigned shared_bytes = warps * (kLargestHead + 2) * sizeof(float);
-  Launch(merge_,
-         {unsigned(a.batch * a.queries), unsigned(a.heads), 32, warps, shared_bytes, early_},
+  const bool early = early_ && !capturing;
+  Launch(merge_, {unsigned(a.batch * a.queries), unsigned(a.heads), 32, warps, shared_bytes, early},
          stream, arguments);
 }
 

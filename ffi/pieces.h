@@ -30,10 +30,11 @@ class Pieces {
 
   // Takes the buffers of the whole description, and returns those of the graph.
   std::vector<void*> GraphBuffers(const std::vector<void*>& buffers, void* scratch) const;
-  void Cut(const std::vector<void*>& buffers, const std::vector<void*>& graph_buffers,
-           Cleared cleared, CUstream stream) const;
-  void Merge(const std::vector<void*>& buffers, const std::vector<void*>& graph_buffers,
-             CUstream stream) const;
+  // What both kernels take.
+  PieceArguments Arguments(const std::vector<void*>& buffers,
+                           const std::vector<void*>& graph_buffers) const;
+  void Cut(PieceArguments a, Cleared cleared, CUstream stream, bool capturing) const;
+  void Merge(PieceArguments a, CUstream stream, bool capturing) const;
 
  private:
   Description whole_, graph_;

@@ -103,7 +103,7 @@ void RunGraph(const Plan& plan, int device, CUstream stream, const std::vector<v
 // What `RunGraph` would launch, or null if only that can do it.
 std::shared_ptr<const Recording> Recorded(const Plan& plan, int device, CUstream stream,
                                           const std::vector<void*>& buffers, void* workspace) {
-  if (!plan.recordings || IsCapturing(stream)) return nullptr;
+  if (!plan.recordings) return nullptr;
   const auto populate = [&](CUgraph graph) {
     Pointers pointers = ByUid(buffers);
     const HandleLease handle(device, stream);
@@ -120,14 +120,16 @@ void RunInPieces(const Plan& plan, int device, CUstream stream, const std::vecto
                  void* scratch) {
   const std::vector<void*> own = plan.pieces->GraphBuffers(buffers, scratch);
   void* const workspace = static_cast<char*>(scratch) + plan.pieces->scratch_bytes();
-  if (const auto recording = Recorded(plan, device, stream, own, workspace)) {
-    plan.pieces->Cut(buffers, own, recording->cleared(), stream);
+  const PieceArguments arguments = plan.pieces->Arguments(buffers, own);
+  const bool capturing = IsCapturing(stream);
+  const auto recording = capturing ? nullptr : Recorded(plan, device, stream, own, workspace);
+  plan.pieces->Cut(arguments, recording ? recording->cleared() : Cleared(), stream, capturing);
+  if (recording) {
     recording->Repeat(stream);
   } else {
-    plan.pieces->Cut(buffers, own, Cleared(), stream);
     RunGraph(plan, device, stream, own, workspace);
   }
-  plan.pieces->Merge(buffers, own, stream);
+  plan.pieces->Merge(arguments, stream, capturing);
 }
 
 }  // namespace
