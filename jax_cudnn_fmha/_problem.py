@@ -89,6 +89,8 @@ class Config:
     program: Program | None = None
     # Likewise. When false, the backward pass stops at the modified scores.
     modifier_grad: bool = True
+    # Likewise. It multiplies the scores after the scale, and the backward pass stops short of it.
+    score_factor: float = 1.0
     dropout_rate: float = 0.0
     # False when the mask is known to have no structure.
     examine_mask: bool = True

@@ -269,7 +269,38 @@ def test_a_faint_float16_cotangent_reaches_the_bias(implementation):
     assert np.linalg.norm(np.float32(actual) - exact) <= 2 * rounding
 
 
-def test_a_bias_gradient_has_only_the_errors_of_three_roundings():
+def nearby(score, batch, head, q_index, kv_index):
+    return score - abs(q_index - kv_index) / 64
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"scale": -0.05}, {"scale": 3.0}, {"logits_soft_cap": 2.0}, {"score_mod": nearby}],
+    ids=["default scale", "negative scale", "large scale", "soft cap", "score_mod"],
+)
+def test_the_scale_adds_no_rounding_to_a_bias_gradient(dtype, options):
+    query, key, value = draw(n=2, d=8, dtype=dtype)
+    primals = [query, key, value, normal((2, 2, 64, 64), dtype)]
+    d_out = uneven_cotangent(query.shape, dtype)
+    step = training_step(**options, implementation="cudnn")
+    out, *actual = map(np.float32, step(primals, d_out))
+
+    exact_out, *_ = oracle.attention(primals, [d_out], options)
+    # The output's rounding shifts a row's gradients as a cotangent of its logsumexp would.
+    shift = ((exact_out - out) * np.float32(d_out)).sum(axis=-1)
+    _, _, *exact = oracle.attention(primals, [d_out, shift], options)
+    dq, dk, _, dbias = (
+        np.linalg.norm(x - y) / np.linalg.norm(np.float32(y.astype(dtype)) - y)
+        for x, y in zip(actual, exact, strict=True)
+    )
+    # A second rounding would make it about 1.4.
+    assert dbias <= 1.1
+    # They carry three roundings, which add up to no more than this.
+    assert max(dq, dk) <= 3
+
+
+def test_a_shared_bias_gradient_has_only_the_errors_of_three_roundings():
     """Of the output, of each head's term and of their sum. On these inputs they add up to 2.07
     times plain attention's worst error, so each entry is held to what they can explain."""
     query, key, value = draw(b=(), t=63, n=2, d=8, seed=96)
@@ -288,6 +319,26 @@ def test_a_bias_gradient_has_only_the_errors_of_three_roundings():
     *_, terms = oracle.attention(per_head, [d_out, shift], options)
     total = terms.sum(axis=0)
     assert (abs(actual - total) <= 2**-8 * (abs(terms).sum(axis=0) + abs(total)) + 1e-5).all()
+
+
+def test_a_float16_bias_gradient_of_one_row_with_its_logsumexp(implementation):
+    """With the scale's rounding, its worst entry has 2.29 times plain attention's error."""
+    bias = normal((6, 56, 56), np.float32)
+    bias[~random_mask(bias.shape, seed=1)] = 1
+    check(
+        *draw(b=(), t=56, n=6, k=2, d=251, dtype=jnp.float16, seed=55),
+        bias,
+        mask=random_mask((6, 1, 56), 0.02, 55),
+        is_causal=True,
+        causal_alignment="bottom_right",
+        local_window_size=(None, 150),
+        query_seq_lengths=np.int32(1),
+        key_value_seq_lengths=np.int32(59),
+        scale=0.05,
+        return_residual=True,
+        deterministic_grad=True,
+        implementation=implementation,
+    )
 
 
 def test_a_single_query_with_a_single_head():

@@ -100,6 +100,22 @@ def test_float32_bias_on_blackwell(sm, version, backend):
     assert explain_for(sm, version, *shapes(), np.zeros((128, 128), "f")).backend == backend
 
 
+@pytest.mark.parametrize(
+    ("sm", "scale", "bias_batch", "moved"),
+    [
+        (HOPPER, 0.1, 2, True),
+        (HOPPER, 0.125, 2, False),
+        (HOPPER, 0.1, 1, False),
+        (AMPERE, 0.1, 2, False),
+    ],
+)
+def test_the_scale_is_moved_only_where_that_saves_a_rounding(sm, scale, bias_batch, moved):
+    bias = normal((bias_batch, 2, 64, 64))
+    explanation = explain_for(sm, 91900, *draw(b=2, n=2), bias, scale=scale)
+    assert explanation.backward.backend == "cudnn"
+    assert ("move_scale_into_program" in adapters(explanation.backward)) == moved
+
+
 def test_one_causal_query_with_grouped_heads_is_padded():
     route = fmha.explain(*shapes(t=1, s=128, k=2), is_causal=True).forward
     assert "align_sequences" in adapters(route)

@@ -1,6 +1,4 @@
-"""Adapters that bring sizes and the scale into the range where cuDNN is right."""
-
-import math
+"""Adapters that bring sizes into the range where cuDNN is right."""
 
 import jax.numpy as jnp
 
@@ -59,19 +57,3 @@ def align_sequences(config: Config, operands: Operands) -> tuple[Config, Operand
     # These only look as if they had an entry for the single query or key.
     per_head = {name: x for name, x in operands.score_inputs.items() if x.shape[2:] == (1, 1)}
     return config, resized._replace(score_inputs=resized.score_inputs | per_head)
-
-
-@rewriting
-def make_scale_positive(config: Config, operands: Operands) -> tuple[Config, Operands]:
-    """Moves the scale's sign, or its being zero, into the query, which is exact."""
-    sign = -1 if config.scale < 0 else 0
-    query = operands.query * sign
-    return config.replace(scale=abs(config.scale) or 1.0), operands._replace(query=query)
-
-
-@rewriting
-def move_scale_into_query(config: Config, operands: Operands) -> tuple[Config, Operands]:
-    """Only its power of two, which rounds nothing. A scale from 1 to 2 is left."""
-    power = 2.0 ** math.floor(math.log2(config.scale))
-    query = (operands.query.astype(jnp.float32) * power).astype(operands.query.dtype)
-    return config.replace(scale=config.scale / power), operands._replace(query=query)

@@ -121,3 +121,13 @@ def outgrew_32_bits(call: Call) -> bool:
     b, t, s, n, _, d, e = call.sizes
     sizes = [array.size for array in jax.tree.leaves(call.operands)]
     return max(*sizes, b * n * max(t, s) * max(d, e)) > slicing.MAX_ELEMENTS
+
+
+def has_unsummed_bias_gradient(call: Call) -> bool:
+    """That of a shared bias is rounded again after its sum, whatever the scale."""
+    bias = call.operands.bias
+    return (
+        call.config.bias_grad
+        and bias is not None
+        and bias.shape[:2] == (call.sizes.b, call.sizes.n)
+    )

@@ -18,6 +18,7 @@ from jax_cudnn_fmha._adapters import (
     logsumexp,
     masks,
     padding,
+    scale,
     score_mod,
     segments,
     shapes,
@@ -178,7 +179,7 @@ FAULTS = (
     Fault(
         "a scale that is not positive turns masked scores into NaN",
         lambda call: call.config.scale <= 0,
-        shapes.make_scale_positive,
+        scale.make_scale_positive,
         MEASURED,
         reaches_pieces=True,
     ),
@@ -320,8 +321,19 @@ FAULTS = (
             and call.operands.query.dtype == jnp.float16
             and call.config.scale < 1
         ),
-        shapes.move_scale_into_query,
+        scale.move_scale_into_query,
         MEASURED,
+    ),
+    Fault(
+        "a bias gradient is stored times the scale, which rounds it twice",
+        lambda call: (
+            conditions.has_unsummed_bias_gradient(call)
+            and call.config.scale != scale.power_of_two(call.config.scale)
+        ),
+        scale.move_scale_into_program,
+        MEASURED,
+        # The others run no score program in the backward pass.
+        gpus=HOPPER,
     ),
     Fault(
         "cuDNN takes no boolean mask",

@@ -13,6 +13,10 @@ def _constant(name: str, value: float) -> Step:
     return Step("constant", (), name, value=value)
 
 
+def _factor(factor: float) -> list[Step]:
+    return [_constant("factor", factor), Step("mul", ("score", "factor"), "score")]
+
+
 def _soft_cap(cap: float) -> tuple[list[Step], list[Step]]:
     """The steps end by renaming their result "score", which is what a modifier reads."""
     steps = [
@@ -71,6 +75,8 @@ def _as_json(steps: Sequence[Step]) -> Json:
 def programs(config: Config, inputs: Collection[str]) -> tuple[Json | None, Json]:
     """For the scores, unless cuDNN's own options will do, and for their gradient."""
     steps, gradient = ([], []) if config.soft_cap is None else _soft_cap(config.soft_cap)
+    if config.score_factor != 1:
+        steps = _factor(config.score_factor) + steps
     if config.program is not None:
         steps += _with_indices(config.program.steps, inputs)
         if own := _with_indices(config.program.gradient_steps, inputs):
