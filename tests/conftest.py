@@ -1,13 +1,20 @@
 """On a GPU, implementation="cudnn" runs the real kernels. Elsewhere it runs the test double."""
 
 import contextlib
+import importlib.metadata
 import os
 from pathlib import Path
 
 # Several workers share one GPU and the cores, which makes autotuning very slow.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false")
+os.environ.setdefault(
+    "XLA_FLAGS",
+    "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false"
+    # Where XLA still has its older code generator, that saves a quarter of the time on the CPU.
+    + " --xla_cpu_use_fusion_emitters=false"
+    * importlib.metadata.version("jaxlib").startswith("0.10."),
+)
 
 import jax
 import pytest

@@ -70,7 +70,11 @@ def _round(x, grid, dtype):
 
 
 def assert_close(name, dtype, actual, exact, plain):
-    """Twice the error of plain attention in the same dtype, both on average and at the worst."""
+    """Twice the error of plain attention in the same dtype, both on average and at the worst.
+
+    `plain` yields that result for each grid. More grids only raise the bound, so they are taken
+    only until it holds.
+    """
     noise = _NOISE[min(dtype.itemsize, 4)] if exact.any() else _CANCELLATION_NOISE
     actual = np.asarray(actual, np.float64)
     assert actual.shape == exact.shape, f"{name}: shape {actual.shape}, not {exact.shape}"
@@ -83,12 +87,17 @@ def assert_close(name, dtype, actual, exact, plain):
     exact = exact[finite].astype(np.float64)
     # A logsumexp near -1e9 would otherwise set the scale for the whole array.
     unit = np.maximum(np.abs(exact), 1) if name == "lse" else max(np.abs(exact).max(), 1)
-    for label, norm in (("rms", lambda x: np.sqrt(np.mean(x**2))), ("max", lambda x: abs(x).max())):
-        error = norm((actual[finite] - exact) / unit)
-        usual = max(norm((one[finite] - exact) / unit) for one in plain)
-        assert error <= 2 * usual + noise, (
-            f"{name}: {label} error {error:.3g}, against {usual:.3g} for plain attention"
-        )
+
+    def errors(x):
+        difference = (x[finite] - exact) / unit
+        return np.array([np.sqrt(np.mean(difference**2)), abs(difference).max()])
+
+    error, usual = errors(actual), np.zeros(2)
+    for one in plain:
+        usual = np.maximum(usual, errors(one))
+        if (error <= 2 * usual + noise).all():
+            return
+    raise AssertionError(f"{name}: rms and max error {error}, against {usual} for plain attention")
 
 
 def _padding(tokens, options, side):
@@ -137,7 +146,9 @@ def check_function(
     d_out = uneven_cotangent((*rows, plain_primals[2].shape[-1]), dtype)
     cotangents = (d_out, *[normal(rows, np.float32, 8)] * with_lse)
 
-    def reference(rounded=lambda x: x):
+    @functools.cache
+    def reference(grid=None):
+        rounded = functools.partial(_round, grid=grid, dtype=dtype) if grid else lambda x: x
         out, lse, *gradients = oracle.attention(plain_primals, cotangents, options, rounded)
         gradients, others = gradients[: len(primals)], gradients[len(plain_primals) :]
         if to_primals:
@@ -146,14 +157,11 @@ def check_function(
 
     given = spoil(primals, cotangents) if spoil else (primals, cotangents)
     actual = jax.device_get(_with_gradients(function, *given, arrays or {}))
-    plain = zip(
-        *(reference(functools.partial(_round, grid=g, dtype=dtype)) for g in _GRIDS), strict=True
-    )
     names = ["out", *["lse"] * with_lse, *["dq", "dk", "dv", "dbias"][: len(primals)], *extras]
-    columns = names, (*cotangents, *primals, *extras.values()), actual, reference(), plain
-    for name, like, *values in zip(*columns, strict=True):
+    columns = names, (*cotangents, *primals, *extras.values()), actual, reference()
+    for index, (name, like, *values) in enumerate(zip(*columns, strict=True)):
         assert values[0].dtype == like.dtype, f"{name}: dtype {values[0].dtype}, not {like.dtype}"
-        assert_close(name, dtype, *values)
+        assert_close(name, dtype, *values, (reference(grid)[index] for grid in _GRIDS))
         if error_cap and name != "lse":
             error = np.linalg.norm(np.float32(values[0]) - values[1]) / np.linalg.norm(values[1])
             assert error < error_cap, f"{name}: relative error {error:.3g}"
@@ -164,15 +172,15 @@ def check_forward(actual, primals, options):
     """Holds an output and its logsumexp against the oracle's."""
     dtype, cotangents = primals[0].dtype, [np.zeros(actual[0].shape, np.float32)]
     exact = oracle.attention(primals, cotangents, options)
-    plain = [
-        oracle.attention(
-            primals, cotangents, options, functools.partial(_round, grid=g, dtype=dtype)
-        )
-        for g in _GRIDS
-    ]
+
+    @functools.cache
+    def plain(grid):
+        rounded = functools.partial(_round, grid=grid, dtype=dtype)
+        return oracle.attention(primals, cotangents, options, rounded)
+
     assert actual[0].dtype == dtype
     for index, name in enumerate(("out", "lse")):
-        assert_close(name, dtype, actual[index], exact[index], [x[index] for x in plain])
+        assert_close(name, dtype, actual[index], exact[index], (plain(x)[index] for x in _GRIDS))
     assert not np.asarray(actual[0])[exact[1] == -np.inf].any(), "a row without keys is not zero"
 
 
