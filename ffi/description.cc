@@ -195,6 +195,7 @@ void CheckShapes(const Description& description) {
       {"dv", v},
       {"do", o},
       {"stats", {batch, q[1], q[2], 1}},
+      {"row_stats", {batch, q[1], q[2], 4}},
       {"q_lengths", {batch, 1, 1, 1}},
       {"kv_lengths", {batch, 1, 1, 1}},
       {"first_keys", {batch, 1, 1, 1}},
@@ -203,6 +204,8 @@ void CheckShapes(const Description& description) {
   for (const auto& [name, tensor] : tensors) {
     if (tensor->ragged_offsets) exact[*tensor->ragged_offsets] = {batch + 1, 1, 1, 1};
   }
+  // Its parts need not broadcast. bias_gradient.cc checks them.
+  if (description.only_dbias && tensors.count("dbias")) exact["dbias"] = tensors["dbias"]->dims;
   const auto broadcasts = [](int64_t dim, int64_t full) { return dim == 1 || dim == full; };
   for (const auto& [name, tensor] : tensors) {
     const std::vector<int64_t>& dims = tensor->dims;
@@ -242,6 +245,15 @@ Tensor Contiguous(std::string name, DType dtype, std::vector<int64_t> dims) {
   Tensor tensor = {std::move(name), dtype, dims, strides, std::nullopt, 0};
   tensor.bytes = SpanBytes(dims, tensor);
   return tensor;
+}
+
+bool IsContiguous(const Tensor& tensor) {
+  return tensor.strides == Contiguous(tensor.name, tensor.dtype, tensor.dims).strides;
+}
+
+bool IsTokenMajor(const Tensor& tensor) {
+  const int64_t size = tensor.dims[3], token = tensor.dims[1] * size;
+  return tensor.strides == std::vector<int64_t>{tensor.dims[2] * token, size, token, 1};
 }
 
 const Tensor* Find(const Description& description, std::string_view name) {
@@ -290,6 +302,7 @@ Description ParseDescription(std::string_view text) {
   description.deterministic = fields.Or("deterministic", false);
   description.composite = fields.Or("composite", false);
   description.fill_gaps = fields.Or("fill_gaps", false);
+  description.only_dbias = fields.Or("only_dbias", false);
   description.dropout_rate = fields.Optional<double>("dropout_rate");
   Require(description.dropout_rate.value_or(0) >= 0 && description.dropout_rate < 1,
           "'dropout_rate' must be at least 0 and below 1");

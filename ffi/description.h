@@ -1,4 +1,4 @@
-// The versioned description of one cuDNN attention graph. docs/description.md is its reference.
+// The versioned description of one call of the extension. docs/description.md is its reference.
 #pragma once
 
 #include <cstdint>
@@ -44,6 +44,7 @@ struct Description {
   bool deterministic;
   bool composite;
   bool fill_gaps;
+  bool only_dbias;
   std::optional<double> dropout_rate;
   std::optional<int32_t> pieces;
   std::optional<int32_t> page_size;
@@ -58,6 +59,9 @@ struct Description {
 void Require(bool condition, const std::string& message);
 
 Tensor Contiguous(std::string name, DType dtype, std::vector<int64_t> dims);
+bool IsContiguous(const Tensor& tensor);
+// Whether it is contiguous with its tokens before its heads.
+bool IsTokenMajor(const Tensor& tensor);
 
 // Both give null if there is no such tensor. `buffers` holds the inputs, then the outputs.
 const Tensor* Find(const Description& description, std::string_view name);

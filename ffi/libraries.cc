@@ -37,8 +37,10 @@ std::string CudaMajor(void* cudnn) {
 void* Nvrtc() { return Open("libnvrtc.so." + CudaMajor(CudnnLibrary())); }
 
 CUmodule Compile(const char* source, int device) {
+  const int sm = ComputeCapability(device);
+  // The suffix permits Hopper's own matrix instructions.
   const std::string architecture =
-      "--gpu-architecture=sm_" + std::to_string(ComputeCapability(device));
+      "--gpu-architecture=sm_" + std::to_string(sm) + (sm == 90 ? "a" : "");
 
   // Machine code, since the driver may be too old for this NVRTC's PTX.
   void* const nvrtc = Nvrtc();
@@ -116,7 +118,7 @@ int ComputeCapability(int device) {
   return 10 * major + minor;
 }
 
-CUfunction Kernel(const std::string& source, const char* name, int device) {
+CUfunction Kernel(const std::string& source, const char* name, int device, int shared_bytes) {
   static std::mutex mutex;
   static std::map<std::pair<int, std::string>, CUmodule> modules;
   const DeviceScope scope(device);
@@ -125,6 +127,10 @@ CUfunction Kernel(const std::string& source, const char* name, int device) {
   if (!module) module = Compile(source.c_str(), device);
   CUfunction kernel;
   FMHA_CALL(Driver(), cuModuleGetFunction, &kernel, module, name);
+  if (shared_bytes) {
+    FMHA_CALL(Driver(), cuFuncSetAttribute, kernel, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+              shared_bytes);
+  }
   return kernel;
 }
 

@@ -23,7 +23,8 @@ std::string NvrtcPath();
 int ComputeCapability(int device);
 
 // Compiles CUDA C++ with that NVRTC, once for each device. It stays loaded for the process's life.
-CUfunction Kernel(const std::string& source, const char* name, int device);
+// `shared_bytes` is the dynamic shared memory that a launch may ask for, if that is over 48 kB.
+CUfunction Kernel(const std::string& source, const char* name, int device, int shared_bytes = 0);
 
 bool IsCapturing(CUstream stream);
 

@@ -1,15 +1,12 @@
 // The CUDA source of the two kernels around cuDNN's pass over pieces. See pieces.h.
 #pragma once
 
+#include "shared_text.h"
+
 namespace fmha {
 
-// Declares its argument here, and keeps its text for the kernels.
-#define FMHA_SHARE(...) \
-  __VA_ARGS__           \
-  inline constexpr char kPieceDeclarations[] = #__VA_ARGS__;
-
 // clang-format off
-FMHA_SHARE(
+FMHA_SHARE(kPieceDeclarations,
   // cuDNN takes this many keys at a time.
   constexpr int kTile = 128;
   // A warp holds a head, eight entries to a thread.
@@ -40,7 +37,6 @@ FMHA_SHARE(
   };
 )
 // clang-format on
-#undef FMHA_SHARE
 
 // Follows those declarations, and one of `kIsFloat16`. A long cache pushes this code out of the
 // GPU's caches, so its length counts for more than its arithmetic: hence 32 bits and no unrolling.

@@ -16,11 +16,6 @@ constexpr int64_t kAlignment = 256, kCutThreads = 256, kMostCutBlocks = 256;
 
 int64_t Divided(int64_t count, int64_t size) { return (count + size - 1) / size; }
 
-bool IsTokenMajor(const Tensor& tensor) {
-  const int64_t size = tensor.dims[3], token = tensor.dims[1] * size;
-  return tensor.strides == std::vector<int64_t>{tensor.dims[2] * token, size, token, 1};
-}
-
 // Everything but the pointers. The kernels trust it, so whatever they assume is checked here.
 PieceArguments Sizes(const Description& whole) {
   const Tensor &q = *Find(whole, "q"), &k = *Find(whole, "k"), &v = *Find(whole, "v");
@@ -35,10 +30,10 @@ PieceArguments Sizes(const Description& whole) {
       const bool tokens = x.name == "q" || x.name == "k" || x.name == "v" || x.name == "o";
       const bool integers = x.name == "q_lengths" || x.name == "kv_lengths" ||
                             x.name == "first_keys" || x.name == "page_table";
-      const bool fits = tokens ? IsTokenMajor(x) && x.dtype == q.dtype && x.dims[3] % 8 == 0
-                               : x.strides == Contiguous(x.name, x.dtype, x.dims).strides &&
-                                     (integers ? x.dtype == DType::kInt32
-                                               : x.name == "stats" && x.dtype == DType::kFloat32);
+      const bool fits =
+          tokens ? IsTokenMajor(x) && x.dtype == q.dtype && x.dims[3] % 8 == 0
+                 : IsContiguous(x) && (integers ? x.dtype == DType::kInt32
+                                                : x.name == "stats" && x.dtype == DType::kFloat32);
       Require(fits && !x.ragged_offsets, "'pieces' cannot take this '" + x.name + "'");
     }
   }

@@ -2,6 +2,7 @@
 
 #include <unordered_map>
 
+#include "bias_gradient.h"
 #include "gaps.h"
 #include "graph.h"
 #include "libraries.h"
@@ -57,12 +58,25 @@ void AddOwnKernels(Plan& plan, int device) {
   }
 }
 
+void RefuseBadBiasGradient(const Description& description, int compute_capability) {
+  CheckBiasGradient(description);
+  if (compute_capability != 90) throw Refusal("'only_dbias' needs a Hopper GPU");
+}
+
+Plan PlanBiasGradient(Description description, int device) {
+  RefuseBadBiasGradient(description, ComputeCapability(device));
+  Plan plan = {std::move(description), kNoEngine, 0, nullptr};
+  plan.bias_gradient_kernel = BiasGradientKernel(plan.description, device);
+  return plan;
+}
+
 Plan BuildPlan(std::string_view text, int device, const std::optional<Bounds>& bounds) {
   Description description = ParseDescription(text);
   if (bounds) {
     description.left_bound = bounds->left;
     description.right_bound = bounds->right;
   }
+  if (description.only_dbias) return PlanBiasGradient(std::move(description), device);
   const DeviceScope scope(device);
   const HandleLease handle(device, /*stream=*/nullptr);
   auto graph = std::make_shared<Graph>();
@@ -152,10 +166,15 @@ int64_t CheckSupport(std::string_view text, const std::string& device_json) {
   auto properties = std::make_shared<fe::DeviceProperties>();
   RefuseIfBad(properties->deserialize({device_json.begin(), device_json.end()}));
   const auto device = nlohmann::json::parse(device_json);
+  const int32_t sm = device.at("deviceVer").get<int32_t>() / 10;
+  if (description.only_dbias) {
+    RefuseBadBiasGradient(description, sm);
+    return kNoEngine;
+  }
 
   Graph graph;
   graph.set_device_properties(properties)
-      .set_sm_version(device.at("deviceVer").get<int32_t>() / 10)
+      .set_sm_version(sm)
       .set_sm_count(device.at("multiProcessorCount").get<int32_t>());
   Describe(description, graph);
   RefuseIfBad(graph.build_operation_graph());
@@ -166,6 +185,9 @@ int64_t CheckSupport(std::string_view text, const std::string& device_json) {
 
 void Execute(const Plan& plan, int device, CUstream stream, const std::vector<void*>& buffers,
              void* workspace) {
+  if (plan.bias_gradient_kernel) {
+    return RunBiasGradient(plan.bias_gradient_kernel, plan.description, stream, buffers);
+  }
   if (plan.pieces) return RunInPieces(plan, device, stream, buffers, workspace);
   RunGraph(plan, device, stream, buffers, workspace);
   if (plan.gap_kernel) FillGaps(plan.gap_kernel, plan.description, stream, buffers);

@@ -27,6 +27,9 @@ class Refusal : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+// For a description that needs no graph.
+inline constexpr int64_t kNoEngine = -1;
+
 struct Plan {
   Description description;
   int64_t engine;
@@ -34,6 +37,7 @@ struct Plan {
   std::shared_ptr<cudnn_frontend::graph::Graph> graph;
   // Our own kernels, if the description asks for them.
   CUfunction gap_kernel = nullptr;
+  CUfunction bias_gradient_kernel = nullptr;
   std::optional<Pieces> pieces = {};
   // Of the graph's launches over pieces, by their buffers. Null where cuDNN launches each time.
   std::unique_ptr<LruCache<Recording>> recordings = {};

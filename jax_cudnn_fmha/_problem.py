@@ -104,6 +104,9 @@ class Config:
     processors: int = 0
     # Set by an adapter.
     pieces: Pieces | None = None
+    # Likewise: the backward pass gives only the bias gradient, as this many partial sums over the
+    # examples and over the heads.
+    bias_parts: tuple[int, int] | None = None
     # Likewise: arrays of tokens lie in memory as [heads, tokens, B, size].
     heads_outermost: bool = False
 

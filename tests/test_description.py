@@ -24,8 +24,16 @@ def forward_description(**sizes):
     return describe("forward", Config(0.125, right=0), {"q": query, "k": key, "v": value}, outputs)
 
 
-def changed(tensor=None, **changes):
-    description = json.loads(forward_description())
+def bias_gradient_description():
+    query, key, value = shapes(b=3, k=2)
+    bias = jax.ShapeDtypeStruct((1, 4, 128, 128), query.dtype)
+    stats = jax.ShapeDtypeStruct((3, 4, 128, 4), jnp.float32)
+    inputs = {"q": query, "k": key, "v": value, "do": query, "bias": bias, "row_stats": stats}
+    return describe("backward", Config(0.125, bias_parts=(1, 4)), inputs, {"dbias": bias})
+
+
+def changed(tensor=None, of=forward_description, **changes):
+    description = json.loads(of())
     tensors = {x["name"]: x for x in description["inputs"] + description["outputs"]}
     (tensors[tensor] if tensor else description).update(changes)
     return json.dumps(description)
@@ -107,9 +115,38 @@ def test_an_impossible_graph_is_refused_by_name(judge, changes, cause):
         judge(changed(**changes))
 
 
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"pass": "forward"}, "needs a backward pass"),
+        ({"score_program": []}, "without a 'score_program'"),
+        ({"outputs": []}, "the one output 'dbias'"),
+        ({"dropout_rate": 0.5}, "'dropout_mask' and 'dropout_rate'"),
+        ({"left_bound": -(2**31)}, "holds its diagonal"),
+        ({"tensor": "do", "name": "o"}, "needs 'do'"),
+        ({"tensor": "q", "dtype": "float32"}, "needs 16 bits"),
+        ({"tensor": "k", "strides": [8, 8, 8, 1]}, "cannot take this 'k'"),
+        ({"tensor": "bias", "dtype": "float16"}, "cannot take this 'bias'"),
+        ({"tensor": "row_stats", "dims": [3, 4, 128, 1]}, "dims of 'row_stats'"),
+        ({"tensor": "dbias", "dims": [4, 4, 128, 128]}, "dims of 'bias' and 'dbias'"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_an_impossible_bias_gradient_is_refused_by_name(judge, changes, cause):
+    with pytest.raises((ValueError, UnsupportedError), match=cause):
+        judge(changed(of=bias_gradient_description, **changes))
+
+
+def test_the_kernel_for_a_bias_gradient_is_refused_off_hopper(support_check):
+    if support_check is None:
+        pytest.skip("needs --cudnn-wheels on a machine without a GPU")
+    with pytest.raises(UnsupportedError, match="needs a Hopper GPU"):
+        support_check(bias_gradient_description(), 100)
+
+
 def test_stored_version_1_descriptions_keep_loading(judge):
     stored = (ROOT / "tests/data/descriptions-v1.jsonl").read_text().splitlines()
-    assert len([judge(description) for description in stored]) == 17
+    assert len([judge(description) for description in stored]) == 18
 
 
 def test_a_sound_description_gets_a_hopper_engine(support_check):

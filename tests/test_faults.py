@@ -10,6 +10,18 @@ from tests.support import oracle
 from tests.support.compare import check, draw, normal, random_mask, uneven_cotangent
 from tests.support.jaxprs import training_step
 
+# With this, a bias gradient comes from cuDNN at any head size.
+FROM_CUDNN = {"deterministic_grad": True}
+each_bias_gradient = pytest.mark.parametrize(
+    "route",
+    [
+        {"implementation": "cudnn"},
+        {"implementation": "cudnn", **FROM_CUDNN},
+        {"implementation": "xla"},
+    ],
+    ids=["own kernel", "cudnn", "xla"],
+)
+
 
 @pytest.mark.parametrize(
     ("t", "s"), [(192, 192), (64, 64), (128, 320), (100, 100), (1, 128), (1, 64), (2, 128)]
@@ -35,8 +47,10 @@ def test_a_window_that_ends_on_the_diagonal_does_not_see_the_future(implementati
 @pytest.mark.parametrize(("t", "s"), [(33, 33), (36, 34), (1, 1), (1, 9), (9, 1)])
 @pytest.mark.parametrize("bias_dtype", [None, jnp.bfloat16, jnp.float32])
 def test_odd_and_tiny_lengths(implementation, t, s, bias_dtype):
-    bias = bias_dtype and normal((1, 4, t, s), bias_dtype)
-    check(*draw(t=t, s=s, k=2), bias, return_residual=True, implementation=implementation)
+    arrays, bias = draw(t=t, s=s, k=2), bias_dtype and normal((1, 4, t, s), bias_dtype)
+    check(*arrays, bias, return_residual=True, implementation=implementation)
+    if bias_dtype and implementation == "cudnn":
+        check(*arrays, bias, return_residual=True, implementation=implementation, **FROM_CUDNN)
 
 
 @pytest.mark.parametrize(
@@ -157,7 +171,10 @@ def test_huge_values_in_a_bias(implementation, dtype, fill, layout):
         bias[1, ..., :70] = fill
     arrays = draw(t=200, dtype=jnp.float16 if dtype == jnp.float16 else jnp.bfloat16)
     options = {"is_causal": layout != "rows", "bias_grad": layout == "rows"}
-    check(*arrays, bias, **options, return_residual=True, implementation=implementation)
+    options |= {"return_residual": True, "implementation": implementation}
+    check(*arrays, bias, **options)
+    if layout == "rows" and implementation == "cudnn":
+        check(*arrays, bias, **options, **FROM_CUDNN)
 
 
 @pytest.mark.parametrize("batch", [70000, 70001])
@@ -255,15 +272,17 @@ def test_a_bias_that_is_constant_along_the_keys_has_no_gradient_through_the_outp
 
 @pytest.mark.parametrize("scale", [1e-4, -1e-7])
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
-def test_a_tiny_scale_leaves_the_bias_gradient_whole(implementation, dtype, scale):
+@each_bias_gradient
+def test_a_tiny_scale_leaves_the_bias_gradient_whole(route, dtype, scale):
     bias = normal((1, 4, 64, 64), dtype)
-    check(*draw(dtype=dtype), bias, scale=scale, implementation=implementation)
+    check(*draw(dtype=dtype), bias, scale=scale, **route)
 
 
-def test_a_faint_float16_cotangent_reaches_the_bias(implementation):
+@each_bias_gradient
+def test_a_faint_float16_cotangent_reaches_the_bias(route):
     primals = [*draw(t=256, d=128, dtype=jnp.float16), normal((2, 4, 256, 256), jnp.float16)]
     d_out = normal(primals[0].shape, jnp.float16, seed=7) / 2**12
-    *_, actual = training_step(implementation=implementation)(primals, d_out)
+    *_, actual = training_step(**route)(primals, d_out)
     *_, exact = oracle.attention(primals, [d_out], {})
     rounding = np.linalg.norm(np.float16(exact) - exact)
     assert np.linalg.norm(np.float32(actual) - exact) <= 2 * rounding
@@ -283,7 +302,7 @@ def test_the_scale_adds_no_rounding_to_a_bias_gradient(dtype, options):
     query, key, value = draw(n=2, d=8, dtype=dtype)
     primals = [query, key, value, normal((2, 2, 64, 64), dtype)]
     d_out = uneven_cotangent(query.shape, dtype)
-    step = training_step(**options, implementation="cudnn")
+    step = training_step(**options, **FROM_CUDNN, implementation="cudnn")
     out, *actual = map(np.float32, step(primals, d_out))
 
     exact_out, *_ = oracle.attention(primals, [d_out], options)
@@ -300,7 +319,7 @@ def test_the_scale_adds_no_rounding_to_a_bias_gradient(dtype, options):
     assert max(dq, dk) <= 3
 
 
-def test_a_shared_bias_gradient_has_only_the_errors_of_three_roundings():
+def test_cudnns_shared_bias_gradient_has_only_the_errors_of_three_roundings():
     """Of the output, of each head's term and of their sum. On these inputs they add up to 2.07
     times plain attention's worst error, so each entry is held to what they can explain."""
     query, key, value = draw(b=(), t=63, n=2, d=8, seed=96)
@@ -309,7 +328,7 @@ def test_a_shared_bias_gradient_has_only_the_errors_of_three_roundings():
     options = {"local_window_size": (0, 95), "dropout_rate": 0.5}
     options["dropout_mask"] = random_mask((2, 1, 63))
     d_out = uneven_cotangent(query.shape, query.dtype)
-    step = training_step(**options, implementation="cudnn")
+    step = training_step(**options, **FROM_CUDNN, implementation="cudnn")
     out, *_, actual = map(np.float32, step([query, key, value, bias], d_out))
 
     per_head = query, key, value, np.repeat(bias, 2, axis=0)

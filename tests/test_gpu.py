@@ -74,6 +74,16 @@ def test_command_buffers_replay_the_calls_on_new_inputs(tmp_path):
     assert any("kCommandBuffer" in path.read_text() for path in tmp_path.glob("*thunk*.txt"))
 
 
+def test_command_buffers_replay_the_bias_gradient_on_new_inputs():
+    step = training_step(is_causal=True, implementation="cudnn")
+    inputs = [[*draw(t=256, seed=seed), normal((4, 256, 256), seed=seed)] for seed in range(4)]
+    inputs = jax.device_put(inputs)
+    captured = step.lower(inputs[0], inputs[0][0]).compile({"xla_gpu_graph_min_graph_size": 1})
+    assert "only_dbias" in captured.as_text()
+    for arrays in inputs * 2:
+        assert as_bytes(captured(arrays, arrays[0])[-1:]) == as_bytes(step(arrays, arrays[0])[-1:])
+
+
 def test_eight_threads_agree_with_one():
     def work(index):
         # Pairs of threads race to build the same plan.
@@ -172,6 +182,28 @@ def test_more_than_2_to_the_31_elements():
         return [abs(a - b).max() / abs(b).max() for a, b in pairs]
 
     assert all(error < 0.01 for error in worst_errors(small))
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("grown", ["tokens", "bias"])
+def test_a_bias_gradient_over_2_to_the_31_elements(grown):
+    t = 16 if grown == "tokens" else 2048
+    small = [*on_device({"b": 1, "t": t, "n": 4, "k": 4, "d": 64}), normal((1, 4, t, t), "f")]
+    small[3] = small[3].astype(jnp.float32 if grown == "tokens" else jnp.bfloat16)
+    copies = 2**31 // max(x.size for x in small) + 3
+    step = training_step(is_causal=True, implementation="cudnn")
+
+    @jax.jit
+    def worst_error(small):
+        large = [jnp.broadcast_to(x, (copies, *x.shape[1:])) for x in small]
+        if grown == "tokens":
+            actual = step([*large[:3], small[3]], large[0])[-1] / copies
+        else:
+            actual = step(large, large[0])[-1]
+        expected = step(small, small[0])[-1]
+        return abs(actual - expected).max() / abs(expected).max()
+
+    assert worst_error(small) < 0.01
 
 
 def test_packing_needs_little_more_memory_than_plain_causal():

@@ -111,7 +111,9 @@ def test_float32_bias_on_blackwell(sm, version, backend):
 )
 def test_the_scale_is_moved_only_where_that_saves_a_rounding(sm, scale, bias_batch, moved):
     bias = normal((bias_batch, 2, 64, 64))
-    explanation = explain_for(sm, 91900, *draw(b=2, n=2), bias, scale=scale)
+    explanation = explain_for(
+        sm, 91900, *draw(b=2, n=2), bias, scale=scale, deterministic_grad=True
+    )
     assert explanation.backward.backend == "cudnn"
     assert ("move_scale_into_program" in adapters(explanation.backward)) == moved
 
@@ -199,4 +201,5 @@ def test_a_large_shared_bias_is_read_head_by_head(monkeypatch, dtype, causal):
     explanation = fmha.explain(*arrays, bias, is_causal=causal)
     assert "swap_batch_and_heads" in adapters(explanation.forward) & adapters(explanation.backward)
     check(*arrays, bias, is_causal=causal, return_residual=True, implementation="cudnn")
+    check(*arrays, bias, is_causal=causal, deterministic_grad=True, implementation="cudnn")
     check(*arrays, bias, bias_grad=False, logits_soft_cap=9, implementation="cudnn")

@@ -20,6 +20,8 @@ def test_slices_add_up_to_the_whole(monkeypatch, n, k, bias_shape):
         "mask": random_mask((5, 1, 24, 24)),
         "key_value_seq_lengths": np.int32([24, 3, 0, 17, 9]),
         "return_residual": True,
+        # Only then does the bias gradient come from the slices too.
+        "deterministic_grad": n != 5,
         "implementation": "cudnn",
     }
     jax.clear_caches()
@@ -37,7 +39,9 @@ def test_only_large_workspaces_are_sliced():
     assert not sliced(llama, is_causal=True)
     assert sliced(llama, is_causal=True, deterministic_grad=True)
     bias = jax.ShapeDtypeStruct((1, 16, 2048, 2048), llama[0].dtype)
-    assert not sliced(shapes(b=8, t=2048, n=16), bias=bias)
+    assert not sliced(shapes(b=8, t=2048, n=16, d=128), bias=bias)
+    assert sliced(shapes(b=32, t=2048, n=16, d=128), bias=bias)
+    assert not sliced(shapes(b=32, t=2048, n=16, d=64), bias=bias)
 
 
 def test_a_head_too_long_for_a_deterministic_workspace_goes_blockwise():

@@ -131,3 +131,14 @@ def has_unsummed_bias_gradient(call: Call) -> bool:
         and bias is not None
         and bias.shape[:2] == (call.sizes.b, call.sizes.n)
     )
+
+
+def own_bias_gradient_pays(call: Call) -> bool:
+    """Our kernel has no score program, cannot repeat cuDNN's dropout, and sums over no rows."""
+    bias, (_, t, s, *_) = call.operands.bias, call.sizes
+    if not call.config.bias_grad or bias is None or call.modifies_scores or call.draws_dropout:
+        return False
+    # It repeats two products, and a deterministic pass stores the scores' gradients anyway.
+    largest_head = 128 if has_unsummed_bias_gradient(call) else 64
+    pays = head_size(call) <= largest_head and not call.config.deterministic
+    return bias.shape[2:] == (t, s) and pays

@@ -35,6 +35,7 @@ class Fault(NamedTuple):
 
     def affects(self, call: Call) -> bool:
         sm, version, _ = call.target
-        if call.config.pieces and not self.reaches_pieces:
+        # No fault of cuDNN's reaches our own kernel for a bias gradient.
+        if call.config.bias_parts or (call.config.pieces and not self.reaches_pieces):
             return False
         return sm in self.gpus and version in self.versions and self.condition(call)

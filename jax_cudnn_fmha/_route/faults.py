@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax_cudnn_fmha._adapters import (
     band,
     bias,
+    bias_gradient,
     decoding,
     dropout,
     fp8,
@@ -62,6 +63,15 @@ LIMITS = (
         FRONTEND,
         gpus=NOT_HOPPER - frozenset(DATACENTRE_BLACKWELL),
     ),
+)
+
+_STORED_BIAS_TERMS = Fault(
+    "cuDNN rounds each term of a bias gradient and stores them all, so a kernel of ours computes "
+    "that gradient",
+    conditions.own_bias_gradient_pays,
+    bias_gradient.sum_in_own_kernel,
+    MEASURED,
+    gpus=HOPPER,
 )
 
 FAULTS = (
@@ -158,6 +168,12 @@ FAULTS = (
         segments.segments_as_mask,
         FRONTEND,
     ),
+    # Ahead of slicing, which it spares. A mask that is examined comes first, to skip tiles.
+    _STORED_BIAS_TERMS._replace(
+        condition=lambda call: (
+            conditions.own_bias_gradient_pays(call) and not conditions.examines_mask(call)
+        )
+    ),
     Fault(
         "a single head is too large for cuDNN's 32-bit offsets, or needs over 16 GiB of workspace",
         lambda call: not slicing.fits(call.config, call.operands, 1, 1, slicing.QUADRATIC_LIMIT),
@@ -209,6 +225,7 @@ FAULTS = (
         masks.recognise_band,
         MEASURED,
     ),
+    _STORED_BIAS_TERMS,
     Fault(
         "in the dense layout cuDNN reads the padding, which would have to be cleared",
         conditions.lengths_can_be_spans,

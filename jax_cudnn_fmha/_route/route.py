@@ -74,10 +74,10 @@ def _avoiding(
 
 
 def _knowing_processors(inner: Backend, processors: int) -> Backend:
-    def forward(config: Config, operands: Operands) -> Outputs:
-        return inner.forward(config.replace(processors=processors), operands)
+    def run(function: Callable[..., Any], config: Config, *arrays: Any) -> Any:
+        return function(config.replace(processors=processors), *arrays)
 
-    return inner._replace(forward=forward)
+    return Backend(*(functools.partial(run, function) for function in inner))
 
 
 def _through_cudnn(

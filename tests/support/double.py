@@ -50,6 +50,9 @@ def _refuse(description, target):
     tensors = {x["name"]: x for x in description["inputs"] + description["outputs"]}
     b, n, t, d = tensors["q"]["dims"]
     *_, s, dv = tensors["v"]["dims"]
+    if "only_dbias" in description:
+        assert target.sm == 90 and d % 8 == dv % 8 == 0
+        return
     backward, program = description["pass"] == "backward", "score_program" in description
     banded = "left_bound" in description or "bottom_right" in description
     fp8 = tensors["q"]["dtype"] == "float8_e4m3fn"
@@ -108,6 +111,7 @@ def _interpret(description, target, shapes, *arrays):
         outputs = {x["name"]: views.pop(x["name"]) for x in description["outputs"]}
         with np.errstate(all="ignore"):
             kernel = _CacheKernel if "pieces" in description else _Kernel
+            kernel = _BiasGradientKernel if "only_dbias" in description else kernel
             kernel(description, target, views, slot).write(outputs)
     return [result.reshape(shape.shape) for result, shape in zip(results, shapes, strict=True)]
 
@@ -276,3 +280,18 @@ class _CacheKernel(_Kernel):
         values = np.where(keep.any(axis=-2)[..., None], self.v, 0)
         outputs["o"][...] = self._rounded(np.where(keep, np.exp(scores - stats), 0)) @ values
         outputs["stats"][...] = stats
+
+
+class _BiasGradientKernel(_Kernel):
+    """The extension's own, which has none of cuDNN's faults and rounds only its result."""
+
+    def write(self, outputs):
+        stats, offset, mean, _ = np.split(self.x["row_stats"], 4, axis=-1)
+        keep = self._keep() & (self.x.get("mask", 1) != 0) & (stats != -np.inf)
+        scores = self.q @ self.k.swapaxes(2, 3) * self.scale + self.x["bias"]
+        dropout = self.dropout / np.float32(1 - self.description.get("dropout_rate", 0))
+        d_weights = self.x["do"] @ self.v.swapaxes(2, 3) * dropout
+        terms = np.where(keep, np.exp(scores - offset - stats) * (d_weights - mean), 0)
+        examples, heads, *_ = outputs["dbias"].shape
+        for i, j in np.ndindex(examples, heads):
+            outputs["dbias"][i, j] = terms[i::examples, j::heads].sum(axis=(0, 1))

@@ -59,17 +59,20 @@ def describe(
     pass_name: str, config: Config, inputs: Mapping[str, Shaped], outputs: Mapping[str, Shaped]
 ) -> str:
     ragged, seeded = "q_offsets" in inputs, "dropout_seed" in inputs
-    program, gradient_program = (None, []) if config.pieces else programs(config, inputs.keys())
+    is_plain_graph = not (config.pieces or config.bias_parts)
+    program, gradient_program = programs(config, inputs.keys()) if is_plain_graph else (None, [])
+    takes_rate = seeded or (config.bias_parts and "dropout_mask" in inputs)
     options = {
         # cuDNN's left bound is exclusive.
         "left_bound": None if config.left is None else config.left + 1,
         "right_bound": config.right,
         "bottom_right": config.bottom_right or None,
         "deterministic": (pass_name == "backward" and config.deterministic) or None,
-        "dropout_rate": config.dropout_rate if seeded else None,
+        "dropout_rate": config.dropout_rate if takes_rate else None,
         "total_queries": math.prod(inputs["q"].shape[:2]) if ragged else None,
         "total_keys": math.prod(inputs["k"].shape[:2]) if ragged else None,
         "fill_gaps": ragged or None,
+        "only_dbias": bool(config.bias_parts) or None,
         "pieces": config.pieces.number if config.pieces else None,
         "page_size": config.pieces.page_size if config.pieces else None,
         "soft_cap": config.soft_cap if config.pieces else None,

@@ -1,4 +1,4 @@
-"""One bare cuDNN call for each pass. It guards against nothing: the adapters above it do."""
+"""One bare call of the extension. It guards against nothing: the adapters above it do."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jax_cudnn_fmha._backends.cudnn.description import TOKEN_MAJOR, describe
 from jax_cudnn_fmha._backends.cudnn.runtime import Cudnn, Plan
@@ -46,8 +46,8 @@ def _scale_inputs(scales: Mapping[str, Array]) -> dict[str, Array]:
     return inverses | {f"scale_{name}": scales[name] for name in "so"}
 
 
-def _inputs(operands: Operands) -> dict[str, Array]:
-    assert operands.mask is None and operands.q_segments is None, "adapters replace these"
+def _given_inputs(operands: Operands) -> dict[str, Array]:
+    assert operands.q_segments is None, "an adapter replaces these"
     b, t, _, n, *_ = operands.sizes
     offset, seed = operands.row_offset, operands.dropout_seed
     named = {
@@ -55,6 +55,7 @@ def _inputs(operands: Operands) -> dict[str, Array]:
         "k": operands.key,
         "v": operands.value,
         "bias": operands.bias,
+        "mask": operands.mask,
         "row_offset": None if offset is None else jnp.broadcast_to(offset, (b, n, t)),
         "q_lengths": operands.q_lengths,
         "kv_lengths": operands.kv_lengths,
@@ -63,11 +64,27 @@ def _inputs(operands: Operands) -> dict[str, Array]:
         "dropout_seed": seed,
         "dropout_offset": None if seed is None else jnp.zeros_like(seed),
     }
-    inputs = {name: array for name, array in named.items() if array is not None}
+    return {name: array for name, array in named.items() if array is not None}
+
+
+def _inputs(operands: Operands) -> dict[str, Array]:
+    assert operands.mask is None, "an adapter replaces it"
+    inputs = _given_inputs(operands)
     if operands.page_table is not None:
         table = operands.page_table[:, None]
         return inputs | {"k": operands.key[0], "v": operands.value[0], "page_table": table}
     return inputs if operands.spans is None else inputs | _ragged_inputs(operands, operands.spans)
+
+
+def _bias_gradient_inputs(
+    operands: Operands, outputs: Outputs, cotangents: Cotangents
+) -> dict[str, Array]:
+    assert outputs.offset is not None
+    mean = (cotangents.out.astype(jnp.float32) * outputs.out).sum(axis=-1).swapaxes(1, 2)
+    # XLA would fuse the sum into the stacking, where it is several times slower.
+    mean = lax.optimization_barrier(mean if cotangents.lse is None else mean - cotangents.lse)
+    row_stats = jnp.stack([outputs.lse, outputs.offset, mean, jnp.zeros_like(mean)], axis=-1)
+    return _given_inputs(operands) | {"do": cotangents.out, "row_stats": row_stats}
 
 
 def _program_inputs(pass_name: str, config: Config, operands: Operands) -> dict[str, Array]:
@@ -112,7 +129,9 @@ def backend(cudnn: Cudnn, on_plan: Callable[[Plan], None]) -> Backend:
             exclusive = bounds + jnp.array([1, 0], jnp.int32)
             arrays.append(jnp.where(bounds == UNBOUNDED, -1, exclusive))
         description = describe(pass_name, config, inputs, outputs)
-        on_plan(cudnn.plan(description))
+        plan = cudnn.plan(description)
+        if not config.bias_parts:
+            on_plan(plan)
         shapes = [
             jax.eval_shape(functools.partial(_in_memory, config, name), x)
             for name, x in outputs.items()
@@ -135,9 +154,21 @@ def backend(cudnn: Cudnn, on_plan: Callable[[Plan], None]) -> Backend:
         out, stats, *_ = call("forward", config, operands, inputs, shapes)
         return Outputs(out, _stats_layout(operands, stats))
 
+    def only_bias_gradient(config: Config, operands: Operands, *rest: Any) -> Gradients:
+        assert operands.bias is not None and config.bias_parts is not None
+        shape = (*config.bias_parts, *operands.bias.shape[2:])
+        dtype = operands.bias.dtype if shape == operands.bias.shape else jnp.float32
+        inputs = _bias_gradient_inputs(operands, *rest)
+        result = {"dbias": jax.ShapeDtypeStruct(shape, dtype)}
+        (d_bias,) = call("backward", config, operands, inputs, result)
+        blank: Gradients = jax.tree.map(jnp.zeros_like, Gradients(*operands[:3]))
+        return blank._replace(bias=d_bias)
+
     def backward(
         config: Config, operands: Operands, outputs: Outputs, cotangents: Cotangents
     ) -> Gradients:
+        if config.bias_parts:
+            return only_bias_gradient(config, operands, outputs, cotangents)
         assert cotangents.lse is None, "an adapter folds in the logsumexp's cotangent"
         stats = _stats_layout(operands, outputs.lse)
         inputs = _inputs(operands) | {"o": outputs.out, "stats": stats, "do": cotangents.out}

@@ -1,0 +1,149 @@
+#include "bias_gradient.h"
+
+#include <algorithm>
+#include <string>
+
+#include "bias_gradient_kernel.h"
+#include "libraries.h"
+#include "symbols.h"
+
+namespace fmha {
+namespace {
+
+using namespace bias_gradient;
+
+// Two positions and a bound can be added within 32 bits.
+constexpr int kMostTokens = 1 << 29;
+
+void Need(bool condition, const std::string& what) { Require(condition, "'only_dbias' " + what); }
+
+bool Takes(const Tensor& x, DType half) {
+  if (x.ragged_offsets) return false;
+  if (x.name == "q" || x.name == "k" || x.name == "v" || x.name == "do") {
+    return x.dtype == half && IsTokenMajor(x) && x.dims[3] % 8 == 0;
+  }
+  if (!IsContiguous(x)) return false;
+  if (x.name == "bias" || x.name == "dbias") return x.dtype == half || x.dtype == DType::kFloat32;
+  if (x.name == "mask" || x.name == "dropout_mask") return x.dtype == DType::kBool;
+  if (x.name == "q_lengths" || x.name == "kv_lengths") return x.dtype == DType::kInt32;
+  return x.name == "row_stats" && x.dtype == DType::kFloat32;
+}
+
+void CheckTensors(const Description& description) {
+  const auto has = [&](const char* name) { return Find(description, name) != nullptr; };
+  const DType half = Find(description, "q")->dtype;
+  Need(half == DType::kFloat16 || half == DType::kBFloat16, "needs 16 bits");
+  Need(description.outputs.size() == 1 && description.outputs[0].name == "dbias",
+       "needs the one output 'dbias'");
+  Need(has("do") && has("row_stats") && has("bias"), "needs 'do', 'row_stats' and 'bias'");
+  Need(has("q_lengths") == has("kv_lengths"), "needs both lengths or neither");
+  Need(has("dropout_mask") == description.dropout_rate.has_value(),
+       "needs 'dropout_mask' and 'dropout_rate', or neither");
+  for (const auto* list : {&description.inputs, &description.outputs}) {
+    for (const Tensor& x : *list) Need(Takes(x, half), "cannot take this '" + x.name + "'");
+  }
+}
+
+int64_t Blocks(const Arguments& a) {
+  const int64_t down = (a.queries + kRows - 1) / kRows, across = (a.keys + kKeys - 1) / kKeys;
+  return down * across * a.example_parts * a.head_parts;
+}
+
+// The declarations that the kernel's source expects. Few variants exist, so all stay loaded.
+std::string Variant(const Description& description) {
+  const auto type = [&](const char* name) -> std::string {
+    return Find(description, name)->dtype == DType::kFloat32 ? "float" : "unsigned short";
+  };
+  const auto has = [&](const char* name) { return Find(description, name) ? "true" : "false"; };
+  const std::string half = Find(description, "q")->dtype == DType::kFloat16 ? "f16" : "bf16";
+  return "#define FMHA_HALF \"" + half + "\"\ntypedef " + type("bias") + " Bias; typedef " +
+         type("dbias") + " Result; constexpr bool kHasLengths = " + has("q_lengths") +
+         ", kHasMask = " + has("mask") + ", kHasDropout = " + has("dropout_mask") + ";";
+}
+
+// Has the copy engine read some columns of some tokens at a time, swizzled as wgmma reads them.
+void MapTokens(TokenMap& map, const Tensor& x, void* data, cuuint32_t tokens) {
+  static const auto encode = FMHA_FIND(Driver(), cuTensorMapEncodeTiled);
+  static_assert(sizeof(TokenMap) == sizeof(CUtensorMap));
+  const auto size = [&](int axis) { return cuuint64_t(x.dims[axis]); };
+  const auto bytes = [&](int axis) { return cuuint64_t(2 * x.strides[axis]); };
+  const cuuint64_t dims[] = {size(3), size(1), size(2), size(0)};
+  const cuuint64_t strides[] = {bytes(1), bytes(2), bytes(0)};
+  const cuuint32_t box[] = {kColumns, 1, tokens, 1}, steps[] = {1, 1, 1, 1};
+  Check("cuTensorMapEncodeTiled",
+        encode(reinterpret_cast<CUtensorMap*>(&map), CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, data, dims,
+               strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+               CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE));
+}
+
+Scores Broadcasting(const Tensor* x, void* data) {
+  if (!x) return {};
+  const auto stride = [&](int axis) { return x->dims[axis] == 1 ? 0 : x->strides[axis]; };
+  return {data, stride(0), stride(1), stride(2), int(x->dims[3] - 1)};
+}
+
+// Everything but the addresses. The kernel trusts it, so whatever that assumes is checked here.
+Arguments Sizes(const Description& description) {
+  Need(description.pass == Pass::kBackward && !description.score_program && !description.pieces,
+       "needs a backward pass without a 'score_program' or 'pieces'");
+  CheckTensors(description);
+  const Tensor &q = *Find(description, "q"), &v = *Find(description, "v");
+  const Tensor &bias = *Find(description, "bias"), &d_bias = description.outputs[0];
+  Arguments a = {};
+  a.examples = q.dims[0], a.heads = q.dims[1], a.queries = q.dims[2], a.k_size = q.dims[3];
+  a.group = a.heads / v.dims[1], a.keys = v.dims[2], a.v_size = v.dims[3];
+  a.example_parts = d_bias.dims[0], a.head_parts = d_bias.dims[1];
+  Need(a.heads % v.dims[1] == 0, "needs whole groups of heads");
+  // The terms of a part must share their tile of the bias.
+  const auto has_parts = [&](int axis) {
+    return bias.dims[axis] <= d_bias.dims[axis] && d_bias.dims[axis] <= q.dims[axis];
+  };
+  const auto is_full = [&](const Tensor& x) {
+    return x.dims[2] == a.queries && x.dims[3] == a.keys;
+  };
+  Need(has_parts(0) && has_parts(1) && is_full(bias) && is_full(d_bias),
+       "cannot take the dims of 'bias' and 'dbias'");
+  Need(std::max({a.examples, a.heads, a.queries, a.keys, a.k_size, a.v_size}) <= kMostTokens &&
+           Blocks(a) <= INT32_MAX,
+       "cannot take these sizes");
+
+  a.left = std::min<int64_t>(description.left_bound.value_or(INT32_MAX) - int64_t{1}, kMostTokens);
+  a.right = std::min(description.right_bound.value_or(INT32_MAX), kMostTokens);
+  Need(description.left_bound.value_or(1) > 0 && a.right >= 0,
+       "needs a band that holds its diagonal");
+  a.bottom_right = description.bottom_right;
+  a.scale = description.scale;
+  a.dropout_scale = 1 / (1 - description.dropout_rate.value_or(0));
+  return a;
+}
+
+}  // namespace
+
+void CheckBiasGradient(const Description& description) { Sizes(description); }
+
+CUfunction BiasGradientKernel(const Description& description, int device) {
+  const std::string source = Variant(description) + kDeclarations + kSource;
+  return Kernel(source, "fmha_bias_gradient", device, sizeof(Shared));
+}
+
+void RunBiasGradient(CUfunction kernel, const Description& description, CUstream stream,
+                     const std::vector<void*>& buffers) {
+  const auto data = [&](const char* name) { return Buffer(description, buffers, name); };
+  const auto scores = [&](const char* name) {
+    return Broadcasting(Find(description, name), data(name));
+  };
+  Arguments a = Sizes(description);
+  MapTokens(a.q, *Find(description, "q"), data("q"), kRows);
+  MapTokens(a.k, *Find(description, "k"), data("k"), kKeys);
+  MapTokens(a.v, *Find(description, "v"), data("v"), kKeys);
+  MapTokens(a.d_out, *Find(description, "do"), data("do"), kRows);
+  a.bias = scores("bias"), a.d_bias = scores("dbias");
+  a.mask = scores("mask"), a.dropout_mask = scores("dropout_mask");
+  a.row_stats = data("row_stats");
+  a.q_lengths = static_cast<const int*>(data("q_lengths"));
+  a.kv_lengths = static_cast<const int*>(data("kv_lengths"));
+  void* arguments[] = {&a};
+  Launch(kernel, {unsigned(Blocks(a)), 1, kThreads, 1, sizeof(Shared)}, stream, arguments);
+}
+
+}  // namespace fmha

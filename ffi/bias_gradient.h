@@ -1,0 +1,27 @@
+// Computes a bias gradient alone, in a kernel of ours.
+//
+// cuDNN stores the gradient of every score in 16 bits, and sums those. This kernel computes the
+// scores again, one tile of the bias at a time, and sums in float32 over the examples and heads
+// that share the tile. It needs no workspace, and leaves cuDNN free to fuse dQ into its own kernel.
+#pragma once
+
+#include <cuda.h>
+
+#include <vector>
+
+#include "description.h"
+
+namespace fmha {
+
+// Throws std::invalid_argument unless the kernel can do all that the description asks.
+void CheckBiasGradient(const Description& description);
+
+// Compiles the kernel, once for each device and variant. It needs a Hopper GPU. Call it outside
+// stream capture.
+CUfunction BiasGradientKernel(const Description& description, int device);
+
+// `buffers` holds the inputs, then the outputs, in the order of the description.
+void RunBiasGradient(CUfunction kernel, const Description& description, CUstream stream,
+                     const std::vector<void*>& buffers);
+
+}  // namespace fmha
