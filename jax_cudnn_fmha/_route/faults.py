@@ -435,9 +435,9 @@ FAULTS = (
         MEASURED,
     ),
     Fault(
-        "the backward pass refuses a score_mod for a single query",
+        "for a single query, a score_mod or the subtraction of a huge bias gives a wrong output",
         lambda call: (
-            call.sizes.t == 1 and call.has_score_mod and (call.is_backward or call.draws_dropout)
+            call.sizes.t == 1 and (call.has_score_mod or call.operands.row_offset is not None)
         ),
         shapes.align_sequences,
         MEASURED,

@@ -230,6 +230,9 @@ class _Kernel:
         out = self._rounded(weights * self.dropout) @ self.v / np.where(empty, 1, total)
         stats = (peak + np.log2(total)) / _LOG2_E
         undefined = (self.rows >= self.q_length) | (empty & (self.target.sm != 90))
+        # The kernel for one query goes wrong in programs that read a value for each head.
+        by_head = [x for x in self.x if x == "row_offset" or x.startswith("input")]
+        undefined = undefined | (self.t == 1 and bool(by_head))
         out, stats = (np.where(undefined, np.nan, x) for x in (out, stats))
         return {"o": out, "stats": stats, "s": weights}
 
