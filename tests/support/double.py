@@ -232,7 +232,8 @@ class _Kernel:
         undefined = (self.rows >= self.q_length) | (empty & (self.target.sm != 90))
         # The kernel for one query goes wrong in programs that read a value for each head.
         by_head = [x for x in self.x if x == "row_offset" or x.startswith("input")]
-        undefined = undefined | (self.t == 1 and bool(by_head))
+        one_query = self.t == 1 and "total_queries" not in self.description
+        undefined = undefined | (one_query and bool(by_head))
         out, stats = (np.where(undefined, np.nan, x) for x in (out, stats))
         return {"o": out, "stats": stats, "s": weights}
 
