@@ -12,6 +12,7 @@ from tests.support.branches import watching_branches
 from tests.support.compare import (
     check,
     draw,
+    exact_given_output,
     normal,
     random_mask,
     split_options,
@@ -48,11 +49,7 @@ def check_rounded_once(query, key, value, bias, **options):
     out, *_, actual = step([*spoiled, bias], spoiled_d_out, **arrays)
     assert actual.dtype == bias.dtype
 
-    primals = query, key, value, bias
-    exact_out, *_ = oracle.attention(primals, [d_out], options)
-    # The output's rounding shifts a row's gradients as a cotangent of its logsumexp would.
-    shift = ((exact_out - np.float32(out)) * np.float32(d_out)).sum(axis=-1)
-    *_, exact = oracle.attention(primals, [d_out, shift], options)
+    *_, exact = exact_given_output(out, (query, key, value, bias), d_out, options)
     rounding = float(jnp.finfo(bias.dtype).eps) / 2
     noise = 1e-5 * abs(exact).max()
     np.testing.assert_allclose(np.float32(actual), exact, rtol=rounding, atol=noise)

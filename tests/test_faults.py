@@ -7,7 +7,14 @@ import pytest
 
 import jax_cudnn_fmha as fmha
 from tests.support import oracle
-from tests.support.compare import check, draw, normal, random_mask, uneven_cotangent
+from tests.support.compare import (
+    check,
+    draw,
+    exact_given_output,
+    normal,
+    random_mask,
+    uneven_cotangent,
+)
 from tests.support.jaxprs import training_step
 
 # With this, a bias gradient comes from cuDNN at any head size.
@@ -305,10 +312,7 @@ def test_the_scale_adds_no_rounding_to_a_bias_gradient(dtype, options):
     step = training_step(**options, **FROM_CUDNN, implementation="cudnn")
     out, *actual = map(np.float32, step(primals, d_out))
 
-    exact_out, *_ = oracle.attention(primals, [d_out], options)
-    # The output's rounding shifts a row's gradients as a cotangent of its logsumexp would.
-    shift = ((exact_out - out) * np.float32(d_out)).sum(axis=-1)
-    _, _, *exact = oracle.attention(primals, [d_out, shift], options)
+    exact = exact_given_output(out, primals, d_out, options)
     dq, dk, _, dbias = (
         np.linalg.norm(x - y) / np.linalg.norm(np.float32(y.astype(dtype)) - y)
         for x, y in zip(actual, exact, strict=True)
@@ -332,10 +336,7 @@ def test_cudnns_shared_bias_gradient_has_only_the_errors_of_three_roundings():
     out, *_, actual = map(np.float32, step([query, key, value, bias], d_out))
 
     per_head = query, key, value, np.repeat(bias, 2, axis=0)
-    exact_out, *_ = oracle.attention(per_head, [d_out], options)
-    # The output's rounding shifts a row's gradients as a cotangent of its logsumexp would.
-    shift = ((exact_out - out) * np.float32(d_out)).sum(axis=-1)
-    *_, terms = oracle.attention(per_head, [d_out, shift], options)
+    *_, terms = exact_given_output(out, per_head, d_out, options)
     total = terms.sum(axis=0)
     assert (abs(actual - total) <= 2**-8 * (abs(terms).sum(axis=0) + abs(total)) + 1e-5).all()
 

@@ -9,17 +9,13 @@ import pytest
 
 import jax_cudnn_fmha as fmha
 from tests.support.compare import check, check_forward, draw, normal, random_mask, split_options
-from tests.support.modifiers import SLOPES
+from tests.test_random import score_mod as by_position
 
 SIZES = {
     "wide": {"s": 428, "n": 2, "k": 2, "d": 192},
     "long, grouped": {"s": 3000, "n": 4, "k": 2, "d": 64},
     "short": {"s": 40, "n": 4, "k": 1, "d": 128},
 }
-
-
-def by_position(score, batch, head, q_index, kv_index):
-    return score * (1 + batch / 4) - SLOPES[head] * abs(q_index - kv_index) / 128
 
 
 def hiding_a_head(score, batch, head, q_index, kv_index):

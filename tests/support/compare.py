@@ -184,6 +184,14 @@ def check_forward(actual, primals, options):
     assert not np.asarray(actual[0])[exact[1] == -np.inf].any(), "a row without keys is not zero"
 
 
+def exact_given_output(out, primals, d_out, options):
+    """The oracle's gradients, for a backward pass that reads this rounded output."""
+    exact_out, *_ = oracle.attention(primals, [d_out], options)
+    # The output's rounding shifts a row's gradients as a cotangent of its logsumexp would.
+    shift = ((exact_out - np.float32(out)) * np.float32(d_out)).sum(axis=-1)
+    return oracle.attention(primals, [d_out, shift], options)[2:]
+
+
 def drawn_dropout_mask(function, primals, arrays):
     """Reads the mask off the output, with equal scores and one-hot values: [..., N, T, S]."""
     query, key, value, *bias = primals
