@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <string>
 
-#include "bias_gradient_kernel.h"
 #include "libraries.h"
 #include "symbols.h"
 
@@ -11,9 +10,6 @@ namespace fmha {
 namespace {
 
 using namespace bias_gradient;
-
-// Two positions and a bound can be added within 32 bits.
-constexpr int kMostTokens = 1 << 29;
 
 void Need(bool condition, const std::string& what) { Require(condition, "'only_dbias' " + what); }
 
@@ -107,11 +103,8 @@ Arguments Sizes(const Description& description) {
            Blocks(a) <= INT32_MAX,
        "cannot take these sizes");
 
-  a.left = std::min<int64_t>(description.left_bound.value_or(INT32_MAX) - int64_t{1}, kMostTokens);
-  a.right = std::min(description.right_bound.value_or(INT32_MAX), kMostTokens);
-  Need(description.left_bound.value_or(1) > 0 && a.right >= 0,
-       "needs a band that holds its diagonal");
-  a.bottom_right = description.bottom_right;
+  const Band band = BandFor(description, "only_dbias");
+  a.left = band.left, a.right = band.right, a.bottom_right = description.bottom_right;
   a.scale = description.scale;
   a.dropout_scale = 1 / (1 - description.dropout_rate.value_or(0));
   return a;
@@ -121,29 +114,29 @@ Arguments Sizes(const Description& description) {
 
 void CheckBiasGradient(const Description& description) { Sizes(description); }
 
-CUfunction BiasGradientKernel(const Description& description, int device) {
+BiasGradient::BiasGradient(const Description& description, int device)
+    : sizes_(Sizes(description)), description_(description) {
   const std::string source = Variant(description) + kDeclarations + kSource;
-  return Kernel(source, "fmha_bias_gradient", device, sizeof(Shared));
+  kernel_ = Kernel(source, "fmha_bias_gradient", device, sizeof(Shared));
 }
 
-void RunBiasGradient(CUfunction kernel, const Description& description, CUstream stream,
-                     const std::vector<void*>& buffers) {
-  const auto data = [&](const char* name) { return Buffer(description, buffers, name); };
+void BiasGradient::Run(CUstream stream, const std::vector<void*>& buffers) const {
+  const auto data = [&](const char* name) { return Buffer(description_, buffers, name); };
   const auto scores = [&](const char* name) {
-    return Broadcasting(Find(description, name), data(name));
+    return Broadcasting(Find(description_, name), data(name));
   };
-  Arguments a = Sizes(description);
-  MapTokens(a.q, *Find(description, "q"), data("q"), kRows);
-  MapTokens(a.k, *Find(description, "k"), data("k"), kKeys);
-  MapTokens(a.v, *Find(description, "v"), data("v"), kKeys);
-  MapTokens(a.d_out, *Find(description, "do"), data("do"), kRows);
+  Arguments a = sizes_;
+  MapTokens(a.q, *Find(description_, "q"), data("q"), kRows);
+  MapTokens(a.k, *Find(description_, "k"), data("k"), kKeys);
+  MapTokens(a.v, *Find(description_, "v"), data("v"), kKeys);
+  MapTokens(a.d_out, *Find(description_, "do"), data("do"), kRows);
   a.bias = scores("bias"), a.d_bias = scores("dbias");
   a.mask = scores("mask"), a.dropout_mask = scores("dropout_mask");
   a.row_stats = data("row_stats");
   a.q_lengths = static_cast<const int*>(data("q_lengths"));
   a.kv_lengths = static_cast<const int*>(data("kv_lengths"));
   void* arguments[] = {&a};
-  Launch(kernel, {unsigned(Blocks(a)), 1, kThreads, 1, sizeof(Shared)}, stream, arguments);
+  Launch(kernel_, {unsigned(Blocks(a)), 1, kThreads, 1, sizeof(Shared)}, stream, arguments);
 }
 
 }  // namespace fmha

@@ -9,6 +9,7 @@
 
 #include <vector>
 
+#include "bias_gradient_kernel.h"
 #include "description.h"
 
 namespace fmha {
@@ -16,12 +17,19 @@ namespace fmha {
 // Throws std::invalid_argument unless the kernel can do all that the description asks.
 void CheckBiasGradient(const Description& description);
 
-// Compiles the kernel, once for each device and variant. It needs a Hopper GPU. Call it outside
-// stream capture.
-CUfunction BiasGradientKernel(const Description& description, int device);
+class BiasGradient {
+ public:
+  // Compiles the kernel, once for each device and variant. It needs a Hopper GPU. Call it outside
+  // stream capture.
+  BiasGradient(const Description& description, int device);
 
-// `buffers` holds the inputs, then the outputs, in the order of the description.
-void RunBiasGradient(CUfunction kernel, const Description& description, CUstream stream,
-                     const std::vector<void*>& buffers);
+  // `buffers` holds the inputs, then the outputs, in the order of the description.
+  void Run(CUstream stream, const std::vector<void*>& buffers) const;
+
+ private:
+  bias_gradient::Arguments sizes_;
+  Description description_;
+  CUfunction kernel_;
+};
 
 }  // namespace fmha

@@ -240,6 +240,14 @@ void Require(bool condition, const std::string& message) {
   if (!condition) throw std::invalid_argument("malformed attention description: " + message);
 }
 
+Band BandFor(const Description& description, const std::string& field) {
+  const int left = description.left_bound.value_or(INT32_MAX);
+  const int right = description.right_bound.value_or(INT32_MAX);
+  Require(left > 0 && right >= 0, "'" + field + "' needs a band that holds its diagonal");
+  // cuDNN's left bound counts the diagonal too.
+  return {std::min(left - 1, kMostTokens), std::min(right, kMostTokens)};
+}
+
 Tensor Contiguous(std::string name, DType dtype, std::vector<int64_t> dims) {
   const std::vector<int64_t> strides = {dims[1] * dims[2] * dims[3], dims[2] * dims[3], dims[3], 1};
   Tensor tensor = {std::move(name), dtype, dims, strides, std::nullopt, 0};

@@ -55,6 +55,18 @@ struct Description {
   std::optional<std::vector<Operation>> gradient_program;
 };
 
+// The longest sequence of our own kernels: two positions and a bound can be added within 32 bits.
+inline constexpr int kMostTokens = 1 << 29;
+
+// A row at position p sees the keys from p - left to p + right.
+struct Band {
+  int left, right;
+};
+
+// For our own kernels, which take an open side as `kMostTokens`. Throws std::invalid_argument,
+// naming the field that asks for the kernel, unless the band holds its diagonal.
+Band BandFor(const Description& description, const std::string& field);
+
 // Throws std::invalid_argument unless the condition holds.
 void Require(bool condition, const std::string& message);
 

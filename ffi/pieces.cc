@@ -8,8 +8,6 @@
 namespace fmha {
 namespace {
 
-// Two positions and a bound can be added within 32 bits.
-constexpr int kMostTokens = 1 << 29;
 // About as many warps as a GPU runs at once.
 constexpr int64_t kMergeWarps = 4096;
 constexpr int64_t kAlignment = 256, kCutThreads = 256, kMostCutBlocks = 256;
@@ -54,11 +52,9 @@ PieceArguments Sizes(const Description& whole) {
   const int64_t pages = table ? k.dims[0] : k.dims[0] * k.dims[2] - a.page_size + 1;
   a.pool_pages = std::min<int64_t>(pages, INT32_MAX);
   a.page_bits = __builtin_ctz(a.page_size);
-  a.left = std::min<int64_t>(whole.left_bound.value_or(INT32_MAX) - int64_t{1}, kMostTokens);
-  a.right = std::min(whole.right_bound.value_or(INT32_MAX), kMostTokens);
-  a.bottom_right = whole.bottom_right;
+  const Band band = BandFor(whole, "pieces");
+  a.left = band.left, a.right = band.right, a.bottom_right = whole.bottom_right;
   a.scale = whole.scale, a.soft_cap = whole.soft_cap.value_or(0);
-  Require(a.left >= 0 && a.right >= 0, "'pieces' needs a band that holds its diagonal");
   Require(a.pool_pages > 0 && a.pool_pages < INT32_MAX, "'pieces' cannot take this 'k'");
   Require(a.pieces > 0 && int64_t{a.batch} * a.pieces <= 65535, "'pieces' is out of range");
   Require(std::max(a.queries, a.keys) <= kMostTokens && a.heads <= 65535 &&

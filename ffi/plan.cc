@@ -2,7 +2,6 @@
 
 #include <unordered_map>
 
-#include "bias_gradient.h"
 #include "gaps.h"
 #include "graph.h"
 #include "libraries.h"
@@ -66,7 +65,7 @@ void RefuseBadBiasGradient(const Description& description, int compute_capabilit
 Plan PlanBiasGradient(Description description, int device) {
   RefuseBadBiasGradient(description, ComputeCapability(device));
   Plan plan = {std::move(description), kNoEngine, 0, nullptr};
-  plan.bias_gradient_kernel = BiasGradientKernel(plan.description, device);
+  plan.bias_gradient = std::make_unique<BiasGradient>(plan.description, device);
   return plan;
 }
 
@@ -185,9 +184,7 @@ int64_t CheckSupport(std::string_view text, const std::string& device_json) {
 
 void Execute(const Plan& plan, int device, CUstream stream, const std::vector<void*>& buffers,
              void* workspace) {
-  if (plan.bias_gradient_kernel) {
-    return RunBiasGradient(plan.bias_gradient_kernel, plan.description, stream, buffers);
-  }
+  if (plan.bias_gradient) return plan.bias_gradient->Run(stream, buffers);
   if (plan.pieces) return RunInPieces(plan, device, stream, buffers, workspace);
   RunGraph(plan, device, stream, buffers, workspace);
   if (plan.gap_kernel) FillGaps(plan.gap_kernel, plan.description, stream, buffers);

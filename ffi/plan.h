@@ -11,6 +11,7 @@
 #include <string_view>
 #include <vector>
 
+#include "bias_gradient.h"
 #include "description.h"
 #include "lru_cache.h"
 #include "pieces.h"
@@ -37,7 +38,7 @@ struct Plan {
   std::shared_ptr<cudnn_frontend::graph::Graph> graph;
   // Our own kernels, if the description asks for them.
   CUfunction gap_kernel = nullptr;
-  CUfunction bias_gradient_kernel = nullptr;
+  std::unique_ptr<const BiasGradient> bias_gradient = {};
   std::optional<Pieces> pieces = {};
   // Of the graph's launches over pieces, by their buffers. Null where cuDNN launches each time.
   std::unique_ptr<LruCache<Recording>> recordings = {};
