@@ -60,25 +60,31 @@ def test_equal_layers_share_their_plans():
     assert runtime.native.plan_cache_info()[2] - before == 2
 
 
+def in_command_buffers(step, arrays, dump):
+    """Compiles the step, and makes sure that a command buffer holds each of our calls."""
+    options = {"xla_gpu_graph_min_graph_size": 1, "xla_dump_to": str(dump)}
+    captured = step.lower(arrays, arrays[0]).compile(options)
+    [thunks] = (path.read_text() for path in dump.glob("*after_thunk_passes.txt"))
+    # The dump indents what a command buffer holds.
+    outermost = re.findall(r"^\d+: (\w+)", thunks, re.MULTILINE)
+    assert "kCommandBuffer" in outermost, thunks
+    assert "kCustomCall" not in outermost, thunks
+    return captured
+
+
 def test_command_buffers_replay_the_calls_on_new_inputs(tmp_path):
     step = training_step(is_causal=True, deterministic_grad=True, implementation="cudnn")
     inputs = [draw(t=256, k=2, seed=seed) for seed in range(4)]
-    options = {
-        "xla_gpu_graph_min_graph_size": 1,
-        "xla_dump_to": str(tmp_path),
-    }
-    captured = step.lower(inputs[0], inputs[0][0]).compile(options)
+    captured = in_command_buffers(step, inputs[0], tmp_path)
     for arrays in inputs * 2:
         assert as_bytes(captured(arrays, arrays[0])) == as_bytes(step(arrays, arrays[0]))
-    # The program is our two calls alone, so a command buffer can only hold them.
-    assert any("kCommandBuffer" in path.read_text() for path in tmp_path.glob("*thunk*.txt"))
 
 
-def test_command_buffers_replay_the_bias_gradient_on_new_inputs():
+def test_command_buffers_replay_the_bias_gradient_on_new_inputs(tmp_path):
     step = training_step(is_causal=True, implementation="cudnn")
     inputs = [[*draw(t=256, seed=seed), normal((4, 256, 256), seed=seed)] for seed in range(4)]
     inputs = jax.device_put(inputs)
-    captured = step.lower(inputs[0], inputs[0][0]).compile({"xla_gpu_graph_min_graph_size": 1})
+    captured = in_command_buffers(step, inputs[0], tmp_path)
     assert "only_dbias" in captured.as_text()
     for arrays in inputs * 2:
         assert as_bytes(captured(arrays, arrays[0])[-1:]) == as_bytes(step(arrays, arrays[0])[-1:])
