@@ -1,14 +1,10 @@
 """For a single query, cuDNN runs its Ampere kernel on Hopper too, which has faults of its own."""
 
-import functools
-
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-import jax_cudnn_fmha as fmha
-from tests.support.compare import check, check_forward, draw, normal, random_mask, split_options
+from tests.support.compare import check, check_inference, draw, normal, random_mask
 from tests.test_random import score_mod as by_position
 
 SIZES = {
@@ -48,12 +44,7 @@ def option_sets(s, n, **_):
 @pytest.mark.parametrize("size", SIZES)
 def test_the_forward_pass(size, name):
     primals, options = draw(t=1, **SIZES[size]), option_sets(**SIZES[size])[name]
-    arrays, static = split_options(options)
-    attention = functools.partial(
-        fmha.dot_product_attention, **static, return_residual=True, implementation="cudnn"
-    )
-    actual = jax.jit(attention)(*primals, **arrays)
-    check_forward(actual, [*primals, *[options.get("bias")] * ("bias" in options)], options)
+    check_inference(*primals, **options, return_residual=True, implementation="cudnn")
 
 
 @pytest.mark.parametrize("dropout", [{}, {"dropout_rate": 0.5, "dropout_rng": np.uint32([0, 1])}])

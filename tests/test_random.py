@@ -1,5 +1,7 @@
 """Drawn combinations of shapes, dtypes and options against the oracle. `--long` draws many more."""
 
+import functools
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -8,19 +10,20 @@ from hypothesis import strategies as st
 
 from jax_cudnn_fmha._adapters import masks
 from tests.support.caches import NEWEST, check_decoding, check_paged
-from tests.support.compare import EXACT_RATE, check, draw, normal, random_mask
+from tests.support.compare import EXACT_RATE, check, check_inference, draw, normal, random_mask
 from tests.support.modifiers import SLOPES
 from tests.support.oracle import keep_mask
 
 QUICK = {"cudnn": 4, "xla": 1, "caches": 1}
-LONG = {"cudnn": 27, "xla": 1, "caches": 4}
+# A single query runs on another of cuDNN's forward kernels, and few of the other cases have one.
+LONG = {"cudnn": 27, "xla": 1, "caches": 4, "one_query": 4}
 CASES_PER_SHARD = 12
 
 
 def pytest_generate_tests(metafunc):
     counts = LONG if metafunc.config.option.long else QUICK
-    shards = [(backend, shard) for backend, count in counts.items() for shard in range(count)]
-    metafunc.parametrize(("backend", "shard"), shards)
+    shards = [(kind, shard) for kind, count in counts.items() for shard in range(count)]
+    metafunc.parametrize(("kind", "shard"), shards)
 
 
 # Tile borders, and lengths at which shifting a band starts to pay.
@@ -46,10 +49,10 @@ def score_shapes(draw_from, full):
 
 
 @st.composite
-def cases(draw_from):
+def cases(draw_from, queries=LENGTHS):
     batch = draw_from(st.sampled_from([(2,), (), (1,), (3,), (2, 2)]))
     k, group = draw_from(st.integers(1, 2)), draw_from(st.integers(1, 3))
-    t, d = draw_from(LENGTHS), draw_from(HEAD_SIZES)
+    t, d = draw_from(queries), draw_from(HEAD_SIZES)
     sizes = {
         "b": batch,
         "t": t,
@@ -151,9 +154,24 @@ def check_cache(*arrays, page_size, **options):
         check_decoding(*arrays, **NEWEST, **options)
 
 
+def check_one_query(*arrays, bias_grad=None, **options):
+    """The forward pass alone. With so few rows, the output's rounding can dominate a gradient."""
+    check_inference(*arrays, **options, implementation="cudnn")
+
+
+# How each kind of case is drawn and checked.
+KINDS = {
+    "cudnn": (cases(), functools.partial(check, implementation="cudnn")),
+    "xla": (cases(), functools.partial(check, implementation="xla")),
+    "caches": (cache_cases(), check_cache),
+    "one_query": (cases(queries=st.just(1)), check_one_query),
+}
+
+
 @pytest.mark.slow
-def test_drawn_cases(backend, shard, monkeypatch):
+def test_drawn_cases(kind, shard, monkeypatch):
     monkeypatch.setattr(masks, "FEWEST_SCORES", 2**16)
+    strategy, check_case = KINDS[kind]
     passed = []
 
     @seed(shard)
@@ -165,13 +183,10 @@ def test_drawn_cases(backend, shard, monkeypatch):
         # Each attempt at shrinking would compile kernels.
         phases=[Phase.generate],
     )
-    @given(cache_cases() if backend == "caches" else cases())
+    @given(strategy)
     def agrees_with_the_oracle(case):
         sizes, options = case
-        if backend == "caches":
-            check_cache(*draw(**sizes), **options)
-        else:
-            check(*draw(**sizes), **options, implementation=backend)
+        check_case(*draw(**sizes), **options)
         passed.append(case)
 
     agrees_with_the_oracle()

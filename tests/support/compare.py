@@ -114,6 +114,12 @@ def with_nan_padding(tokens, options, side):
     return np.where(_padding(tokens, options, side), np.nan, tokens).astype(tokens.dtype)
 
 
+def _spoiled(primals, options):
+    sides = "query", "key_value", "key_value"
+    tokens = [with_nan_padding(x, options, side) for x, side in zip(primals, sides, strict=False)]
+    return *tokens, *primals[3:]
+
+
 def as_tuple(result):
     return result if isinstance(result, tuple) else (result,)
 
@@ -169,7 +175,7 @@ def check_function(
 
 
 def check_forward(actual, primals, options):
-    """Holds an output and its logsumexp against the oracle's."""
+    """Holds an output, and its logsumexp if that follows, against the oracle's."""
     dtype, cotangents = primals[0].dtype, [np.zeros(actual[0].shape, np.float32)]
     exact = oracle.attention(primals, cotangents, options)
 
@@ -179,7 +185,7 @@ def check_forward(actual, primals, options):
         return oracle.attention(primals, cotangents, options, rounded)
 
     assert actual[0].dtype == dtype
-    for index, name in enumerate(("out", "lse")):
+    for index, name in enumerate(("out", "lse")[: len(actual)]):
         assert_close(name, dtype, actual[index], exact[index], (plain(x)[index] for x in _GRIDS))
     assert not np.asarray(actual[0])[exact[1] == -np.inf].any(), "a row without keys is not zero"
 
@@ -203,6 +209,17 @@ def drawn_dropout_mask(function, primals, arrays):
         probe = np.zeros_like(query), key, one_hot.astype(value.dtype), *map(np.zeros_like, bias)
         columns.append(np.asarray(as_tuple(jitted(*probe, **arrays | level))[0]) > 0)
     return np.concatenate(columns, axis=-1)[..., :keys].swapaxes(-2, -3)
+
+
+def check_inference(*primals, **options):
+    """Runs the forward pass alone, with NaN in all padding."""
+    arrays, static = split_options(options)
+    function = functools.partial(fmha.dot_product_attention, **static)
+    if "dropout_rng" in options:
+        options["dropout_mask"] = drawn_dropout_mask(function, primals, arrays)
+    actual = as_tuple(jax.jit(function)(*_spoiled(primals, options), **arrays))
+    assert len(actual) == 1 + options.get("return_residual", False)
+    check_forward(actual, [*primals, *[options.get("bias")] * ("bias" in options)], options)
 
 
 def _with_learned(*primals, attention, score_mod, learned, **options):
@@ -231,14 +248,8 @@ def check(
         options["bias"] = bias
 
     def spoil(primals, cotangents):
-        sides = "query", "key_value", "key_value"
-        spoiled = [
-            with_nan_padding(x, options, side) for x, side in zip(primals, sides, strict=False)
-        ]
-        return (*spoiled, *primals[3:]), (
-            with_nan_padding(cotangents[0], options, "query"),
-            *cotangents[1:],
-        )
+        d_out = with_nan_padding(cotangents[0], options, "query")
+        return _spoiled(primals, options), (d_out, *cotangents[1:])
 
     arrays, static = split_options(options)
     function = functools.partial(_with_learned if "learned" in arrays else attention, **static)
