@@ -341,6 +341,18 @@ def test_cudnns_shared_bias_gradient_has_only_the_errors_of_three_roundings():
     assert (abs(actual - total) <= 2**-8 * (abs(terms).sum(axis=0) + abs(total)) + 1e-5).all()
 
 
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_the_rounded_output_explains_the_gradients_beside_a_dominant_key(implementation, dtype):
+    """That rounding takes them far past the usual bound. What is left is three more roundings."""
+    primals, options = draw(s=2, dtype=dtype), {"bias": np.float32([[6, 0]])}
+    d_out = uneven_cotangent(primals[0].shape, dtype)
+    step = training_step(implementation=implementation)
+    out, *actual = map(np.float32, step(primals, d_out, **options))
+    exact = exact_given_output(out, [*primals, options["bias"]], d_out, options)
+    for x, y in zip(actual, exact[:3], strict=True):
+        assert np.linalg.norm(x - y) <= 3 * np.linalg.norm(np.float32(y.astype(dtype)) - y)
+
+
 def test_a_float16_bias_gradient_of_one_row_with_its_logsumexp(implementation):
     """With the scale's rounding, its worst entry has 2.29 times plain attention's error."""
     bias = normal((6, 56, 56), np.float32)
