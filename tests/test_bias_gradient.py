@@ -16,6 +16,7 @@ from tests.support.compare import (
     normal,
     random_mask,
     split_options,
+    spoil_primals,
     uneven_cotangent,
     with_nan_padding,
 )
@@ -39,17 +40,13 @@ def check_rounded_once(query, key, value, bias, **options):
     """Holds every entry to one rounding in the bias's dtype, given the rounded output."""
     assert uses_own_kernel(query, key, value, bias, **options)
     d_out = uneven_cotangent((*query.shape[:-1], value.shape[-1]), query.dtype)
-    sides = "query", "key_value", "key_value", "query"
-    *spoiled, spoiled_d_out = (
-        with_nan_padding(x, options, side)
-        for x, side in zip((query, key, value, d_out), sides, strict=True)
-    )
+    primals, spoiled_d_out = (query, key, value, bias), with_nan_padding(d_out, options, "query")
     arrays, static = split_options(options)
     step = training_step(**static, implementation="cudnn")
-    out, *_, actual = step([*spoiled, bias], spoiled_d_out, **arrays)
+    out, *_, actual = step([*spoil_primals(primals, options)], spoiled_d_out, **arrays)
     assert actual.dtype == bias.dtype
 
-    *_, exact = exact_given_output(out, (query, key, value, bias), d_out, options)
+    *_, exact = exact_given_output(out, primals, d_out, options)
     rounding = float(jnp.finfo(bias.dtype).eps) / 2
     noise = 1e-5 * abs(exact).max()
     np.testing.assert_allclose(np.float32(actual), exact, rtol=rounding, atol=noise)

@@ -114,7 +114,8 @@ def with_nan_padding(tokens, options, side):
     return np.where(_padding(tokens, options, side), np.nan, tokens).astype(tokens.dtype)
 
 
-def _spoiled(primals, options):
+def spoil_primals(primals, options):
+    """With NaN in the padding of the query, key and value."""
     sides = "query", "key_value", "key_value"
     tokens = [with_nan_padding(x, options, side) for x, side in zip(primals, sides, strict=False)]
     return *tokens, *primals[3:]
@@ -217,7 +218,7 @@ def check_inference(*primals, **options):
     function = functools.partial(fmha.dot_product_attention, **static)
     if "dropout_rng" in options:
         options["dropout_mask"] = drawn_dropout_mask(function, primals, arrays)
-    actual = as_tuple(jax.jit(function)(*_spoiled(primals, options), **arrays))
+    actual = as_tuple(jax.jit(function)(*spoil_primals(primals, options), **arrays))
     assert len(actual) == 1 + options.get("return_residual", False)
     check_forward(actual, [*primals, *[options.get("bias")] * ("bias" in options)], options)
 
@@ -249,7 +250,7 @@ def check(
 
     def spoil(primals, cotangents):
         d_out = with_nan_padding(cotangents[0], options, "query")
-        return _spoiled(primals, options), (d_out, *cotangents[1:])
+        return spoil_primals(primals, options), (d_out, *cotangents[1:])
 
     arrays, static = split_options(options)
     function = functools.partial(_with_learned if "learned" in arrays else attention, **static)
