@@ -7,17 +7,9 @@ the whole does, apart from entries near underflow.
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_cudnn_fmha._problem import Config
-
-DTYPE = jnp.float8_e4m3fn
-_LIMITS = jnp.finfo(DTYPE)
-WEIGHT_SCALE = 256.0
+_LIMITS = jnp.finfo(jnp.float8_e4m3fn)
 # Two scales can then be multiplied in float32.
 _LARGEST_SCALE = 2.0**48
-
-
-def has_kernel(config: Config) -> bool:
-    return not config.bottom_right
 
 
 def scale_for(array: Array) -> Array:
@@ -28,16 +20,8 @@ def scale_for(array: Array) -> Array:
     return jnp.where(jnp.isfinite(largest), lax.bitcast_convert_type(power, jnp.float32), jnp.nan)
 
 
-def encoded(array: Array, scale: Array) -> Array:
-    return (array.astype(jnp.float32) * scale).astype(DTYPE)
-
-
-def decoded(array: Array, scale: Array | float) -> Array:
-    return array.astype(jnp.float32) * (1 / scale)
-
-
 def rounded(array: Array, scale: Array | float) -> Array:
-    """`decoded(encoded(...))`, spelt out because XLA may drop a narrowing cast and its inverse."""
+    """Scales, rounds to 8 bits and scales back. XLA may drop a narrowing cast and its inverse."""
     scaled = array.astype(jnp.float32) * scale
     step, largest = float(_LIMITS.smallest_subnormal), float(_LIMITS.max)
     is_subnormal = jnp.abs(scaled) < float(_LIMITS.tiny)
@@ -46,4 +30,4 @@ def rounded(array: Array, scale: Array | float) -> Array:
         jnp.round(scaled / step) * step,
         lax.reduce_precision(scaled, 8, _LIMITS.nmant),
     )
-    return decoded(jnp.clip(near, -largest, largest), scale)
+    return jnp.clip(near, -largest, largest) * (1 / scale)

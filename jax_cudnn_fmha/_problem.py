@@ -14,7 +14,7 @@ from jax import Array
 
 Implementation = Literal["cudnn", "xla"] | None
 
-# A run-time bound that leaves its side open. Positions can be added to it within int32.
+# A bound that leaves its side open. Positions can be added to it within int32.
 UNBOUNDED = 2**30
 # Given to the backward pass as a row's logsumexp, this makes all its probabilities zero.
 UNREACHABLE_LSE = 1e30
@@ -180,16 +180,12 @@ class Operands(NamedTuple):
     # The rest is set by adapters.
     # Subtracted from each row of scores after the bias. See `Outputs.offset`.
     row_offset: Array | None = None
-    # (left, right), in place of the config's.
-    bounds: Array | None = None
     # In place of the batch. The band then counts from each document's corner.
     spans: Spans | None = None
     # What the config's program reads, by name.
     score_inputs: dict[str, Array] | None = None
     # With the config's pieces: the keys before these are hidden.
     first_keys: Array | None = None
-    # With 8-bit arrays: what each tensor is multiplied by, under its name in the description.
-    scales: dict[str, Array] | None = None
 
     def without_score_mod(self) -> "Operands":
         return self._replace(example_index=None, head_index=None, captures=None, capture_index=None)

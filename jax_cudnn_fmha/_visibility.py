@@ -20,10 +20,7 @@ def indices(size: int) -> Array:
     return jnp.arange(size, dtype=jnp.int32)
 
 
-def bounds(config: Config, operands: Operands) -> tuple[Any, Any]:
-    """Left and right, as ints or as run-time scalars."""
-    if operands.bounds is not None:
-        return operands.bounds[0], operands.bounds[1]
+def bounds(config: Config) -> tuple[int, int]:
     left, right = (UNBOUNDED if side is None else side for side in (config.left, config.right))
     return left, right
 
@@ -32,7 +29,7 @@ def key_range(config: Config, operands: Operands, rows: Array) -> tuple[Array, A
     """Each row sees the keys from `start` up to `stop`, which are [B or 1, rows]."""
     q_length, kv_length = (length[:, None] for length in lengths(operands))
     position = rows + (kv_length - q_length if config.bottom_right else 0)
-    left, right = bounds(config, operands)
+    left, right = bounds(config)
     stop = jnp.where(rows < q_length, jnp.minimum(position + right + 1, kv_length), 0)
     start, stop = jnp.broadcast_arrays(jnp.maximum(position - left, 0), stop)
     return start, stop
@@ -57,7 +54,7 @@ class Reach(NamedTuple):
 
 def reach(config: Config, operands: Operands, first_row: Any = 0, rows: int | None = None) -> Reach:
     """Of a run of rows, by default all. A reduction over the rows would be one more kernel."""
-    (q_length, kv_length), (left, right) = lengths(operands), bounds(config, operands)
+    (q_length, kv_length), (left, right) = lengths(operands), bounds(config)
     origin = kv_length - q_length if config.bottom_right else 0
     end_row = q_length if rows is None else jnp.minimum(q_length, first_row + rows)
     # The positions of the first and the last row that see a key.
@@ -83,7 +80,7 @@ def same_segment(q_ids: Array, kv_ids: Array) -> Array:
 
 
 def hides_by_position(config: Config, operands: Operands) -> bool:
-    limits = config.left, config.right, operands.q_lengths, operands.bounds
+    limits = config.left, config.right, operands.q_lengths
     return any(limit is not None for limit in limits)
 
 

@@ -61,6 +61,35 @@ def test_the_backward_pass_uses_the_forward_mask(implementation, name):
     check(*draw(**sizes), **dropout | options, implementation=implementation)
 
 
+ROUTES = {
+    "plain": lambda t, s: {},
+    "causal": lambda t, s: {"is_causal": True, "causal_alignment": "bottom_right"},
+    "lengths": lambda t, s: {"key_value_seq_lengths": np.int32([s, (s + 1) // 2])},
+    "bias": lambda t, s: {"bias": normal((t, s))},
+    "mask": lambda t, s: {"mask": random_mask((t, s), 0.9)},
+    "cap": lambda t, s: {"logits_soft_cap": 5.0},
+    "ids": lambda t, s: {"segment_ids": (np.zeros((2, t), int), np.zeros((2, s), int))},
+    "deterministic": lambda t, s: {"deterministic_grad": True},
+}
+FEW_QUERIES = [
+    *((route, 1, 333, 2, 128) for route in ROUTES),
+    *((route, 2, 129, 8, 64) for route in ROUTES),
+    ("plain", 1, 64, 8, 64),
+    ("plain", 1, 1000, 1, 256),
+    ("plain", 3, 127, 2, 128),
+    ("plain", 17, 2, 2, 256),
+]
+
+
+@pytest.mark.parametrize(
+    ("route", "t", "s", "k", "d"),
+    [pytest.param(*x, marks=[pytest.mark.slow] * (x != FEW_QUERIES[0])) for x in FEW_QUERIES],
+)
+def test_both_passes_draw_one_mask_for_a_few_queries(route, t, s, k, d):
+    dropout = {"dropout_rate": EXACT_RATE, "dropout_rng": KEY, "implementation": "cudnn"}
+    check(*draw(t=t, s=s, n=8, k=k, d=d), **dropout, **ROUTES[route](t, s))
+
+
 @pytest.mark.parametrize(
     "name", ["plain", "odd", "one query", "two-sided window", "bottom right", "bias", "packed"]
 )

@@ -9,7 +9,6 @@ import pytest
 
 import jax_cudnn_fmha as fmha
 from jax_cudnn_fmha import _fp8
-from tests.conftest import routed_for
 from tests.support import oracle
 from tests.support.compare import draw, normal, split_options
 
@@ -64,6 +63,7 @@ CASES = {
     "odd sizes": ({"t": 77, "s": 131, "k": 4}, {"scale": -0.1}),
     "one query": ({"t": 1, "s": 192, "b": 8}, {}),
     "a window": ({"t": 600, "b": 1}, {"local_window_size": (30, 9)}),
+    "bottom right": ({"t": 64, "s": 200}, {"is_causal": True, "causal_alignment": "bottom_right"}),
     "head size 40": ({"d": 40}, {"is_causal": True}),
     "head size 256": ({"d": 256}, {"local_window_size": (99, 0)}),
 }
@@ -76,13 +76,10 @@ def test_agrees_with_the_oracle_and_closely_with_the_emulation(case):
     sizes, options = CASES[case]
     primals = draw(**{"t": 256, "k": 2, "d": 128} | sizes)
     explanation = fmha.explain(*primals, of=fmha.fp8_attention, **options)
-    assert "quantize" in adapters(explanation.forward)
-    assert adapters(explanation.backward) & {"quantize", "round_inputs"} == {"round_inputs"}
+    assert "round_inputs" in adapters(explanation.forward) & adapters(explanation.backward)
     on_cudnn, emulated = (check(primals, implementation=x, **options) for x in ("cudnn", "xla"))
     for name in NAMES:
-        assert relative(on_cudnn[name], emulated[name]) < 0.55 * LIMIT, name
-    for out in on_cudnn["out"], emulated["out"]:
-        np.testing.assert_array_equal(out, jax.lax.reduce_precision(np.float32(out), 8, 3))
+        assert relative(on_cudnn[name], emulated[name]) < 0.01, name
 
 
 def test_the_emulated_rounding_is_the_formats():
@@ -110,16 +107,17 @@ def test_padding_neither_sets_a_scale_nor_gets_a_gradient(implementation):
         assert not x[padding(q_lengths if name in ("out", "dq") else kv_lengths)].any()
 
 
-def test_passes_without_an_fp8_kernel_run_in_16_bits_and_say_so(support_check):
-    primals, options = draw(t=64, s=200, d=128), {"is_causal": True, "implementation": "cudnn"}
-    explain = functools.partial(fmha.explain, *primals, of=fmha.fp8_attention, **options)
-    assert "no bottom-right band, so this pass runs in 16 bits" in str(
-        explain(causal_alignment="bottom_right")
-    )
-    check(primals, causal_alignment="bottom_right", **options)
-    with routed_for(80, support_check=support_check):
-        assert "quantize" not in str(explain()) and "only on Hopper" in str(explain())
-        check(primals, **options)
+@pytest.mark.parametrize("keys", [256, 32768])
+@pytest.mark.parametrize("lead", [0, 14], ids=["even", "under a dominant key"])
+def test_the_output_does_not_fade_with_length(implementation, keys, lead):
+    query, key, value = draw(b=1, t=32, s=keys, n=1, d=64)
+    query[..., 0], key[..., 0], key[:, 0, :, 0] = 8, 0, lead
+    value = np.ones_like(value)
+    # All the output then comes from the many small weights.
+    value[:, 0] = 0
+    out = fmha.fp8_attention(query, key, value, implementation=implementation)
+    exact, *_ = oracle.attention((query, key, value), [np.zeros_like(query)], {})
+    assert relative(np.float64(out), exact) < LIMIT
 
 
 @functools.cache

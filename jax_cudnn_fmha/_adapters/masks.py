@@ -1,7 +1,10 @@
 """Adapters that find the structure in a dense mask on the device, so that cuDNN can skip tiles.
 
-One pass over the mask reduces each row to an interval of keys. Documents and a band are guessed
-from the intervals, and used only if they give back every interval exactly.
+One pass over the mask reduces each row to an interval of keys. Documents are guessed from the
+intervals, and used only if they give back every interval exactly, with or without causality.
+
+cuDNN needs a plan for each band, and building one while a program runs can deadlock several GPUs.
+So a window that only the mask knows runs as a bias.
 """
 
 from typing import NamedTuple
@@ -11,8 +14,8 @@ from jax import Array
 
 from jax_cudnn_fmha._adapters.branches import Branch, branching
 from jax_cudnn_fmha._adapters.spans import find_runs, packed_branches, previous, slot_counts
-from jax_cudnn_fmha._problem import UNBOUNDED, Backend, Config, Operands, Spans
-from jax_cudnn_fmha._visibility import indices, key_range
+from jax_cudnn_fmha._problem import Backend, Config, Operands, Spans
+from jax_cudnn_fmha._visibility import bounds, indices, key_range
 
 # With fewer scores than this, examining a mask takes about as long as it can save.
 FEWEST_SCORES = 2**27
@@ -52,15 +55,22 @@ def _intervals(config: Config, operands: Operands) -> tuple[_Intervals, Array]:
     return _Intervals(*(jnp.broadcast_to(edge, (b, t)) for edge in edges)), solid
 
 
-class _Structure(NamedTuple):
+class _Documents(NamedTuple):
     spans: Spans
-    documents: Array
-    # Counted from each document's top-left corner.
-    bounds: Array
-    exact: Array
+    total: Array
+    disjoint: Array
+    # For each row: the keys of its document, and the one on the diagonal from its top-left corner.
+    keys: _Intervals
+    diagonal: Array
+
+    def give(self, rows: _Intervals, band: Config) -> Array:
+        left, right = bounds(band)
+        start = jnp.maximum(self.keys.start, self.diagonal - left)
+        stop = jnp.where(rows.live, jnp.minimum(self.keys.stop, self.diagonal + right + 1), 0)
+        return self.disjoint & rows.equal(_Intervals(start, stop))
 
 
-def _structure(operands: Operands, rows: _Intervals) -> _Structure:
+def _documents(operands: Operands, rows: _Intervals) -> _Documents:
     b, t, s, *_ = operands.sizes
     # A document goes on for as long as each row shares a key with the row before.
     runs = find_runs(rows.live, rows.start < previous(rows.stop), slot_counts(operands)[1])
@@ -73,42 +83,29 @@ def _structure(operands: Operands, rows: _Intervals) -> _Structure:
 
     document = _Intervals(first_key[runs.slot_of_token], end_key[runs.slot_of_token])
     diagonal = indices(b * t).reshape(b, t) - runs.starts[runs.slot_of_token] + document.start
+    return _Documents(spans, runs.total, disjoint, document, diagonal)
 
-    def bound(cut_short: Array, reach: Array) -> Array:
-        # Only a bound that hides something counts: any other would change with the data.
-        return jnp.where(rows.live & cut_short, jnp.maximum(reach, 0), UNBOUNDED).min()
 
-    left = bound(rows.start > document.start, diagonal - rows.start)
-    right = bound(rows.stop < document.stop, rows.stop - 1 - diagonal)
-    guess = _Intervals(
-        jnp.maximum(document.start, diagonal - left),
-        jnp.where(rows.live, jnp.minimum(document.stop, diagonal + right + 1), 0),
-    )
-    bounds = jnp.array([left, right], jnp.int32)
-    return _Structure(spans, runs.total, bounds, disjoint & rows.equal(guess))
+def _likely_bands(config: Config) -> list[Config]:
+    """The call's own, with and without causality."""
+    own = config.unbanded() if config.bottom_right else config
+    return list(dict.fromkeys([own.replace(right=0), own]))
 
 
 def _recognising(inner: Backend, documents: bool) -> Backend:
     def branches(config: Config, operands: Operands) -> list[Branch]:
-        rows, solid = _intervals(config, operands)
-        found = _structure(operands, rows)
-        left, right = found.bounds
-        one_sided = (right == 0) | (right == UNBOUNDED)
-        # Each new pair of bounds builds a plan. A lone right bound is typically the offset of a
-        # chunk in a cache, which would be new in every call.
-        usable = solid & (one_sided | (left < UNBOUNDED))
-
-        unbanded = config.unbanded()
-        banded = operands._replace(mask=None, bounds=found.bounds)
-        result = []
-        if operands.sizes.t <= operands.sizes.s:
-            band = _Intervals(*key_range(unbanded, banded, indices(operands.sizes.t)))
-            # The backward pass skips tiles of a two-sided band only when it runs as documents.
-            is_band = usable & rows.equal(band) & (one_sided | (not documents))
-            result.append(Branch(is_band, inner, unbanded, banded))
+        (rows, solid), (_, t, s, *_) = _intervals(config, operands), operands.sizes
+        unmasked, result = operands._replace(mask=None), []
+        for band in _likely_bands(config):
+            # Whole examples are documents too, which spares a plan for the rarer band.
+            if t <= s and (band.right == 0 or not documents):
+                is_band = rows.equal(_Intervals(*key_range(band, unmasked, indices(t))))
+                result.append(Branch(solid & is_band, inner, band, unmasked))
         if documents:
-            exact = usable & found.exact
-            result += packed_branches(inner, unbanded, banded, found.spans, found.documents, exact)
+            found = _documents(operands, rows)
+            for band in _likely_bands(config):
+                exact = solid & found.give(rows, band)
+                result += packed_branches(inner, band, unmasked, found.spans, found.total, exact)
         return [*result, Branch(True, inner, config, operands)]
 
     return branching(branches)

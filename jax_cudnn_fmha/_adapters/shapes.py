@@ -18,9 +18,9 @@ def aligned(size: int, multiple: int = ALIGNMENT) -> int:
     return size + -size % multiple
 
 
-def head_alignment(config: Config, operands: Operands) -> int:
+def head_alignment(operands: Operands) -> int:
     """With spans and any other size, cuDNN's workspace grows with slots times the row length."""
-    return 16 if config.fp8 or operands.spans is not None else ALIGNMENT
+    return 16 if operands.spans is not None else ALIGNMENT
 
 
 def with_lengths(operands: Operands) -> Operands:
@@ -35,7 +35,7 @@ def state_lengths(config: Config, operands: Operands) -> tuple[Config, Operands]
 
 @rewriting
 def align_head_sizes(config: Config, operands: Operands) -> tuple[Config, Operands]:
-    sizes, multiple = operands.sizes, head_alignment(config, operands)
+    sizes, multiple = operands.sizes, head_alignment(operands)
     padded = sizes._replace(d=aligned(sizes.d, multiple), e=aligned(sizes.e, multiple))
     return config, resize(operands, sizes, padded)
 

@@ -12,7 +12,6 @@ from jax import Array, lax
 from jax_cudnn_fmha._adapters.branches import Branch
 from jax_cudnn_fmha._adapters.rewriting import rewriting
 from jax_cudnn_fmha._problem import (
-    UNBOUNDED,
     UNREACHABLE_LSE,
     Backend,
     Config,
@@ -118,7 +117,7 @@ def spread_spans(inner: Backend) -> Backend:
     ) -> Gradients:
         assert operands.spans is not None
         b, t, *_ = operands.sizes
-        spans, (left, right) = operands.spans, bounds(config, operands)
+        spans, (left, right) = operands.spans, bounds(config)
         idle = jnp.where(spans.q_lengths > 0, right, 0)
         rows = spans.q_lengths + idle
         starts = jnp.cumsum(rows) - rows
@@ -130,12 +129,8 @@ def spread_spans(inner: Backend) -> Backend:
         def take(tokens: Array, index: Array, fill: float = 0) -> Array:
             return lax.collapse(tokens, 0, 2).at[index].get(mode="fill", fill_value=fill)
 
-        if operands.bounds is None:
-            config = config.replace(left=left + right, right=0)
-        else:
-            operands = operands._replace(bounds=jnp.array([left + right, 0], jnp.int32))
         gradients = inner.backward(
-            config,
+            config.replace(left=left + right, right=0),
             operands._replace(
                 query=take(operands.query, source),
                 spans=spans._replace(q_starts=starts, q_lengths=rows),
@@ -154,11 +149,9 @@ def spread_spans(inner: Backend) -> Backend:
     def backward(config: Config, operands: Operands, *rest: Outputs | Cotangents) -> Gradients:
         assert operands.spans is not None
         b, t, *_ = operands.sizes
-        left, right = bounds(config, operands)
         room = jnp.minimum(
             t // 4, b * (t // 4) // jnp.maximum((operands.spans.q_lengths > 0).sum(), 1)
         )
-        pays = (right > 0) & (right <= room) & (left < UNBOUNDED)
-        return lax.cond(pays, shifted, inner.backward, config, operands, *rest)
+        return lax.cond(bounds(config)[1] <= room, shifted, inner.backward, config, operands, *rest)
 
     return inner._replace(backward=backward)

@@ -25,11 +25,10 @@ def fp8_attention(
     causal_alignment: Literal["top_left", "bottom_right"] = "top_left",
     implementation: Implementation = None,
 ) -> Array:
-    """`dot_product_attention` on cuDNN's 8-bit kernel: faster, with 25 times the error.
+    """`dot_product_attention` on inputs that are rounded to 8 bits.
 
-    It takes and returns bfloat16 or float16, and finds one scale for each tensor in the call. The
-    backward pass, and a forward pass without an 8-bit kernel, run in 16 bits on the rounded inputs.
-    `explain(..., of=fp8_attention)` says which. Off the GPU the rounding is emulated.
+    It takes and returns bfloat16 or float16, and finds one scale for each tensor in the call. Both
+    passes then run in 16 bits, so it shows what 8-bit inputs cost a model, and saves no time.
 
     The arguments mean what they do in `dot_product_attention`.
     """

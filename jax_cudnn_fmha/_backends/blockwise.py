@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_cudnn_fmha import _fp8 as fp8
 from jax_cudnn_fmha._backends.tiles import (
     Block,
     choose_tiling,
@@ -162,8 +161,7 @@ def _forward(platform: str, config: Config, operands: Operands) -> Outputs:
             decay = jnp.exp(peak - _finite_or_zero(new_peak))
             drop = _dropout(config, operands, rows, keys)
             weighted *= decay[..., None]
-            stored = fp8.rounded(weights, fp8.WEIGHT_SCALE) if config.fp8 else drop(weights)
-            weighted += products.per_row(stored, value)
+            weighted += products.per_row(drop(weights), value)
             return new_peak, total * decay + weights.sum(axis=-1), weighted
 
         zeros = jnp.zeros((b, n, rows.positions.size), stats_dtype(operands))

@@ -80,7 +80,7 @@ def choose_tiling(platform: str, config: Config, operands: Operands) -> Tiling:
     ):
         return Tiling(size, size)
     width = s if config.left is None or config.right is None else size + config.left + config.right
-    is_static = operands.kv_lengths is None and operands.bounds is None
+    is_static = operands.kv_lengths is None
     if is_static and t <= _MOST_STRIPS * size and b * n * size * min(width, s) <= _LARGE_TILE:
         return Tiling(size, None)
     is_wide = min(width, s) >= 16 * size and b * n * size * 2 * size <= _LARGE_TILE
@@ -105,7 +105,7 @@ def for_row_blocks(
 
 
 def _strip(config: Config, operands: Operands, rows: Block) -> tuple[int, int]:
-    (_, t, s, *_), (left, right) = operands.sizes, bounds(config, operands)
+    (_, t, s, *_), (left, right) = operands.sizes, bounds(config)
     position = int(rows.start) + (s - t if config.bottom_right else 0)
     return max(position - left, 0), min(position + rows.positions.size + right, s)
 

@@ -68,8 +68,8 @@ def can_pack(call: Call) -> bool:
 def lengths_can_be_spans(call: Call) -> bool:
     """Only where the ragged layout needs no other adapter, and skips as many tiles."""
     config, (b, t, s, n, _, d, e) = call.config, call.sizes
-    others = call.has_bias_or_mask or call.has_dropout or call.has_score_mod or config.fp8
-    on_diagonal = not (config.right or config.bottom_right) and call.operands.bounds is None
+    others = call.has_bias_or_mask or call.has_dropout or call.has_score_mod
+    on_diagonal = not (config.right or config.bottom_right)
     fits = d % 16 == e % 16 == 0 and b * n * max(t, s) * max(d, e) <= slicing.MAX_RAGGED_ELEMENTS
     return call.has_lengths and can_pack(call) and on_diagonal and fits and not others
 
@@ -87,7 +87,7 @@ def reads_cache(call: Call) -> bool:
     config, operands, (b, t, s, *_) = call.config, call.operands, call.sizes
     if call.is_paged or operands.first_keys is not None:
         return True
-    others = call.has_bias_or_mask or call.has_dropout or call.has_score_mod or config.fp8
+    others = call.has_bias_or_mask or call.has_dropout or call.has_score_mod
     if others or call.is_backward or operands.q_segments is not None:
         return False
     # cuDNN's own kernel for one query reads a whole cache at the speed of memory.
@@ -111,10 +111,10 @@ def examines_mask(call: Call) -> bool:
     return call.operands.mask is not None and masks.worth_examining(call.config, call.operands)
 
 
-def spans_may_have_two_sided_band(call: Call) -> bool:
+def spans_have_two_sided_band(call: Call) -> bool:
     config = call.config
     two_sided = config.left is not None and bool(config.right) and not config.bottom_right
-    return call.is_packed and (two_sided or call.operands.bounds is not None)
+    return call.is_packed and two_sided
 
 
 def outgrew_32_bits(call: Call) -> bool:

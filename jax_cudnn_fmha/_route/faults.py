@@ -27,7 +27,6 @@ from jax_cudnn_fmha._adapters import (
     spans,
 )
 from jax_cudnn_fmha._caches import page_size
-from jax_cudnn_fmha._fp8 import has_kernel
 from jax_cudnn_fmha._problem import LARGEST_HEAD
 from jax_cudnn_fmha._route import conditions
 from jax_cudnn_fmha._route.conditions import DATACENTRE_BLACKWELL, HOPPER, NOT_HOPPER
@@ -77,22 +76,9 @@ _STORED_BIAS_TERMS = Fault(
 FAULTS = (
     *LIMITS,
     Fault(
-        "the fp8 kernel is used only on Hopper, so this pass runs in 16 bits",
+        "cuDNN's fp8 kernels lose weight over long rows, and give wrong key gradients in some "
+        "runs, so this pass runs in 16 bits",
         lambda call: call.config.fp8,
-        fp8.round_inputs,
-        PRECAUTION,
-        gpus=NOT_HOPPER,
-    ),
-    Fault(
-        "the fp8 kernel takes no bottom-right band, so this pass runs in 16 bits",
-        lambda call: call.config.fp8 and not has_kernel(call.config),
-        fp8.round_inputs,
-        FRONTEND,
-    ),
-    Fault(
-        "the fp8 backward kernel gives wrong key gradients in some runs, and is slower than the "
-        "16-bit one, so this pass runs in 16 bits",
-        lambda call: call.config.fp8 and call.is_backward,
         fp8.round_inputs,
         MEASURED,
     ),
@@ -214,13 +200,13 @@ FAULTS = (
         MEASURED,
     ),
     Fault(
-        "a dense mask skips no tiles; at run time, a band, padding or documents replace it",
+        "a dense mask skips no tiles; at run time, causality, padding or documents replace it",
         lambda call: conditions.examines_mask(call) and conditions.can_pack(call),
         masks.recognise_documents,
         MEASURED,
     ),
     Fault(
-        "a dense mask skips no tiles; at run time, a band replaces it",
+        "a dense mask skips no tiles; at run time, causality replaces it",
         lambda call: conditions.examines_mask(call) and not conditions.can_pack(call),
         masks.recognise_band,
         MEASURED,
@@ -260,16 +246,14 @@ FAULTS = (
     ),
     Fault(
         "NaN in padding reaches the output and the gradients",
-        # Rounding to fp8 clears it anyway.
-        lambda call: call.has_lengths and not call.config.fp8,
+        lambda call: call.has_lengths,
         padding.clear_padding,
         MEASURED,
     ),
     Fault(
-        "head sizes must be multiples of 8, and of 16 in fp8 and in the ragged layout",
+        "head sizes must be multiples of 8, and of 16 in the ragged layout",
         lambda call: (
-            math.gcd(call.sizes.d, call.sizes.e) % shapes.head_alignment(call.config, call.operands)
-            != 0
+            math.gcd(call.sizes.d, call.sizes.e) % shapes.head_alignment(call.operands) != 0
         ),
         shapes.align_head_sizes,
         FRONTEND,
@@ -399,7 +383,7 @@ FAULTS = (
         lambda call: (
             call.is_backward
             and not (call.draws_dropout or call.has_score_mod)
-            and conditions.spans_may_have_two_sided_band(call)
+            and conditions.spans_have_two_sided_band(call)
         ),
         spans.spread_spans,
         MEASURED,
@@ -421,16 +405,13 @@ FAULTS = (
     ),
     Fault(
         "planning the backward pass of a single query with a single head crashes the process",
-        lambda call: (
-            (call.is_backward or call.draws_dropout)
-            and call.sizes.b == call.sizes.n == call.sizes.t == 1
-        ),
+        lambda call: call.is_backward and call.sizes.b == call.sizes.n == call.sizes.t == 1,
         shapes.align_sequences,
         "cuDNN 9.27, without a device",
     ),
     Fault(
-        "the fp8 forward pass refuses a single query",
-        lambda call: call.config.fp8 and call.sizes.t == 1,
+        "for a single query, the two passes draw different dropout masks",
+        lambda call: call.draws_dropout and call.sizes.t == 1,
         shapes.align_sequences,
         MEASURED,
     ),
@@ -504,11 +485,5 @@ FAULTS = (
         bias.swap_batch_and_heads,
         MEASURED,
         gpus=HOPPER,
-    ),
-    Fault(
-        "the fp8 kernel takes and gives 8-bit arrays, each with a scale",
-        lambda call: call.config.fp8,
-        fp8.quantize,
-        FRONTEND,
     ),
 )

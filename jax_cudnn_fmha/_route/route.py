@@ -114,7 +114,7 @@ def _choose_backend(
     platform: str, pass_name: PassName, config: Config, operands: Operands, *rest: Any
 ) -> tuple[Route, Backend]:
     fallback = blockwise.backend(platform)
-    fallback = fp8.emulate(fallback) if config.fp8 else fallback
+    fallback = fp8.round_inputs(fallback) if config.fp8 else fallback
     if config.implementation == "xla":
         return Route("blockwise", 'implementation="xla" asks for it'), fallback
     try:

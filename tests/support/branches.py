@@ -22,9 +22,7 @@ def watching_branches(queries=320):
 
     def kernel_inputs(operands):
         if operands.spans is None:
-            note(
-                "band" if operands.bounds is not None or operands.bias is None else "bias", operands
-            )
+            note("band" if operands.bias is None else "bias", operands)
         else:
             note("spread" if operands.sizes.t > queries else "ragged", operands)
         return inputs(operands)

@@ -30,15 +30,7 @@ def cudnn(target, support_check=None):
     def run(handler, text, inputs, outputs):
         def interpret(*arrays):
             description = json.loads(text)
-            assert handler in (description["pass"], "with_bounds")
-            if handler == "with_bounds":
-                *arrays, bounds = arrays
-                for name, bound in zip(
-                    ("left_bound", "right_bound"), np.asarray(bounds), strict=True
-                ):
-                    description.pop(name, None)
-                    description |= {name: int(bound)} if bound >= 0 else {}
-                _refuse(description, target)
+            assert handler == description["pass"]
             return _interpret(description, target, outputs, *arrays)
 
         return jax.pure_callback(interpret, list(outputs), *inputs)
@@ -55,10 +47,8 @@ def _refuse(description, target):
         return
     backward, program = description["pass"] == "backward", "score_program" in description
     banded = "left_bound" in description or "bottom_right" in description
-    fp8 = tensors["q"]["dtype"] == "float8_e4m3fn"
     refusals = {
-        "dtype": not fp8 and tensors["q"]["dtype"] not in ("bfloat16", "float16"),
-        "fp8": fp8 and ("bottom_right" in description or d % 16 or dv % 16 or t == 1),
+        "dtype": tensors["q"]["dtype"] not in ("bfloat16", "float16"),
         "page size": "page_table" in tensors and s.bit_count() != 1,
         "head size": d % 8 or dv % 8 or (backward and max(d, dv) > 256),
         "one query and one key": backward and t == s == 1,
@@ -74,7 +64,7 @@ def _refuse(description, target):
         if refused:
             raise UnsupportedError(f"the test double refuses it: {cause}")
     # cuDNN accepts these, and then fails at launch or computes garbage.
-    assert max(b, n) <= 65535 and not (backward and (fp8 or b == n == t == 1))
+    assert max(b, n) <= 65535 and not (backward and b == n == t == 1)
     if "total_queries" in description:
         assert d % 16 == dv % 16 == 0 and not (backward and d > 192 and 64 < dv <= 128)
         assert max(description["total_queries"], description["total_keys"]) * n * d < 2**31
@@ -162,8 +152,6 @@ class _Kernel:
         self.description, self.target = description, target
         self.dtype = inputs["q"].dtype
         self.x = {n: x if x.dtype.kind == "i" else x.astype(np.float32) for n, x in inputs.items()}
-        for name in "qkv":
-            self.x[name] = self.x[name] * self.x.get(f"descale_{name}", np.float32(1))
         self.q = self.x["q"]
         self.group = self.q.shape[1] // self.x["k"].shape[1]
         self.k, self.v = (np.repeat(self.x[name], self.group, axis=1) for name in "kv")
@@ -174,7 +162,11 @@ class _Kernel:
         self.scale = np.float32(description["scale"])
         self.dropout = self.x.get("dropout_mask", np.float32(1))
         if "dropout_seed" in inputs:
-            generator = np.random.default_rng([inputs["dropout_seed"].item() % 2**64, slot])
+            # The forward kernel for one query numbers the weights in its own way.
+            odd_kernel = description["pass"] == "forward" and self.t == 1
+            odd_kernel &= "total_queries" not in description
+            seed = inputs["dropout_seed"].item() % 2**64
+            generator = np.random.default_rng([seed, slot, odd_kernel])
             rate = description["dropout_rate"]
             kept = generator.random((*self.q.shape[:3], self.s)) >= rate
             self.dropout = np.float32(kept / (1 - rate))
@@ -182,23 +174,12 @@ class _Kernel:
     def write(self, outputs):
         results = self._forward() if self.description["pass"] == "forward" else self._backward()
         for name, output in outputs.items():
-            if name.startswith("amax_"):
-                output[...] = np.nanmax(np.abs(results[name[5:]]), initial=0)
-                continue
             shared = tuple(axis for axis in range(4) if output.shape[axis] == 1)
             result = np.where(self.kv_length == 0, np.nan, results[name])
-            output[...] = self._encoded(result.sum(axis=shared, keepdims=True), name, output.dtype)
-
-    def _encoded(self, x, name, dtype):
-        """Casts to 8 bits saturate."""
-        if f"scale_{name}" not in self.x:
-            return x.astype(dtype)
-        largest = float(jnp.finfo(dtype).max)
-        return np.clip(x * self.x[f"scale_{name}"], -largest, largest).astype(dtype)
+            output[...] = result.sum(axis=shared, keepdims=True)
 
     def _rounded(self, x):
-        encoded = self._encoded(x, "s", self.dtype)
-        return encoded.astype(np.float32) * self.x.get("descale_s", np.float32(1))
+        return x.astype(self.dtype).astype(np.float32)
 
     def _keep(self):
         keys = np.arange(self.s)
@@ -235,7 +216,7 @@ class _Kernel:
         one_query = self.t == 1 and "total_queries" not in self.description
         undefined = undefined | (one_query and bool(by_head))
         out, stats = (np.where(undefined, np.nan, x) for x in (out, stats))
-        return {"o": out, "stats": stats, "s": weights}
+        return {"o": out, "stats": stats}
 
     def _backward(self):
         stats, d_out = self.x["stats"], self.x["do"]

@@ -11,7 +11,6 @@ from jax import Array, lax
 from jax_cudnn_fmha._backends.cudnn.description import TOKEN_MAJOR, describe
 from jax_cudnn_fmha._backends.cudnn.runtime import Cudnn, Plan
 from jax_cudnn_fmha._problem import (
-    UNBOUNDED,
     Backend,
     Config,
     Cotangents,
@@ -38,12 +37,6 @@ def _ragged_inputs(operands: Operands, spans: Spans) -> dict[str, Array]:
         "stats_offsets": queries * n,
     }
     return {name: array.astype(jnp.int32) for name, array in inputs.items()}
-
-
-def _scale_inputs(scales: Mapping[str, Array]) -> dict[str, Array]:
-    """For the 8-bit tensors that the kernel reads, and those that it writes."""
-    inverses = {f"descale_{name}": 1 / scales[name] for name in "qkvs"}
-    return inverses | {f"scale_{name}": scales[name] for name in "so"}
 
 
 def _given_inputs(operands: Operands) -> dict[str, Array]:
@@ -122,12 +115,6 @@ def backend(cudnn: Cudnn, on_plan: Callable[[Plan], None]) -> Backend:
     ) -> Sequence[Array]:
         inputs = {**inputs, **_program_inputs(pass_name, config, operands)}
         arrays = [_in_memory(config, *named) for named in inputs.items()]
-        handler, bounds = pass_name, operands.bounds
-        if bounds is not None:
-            # The description's own band is a stand-in, whose plan is built now: the likeliest one.
-            handler, config = "with_bounds", config.replace(right=0)
-            exclusive = bounds + jnp.array([1, 0], jnp.int32)
-            arrays.append(jnp.where(bounds == UNBOUNDED, -1, exclusive))
         description = describe(pass_name, config, inputs, outputs)
         plan = cudnn.plan(description)
         if not config.bias_parts:
@@ -136,7 +123,7 @@ def backend(cudnn: Cudnn, on_plan: Callable[[Plan], None]) -> Backend:
             jax.eval_shape(functools.partial(_in_memory, config, name), x)
             for name, x in outputs.items()
         ]
-        results = zip(outputs, cudnn.run(handler, description, arrays, shapes), strict=True)
+        results = zip(outputs, cudnn.run(pass_name, description, arrays, shapes), strict=True)
         return [_in_memory(config, *named) for named in results]
 
     def forward(config: Config, operands: Operands) -> Outputs:
@@ -147,11 +134,7 @@ def backend(cudnn: Cudnn, on_plan: Callable[[Plan], None]) -> Backend:
                 (b, n, t) if operands.spans is None else (b, t, n), jnp.float32
             ),
         }
-        inputs = _inputs(operands)
-        if operands.scales is not None:
-            inputs |= _scale_inputs(operands.scales)
-            shapes |= dict.fromkeys(("amax_s", "amax_o"), jax.ShapeDtypeStruct((), jnp.float32))
-        out, stats, *_ = call("forward", config, operands, inputs, shapes)
+        out, stats = call("forward", config, operands, _inputs(operands), shapes)
         return Outputs(out, _stats_layout(operands, stats))
 
     def only_bias_gradient(config: Config, operands: Operands, *rest: Any) -> Gradients:

@@ -10,7 +10,7 @@ from jax import Array
 
 from jax_cudnn_fmha._errors import UnsupportedError
 
-# Exported programs hold these names.
+# Exported programs hold these names. Only those of release 0.1.0 call the last.
 CALL_TARGETS = {name: f"jax_cudnn_fmha_{name}" for name in ("forward", "backward", "with_bounds")}
 
 OLDEST_CUDNN = 91900
@@ -134,4 +134,5 @@ def _run(
     spare = 2**16
     workspace = jax.ShapeDtypeStruct((plan(description).workspace_bytes + spare,), jnp.uint8)
     call = jax.ffi.ffi_call(CALL_TARGETS[handler], [*outputs, workspace])
-    return call(*inputs, description=description)[:-1]
+    # Under `lax.scan`, XLA would run the call once for the next layer and again for the residuals.
+    return jax.lax.optimization_barrier(call(*inputs, description=description)[:-1])
