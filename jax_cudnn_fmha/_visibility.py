@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jax_cudnn_fmha._problem import UNBOUNDED, Config, Operands
 
@@ -31,6 +31,7 @@ def bounds(config: Config, operands: Operands) -> tuple[Any, Any]:
 def key_range(config: Config, operands: Operands, rows: Array) -> tuple[Array, Array]:
     """Each row sees the keys from `start` up to `stop`, which are [B or 1, rows]."""
     q_length, kv_length = (length[:, None] for length in lengths(operands))
+    rows = rows[None]
     position = rows + (kv_length - q_length if config.bottom_right else 0)
     left, right = bounds(config, operands)
     stop = jnp.where(rows < q_length, jnp.minimum(position + right + 1, kv_length), 0)
@@ -70,6 +71,7 @@ def reach(config: Config, operands: Operands, first_row: Any = 0, rows: int | No
 def visible(config: Config, operands: Operands, rows: Array, keys: Array) -> Array:
     """[B or 1, 1, rows, keys], true where the row sees the key."""
     start, stop = (edge[:, None, :, None] for edge in key_range(config, operands, rows))
+    keys = lax.broadcast_to_rank(keys, 4)
     return (start <= keys) & (keys < stop)
 
 
@@ -106,7 +108,7 @@ def zero_padding(tokens: Array, length: Array | None, start: Any = 0) -> Array:
     if length is None:
         return tokens
     positions = start + indices(tokens.shape[1])
-    return zero_tokens(tokens, positions < length[:, None])
+    return zero_tokens(tokens, positions[None] < length[:, None])
 
 
 def zero_rows(tokens: Array, keep: Array) -> Array:

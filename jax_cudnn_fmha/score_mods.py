@@ -1,8 +1,10 @@
 """Ready-made functions for `score_mod`."""
 
+import functools
 import math
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -39,7 +41,8 @@ def alibi(slopes: ArrayLike, *, query_offset: ArrayLike = 0) -> ScoreMod:
     distance = _distance(query_offset)
 
     def score_mod(score: Array, batch: Array, head: Array, q: Array, kv: Array) -> Array:
-        return score - _entry(per_head, head) * jnp.abs(distance(batch, q, kv).astype(score.dtype))
+        slope = _entry(per_head, head).astype(score.dtype)
+        return score - slope * jnp.abs(distance(batch, q, kv).astype(score.dtype))
 
     return score_mod
 
@@ -70,7 +73,7 @@ def t5_relative_bias(
     `table` is `[buckets, N]`, and gets a gradient. T5 does not scale its scores: pass `scale=1`.
     """
     by_bucket = _array("table", table, (2,), "[buckets, N]")
-    by_distance = by_bucket[_t5_buckets(len(by_bucket), bidirectional, max_distance)]
+    by_distance = _t5_by_distance(by_bucket, bidirectional, max_distance)
     distance = _distance(query_offset)
 
     def score_mod(score: Array, batch: Array, head: Array, q: Array, kv: Array) -> Array:
@@ -78,7 +81,9 @@ def t5_relative_bias(
         # Far keys share an entry. Keeping them out of the gather makes its gradient a plain sum.
         near = by_distance.at[row, head].get(mode="fill", fill_value=0, wrap_negative_indices=False)
         far = jnp.where(row < 0, _entry(by_distance[0], head), _entry(by_distance[-1], head))
-        return score + jnp.where((row < 0) | (row > 2 * max_distance), far, near)
+        return score + jnp.where((row < 0) | (row > 2 * max_distance), far, near).astype(
+            score.dtype
+        )
 
     return score_mod
 
@@ -93,6 +98,11 @@ def _distance(query_offset: ArrayLike) -> Callable[[Array, Array, Array], Array]
         return lambda _, q, kv: kv - q
     offsets = _array("query_offset", query_offset, (0, 1), "[] or [B]").astype(jnp.int32)
     return lambda batch, q, kv: kv - q - (offsets[batch] if offsets.ndim else offsets)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _t5_by_distance(table: Array, bidirectional: bool, max_distance: int) -> Array:
+    return table[_t5_buckets(len(table), bidirectional, max_distance)]
 
 
 def _t5_buckets(buckets: int, bidirectional: bool, max_distance: int) -> np.ndarray:

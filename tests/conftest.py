@@ -24,6 +24,9 @@ from jax_cudnn_fmha._transforms import primitives
 from tests.support import deviceless, double
 
 jax.config.update("jax_num_cpu_devices", 8)
+# Users may set these, and whatever works under them works without.
+jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_numpy_dtype_promotion", "strict")
 ON_GPU = bool(runtime.nvidia_gpus())
 REAL_FIND = runtime.find
 

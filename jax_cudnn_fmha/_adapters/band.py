@@ -43,7 +43,7 @@ def _move(array: Array, axis: int, shift: int | Array, size: int, fill: float = 
         edges[axis] = (shift, size - shift - array.shape[axis], 0)
         return lax.pad(array, jnp.array(fill, array.dtype), edges)
     source = jnp.expand_dims(
-        indices(size) - shift[:, None], [a for a in range(1, array.ndim) if a != axis]
+        indices(size)[None] - shift[:, None], [a for a in range(1, array.ndim) if a != axis]
     )
     return jnp.take_along_axis(
         array, source, axis, mode="fill", fill_value=fill, wrap_negative_indices=False

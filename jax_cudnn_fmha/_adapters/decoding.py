@@ -43,7 +43,7 @@ def subdivide_pages(config: Config, operands: Operands) -> tuple[Config, Operand
     assert operands.page_table is not None
     size = math.gcd(page_size(operands), largest_page(operands))
     parts = page_size(operands) // size
-    table = operands.page_table[..., None] * parts + indices(parts)
+    table = operands.page_table[..., None] * parts + indices(parts)[None, None]
     key, value = (x.reshape(1, -1, size, *x.shape[-2:]) for x in (operands.key, operands.value))
     return config, operands._replace(key=key, value=value, page_table=table.reshape(len(table), -1))
 
@@ -84,7 +84,7 @@ class _Keys(NamedTuple):
 
     @property
     def positions(self) -> Array:
-        return self.start[:, None] + indices(self.size)
+        return self.start[:, None] + indices(self.size)[None]
 
     def gathered(self, operands: Operands) -> Operands:
         key, value = read_tokens(operands, self.positions, self.positions < self.stop[:, None])

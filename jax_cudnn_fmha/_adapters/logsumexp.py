@@ -32,11 +32,11 @@ def fold_into_output(inner: Backend) -> Backend:
     ) -> Gradients:
         assert cotangents.lse is not None
         dtype, d_out = outputs.out.dtype, cotangents.out.astype(jnp.float32)
-        wanted = (d_out * outputs.out).sum(axis=-1) - cotangents.lse.swapaxes(1, 2)
-        wanted = wanted[..., None]
+        wanted = (d_out * outputs.out.astype(jnp.float32)).sum(axis=-1)
+        wanted = (wanted - cotangents.lse.swapaxes(1, 2))[..., None]
 
         # Those two columns of dO are divided by, so they are kept from being zero.
-        column = indices(d_out.shape[-1])
+        column = indices(d_out.shape[-1])[None, None, None]
         floor = _to_bfloat16_precision(jnp.abs(wanted) * _NEGLIGIBLE)
         d_out = jnp.where((column < 2) & (jnp.abs(d_out) < floor), floor, d_out)
 
@@ -61,7 +61,7 @@ def add_second_pass(inner: Backend) -> Backend:
         assert cotangents.lse is not None
         b, t, s, n, k, *_ = operands.sizes
         dtype, width = outputs.out.dtype, head_alignment(config, operands)
-        first = jax.nn.one_hot(0, width, dtype=dtype)
+        first = jax.nn.one_hot(0, width, dtype=dtype)[None, None, None]
         of_out = inner.backward(config, operands, outputs, Cotangents(cotangents.out))
         of_lse = inner.backward(
             config,

@@ -129,7 +129,9 @@ def added_terms_as_bias(config: Config, operands: Operands) -> tuple[Config, Ope
         return sum(sign * jaxprs.function_for(jaxpr, x)(*arguments) for sign, x in terms)
 
     bias = _ahead(total, frozenset[int]().union(*(sources(x) for _, x in terms)), operands, cause)
-    operands = operands._replace(bias=bias + (0 if operands.bias is None else operands.bias))
+    if operands.bias is not None:
+        bias += operands.bias.astype(bias.dtype)
+    operands = operands._replace(bias=bias)
     bias_grad = config.bias_grad or bool(config.capture_grads)
     config = config.replace(bias_grad=bias_grad, capture_grads=())
     if rest is jaxpr.invars[SCORE]:

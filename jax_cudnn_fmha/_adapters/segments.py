@@ -37,7 +37,7 @@ def segments_as_mask(config: Config, operands: Operands) -> tuple[Config, Operan
 
 def _runs(ids: Array, length: Array, slots: int) -> tuple[Runs, Array, Array]:
     """The runs of equal ids, with the example and the id of each."""
-    real = (ids >= 0) & (indices(ids.shape[1]) < length[:, None])
+    real = (ids >= 0) & (indices(ids.shape[1])[None] < length[:, None])
     runs = find_runs(real, ids == previous(ids), slots)
     return runs, runs.starts // ids.shape[1], ids.reshape(-1).at[runs.starts].get(mode="clip")
 
@@ -59,8 +59,8 @@ def _spans(config: Config, operands: Operands) -> tuple[Spans, Array, Array]:
     q_lengths, kv_lengths = lengths(operands)
     queries, example, q_id = _runs(operands.q_segments, q_lengths, slots)
     keys, kv_example, kv_id = _runs(operands.kv_segments, kv_lengths, slots)
-    pairs = (example[:, None] == kv_example) & (q_id[:, None] == kv_id)
-    pairs &= (queries.lengths[:, None] > 0) & (keys.lengths > 0)
+    pairs = (example[:, None] == kv_example[None]) & (q_id[:, None] == kv_id[None])
+    pairs &= (queries.lengths[:, None] > 0) & (keys.lengths[None] > 0)
 
     partners, partner = pairs.sum(axis=1), jnp.where(pairs, indices(slots), 0).max(axis=1)
     paired = partners > 0

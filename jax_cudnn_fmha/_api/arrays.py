@@ -1,5 +1,10 @@
-"""Checks the array arguments and brings them into the form that `Operands` promises."""
+"""Checks the array arguments and brings them into the form that `Operands` promises.
 
+What needs a constant is jitted: an eager call would send it to the device every time, which
+`jax.transfer_guard` forbids.
+"""
+
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -119,13 +124,19 @@ def _over_scores(
     return _with_rank(name, _array(name, arguments[name], kind, hint), shape, "[..., N, T, S]")
 
 
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _filled(shape: tuple[int, ...], value: int) -> Array:
+    return jnp.full(shape, value, jnp.int32)
+
+
+@functools.partial(jax.jit, static_argnums=1)
 def _clamped(integers: Array, largest: int) -> Array:
     return jnp.clip(integers, 0, min(largest, jnp.iinfo(integers.dtype).max)).astype(jnp.int32)
 
 
 def _lengths(arguments: Mapping[str, Any], name: str, batch: tuple[int, ...], size: int) -> Array:
     if arguments[name] is None:
-        return jnp.full(batch, size, jnp.int32)
+        return _filled(batch, size)
     lengths = _with_rank(name, _array(name, arguments[name], jnp.integer), batch, "the batch shape")
     return jnp.broadcast_to(_clamped(lengths, size), batch)
 
@@ -194,7 +205,7 @@ def with_captures(operands: Operands, captures: tuple[Array, ...]) -> Operands:
         example_index=jnp.arange(math.prod(batch), dtype=jnp.int32).reshape(batch),
         head_index=jnp.arange(heads, dtype=jnp.int32).reshape(*[1] * len(batch), heads),
         captures=tuple(array[None] for array in captures),
-        capture_index=jnp.zeros(batch, jnp.int32),
+        capture_index=_filled(batch, 0),
     )
 
 
@@ -202,7 +213,8 @@ def with_traced_scale(operands: Operands, scale: Any) -> Operands:
     """A traced scale cannot be part of the config, so it is multiplied into the query."""
     if not isinstance(scale, jax.core.Tracer):
         return operands
-    scaled = operands.query.astype(stats_dtype(operands)) * scale
+    wide = stats_dtype(operands)
+    scaled = operands.query.astype(wide) * scale.astype(wide)
     return operands._replace(query=scaled.astype(operands.query.dtype))
 
 

@@ -111,7 +111,7 @@ def reduce_arguments(arguments: Mapping[str, Any]) -> Reduced:
     operands = make_operands(arguments)
     config = make_config(arguments, operands)
     if operands.mask is not None and _is_constant(arguments["mask"], operands.query):
-        mask = np.asarray(arguments["mask"]).reshape(operands.mask.shape)
+        mask = np.asarray(jax.device_get(arguments["mask"])).reshape(operands.mask.shape)
         config, operands = simplify_mask(mask, config, operands)
     config = simplest_band(config, operands)
     operands = with_traced_scale(operands, arguments["scale"])

@@ -53,7 +53,7 @@ def simplify_mask(mask: np.ndarray, config: Config, operands: Operands) -> tuple
             same = (ids[..., None] == ids[..., None, :]) & (ids[..., None] >= 0)
             inside = (start[:, None] <= np.arange(s)) & (np.arange(s) < end[:, None])
             if np.array_equal(same & inside, mask[..., 0, :, :]):
-                segments = jnp.broadcast_to(ids, operands.query.shape[:-2])
+                segments = jnp.broadcast_to(jnp.asarray(ids), operands.query.shape[:-2])
                 return banded, operands._replace(
                     mask=None, q_segments=segments, kv_segments=segments
                 )

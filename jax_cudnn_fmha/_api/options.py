@@ -39,10 +39,10 @@ def _scale(scale: Any, head_size: int) -> float:
         raise ValueError(f"scale must be a scalar; got shape {scale.shape}.")
     if isinstance(scale, jax.core.Tracer):
         return 1.0
-    limits = np.finfo(np.float32)
-    if not abs(float(scale)) <= float(limits.max):
+    limits, value = np.finfo(np.float32), float(jax.device_get(scale))
+    if not abs(value) <= float(limits.max):
         raise ValueError(f"scale must be finite in float32; got {scale!r}.")
-    return 0.0 if abs(float(scale)) < float(limits.tiny) else float(scale)
+    return 0.0 if abs(value) < float(limits.tiny) else value
 
 
 def window_sides(window: Any) -> tuple[int | None, int | None]:

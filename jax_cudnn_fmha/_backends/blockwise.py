@@ -93,8 +93,8 @@ def _swapped(array: Array) -> Array:
 def _read_keys(config: Config, operands: Operands, keys: Block) -> tuple[Array, Array]:
     if operands.page_table is not None:
         first, *_, end = (edge[:, None] for edge in reach(config, operands))
-        wanted = (first <= keys.positions) & (keys.positions < end)
-        return read_tokens(operands, keys.positions[None], wanted)
+        positions = keys.positions[None]
+        return read_tokens(operands, positions, (first <= positions) & (positions < end))
     key, value = (
         zero_padding(keys.read(array, 1), operands.kv_lengths, keys.start)
         for array in (operands.key, operands.value)
@@ -114,7 +114,7 @@ def _modified(config: Config, operands: Operands, scores: Array, rows: Block, ke
 
 
 def _masked(config: Config, operands: Operands, scores: Array, rows: Block, keys: Block) -> Array:
-    keep = visible(config, operands, rows.positions, keys.positions) & keys.fresh
+    keep = visible(config, operands, rows.positions, keys.positions) & keys.fresh[None, None, None]
     if operands.bias is not None:
         scores += keys.read(rows.read(operands.bias, 2), 3).astype(scores.dtype)
     if operands.mask is not None:
@@ -206,7 +206,7 @@ def _backward(
 
         out, lse, offset, _ = map_arrays(read, outputs)
         d_out, d_lse = map_arrays(read, cotangents)
-        live = (lse != -jnp.inf) & rows.fresh
+        live = (lse != -jnp.inf) & rows.fresh[None, None]
         query, d_out = zero_rows(rows.read(operands.query, 1), live), zero_rows(d_out, live)
         lse = jnp.where(live, lse, jnp.inf)
         if config.score_mod is not None:

@@ -112,7 +112,7 @@ def _strip(config: Config, operands: Operands, rows: Block) -> tuple[int, int]:
 
 def _keys_in_sight(config: Config, operands: Operands, rows: Block) -> Array:
     """[S], true at least for every key that one of the rows sees in some example."""
-    keys = indices(operands.sizes.s)
+    keys = indices(operands.sizes.s)[None]
     first, *_, end = reach(config, operands, rows.start, rows.positions.size)
     in_sight = (first[:, None] <= keys) & (keys < end[:, None])
     if operands.mask is not None:

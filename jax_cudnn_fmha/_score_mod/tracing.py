@@ -57,7 +57,7 @@ def _digest(jaxpr: Jaxpr, types: list[jax.ShapeDtypeStruct]) -> str:
         parts.append(jax.make_jaxpr(gradient)(*types))
     digest = hashlib.sha256(str([str(part) for part in parts]).encode())
     for constant in _hidden_constants(parts):
-        digest.update(np.asarray(constant).tobytes())
+        digest.update(np.asarray(jax.device_get(constant)).tobytes())
     return digest.hexdigest()
 
 

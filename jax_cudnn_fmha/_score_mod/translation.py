@@ -95,7 +95,8 @@ class _Translator:
         return lambda *arguments: function(*arguments, None, *self.constants)
 
     def _constant(self, atom: Any) -> Term:
-        with jax.ensure_compile_time_eval():
+        # This runs once, while compiling, so a guard against transfers in each step has no say.
+        with jax.ensure_compile_time_eval(), jax.transfer_guard("allow"):
             value = self._function(atom)(*[None] * self.arguments).item()
         self.may_fill |= jaxprs.is_float(atom.aval.dtype) and _HUGE <= abs(value) < math.inf
         return Term(_IN_KERNEL[atom.aval.dtype], constant=value + 0)

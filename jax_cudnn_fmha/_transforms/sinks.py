@@ -6,14 +6,18 @@ whole logsumexp, the backward pass needs no other change.
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jax_cudnn_fmha._problem import Cotangents, Outputs
 
 
+def _by_row(sinks: Array, outputs: Outputs) -> Array:
+    return lax.broadcast_to_rank(sinks.astype(outputs.lse.dtype)[:, None], outputs.lse.ndim)
+
+
 def _logits(sinks: Array, outputs: Outputs) -> Array:
     """Counted from the same offset as the logsumexp."""
-    logits = sinks.astype(outputs.lse.dtype)[:, None]
+    logits = _by_row(sinks, outputs)
     return logits if outputs.offset is None else logits - outputs.offset
 
 
@@ -21,12 +25,12 @@ def with_sinks(outputs: Outputs, sinks: Array) -> Outputs:
     logits, live = _logits(sinks, outputs), outputs.lse != -jnp.inf
     share = jnp.where(live, jax.nn.sigmoid(outputs.lse - logits), 0).swapaxes(-1, -2)[..., None]
     lse = jnp.where(live, jnp.logaddexp(outputs.lse, logits), -jnp.inf)
-    out = (outputs.out * share).astype(outputs.out.dtype)
+    out = (outputs.out.astype(share.dtype) * share).astype(outputs.out.dtype)
     if outputs.offset is None:
         return outputs._replace(out=out, lse=lse)
     # Where the sink outweighs the keys, their offset would swallow it.
     offset = jnp.where(live & (logits > outputs.lse), 0, outputs.offset)
-    plain = jnp.logaddexp(outputs.lse + outputs.offset, sinks.astype(lse.dtype)[:, None])
+    plain = jnp.logaddexp(outputs.lse + outputs.offset, _by_row(sinks, outputs))
     return outputs._replace(
         out=out, lse=jnp.where(offset == outputs.offset, lse, plain), offset=offset
     )
@@ -42,7 +46,7 @@ def through_sinks(
     """
     own = outputs.out.astype(outputs.lse.dtype)
     exact = with_sinks(outputs._replace(out=own), sinks)
-    d_lse = (cotangents.out * (own - exact.out)).sum(axis=-1).swapaxes(-1, -2)
+    d_lse = (cotangents.out.astype(own.dtype) * (own - exact.out)).sum(axis=-1).swapaxes(-1, -2)
     d_lse = d_lse if cotangents.lse is None else d_lse + cotangents.lse
     return exact, (exact._replace(out=outputs.out), cotangents._replace(lse=d_lse))
 
@@ -58,9 +62,12 @@ def sink_gradient_by_row(outputs: Outputs, cotangents: Cotangents, sinks: Array)
 
 def summed_like(primal: Array, gradient: Array) -> Array:
     """Sums over the axes along which the primal broadcasts, and gives the sum the primal's type."""
-    return jax.vjp(lambda x: x.astype(gradient.dtype) + jnp.zeros_like(gradient), primal)[1](
-        gradient
-    )[0]
+
+    def spread(x: Array) -> Array:
+        x = lax.broadcast_to_rank(x.astype(gradient.dtype), gradient.ndim)
+        return x + jnp.zeros_like(gradient)
+
+    return jax.vjp(spread, primal)[1](gradient)[0]
 
 
 def sinks_gradient(outputs: Outputs, cotangents: Cotangents, sinks: Array) -> Array:

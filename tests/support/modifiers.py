@@ -4,6 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from tests.support.settings import lenient
+
 SLOPES = jnp.float32([0.5, 0.02, -0.01, 0.11, 0.3, 0.004, 0.07, 0.2])
 LIMITS = jnp.int32([40, 7, 130, 0])
 
@@ -36,9 +38,10 @@ OPERATIONS = {
 
 
 def of_distance(name):
-    return lambda score, b, h, q, kv: OPERATIONS[name](score, kv - q)
+    return lenient()(lambda score, b, h, q, kv: OPERATIONS[name](score, kv - q))
 
 
+@lenient()
 def all_indices(score, b, h, q, kv):
     return score * (1 + b / 4) - SLOPES[h] * abs(q - kv) / 4 + (kv < LIMITS[b]) + (q % 5 == kv % 3)
 
@@ -87,4 +90,4 @@ def drawn(seed, depth=3):
     if generator.random() < 0.3:
         text = f"jnp.where({boolean(1)} | (x[4] % 5 == 0), {text}, -jnp.inf)"
     print(text)
-    return eval(f"lambda *x: {text}")
+    return lenient()(eval(f"lambda *x: {text}"))

@@ -4,6 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from tests.support.settings import lenient
+
 
 def keep_mask(batch, t, s, options):
     """[..., 1, T, S] from every option that hides keys, except the dense mask."""
@@ -53,13 +55,13 @@ def _modified(scores, options):
         function = score_mod if learned is None else score_mod(learned)
         return jnp.broadcast_to(function(scores, *map(jnp.int32, places)), scores.shape)
 
-    with jax.set_mesh(None), jax.default_device(jax.devices("cpu")[0]):
+    with lenient(), jax.set_mesh(None), jax.default_device(jax.devices("cpu")[0]):
         modified, pull_back = jax.vjp(
             modify, scores, None if learned is None else np.float32(learned)
         )
 
     def on_the_host(d_scores):
-        with jax.set_mesh(None), jax.default_device(jax.devices("cpu")[0]):
+        with lenient(), jax.set_mesh(None), jax.default_device(jax.devices("cpu")[0]):
             d_logits, d_learned = jax.device_get(pull_back(np.float32(d_scores)))
         return np.where(d_scores == 0, 0, d_logits), d_learned
 
