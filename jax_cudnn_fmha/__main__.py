@@ -55,7 +55,12 @@ def _self_test() -> bool:
     generator = np.random.default_rng(0)
     arrays = [generator.normal(size=(2, 200, n, 64)).astype(jnp.bfloat16) for n in (4, 2, 2)]
     actual = _training_step(fmha.dot_product_attention, arrays)
-    with jax.default_matmul_precision("highest"):
+    # The reference is not written for the strict rules that the environment may set.
+    with (
+        jax.default_matmul_precision("highest"),
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+    ):
         wide = [array.astype(np.float32) for array in arrays]
         expected = _training_step(jax.nn.dot_product_attention, wide)
     pairs = zip(actual, expected, strict=True)

@@ -14,6 +14,7 @@ import jax_cudnn_fmha as fmha
 from jax_cudnn_fmha._backends.cudnn import runtime
 from tests.support.compare import draw, normal
 from tests.support.jaxprs import compiled_step, shapes, total_bytes, training_step
+from tests.support.settings import lenient
 from tests.test_description import changed, forward_description
 
 pytestmark = pytest.mark.gpu
@@ -230,7 +231,7 @@ def test_a_long_packed_row_equals_its_documents_apart(documents):
     def worst_errors(small, ids):
         row = [jnp.tile(x, (1, documents, 1, 1)) for x in small]
         pairs = zip(step(row, row[0], segment_ids=ids), step(small, small[0]), strict=True)
-        return [abs(a.reshape(-1, *b.shape) - b).max() / abs(b).max() for a, b in pairs]
+        return [abs(a.reshape(-1, *b.shape[1:]) - b).max() / abs(b).max() for a, b in pairs]
 
     assert all(error < 0.01 for error in worst_errors(small, np.arange(documents * 1024) // 1024))
 
@@ -277,7 +278,8 @@ def test_a_layer_trains_on_cudnn_as_it_does_blockwise(sizes, options):
     def train(implementation):
         def step(state, _):
             value, gradients = jax.value_and_grad(loss)(state[0], implementation)
-            updates, moments = optimizer.update(gradients, state[1])
+            with lenient():
+                updates, moments = optimizer.update(gradients, state[1])
             return (optax.apply_updates(state[0], updates), moments), value
 
         return jax.lax.scan(step, (params, optimizer.init(params)), length=30)[1]
@@ -298,6 +300,7 @@ def test_head_size_512_trains_where_plain_attention_has_no_room(t):
     assert total_bytes(step) < 12 * query.nbytes + 2e9
 
     @jax.jit
+    @lenient()
     def last_rows(tail, key, value):
         mask = jnp.tri(256, t, t - 256, bool)
         wide = (x.astype(jnp.float32) for x in (tail, key, value))

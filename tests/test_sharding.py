@@ -315,7 +315,7 @@ def test_sharded_programs_can_be_exported(kind):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_score_modifier_sees_global_indices_and_learned_arrays_get_whole_gradients(kind):
     def score_mod(table):
-        return lambda s, b, h, q, kv: jnp.tanh(s * (1 + b)) + table[h, abs(q - kv)]
+        return lambda s, b, h, q, kv: jnp.tanh(s * jnp.float32(1 + b)) + table[h, abs(q - kv)]
 
     learned = {"learned": normal((8, T), np.float32), "sinks": normal((8,), np.float32)}
     options = {"logits_soft_cap": 3.0, "implementation": implementation_for(kind)}

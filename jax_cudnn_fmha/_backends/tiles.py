@@ -36,7 +36,7 @@ class Block(NamedTuple):
         return lax.dynamic_update_slice_in_dim(array, block.astype(array.dtype), self.start, axis)
 
     def add(self, array: Array, block: Array, axis: int) -> Array:
-        return self.write(array, self.read(array, axis) + block, axis)
+        return self.write(array, self.read(array, axis).astype(block.dtype) + block, axis)
 
 
 def _block(index: Array, block_size: int, length: int) -> Block:

@@ -80,7 +80,8 @@ def _bias_gradient_inputs(
     operands: Operands, outputs: Outputs, cotangents: Cotangents
 ) -> dict[str, Array]:
     assert outputs.offset is not None
-    mean = (cotangents.out.astype(jnp.float32) * outputs.out).sum(axis=-1).swapaxes(1, 2)
+    d_out, out = cotangents.out.astype(jnp.float32), outputs.out.astype(jnp.float32)
+    mean = (d_out * out).sum(axis=-1).swapaxes(1, 2)
     # XLA would fuse the sum into the stacking, where it is several times slower.
     mean = lax.optimization_barrier(mean if cotangents.lse is None else mean - cotangents.lse)
     row_stats = jnp.stack([outputs.lse, outputs.offset, mean, jnp.zeros_like(mean)], axis=-1)
