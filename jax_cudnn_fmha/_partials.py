@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jax_cudnn_fmha._problem import Outputs
 
@@ -32,6 +32,6 @@ class Partial(NamedTuple):
 
 def merge(first: Partial, second: Partial) -> Partial:
     lse = jnp.logaddexp(first.lse, second.lse)
-    finite = jnp.where(lse == -jnp.inf, 0, lse)
-    shares = (x.out * jnp.exp(x.lse - finite) for x in (first, second))
-    return Partial(jnp.add(*shares), lse)
+    # Taken against a large, rounded logsumexp, the shares would not add up to 1.
+    lead = jnp.where(lse == -jnp.inf, 0, first.lse - second.lse)
+    return Partial(first.out * lax.logistic(lead) + second.out * lax.logistic(-lead), lse)

@@ -98,6 +98,8 @@ class Config:
     bias_grad: bool = False
     # The captured arrays that get a gradient.
     capture_grads: tuple[int, ...] = ()
+    # Whether the logsumexp that the backward pass gets also counts a sink, or other keys.
+    part_of_softmax: bool = False
     fp8: bool = False
     implementation: Implementation = None
     # Set by the route: how many tiles the GPU works on at once.
@@ -125,6 +127,7 @@ class Config:
             deterministic=self.deterministic and self.dropout_rate > 0,
             bias_grad=False,
             capture_grads=(),
+            part_of_softmax=False,
         )
 
 

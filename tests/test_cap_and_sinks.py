@@ -8,6 +8,7 @@ import jax_cudnn_fmha as fmha
 from benchmarks.ranks import on_emulated_ranks
 from tests.conftest import routed_for
 from tests.support.branches import watching_branches
+from tests.support.caches import check_paged
 from tests.support.compare import EXACT_RATE, check, draw, normal
 from tests.support.jaxprs import shapes
 from tests.test_packing import PADDED
@@ -50,6 +51,30 @@ def test_packed(options):
 def test_under_context_parallelism(options):
     options = options | CAP | SINKS | {"query_seq_lengths": np.int32([T, 99])}
     check(*draw(t=T, k=2), attention=on_emulated_ranks(4), **options, implementation="cudnn")
+
+
+INFINITE = {"sinks": np.float32([np.inf, -np.inf, 3e38, 1]), "return_residual": True}
+BESIDE_INFINITE = {
+    "nothing": {"return_residual": False},
+    "rows without keys": {"key_value_seq_lengths": np.int32([33, 0])},
+    "a bias with filled rows": {"bias": FILLED[:64, :64]},
+    "a huge bias": {"bias": -FILLED[:64, :64] / 2},
+    "a bias for each row": {"bias": normal((4, 64, 1), np.float32)},
+    "a modifier's fill": {"score_mod": lambda s, b, h, q, kv: jnp.where(q % 3 > 0, s, -1e9)},
+    "context parallelism": CAUSAL | {"attention": on_emulated_ranks(2)},
+}
+
+
+@pytest.mark.parametrize("name", BESIDE_INFINITE)
+def test_infinite_sinks(implementation, name):
+    options = INFINITE | BESIDE_INFINITE[name]
+    results = check(*draw(k=2, d=16), **options, implementation=implementation)
+    assert not results["out"][:, :, 0].any()
+
+
+def test_infinite_sinks_over_pages(implementation):
+    options = {"sinks": INFINITE["sinks"], "key_value_seq_lengths": np.int32([64, 20])}
+    check_paged(*draw(t=2, s=64, k=2), 16, **options, implementation=implementation)
 
 
 @pytest.mark.parametrize("seed", [0, 9])

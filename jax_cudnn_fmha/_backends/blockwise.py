@@ -9,8 +9,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_cudnn_fmha import _fp8 as fp8
+from jax_cudnn_fmha._backends.row_stats import RowStats, given_stats, is_coarse, refined
 from jax_cudnn_fmha._backends.tiles import (
     Block,
+    Tiling,
     choose_tiling,
     for_row_blocks,
     for_visible_key_blocks,
@@ -18,7 +20,6 @@ from jax_cudnn_fmha._backends.tiles import (
 from jax_cudnn_fmha._caches import read_tokens
 from jax_cudnn_fmha._jaxprs import function_for
 from jax_cudnn_fmha._problem import (
-    COARSE_LSE,
     Backend,
     Config,
     Cotangents,
@@ -121,7 +122,9 @@ def _masked(config: Config, operands: Operands, scores: Array, rows: Block, keys
         keep &= keys.read(rows.read(operands.mask, 2), 3)
     if operands.q_segments is not None and operands.kv_segments is not None:
         keep &= same_segment(rows.read(operands.q_segments, 1), keys.read(operands.kv_segments, 1))
-    return jnp.where(keep, scores, -jnp.inf)
+    # An infinite score makes its row NaN anyway. Saying so here keeps the compiler from fusing the
+    # scale into the subtraction of the peak, where an unrounded score could exceed it by hundreds.
+    return jnp.where(keep, jnp.where(scores == jnp.inf, jnp.nan, scores), -jnp.inf)
 
 
 def _dropout(
@@ -143,6 +146,13 @@ def _finite_or_zero(peak: Array) -> Array:
     return jnp.where(peak == -jnp.inf, 0, peak)
 
 
+def _softmax_step(peak: Array, scores: Array) -> tuple[Array, Array, Array]:
+    """The new peak, the tile's weights under it, and the factor for the sums so far."""
+    new_peak = jnp.maximum(peak, scores.max(axis=-1))
+    weights = jnp.exp(scores - _finite_or_zero(new_peak)[..., None])
+    return new_peak, weights, jnp.exp(peak - _finite_or_zero(new_peak))
+
+
 def _forward(platform: str, config: Config, operands: Operands) -> Outputs:
     tiling, products = choose_tiling(platform, config, operands), _Products(platform, operands)
     b, _, _, n, _, _, e = operands.sizes
@@ -157,9 +167,7 @@ def _forward(platform: str, config: Config, operands: Operands) -> Outputs:
                 config, operands, products.tile(query, key) * config.scale, rows, keys
             )
             scores = _masked(config, operands, scores, rows, keys)
-            new_peak = jnp.maximum(peak, scores.max(axis=-1))
-            weights = jnp.exp(scores - _finite_or_zero(new_peak)[..., None])
-            decay = jnp.exp(peak - _finite_or_zero(new_peak))
+            new_peak, weights, decay = _softmax_step(peak, scores)
             drop = _dropout(config, operands, rows, keys)
             weighted *= decay[..., None]
             stored = fp8.rounded(weights, fp8.WEIGHT_SCALE) if config.fp8 else drop(weights)
@@ -192,6 +200,38 @@ def _add_bias_gradient(d_bias: Array, d_scores: Array, rows: Block, keys: Block)
     return lax.dynamic_update_slice(d_bias, tile, start)
 
 
+def _recomputed_stats(
+    config: Config, products: _Products, tiling: Tiling, d_out: Array, blank: RowStats
+) -> RowStats:
+    """Over the keys at hand, and from the very numbers that the backward pass will see."""
+    operands = products.operands
+
+    def measure(rows: Block, stats: RowStats) -> RowStats:
+        query, d_rows = (_swapped(rows.read(x, 1)) for x in (operands.query, d_out))
+
+        def absorb(keys: Block, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            peak, total, weighted = carry
+            key, value = map(_swapped, _read_keys(config, operands, keys))
+            logits = products.tile(query, key) * config.scale
+            scores = _masked(
+                config, operands, _modified(config, operands, logits, rows, keys), rows, keys
+            )
+            peak, weights, decay = _softmax_step(peak, scores)
+            d_weights = _dropout(config, operands, rows, keys)(products.tile(d_rows, value))
+            weighted = weighted * decay + (weights * d_weights).sum(axis=-1)
+            return peak, total * decay + weights.sum(axis=-1), weighted
+
+        zeros = jnp.zeros(query.shape[:-1], stats_dtype(operands))
+        empty = zeros - jnp.inf, zeros, zeros
+        peak, total, weighted = for_visible_key_blocks(
+            config, operands, rows, tiling, absorb, empty
+        )
+        block = RowStats(_finite_or_zero(peak), jnp.log(total), weighted / total)
+        return jax.tree.map(lambda whole, part: rows.write(whole, part, 2), stats, block)
+
+    return for_row_blocks(operands, tiling, measure, blank)
+
+
 def _backward(
     platform: str, config: Config, operands: Operands, outputs: Outputs, cotangents: Cotangents
 ) -> Gradients:
@@ -199,22 +239,23 @@ def _backward(
     dtype, primals = stats_dtype(operands), differentiated(config, operands)
     # Under jit, XLA would otherwise read a small output before its rounding, unlike an eager call.
     outputs = outputs._replace(out=lax.optimization_barrier(outputs.out))
+    stats = given_stats(outputs, cotangents.out)
+
+    def recompute(given: RowStats) -> RowStats:
+        own = _recomputed_stats(config, products, tiling, cotangents.out, given)
+        return refined(given, own, outputs.out, cotangents.out, config.part_of_softmax)
+
+    stats = lax.cond(is_coarse(stats).any(), recompute, lambda given: given, stats)
+    if cotangents.lse is not None:
+        stats = stats._replace(mean=stats.mean - cotangents.lse)
 
     def pull_back(rows: Block, gradients: Gradients) -> Gradients:
-        def read(array: Array, axes: str) -> Array:
-            return rows.read(array, axes.index("t"))
-
-        out, lse, offset, _ = map_arrays(read, outputs)
-        d_out, d_lse = map_arrays(read, cotangents)
+        offset, lse, mean = (rows.read(array, 2) for array in stats)
         live = (lse != -jnp.inf) & rows.fresh[None, None]
-        query, d_out = zero_rows(rows.read(operands.query, 1), live), zero_rows(d_out, live)
-        lse = jnp.where(live, lse, jnp.inf)
-        if config.score_mod is not None:
-            # Only a forward pass on cuDNN leaves such a one, where it missed a huge fill.
-            lse = jnp.where(lse < COARSE_LSE, jnp.nan, lse)
-        mean = (d_out.astype(dtype) * out.astype(dtype)).sum(axis=-1).swapaxes(1, 2)
-        mean = jnp.where(live, mean if d_lse is None else mean - d_lse, 0)
-        query, d_out = _swapped(query), _swapped(d_out)
+        lse, mean = jnp.where(live, lse, jnp.inf), jnp.where(live, mean, 0)
+        query, d_out = (
+            _swapped(zero_rows(rows.read(x, 1), live)) for x in (operands.query, cotangents.out)
+        )
 
         def absorb(keys: Block, sums: Gradients) -> Gradients:
             key, value = map(_swapped, _read_keys(config, operands, keys))
@@ -226,9 +267,7 @@ def _backward(
 
             modified, pull_back_modifiers = jax.vjp(modify, logits, primals.captures)
             scores = _masked(config, operands, modified, rows, keys)
-            if offset is not None:
-                scores -= offset[..., None]
-            weights = jnp.exp(scores - lse[..., None])
+            weights = jnp.exp(scores - offset[..., None] - lse[..., None])
             drop = _dropout(config, operands, rows, keys)
             d_scores = weights * (drop(products.tile(d_out, value)) - mean[..., None])
             d_logits, d_captures = pull_back_modifiers(d_scores)

@@ -11,6 +11,7 @@ from jax_cudnn_fmha._partials import Partial, by_head, merge
 from jax_cudnn_fmha._problem import Config, Cotangents, Operands, stats_dtype
 from jax_cudnn_fmha._seeds import derive
 from jax_cudnn_fmha._transforms import primitives
+from jax_cudnn_fmha._transforms.sinks import for_backward
 
 
 class Shared(NamedTuple):
@@ -59,7 +60,8 @@ class Blocks(NamedTuple):
         if not self.is_backward:
             return Partial.of(primitives.forward(config, operands)), None
         side, wide = rows.arrays, stats_dtype(operands)
-        gradients = primitives.backward(config, operands, side.result.outputs, side.cotangents)
+        config, outputs = config.replace(part_of_softmax=True), for_backward(side.result.outputs)
+        gradients = primitives.backward(config, operands, outputs, side.cotangents)
         return gradients.query.astype(wide), tuple(x.astype(wide) for x in gradients[1:3])
 
     def _operands(self, query: Array, rows: Run, keys: Run) -> Operands:

@@ -87,6 +87,7 @@ def _attend_backward(
     cotangents = Cotangents(jnp.zeros_like(outputs.out) if d_out is None else d_out, d_lse)
     for_kernel = outputs, cotangents
     if sinks is not None:
+        config = config.replace(part_of_softmax=True)
         outputs, for_kernel = through_sinks(outputs, cotangents, sinks)
     gradients = primitives.backward(config, operands, *for_kernel)
     d_bias, d_captures = gradients.bias, gradients.captures

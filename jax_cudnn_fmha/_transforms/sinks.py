@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_cudnn_fmha._problem import Cotangents, Outputs
+from jax_cudnn_fmha._problem import UNREACHABLE_LSE, Cotangents, Outputs
 
 
 def _by_row(sinks: Array, outputs: Outputs) -> Array:
@@ -28,12 +28,19 @@ def with_sinks(outputs: Outputs, sinks: Array) -> Outputs:
     out = (outputs.out.astype(share.dtype) * share).astype(outputs.out.dtype)
     if outputs.offset is None:
         return outputs._replace(out=out, lse=lse)
-    # Where the sink outweighs the keys, their offset would swallow it.
-    offset = jnp.where(live & (logits > outputs.lse), 0, outputs.offset)
+    # Where the sink outweighs the keys, their offset would swallow it. An infinite one leaves them
+    # their offset, from which `for_backward` counts.
+    outweighs = live & (logits > outputs.lse) & (_by_row(sinks, outputs) != jnp.inf)
+    offset = jnp.where(outweighs, 0, outputs.offset)
     plain = jnp.logaddexp(outputs.lse + outputs.offset, _by_row(sinks, outputs))
     return outputs._replace(
         out=out, lse=jnp.where(offset == outputs.offset, lse, plain), offset=offset
     )
+
+
+def for_backward(outputs: Outputs) -> Outputs:
+    """Keeps the logsumexp of an infinite sink from the kernels."""
+    return outputs._replace(lse=jnp.where(outputs.lse == jnp.inf, UNREACHABLE_LSE, outputs.lse))
 
 
 def through_sinks(
@@ -48,7 +55,7 @@ def through_sinks(
     exact = with_sinks(outputs._replace(out=own), sinks)
     d_lse = (cotangents.out.astype(own.dtype) * (own - exact.out)).sum(axis=-1).swapaxes(-1, -2)
     d_lse = d_lse if cotangents.lse is None else d_lse + cotangents.lse
-    return exact, (exact._replace(out=outputs.out), cotangents._replace(lse=d_lse))
+    return exact, (for_backward(exact)._replace(out=outputs.out), cotangents._replace(lse=d_lse))
 
 
 def sink_gradient_by_row(outputs: Outputs, cotangents: Cotangents, sinks: Array) -> Array:
@@ -56,7 +63,7 @@ def sink_gradient_by_row(outputs: Outputs, cotangents: Cotangents, sinks: Array)
     dtype = outputs.lse.dtype
     mean = (cotangents.out.astype(dtype) * outputs.out.astype(dtype)).sum(axis=-1).swapaxes(-1, -2)
     d_weights = -mean if cotangents.lse is None else cotangents.lse - mean
-    weights = jnp.exp(_logits(sinks, outputs) - outputs.lse)
+    weights = jnp.where(outputs.lse == jnp.inf, 1, jnp.exp(_logits(sinks, outputs) - outputs.lse))
     return jnp.where(outputs.lse != -jnp.inf, weights * d_weights, 0)
 
 

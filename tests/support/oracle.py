@@ -94,6 +94,7 @@ def attention(primals, cotangents, options, rounded=lambda x: x):
     sinks = np.where(live, np.reshape(sinks, (-1, 1, 1)), -np.inf)
     peak = np.maximum(scores.max(axis=-1, keepdims=True), sinks)
     weights, sink_weights = (np.exp(x - np.where(live, peak, 0)) for x in (scores, sinks))
+    sink_weights = np.where(sinks == np.inf, 1, sink_weights)
     total = np.where(live, weights.sum(axis=-1, keepdims=True) + sink_weights, 1)
     weights /= total
     dropout = np.float32(options.get("dropout_mask", True) / (1 - options.get("dropout_rate", 0)))

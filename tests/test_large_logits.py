@@ -1,0 +1,56 @@
+"""The blockwise backend where one float32 is too coarse for the logsumexp."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from benchmarks.ranks import on_emulated_ranks
+from tests.support import oracle
+from tests.support.compare import EXACT_RATE, check, draw, normal, random_mask, uneven_cotangent
+from tests.support.jaxprs import training_step
+
+OPTIONS = {
+    "plain": (64, {}),
+    "several tiles": (300, {"is_causal": True, "query_seq_lengths": np.int32([300, 77])}),
+    "a bias": (64, {"bias": normal((4, 64, 64), np.float32), "return_residual": True}),
+    "sinks": (64, {"sinks": np.float32([0, 1e30, -np.inf, -3])}),
+    "dropout": (64, {"dropout_rate": EXACT_RATE, "dropout_mask": random_mask((64, 64))}),
+    "context parallelism": (64, {"is_causal": True, "attention": on_emulated_ranks(2)}),
+}
+
+
+def tied(t, size):
+    """Exact logits up to about size^2, so that the oracle's are the same, with many ties."""
+    query, key, value = draw(t=t, k=2, d=16, dtype=np.float32)
+    return np.sign(query) * size, np.sign(key) * size, value
+
+
+@pytest.mark.parametrize("size", [2.0**9, 2.0**16], ids=["1e6", "1e10"])
+@pytest.mark.parametrize("name", ["plain", "several tiles", "sinks", "dropout"])
+def test_tied_keys_share_the_weight(name, size):
+    t, options = OPTIONS[name]
+    check(*tied(t, size), **options, implementation="xla")
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+def test_gradients_cancel_under_a_one_hot_softmax(name):
+    t, options = OPTIONS[name]
+    query, key, value = draw(t=t, k=2, d=32)
+    large = ((x * 2**16).astype(jnp.bfloat16) for x in (query, key))
+    check(*large, value, **options, implementation="xla")
+
+
+def test_the_optimising_compiler_rounds_each_score_alike():
+    """The other tests compile without optimisation on the CPU, where nothing is fused."""
+    query, key, value = draw(d=32, dtype=np.float32)
+    primals, d_out = [query * 2**16, key * 2**16, value], uneven_cotangent(value.shape, np.float32)
+    lowered = training_step(implementation="xla").lower(primals, d_out)
+    options = {"xla_backend_optimization_level": 3, "xla_llvm_disable_expensive_passes": False}
+    actual = lowered.compile(options)(primals, d_out)
+    out, _, *gradients = oracle.attention(primals, [d_out], {})
+    jax.tree.map(
+        functools.partial(np.testing.assert_allclose, atol=1e-5), actual, (out, *gradients)
+    )
