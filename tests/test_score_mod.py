@@ -17,6 +17,7 @@ from tests.support.compare import EXACT_RATE, check, draw, normal, random_mask
 from tests.support.jaxprs import shapes
 from tests.support.modifiers import SLOPES, all_indices
 from tests.support.oracle import keep_mask
+from tests.support.settings import lenient
 from tests.test_packing import CROSS, FULL, PADDED, RETURNING
 
 T = 320
@@ -55,6 +56,7 @@ def test_the_shortest_programs(function):
 
 @pytest.mark.parametrize("step", [1, 5471, 5_500_003], ids=["small", "near 2^21", "near 2^31"])
 def test_integer_arithmetic_is_exact(step):
+    @lenient()
     def score_mod(s, b, h, q, kv):
         x = q * step - 100 * step
         return s + (x // 7 % 11 + jnp.minimum(abs(x), 3 + 150 * step) % 13 + x % (h + 3) + q // 41)
@@ -65,6 +67,34 @@ def test_integer_arithmetic_is_exact(step):
     _, lse = fmha.dot_product_attention(query * 0, key, value, score_mod=score_mod, **options)
     expected = score_mod(0, 0, np.arange(4), np.arange(280)[:, None], 0)
     np.testing.assert_allclose(lse[0], expected, atol=1e-3)
+
+
+SMALL_ARGUMENTS = {
+    "expm1": lambda s: jnp.expm1(s * 1e-7) * 1e7,
+    "log1p": lambda s: jnp.log1p(s * 1e-7) * 1e7,
+    "a tiny softplus": lambda s: jnp.log(jax.nn.softplus(s - 20)),
+    "a tiny sigmoid": lambda s: jnp.log(jax.nn.sigmoid(s - 20)),
+    "a derivative made of expm1": lambda s: s * jnp.expm1(s * 1e-7) * 3e6,
+}
+
+
+@pytest.mark.parametrize("name", SMALL_ARGUMENTS)
+def test_small_results_keep_their_digits(name):
+    options = {"score_mod": lambda s, *_: SMALL_ARGUMENTS[name](s), "implementation": "cudnn"}
+    check(*arrays(b=1, t=128), **options, error_cap=0.02)
+
+
+@pytest.mark.parametrize("name", ["expm1", "log1p"])
+def test_series_and_formula_are_accurate_on_both_sides_of_their_border(name):
+    def score_mod(s, b, h, q, kv):
+        x = (jnp.float32(q) - 127.5) / 256
+        return s + getattr(jnp, name)(x) / x
+
+    query, key, value = arrays(b=1, t=256)
+    options = {"local_window_size": 0, "return_residual": True, "implementation": "cudnn"}
+    _, lse = fmha.dot_product_attention(query * 0, key, value, score_mod=score_mod, **options)
+    x = (np.arange(256) - 127.5) / 256
+    np.testing.assert_allclose(lse[0, :, 0], getattr(np, name)(x) / x, rtol=5e-6)
 
 
 @pytest.mark.slow
@@ -106,10 +136,12 @@ def test_blockwise(name):
     check(*arrays(**sizes), score_mod=all_indices, **options, implementation="xla")
 
 
+@lenient()
 def by_positions(s, b, h, q, kv):
     return s + (q % 7 == kv % 3) - SLOPES[h] * abs(q - kv) / 4
 
 
+@lenient()
 def by_example(s, b, h, q, kv):
     return s * (1 + b + h / 4) + (kv > 150)
 
@@ -168,7 +200,8 @@ AHEAD = {
 
 @pytest.mark.parametrize("name", AHEAD)
 def test_what_cudnn_cannot_compute_from_positions_is_computed_ahead(name):
-    score_mod, cause = AHEAD[name]
+    function, cause = AHEAD[name]
+    score_mod = lenient()(function)
     assert cause in str(fmha.explain(*arrays(), score_mod=score_mod))
     check(*arrays(), score_mod=score_mod, segment_ids=PADDED[::-1], implementation="cudnn")
 
@@ -177,7 +210,7 @@ def test_what_cudnn_cannot_compute_from_positions_is_computed_ahead(name):
     ("score_mod", "sizes", "cause"),
     [
         (lambda s, *_: jnp.sin(s), {}, "applies sin to the score"),
-        (lambda s, *_: s + SLOPES[(s > 0) * 1], {}, "applies a gather to the score"),
+        (lambda s, *_: s + SLOPES[jnp.int32(s > 0)], {}, "applies a gather to the score"),
         (lambda s, *_: sum(jnp.tanh(s + i) / 70 for i in range(70)), {}, "over 64 constants"),
         (AHEAD["a table"][0], {"t": 2**15}, "a gather, which is too large"),
     ],
@@ -196,6 +229,7 @@ def test_other_gpus_take_added_tables_and_nothing_else():
 
 
 def test_values_that_a_mask_hides_need_not_be_finite(implementation):
+    @lenient()
     def score_mod(s, b, h, q, kv):
         return s * jnp.log(q - kv + 2.0) / 3
 
@@ -214,22 +248,27 @@ def test_rows_that_the_modifier_hides_entirely(implementation, fill):
     check(*arrays(), score_mod=score_mod, return_residual=True, implementation=implementation)
 
 
+def unforeseen_fill(fill):
+    return lambda s, b, h, q, kv: s + fill * jnp.float32(q == 3)
+
+
 @pytest.mark.filterwarnings("ignore::jax_cudnn_fmha.FallbackWarning")
-@pytest.mark.parametrize("argnums", [(2,), (2, 3)], ids=["cudnn", "blockwise backward"])
-def test_a_huge_fill_that_cannot_be_foreseen_gives_nan_gradients_not_wrong_ones(argnums):
+def test_a_blockwise_backward_pass_is_right_after_a_huge_fill_that_cudnn_missed():
+    check(*arrays(t=40), score_mod=unforeseen_fill, learned=np.float32(-1e9))
+
+
+def test_a_huge_fill_that_cannot_be_foreseen_gives_nan_gradients_not_wrong_ones():
     def loss(query, key, value, fill):
-        def score_mod(s, b, h, q, kv):
-            return s + fill * (q == 3)
+        out = fmha.dot_product_attention(query, key, value, score_mod=unforeseen_fill(fill))
+        return jnp.float32(out).sum()
 
-        return jnp.float32(fmha.dot_product_attention(query, key, value, score_mod=score_mod)).sum()
-
-    gradients = jax.jit(jax.grad(loss, argnums))
+    gradients = jax.jit(jax.grad(loss, (2,)))
     assert np.isfinite(np.float32(gradients(*arrays(t=40), -100.0)[0])).all()
     assert np.isnan(np.float32(gradients(*arrays(t=40), -1e9)[0])).all()
 
 
 def learned_slopes(slopes):
-    return lambda s, b, h, q, kv: jnp.tanh(s) - slopes[h] * abs(q - kv) / 64
+    return lambda s, b, h, q, kv: jnp.tanh(s) - slopes[h] * jnp.float32(abs(q - kv)) / 64
 
 
 def learned_temperature(factors):
@@ -332,7 +371,7 @@ def test_new_closures_and_new_values_do_not_recompile_and_new_meanings_do():
 
 def test_floats_of_any_width_are_computed_in_float32(implementation):
     def alibi(slopes):
-        return lambda s, b, h, q, kv: s - slopes[h] * (q - kv)
+        return lenient()(lambda s, b, h, q, kv: s - slopes[h] * (q - kv))
 
     def attention(*xs, score_mod, **options):
         return fmha.dot_product_attention(*xs, score_mod=alibi(narrow), **options)

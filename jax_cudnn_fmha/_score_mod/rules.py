@@ -2,7 +2,8 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from jax_cudnn_fmha._score_mod.steps import COMPARISONS, FLOAT, INT, Term, Writer, like
 
@@ -89,6 +90,39 @@ def _power(w: Writer, base: Term, exponent: Term) -> Term:
     return w.step("pow", base, w.cast(exponent, FLOAT))
 
 
+def _polynomial(w: Writer, x: Term, coefficients: Sequence[float]) -> Term:
+    """The coefficients start with that of the highest power."""
+    result = like(x, coefficients[0])
+    for coefficient in coefficients[1:]:
+        result = w.step("add", w.step("mul", x, result), like(x, coefficient))
+    return result
+
+
+def _near_zero(w: Writer, x: Term, series: Term, formula: Term) -> Term:
+    """cuDNN's exp and log are off by about 1e-7 around 1, which would be all of a small result.
+
+    On either side of this border, the relative error is then at most about 1e-6.
+    """
+    return w.select(w.compare("lt", w.step("abs", x), like(x, 0.25)), series, formula)
+
+
+def _expm1(w: Writer, x: Term, **_: Any) -> Term:
+    series = w.step("mul", x, _polynomial(w, x, [1 / math.factorial(n) for n in range(6, 0, -1)]))
+    return _near_zero(w, x, series, w.step("sub", w.step("exp", x), like(x, 1)))
+
+
+def _log1p(w: Writer, x: Term, **_: Any) -> Term:
+    """The series of 2 atanh(x / (x + 2)), which needs half the constants of log1p's own."""
+    z = w.step("div", x, w.step("add", x, like(x, 2)))
+    series = w.step("mul", z, _polynomial(w, w.step("mul", z, z), [2 / 7, 2 / 5, 2 / 3, 2]))
+    return _near_zero(w, x, series, w.step("log", w.step("add", x, like(x, 1))))
+
+
+def _logistic(w: Writer, x: Term, **_: Any) -> Term:
+    """This form keeps the digits of a tiny result, which cuDNN's own step does not promise."""
+    return w.step("div", like(x, 1), w.step("add", w.step("exp", w.step("neg", x)), like(x, 1)))
+
+
 def _direct(op: str) -> Callable[..., Term]:
     return lambda w, *terms, **_: w.step(op, *terms)
 
@@ -97,7 +131,7 @@ def _comparison(op: str) -> Callable[..., Term]:
     return lambda w, left, right: w.compare(op, left, right)
 
 
-_AS_THEY_ARE = "neg", "floor", "ceil", "exp", "log", "sqrt", "rsqrt", "tanh", "logistic", "sub"
+_AS_THEY_ARE = "neg", "floor", "ceil", "exp", "log", "sqrt", "rsqrt", "tanh", "sub"
 
 # By the name of JAX's primitive. Each takes the writer, the arguments and the parameters.
 RULES: dict[str, Callable[..., Term]] = {
@@ -116,8 +150,9 @@ RULES: dict[str, Callable[..., Term]] = {
     "integer_pow": _integer_power,
     "pow": _power,
     "exp2": lambda w, x, **_: w.step("exp", w.step("mul", x, like(x, math.log(2)))),
-    "expm1": lambda w, x, **_: w.step("sub", w.step("exp", x), like(x, 1)),
-    "log1p": lambda w, x, **_: w.step("log", w.step("add", x, like(x, 1))),
+    "expm1": _expm1,
+    "log1p": _log1p,
+    "logistic": _logistic,
     "clamp": lambda w, low, x, high: _extreme("min", w, _extreme("max", w, x, low), high),
     "is_finite": lambda w, x: w.compare("lt", w.step("abs", x), like(x, math.inf)),
 }
