@@ -2,7 +2,7 @@
 
 
 class UnsupportedError(NotImplementedError):
-    """cuDNN cannot serve a valid call. The message gives the cause."""
+    """cuDNN cannot serve a valid call, or its shapes are symbolic. The message gives the cause."""
 
 
 class FallbackWarning(UserWarning):

@@ -10,13 +10,18 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from jax_cudnn_fmha._symbolic import require_static
+
 __all__ = ["alibi", "alibi_slopes", "prefix_lm", "t5_relative_bias"]
 
 ScoreMod = Callable[[Array, Array, Array, Array, Array], Array]
 
 
 def _array(name: str, value: ArrayLike, ranks: tuple[int, ...], shape: str) -> Array:
-    array = jnp.asarray(value)
+    # Numbers and `alibi_slopes` are usual here, and JAX's guard allows only an explicit transfer.
+    is_on_host = isinstance(value, int | float | np.ndarray | np.generic)
+    array: Array = jax.device_put(value) if is_on_host else jnp.asarray(value)
+    require_static(name, array.shape)
     if array.ndim not in ranks or array.size == 0:
         raise ValueError(f"{name} must have shape {shape}; got {array.shape}.")
     return array
@@ -24,6 +29,7 @@ def _array(name: str, value: ArrayLike, ranks: tuple[int, ...], shape: str) -> A
 
 def alibi_slopes(heads: int) -> np.ndarray:
     """The slopes of Press et al. (2021), also for a number of heads that is no power of two."""
+    require_static("heads", (heads,))
     if heads < 1:
         raise ValueError(f"heads must be at least 1; got {heads}.")
     power = 2 ** int(math.log2(heads))

@@ -3,6 +3,7 @@
 from collections.abc import Hashable
 from typing import Any, Literal
 
+import jax
 from jax import lax
 from jax.typing import ArrayLike
 
@@ -11,6 +12,7 @@ from jax_cudnn_fmha._api.attention import DEFAULTS
 from jax_cudnn_fmha._api.options import choice, flag, make_config
 from jax_cudnn_fmha._context.attend import attend_across
 from jax_cudnn_fmha._problem import Config, Implementation, Operands
+from jax_cudnn_fmha._symbolic import symbolic_size
 
 
 def context_parallel_attention(
@@ -64,6 +66,8 @@ def context_parallel_attention(
 def _axis_size(axis_name: Any) -> int:
     try:
         return lax.axis_size(axis_name)
+    except jax.errors.InconclusiveDimensionOperation:
+        raise symbolic_size(f"of the axis {axis_name!r}") from None
     except (NameError, TypeError):
         raise ValueError(
             "axis_name must name a mesh axis of an enclosing jax.shard_map, along which the "

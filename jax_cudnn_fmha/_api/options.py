@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jax_cudnn_fmha._problem import Config, Operands
+from jax_cudnn_fmha._symbolic import require_static
 
 
 def flag(arguments: Mapping[str, Any], name: str) -> bool:
@@ -47,6 +48,7 @@ def _scale(scale: Any, head_size: int) -> float:
 
 def window_sides(window: Any) -> tuple[int | None, int | None]:
     sides = tuple(window) if isinstance(window, tuple | list) else (window, window)
+    require_static("local_window_size", sides)
     if len(sides) != 2 or not all(
         isinstance(side, numbers.Integral | None) and not isinstance(side, bool) for side in sides
     ):

@@ -12,6 +12,7 @@ from jax.extend.core import Jaxpr, Literal
 
 from jax_cudnn_fmha import _jaxprs as jaxprs
 from jax_cudnn_fmha._problem import ScoreMod
+from jax_cudnn_fmha._symbolic import require_static
 
 _ADVICE = (
     "score_mod(score, batch, head, q_index, kv_index) must be elementwise jax.numpy code: it gets "
@@ -33,6 +34,14 @@ def _check_elementwise(jaxpr: Jaxpr) -> None:
             raise ValueError(f"{_ADVICE}. This one takes {name} over the scores.")
     if jaxpr.effects:
         raise ValueError(f"{_ADVICE}. This one has side effects: {set(jaxpr.effects)}.")
+
+
+def _check_static(jaxpr: Jaxpr) -> None:
+    for var in (*jaxpr.invars, *(var for equation in jaxpr.eqns for var in equation.outvars)):
+        require_static("an array that score_mod reads", jaxprs.type_of(var).shape)
+    for equation in jaxpr.eqns:
+        if equation.primitive.name == "dim_as_value":
+            require_static("a number that score_mod reads", (equation.params["dim"],))
 
 
 def _hidden_constants(value: Any) -> Iterator[Any]:
@@ -87,6 +96,7 @@ def trace_score_mod(function: Any, dtype: Any) -> tuple[ScoreMod, tuple[Array, .
     with jaxprs.without_mesh():
         jaxpr, nested = jaxprs.trace_without_constants(plain, *scalars, *_types(captures))
         _check_elementwise(jaxpr)
+        _check_static(jaxpr)
         captures = [*captures, *nested]
         digest = _digest(jaxpr, [*scalars, *_types(captures)])
     traced = tuple(i for i, x in enumerate(captures) if isinstance(x, jax.core.Tracer))

@@ -10,6 +10,7 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec
 
 from jax_cudnn_fmha._problem import Arrays, Config, Gradients, Operands, map_arrays
+from jax_cudnn_fmha._symbolic import require_static
 
 
 def _broadcasts(axes: str) -> bool:
@@ -21,6 +22,7 @@ def with_mapped_axis(config: Config, groups: Any, mapped_axes: Any) -> list[Any]
     model, model_axis = jax.tree.leaves(
         jax.tree.map(lambda x, axis: None if axis is None else (x, axis), groups, mapped_axes)
     )[:2]
+    require_static("the axis that vmap maps", (model.shape[model_axis],))
     sharding = jax.typeof(model).sharding
 
     def repeated(array: Array) -> Array:
