@@ -35,7 +35,9 @@ GOOD = {"query": zeros(2, 5, 4, 8), "key": zeros(2, 7, 2, 8), "value": zeros(2, 
         ({"bias": zeros(2, 5, 7)}, ValueError, r"bias must broadcast to .*\(2, 4, 5, 7\)"),
         ({"bias": zeros(3, 2, 4, 5, 7)}, ValueError, "bias must broadcast"),
         ({"bias": zeros(5, 7, dtype=bool)}, TypeError, "bias must be floating.*as mask"),
-        ({"mask": zeros(5, 7, dtype=np.float32)}, TypeError, "mask must be boolean.*as bias"),
+        ({"mask": np.tri(5, 7)}, TypeError, "mask must be boolean(?!.*bias).*`mask != 0`"),
+        ({"mask": np.tri(5, 7, dtype=int)}, TypeError, "boolean(?!.*bias).*`mask != 0`"),
+        ({"mask": (np.tri(5, 7) - 1) * 1e9}, TypeError, "mask must be boolean(?!.*!=).*as bias"),
         ({"mask": zeros(7, 5, dtype=bool)}, ValueError, "mask must broadcast"),
         ({"query_seq_lengths": np.int32([1, 2, 3])}, ValueError, "query_seq_lengths must broad"),
         (
@@ -68,7 +70,7 @@ GOOD = {"query": zeros(2, 5, 4, 8), "key": zeros(2, 7, 2, 8), "value": zeros(2, 
         ({"dropout_rate": 1.0}, ValueError, "dropout_rate must be at least 0 and below 1"),
         ({"dropout_rate": None}, TypeError, "dropout_rate must be a number"),
         ({"dropout_rate": 0.1, "dropout_rng": 7}, TypeError, "dropout_rng must be one JAX random"),
-        ({"dropout_mask": zeros(5, 7)}, TypeError, "dropout_mask must be boolean"),
+        ({"dropout_mask": zeros(5, 7)}, TypeError, "must be boolean.*`dropout_mask != 0`"),
         ({"dropout": 0.1}, TypeError, "dropout"),
     ],
     ids=lambda value: ",".join(value) if isinstance(value, dict) else "",
@@ -83,6 +85,32 @@ def test_refusal(function, arguments, error, message):
 def test_a_traced_static_option_is_refused(option):
     with pytest.raises(TypeError, match=f"{next(iter(option))}.*known at trace time"):
         jax.jit(fmha.dot_product_attention)(**GOOD, **option)
+
+
+def test_a_traced_mask_of_numbers_is_told_to_compare():
+    with pytest.raises(TypeError, match=r"boolean(?!.*bias).*`mask != 0`"):
+        jax.jit(fmha.dot_product_attention)(**GOOD, mask=np.tri(5, 7))
+
+
+@pytest.mark.parametrize(
+    ("batch", "t", "s", "listed", "is_pair"),
+    [
+        ((2,), 8, 8, (2,), True),
+        ((3,), 8, 8, (), True),
+        ((), 8, 8, (), True),
+        ((2,), 6, 8, (), True),
+        ((2,), 8, 8, (), False),
+        ((2, 2), 8, 8, (2,), False),
+    ],
+    ids=str,
+)
+def test_a_list_of_ids_is_a_pair_unless_it_reads_as_one_array(batch, t, s, listed, is_pair):
+    ids = [np.broadcast_to(np.arange(n) // run, (*listed, n)) for n, run in ((t, 2), (s, 4))]
+    arrays, attention = draw(b=batch, t=t, s=s, d=8), jax.jit(fmha.dot_product_attention)
+    expected = attention(*arrays, segment_ids=tuple(ids) if is_pair else np.stack(ids))
+    np.testing.assert_array_equal(attention(*arrays, segment_ids=ids), expected)
+    nested = [x.tolist() for x in ids]
+    np.testing.assert_array_equal(fmha.dot_product_attention(*arrays, segment_ids=nested), expected)
 
 
 def test_takes_every_argument_of_jax_nn():

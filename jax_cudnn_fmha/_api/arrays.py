@@ -5,24 +5,43 @@ What needs a constant is jitted: an eager call would send it to the device every
 """
 
 import functools
+import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jax_cudnn_fmha._api.options import dropout_rate
 from jax_cudnn_fmha._problem import LARGEST_HEAD, Operands, stats_dtype
 from jax_cudnn_fmha._seeds import seed_from
+from jax_cudnn_fmha._symbolic import require_static
 
 _FLOATS = (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64)
 _KIND_NAMES = {jnp.floating: "floating-point", jnp.integer: "integer", jnp.bool_: "boolean"}
 
 
-def _array(name: str, value: Any, kind: Any, hint: str = "") -> Array:
+Hint = Callable[[str, Any], str]
+
+
+def _bias_hint(*_: Any) -> str:
+    return " Pass booleans as mask."
+
+
+def _mask_hint(name: str, value: Any) -> str:
+    """`!= 0` would turn an additive mask inside out, so one that shows itself gets other advice."""
+    is_known = not isinstance(value, jax.core.Tracer) and getattr(
+        value, "is_fully_addressable", True
+    )
+    if name == "mask" and is_known and (jax.device_get(value) < 0).any():
+        return " Pass additive masks as bias."
+    return f" If it holds 1 to keep and 0 to drop, pass `{name} != 0`."
+
+
+def _array(name: str, value: Any, kind: Any, hint: Hint = lambda *_: "") -> Array:
     if isinstance(value, list | tuple) and any(
         isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value)
     ):
@@ -32,12 +51,14 @@ def _array(name: str, value: Any, kind: Any, hint: str = "") -> Array:
             raise TypeError(f"{name} must be an array; got {value!r}.")
         value = np.asarray(value)
     if not jnp.issubdtype(value.dtype, kind):
-        raise TypeError(f"{name} must be {_KIND_NAMES[kind]}; got dtype {value.dtype}.{hint}")
-    if isinstance(value, np.ndarray):
-        dtype = jax.dtypes.canonicalize_dtype(value.dtype)
-        if dtype != value.dtype:
-            value = _saturate(value, dtype)
-    return jnp.asarray(value)
+        raise TypeError(
+            f"{name} must be {_KIND_NAMES[kind]}; got dtype {value.dtype}.{hint(name, value)}"
+        )
+    require_static(name, value.shape)
+    if isinstance(value, jax.Array):
+        return value
+    dtype = jax.dtypes.canonicalize_dtype(value.dtype)
+    return jnp.asarray(value if dtype == value.dtype else _saturate(value, dtype))
 
 
 def _saturate(array: np.ndarray, dtype: Any) -> np.ndarray:
@@ -102,20 +123,21 @@ def check_head_size(operands: Operands) -> None:
         raise ValueError(f"the head size must be at most {LARGEST_HEAD}; got {size}.")
 
 
+def _broadcasts(own: tuple[int, ...], shape: tuple[int, ...]) -> bool:
+    # Like jax.nn, allow an axis of size 1 for the batch that unbatched inputs lack.
+    pairs = itertools.zip_longest(reversed(own), reversed(shape), fillvalue=1)
+    return all(size in (1, full) for size, full in pairs)
+
+
 def _with_rank(name: str, array: Array, shape: tuple[int, ...], meaning: str) -> Array:
     """Checks that the array broadcasts to the shape, and gives it that rank."""
-    # Like jax.nn, allow an axis of size 1 for the batch that unbatched inputs lack.
-    surplus = max(array.ndim - len(shape), 0)
-    own = (*[1] * (len(shape) - array.ndim), *array.shape[surplus:])
-    if any(size != 1 for size in array.shape[:surplus]) or any(
-        size not in (1, full) for size, full in zip(own, shape, strict=True)
-    ):
+    if not _broadcasts(array.shape, shape):
         raise ValueError(f"{name} must broadcast to {meaning} = {shape}; got {array.shape}.")
-    return array.reshape(own)
+    return array.reshape((*[1] * len(shape), *array.shape)[array.ndim :])
 
 
 def _over_scores(
-    arguments: Mapping[str, Any], name: str, operands: Operands, kind: Any, hint: str
+    arguments: Mapping[str, Any], name: str, operands: Operands, kind: Any, hint: Hint
 ) -> Array | None:
     if arguments[name] is None:
         return None
@@ -149,9 +171,21 @@ def _with_lengths(arguments: Mapping[str, Any], operands: Operands, shards: int 
     )
 
 
+def _is_listed_pair(value: Any, operands: Operands) -> bool:
+    """A list of two is the query and key ids, unless it reads as one [..., T] array."""
+    if not isinstance(value, list) or len(value) != 2:
+        return False
+    first, second = (_array("segment_ids", item, jnp.integer).shape for item in value)
+    if not first and not second:
+        return False
+    is_one_array = first == second and _broadcasts((2, *first), operands.query.shape[:-2])
+    return not is_one_array or operands.sizes.t != operands.sizes.s
+
+
 def _segment_ids(value: Any, operands: Operands) -> tuple[Array, Array]:
     *batch, t, _, _ = operands.query.shape
     s = operands.sizes.s
+    value = tuple(value) if _is_listed_pair(value, operands) else value
     if not isinstance(value, tuple) and t != s:
         raise ValueError(
             f"with {t} queries and {s} keys, segment_ids must be a tuple (query ids, key ids); "
@@ -209,22 +243,31 @@ def with_captures(operands: Operands, captures: tuple[Array, ...]) -> Operands:
     )
 
 
+@functools.partial(jax.jit, static_argnums=2)
+def _scaled(query: Array, scale: Array, dtype: Any) -> Array:
+    """NaN in the padding stays out of the scale's gradient, where its cotangent of 0 would keep it.
+
+    NaN in a real row still shows there, since that row's cotangent is NaN.
+    """
+    wide, scale, finite = query.astype(dtype), scale.astype(dtype), jnp.isfinite(query)
+    rest = jnp.where(finite, 0, wide) * lax.stop_gradient(scale)
+    return (jnp.where(finite, wide, 0) * scale + rest).astype(query.dtype)
+
+
 def with_traced_scale(operands: Operands, scale: Any) -> Operands:
     """A traced scale cannot be part of the config, so it is multiplied into the query."""
     if not isinstance(scale, jax.core.Tracer):
         return operands
-    wide = stats_dtype(operands)
-    scaled = operands.query.astype(wide) * scale.astype(wide)
-    return operands._replace(query=scaled.astype(operands.query.dtype))
+    return operands._replace(query=_scaled(operands.query, scale, stats_dtype(operands)))
 
 
 def make_operands(arguments: Mapping[str, Any], shards: int = 1) -> Operands:
     """The lengths are those of a sequence of that many shards."""
     operands = _query_key_value(arguments["query"], arguments["key"], arguments["value"])
     operands = operands._replace(
-        bias=_over_scores(arguments, "bias", operands, jnp.floating, " Pass booleans as mask."),
-        mask=_over_scores(arguments, "mask", operands, jnp.bool_, " Pass additive masks as bias."),
-        dropout_mask=_over_scores(arguments, "dropout_mask", operands, jnp.bool_, ""),
+        bias=_over_scores(arguments, "bias", operands, jnp.floating, _bias_hint),
+        mask=_over_scores(arguments, "mask", operands, jnp.bool_, _mask_hint),
+        dropout_mask=_over_scores(arguments, "dropout_mask", operands, jnp.bool_, _mask_hint),
     )
     if arguments["segment_ids"] is not None:
         q_ids, kv_ids = _segment_ids(arguments["segment_ids"], operands)

@@ -65,7 +65,7 @@ def dot_product_attention(
       return_residual: also return the logsumexp, float32 `[..., T, N]`. It is differentiable.
       causal_alignment: row i stands at position i for "top_left", and at i + key length - query
         length for "bottom_right". This places the window too.
-      segment_ids: integers `[..., T]`, or a tuple of query ids and key ids `[..., S]`. A query sees
+      segment_ids: integers `[..., T]`, or a pair of query ids and key ids `[..., S]`. A query sees
         the keys of its own id. A negative id is padding. Positions stay those of the whole row.
       logits_soft_cap: turns each scaled score s into `cap * tanh(s / cap)`.
       sinks: floats `[N]`, one more logit for each head, which has no value. They get a gradient.
