@@ -1,12 +1,16 @@
 """Ready-made functions for `score_mod`."""
 
+import functools
 import math
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
+
+from jax_cudnn_fmha._symbolic import require_static
 
 __all__ = ["alibi", "alibi_slopes", "prefix_lm", "t5_relative_bias"]
 
@@ -14,7 +18,10 @@ ScoreMod = Callable[[Array, Array, Array, Array, Array], Array]
 
 
 def _array(name: str, value: ArrayLike, ranks: tuple[int, ...], shape: str) -> Array:
-    array = jnp.asarray(value)
+    # Numbers and `alibi_slopes` are usual here, and JAX's guard allows only an explicit transfer.
+    is_on_host = isinstance(value, int | float | np.ndarray | np.generic)
+    array: Array = jax.device_put(value) if is_on_host else jnp.asarray(value)
+    require_static(name, array.shape)
     if array.ndim not in ranks or array.size == 0:
         raise ValueError(f"{name} must have shape {shape}; got {array.shape}.")
     return array
@@ -22,6 +29,7 @@ def _array(name: str, value: ArrayLike, ranks: tuple[int, ...], shape: str) -> A
 
 def alibi_slopes(heads: int) -> np.ndarray:
     """The slopes of Press et al. (2021), also for a number of heads that is no power of two."""
+    require_static("heads", (heads,))
     if heads < 1:
         raise ValueError(f"heads must be at least 1; got {heads}.")
     power = 2 ** int(math.log2(heads))
@@ -39,7 +47,8 @@ def alibi(slopes: ArrayLike, *, query_offset: ArrayLike = 0) -> ScoreMod:
     distance = _distance(query_offset)
 
     def score_mod(score: Array, batch: Array, head: Array, q: Array, kv: Array) -> Array:
-        return score - _entry(per_head, head) * jnp.abs(distance(batch, q, kv).astype(score.dtype))
+        slope = _entry(per_head, head).astype(score.dtype)
+        return score - slope * jnp.abs(distance(batch, q, kv).astype(score.dtype))
 
     return score_mod
 
@@ -70,7 +79,7 @@ def t5_relative_bias(
     `table` is `[buckets, N]`, and gets a gradient. T5 does not scale its scores: pass `scale=1`.
     """
     by_bucket = _array("table", table, (2,), "[buckets, N]")
-    by_distance = by_bucket[_t5_buckets(len(by_bucket), bidirectional, max_distance)]
+    by_distance = _t5_by_distance(by_bucket, bidirectional, max_distance)
     distance = _distance(query_offset)
 
     def score_mod(score: Array, batch: Array, head: Array, q: Array, kv: Array) -> Array:
@@ -78,7 +87,9 @@ def t5_relative_bias(
         # Far keys share an entry. Keeping them out of the gather makes its gradient a plain sum.
         near = by_distance.at[row, head].get(mode="fill", fill_value=0, wrap_negative_indices=False)
         far = jnp.where(row < 0, _entry(by_distance[0], head), _entry(by_distance[-1], head))
-        return score + jnp.where((row < 0) | (row > 2 * max_distance), far, near)
+        return score + jnp.where((row < 0) | (row > 2 * max_distance), far, near).astype(
+            score.dtype
+        )
 
     return score_mod
 
@@ -93,6 +104,11 @@ def _distance(query_offset: ArrayLike) -> Callable[[Array, Array, Array], Array]
         return lambda _, q, kv: kv - q
     offsets = _array("query_offset", query_offset, (0, 1), "[] or [B]").astype(jnp.int32)
     return lambda batch, q, kv: kv - q - (offsets[batch] if offsets.ndim else offsets)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _t5_by_distance(table: Array, bidirectional: bool, max_distance: int) -> Array:
+    return table[_t5_buckets(len(table), bidirectional, max_distance)]
 
 
 def _t5_buckets(buckets: int, bidirectional: bool, max_distance: int) -> np.ndarray:

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jax_cudnn_fmha._problem import Config, Operands
+from jax_cudnn_fmha._symbolic import require_static
 
 
 def flag(arguments: Mapping[str, Any], name: str) -> bool:
@@ -39,14 +40,15 @@ def _scale(scale: Any, head_size: int) -> float:
         raise ValueError(f"scale must be a scalar; got shape {scale.shape}.")
     if isinstance(scale, jax.core.Tracer):
         return 1.0
-    limits = np.finfo(np.float32)
-    if not abs(float(scale)) <= float(limits.max):
+    limits, value = np.finfo(np.float32), float(jax.device_get(scale))
+    if not abs(value) <= float(limits.max):
         raise ValueError(f"scale must be finite in float32; got {scale!r}.")
-    return 0.0 if abs(float(scale)) < float(limits.tiny) else float(scale)
+    return 0.0 if abs(value) < float(limits.tiny) else value
 
 
 def window_sides(window: Any) -> tuple[int | None, int | None]:
     sides = tuple(window) if isinstance(window, tuple | list) else (window, window)
+    require_static("local_window_size", sides)
     if len(sides) != 2 or not all(
         isinstance(side, numbers.Integral | None) and not isinstance(side, bool) for side in sides
     ):
