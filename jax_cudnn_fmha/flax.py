@@ -1,6 +1,7 @@
 """A drop-in `attention_fn` for Flax's linen and nnx attention modules. It does not import Flax."""
 
 import inspect
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -8,10 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_cudnn_fmha._api.attention import dot_product_attention
-from jax_cudnn_fmha._api.options import window_sides
+from jax_cudnn_fmha._api.arrays import make_operands
+from jax_cudnn_fmha._api.attention import DEFAULTS, dot_product_attention
+from jax_cudnn_fmha._api.finite_fill import FiniteFill, attend_with_fill, real_tokens
+from jax_cudnn_fmha._api.options import flag, window_sides
+from jax_cudnn_fmha._problem import Operands, stats_dtype
 
-__all__ = ["attention_fn"]
+__all__ = ["attention_fn", "make_attention_fn"]
+
+# These come from the module at each call.
+_OF_THE_MODULE = "mask", "dropout_rate", "dropout_rng", "dropout_mask"
 
 
 def attention_fn(
@@ -39,47 +46,101 @@ def attention_fn(
     """Computes what Flax's `dot_product_attention` does, with `fmha.dot_product_attention`.
 
     Pass it as `attention_fn` to `flax.linen.MultiHeadDotProductAttention` or
-    `flax.nnx.MultiHeadAttention`. Bind options of `fmha.dot_product_attention`, such as
-    `segment_ids` or `local_window_size`, with `functools.partial`.
+    `flax.nnx.MultiHeadAttention`. `make_attention_fn` gives one with options of
+    `fmha.dot_product_attention`, such as `segment_ids` or `local_window_size`.
 
     As in Flax, a nonzero `mask` entry keeps, and a row that `mask` hides entirely averages the
     values. With `broadcast_dropout` the dropout mask is the one that Flax would draw. Without it,
     the kernel draws its own, which is much faster. The softmax always runs in float32 and the
     products at full precision, which meets any `force_fp32_for_softmax` and `precision`.
     """
-    _refuse(module, qk_attn_weights_einsum or attn_weights_value_einsum, input_positions, options)
-    dtype = dtype or jnp.result_type(query, key, value, float)
-    query, key, value = (jnp.asarray(x, dtype) for x in (query, key, value))
-    bound_is_causal, decoding = _inspect_calling_module()
-    is_causal = is_causal or bound_is_causal
-    if decoding and mask is not None and query.shape[-3] == 1:
-        # Flax's mask already ends at the query's place in the cache, which our options cannot know.
-        mask, is_causal = _last_keys(mask, options.pop("local_window_size", None)), False
-        if options.get("score_mod") is not None:
-            options["score_mod"] = _at_last_key(options["score_mod"], mask, query.shape[:-3])
-
-    factors = None
-    if not deterministic and dropout_rate > 0:
-        if dropout_rng is None:
-            raise ValueError("dropout_rng is needed unless deterministic=True or dropout_rate=0.")
-        options["dropout_rate"] = dropout_rate
-        if broadcast_dropout:
-            shape = query.shape[-3], key.shape[-3]
-            keep = jax.random.bernoulli(dropout_rng, 1 - dropout_rate, shape)
-            options["dropout_mask"], factors = keep, keep / (1 - dropout_rate)
-        else:
-            options["dropout_rng"] = dropout_rng
-    if mask is None:
-        return dot_product_attention(query, key, value, bias, is_causal=is_causal, **options)
-
-    # A constant stays one, so that its structure is found at trace time.
-    mask = (mask if isinstance(mask, jax.core.Tracer) else np.asarray(mask)) != 0
-    out = dot_product_attention(query, key, value, bias, mask, is_causal=is_causal, **options)
-    top_left = options.get("causal_alignment", "top_left") == "top_left"
-    return _average_hidden_rows(out, value, mask, is_causal and top_left, factors)
+    call = dict(locals())
+    is_bound_causal, decoding = _inspect_calling_module()
+    return _attend(call, is_bound_causal, decoding and mask is not None and query.shape[-3] == 1)
 
 
-def _refuse(module: Any, einsum: Any, input_positions: Any, options: dict[str, Any]) -> None:
+def make_attention_fn(**options: Any) -> Callable[..., Array]:
+    """Returns an `attention_fn` that holds these options of `fmha.dot_product_attention`.
+
+    It means the same inside any wrapper. Options given to a call replace those given here, except
+    that either `is_causal=True` holds: nnx always passes its own.
+
+    With `decode=True`, queries that are fewer than the keys stand at the end of Flax's mask, as in
+    a step with a KV cache. `is_causal`, `local_window_size` and `score_mod` count from there. A
+    whole sequence is not affected, so one function serves training and decoding.
+    """
+    _check_names(options)
+    _refuse(None, None, None, options)
+    options = {"decode": False, "is_causal": False} | options
+    decode, is_causal = flag(options, "decode"), flag(options, "is_causal")
+    held = {name: x for name, x in options.items() if name not in ("decode", "is_causal", "bias")}
+    signature = inspect.signature(attention_fn)
+
+    def with_options(*args: Any, **kwargs: Any) -> Array:
+        call = signature.bind(*args, **held | kwargs)
+        call.apply_defaults()
+        if call.arguments["bias"] is None:
+            call.arguments["bias"] = options.get("bias")
+        return _attend(call.arguments, is_causal, decode)
+
+    # linen passes only the keywords that the signature names.
+    with_options.__signature__ = signature  # type: ignore[attr-defined]
+    return with_options
+
+
+def _check_names(options: Mapping[str, Any]) -> None:
+    known = sorted({*DEFAULTS, "decode"} - {*_OF_THE_MODULE})
+    for name in options:
+        if name in _OF_THE_MODULE:
+            raise TypeError(
+                f"make_attention_fn does not take {name}: masks and dropout come from the Flax "
+                "module, so set them there."
+            )
+        if name not in known:
+            raise TypeError(f"make_attention_fn has no option {name!r}. It has {', '.join(known)}.")
+
+
+def _attend(call: Mapping[str, Any], is_causal: bool, decode: bool) -> Array:
+    """`call` holds the arguments of `attention_fn`."""
+    einsum = call["qk_attn_weights_einsum"] or call["attn_weights_value_einsum"]
+    _refuse(call["module"], einsum, call["input_positions"], call["options"])
+    # Outside jit, each of our own scalars is a transfer.
+    with jax.transfer_guard_host_to_device("allow"):
+        arguments = {
+            **call["options"],
+            **_arrays(call),
+            "is_causal": call["is_causal"] or is_causal,
+        }
+        if decode:
+            arguments = _at_the_end_of_the_mask(arguments)
+        return _with_flax_mask(arguments | _dropout(call))
+
+
+def _arrays(call: Mapping[str, Any]) -> dict[str, Any]:
+    tokens = {name: call[name] for name in ("query", "key", "value")}
+    with jax.numpy_dtype_promotion("standard"):
+        dtype = call["dtype"] or jnp.result_type(*tokens.values(), float)
+    if (mask := call["mask"]) is not None:
+        # A constant stays one, so that its structure is found at trace time.
+        is_traced = isinstance(mask, jax.core.Tracer)
+        mask = (mask if is_traced else np.asarray(jax.device_get(mask))).astype(bool)
+    tokens = {name: jnp.asarray(x, dtype) for name, x in tokens.items()}
+    return tokens | {"bias": call["bias"], "mask": mask}
+
+
+def _dropout(call: Mapping[str, Any]) -> dict[str, Any]:
+    rate, rng = call["dropout_rate"], call["dropout_rng"]
+    if call["deterministic"] or not rate > 0:
+        return {}
+    if rng is None:
+        raise ValueError("dropout_rng is needed unless deterministic=True or dropout_rate=0.")
+    if not call["broadcast_dropout"]:
+        return {"dropout_rate": rate, "dropout_rng": rng}
+    shape = call["query"].shape[-3], call["key"].shape[-3]
+    return {"dropout_rate": rate, "dropout_mask": jax.random.bernoulli(rng, 1 - rate, shape)}
+
+
+def _refuse(module: Any, einsum: Any, input_positions: Any, options: Mapping[str, Any]) -> None:
     if module is not None:
         raise ValueError(
             "sow_weights=True needs the attention weights, which fused attention never stores. "
@@ -117,44 +178,69 @@ def _inspect_calling_module() -> tuple[bool, bool]:
     return bool(getattr(bound, "keywords", {}).get("is_causal")), bool(decoding)
 
 
-def _last_key(mask: Any) -> Array:
-    return jnp.where(jnp.asarray(mask) != 0, jnp.arange(mask.shape[-1]), 0).max(-1, keepdims=True)
+def _at_the_end_of_the_mask(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Moves the band into the mask, since only that knows the queries' place in the KV cache."""
+    (*batch, t, _, _), s = arguments["query"].shape, arguments["key"].shape[-3]
+    if t >= s:
+        return arguments
+    rank = len(batch) + 3
+    mask = np.ones((), bool) if arguments["mask"] is None else arguments["mask"]
+    mask = jnp.asarray(mask).reshape((1,) * (rank - mask.ndim) + mask.shape)
+    keys = jnp.arange(s, dtype=jnp.int32).reshape(*[1] * (rank - 1), s)
+    last = jnp.where(mask, keys, 0).max(axis=(-3, -2, -1), keepdims=True)
+    first = jnp.maximum(last - (t - 1), 0)
+    distance = first + jnp.arange(t, dtype=jnp.int32).reshape(*[1] * (rank - 2), t, 1) - keys
+
+    left, right = window_sides(arguments.get("local_window_size"))
+    right = 0 if flag(arguments, "is_causal") else right
+    if left is not None:
+        mask &= distance <= min(left, s)
+    if right is not None and t > 1:
+        mask &= distance >= -min(right, s)
+    moved = {"mask": mask, "is_causal": False, "local_window_size": None}
+    if (score_mod := arguments.get("score_mod")) is not None:
+        places = jnp.broadcast_to(first[..., 0, 0, 0], batch).ravel()
+        moved["score_mod"] = lambda score, b, h, q, kv: score_mod(score, b, h, q + places[b], kv)
+    return arguments | moved
 
 
-def _last_keys(mask: Any, window: Any) -> Any:
-    """Limits a decoding step's mask to the window that ends at its last key."""
-    left, _ = window_sides(window)
-    if left is None:
-        return mask
-    keys = jnp.arange(mask.shape[-1])
-    return (jnp.asarray(mask) != 0) & (_last_key(mask) - keys <= min(left, keys.size))
-
-
-def _at_last_key(score_mod: Any, mask: Any, batch: tuple[int, ...]) -> Any:
-    """Gives a decoding step's query the index that it would have in the whole sequence."""
-    last = _last_key(mask)
-    last = last.reshape((1,) * (3 - last.ndim) + last.shape).max(axis=(-3, -2, -1))
-    places = jnp.broadcast_to(last, batch).ravel().astype(jnp.int32)
-    return lambda score, b, h, q, kv: score_mod(score, b, h, q + places[b], kv)
-
-
-def _average_hidden_rows(
-    out: Array, value: Array, mask: Any, is_causal: bool, dropout_factors: Array | None
-) -> Array:
-    """Flax masks with a finite number, so a row without keys weighs all of them equally."""
-    *_, queries, heads, _ = out.shape
-    keys, kv_heads, _ = value.shape[-3:]
-    mask = mask.reshape((1,) * (3 - mask.ndim) + mask.shape)
-    hidden = ~mask.any(axis=-1)
-    if is_causal:
-        hidden = hidden | (mask.argmax(axis=-1) > np.arange(queries))
-    if isinstance(hidden, np.ndarray) and not hidden.any():
+def _with_flax_mask(arguments: dict[str, Any]) -> Array:
+    """Flax masks with a finite number, which shows in rows that have nothing higher."""
+    top_left = arguments.get("causal_alignment", "top_left") == "top_left"
+    mask, is_causal = arguments["mask"], flag(arguments, "is_causal") and top_left
+    if arguments["bias"] is not None and (mask is not None or is_causal):
+        lowest = float(jnp.finfo(arguments["query"].dtype).min)
+        out = attend_with_fill(arguments, FiniteFill(lowest))
+    else:
+        out = dot_product_attention(**arguments)
+    if mask is None:
         return out
 
-    if dropout_factors is None:
-        mean = value.mean(axis=-3, keepdims=True)
+    mask = mask.reshape((1,) * (out.ndim - mask.ndim) + mask.shape[-out.ndim :])
+    hidden = ~mask.any(axis=-1)
+    if is_causal:
+        rows = np.arange(out.shape[-3], dtype=np.int32).reshape(*[1] * (out.ndim - 2), -1)
+        hidden = hidden | (mask.argmax(axis=-1).astype(np.int32) > rows)
+    if isinstance(hidden, np.ndarray) and not hidden.any():
+        return out
+    operands = make_operands(DEFAULTS | arguments | {"bias": None, "mask": None})
+    return _average_hidden_rows(out, hidden, operands, arguments.get("dropout_rate", 0.0))
+
+
+def _average_hidden_rows(out: Array, hidden: Any, operands: Operands, dropout_rate: float) -> Array:
+    """A row without keys weighs all of them equally, but for padding, which may hold NaN."""
+    wide, sizes = stats_dtype(operands), operands.sizes
+    keys = real_tokens(operands.kv_lengths, operands.kv_segments, operands.key.shape[:-2])
+    value = jnp.where(keys[..., None, None], operands.value, 0)
+    count = jnp.maximum(keys.sum(axis=-1, dtype=wide), 1)[..., None, None, None]
+    keep = operands.dropout_mask
+    if keep is None or not dropout_rate:
+        total = value.sum(axis=-3, keepdims=True, dtype=wide)
     else:
-        weights = (dropout_factors / keys).astype(value.dtype)
-        mean = jnp.einsum("ts,...skd->...tkd", weights, value, precision="highest")
-    mean = jnp.repeat(mean.astype(out.dtype), heads // kv_heads, axis=-2)
-    return jnp.where(hidden.swapaxes(-1, -2)[..., None], mean, out)
+        keep = keep.reshape(sizes.t, sizes.s).astype(value.dtype)
+        total = jnp.einsum(
+            "ts,...skd->...tkd", keep, value, precision="highest", preferred_element_type=wide
+        ) / (1 - dropout_rate)
+    mean = jnp.repeat((total / count).astype(out.dtype), sizes.n // sizes.k, axis=-2)
+    queries = real_tokens(operands.q_lengths, operands.q_segments, out.shape[:-2])
+    return jnp.where((hidden.swapaxes(-1, -2) & queries[..., None])[..., None], mean, out)

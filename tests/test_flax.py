@@ -10,14 +10,16 @@ import pytest
 from flax import nnx
 
 from jax_cudnn_fmha import score_mods
-from jax_cudnn_fmha.flax import attention_fn
-from tests.support.compare import normal
+from jax_cudnn_fmha.flax import attention_fn, make_attention_fn
+from tests.support.compare import draw, normal
+from tests.support.promotion import lenient, strict
 from tests.test_packing import FULL
 
 T = 40
 X = normal((2, T, 64), np.float32)
 REAL = np.arange(T) >= np.array([[0], [13]])
-ON_CUDNN = functools.partial(attention_fn, implementation="cudnn")
+ON_CUDNN = strict(functools.partial(attention_fn, implementation="cudnn"))
+LOWEST = np.finfo(np.float32).min
 MASKS = {
     "none": lambda: None,
     "causal": lambda: nn.make_causal_mask(X[..., 0]),
@@ -26,6 +28,19 @@ MASKS = {
 }
 
 
+def by_partial(**options):
+    """Not `strict`: a wrapper would hide the module from it."""
+    return functools.partial(attention_fn, **options)
+
+
+def in_a_wrapper(**options):
+    return strict(make_attention_fn(decode=True, **options))
+
+
+BINDINGS = pytest.mark.parametrize("bind", [by_partial, in_a_wrapper])
+
+
+@lenient
 def assert_like_flax(run, ours=ON_CUDNN):
     """`run(dtype, attention_fn or None)` returns arrays. Flax in float32 is the reference."""
     with jax.default_matmul_precision("highest"):
@@ -54,6 +69,7 @@ def linen_module(dtype, function, **options):
 
 
 @functools.cache
+@lenient
 def linen_params():
     return jax.jit(linen_module(None, None).init)(jax.random.key(0), X)
 
@@ -118,18 +134,20 @@ def test_linen_decoding():
     assert_like_flax(run)
 
 
-def test_nnx_decoding():
+@BINDINGS
+def test_nnx_decoding(bind):
     def run(dtype, function):
         module = nnx_module(dtype, function, decode=True)
         module.init_cache((2, 6, 64), dtype)
         step = nnx.jit(lambda module, x: module(x))
         return jnp.concatenate([step(module, X[:, i : i + 1]) for i in range(6)], axis=1)
 
-    assert_like_flax(run, functools.partial(ON_CUDNN, is_causal=True))
+    assert_like_flax(run, bind(implementation="cudnn", is_causal=True))
 
 
 @pytest.mark.parametrize("api", ["linen", "nnx"])
-def test_our_options_can_be_bound(api):
+@BINDINGS
+def test_our_options_can_be_bound(api, bind):
     ids = FULL[:, ::8]
     distance = np.arange(T)[:, None] - np.arange(T)
     mask = (ids[:, None, :, None] == ids[:, None, None, :]) & (distance >= 0) & (distance <= 5)
@@ -141,14 +159,16 @@ def test_our_options_can_be_bound(api):
         return with_gradients(linen_module(dtype, function).apply, linen_params(), X, mask=given)
 
     options = {"segment_ids": ids, "is_causal": True, "local_window_size": (5, 5)}
-    assert_like_flax(run, functools.partial(ON_CUDNN, **options))
+    assert_like_flax(run, bind(implementation="cudnn", **options))
 
 
 @pytest.mark.parametrize("api", ["linen", "nnx"])
-def test_a_bound_band_and_modifier_mean_the_same_when_decoding(api):
-    function = functools.partial(attention_fn, is_causal=True, local_window_size=(2, 0))
+@BINDINGS
+@pytest.mark.usefixtures("full_precision")
+@lenient
+def test_a_bound_band_and_modifier_mean_the_same_when_decoding(api, bind):
     alibi = score_mods.alibi(np.linspace(1, 2, 8))
-    function = functools.partial(function, score_mod=alibi, implementation="xla")
+    function = bind(is_causal=True, local_window_size=(2, 0), score_mod=alibi, implementation="xla")
     x, outputs = X[:, :6], []
     if api == "nnx":
         module = nnx_module(None, function)
@@ -162,9 +182,132 @@ def test_a_bound_band_and_modifier_mean_the_same_when_decoding(api):
         for i in range(6):
             out, state = module.apply(linen_params() | state, x[:, i : i + 1], mutable="cache")
             outputs.append(out)
-    np.testing.assert_allclose(jnp.concatenate(outputs, axis=1), whole, atol=1e-2)
+    np.testing.assert_allclose(jnp.concatenate(outputs, axis=1), whole, atol=1e-4)
 
 
+@pytest.mark.usefixtures("full_precision")
+def test_several_queries_stand_at_the_end_of_the_mask():
+    q, k, v = draw(t=12, d=8, dtype=np.float32)
+    options = {"local_window_size": (3, 1), "score_mod": score_mods.alibi(np.linspace(1, 2, 4))}
+    attend = make_attention_fn(decode=True, is_causal=True, implementation="xla", **options)
+    whole = attend(q, k, v)
+    np.testing.assert_allclose(
+        attend(q[:, 5:8], k, v, mask=np.arange(12) < 8), whole[:, 5:8], atol=1e-5
+    )
+    np.testing.assert_allclose(attend(q[:, 9:], k, v), whole[:, 9:], atol=1e-5)
+
+
+def test_made_functions_get_linens_mask_and_dropout():
+    def run(dtype, function):
+        module = linen_module(dtype, function, dropout_rate=0.25, deterministic=False)
+        apply = functools.partial(module.apply, rngs={"dropout": jax.random.key(1)})
+        return with_gradients(apply, linen_params(), X, mask=MASKS["hidden rows"]())
+
+    assert_like_flax(run, make_attention_fn(implementation="cudnn"))
+
+
+def test_a_calls_options_replace_the_held_ones_but_cannot_undo_is_causal():
+    q, k, v = draw(t=12, d=8, dtype=np.float32)
+    bias = normal((4, 12, 12), np.float32)
+    held = make_attention_fn(is_causal=True, scale=1.0, bias=bias, implementation="xla")
+    expected = attention_fn(q, k, v, bias, is_causal=True, scale=0.5, implementation="xla")
+    np.testing.assert_array_equal(held(q, k, v, is_causal=False, scale=0.5), expected)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "words"),
+    [
+        ({"causal": True}, TypeError, "no option 'causal'. It has .*is_causal"),
+        ({"dropout_rate": 0.1}, TypeError, "come from the Flax module"),
+        ({"decode": "yes"}, TypeError, "decode must be True or False"),
+        ({"return_residual": True}, ValueError, "expects one array"),
+    ],
+)
+def test_bad_options_are_refused_at_once(options, error, words):
+    with pytest.raises(error, match=words):
+        make_attention_fn(**options)
+
+
+def gradients(function, *primals):
+    @jax.jit
+    def step(*primals):
+        out, pull_back = jax.vjp(function, *primals)
+        return out, *pull_back(normal(out.shape, seed=5).astype(out.dtype))
+
+    return step(*primals)
+
+
+@pytest.mark.parametrize("level", [LOWEST, -np.inf, -1e9])
+@pytest.mark.parametrize("rate", [0.0, 0.25])
+@pytest.mark.usefixtures("full_precision")
+def test_left_padding_as_a_bias(level, rate):
+    bias = np.where(REAL, 0, level).astype(np.float32)[:, None, None]
+    mask = np.tri(T, dtype=bool) & (np.arange(T) != 20)[:, None]
+    options = {"mask": mask, "dropout_rate": rate, "dropout_rng": jax.random.key(0)}
+    ours, flax = (
+        gradients(functools.partial(f, **options), *draw(t=T, d=8, dtype=np.float32), bias)
+        for f in (make_attention_fn(implementation="xla"), lenient(nn.dot_product_attention))
+    )
+    for actual, expected in zip(ours, flax, strict=True):
+        np.testing.assert_allclose(actual, expected, atol=5e-5, equal_nan=False)
+
+
+def test_left_padding_as_a_bias_on_cudnn_with_grouped_heads_and_a_modifier():
+    slopes = np.float32([0.1, 0.2, 0.3, 0.4])
+    alibi = -slopes[:, None, None] * np.abs(np.arange(T)[:, None] - np.arange(T), dtype=np.float32)
+
+    def run(dtype, function):
+        primals = [x.astype(dtype) for x in draw(t=T, k=2)]
+        bias = np.where(REAL, 0, jnp.finfo(dtype).min).astype(dtype)[:, None, None]
+        if function is None:
+            bias = (bias + alibi).astype(dtype)
+            # With a rate, nnx computes the weights itself and fills as linen does.
+            function = functools.partial(nnx.dot_product_attention, dropout_rate=0.1)
+        options = {"bias": bias, "is_causal": True, "deterministic": True}
+        return gradients(functools.partial(function, **options), *primals)
+
+    ours = make_attention_fn(score_mod=score_mods.alibi(slopes), implementation="cudnn")
+    assert_like_flax(run, strict(ours))
+
+
+@pytest.mark.parametrize("padding", ["lengths", "segment ids"])
+@pytest.mark.parametrize("beside", ["nothing", "dropout", "a bias"])
+@pytest.mark.usefixtures("full_precision")
+def test_nan_in_bound_padding_reaches_nothing(padding, beside):
+    lengths = np.int32([T, 9])
+    real = np.arange(T) < lengths[:, None]
+    options = {"segment_ids": real.astype(np.int32) - 1}
+    if padding == "lengths":
+        options = {"query_seq_lengths": lengths, "key_value_seq_lengths": lengths}
+    # It hides the padding, and a real row too.
+    rows = real & (np.arange(T) != 3)
+    options |= {"mask": rows[:, None, :, None] & real[:, None, None, :] & np.tri(T, dtype=bool)}
+    options |= {
+        "dropout": {"dropout_rate": 0.25, "dropout_rng": jax.random.key(0)},
+        "a bias": {"bias": np.where(np.arange(T) < 2, LOWEST, 0)},
+    }.get(beside, {})
+    attend = functools.partial(attention_fn, implementation="xla", **options)
+    clean = draw(t=T, d=8, dtype=np.float32)
+    actual = gradients(attend, *(np.where(real[..., None, None], x, np.nan) for x in clean))
+    for ours, expected in zip(actual, gradients(attend, *clean), strict=True):
+        np.testing.assert_allclose(ours, expected, atol=1e-6, equal_nan=False)
+    assert not actual[0][1, 9:].any()
+    if beside != "dropout":
+        np.testing.assert_allclose(actual[0][1, 3], clean[2][1, :9].mean(0), atol=1e-6)
+
+
+def test_under_a_transfer_guard():
+    bias = np.where(REAL, 0, LOWEST)[:, None, None]
+    q, k, v, bias, mask = jax.device_put((*draw(t=T, d=8), bias, np.tri(T, dtype=np.float32)))
+    options = {"dropout_rate": 0.25, "dropout_rng": jax.random.key(0)}
+    attend = make_attention_fn(decode=True, local_window_size=5, implementation="xla")
+    for arguments in (q, k, v, bias, mask), (q[:, :1], k, v, None, mask[9]):
+        with jax.transfer_guard("disallow"):
+            actual = attend(*arguments, **options)
+        np.testing.assert_array_equal(actual, attend(*arguments, **options))
+
+
+@lenient
 def test_dropout_without_broadcast_differs_between_examples_and_obeys_deterministic():
     module = linen_module(jnp.bfloat16, ON_CUDNN, dropout_rate=0.5, broadcast_dropout=False)
     twins, rngs = np.stack([X[0]] * 2), {"dropout": jax.random.key(1)}
@@ -175,6 +318,7 @@ def test_dropout_without_broadcast_differs_between_examples_and_obeys_determinis
     assert not jnp.array_equal(*dropped)
 
 
+@lenient
 def test_what_cannot_be_honoured_is_an_error():
     with pytest.raises(ValueError, match="sow_weights"):
         linen_module(None, attention_fn).apply(linen_params(), X, sow_weights=True)
@@ -189,6 +333,7 @@ def test_what_cannot_be_honoured_is_an_error():
         attention_fn(*[X[:, :, None]] * 3, input_positions=np.arange(T))
 
 
+@lenient
 def test_a_float32_module_is_told_how_to_reach_cudnn():
     with pytest.raises(NotImplementedError, match=r"give the module dtype=jnp\.bfloat16"):
         linen_module(None, ON_CUDNN).apply(linen_params(), X)
