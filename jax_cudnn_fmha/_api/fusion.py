@@ -1,54 +1,51 @@
 """The public calls of the rewriter."""
 
 import functools
+import types
 import warnings
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jax_cudnn_fmha._api.options import choice, flag
 from jax_cudnn_fmha._errors import FusionError, FusionWarning
 from jax_cudnn_fmha._problem import Implementation
+from jax_cudnn_fmha._rewriter.arguments import Arguments
 from jax_cudnn_fmha._rewriter.chains import AFTER_GRAD
 from jax_cudnn_fmha._rewriter.expressions import Reader
 from jax_cudnn_fmha._rewriter.plan import Plan, Settings, make_plan
 from jax_cudnn_fmha._rewriter.report import FusionReport
 
-_ARRAYS = jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct
-
-
-def _split(tree: Any) -> tuple[list[Any], Callable[[Any], Any]]:
-    """The arrays in a pytree, and a function that puts others in their places."""
-    leaves, structure = jax.tree.flatten(tree)
-    is_array = [isinstance(x, _ARRAYS) and not isinstance(x, str) for x in leaves]
-    places = [i for i, array in enumerate(is_array) if array]
-    others = [None if array else leaf for leaf, array in zip(leaves, is_array, strict=True)]
-
-    def rebuild(arrays: Any) -> Any:
-        given = dict(zip(places, arrays, strict=True))
-        return jax.tree.unflatten(structure, [given.get(*pair) for pair in enumerate(others)])
-
-    return [leaves[i] for i in places], rebuild
+# What Flax raises when a function that is being traced changes a module from outside that trace.
+_OUTER_STATE = "TraceContextError", "JaxTransformError"
 
 
 def _plan(
     fn: Callable[..., Any], settings: Settings, args: Any, kwargs: Any
 ) -> tuple[Plan, Callable[[], Any]]:
     """Also returns a function that runs the plan on these arguments."""
-    arrays, with_arrays = _split((args, kwargs))
-    rebuilders = []
+    # A module may itself be the function, or own it.
+    method = fn.__func__ if isinstance(fn, types.MethodType) else None
+    arguments = Arguments((args, kwargs), fn.__self__ if method else fn)  # type: ignore[attr-defined]
+    finishers = []
 
     def flat(*arrays: Any) -> list[Any]:
-        args, kwargs = with_arrays(arrays)
-        results, rebuild = _split(fn(*args, **kwargs))
-        rebuilders.append(rebuild)
+        (args, kwargs), owner, loan = arguments.lend(arrays)
+        function = types.MethodType(method, owner) if method else owner
+        results, finish = loan.settle(function(*args, **kwargs))
+        finishers.append(finish)
         return results
 
-    plan = make_plan(jax.make_jaxpr(flat)(*arrays), settings, Reader())
-    return plan, lambda: rebuilders[0](map(_as_array, plan.run(*arrays), plan.graph.outputs))
+    plan = make_plan(jax.make_jaxpr(flat)(*arguments.arrays), settings, Reader())
+
+    def run() -> Any:
+        # Outside jit, the constants of the calls that the plan has opened must reach the device.
+        with jax.transfer_guard_host_to_device("allow"):
+            return finishers[0](map(_as_array, plan.run(*arguments.arrays), plan.graph.outputs))
+
+    return plan, run
 
 
 def _as_array(result: Any, value: Any) -> Any:
@@ -80,6 +77,7 @@ def fuse_attention(
 
     Args:
       fn: a function that JAX can trace. Arguments and results that are not arrays stay as they are.
+        What it changes in its arguments, such as the state of an nnx module, is changed as before.
       compute_dtype: bfloat16 or float16, to narrow float32 sites so that cuDNN can run them.
       strict: raise `FusionError` if nothing is fused, instead of a `FusionWarning`.
       implementation: as in `dot_product_attention`.
@@ -94,15 +92,29 @@ def fuse_attention(
     if not callable(fn):
         raise TypeError(f"fn must be a function; got {fn!r}.")
 
+    name = getattr(fn, "__name__", type(fn).__name__)
+
+    def complain(message: str) -> None:
+        if strict:
+            raise FusionError(message)
+        warnings.warn(message, FusionWarning, stacklevel=3)
+
     @functools.wraps(fn, updated=())
     def fused_fn(*args: Any, **kwargs: Any) -> Any:
-        plan, run = _plan(fn, settings, args, kwargs)
+        try:
+            plan, run = _plan(fn, settings, args, kwargs)
+        except Exception as error:
+            if type(error).__name__ not in _OUTER_STATE:
+                raise
+            complain(
+                f"fuse_attention left attention unfused in {name}: it changes the state of a "
+                "module that it closes over. Pass an nnx module as an argument, and fuse around a "
+                "linen module's apply."
+            )
+            return fn(*args, **kwargs)
         if not plan.fuses or any(site.reason == AFTER_GRAD for site in plan.sites):
             problem = "left attention unfused" if plan.sites else "found no attention"
-            message = f"fuse_attention {problem} in {getattr(fn, '__name__', fn)}: {_report(plan)}"
-            if strict:
-                raise FusionError(message)
-            warnings.warn(message, FusionWarning, stacklevel=2)
+            complain(f"fuse_attention {problem} in {name}: {_report(plan)}")
         return run()
 
     return fused_fn
