@@ -1,5 +1,6 @@
 """The rewriter on other libraries' attention, unmodified."""
 
+import functools
 import os
 
 import equinox as eqx
@@ -13,6 +14,7 @@ from flax import nnx
 from tests.support.compare import draw, normal
 from tests.support.fusion import check_fused
 from tests.support.processes import ROOT, python
+from tests.support.promotion import lenient
 
 pytestmark = pytest.mark.usefixtures("full_precision")
 
@@ -32,13 +34,31 @@ def expected(rate, *others):
 def test_linen(rate, dtype):
     module = nn.MultiHeadDotProductAttention(4, dtype=dtype, dropout_rate=rate, deterministic=False)
 
-    def apply(params, x, real):
+    def apply(params, x, real, module=module):
         mask = nn.combine_masks(nn.make_causal_mask(real), nn.make_attention_mask(real, real))
         return module.apply(params, x, mask=mask, rngs={"dropout": KEY})
 
-    options = {"implementation": "cudnn", "tolerance": 0.1} if dtype == jnp.bfloat16 else {}
-    recognised = expected(rate, "causal", "mask")
-    check_fused(apply, jax.jit(module.init)(KEY, X), X, REAL, recognised=recognised, **options)
+    options = {"recognised": expected(rate, "causal", "mask")}
+    if dtype == jnp.bfloat16:
+        exact = functools.partial(apply, module=module.clone(dtype=jnp.float32))
+        options |= {"implementation": "cudnn", "exact": exact}
+    check_fused(apply, jax.jit(lenient(module.init))(KEY, X), X, REAL, **options)
+
+
+def test_nnx_with_its_defaults():
+    module = nnx.MultiHeadAttention(4, 32, decode=False, rngs=nnx.Rngs(0))
+    check_fused(lambda module, x: module(x), module, X, recognised=[])
+
+
+@pytest.mark.parametrize("custom_jvp", [False, True])
+@pytest.mark.parametrize("k", [4, 2])
+def test_jax_nn_without_mask_or_bias(k, custom_jvp):
+    def apply(primals):
+        with jax.softmax_custom_jvp(custom_jvp):
+            return jax.nn.dot_product_attention(*primals)
+
+    primals = draw(t=T, k=k, d=8, dtype=np.float32)
+    check_fused(apply, primals, recognised=["grouped heads"] * (k == 2))
 
 
 @RATES
@@ -95,7 +115,7 @@ def test_keras(rate):
     os.environ["KERAS_BACKEND"] = "jax"
     keras = pytest.importorskip("keras")
     layer = keras.layers.MultiHeadAttention(4, 8, dropout=rate, seed=0, flash_attention=False)
-    layer.build(X.shape, X.shape)
+    lenient(layer.build)(X.shape, X.shape)
     state = [variable.value for variable in layer.non_trainable_variables]
 
     def apply(params, x, real):
@@ -117,7 +137,7 @@ def test_transformers(name, train):
     config = getattr(transformers, f"{name}Config")(
         **sizes, max_position_embeddings=32, intermediate_size=32, initializer_range=0.3
     )
-    model = getattr(transformers, f"Flax{name}Model")(config)
+    model = lenient(getattr(transformers, f"Flax{name}Model"))(config)
 
     def apply(params, tokens, real):
         return model(tokens, real, params=params, train=train, dropout_rng=KEY).last_hidden_state
@@ -135,7 +155,9 @@ def test_the_example_gives_gpt2_the_same_perplexity_and_text():
     transformers = pytest.importorskip("transformers")
     if not hasattr(transformers, "FlaxGPT2Model"):
         pytest.skip("needs transformers 4")
-    report = python(ROOT / "examples/fuse_gpt2.py", "--tokens", 6, JAX_PLATFORMS="cpu").stdout
+    rules = {"JAX_NUMPY_RANK_PROMOTION": "allow", "JAX_NUMPY_DTYPE_PROMOTION": "standard"}
+    script = ROOT / "examples/fuse_gpt2.py"
+    report = python(script, "--tokens", 6, JAX_PLATFORMS="cpu", **rules).stdout
     assert "12 fused, 0 skipped" in report
     before, after = (line.split(maxsplit=3)[2:] for line in report.splitlines()[-2:])
     assert before[1] == after[1] and 5 < float(before[0]) < 100

@@ -50,10 +50,8 @@ class Match:
     masking: Masking
     # The second product's result.
     result: View
-
-    @property
-    def dtype(self) -> Any:
-        return jnp.result_type(*(x.value.aval.dtype for x in (self.query, self.key, self.value)))
+    # Of query, key and value in the fused call.
+    dtype: Any
 
     def inputs(self) -> list[Value]:
         factors = (factor.expr for factor in (*self.logits.factors, *self.weights.factors))
@@ -83,6 +81,14 @@ def _scaled_source(reader: Reader, view: View) -> tuple[View, float]:
         if factor and inner.value.aval.dtype != view.value.aval.dtype:
             return inner, factor if node.name == "mul" else 1 / factor
     return view, 1.0
+
+
+def _dtype(tokens: Sequence[View], path: Sequence[Node]) -> Any:
+    """16 bits only for a site that itself rounds its scores, weights or result to so few."""
+    dtypes = {x.value.aval.dtype for x in tokens}
+    if len(dtypes) == 1 and any(node.outputs[0].aval.dtype.itemsize == 2 for node in path):
+        return dtypes.pop()
+    return jnp.dtype(jnp.float64 if jnp.dtype(jnp.float64) in dtypes else jnp.float32)
 
 
 def _at(layout: Layout, dimensions: Iterable[int]) -> Group:
@@ -143,6 +149,8 @@ def match(
     second: Link,
 ) -> Match:
     chains.check_private(before, softmax, [*after, second])
+    if any(0 in x.shape for x in (*first.inputs, *second.node.inputs)):
+        raise NearMiss("the head size is 0")
     left = axes.fresh(first.inputs[0].shape)
     right, layout = axes.through_product(first, 0, left)
     logits, layout = read_logits(reader, before, layout)
@@ -183,4 +191,5 @@ def match(
     roles = _roles(sides[1 - key_side], free[1 - key_side], (key, value), keys, features, queries)
     masking = plan_masking(reader, logits, weights, roles.scores)
     result = View(second.node.outputs[0], result_layout)
-    return Match(roles, query, key, value, logits, weights, masking, result)
+    dtype = _dtype((query, key, value), [first, *(x.node for x in (*before, *after, second))])
+    return Match(roles, query, key, value, logits, weights, masking, result, dtype)

@@ -7,7 +7,7 @@ import jax
 
 from jax_cudnn_fmha._jaxprs import is_float
 from jax_cudnn_fmha._rewriter import axes
-from jax_cudnn_fmha._rewriter.axes import NearMiss
+from jax_cudnn_fmha._rewriter.axes import Group, Layout, NearMiss
 from jax_cudnn_fmha._rewriter.expressions import View, unmoved
 from jax_cudnn_fmha._rewriter.graph import Graph, Node, Value
 
@@ -39,9 +39,8 @@ def _is_number(value: Value, number: float) -> bool:
     )
 
 
-def _reduction(value: Value, shape: tuple[int, ...], name: str) -> Node | None:
-    """The reduction over an array of that shape which gave the value, if it is broadcast back."""
-    layout = axes.fresh(shape)
+def _reduction(value: Value, layout: Layout, name: str) -> tuple[Node, Layout] | None:
+    """The reduction that gave the value, and its result's layout once it is broadcast to this."""
     view = View(value, axes.of_operand(value.shape, layout))
     passed = "stop_gradient" if name == "reduce_max" else None
     while True:
@@ -55,10 +54,38 @@ def _reduction(value: Value, shape: tuple[int, ...], name: str) -> Node | None:
         if len(others) != 1:
             return None
         view = View(others[0], view.layout)
-    if node is None or node.name != name or node.inputs[0].shape != shape:
+    return (node, view.layout) if node and node.name == name else None
+
+
+def _other_axes(layout: Layout, dimensions: tuple[int, ...]) -> Group:
+    return axes.all_axes(group for d, group in enumerate(layout) if d not in dimensions)
+
+
+def _row_sums(value: Value, shape: tuple[int, ...]) -> Node | None:
+    """The sum over an array of that shape which gave the value, if it is broadcast back."""
+    layout = axes.fresh(shape)
+    if (found := _reduction(value, layout, "reduce_sum")) is None:
         return None
-    kept = [group for d, group in enumerate(layout) if d not in node.params["axes"]]
-    return node if axes.all_axes(kept) == axes.all_axes(view.layout) else None
+    node, rows = found
+    fits = node.inputs[0].shape == shape
+    return (
+        node if fits and _other_axes(layout, node.params["axes"]) == axes.all_axes(rows) else None
+    )
+
+
+def _row_maxima(value: Value, logits: Value, dimensions: tuple[int, ...]) -> Node | None:
+    """Likewise for the maximum of the logits, which `vmap` may transpose after taking it."""
+    layout = axes.fresh(logits.shape)
+    if (found := _reduction(value, layout, "reduce_max")) is None:
+        return None
+    (node, rows), source = found, layout
+    while logits is not node.inputs[0]:
+        if logits.producer is None or not axes.only_moves(logits.producer):
+            return None
+        logits, source = logits.producer.inputs[0], axes.before(logits.producer, source)
+    own = _other_axes(source, node.params["axes"])
+    same_rows = {*own} == {*_other_axes(layout, dimensions)}
+    return node if same_rows and own == axes.all_axes(rows) else None
 
 
 def _quotients(node: Node) -> list[tuple[Value, Value]]:
@@ -78,15 +105,14 @@ def _written_out(node: Node, top: Value, bottom: Value) -> Softmax | None:
     exponential = _uncast(top)[-1].producer
     if exponential is None or exponential.name != "exp":
         return None
-    total = _reduction(bottom, top.shape, "reduce_sum")
+    total = _row_sums(bottom, top.shape)
     if total is None or _uncast(total.inputs[0])[-1].producer is not exponential:
         return None
     logits, dimensions = exponential.inputs[0], tuple(total.params["axes"])
     inner, nodes = [*_uncast(top), *_uncast(total.inputs[0])], [node, total]
     if logits.producer and logits.made_by == "sub":
         shifted, peak = logits.producer.inputs
-        highest = _reduction(peak, top.shape, "reduce_max")
-        if highest and highest.inputs[0] is shifted and tuple(highest.params["axes"]) == dimensions:
+        if shifted.shape == top.shape and (highest := _row_maxima(peak, shifted, dimensions)):
             inner, nodes, logits = [*inner, logits], [*nodes, highest], shifted
     producers = [value.producer for value in inner if value.producer]
     return Softmax(logits, node.outputs[0], dimensions, tuple(inner), (*nodes, *producers))

@@ -41,6 +41,8 @@ class Fill(NamedTuple):
     value: float
     # If it is added: the same as a bias.
     bias: Bias | None = None
+    # The part of the value that comes from later multiplications.
+    factor: float = 1.0
 
 
 @dataclasses.dataclass
@@ -67,7 +69,7 @@ class Logits:
         self.terms = [
             scaled(x)
             if isinstance(x, Bias)
-            else Fill(x.conditions, x.value * factor, x.bias and scaled(x.bias))
+            else Fill(x.conditions, x.value * factor, x.bias and scaled(x.bias), x.factor * factor)
             for x in self.terms
         ]
 

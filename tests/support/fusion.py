@@ -7,6 +7,7 @@ import numpy as np
 import jax_cudnn_fmha as fmha
 from tests.support.compare import normal
 from tests.support.jaxprs import equations
+from tests.support.promotion import lenient
 
 
 def results_and_gradients(function, arguments):
@@ -15,15 +16,40 @@ def results_and_gradients(function, arguments):
     @jax.jit
     def step(first, *rest):
         out, pull_back = jax.vjp(lambda x: function(x, *rest), first)
-        return out, pull_back(jax.tree.map(lambda x: normal(x.shape, x.dtype, 5) + 0 * x, out))
+        # The same numbers in every dtype.
+        d_out = jax.tree.map(lambda x: normal(x.shape, seed=5).astype(x.dtype) + 0 * x, out)
+        return out, pull_back(d_out)
 
     return jax.tree.leaves(jax.device_get(step(*arguments)))
 
 
+def _in_float32(tree):
+    return jax.tree.map(lambda x: np.float32(x) if x.dtype == jnp.bfloat16 else x, tree)
+
+
+def _assert_equal_in_float32(actual, expected, tolerance):
+    # A gradient that should vanish, like that of the keys' bias, is rounding noise in both.
+    floor = 0.02 * max(np.abs(x).max() for x in expected)
+    for index, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
+        error = np.abs(ours - theirs).max() / max(np.abs(theirs).max(), floor)
+        assert error < tolerance, f"result {index} of shape {ours.shape}: error {error:.2g}"
+
+
+def _assert_as_accurate(actual, original, exact):
+    """At most twice the error that 16 bits cost the original, as for the fused call itself."""
+    for index, (ours, theirs, right) in enumerate(zip(actual, original, exact, strict=True)):
+        error, usual = (np.linalg.norm(x - right) for x in (ours, theirs))
+        assert error <= 2 * usual, f"result {index}: error {error:.2g}, against {usual:.2g}"
+
+
 def check_fused(
-    function, *arguments, sites=1, recognised=None, implementation="xla", tolerance=2e-4
+    function, *arguments, sites=1, recognised=None, implementation="xla", tolerance=2e-4, exact=None
 ):
-    """Asserts what is recognised, that no softmax is left, and equal results and gradients."""
+    """Asserts what is recognised, that no softmax is left, and equal results and gradients.
+
+    A 16-bit function needs `exact`, the same in float32, against which both are judged.
+    """
+    function = lenient(function)
     report = fmha.fusion_report(function, *arguments)
     assert (len(report.fused), report.skipped) == (sites, ()), str(report)
     if recognised is not None:
@@ -31,17 +57,18 @@ def check_fused(
     fused = fmha.fuse_attention(function, implementation=implementation, strict=True)
     names = [equation.primitive.name for equation in equations(fused, *arguments)]
     assert names.count("fmha_forward") == sites
+    # The branch that recomputes rows beside a bias is no new site.
     assert not fmha.fusion_report(fused, *arguments).fused
 
-    actual, expected = (
-        [np.float32(x) for x in results_and_gradients(f, arguments)] for f in (fused, function)
-    )
-    # A gradient that should vanish, like that of the keys' bias, is rounding noise in both.
-    floor = max(0.02, 2 * tolerance) * max(np.abs(x).max() for x in expected)
-    for index, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
-        assert np.isfinite(theirs).all() and ours.shape == theirs.shape
-        error = np.abs(ours - theirs).max() / max(np.abs(theirs).max(), floor)
-        assert error < tolerance, f"result {index} of shape {ours.shape}: error {error:.2g}"
+    actual, original = (results_and_gradients(f, arguments) for f in (fused, function))
+    assert [(x.shape, x.dtype) for x in actual] == [(x.shape, x.dtype) for x in original]
+    actual, original = _in_float32((actual, original))
+    assert all(np.isfinite(x).all() for x in original)
+    if exact is None:
+        _assert_equal_in_float32(actual, original, tolerance)
+    else:
+        right = results_and_gradients(lenient(exact), _in_float32(arguments))
+        _assert_as_accurate(actual, original, right)
     return report
 
 
