@@ -11,52 +11,30 @@ from jax.sharding import PartitionSpec as P
 
 import jax_cudnn_fmha as fmha
 from tests.conftest import ON_GPU
-from tests.support.compare import draw, normal, random_mask
+from tests.support.compare import draw
 from tests.support.fusion import check_fused, lowest, results_and_gradients
-from tests.support.jaxprs import equations
 from tests.support.meshes import make_mesh
-from tests.support.promotion import lenient
+from tests.support.settings import lenient
+from tests.support.sites import (
+    EXTRAS,
+    GROUPED,
+    MASK,
+    QKV,
+    B,
+    D,
+    N,
+    T,
+    attention,
+    causal,
+    keep,
+)
 
 pytestmark = pytest.mark.usefixtures("full_precision")
-
-B, T, N, D = 2, 24, 4, 16
-QKV = draw(b=B, t=T, n=N, d=D, dtype=np.float32)
-GROUPED = draw(b=B, t=T, n=N, k=2, d=D, dtype=np.float32)
-# With rows that see nothing.
-MASK = random_mask((B, 1, T, T)) & (np.arange(T) % 5 > 0)[:, None]
-PADDING = np.arange(T) >= np.array([0, 7])[:, None, None, None]
-EXTRAS = {
-    "bias": normal((N, T, T), np.float32),
-    "scale": np.float32(0.3),
-    "heads": np.float32([1, 2, 0, 3]),
-}
-
-
-def causal(t=T):
-    return jnp.tril(jnp.ones((t, t), bool))
-
-
-def attention(before=lambda s, *_: s, after=lambda p, *_: p, softmax=jax.nn.softmax):
-    """A function of ((q, k, v, extras), mask), with changes before and after the softmax."""
-
-    @lenient
-    def function(primals, mask=None):
-        q, k, v, extras = primals
-        scores = before(jnp.einsum("btnd,bsnd->bnts", q, k) / 4, extras, mask)
-        return jnp.einsum(
-            "bnts,bsnd->btnd", after(softmax(scores), extras, mask).astype(v.dtype), v
-        )
-
-    return function
 
 
 def written_out(scores):
     weights = jnp.exp(scores - scores.max(-1, keepdims=True))
     return weights / weights.sum(-1, keepdims=True)
-
-
-def keep():
-    return jax.random.bernoulli(jax.random.key(0), 0.8, (B, N, T, T))
 
 
 def distance():
@@ -133,77 +111,7 @@ def test_16_bit_sites_run_on_cudnn(name):
     check_fused(function, primals, MASK, implementation="cudnn", exact=function)
 
 
-def left_padded(kept, fill, order="bias first"):
-    def masked(scores, mask):
-        return jnp.where(kept(mask), scores, fill)
-
-    return {
-        "bias first": attention(lambda s, x, m: masked(s + x["bias"], m)),
-        "bias last": attention(lambda s, x, m: masked(s, m) + x["bias"]),
-        "added": attention(lambda s, x, m: s + x["bias"] + masked(0.0, m)),
-        "divided": attention(lambda s, x, m: masked(s + x["bias"], m) / 3),
-        "two fills": attention(lambda s, x, m: jnp.where(m, masked(s + x["bias"], m), 2 * fill)),
-        "capped": attention(lambda s, x, m: masked(3 * jnp.tanh(s) + x["bias"], m)),
-        "dropout": attention(
-            lambda s, x, m: masked(s + x["bias"], m), lambda p, *_: p * (keep() / 0.8)
-        ),
-        "masked again": attention(
-            lambda s, x, m: masked(s + x["bias"], m), lambda p, _, m: jnp.where(kept(m), p, 0)
-        ),
-    }[order]
-
-
-def padding(level, dtype=np.float32):
-    return {"bias": np.where(PADDING, 0, level).astype(dtype)}
-
-
-LOWEST = float(np.finfo(np.float32).min)
-
-
-@pytest.mark.parametrize(
-    ("fill", "level", "order"),
-    [
-        (LOWEST, LOWEST, "bias first"),
-        (LOWEST, -1e9, "bias first"),
-        (-1e9, LOWEST, "bias first"),
-        (-1e9, -np.inf, "bias first"),
-        (-1e4, -1e4, "bias first"),
-        (LOWEST, LOWEST, "bias last"),
-        *((-1e9, -1e9, x) for x in ("added", "divided", "two fills", "capped", "dropout")),
-        (-1e9, -1e9, "masked again"),
-    ],
-)
-def test_left_padding_as_a_bias_beside_a_finite_fill(fill, level, order):
-    function = left_padded(lambda _: causal(), fill, order)
-    # Adding -1e4 rounds the scores to three digits.
-    tolerance = 5e-3 if level == -1e4 else 2e-4
-    check_fused(function, (*QKV, padding(level)), MASK, tolerance=tolerance)
-
-
-def test_left_padding_on_cudnn_keeps_the_band_beside_a_run_time_mask():
-    function = left_padded(lambda mask: causal() & mask, -(2.0**30))
-    primals = jax.tree.map(jnp.bfloat16, (*QKV, padding(-(2.0**30))))
-    options = {"recognised": ["bias", "causal", "mask"], "implementation": "cudnn"}
-    check_fused(function, primals, MASK, exact=function, **options)
-
-
-def test_left_padding_over_several_blocks_of_rows():
-    t = 300
-    bias = np.where(np.arange(t) >= 270, 0, np.float32(-1e9))
-    function = attention(lambda s, *_: jnp.where(causal(t), s + bias, -1e9))
-    check_fused(function, (*draw(b=1, t=t, n=2, d=8, dtype=np.float32), {}))
-
-
-def test_a_mild_constant_bias_needs_no_branch():
-    def has_a_branch(bias):
-        function = attention(lambda s, *_: jnp.where(causal(), s + bias, -1e9))
-        fused = fmha.fuse_attention(function, implementation="xla")
-        return any(x.primitive.name == "cond" for x in equations(fused, (*QKV, {})))
-
-    assert [has_a_branch(x) for x in (EXTRAS["bias"], padding(-1e9)["bias"])] == [False, True]
-
-
-@lenient
+@lenient()
 def heads_first(primals):
     q, k, v = (x.swapaxes(1, 2) for x in primals)
     return jax.nn.softmax(jnp.where(causal(), q @ k.swapaxes(-1, -2), -jnp.inf)) @ v
@@ -363,7 +271,7 @@ LEFT_ALONE = {
 
 @pytest.mark.parametrize("name", LEFT_ALONE)
 def test_look_alikes_are_left_alone(name):
-    function, reason = lenient(LEFT_ALONE[name][0]), LEFT_ALONE[name][1]
+    function, reason = lenient()(LEFT_ALONE[name][0]), LEFT_ALONE[name][1]
     report = fmha.fusion_report(function, (*QKV, EXTRAS), MASK)
     assert not report.fused
     assert [bool(re.search(reason, site.reason)) for site in report.skipped] == [True] * bool(
@@ -441,19 +349,6 @@ def test_on_a_mesh(kind):
         assert "all-gather" not in fused.lower(*arguments).compile().as_text()
 
 
-@pytest.mark.parametrize("kind", ["auto", "explicit", "shard_map"])
-def test_left_padding_on_a_mesh(kind):
-    mesh, tokens = make_mesh("auto" if kind == "auto" else "explicit"), P("data", None, "model")
-    function = left_padded(lambda _: causal(), -1e9)
-    if kind == "shard_map":
-        function = jax.shard_map(function, in_specs=((*[tokens] * 3, P("data")),), out_specs=tokens)
-    with jax.set_mesh(mesh):
-        primals = *jax.device_put(QKV, tokens), jax.device_put(padding(-1e9), P("data"))
-        check_fused(function, primals, recognised=["causal", "bias"])
-        fused = jax.jit(fmha.fuse_attention(function, implementation="xla"))
-        assert "all-gather" not in fused.lower(primals).compile().as_text()
-
-
 def test_a_long_chain_of_constant_steps():
     def masked(scores, *_):
         mask = causal()
@@ -463,16 +358,6 @@ def test_a_long_chain_of_constant_steps():
 
     (site,) = fmha.fusion_report(attention(masked), (*QKV, {})).fused
     assert "causal" in site.recognised
-
-
-@pytest.mark.parametrize("jit", [False, True])
-def test_under_a_transfer_guard(jit):
-    function = jax.jit(left_padded(lambda mask: causal() & mask, -1e9))
-    arguments = jax.device_put(((*QKV, padding(-1e9)), MASK))
-    fused = fmha.fuse_attention(function, implementation="xla")
-    with jax.transfer_guard("disallow"):
-        actual = (jax.jit(fused) if jit else fused)(*arguments)
-    np.testing.assert_allclose(actual, function(*arguments), atol=1e-5)
 
 
 def test_under_vmap_and_checkpoint():
@@ -526,7 +411,7 @@ def test_a_site_that_was_widened_is_narrowed_only_when_asked(by):
         product = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
         return product("bnts,bsnd->btnd", jax.nn.softmax(product("btnd,bsnd->bnts", q, k)), v)
 
-    function, narrow = lenient(function), jax.tree.map(jnp.bfloat16, QKV)
+    function, narrow = lenient()(function), jax.tree.map(jnp.bfloat16, QKV)
     kept = fmha.fuse_attention(function, implementation="xla")(*narrow)
     np.testing.assert_allclose(kept, function(*narrow), atol=2e-5)
     narrowed = fmha.fuse_attention(function, compute_dtype=jnp.bfloat16, implementation="cudnn")

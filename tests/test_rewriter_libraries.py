@@ -14,7 +14,7 @@ from flax import nnx
 from tests.support.compare import draw, normal
 from tests.support.fusion import check_fused
 from tests.support.processes import ROOT, python
-from tests.support.promotion import lenient
+from tests.support.settings import lenient
 
 pytestmark = pytest.mark.usefixtures("full_precision")
 
@@ -42,7 +42,7 @@ def test_linen(rate, dtype):
     if dtype == jnp.bfloat16:
         exact = functools.partial(apply, module=module.clone(dtype=jnp.float32))
         options |= {"implementation": "cudnn", "exact": exact}
-    check_fused(apply, jax.jit(lenient(module.init))(KEY, X), X, REAL, **options)
+    check_fused(apply, jax.jit(lenient()(module.init))(KEY, X), X, REAL, **options)
 
 
 def test_nnx_with_its_defaults():
@@ -115,7 +115,7 @@ def test_keras(rate):
     os.environ["KERAS_BACKEND"] = "jax"
     keras = pytest.importorskip("keras")
     layer = keras.layers.MultiHeadAttention(4, 8, dropout=rate, seed=0, flash_attention=False)
-    lenient(layer.build)(X.shape, X.shape)
+    lenient()(layer.build)(X.shape, X.shape)
     state = [variable.value for variable in layer.non_trainable_variables]
 
     def apply(params, x, real):
@@ -137,7 +137,7 @@ def test_transformers(name, train):
     config = getattr(transformers, f"{name}Config")(
         **sizes, max_position_embeddings=32, intermediate_size=32, initializer_range=0.3
     )
-    model = lenient(getattr(transformers, f"Flax{name}Model"))(config)
+    model = lenient()(getattr(transformers, f"Flax{name}Model"))(config)
 
     def apply(params, tokens, real):
         return model(tokens, real, params=params, train=train, dropout_rng=KEY).last_hidden_state

@@ -12,7 +12,7 @@ from flax import nnx
 
 import jax_cudnn_fmha as fmha
 from tests.support.compare import normal
-from tests.support.promotion import lenient
+from tests.support.settings import lenient
 
 pytestmark = pytest.mark.usefixtures("full_precision")
 
@@ -40,7 +40,7 @@ class Model(nnx.Module):
         self.norm = nnx.BatchNorm(8, momentum=0.5, rngs=nnx.Rngs(0))
         self.rngs = self.same_rngs = nnx.Rngs(1)
 
-    @lenient
+    @lenient()
     def __call__(self, x):
         first, second = (jax.random.normal(rngs(), x.shape) for rngs in (self.rngs, self.same_rngs))
         out = self.norm(attend(x + first) + second)
@@ -74,9 +74,9 @@ def test_an_nnx_module(name):
 
 def test_the_kv_cache_of_nnx_attention():
     def decode(wrap):
-        module = lenient(nnx.MultiHeadAttention)(2, 8, decode=True, rngs=nnx.Rngs(0))
+        module = lenient()(nnx.MultiHeadAttention)(2, 8, decode=True, rngs=nnx.Rngs(0))
         module.init_cache((2, 3, 8))
-        step = nnx.jit(wrap(lenient(call)))
+        step = nnx.jit(wrap(lenient()(call)))
         return [step(module, X[:, i : i + 1]) for i in range(3)], nnx.state(module)
 
     assert_same(decode(fuse), decode(lambda f: f))
@@ -85,7 +85,7 @@ def test_the_kv_cache_of_nnx_attention():
 def test_a_module_that_is_only_read_may_belong_to_an_outer_trace():
     layer = nnx.Linear(8, 8, rngs=nnx.Rngs(0))
 
-    @lenient
+    @lenient()
     def loss(layer, x):
         return attend(layer(x)).sum()
 

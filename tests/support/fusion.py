@@ -7,7 +7,7 @@ import numpy as np
 import jax_cudnn_fmha as fmha
 from tests.support.compare import normal
 from tests.support.jaxprs import equations
-from tests.support.promotion import lenient
+from tests.support.settings import lenient
 
 
 def results_and_gradients(function, arguments):
@@ -49,7 +49,7 @@ def check_fused(
 
     A 16-bit function needs `exact`, the same in float32, against which both are judged.
     """
-    function = lenient(function)
+    function = lenient()(function)
     report = fmha.fusion_report(function, *arguments)
     assert (len(report.fused), report.skipped) == (sites, ()), str(report)
     if recognised is not None:
@@ -67,7 +67,7 @@ def check_fused(
     if exact is None:
         _assert_equal_in_float32(actual, original, tolerance)
     else:
-        right = results_and_gradients(lenient(exact), _in_float32(arguments))
+        right = results_and_gradients(lenient()(exact), _in_float32(arguments))
         _assert_as_accurate(actual, original, right)
     return report
 
