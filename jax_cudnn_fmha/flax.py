@@ -67,10 +67,13 @@ def make_attention_fn(**options: Any) -> Callable[..., Array]:
 
     With `decode=True`, queries that are fewer than the keys stand at the end of Flax's mask, as in
     a step with a KV cache. `is_causal`, `local_window_size` and `score_mod` count from there. A
-    whole sequence is not affected, so one function serves training and decoding.
+    whole sequence is not affected, so one function serves training and decoding. With
+    `decode=False` they stand at the start. If neither is given, a masked call with one query
+    raises where the choice matters.
     """
     _check_names(options)
     _refuse(None, None, None, options)
+    is_told = "decode" in options
     options = {"decode": False, "is_causal": False} | options
     decode, is_causal = flag(options, "decode"), flag(options, "is_causal")
     held = {name: x for name, x in options.items() if name not in ("decode", "is_causal", "bias")}
@@ -81,6 +84,8 @@ def make_attention_fn(**options: Any) -> Callable[..., Array]:
         call.apply_defaults()
         if call.arguments["bias"] is None:
             call.arguments["bias"] = options.get("bias")
+        if not is_told:
+            _refuse_to_guess_the_position(call.arguments, options)
         return _attend(call.arguments, is_causal, decode)
 
     # linen passes only the keywords that the signature names.
@@ -98,6 +103,20 @@ def _check_names(options: Mapping[str, Any]) -> None:
             )
         if name not in known:
             raise TypeError(f"make_attention_fn has no option {name!r}. It has {', '.join(known)}.")
+
+
+def _refuse_to_guess_the_position(call: Mapping[str, Any], options: Mapping[str, Any]) -> None:
+    """A decoding step would otherwise run as position 0, with no sign of it."""
+    names = ["is_causal"] * bool(options["is_causal"])
+    names += [name for name in ("local_window_size", "score_mod") if options.get(name) is not None]
+    if not names or call["mask"] is None:
+        return
+    if call["query"].shape[-3:-2] == (1,) and call["key"].shape[-3:-2] > (1,):
+        raise ValueError(
+            "One query beside several keys looks like a decoding step. Give make_attention_fn "
+            f"decode=True to count {' and '.join(names)} from the end of Flax's mask, or "
+            "decode=False to count from the first key."
+        )
 
 
 def _attend(call: Mapping[str, Any], is_causal: bool, decode: bool) -> Array:

@@ -12,8 +12,14 @@ from flax import nnx
 from jax_cudnn_fmha import score_mods
 from jax_cudnn_fmha.flax import attention_fn, make_attention_fn
 from tests.support.compare import draw, normal
-from tests.support.promotion import lenient, strict
+from tests.support.settings import lenient
 from tests.test_packing import FULL
+
+
+def strict(function):
+    """Puts the suite's promotion rules back for our own code, where Flax calls it."""
+    return jax.numpy_rank_promotion("raise")(jax.numpy_dtype_promotion("strict")(function))
+
 
 T = 40
 X = normal((2, T, 64), np.float32)
@@ -40,7 +46,7 @@ def in_a_wrapper(**options):
 BINDINGS = pytest.mark.parametrize("bind", [by_partial, in_a_wrapper])
 
 
-@lenient
+@lenient()
 def assert_like_flax(run, ours=ON_CUDNN):
     """`run(dtype, attention_fn or None)` returns arrays. Flax in float32 is the reference."""
     with jax.default_matmul_precision("highest"):
@@ -69,7 +75,7 @@ def linen_module(dtype, function, **options):
 
 
 @functools.cache
-@lenient
+@lenient()
 def linen_params():
     return jax.jit(linen_module(None, None).init)(jax.random.key(0), X)
 
@@ -165,7 +171,7 @@ def test_our_options_can_be_bound(api, bind):
 @pytest.mark.parametrize("api", ["linen", "nnx"])
 @BINDINGS
 @pytest.mark.usefixtures("full_precision")
-@lenient
+@lenient()
 def test_a_bound_band_and_modifier_mean_the_same_when_decoding(api, bind):
     alibi = score_mods.alibi(np.linspace(1, 2, 8))
     function = bind(is_causal=True, local_window_size=(2, 0), score_mod=alibi, implementation="xla")
@@ -195,6 +201,20 @@ def test_several_queries_stand_at_the_end_of_the_mask():
         attend(q[:, 5:8], k, v, mask=np.arange(12) < 8), whole[:, 5:8], atol=1e-5
     )
     np.testing.assert_allclose(attend(q[:, 9:], k, v), whole[:, 9:], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"is_causal": True}, {"local_window_size": 2}, {"score_mod": score_mods.alibi(np.ones(4))}],
+    ids=lambda options: next(iter(options)),
+)
+def test_a_held_option_that_counts_positions_must_be_told_about_decoding(options):
+    q, k, v = draw(t=12, d=8, dtype=np.float32)
+    step, options = (q[:, :1], k, v, None, np.arange(12) < 8), options | {"implementation": "xla"}
+    with pytest.raises(ValueError, match=f"decode=True .* {next(iter(options))}"):
+        make_attention_fn(**options)(*step)
+    at_the_start = make_attention_fn(decode=False, **options)(*step)
+    np.testing.assert_array_equal(at_the_start, attention_fn(*step, **options))
 
 
 def test_made_functions_get_linens_mask_and_dropout():
@@ -246,7 +266,7 @@ def test_left_padding_as_a_bias(level, rate):
     options = {"mask": mask, "dropout_rate": rate, "dropout_rng": jax.random.key(0)}
     ours, flax = (
         gradients(functools.partial(f, **options), *draw(t=T, d=8, dtype=np.float32), bias)
-        for f in (make_attention_fn(implementation="xla"), lenient(nn.dot_product_attention))
+        for f in (make_attention_fn(implementation="xla"), lenient()(nn.dot_product_attention))
     )
     for actual, expected in zip(ours, flax, strict=True):
         np.testing.assert_allclose(actual, expected, atol=5e-5, equal_nan=False)
@@ -307,7 +327,7 @@ def test_under_a_transfer_guard():
         np.testing.assert_array_equal(actual, attend(*arguments, **options))
 
 
-@lenient
+@lenient()
 def test_dropout_without_broadcast_differs_between_examples_and_obeys_deterministic():
     module = linen_module(jnp.bfloat16, ON_CUDNN, dropout_rate=0.5, broadcast_dropout=False)
     twins, rngs = np.stack([X[0]] * 2), {"dropout": jax.random.key(1)}
@@ -318,7 +338,7 @@ def test_dropout_without_broadcast_differs_between_examples_and_obeys_determinis
     assert not jnp.array_equal(*dropped)
 
 
-@lenient
+@lenient()
 def test_what_cannot_be_honoured_is_an_error():
     with pytest.raises(ValueError, match="sow_weights"):
         linen_module(None, attention_fn).apply(linen_params(), X, sow_weights=True)
@@ -333,7 +353,7 @@ def test_what_cannot_be_honoured_is_an_error():
         attention_fn(*[X[:, :, None]] * 3, input_positions=np.arange(T))
 
 
-@lenient
+@lenient()
 def test_a_float32_module_is_told_how_to_reach_cudnn():
     with pytest.raises(NotImplementedError, match=r"give the module dtype=jnp\.bfloat16"):
         linen_module(None, ON_CUDNN).apply(linen_params(), X)
