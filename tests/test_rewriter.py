@@ -11,49 +11,30 @@ from jax.sharding import PartitionSpec as P
 
 import jax_cudnn_fmha as fmha
 from tests.conftest import ON_GPU
-from tests.support.compare import draw, normal, random_mask
+from tests.support.compare import draw
 from tests.support.fusion import check_fused, lowest, results_and_gradients
 from tests.support.meshes import make_mesh
+from tests.support.settings import lenient
+from tests.support.sites import (
+    EXTRAS,
+    GROUPED,
+    MASK,
+    QKV,
+    B,
+    D,
+    N,
+    T,
+    attention,
+    causal,
+    keep,
+)
 
 pytestmark = pytest.mark.usefixtures("full_precision")
-
-B, T, N, D = 2, 24, 4, 16
-QKV = draw(b=B, t=T, n=N, d=D, dtype=np.float32)
-GROUPED = draw(b=B, t=T, n=N, k=2, d=D, dtype=np.float32)
-# With rows that see nothing.
-MASK = random_mask((B, 1, T, T)) & (np.arange(T) % 5 > 0)[:, None]
-PADDING = np.arange(T) >= np.array([0, 7])[:, None, None, None]
-EXTRAS = {
-    "bias": normal((N, T, T), np.float32),
-    "scale": np.float32(0.3),
-    "heads": np.float32([1, 2, 0, 3]),
-}
-
-
-def causal(t=T):
-    return jnp.tril(jnp.ones((t, t), bool))
-
-
-def attention(before=lambda s, *_: s, after=lambda p, *_: p, softmax=jax.nn.softmax):
-    """A function of ((q, k, v, extras), mask), with changes before and after the softmax."""
-
-    def function(primals, mask=None):
-        q, k, v, extras = primals
-        scores = before(jnp.einsum("btnd,bsnd->bnts", q, k) / 4, extras, mask)
-        return jnp.einsum(
-            "bnts,bsnd->btnd", after(softmax(scores), extras, mask).astype(v.dtype), v
-        )
-
-    return function
 
 
 def written_out(scores):
     weights = jnp.exp(scores - scores.max(-1, keepdims=True))
     return weights / weights.sum(-1, keepdims=True)
-
-
-def keep():
-    return jax.random.bernoulli(jax.random.key(0), 0.8, (B, N, T, T))
 
 
 def distance():
@@ -126,9 +107,11 @@ def test_fused(name):
 @pytest.mark.parametrize("name", ["causal", "run-time additive", "soft cap", "dropout"])
 def test_16_bit_sites_run_on_cudnn(name):
     primals = jax.tree.map(jnp.bfloat16, (*QKV, EXTRAS))
-    check_fused(FUSED[name][0], primals, MASK, implementation="cudnn", tolerance=0.05)
+    function = FUSED[name][0]
+    check_fused(function, primals, MASK, implementation="cudnn", exact=function)
 
 
+@lenient()
 def heads_first(primals):
     q, k, v = (x.swapaxes(1, 2) for x in primals)
     return jax.nn.softmax(jnp.where(causal(), q @ k.swapaxes(-1, -2), -jnp.inf)) @ v
@@ -220,6 +203,17 @@ def also_returning_the_sums(primals, mask):
 LEFT_ALONE = {
     "sums used": (also_returning_the_sums, "sum is used elsewhere"),
     "empty": (lambda x, _: attention()([y[:0] for y in x[:3]] + [{}]), None),
+    "no features": (
+        lambda x, _: attention()([x[0][..., :0], x[1][..., :0], x[2], {}]),
+        "head size is 0",
+    ),
+    "no value features": (lambda x, _: attention()([*x[:2], x[2][..., :0], {}]), "head size is 0"),
+    "maxima of other rows": (
+        attention(
+            softmax=lambda s: (e := jnp.exp(s - s.max(-1)[..., None, :])) / e.sum(-1)[..., None]
+        ),
+        "scores are used elsewhere",
+    ),
     "weights used": (also_returning_the_weights, "probabilities are used elsewhere"),
     "scores used": (with_a_loss_on_the_scores, "scores are used elsewhere"),
     "over queries": (attention(softmax=lambda s: jax.nn.softmax(s, -2)), "not run over the keys"),
@@ -277,7 +271,7 @@ LEFT_ALONE = {
 
 @pytest.mark.parametrize("name", LEFT_ALONE)
 def test_look_alikes_are_left_alone(name):
-    function, reason = LEFT_ALONE[name]
+    function, reason = lenient()(LEFT_ALONE[name][0]), LEFT_ALONE[name][1]
     report = fmha.fusion_report(function, (*QKV, EXTRAS), MASK)
     assert not report.fused
     assert [bool(re.search(reason, site.reason)) for site in report.skipped] == [True] * bool(
@@ -355,6 +349,17 @@ def test_on_a_mesh(kind):
         assert "all-gather" not in fused.lower(*arguments).compile().as_text()
 
 
+def test_a_long_chain_of_constant_steps():
+    def masked(scores, *_):
+        mask = causal()
+        for _ in range(600):
+            mask = ~mask
+        return jnp.where(mask, scores, -1e9)
+
+    (site,) = fmha.fusion_report(attention(masked), (*QKV, {})).fused
+    assert "causal" in site.recognised
+
+
 def test_under_vmap_and_checkpoint():
     stacked = jax.tree.map(lambda x: np.stack([x, x[::-1]]), QKV)
     fused = fmha.fuse_attention(heads_first, implementation="xla")
@@ -386,15 +391,31 @@ def test_float32_is_narrowed_only_when_asked():
         fmha.fuse_attention(heads_first, implementation="cudnn")(QKV)
     out = fmha.fuse_attention(heads_first, compute_dtype=jnp.bfloat16, implementation="cudnn")(QKV)
     assert out.dtype == jnp.float32
-    assert 1e-4 < np.abs(out - heads_first(QKV)).max() < 0.2
+    exact = heads_first(jax.tree.map(lambda x: np.float32(x.astype(jnp.bfloat16)), QKV))
+    assert 1e-4 < np.linalg.norm(out - exact) / np.linalg.norm(exact) < 2.0**-8
 
 
-def test_casts_from_16_bits_are_seen_through():
+def test_scores_in_float32_beside_16_bit_weights_run_on_cudnn():
     def function(primals):
-        q, k, v = (x.astype(jnp.float32) for x in primals)
-        return heads_first((q * 0.25, k, v))
+        q, k, v = primals
+        return attention()((q.astype(jnp.float32) * 0.25, k.astype(jnp.float32), v, {}))
 
-    check_fused(function, jax.tree.map(jnp.bfloat16, QKV), implementation="cudnn", tolerance=0.03)
+    check_fused(function, jax.tree.map(jnp.bfloat16, QKV), implementation="cudnn", exact=function)
+
+
+@pytest.mark.parametrize("by", ["casts", "products"])
+def test_a_site_that_was_widened_is_narrowed_only_when_asked(by):
+    def function(q, k, v):
+        if by == "casts":
+            q, k, v = (x.astype(jnp.float32) for x in (q, k, v))
+        product = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
+        return product("bnts,bsnd->btnd", jax.nn.softmax(product("btnd,bsnd->bnts", q, k)), v)
+
+    function, narrow = lenient()(function), jax.tree.map(jnp.bfloat16, QKV)
+    kept = fmha.fuse_attention(function, implementation="xla")(*narrow)
+    np.testing.assert_allclose(kept, function(*narrow), atol=2e-5)
+    narrowed = fmha.fuse_attention(function, compute_dtype=jnp.bfloat16, implementation="cudnn")
+    assert 1e-4 < np.linalg.norm(narrowed(*narrow) - kept) / np.linalg.norm(kept) < 2.0**-8
 
 
 def test_no_score_tensor_is_left_in_either_pass():
@@ -427,7 +448,7 @@ def test_the_report_names_lines_and_reasons():
     shapes = jax.eval_shape(lambda: QKV)
     summary, _, fused, skipped = str(fmha.fusion_report(model, shapes)).splitlines()
     assert summary == "2 fused, 1 skipped"
-    line = heads_first.__code__.co_firstlineno + 2
+    line = heads_first.__wrapped__.__code__.co_firstlineno + 3
     assert re.match(rf"fused +2 .*test_rewriter.py:{line}.*q\[2,24,4,16\].*causal$", fused)
     assert re.match(r"skipped +1 .*also_returning.*\[2,4,24,24\].*used elsewhere", skipped)
 
