@@ -135,12 +135,33 @@ def _with_gradients(function, primals, cotangents, arrays):
     return *outputs, *gradients, *(extras[name] for name in _EXTRAS if name in extras)
 
 
+def _output_for_gradients(out, run, primals, options, arrays):
+    """What the backward pass reads. Sinks rescale the kernel's output without rounding it again."""
+    if "sinks" not in arrays:
+        return out
+    # Sinks without weight leave the kernel's output as it is.
+    own, *_ = run(arrays | {"sinks": np.full_like(arrays["sinks"], -1e30)})
+    _, lse, *_ = oracle.attention(primals, [np.zeros_like(out)], options)
+    sinks = np.float32(arrays["sinks"])
+    of_keys = -np.expm1(np.minimum(sinks - lse, 0))
+    return np.float32(own) * of_keys[..., None]
+
+
 def check_function(
-    function, primals, options, arrays=None, *, plain_form=None, spoil=None, error_cap=None
+    function,
+    primals,
+    options,
+    arrays=None,
+    *,
+    plain_form=None,
+    spoil=None,
+    error_cap=None,
+    given_output=False,
 ):
     """Compares `function(*primals, **arrays)` and its gradients with the oracle under `options`.
 
-    `plain_form` maps the primals to the oracle's, if they differ. Returns the results by name.
+    `plain_form` maps the primals to the oracle's, if they differ. With `given_output`, a gradient
+    may instead meet the same bound around `exact_given_output`. Returns the results by name.
     """
     dtype, with_lse = primals[0].dtype, options.get("return_residual", False)
     wide = [np.asarray(x, np.float32) for x in primals]
@@ -153,22 +174,45 @@ def check_function(
     d_out = uneven_cotangent((*rows, plain_primals[2].shape[-1]), dtype)
     cotangents = (d_out, *[normal(rows, np.float32, 8)] * with_lse)
 
+    given = spoil(primals, cotangents) if spoil else (primals, cotangents)
+
+    def run(arrays):
+        return jax.device_get(_with_gradients(function, *given, arrays))
+
+    actual = run(arrays or {})
+
     @functools.cache
-    def reference(grid=None):
+    def output_read():
+        return _output_for_gradients(actual[0], run, plain_primals, options, arrays or {})
+
+    @functools.cache
+    def reference(grid, from_output):
         rounded = functools.partial(_round, grid=grid, dtype=dtype) if grid else lambda x: x
         out, lse, *gradients = oracle.attention(plain_primals, cotangents, options, rounded)
+        if from_output:
+            gradients = exact_given_output(
+                output_read(), plain_primals, d_out, options, *cotangents[1:], rounded=rounded
+            )
         gradients, others = gradients[: len(primals)], gradients[len(plain_primals) :]
         if to_primals:
             gradients = map(rounded, jax.device_get(to_primals(tuple(gradients))))
         return out, *[lse] * with_lse, *gradients, *(others if extras else ())
 
-    given = spoil(primals, cotangents) if spoil else (primals, cotangents)
-    actual = jax.device_get(_with_gradients(function, *given, arrays or {}))
+    def compare(name, index, from_output=False):
+        plain = (reference(grid, from_output)[index] for grid in _GRIDS)
+        assert_close(name, dtype, actual[index], reference(None, from_output)[index], plain)
+
     names = ["out", *["lse"] * with_lse, *["dq", "dk", "dv", "dbias"][: len(primals)], *extras]
-    columns = names, (*cotangents, *primals, *extras.values()), actual, reference()
+    columns = names, (*cotangents, *primals, *extras.values()), actual, reference(None, False)
     for index, (name, like, *values) in enumerate(zip(*columns, strict=True)):
         assert values[0].dtype == like.dtype, f"{name}: dtype {values[0].dtype}, not {like.dtype}"
-        assert_close(name, dtype, *values, (reference(grid)[index] for grid in _GRIDS))
+        try:
+            compare(name, index)
+        except AssertionError:
+            # The output comes first, so it has met its own bound by the time it explains anything.
+            if not given_output or name in ("out", "lse"):
+                raise
+            compare(f"{name}, given the output", index, True)
         if error_cap and name != "lse":
             error = np.linalg.norm(np.float32(values[0]) - values[1]) / np.linalg.norm(values[1])
             assert error < error_cap, f"{name}: relative error {error:.3g}"
@@ -191,12 +235,15 @@ def check_forward(actual, primals, options):
     assert not np.asarray(actual[0])[exact[1] == -np.inf].any(), "a row without keys is not zero"
 
 
-def exact_given_output(out, primals, d_out, options):
-    """The oracle's gradients, for a backward pass that reads this rounded output."""
+def exact_given_output(out, primals, d_out, options, d_lse=0, rounded=lambda x: x):
+    """The oracle's gradients, for a backward pass that reads this rounded output.
+
+    With `rounded` they also carry the roundings of plain 16-bit attention.
+    """
     exact_out, *_ = oracle.attention(primals, [d_out], options)
     # The output's rounding shifts a row's gradients as a cotangent of its logsumexp would.
     shift = ((exact_out - np.float32(out)) * np.float32(d_out)).sum(axis=-1)
-    return oracle.attention(primals, [d_out, shift], options)[2:]
+    return oracle.attention(primals, [d_out, d_lse + shift], options, rounded)[2:]
 
 
 def drawn_dropout_mask(function, primals, arrays):
@@ -236,6 +283,7 @@ def check(
     attention=fmha.dot_product_attention,
     bias_grad=True,
     error_cap=None,
+    given_output=False,
     **options,
 ):
     """Runs `attention` forward and backward, with NaN in all padding.
@@ -258,7 +306,15 @@ def check(
         function = functools.partial(function, attention=attention)
     if "dropout_rng" in options:
         options["dropout_mask"] = drawn_dropout_mask(function, primals, arrays)
-    results = check_function(function, primals, options, arrays, spoil=spoil, error_cap=error_cap)
+    results = check_function(
+        function,
+        primals,
+        options,
+        arrays,
+        spoil=spoil,
+        error_cap=error_cap,
+        given_output=given_output,
+    )
     for name, side in {"out": "query", "dq": "query", "dk": "key_value", "dv": "key_value"}.items():
         padded = results[name][_padding(results[name], options, side)]
         assert not padded.any(), f"{name} is not zero in the padding"
