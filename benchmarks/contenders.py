@@ -6,6 +6,7 @@ differentiated ones. It raises if the library is missing or lacks an option.
 
 import dataclasses
 import functools
+import importlib
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -16,10 +17,20 @@ import numpy as np
 from jax import Array
 
 import jax_cudnn_fmha as fmha
-from benchmarks.workloads import BF16, COPY, Workload, mask, segment_ids
+from benchmarks.results import Result
+from benchmarks.workloads import (
+    BF16,
+    COPY,
+    JAX_XLA,
+    OURS,
+    OURS_ON_CUDNN,
+    Workload,
+    attention_shapes,
+    mask,
+    segment_ids,
+)
 
 Entry = tuple[Callable[..., Array], dict[str, Any]]
-OURS = "fmha"
 
 
 def _lengths(workload: Workload) -> dict[str, Array]:
@@ -37,7 +48,7 @@ def _like_jax_nn(attention: Callable[..., Array], workload: Workload) -> Entry:
     return functools.partial(attention, **static), arrays
 
 
-def _paged(workload: Workload, implementation: Any) -> Entry:
+def _paged(paged_attention: Callable[..., Any], workload: Workload) -> Entry:
     """Each sequence's pages are shuffled, which leaves the result of one query as it is."""
     assert workload.page_size and workload.queries == 1
     pages = np.arange(workload.batch * workload.kv_length // workload.page_size, dtype=np.int32)
@@ -45,19 +56,25 @@ def _paged(workload: Workload, implementation: Any) -> Entry:
 
     def attention(query: Array, *cache: Array, **arrays: Any) -> Array:
         keys, values = (x.reshape(pages.size, -1, *x.shape[2:]) for x in cache)
-        return fmha.paged_attention(query, keys, values, **arrays, implementation=implementation)
+        return paged_attention(query, keys, values, **arrays)
 
     return attention, _lengths(workload) | {"page_table": jnp.asarray(table)}
 
 
-def ours(workload: Workload) -> Entry:
-    # Naming cuDNN makes a fallback an error. The blockwise backend is the one for large heads.
-    on_cudnn = jax.default_backend() != "cpu" and workload.head_size <= 256
-    implementation: Any = "cudnn" if on_cudnn else "xla"
+def _own_call(name: str, workload: Workload) -> functools.partial[Any]:
+    """The public function and its `implementation`. Heads above 256 have only the blockwise one."""
+    default = "xla" if workload.head_size > 256 else None
+    function: Callable[..., Any] = fmha.dot_product_attention
     if workload.page_size:
-        return _paged(workload, implementation)
-    function = fmha.fp8_attention if workload.fp8 else fmha.dot_product_attention
-    attention = functools.partial(function, implementation=implementation)
+        function = fmha.paged_attention
+    elif workload.fp8 and name != BF16:
+        function = fmha.fp8_attention
+    return functools.partial(function, implementation="cudnn" if name == OURS_ON_CUDNN else default)
+
+
+def _like_ours(attention: Callable[..., Any], workload: Workload) -> Entry:
+    if workload.page_size:
+        return _paged(attention, workload)
     if workload.inference:
         arrays = _lengths(workload) if workload.lengths else {}
         return functools.partial(attention, is_causal=True, causal_alignment="bottom_right"), arrays
@@ -65,6 +82,40 @@ def ours(workload: Workload) -> Entry:
         ids = jnp.asarray(segment_ids(workload))
         return functools.partial(attention, is_causal=workload.causal), {"segment_ids": ids}
     return _like_jax_nn(attention, workload)
+
+
+def ours(name: str, workload: Workload) -> Entry:
+    return _like_ours(_own_call(name, workload), workload)
+
+
+def _explain(call: functools.partial[Any], workload: Workload) -> fmha.Explanation:
+    explain = functools.partial(fmha.explain, of=call.func, **call.keywords)
+    attention, arrays = _like_ours(explain, workload)
+    primals = [jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in attention_shapes(workload)]
+    found: list[Any] = []
+    jax.eval_shape(lambda x, arrays: found.append(attention(*x, **arrays)), primals, arrays)
+    # Only the passes that are timed count.
+    return (
+        dataclasses.replace(found[0], backward=found[0].forward) if workload.inference else found[0]
+    )
+
+
+def what_runs(name: str, workload: Workload) -> Result:
+    """The route of one of our own calls. Raises if that is a fallback."""
+    if name not in OWN:
+        return Result()
+    call = _own_call(name, workload)
+    explanation = _explain(call, workload)
+    routes = explanation.forward, explanation.backward
+    if jax.default_backend() != "cpu" and call.keywords["implementation"] != "xla":
+        # The package warns only once for each cause, which a second workload would slip past.
+        for route in routes:
+            if route.backend == "blockwise":
+                raise fmha.FallbackWarning(route.reason)
+    return Result(
+        implementation=explanation.backend.replace("blockwise", "xla"),
+        adapters=list(dict.fromkeys(adapter for route in routes for adapter, _ in route.adapters)),
+    )
 
 
 def stock_jax(implementation: Any, workload: Workload) -> Entry:
@@ -75,6 +126,9 @@ def stock_jax(implementation: Any, workload: Workload) -> Entry:
 def tokamax_kernel(implementation: str, workload: Workload) -> Entry:
     import tokamax
 
+    # tokamax hides a kernel's failed import, and then seems to decline every call.
+    module = {"mosaic": "pallas_mosaic_gpu", "triton": "pallas_triton"}[implementation]
+    importlib.import_module(f"tokamax._src.ops.attention.{module}")
     attention = functools.partial(tokamax.dot_product_attention, implementation=implementation)
     return _like_jax_nn(attention, workload)
 
@@ -101,10 +155,12 @@ def flash_attention_3(workload: Workload) -> Entry:
     return packed, {"offsets": jnp.asarray(np.cumsum([0, *lengths]), jnp.int32)}
 
 
+OWN = OURS, OURS_ON_CUDNN, BF16
 CONTENDERS: dict[str, Callable[[Workload], Entry]] = {
-    OURS: ours,
+    OURS: functools.partial(ours, OURS),
+    OURS_ON_CUDNN: functools.partial(ours, OURS_ON_CUDNN),
     "jax-cudnn": functools.partial(stock_jax, "cudnn"),
-    "jax-xla": functools.partial(stock_jax, "xla"),
+    JAX_XLA: functools.partial(stock_jax, "xla"),
     "tokamax-mosaic": functools.partial(tokamax_kernel, "mosaic"),
     "tokamax-triton": functools.partial(tokamax_kernel, "triton"),
     "fa3": flash_attention_3,
@@ -112,5 +168,5 @@ CONTENDERS: dict[str, Callable[[Workload], Entry]] = {
 YARDSTICKS: dict[str, Callable[[Workload], Entry]] = {
     # It reads the keys and writes as much again.
     COPY: lambda _: (lambda query, key, value: -key, {}),
-    BF16: lambda workload: ours(dataclasses.replace(workload, fp8=False)),
+    BF16: functools.partial(ours, BF16),
 }

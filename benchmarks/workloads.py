@@ -1,7 +1,9 @@
 """What is timed, and how fast it must be."""
 
 import dataclasses
-from collections.abc import Mapping
+import functools
+import math
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -9,9 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-BEST_PEER = "best peer"
-# Yardsticks, which run wherever a floor names them: a copy that moves as many bytes as the cache
-# holds, and our own 16-bit attention.
+OURS, OURS_ON_CUDNN, JAX_XLA = "fmha", "fmha-cudnn", "jax-xla"
+# The best peer is known only once each of the rivals has a time or lacks the option. Plain XLA has
+# no fused kernel, so it need not run, but it counts if it does.
+BEST_PEER, RIVALS = "best peer", ("jax-cudnn", "tokamax-mosaic", "tokamax-triton", "fa3")
+# Yardsticks: a copy that moves as many bytes as the KV cache holds, and our own 16-bit attention.
 COPY, BF16 = "copy", "fmha-bf16"
 
 
@@ -24,7 +28,7 @@ class Workload:
     kv_heads: int
     head_size: int
     # The least speed-up over each peer.
-    floors: Mapping[str, float]
+    floors: Mapping[str, float] = dataclasses.field(hash=False)
     keys: int | None = None
     causal: bool = False
     window: tuple[int, int] | None = None
@@ -41,10 +45,29 @@ class Workload:
     # Ours reads the cache in pages. The peers read the same one whole.
     page_size: int | None = None
     fp8: bool = False
+    # So many residual layers of projections around the attention, stacked under `lax.scan`.
+    layers: int = 0
+    width: int = 1024
 
     @property
     def kv_length(self) -> int:
         return self.keys or self.queries
+
+    @property
+    def summary(self) -> str:
+        """The options, for the manual."""
+        options = {
+            f"{self.layers} layers of width {self.width} under `lax.scan`": self.layers,
+            f"{self.kv_length:,} keys": self.keys,
+            "bottom-right causal" if self.inference else "causal": self.causal,
+            f"window {self.window}": self.window,
+            "bias `[1, N, T, S]` and its gradient": self.bias,
+            "packed": self.documents,
+            "as a run-time mask": self.dense_mask,
+            f"soft cap {self.soft_cap or 0:g}": self.soft_cap,
+            "forward": self.inference,
+        }
+        return ", ".join(text for text, applies in options.items() if applies) or "none"
 
     def shrunk(self, factor: int) -> "Workload":
         """A smaller stand-in, for trying the benchmark itself on a CPU."""
@@ -71,7 +94,11 @@ _DECODING = (
 )
 
 WORKLOADS = (
-    Workload("llama", *_LLAMA, {"jax-cudnn": 1.03}, causal=True),
+    Workload("llama", *_LLAMA, {"jax-cudnn": 1.03, "fa3": 1.05}, causal=True),
+    Workload("scanned", *_LLAMA, {"jax-cudnn": 1.0}, causal=True, layers=4),
+    Workload("llama-2k", 8, 2048, 16, 16, 128, {}, causal=True),
+    Workload("dit", 2, 8192, 24, 24, 128, {}),
+    Workload("mqa", 1, 8192, 16, 1, 128, {}, causal=True),
     Workload("gpt2", 32, 1024, 12, 12, 64, {"jax-cudnn": 1.05}, causal=True),
     Workload("head256", 2, 8192, 16, 8, 256, {"jax-cudnn": 0.98}, causal=True),
     Workload("vit", 256, 197, 12, 12, 64, {BEST_PEER: 1.15}),
@@ -84,10 +111,10 @@ WORKLOADS = (
         "mask-packed", *_LLAMA, {BEST_PEER: 4.5}, causal=True, documents=_DOCUMENTS, dense_mask=True
     ),
     Workload("softcap", *_LLAMA, {BEST_PEER: 1.1}, causal=True, soft_cap=50.0),
-    Workload("head512", 1, 4096, 16, 4, 512, {"jax-xla": 1.2}, causal=True),
+    Workload("head512", 1, 4096, 16, 4, 512, {JAX_XLA: 1.2}, causal=True),
     Workload("draft4", 1, 4, 32, 8, 128, {"fa3": 0.95}, keys=131072, causal=True, inference=True),
     *_DECODING,
-    Workload("fp8", *_LLAMA, {BF16: 1.15}, causal=True, inference=True, fp8=True),
+    Workload("fp8", *_LLAMA, {}, causal=True, inference=True, fp8=True),
 )
 
 
@@ -96,6 +123,7 @@ def segment_ids(workload: Workload) -> np.ndarray:
     return np.stack([np.repeat(np.arange(len(row), dtype=np.int32), row) for row in rows])
 
 
+@functools.cache
 def mask(workload: Workload, *, band: bool = True) -> Array:
     """[B, 1, T, S]: the documents and, if asked, causality and the window."""
 
@@ -115,19 +143,68 @@ def mask(workload: Workload, *, band: bool = True) -> Array:
     return build(segment_ids(workload))
 
 
+def kept_scores(workload: Workload) -> int:
+    """For one head: how many entries of `mask` are true, counted by rows."""
+    w, total = workload, 0
+    position = np.arange(w.queries) + w.kv_length - w.queries
+    left, right = w.window or (w.kv_length, w.kv_length)
+    for lengths in w.documents or [(w.kv_length,)] * w.batch:
+        ends = np.cumsum(lengths)
+        document = np.searchsorted(ends, position, side="right")
+        first = np.maximum((ends - lengths)[document], position - left)
+        end = np.minimum(ends[document], position + 1 + (0 if w.causal else right))
+        total += int((end - first).sum())
+    return total
+
+
 def flops(workload: Workload) -> float:
-    """Counts only the scores that are kept. The backward pass counts as 2.5 forward passes."""
-    kept = float(mask(workload).sum(dtype=jnp.float32))
-    return 4 * kept * workload.heads * workload.head_size * (1 if workload.inference else 3.5)
+    """Counts only the scores that are kept. Attention's backward pass is 2.5 forward ones."""
+    w = workload
+    attention = 4 * kept_scores(w) * w.heads * w.head_size * (1 if w.inference else 3.5)
+    if not w.layers:
+        return attention
+    weights = 2 * w.width * (w.heads + w.kv_heads) * w.head_size
+    return w.layers * (attention + 6 * w.batch * w.queries * weights)
+
+
+def attention_shapes(workload: Workload) -> list[tuple[int, ...]]:
+    """Of the query, key, value and any bias."""
+    b, t, s, d = workload.batch, workload.queries, workload.kv_length, workload.head_size
+    query, key = (b, t, workload.heads, d), (b, s, workload.kv_heads, d)
+    return [query, key, key, *[(1, workload.heads, t, s)] * workload.bias]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def draw_inputs(workload: Workload, seed: int) -> tuple[list[Array], Array]:
+    w = workload
+
+    def normal(index: int, shape: tuple[int, ...]) -> Array:
+        return jax.random.normal(jax.random.key(seed + index), shape, jnp.bfloat16)
+
+    if not w.layers:
+        shapes = attention_shapes(w)
+        return [normal(i, shape) for i, shape in enumerate(shapes, 1)], normal(0, shapes[0])
+    d_out, x = (normal(i, (w.batch, w.queries, w.width)) for i in (0, 1))
+    # Scaled as in a fresh GPT: by the fan-in, and on the way back by the depth too.
+    to_heads = (
+        normal(i, (w.layers, w.width, heads, w.head_size)) / math.sqrt(w.width)
+        for i, heads in enumerate((w.heads, w.kv_heads, w.kv_heads), 2)
+    )
+    back = normal(5, (w.layers, w.heads, w.head_size, w.width))
+    return [x, *to_heads, back / math.sqrt(2 * w.layers * w.heads * w.head_size)], d_out
 
 
 def inputs(workload: Workload) -> tuple[list[Array], Array]:
     """The differentiated arrays and the output's cotangent."""
-    b, t, s, d = workload.batch, workload.queries, workload.kv_length, workload.head_size
-    query, key = (b, t, workload.heads, d), (b, s, workload.kv_heads, d)
-    shapes: list[Any] = [query, query, key, key, *[(1, workload.heads, t, s)] * workload.bias]
-    d_out, *primals = (
-        jax.random.normal(jax.random.key(seed), shape, jnp.bfloat16)
-        for seed, shape in enumerate(shapes)
-    )
-    return primals, d_out
+    return draw_inputs(workload, 0)
+
+
+def scan_layers(attention: Callable[..., Array], x: Array, *weights: Array, **arrays: Any) -> Array:
+    """The model of a workload with `layers`."""
+
+    def layer(x: Array, weights: tuple[Array, ...]) -> tuple[Array, None]:
+        query, key, value = (jnp.einsum("btw,wnd->btnd", x, w) for w in weights[:3])
+        out = attention(query, key, value, **arrays)
+        return x + jnp.einsum("btnd,ndw->btw", out, weights[3]), None
+
+    return jax.lax.scan(layer, x, weights)[0]

@@ -1,9 +1,10 @@
-"""The manual's code runs, its links lead somewhere, and its pictures are current."""
+"""The manual's code runs, its links lead somewhere, and its figures and pictures are current."""
 
 import re
 
 import pytest
 
+from benchmarks import publish, results
 from tests.support.processes import ROOT, python
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
@@ -28,7 +29,11 @@ def test_links(page):
         assert not anchor or anchor in anchors, f"{path}#{anchor}"
 
 
-@pytest.mark.parametrize("name", ["masks", "speed"])
-def test_the_pictures_are_what_their_scripts_draw(name, tmp_path):
-    python(ROOT / f"docs/draw_{name}.py", tmp_path / "picture", JAX_PLATFORMS="cpu")
-    assert (tmp_path / "picture").read_text() == (ROOT / f"docs/{name}.svg").read_text()
+def test_the_picture_of_masks_is_what_its_script_draws(tmp_path):
+    python(ROOT / "docs/draw_masks.py", tmp_path / "picture", JAX_PLATFORMS="cpu")
+    assert (tmp_path / "picture").read_text() == (ROOT / "docs/masks.svg").read_text()
+
+
+def test_the_tables_and_the_chart_show_the_benchmarks_results():
+    for path, text in publish.files(results.load(results.CHECKED_IN)).items():
+        assert path.read_text() == text, "run python -m benchmarks.publish"

@@ -9,11 +9,7 @@ import numpy as np
 import pytest
 
 import jax_cudnn_fmha as fmha
-from benchmarks import __main__ as benchmark
-from benchmarks import timing
-from benchmarks.contenders import CONTENDERS
-from benchmarks.workloads import WORKLOADS
-from tests.conftest import ON_GPU
+from benchmarks import timing, verdicts
 from tests.support.processes import ROOT, python
 
 EXAMPLE = ROOT / "examples/train_gpt.py"
@@ -95,6 +91,7 @@ def test_the_example_refuses_unusable_data(tmp_path, text, cause):
 def test_the_benchmark_runs_and_compares(tmp_path):
     options = (
         "--workloads",
+        "scanned",
         "band",
         "mask-packed",
         "draft4",
@@ -107,24 +104,11 @@ def test_the_benchmark_runs_and_compares(tmp_path):
     python(
         "-m", "benchmarks", *options, "--profile", "--json", tmp_path / "out", JAX_PLATFORMS="cpu"
     )
-    for results in json.loads((tmp_path / "out").read_text()).values():
-        assert results["fmha"]["milliseconds"] > 0
-        assert 0 < results["jax-xla"]["difference"] < benchmark.TOLERANCE
-
-
-@pytest.mark.skipif(ON_GPU, reason="it needs no GPU, and would only compile kernels")
-def test_the_benchmark_fails_on_a_wrong_result_or_a_missed_floor(monkeypatch):
-    workload = WORKLOADS[1].shrunk(32)
-    monkeypatch.setitem(CONTENDERS, "wrong", lambda _: (lambda q, k, v: v, {}))
-    results = benchmark.measure(workload, ["fmha", "wrong"], rounds=1)
-    assert not benchmark.report(workload, results, with_floors=False)
-
-    for peer_time, passes in (1.06, True), (1.04, False):
-        results = {
-            "fmha": benchmark.Result(None, 1.0),
-            "jax-cudnn": benchmark.Result(None, peer_time),
-        }
-        assert benchmark.report(workload, results, with_floors=True) == passes
+    rows = json.loads((tmp_path / "out").read_text())
+    assert len(rows) == 5
+    for results in (row["contenders"] for row in rows.values()):
+        assert results["fmha"]["milliseconds"] > 0 and results["fmha"]["implementation"] == "xla"
+        assert 0 < results["jax-xla"]["difference"] < verdicts.TOLERANCE
 
 
 def test_slow_first_calls_do_not_shorten_a_contenders_samples(monkeypatch):

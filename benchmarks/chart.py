@@ -1,8 +1,9 @@
-"""Draws docs/speed.svg from the table in performance.md: `python docs/draw_speed.py [output]`."""
+"""The README's chart of each peer's time over ours, in SVG."""
 
 import math
-import sys
-from pathlib import Path
+
+from benchmarks.tables import COMPARED, Rows, best_time
+from benchmarks.workloads import OURS
 
 PEERS = {"jax": "#1b5a9b", "tokamax": "#d98a1f", "FA3": "#3a8f5a"}
 LABELS = {"jax": "jax.nn", "FA3": "FlashAttention-3"}
@@ -10,15 +11,16 @@ LABELS = {"jax": "jax.nn", "FA3": "FlashAttention-3"}
 AXIS, OCTAVE, BAR, TOP = 230, 125, 11, 58
 
 
-def speed_ups() -> dict[str, dict[str, float]]:
-    text = Path(__file__).with_name("performance.md").read_text()
-    table = text[text.index("| Workload |") :].split("\n\n")[0]
-    header, _, *rows = ([x.strip(" *") for x in line.split("|")] for line in table.splitlines())
-    records = (dict(zip(header, row, strict=True)) for row in rows)
-    return {
-        row["Workload"]: {x: float(row[x]) / float(row["Ours"]) for x in PEERS if row[x] != "-"}
-        for row in records
+def speed_ups(rows: Rows) -> dict[str, dict[str, float]]:
+    """Of the workloads with a time for ours and for a peer."""
+    timed = {
+        w.name: rows[w.name] for w in COMPARED if w.name in rows and OURS in rows[w.name].times
     }
+    ratios = {
+        name: {peer: time / row.times[OURS] for peer in PEERS if (time := best_time(row, peer))}
+        for name, row in timed.items()
+    }
+    return {name: by_peer for name, by_peer in ratios.items() if by_peer}
 
 
 def bar(y: int, ratio: float, colour: str) -> str:
@@ -32,13 +34,15 @@ def bar(y: int, ratio: float, colour: str) -> str:
     )
 
 
-def main() -> None:
-    title = "The peer's time over ours on an H100. Left of the line, the peer is faster."
+def chart(rows: Rows) -> str:
+    shown = speed_ups(rows)
+    cards = ", ".join(dict.fromkeys(rows[name].card for name in shown))
+    title = f"The peer's time over ours ({cards}). Left of the line, the peer is faster."
     lines, y = [f'<text x="12" y="20">{title}</text>'], TOP
     for place, (peer, colour) in enumerate(PEERS.items()):
         x, label = AXIS + 100 * place, LABELS.get(peer, peer)
         lines.append(f'<text x="{x}" y="42" fill="{colour}">&#9632; {label}</text>')
-    for workload, ratios in speed_ups().items():
+    for workload, ratios in shown.items():
         lines.append(f'<text x="12" y="{y + BAR * len(ratios) // 2 + 4}">{workload}</text>')
         for peer, ratio in ratios.items():
             lines.append(bar(y, ratio, PEERS[peer]))
@@ -52,9 +56,4 @@ def main() -> None:
         f'<path d="M{AXIS} {TOP - 6}V{y}" stroke="black"/>',
         "</svg>\n",
     ]
-    output = Path(sys.argv[1]) if sys.argv[1:] else Path(__file__).with_name("speed.svg")
-    output.write_text("\n".join(picture))
-
-
-if __name__ == "__main__":
-    main()
+    return "\n".join(picture)

@@ -1,0 +1,136 @@
+"""Compiles every contender for every workload, and then runs them one workload at a time."""
+
+import dataclasses
+import functools
+import os
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+import jax_cudnn_fmha as fmha
+from benchmarks import contenders
+from benchmarks.profile import kernel_milliseconds
+from benchmarks.results import Result
+from benchmarks.timing import race
+from benchmarks.workloads import COPY, Workload, draw_inputs, inputs, scan_layers
+
+
+class Program(NamedTuple):
+    """A compiled step, its run-time arrays, and what is known of it before it runs."""
+
+    step: Any
+    arrays: dict[str, Array]
+    result: Result
+
+
+# A contender has a program, or the result that says why not.
+Programs = dict[str, Program | Result]
+
+
+@jax.jit
+def _difference(results: list[Array], references: list[Array]) -> Array:
+    def relative(a: Array, b: Array) -> Array:
+        a, b = a.astype(jnp.float32), b.astype(jnp.float32)
+        return jnp.sqrt(((a - b) ** 2).sum() / (b**2).sum())
+
+    return jnp.stack(jax.tree.map(relative, results, references)).max()
+
+
+def _refusal(error: Exception) -> Result:
+    cause = error.exceptions[0] if isinstance(error, ExceptionGroup) else error
+    return Result(
+        refusal=f"{type(cause).__name__}: {str(cause).strip().partition(chr(10))[0][:120]}",
+        # How the libraries decline a call. A failed import or a crash raises none of these.
+        lacks_option=isinstance(cause, NotImplementedError | TypeError | ValueError),
+    )
+
+
+def _lower(name: str, workload: Workload) -> Program:
+    attention, arrays = (contenders.CONTENDERS | contenders.YARDSTICKS)[name](workload)
+    function = functools.partial(scan_layers, attention) if workload.layers else attention
+
+    def step(primals: list[Array], d_out: Array, arrays: dict[str, Array]) -> list[Array]:
+        if workload.inference:
+            return [function(*primals, **arrays)]
+        out, pull_back = jax.vjp(functools.partial(function, **arrays), *primals)
+        return [out, *pull_back(d_out)]
+
+    lowered = jax.jit(step).lower(*draw_inputs.eval_shape(workload, 0), arrays)
+    return Program(lowered, arrays, contenders.what_runs(name, workload))
+
+
+def _compile(program: Program) -> Program:
+    return program._replace(step=program.step.compile())
+
+
+def _start(name: str, workload: Workload, pool: ThreadPoolExecutor) -> Future[Program] | Result:
+    # Lowering ours builds kernels without the GIL. Lowering a peer holds it.
+    if name in contenders.OWN:
+        return pool.submit(lambda: _compile(_lower(name, workload)))
+    try:
+        return pool.submit(_compile, _lower(name, workload))
+    except Exception as error:  # Each library refuses in its own way.
+        return _refusal(error)
+
+
+def _finish(started: Future[Program] | Result) -> Program | Result:
+    try:
+        return started.result() if isinstance(started, Future) else started
+    except Exception as error:
+        return _refusal(error)
+
+
+def _compile_helpers(workload: Workload) -> None:
+    """Fills JAX's cache, so that no workload starts by compiling these."""
+    primals, d_out = draw_inputs.eval_shape(workload, 0)
+    values = [d_out] if workload.inference else [d_out, *primals]
+    draw_inputs.lower(workload, 0).compile()
+    _difference.lower(values, values).compile()
+
+
+def prepare(entries: Mapping[Workload, Sequence[str]]) -> dict[Workload, Programs]:
+    """Returns once all is compiled, because a busy host would show in the times."""
+    pairs = [(name, workload) for workload, names in entries.items() for name in names]
+    with warnings.catch_warnings(), ThreadPoolExecutor(os.cpu_count()) as pool:
+        warnings.simplefilter("error", fmha.FallbackWarning)
+        started = {pair: _start(*pair, pool) for pair in pairs}
+        list(pool.map(_compile_helpers, entries))
+    return {w: {name: _finish(started[name, w]) for name in entries[w]} for w in entries}
+
+
+def measure(
+    workload: Workload, programs: Programs, rounds: int, profile: bool = False
+) -> dict[str, Result]:
+    """The first contender that runs gives the values with which the others are compared."""
+    primals, d_out = inputs(workload)
+    results: dict[str, Result] = {}
+    functions: dict[str, Callable[[], Any]] = {}
+    reference = None
+    for name, program in programs.items():
+        if isinstance(program, Result):
+            results[name] = program
+            continue
+        function = functools.partial(program.step, primals, d_out, program.arrays)
+        try:
+            values = jax.block_until_ready(function())
+        except Exception as error:
+            # It took the call, so whatever went wrong is no missing option.
+            results[name] = dataclasses.replace(_refusal(error), lacks_option=False)
+            continue
+        functions[name], reference = function, reference or values
+        results[name] = dataclasses.replace(
+            program.result,
+            temporary_bytes=program.step.memory_analysis().temp_size_in_bytes,
+            difference=None if name == COPY else float(_difference(values, reference)),
+        )
+    for name, milliseconds in race(functions, rounds).items():
+        kernels = kernel_milliseconds(functions[name]) if profile else {}
+        results[name] = dataclasses.replace(
+            results[name], milliseconds=milliseconds, kernels=kernels
+        )
+    return results

@@ -1,0 +1,54 @@
+"""Judges a row of results. What was not measured has not passed."""
+
+from typing import NamedTuple
+
+from benchmarks.results import Row
+from benchmarks.workloads import BEST_PEER, JAX_XLA, OURS, RIVALS, Workload
+
+# Two right bfloat16 results differ by about a quarter of this.
+TOLERANCE = 0.02
+# The five roundings of an 8-bit forward pass add up to 0.06.
+FP8_TOLERANCE = 0.075
+
+
+class Verdict(NamedTuple):
+    peer: str
+    floor: float
+    # None if the run cannot tell, and `obstacle` then says why.
+    speed_up: float | None
+    obstacle: str = ""
+
+    @property
+    def reached(self) -> bool:
+        return self.speed_up is not None and self.speed_up >= self.floor
+
+
+def _peers(peer: str, row: Row) -> list[str]:
+    """Whose times a floor needs."""
+    if peer != BEST_PEER:
+        return [peer]
+    declined = {name for name, result in row.contenders.items() if result.lacks_option}
+    rivals = [name for name in RIVALS if name not in declined]
+    return rivals + [JAX_XLA] * (JAX_XLA in row.times) or list(RIVALS)
+
+
+def _verdict(peer: str, floor: float, row: Row) -> Verdict:
+    peers, times = _peers(peer, row), row.times
+    if absent := [name for name in (OURS, *peers) if name not in times]:
+        return Verdict(peer, floor, None, f"no time for {', '.join(absent)}")
+    return Verdict(peer, floor, min(times[name] for name in peers) / times[OURS])
+
+
+def floors(workload: Workload, row: Row) -> list[Verdict]:
+    return [_verdict(peer, floor, row) for peer, floor in workload.floors.items()]
+
+
+def disagreeing(workload: Workload, row: Row) -> list[str]:
+    tolerance = FP8_TOLERANCE if workload.fp8 else TOLERANCE
+    # Written so that NaN disagrees.
+    return [name for name, r in row.contenders.items() if not (r.difference or 0) < tolerance]
+
+
+def passes(workload: Workload, row: Row, with_floors: bool = True) -> bool:
+    reached = not with_floors or all(verdict.reached for verdict in floors(workload, row))
+    return reached and OURS in row.times and not disagreeing(workload, row)

@@ -1,0 +1,162 @@
+"""The benchmark's verdicts, its file of results, and what is published from that."""
+
+import dataclasses
+import sys
+
+import jax
+import pytest
+
+from benchmarks import contenders, publish, results, tables, verdicts
+from benchmarks.__main__ import NAMED, main
+from benchmarks.chart import speed_ups
+from benchmarks.measuring import measure, prepare
+from benchmarks.report import report
+from benchmarks.results import Result, Row
+from benchmarks.workloads import RIVALS, kept_scores, mask
+from tests.conftest import ON_GPU, REAL_FIND, finding, routed_for
+
+without_gpu = pytest.mark.skipif(ON_GPU, reason="it needs no GPU, and would only compile kernels")
+LACKS = Result(refusal="NotImplementedError", lacks_option=True)
+MISSING = Result(refusal="ModuleNotFoundError")
+TINY = NAMED["gpt2"].shrunk(64)
+
+
+def row_of(entries):
+    """From times or results. None leaves a contender out."""
+    given = {name: x for name, x in ({"fmha": 1.0} | entries).items() if x is not None}
+    wrapped = {name: x if isinstance(x, Result) else Result(x) for name, x in given.items()}
+    return Row("a card", "1.2", "9.3", 4, wrapped)
+
+
+def run(workload, *names):
+    return row_of(measure(workload, prepare({workload: names})[workload], rounds=1))
+
+
+@pytest.mark.parametrize(
+    ("change", "passes"),
+    [
+        ({}, True),
+        ({"fa3": 1.04}, False),
+        ({"jax-cudnn": 1.02}, False),
+        ({"fa3": None}, False),
+        ({"fa3": MISSING}, False),
+        ({"fa3": LACKS}, False),
+        ({"fmha": LACKS}, False),
+        ({"fa3": Result(2.0, difference=0.03)}, False),
+        ({"fa3": Result(2.0, difference=float("nan"))}, False),
+    ],
+)
+def test_a_floor_needs_its_peers_time(change, passes):
+    row = row_of({"jax-cudnn": 1.04, "fa3": 1.06} | change)
+    assert verdicts.passes(NAMED["llama"], row) == passes
+    text = report(NAMED["llama"], row, with_floors=True)
+    assert ("MISSED" in text or "DISAGREES" in text) != passes
+
+
+@pytest.mark.parametrize(
+    ("change", "speed_up"),
+    [
+        ({}, 2),
+        ({"fa3": 1.1}, 1.1),
+        ({"fa3": LACKS}, 2),
+        ({"fa3": MISSING}, None),
+        ({"tokamax-mosaic": None}, None),
+        (dict.fromkeys(RIVALS, LACKS), None),
+        ({"fmha": MISSING}, None),
+        ({"jax-xla": 1.1}, 1.1),
+        ({"jax-xla": Result(refusal="out of memory")}, 2),
+        ({"fmha-cudnn": 1.0, "copy": 1.0}, 2),
+    ],
+)
+def test_the_best_peer_is_known_only_if_every_rival_ran_or_lacks_the_option(change, speed_up):
+    row = row_of(dict.fromkeys(RIVALS, 2.0) | change)
+    assert [x.speed_up for x in verdicts.floors(NAMED["vit"], row)] == [speed_up]
+    assert verdicts.passes(NAMED["vit"], row) == (speed_up == 2)
+
+
+def test_our_refusal_fails_without_a_floor_too():
+    assert verdicts.passes(TINY, row_of({}), with_floors=False)
+    assert not verdicts.passes(TINY, row_of({"fmha": LACKS}), with_floors=False)
+
+
+@without_gpu
+def test_a_run_tells_a_missing_option_from_a_missing_broken_or_wrong_peer(monkeypatch):
+    def raising(error):
+        def attention(*_):
+            raise error
+
+        return lambda _: (attention, {})
+
+    peers = {
+        "declines": raising(ExceptionGroup("", [NotImplementedError("no bias")])),
+        "broken": raising(AttributeError("written for another JAX")),
+        "wrong": lambda _: (lambda q, k, v: v, {}),
+    }
+    monkeypatch.setattr(contenders, "CONTENDERS", contenders.CONTENDERS | peers)
+    monkeypatch.setitem(sys.modules, "flash_attn3_jax", None)
+    row = run(TINY, "fmha", "fa3", *peers)
+    assert row.times.keys() == {"fmha", "wrong"}
+    assert [name for name, x in row.contenders.items() if x.lacks_option] == ["declines"]
+    assert verdicts.disagreeing(TINY, row) == ["wrong"]
+
+
+@without_gpu
+def test_a_fallback_is_a_refusal_even_without_a_warning(monkeypatch):
+    monkeypatch.setattr(contenders.jax, "default_backend", lambda: "gpu")
+    assert contenders.what_runs("fmha", TINY).implementation == "cudnn"
+    with finding(REAL_FIND):
+        assert run(TINY, "fmha").contenders["fmha"].refusal.startswith("FallbackWarning")
+        assert contenders.what_runs("fmha", NAMED["head512"].shrunk(64)).implementation == "xla"
+
+
+@without_gpu
+def test_fp8_on_a_16_bit_kernel_says_so():
+    with routed_for(80):
+        ran = {name: contenders.what_runs(name, NAMED["fp8"]) for name in ("fmha", "fmha-bf16")}
+    row = row_of({name: dataclasses.replace(x, milliseconds=1.0) for name, x in ran.items()})
+    for text in report(NAMED["fp8"], row, with_floors=True), tables.fp8({"fp8": row}):
+        assert text.count("a 16-bit kernel on rounded inputs") == 1
+
+
+@pytest.mark.parametrize("name", ["vit", "window", "band", "packed", "draft4"])
+def test_flops_count_what_the_mask_keeps(name):
+    workload = NAMED[name].shrunk(4)
+    assert kept_scores(workload) == jax.device_get(mask(workload)).sum()
+
+
+@without_gpu
+def test_a_run_replaces_only_its_own_rows_and_those_whole(tmp_path):
+    path, old = tmp_path / "results.json", row_of({"fa3": 2.0, "jax-cudnn": LACKS})
+    results.save(path, {"gpt2": old, "vit": old})
+    assert main(["--workloads", "gpt2", "--peers", "--rounds", "1", "--json", str(path)]) == 0
+    rows = results.load(path)
+    assert rows["vit"] == old and rows["gpt2"].contenders.keys() == {"fmha"}
+    assert (rows["gpt2"].card, rows["gpt2"].jax, rows["gpt2"].rounds) == ("cpu", jax.__version__, 1)
+
+
+@without_gpu
+def test_a_cpu_run_never_writes_the_checked_in_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(results, "CHECKED_IN", tmp_path / "results.json")
+    options = ["--workloads", "gpt2", "--peers", "--rounds", "1"]
+    assert main(options) == 0
+    with pytest.raises(SystemExit):
+        main([*options, "--json", str(results.CHECKED_IN)])
+    assert not results.CHECKED_IN.exists()
+
+
+def test_what_is_published_shows_gaps_and_misses():
+    ours = Result(4.0, implementation="cudnn")
+    peers = {"jax-cudnn": 4.04, "tokamax-mosaic": 3.0, "tokamax-triton": 5.0, "fa3": MISSING}
+    rows = {
+        "llama": row_of({"fmha": ours} | peers),
+        "vit": row_of({"fmha": MISSING, "jax-cudnn": LACKS, "fa3": 2.0}),
+    }
+    page, _ = publish.files(rows).values()
+    lines = {line.split()[1]: line for line in tables.workloads(rows).splitlines()[2:]}
+    assert lines["llama"] in page
+    assert "| cudnn | 4.00 | 4.04 | **3.00** | | " in lines["llama"]
+    assert lines["llama"].endswith("| 1.01x (missed), no time for fa3 |")
+    assert "| | - | | 2.00 |" in lines["vit"] and lines["dit"].endswith("| not measured |")
+    assert speed_ups(rows) == {"llama": {"jax": 1.01, "tokamax": 0.75}}
+    with pytest.raises(ValueError, match="must hold"):
+        publish.with_part("A page without markers.", "workloads", "")
