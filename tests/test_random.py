@@ -186,7 +186,7 @@ def check_cache(*arrays, page_size, **options):
         check_decoding(*arrays, **NEWEST, **options)
 
 
-check_training = functools.partial(check, given_output=True)
+check_training = functools.partial(check, excuse_rounding=True)
 
 # How each kind of case is drawn and checked.
 KINDS = {
@@ -274,3 +274,13 @@ def test_the_outputs_rounding_is_excused_and_a_fault_is_not(options, implementat
         check_training(*arrays, **options, attention=with_scaled_dq(1.03))
     with pytest.raises(AssertionError, match="dq: rms"):
         check(*arrays, **options)
+
+
+@pytest.mark.parametrize("seed", [62, 82])
+def test_a_single_row_is_excused_its_rounding_and_no_fault(seed):
+    """On the test double, these seeds are unlucky for the bias's gradient and for the output."""
+    arrays = *draw(b=(), t=1, s=2, n=1, d=8, seed=seed), normal((1, 1, 1), np.float32, seed + 1)
+    options = {"sinks": normal((1,), np.float32, seed) * 2, "return_residual": True}
+    check_training(*arrays, **options, implementation="cudnn")
+    with pytest.raises(AssertionError, match="dq, given the output: rms"):
+        check_training(*arrays, **options, implementation="cudnn", attention=with_scaled_dq(1.05))

@@ -12,6 +12,8 @@ from tests.support import oracle
 # The error of plain 16-bit attention is itself random, and a small array samples it poorly. It is
 # taken as the worst of these rounding grids, which all have the same precision.
 _GRIDS = (1.0, 1.13, 1.37, 1.71)
+# How many samples of that error a drawn case takes at least, over all grids.
+_SAMPLES = 64
 # What float32 arithmetic may add, relative to an array's largest entry.
 _NOISE = {2: 2e-6, 4: 2e-5}
 # With a single key the gradients of the scores cancel. The oracle subtracts a number from itself
@@ -67,6 +69,13 @@ def _round(x, grid, dtype):
     bits = (np.asarray(x, np.float32) * np.float32(grid)).view(np.uint32)
     bits = (bits + np.uint32(1 << dropped >> 1)) >> dropped << dropped
     return bits.view(np.float32) / np.float32(grid)
+
+
+def _enough_grids(array, lse):
+    """An entry is a sample, but those of one row share their roundings. Most cases need no more."""
+    samples = max(min(array.size, np.isfinite(lse).sum()), 1)
+    more = max(_SAMPLES // samples - len(_GRIDS), 0)
+    return *_GRIDS, *(2 ** ((i + 0.5) / more) for i in range(more))
 
 
 def assert_close(name, dtype, actual, exact, plain):
@@ -156,12 +165,14 @@ def check_function(
     plain_form=None,
     spoil=None,
     error_cap=None,
-    given_output=False,
+    excuse_rounding=False,
 ):
     """Compares `function(*primals, **arrays)` and its gradients with the oracle under `options`.
 
-    `plain_form` maps the primals to the oracle's, if they differ. With `given_output`, a gradient
-    may instead meet the same bound around `exact_given_output`. Returns the results by name.
+    `plain_form` maps the primals to the oracle's, if they differ. Returns the results by name.
+
+    `excuse_rounding` is for inputs that nobody chose. A gradient may then meet its bound around
+    `exact_given_output` instead, and a small array gets enough grids for its bound.
     """
     dtype, with_lse = primals[0].dtype, options.get("return_residual", False)
     wide = [np.asarray(x, np.float32) for x in primals]
@@ -198,8 +209,11 @@ def check_function(
             gradients = map(rounded, jax.device_get(to_primals(tuple(gradients))))
         return out, *[lse] * with_lse, *gradients, *(others if extras else ())
 
+    exact_lse = oracle.attention(plain_primals, cotangents, options)[1] if excuse_rounding else None
+
     def compare(name, index, from_output=False):
-        plain = (reference(grid, from_output)[index] for grid in _GRIDS)
+        grids = _enough_grids(actual[index], exact_lse) if excuse_rounding else _GRIDS
+        plain = (reference(grid, from_output)[index] for grid in grids)
         assert_close(name, dtype, actual[index], reference(None, from_output)[index], plain)
 
     names = ["out", *["lse"] * with_lse, *["dq", "dk", "dv", "dbias"][: len(primals)], *extras]
@@ -210,7 +224,7 @@ def check_function(
             compare(name, index)
         except AssertionError:
             # The output comes first, so it has met its own bound by the time it explains anything.
-            if not given_output or name in ("out", "lse"):
+            if not excuse_rounding or name in ("out", "lse"):
                 raise
             compare(f"{name}, given the output", index, True)
         if error_cap and name != "lse":
@@ -243,7 +257,15 @@ def exact_given_output(out, primals, d_out, options, d_lse=0, rounded=lambda x: 
     exact_out, *_ = oracle.attention(primals, [d_out], options)
     # The output's rounding shifts a row's gradients as a cotangent of its logsumexp would.
     shift = ((exact_out - np.float32(out)) * np.float32(d_out)).sum(axis=-1)
-    return oracle.attention(primals, [d_out, d_lse + shift], options, rounded)[2:]
+    gradients = list(oracle.attention(primals, [d_out, d_lse + shift], options, rounded)[2:])
+    if primals[3:] and primals[3].shape[-1] == 1:
+        # A bias that is constant along the keys gets its gradient from the logsumexp's cotangent
+        # and the sinks, not from the scores. So the shift reaches it only through the sinks.
+        shape = primals[3].shape
+        by_row = shift.mT[..., None].sum(axis=tuple(range(shift.ndim + 1 - len(shape))))
+        shared = tuple(axis for axis, size in enumerate(shape) if size == 1)
+        gradients[3] = gradients[3] - by_row.sum(axis=shared, keepdims=True)
+    return gradients
 
 
 def drawn_dropout_mask(function, primals, arrays):
@@ -283,7 +305,7 @@ def check(
     attention=fmha.dot_product_attention,
     bias_grad=True,
     error_cap=None,
-    given_output=False,
+    excuse_rounding=False,
     **options,
 ):
     """Runs `attention` forward and backward, with NaN in all padding.
@@ -313,7 +335,7 @@ def check(
         arrays,
         spoil=spoil,
         error_cap=error_cap,
-        given_output=given_output,
+        excuse_rounding=excuse_rounding,
     )
     for name, side in {"out": "query", "dq": "query", "dk": "key_value", "dv": "key_value"}.items():
         padded = results[name][_padding(results[name], options, side)]
