@@ -13,11 +13,11 @@ from pathlib import Path
 import jax
 
 import jax_cudnn_fmha as fmha
-from benchmarks import results, verdicts
-from benchmarks.contenders import CONTENDERS, YARDSTICKS
+from benchmarks import results, selection, verdicts
+from benchmarks.contenders import CONTENDERS
 from benchmarks.measuring import measure, prepare
 from benchmarks.report import report
-from benchmarks.workloads import BF16, JAX_XLA, OURS, RIVALS, WORKLOADS, Workload
+from benchmarks.workloads import OURS, WORKLOADS
 from jax_cudnn_fmha._backends.cudnn import runtime
 
 NAMED = {workload.name: workload for workload in WORKLOADS}
@@ -27,17 +27,11 @@ def _parser() -> argparse.ArgumentParser:
     peers = [name for name in CONTENDERS if name != OURS]
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=NAMED, default=list(NAMED))
-    parser.add_argument("--peers", nargs="*", choices=peers, default=[*RIVALS, JAX_XLA])
-    parser.add_argument("--rounds", type=int, default=150)
+    parser.add_argument("--peers", nargs="*", choices=peers, help="default: by workload")
+    parser.add_argument("--rounds", type=int, default=60)
     parser.add_argument("--profile", action="store_true", help="also list the time of each kernel")
     parser.add_argument("--json", type=Path, help="write the rows to this file instead")
     return parser
-
-
-def _names(workload: Workload, peers: Sequence[str]) -> list[str]:
-    """Ours comes first, as the reference. Plain XLA is too slow to select for every workload."""
-    implied = [name for name in workload.floors if name in (*YARDSTICKS, JAX_XLA)]
-    return list(dict.fromkeys([OURS, *[BF16] * workload.fp8, *implied, *peers]))
 
 
 def _cudnn_version() -> str | None:
@@ -76,9 +70,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("There is no GPU: the workloads are shrunk, and the floors do not apply.")
     workloads = [NAMED[name] if on_gpu else NAMED[name].shrunk(64) for name in arguments.workloads]
     start, failed = time.perf_counter(), []
-    prepared = prepare({workload: _names(workload, arguments.peers) for workload in workloads})
+    prepared = prepare({w: selection.contenders(w, arguments.peers) for w in workloads})
     print(f"Compiled in {time.perf_counter() - start:.0f} s.", flush=True)
     for workload, programs in prepared.items():
+        if arguments.peers is None:
+            programs = selection.without_twin(programs)
         measured = measure(workload, programs, arguments.rounds, arguments.profile)
         row = results.Row(card, jax.__version__, cudnn, arguments.rounds, measured)
         rows[workload.name] = row
@@ -88,8 +84,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(report(workload, row, with_floors=on_gpu), flush=True)
         if not verdicts.passes(workload, row, with_floors=on_gpu):
             failed.append(workload.name)
+    print(f"\nTook {time.perf_counter() - start:.0f} s.")
     if failed:
-        print(f"\nFailed: {', '.join(failed)}")
+        print(f"Failed: {', '.join(failed)}")
     return 1 if failed else 0
 
 

@@ -113,12 +113,14 @@ def what_runs(name: str, workload: Workload) -> Result:
             if route.backend == "blockwise":
                 raise fmha.FallbackWarning(route.reason)
     return Result(
-        implementation=explanation.backend.replace("blockwise", "xla"),
+        implementation=explanation.implementation,
         adapters=list(dict.fromkeys(adapter for route in routes for adapter, _ in route.adapters)),
     )
 
 
 def stock_jax(implementation: Any, workload: Workload) -> Entry:
+    if workload.soft_cap:
+        raise NotImplementedError("no soft cap")
     attention = functools.partial(jax.nn.dot_product_attention, implementation=implementation)
     return _like_jax_nn(attention, workload)
 

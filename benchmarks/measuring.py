@@ -45,8 +45,8 @@ def _refusal(error: Exception) -> Result:
     cause = error.exceptions[0] if isinstance(error, ExceptionGroup) else error
     return Result(
         refusal=f"{type(cause).__name__}: {str(cause).strip().partition(chr(10))[0][:120]}",
-        # How the libraries decline a call. A failed import or a crash raises none of these.
-        lacks_option=isinstance(cause, NotImplementedError | TypeError | ValueError),
+        # How the libraries decline a call. One written for another JAX fails in other ways.
+        lacks_option=isinstance(cause, NotImplementedError | ValueError),
     )
 
 

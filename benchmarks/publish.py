@@ -1,10 +1,13 @@
-"""`python -m benchmarks.publish` writes the results into docs/performance.md and docs/speed.svg."""
+"""Writes benchmarks/results.json into docs/performance.md and docs/speed.svg."""
 
+import argparse
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks import results, tables
 from benchmarks.chart import chart
+from benchmarks.workloads import WORKLOADS
 
 _DOCS = Path(__file__).parents[1] / "docs"
 _PARTS = tables.setups, tables.workloads, tables.decoding, tables.fp8
@@ -28,6 +31,32 @@ def files(rows: tables.Rows) -> dict[Path, str]:
     return {_DOCS / "performance.md": page, _DOCS / "speed.svg": chart(rows)}
 
 
-if __name__ == "__main__":
-    for path, text in files(results.load(results.CHECKED_IN)).items():
+def merged(rows: tables.Rows, runs: Sequence[Path]) -> dict[str, results.Row]:
+    """Later rows replace earlier ones whole, since times from two runs do not compare."""
+    latest, names = dict(rows), [workload.name for workload in WORKLOADS]
+    for path in runs:
+        if not (run := results.load(path)):
+            raise ValueError(f"{path} is missing or empty")
+        if any(row.card == "cpu" for row in run.values()):
+            raise ValueError(f"{path} comes from a run without a GPU")
+        if unknown := sorted(run.keys() - names):
+            raise ValueError(f"{path} holds unknown workloads: {', '.join(unknown)}")
+        latest |= run
+    return {name: latest[name] for name in names if name in latest}
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.publish", description=__doc__)
+    parser.add_argument("runs", nargs="*", type=Path, help="files from --json to merge in first")
+    try:
+        rows = merged(results.load(results.CHECKED_IN), parser.parse_args(argv).runs)
+        texts = files(rows)
+    except (OSError, ValueError) as error:
+        parser.error(str(error))
+    results.save(results.CHECKED_IN, rows)
+    for path, text in texts.items():
         path.write_text(text)
+
+
+if __name__ == "__main__":
+    main()

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from benchmarks import verdicts
 from benchmarks.report import kernel
 from benchmarks.results import Row
-from benchmarks.workloads import BF16, COPY, OURS, WORKLOADS, Workload
+from benchmarks.workloads import BF16, COPY, OURS, OURS_ON_CUDNN, WORKLOADS, Workload
 
 Rows = Mapping[str, Row]
 # A column's heading, and the first word of its contenders' names.
@@ -64,15 +64,17 @@ def _compared_row(w: Workload, row: Row) -> list[str]:
         f"{w.batch}, {w.queries}, {w.heads}/{w.kv_heads}, {w.head_size}",
         w.summary,
         kernel(row.contenders[OURS]) if OURS in row.times else "",
-        *cells,
+        cells[0],
+        _number(row.times.get(OURS_ON_CUDNN)),
+        *cells[1:],
         ", ".join(f"{floor}x {peer}" for peer, floor in w.floors.items()),
         _reached(w, row),
     ]
 
 
 def workloads(rows: Rows) -> str:
-    peers = " | ".join(LIBRARIES)
-    header = f"Workload | B, T, N/K, D | Options | Runs on | Ours | {peers} | Floor | Reached"
+    times = " | ".join(["Ours", "Ours on cuDNN", *LIBRARIES])
+    header = f"Workload | B, T, N/K, D | Options | Runs on | {times} | Floor | Reached"
     return _table(header, (_compared_row(w, rows.get(w.name, _UNMEASURED)) for w in COMPARED))
 
 

@@ -130,8 +130,9 @@ def mask(workload: Workload, *, band: bool = True) -> Array:
     @jax.jit
     def build(ids: Array) -> Array:
         offset = workload.kv_length - workload.queries
-        distance = jnp.arange(workload.queries)[:, None] + offset - jnp.arange(workload.kv_length)
-        keep = jnp.ones((workload.batch, 1, *distance.shape), bool)
+        positions = jnp.arange(workload.queries) + offset
+        distance = (positions[:, None] - jnp.arange(workload.kv_length)[None])[None, None]
+        keep = jnp.ones((workload.batch, *distance.shape[1:]), bool)
         if workload.documents:
             keep &= ids[:, None, :, None] == ids[:, None, None, :]
         if band and workload.causal:

@@ -1,19 +1,21 @@
 """The benchmark's verdicts, its file of results, and what is published from that."""
 
 import dataclasses
+import shutil
 import sys
 
 import jax
 import pytest
 
-from benchmarks import contenders, publish, results, tables, verdicts
+from benchmarks import contenders, publish, results, selection, tables, verdicts
 from benchmarks.__main__ import NAMED, main
 from benchmarks.chart import speed_ups
-from benchmarks.measuring import measure, prepare
+from benchmarks.measuring import Program, measure, prepare
 from benchmarks.report import report
 from benchmarks.results import Result, Row
-from benchmarks.workloads import RIVALS, kept_scores, mask
+from benchmarks.workloads import BEST_PEER, RIVALS, kept_scores, mask
 from tests.conftest import ON_GPU, REAL_FIND, finding, routed_for
+from tests.support.processes import ROOT
 
 without_gpu = pytest.mark.skipif(ON_GPU, reason="it needs no GPU, and would only compile kernels")
 LACKS = Result(refusal="NotImplementedError", lacks_option=True)
@@ -90,6 +92,7 @@ def test_a_run_tells_a_missing_option_from_a_missing_broken_or_wrong_peer(monkey
     peers = {
         "declines": raising(ExceptionGroup("", [NotImplementedError("no bias")])),
         "broken": raising(AttributeError("written for another JAX")),
+        "outdated": raising(TypeError("unexpected keyword argument")),
         "wrong": lambda _: (lambda q, k, v: v, {}),
     }
     monkeypatch.setattr(contenders, "CONTENDERS", contenders.CONTENDERS | peers)
@@ -145,18 +148,69 @@ def test_a_cpu_run_never_writes_the_checked_in_file(tmp_path, monkeypatch):
 
 
 def test_what_is_published_shows_gaps_and_misses():
-    ours = Result(4.0, implementation="cudnn")
+    ours = Result(4.0, implementation="flash")
     peers = {"jax-cudnn": 4.04, "tokamax-mosaic": 3.0, "tokamax-triton": 5.0, "fa3": MISSING}
     rows = {
-        "llama": row_of({"fmha": ours} | peers),
+        "llama": row_of({"fmha": ours, "fmha-cudnn": 4.2} | peers),
         "vit": row_of({"fmha": MISSING, "jax-cudnn": LACKS, "fa3": 2.0}),
     }
     page, _ = publish.files(rows).values()
     lines = {line.split()[1]: line for line in tables.workloads(rows).splitlines()[2:]}
     assert lines["llama"] in page
-    assert "| cudnn | 4.00 | 4.04 | **3.00** | | " in lines["llama"]
+    assert "| flash | 4.00 | 4.20 | 4.04 | **3.00** | | " in lines["llama"]
     assert lines["llama"].endswith("| 1.01x (missed), no time for fa3 |")
     assert "| | - | | 2.00 |" in lines["vit"] and lines["dit"].endswith("| not measured |")
     assert speed_ups(rows) == {"llama": {"jax": 1.01, "tokamax": 0.75}}
     with pytest.raises(ValueError, match="must hold"):
         publish.with_part("A page without markers.", "workloads", "")
+
+
+@pytest.mark.parametrize("workload", NAMED.values(), ids=NAMED)
+def test_a_default_run_holds_whoever_the_floors_need(workload):
+    names = selection.contenders(workload, None)
+    assert names[0] == "fmha"
+    for peer in workload.floors:
+        assert set(RIVALS if peer == BEST_PEER else [peer]) <= set(names)
+
+
+@pytest.mark.parametrize(("route", "kept"), [("flash", True), ("mixed", True), ("cudnn", False)])
+def test_ours_is_timed_on_cudnn_too_if_its_route_is_another(route, kept):
+    program = Program(None, {}, Result(implementation=route))
+    programs = dict.fromkeys(selection.contenders(NAMED["llama"], None), program)
+    assert ("fmha-cudnn" in selection.without_twin(programs)) == kept
+
+
+@pytest.fixture
+def record(tmp_path, monkeypatch):
+    """Publishes to copies."""
+    shutil.copy(ROOT / "docs/performance.md", tmp_path)
+    monkeypatch.setattr(publish, "_DOCS", tmp_path)
+    monkeypatch.setattr(results, "CHECKED_IN", tmp_path / "results.json")
+    rows = {"gpt2": row_of({"fa3": 2.0}), "vit": row_of({"fa3": 3.0})}
+    results.save(results.CHECKED_IN, rows)
+    return rows
+
+
+def test_publishing_merges_whole_rows_and_the_last_run_wins(record, tmp_path):
+    first, last = row_of({"fa3": 4.0}), row_of({"jax-cudnn": 5.67})
+    results.save(tmp_path / "first", {"llama": first, "vit": first})
+    results.save(tmp_path / "last", {"vit": last})
+    publish.main([str(tmp_path / "first"), str(tmp_path / "last")])
+    assert results.load(results.CHECKED_IN) == record | {"llama": first, "vit": last}
+    assert "| 5.67 |" in (tmp_path / "performance.md").read_text()
+    assert "5.67x" in (tmp_path / "speed.svg").read_text()
+
+
+@pytest.mark.parametrize(
+    ("rows", "cause"),
+    [
+        ({}, "missing or empty"),
+        ({"vit": dataclasses.replace(row_of({}), card="cpu")}, "without a GPU"),
+        ({"vat": row_of({})}, "unknown workloads: vat"),
+    ],
+)
+def test_publishing_refuses_an_unusable_run(record, rows, cause, tmp_path, capsys):
+    results.save(tmp_path / "run", rows)
+    with pytest.raises(SystemExit):
+        publish.main([str(tmp_path / "run")])
+    assert cause in capsys.readouterr().err and results.load(results.CHECKED_IN) == record

@@ -28,6 +28,11 @@ class Explanation:
         agree = self.backward.backend in (self.forward.backend, "none")
         return self.forward.backend if agree else "mixed"
 
+    @property
+    def implementation(self) -> str:
+        """The value of `implementation=` that names what both passes run, or "mixed"."""
+        return self.backend.replace("blockwise", "xla")
+
     def __str__(self) -> str:
         lines = []
         for name, route in (("forward", self.forward), ("backward", self.backward)):

@@ -1,0 +1,33 @@
+"""Who runs on a workload. By default, only those that a floor or a table has a use for."""
+
+from collections.abc import Sequence
+
+from benchmarks.measuring import Program, Programs
+from benchmarks.workloads import BF16, COPY, JAX_XLA, OURS, OURS_ON_CUDNN, RIVALS, Workload
+
+# Plain XLA writes out every score. With more, it takes long to compile and to run, or cannot fit.
+_MOST_SCORES_FOR_XLA = 2**28
+
+
+def _default_peers(w: Workload) -> list[str]:
+    if w.fp8:
+        return []
+    if w.lengths:
+        return [OURS_ON_CUDNN, "jax-cudnn", "fa3"]
+    small = w.batch * w.heads * w.queries * w.kv_length <= _MOST_SCORES_FOR_XLA
+    return [OURS_ON_CUDNN, *RIVALS, *[JAX_XLA] * small]
+
+
+def contenders(workload: Workload, peers: Sequence[str] | None) -> list[str]:
+    """Ours comes first, as the reference. A floor's peer runs unasked, unless it is a rival."""
+    implied = [name for name in workload.floors if name in (COPY, BF16, JAX_XLA)]
+    chosen = _default_peers(workload) if peers is None else peers
+    return list(dict.fromkeys([OURS, *[BF16] * workload.fp8, *implied, *chosen]))
+
+
+def without_twin(programs: Programs) -> Programs:
+    """Where the default route is cuDNN, asking for cuDNN would time the same program twice."""
+    ours = programs[OURS]
+    if isinstance(ours, Program) and ours.result.implementation == "cudnn":
+        return {name: program for name, program in programs.items() if name != OURS_ON_CUDNN}
+    return programs
