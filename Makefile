@@ -12,6 +12,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --quiet
 WHEELS := build/wheels
 LINUX := $(filter Linux,$(shell uname -s))
+CPP := $(shell find ffi jax_cudnn_fmha -name '*.cc' -o -name '*.h' -o -name '*.cuh')
 comma := ,
 GPU_EXTRA := $(if $(CUDA),$(comma)cuda$(if $(filter 12,$(CUDA)),12,13))
 LISTED = $(BIN)/python -c "import tomllib; \
@@ -57,11 +58,11 @@ lint: install
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror ffi/*.cc ffi/*.h
+	$(BIN)/clang-format --dry-run --Werror $(CPP)
 
 format: install
 	$(BIN)/ruff format
-	$(BIN)/clang-format -i ffi/*.cc ffi/*.h
+	$(BIN)/clang-format -i $(CPP)
 
 install: $(VENV)/.installed
 
@@ -78,7 +79,7 @@ $(VENV)/.tools: pyproject.toml | $(BIN)/python
 	$(PIP) install --no-deps --no-compile --target $(WHEELS)/headers -r $(WHEELS)/headers.txt
 	touch $@
 
-$(VENV)/.installed: $(VENV)/.tools $(wildcard ffi/*)
+$(VENV)/.installed: $(VENV)/.tools $(shell find ffi -type f)
 	@echo "Installing, and compiling the extension. The first time takes a few minutes."
 	$(PIP) install --no-build-isolation --editable ".[examples,test,lint$(GPU_EXTRA)]" $(PINS) \
 	  -C build-dir="build/{wheel_tag}" -C cmake.define.FMHA_WERROR=$(WERROR) \

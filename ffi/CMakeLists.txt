@@ -17,8 +17,14 @@ else()
 endif()
 
 # BUILD.bazel builds the same sources. Keep its flags in step with these.
-file(GLOB sources CONFIGURE_DEPENDS *.cc)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cc)
 nanobind_add_module(_native NB_SUPPRESS_WARNINGS NOMINSIZE ${sources})
+target_include_directories(_native PRIVATE .)
+
+# The assembler copies these into the extension.
+file(GLOB kernels CONFIGURE_DEPENDS cudnn/kernels/*)
+set_source_files_properties(cudnn/own_kernels.cc PROPERTIES
+  OBJECT_DEPENDS "${kernels}" COMPILE_OPTIONS "-Wa,-I${CMAKE_CURRENT_SOURCE_DIR}")
 
 # Only wheels are searched: a CUDA toolkit on the machine may be of any age.
 function(use_wheel_headers header folder)

@@ -1,11 +1,17 @@
 #include "handlers.h"
 
 #include <atomic>
+#include <map>
+#include <memory>
+#include <mutex>
 #include <string>
-#include <vector>
 
-#include "libraries.h"
-#include "plan.h"
+#include "common/driver.h"
+#include "common/executable.h"
+#include "common/fields.h"
+#include "cudnn/executable.h"
+#include "launch/description.h"
+#include "launch/executable.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace fmha {
@@ -30,101 +36,140 @@ ffi::Error Guarded(Body body) {
   }
 }
 
-void* Checked(const ffi::AnyBuffer& buffer, const Tensor& tensor) {
-  if (static_cast<int64_t>(buffer.size_bytes()) < tensor.bytes) {
-    throw std::invalid_argument("the description gives '" + tensor.name + "' " +
-                                std::to_string(tensor.bytes) + " bytes, but its buffer holds " +
-                                std::to_string(buffer.size_bytes()));
+Buffers Gather(const ffi::RemainingArgs& args, const ffi::RemainingRets& results) {
+  const auto of = [](const ffi::AnyBuffer& buffer) {
+    return DeviceBuffer{buffer.untyped_data(), static_cast<int64_t>(buffer.size_bytes())};
+  };
+  Buffers buffers;
+  for (size_t i = 0; i < args.size(); ++i) {
+    buffers.inputs.push_back(of(args.get<ffi::AnyBuffer>(i).value()));
   }
-  return buffer.untyped_data();
+  for (size_t i = 0; i < results.size(); ++i) {
+    buffers.results.push_back(of(*results.get<ffi::AnyBuffer>(i).value()));
+  }
+  return buffers;
 }
 
-void Run(const Plan& plan, CUstream stream, int device, const ffi::RemainingArgs& args,
-         size_t inputs, const ffi::RemainingRets& results) {
-  const Description& description = plan.description;
-  if (inputs != description.inputs.size() || results.size() != description.outputs.size() + 1) {
-    throw std::invalid_argument("the call's buffers are not the described ones and a workspace");
+void Poison(const Buffers& buffers, CUstream stream) {
+  if (!poison) return;
+  for (const DeviceBuffer& result : buffers.results) {
+    FillAsync(result.data, 0xFF, result.bytes, stream);
   }
-  const auto result = [&](size_t index) { return *results.get<ffi::AnyBuffer>(index).value(); };
+}
 
-  std::vector<void*> buffers;
-  for (size_t i = 0; i < description.inputs.size(); ++i) {
-    buffers.push_back(Checked(args.get<ffi::AnyBuffer>(i).value(), description.inputs[i]));
-  }
-  for (size_t i = 0; i < description.outputs.size(); ++i) {
-    buffers.push_back(Checked(result(i), description.outputs[i]));
-  }
-  const ffi::AnyBuffer workspace = result(results.size() - 1);
-  if (static_cast<int64_t>(workspace.size_bytes()) < plan.workspace_bytes) {
-    throw std::invalid_argument(
-        "this GPU and cuDNN need a workspace of " + std::to_string(plan.workspace_bytes) +
-        " bytes, but the program reserves " + std::to_string(workspace.size_bytes()) +
-        ". Export it again on this set-up.");
+std::string_view Text(const ffi::Dictionary& attributes, const std::string& name) {
+  const auto text = attributes.get<std::string_view>(name);
+  Require(text.has_value(), "the call has no '" + name + "'");
+  return *text;
+}
+
+std::unique_ptr<Executable> Load(const ffi::Dictionary& attributes, int device,
+                                 const Buffers& buffers) {
+  const std::string_view description = Text(attributes, "description");
+  const Json json = ParseJson(description);
+  Fields fields(json, "the description");
+  return ReadVersion(fields) == launch::kVersion
+             ? launch::Load(description, Text(attributes, "cubin"), device)
+             : cudnn::Load(description, device, buffers);
+}
+
+// One call in a program. What it has loaded lives as long as the program does, so no cache can drop
+// it, and a run neither parses nor hashes anything.
+class CallState {
+ public:
+  static inline ffi::TypeId id = {};
+
+  const Executable& On(int device, const ffi::Dictionary& attributes, const Buffers& buffers) {
+    Slot& slot = SlotOf(device);
+    const std::lock_guard lock(slot.mutex);
+    if (!slot.executable) slot.executable = Load(attributes, device, buffers);
+    return *slot.executable;
   }
 
-  for (size_t i = 0; poison && i < results.size(); ++i) {
-    FillAsync(result(i).untyped_data(), 0xFF, result(i).size_bytes(), stream);
+ private:
+  // A device that is loading must not hold up the others.
+  struct Slot {
+    std::mutex mutex;
+    std::unique_ptr<Executable> executable;
+  };
+
+  Slot& SlotOf(int device) {
+    const std::lock_guard lock(mutex_);
+    return slots_[device];
   }
-  Execute(plan, device, stream, buffers, workspace.untyped_data());
+
+  std::mutex mutex_;
+  std::map<int, Slot> slots_;
+};
+
+constexpr XLA_FFI_TypeInfo kCallStateInfo = ffi::MakeTypeInfo<CallState>();
+
+ffi::ErrorOr<std::unique_ptr<CallState>> Instantiate(ffi::RemainingArgs, ffi::RemainingRets,
+                                                     ffi::Dictionary) {
+  return std::make_unique<CallState>();
+}
+
+ffi::Error Initialize(CUstream, int32_t device, ffi::RemainingArgs args, ffi::RemainingRets results,
+                      ffi::Dictionary attributes, CallState* state) {
+  return Guarded([&] { state->On(device, attributes, Gather(args, results)); });
 }
 
 template <Pass pass>
 ffi::Error RunPass(CUstream stream, int32_t device, ffi::RemainingArgs args,
-                   ffi::RemainingRets results, std::string_view description) {
+                   ffi::RemainingRets results, ffi::Dictionary attributes, CallState* state) {
   return Guarded([&] {
-    const std::shared_ptr<const Plan> plan = GetPlan(description, device);
-    if (plan->description.pass != pass) {
+    const Buffers buffers = Gather(args, results);
+    const Executable& executable = state->On(device, attributes, buffers);
+    if (executable.pass() != pass) {
       throw std::invalid_argument("the description is of the other pass");
     }
-    Run(*plan, stream, device, args, args.size(), results);
+    Poison(buffers, stream);
+    executable.Run(stream, buffers);
   });
-}
-
-Bounds ReadBounds(const ffi::RemainingArgs& args, CUstream stream) {
-  const auto buffer = args.get<ffi::BufferR1<ffi::S32>>(args.size() - 1);
-  if (!buffer.has_value() || buffer->element_count() != 2) {
-    throw std::invalid_argument("the last input must hold the two bounds as int32");
-  }
-  int32_t values[2];
-  CopyToHost(values, buffer->untyped_data(), sizeof(values), stream);
-  const auto bound = [](int32_t value) { return value < 0 ? std::nullopt : std::optional(value); };
-  return {bound(values[0]), bound(values[1])};
 }
 
 ffi::Error RunWithBounds(CUstream stream, int32_t device, ffi::RemainingArgs args,
-                         ffi::RemainingRets results, std::string_view description) {
+                         ffi::RemainingRets results, ffi::Dictionary attributes) {
   return Guarded([&] {
-    const std::shared_ptr<const Plan> plan = GetPlan(description, device, ReadBounds(args, stream));
-    Run(*plan, stream, device, args, args.size() - 1, results);
+    const Buffers buffers = Gather(args, results);
+    Poison(buffers, stream);
+    cudnn::RunWithBounds(Text(attributes, "description"), device, stream, buffers);
   });
 }
 
-ffi::Error BuildPlan(CUstream, int32_t device, ffi::RemainingArgs, ffi::RemainingRets,
-                     std::string_view description) {
-  return Guarded([&] { GetPlan(description, device); });
-}
-
 template <ffi::ExecutionStage stage>
-auto Signature() {
+auto OnDevice() {
   return ffi::Ffi::Bind<stage>()
       .template Ctx<ffi::PlatformStream<CUstream>>()
       .template Ctx<ffi::DeviceOrdinal>()
       .RemainingArgs()
       .RemainingRets()
-      .template Attr<std::string_view>("description");
+      .Attrs();
 }
 
-XLA_FFI_DEFINE_HANDLER(initialize, BuildPlan, Signature<ffi::ExecutionStage::kInitialize>(),
+template <ffi::ExecutionStage stage>
+auto WithState() {
+  return OnDevice<stage>().template Ctx<ffi::State<CallState>>();
+}
+
+constexpr auto kExecute = ffi::ExecutionStage::kExecute;
+
+XLA_FFI_DEFINE_HANDLER(instantiate, Instantiate,
+                       ffi::Ffi::BindInstantiate().RemainingArgs().RemainingRets().Attrs(),
                        {ffi::Traits::kCmdBufferCompatible});
-XLA_FFI_DEFINE_HANDLER(forward, RunPass<Pass::kForward>, Signature<ffi::ExecutionStage::kExecute>(),
+XLA_FFI_DEFINE_HANDLER(initialize, Initialize, WithState<ffi::ExecutionStage::kInitialize>(),
                        {ffi::Traits::kCmdBufferCompatible});
-XLA_FFI_DEFINE_HANDLER(backward, RunPass<Pass::kBackward>,
-                       Signature<ffi::ExecutionStage::kExecute>(),
+XLA_FFI_DEFINE_HANDLER(forward, RunPass<Pass::kForward>, WithState<kExecute>(),
                        {ffi::Traits::kCmdBufferCompatible});
-XLA_FFI_DEFINE_HANDLER(with_bounds, RunWithBounds, Signature<ffi::ExecutionStage::kExecute>());
+XLA_FFI_DEFINE_HANDLER(backward, RunPass<Pass::kBackward>, WithState<kExecute>(),
+                       {ffi::Traits::kCmdBufferCompatible});
+XLA_FFI_DEFINE_HANDLER(with_bounds, RunWithBounds, OnDevice<kExecute>());
 
 }  // namespace
 
+XLA_FFI_TypeId* const kStateId = &CallState::id;
+const XLA_FFI_TypeInfo* const kStateInfo = &kCallStateInfo;
+XLA_FFI_Handler* const kInstantiate = instantiate;
 XLA_FFI_Handler* const kInitialize = initialize;
 XLA_FFI_Handler* const kForward = forward;
 XLA_FFI_Handler* const kBackward = backward;

@@ -1,22 +1,27 @@
-// The XLA FFI handlers. Each takes the described inputs, and returns the described outputs
-// followed by the workspace.
+// The XLA FFI handlers. A call has a "description" attribute, and from version 2 on a "cubin".
 #pragma once
 
 #include "xla/ffi/api/c_api.h"
 
 namespace fmha {
 
-// Builds the plan. XLA runs this stage before it captures a command buffer.
+// The state that XLA keeps for each call of a program. Register it before the handlers.
+extern XLA_FFI_TypeId* const kStateId;
+extern const XLA_FFI_TypeInfo* const kStateInfo;
+
+// Creates that state, possibly on a machine without a GPU.
+extern XLA_FFI_Handler* const kInstantiate;
+// Does all that may wait for the device. XLA runs this stage before a program's first kernel, and
+// before it captures a command buffer.
 extern XLA_FFI_Handler* const kInitialize;
 extern XLA_FFI_Handler* const kForward;
 extern XLA_FFI_Handler* const kBackward;
 
-// Runs either pass with the band that one more input, int32[2], gives at run time; a negative bound
-// is none. cuDNN takes bounds only from the host, so this one cannot join a command buffer.
+// For stored programs: see cudnn::RunWithBounds. It has one stage, and joins no command buffer.
 extern XLA_FFI_Handler* const kWithBounds;
 
-// For tests: fill outputs and workspace with NaN before each call, which exposes any reliance on
-// memory that cuDNN leaves unwritten.
+// For tests: fill results and workspace with NaN before each call, which exposes any reliance on
+// memory that a kernel leaves unwritten.
 void SetPoison(bool enabled);
 
 }  // namespace fmha

@@ -39,7 +39,7 @@ def _report_cudnn() -> bool:
         _show("cuDNN", f"not usable: {error}")
         return False
     _show("cuDNN", f"{target} ({runtime.native.cudnn_path()})")
-    _show("NVRTC", runtime.native.nvrtc_path())
+    _show("NVRTC", runtime.native.nvrtc_path(runtime.native.cudnn_cuda()))
     return True
 
 

@@ -56,7 +56,7 @@ MALFORMED = [
     ("[" * 100000, "nested too deeply"),
     ("[]", "must be an object"),
     ("{}", "'version' is missing"),
-    (changed(version=2), "version 2 is unknown"),
+    (changed(version=3), "version 3 is unknown"),
     (changed(version="1"), "'version'"),
     (changed(**{"pass": "sideways"}), "unknown pass 'sideways'"),
     (changed(scale=None), "'scale' is missing"),
@@ -160,7 +160,7 @@ def test_the_cache_builds_once_and_drops_the_least_recently_used(tmp_path):
 #include <cassert>
 #include <thread>
 #include <vector>
-#include "lru_cache.h"
+#include "common/lru_cache.h"
 int main() {
   fmha::LruCache<int> cache(3);
   auto get = [&](int key) { return cache.GetOrBuild(std::to_string(key), [=] { return key; }); };

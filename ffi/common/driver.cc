@@ -1,111 +1,14 @@
-#include "libraries.h"
+#include "common/driver.h"
 
-#include <dlfcn.h>
-#include <nvrtc.h>
-
-#include <cstdlib>
+#include <algorithm>
 #include <map>
+#include <memory>
 #include <mutex>
 #include <stdexcept>
-#include <vector>
 
-#include "symbols.h"
-
-// cudnn-frontend resolves every cuDNN function through this handle.
-namespace cudnn_frontend {
-void* cudnn_dlhandle = nullptr;
-}
+#include "common/symbols.h"
 
 namespace fmha {
-namespace {
-
-void* Open(const std::string& name) {
-  void* library = dlopen(name.c_str(), RTLD_NOW | RTLD_LOCAL);
-  if (!library) throw std::runtime_error(dlerror());
-  return library;
-}
-
-std::string PathOf(void* symbol) {
-  Dl_info info;
-  return dladdr(symbol, &info) ? info.dli_fname : "";
-}
-
-std::string CudaMajor(void* cudnn) {
-  return std::to_string(FMHA_FIND(cudnn, cudnnGetCudartVersion)() / 1000);
-}
-
-void* Nvrtc() { return Open("libnvrtc.so." + CudaMajor(CudnnLibrary())); }
-
-CUmodule Compile(const char* source, int device) {
-  const int sm = ComputeCapability(device);
-  // The suffix permits Hopper's own matrix instructions.
-  const std::string architecture =
-      "--gpu-architecture=sm_" + std::to_string(sm) + (sm == 90 ? "a" : "");
-
-  // Machine code, since the driver may be too old for this NVRTC's PTX.
-  void* const nvrtc = Nvrtc();
-  const char* const option = architecture.c_str();
-  nvrtcProgram program;
-  size_t bytes;
-  FMHA_CALL(nvrtc, nvrtcCreateProgram, &program, source, "fmha", 0, nullptr, nullptr);
-  FMHA_CALL(nvrtc, nvrtcCompileProgram, program, 1, &option);
-  FMHA_CALL(nvrtc, nvrtcGetCUBINSize, program, &bytes);
-  std::vector<char> binary(bytes);
-  FMHA_CALL(nvrtc, nvrtcGetCUBIN, program, binary.data());
-  FMHA_CALL(nvrtc, nvrtcDestroyProgram, &program);
-
-  CUmodule module;
-  FMHA_CALL(Driver(), cuModuleLoadData, &module, binary.data());
-  return module;
-}
-
-struct HandlePool {
-  std::mutex mutex;
-  std::map<int, std::vector<cudnnHandle_t>> idle;
-};
-
-// Never destroyed: at exit the driver may be gone already.
-HandlePool& Pool() {
-  static HandlePool& pool = *new HandlePool;
-  return pool;
-}
-
-}  // namespace
-
-void* Driver() {
-  static void* const library = Open("libcuda.so.1");
-  return library;
-}
-
-void* Symbol(void* library, const char* name) {
-  void* symbol = dlsym(library, name);
-  if (!symbol) throw std::runtime_error(std::string("missing symbol ") + name);
-  return symbol;
-}
-
-void Check(const char* function, int status) {
-  if (status != 0) {
-    throw std::runtime_error(std::string(function) + " failed with status " +
-                             std::to_string(status));
-  }
-}
-
-void* CudnnLibrary() {
-  static void* const library = [] {
-    void* cudnn = Open("libcudnn.so.9");
-    // Left alone, the frontend prefers a CUDA 12 runtime whichever one cuDNN was built for.
-    setenv("CUDNN_FRONTEND_CUDART_LIB_NAME", ("libcudart.so." + CudaMajor(cudnn)).c_str(),
-           /*overwrite=*/0);
-    return cudnn_frontend::cudnn_dlhandle = cudnn;
-  }();
-  return library;
-}
-
-int64_t CudnnVersion() { return FMHA_FIND(CudnnLibrary(), cudnnGetVersion)(); }
-
-std::string CudnnPath() { return PathOf(Symbol(CudnnLibrary(), "cudnnGetVersion")); }
-
-std::string NvrtcPath() { return PathOf(Symbol(Nvrtc(), "nvrtcVersion")); }
 
 int ComputeCapability(int device) {
   CUdevice handle;
@@ -118,20 +21,67 @@ int ComputeCapability(int device) {
   return 10 * major + minor;
 }
 
-CUfunction Kernel(const std::string& source, const char* name, int device, int shared_bytes) {
+CUfunction LoadKernel(std::string_view cubin, const std::string& name, int device,
+                      int shared_bytes) {
   static std::mutex mutex;
-  static std::map<std::pair<int, std::string>, CUmodule> modules;
+  static auto& modules = *new std::map<std::pair<int, std::string>, CUmodule>;
   const DeviceScope scope(device);
   const std::lock_guard lock(mutex);
-  CUmodule& module = modules[{device, source}];
-  if (!module) module = Compile(source.c_str(), device);
+  // The key's copy of the cubin is aligned, and outlives the module's lazy loading.
+  auto& [key, module] = *modules.try_emplace({device, std::string(cubin)}).first;
+  if (!module) FMHA_CALL(Driver(), cuModuleLoadData, &module, key.second.data());
+
   CUfunction kernel;
-  FMHA_CALL(Driver(), cuModuleGetFunction, &kernel, module, name);
-  if (shared_bytes) {
-    FMHA_CALL(Driver(), cuFuncSetAttribute, kernel, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-              shared_bytes);
+  const CUresult status = FMHA_FIND(Driver(), cuModuleGetFunction)(&kernel, module, name.c_str());
+  if (status == CUDA_ERROR_NOT_FOUND) {
+    throw std::invalid_argument("the binary has no kernel '" + name + "'");
+  }
+  Check("cuModuleGetFunction", status);
+  // Other programs may launch the same kernel with more.
+  const auto limit = CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+  int allowed;
+  FMHA_CALL(Driver(), cuFuncGetAttribute, &allowed, limit, kernel);
+  if (allowed < shared_bytes &&
+      FMHA_FIND(Driver(), cuFuncSetAttribute)(kernel, limit, shared_bytes) != CUDA_SUCCESS) {
+    throw std::invalid_argument("this GPU cannot give '" + name + "' " +
+                                std::to_string(shared_bytes) + " bytes of shared memory");
   }
   return kernel;
+}
+
+void Launch(CUfunction kernel, const Grid& grid, CUstream stream, void** arguments) {
+  static const auto launch = FMHA_FIND(Driver(), cuLaunchKernelEx);
+  const Extent &blocks = grid.blocks, &threads = grid.threads, &cluster = grid.cluster;
+  CUlaunchAttribute attributes[2] = {};
+  unsigned count = 0;
+  if (grid.early) {
+    attributes[count].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+    attributes[count++].value.programmaticStreamSerializationAllowed = 1;
+  }
+  if (std::max({cluster.x, cluster.y, cluster.z}) > 1) {
+    attributes[count].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+    attributes[count++].value.clusterDim = {cluster.x, cluster.y, cluster.z};
+  }
+  const CUlaunchConfig config = {blocks.x,  blocks.y,          blocks.z, threads.x,  threads.y,
+                                 threads.z, grid.shared_bytes, stream,   attributes, count};
+  Check("cuLaunchKernelEx", launch(&config, kernel, arguments, nullptr));
+}
+
+void EncodeTensorMap(CUtensorMap* map, const TensorLayout& layout, void* data) {
+  static const auto encode = FMHA_FIND(Driver(), cuTensorMapEncodeTiled);
+  // Copies need only the size of an element.
+  const auto type = layout.element_bytes == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
+                    : layout.element_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
+                                                : CU_TENSOR_MAP_DATA_TYPE_FLOAT32;
+  const auto swizzle = layout.swizzle_bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
+                       : layout.swizzle_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
+                       : layout.swizzle_bytes == 32 ? CU_TENSOR_MAP_SWIZZLE_32B
+                                                    : CU_TENSOR_MAP_SWIZZLE_NONE;
+  const uint32_t steps[] = {1, 1, 1, 1, 1};
+  Check("cuTensorMapEncodeTiled",
+        encode(map, type, layout.dims.size(), data, layout.dims.data(), layout.stride_bytes.data(),
+               layout.box.data(), steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+               CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE));
 }
 
 bool IsCapturing(CUstream stream) {
@@ -141,15 +91,21 @@ bool IsCapturing(CUstream stream) {
   return status != CU_STREAM_CAPTURE_STATUS_NONE;
 }
 
-void Launch(CUfunction kernel, const Grid& grid, CUstream stream, void** arguments) {
-  static const auto launch = FMHA_FIND(Driver(), cuLaunchKernelEx);
-  CUlaunchAttribute overlap = {};
-  overlap.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
-  overlap.value.programmaticStreamSerializationAllowed = 1;
-  const CUlaunchConfig config = {
-      grid.blocks_x,     grid.blocks_y, 1,        grid.threads_x, grid.threads_y, 1,
-      grid.shared_bytes, stream,        &overlap, grid.early};
-  Check("cuLaunchKernelEx", launch(&config, kernel, arguments, nullptr));
+void Rehearse(int device, const std::function<void(CUstream)>& enqueue) {
+  static std::mutex mutex;
+  // They stay, since a library may remember the last stream that it was given.
+  static auto& streams = *new std::map<int, CUstream>;
+  const DeviceScope scope(device);
+  const std::lock_guard lock(mutex);
+  CUstream& stream = streams[device];
+  if (!stream) FMHA_CALL(Driver(), cuStreamCreate, &stream, CU_STREAM_NON_BLOCKING);
+  FMHA_CALL(Driver(), cuStreamBeginCapture, stream, CU_STREAM_CAPTURE_MODE_RELAXED);
+  const std::shared_ptr<CUstream_st> capture(stream, [](CUstream captured) {
+    CUgraph graph = nullptr;
+    FMHA_FIND(Driver(), cuStreamEndCapture)(captured, &graph);
+    if (graph) FMHA_FIND(Driver(), cuGraphDestroy)(graph);
+  });
+  enqueue(stream);
 }
 
 void FillAsync(void* data, unsigned char value, size_t bytes, CUstream stream) {
@@ -175,27 +131,6 @@ DeviceScope::~DeviceScope() {
   FMHA_FIND(Driver(), cuThreadExchangeStreamCaptureMode)(&capture_mode_);
   FMHA_FIND(Driver(), cuCtxPopCurrent)(&context);
   FMHA_FIND(Driver(), cuDevicePrimaryCtxRelease)(device_);
-}
-
-HandleLease::HandleLease(int device, CUstream stream) : device_(device) {
-  {
-    const std::lock_guard lock(Pool().mutex);
-    if (std::vector<cudnnHandle_t>& idle = Pool().idle[device]; !idle.empty()) {
-      handle_ = idle.back();
-      idle.pop_back();
-    }
-  }
-  if (!handle_) {
-    const DeviceScope scope(device);
-    FMHA_CALL(CudnnLibrary(), cudnnCreate, &handle_);
-  }
-  static const auto set_stream = FMHA_FIND(CudnnLibrary(), cudnnSetStream);
-  Check("cudnnSetStream", set_stream(handle_, stream));
-}
-
-HandleLease::~HandleLease() {
-  const std::lock_guard lock(Pool().mutex);
-  Pool().idle[device_].push_back(handle_);
 }
 
 }  // namespace fmha

@@ -1,12 +1,12 @@
-#include "bias_gradient.h"
+#include "cudnn/bias_gradient.h"
 
 #include <algorithm>
 #include <string>
 
-#include "libraries.h"
-#include "symbols.h"
+#include "common/driver.h"
+#include "cudnn/own_kernels.h"
 
-namespace fmha {
+namespace fmha::cudnn {
 namespace {
 
 using namespace bias_gradient;
@@ -45,31 +45,30 @@ int64_t Blocks(const Arguments& a) {
   return down * across * a.example_parts * a.head_parts;
 }
 
-// The declarations that the kernel's source expects. Few variants exist, so all stay loaded.
-std::string Variant(const Description& description) {
-  const auto type = [&](const char* name) -> std::string {
-    return Find(description, name)->dtype == DType::kFloat32 ? "float" : "unsigned short";
+Switches Variant(const Description& description) {
+  const auto is = [&](const char* name, DType dtype) {
+    return Find(description, name)->dtype == dtype;
   };
-  const auto has = [&](const char* name) { return Find(description, name) ? "true" : "false"; };
-  const std::string half = Find(description, "q")->dtype == DType::kFloat16 ? "f16" : "bf16";
-  return "#define FMHA_HALF \"" + half + "\"\ntypedef " + type("bias") + " Bias; typedef " +
-         type("dbias") + " Result; constexpr bool kHasLengths = " + has("q_lengths") +
-         ", kHasMask = " + has("mask") + ", kHasDropout = " + has("dropout_mask") + ";";
+  const auto has = [&](const char* name) { return Find(description, name) != nullptr; };
+  return {{"FMHA_FLOAT16", is("q", DType::kFloat16)},
+          {"FMHA_FLOAT32_BIAS", is("bias", DType::kFloat32)},
+          {"FMHA_FLOAT32_RESULT", is("dbias", DType::kFloat32)},
+          {"FMHA_LENGTHS", has("q_lengths")},
+          {"FMHA_MASK", has("mask")},
+          {"FMHA_DROPOUT", has("dropout_mask")}};
 }
 
 // Has the copy engine read some columns of some tokens at a time, swizzled as wgmma reads them.
-void MapTokens(TokenMap& map, const Tensor& x, void* data, cuuint32_t tokens) {
-  static const auto encode = FMHA_FIND(Driver(), cuTensorMapEncodeTiled);
+void MapTokens(TokenMap& map, const Tensor& x, void* data, uint32_t tokens) {
   static_assert(sizeof(TokenMap) == sizeof(CUtensorMap));
-  const auto size = [&](int axis) { return cuuint64_t(x.dims[axis]); };
-  const auto bytes = [&](int axis) { return cuuint64_t(2 * x.strides[axis]); };
-  const cuuint64_t dims[] = {size(3), size(1), size(2), size(0)};
-  const cuuint64_t strides[] = {bytes(1), bytes(2), bytes(0)};
-  const cuuint32_t box[] = {kColumns, 1, tokens, 1}, steps[] = {1, 1, 1, 1};
-  Check("cuTensorMapEncodeTiled",
-        encode(reinterpret_cast<CUtensorMap*>(&map), CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, data, dims,
-               strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-               CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE));
+  const auto size = [&](int axis) { return uint64_t(x.dims[axis]); };
+  const auto bytes = [&](int axis) { return uint64_t(2 * x.strides[axis]); };
+  const TensorLayout layout = {/*element_bytes=*/2,
+                               /*swizzle_bytes=*/128,
+                               {size(3), size(1), size(2), size(0)},
+                               {bytes(1), bytes(2), bytes(0)},
+                               {kColumns, 1, tokens, 1}};
+  EncodeTensorMap(reinterpret_cast<CUtensorMap*>(&map), layout, data);
 }
 
 Scores Broadcasting(const Tensor* x, void* data) {
@@ -80,7 +79,7 @@ Scores Broadcasting(const Tensor* x, void* data) {
 
 // Everything but the addresses. The kernel trusts it, so whatever that assumes is checked here.
 Arguments Sizes(const Description& description) {
-  Need(description.pass == Pass::kBackward && !description.score_program && !description.pieces,
+  Need(description.pass == Pass::kBackward && !description.score_program && !description.splits,
        "needs a backward pass without a 'score_program' or 'pieces'");
   CheckTensors(description);
   const Tensor &q = *Find(description, "q"), &v = *Find(description, "v");
@@ -116,8 +115,8 @@ void CheckBiasGradient(const Description& description) { Sizes(description); }
 
 BiasGradient::BiasGradient(const Description& description, int device)
     : sizes_(Sizes(description)), description_(description) {
-  const std::string source = Variant(description) + kDeclarations + kSource;
-  kernel_ = Kernel(source, "fmha_bias_gradient", device, sizeof(Shared));
+  kernel_ = OwnKernel("bias_gradient.cuh", Variant(description), "fmha_bias_gradient", device,
+                      sizeof(Shared));
 }
 
 void BiasGradient::Run(CUstream stream, const std::vector<void*>& buffers) const {
@@ -136,7 +135,7 @@ void BiasGradient::Run(CUstream stream, const std::vector<void*>& buffers) const
   a.q_lengths = static_cast<const int*>(data("q_lengths"));
   a.kv_lengths = static_cast<const int*>(data("kv_lengths"));
   void* arguments[] = {&a};
-  Launch(kernel_, {unsigned(Blocks(a)), 1, kThreads, 1, sizeof(Shared)}, stream, arguments);
+  Launch(kernel_, {{unsigned(Blocks(a))}, {kThreads}, sizeof(Shared)}, stream, arguments);
 }
 
-}  // namespace fmha
+}  // namespace fmha::cudnn

@@ -9,10 +9,10 @@
 
 #include <vector>
 
-#include "bias_gradient_kernel.h"
-#include "description.h"
+#include "cudnn/kernels/bias_gradient_arguments.h"
+#include "cudnn/description.h"
 
-namespace fmha {
+namespace fmha::cudnn {
 
 // Throws std::invalid_argument unless the kernel can do all that the description asks.
 void CheckBiasGradient(const Description& description);
@@ -32,4 +32,4 @@ class BiasGradient {
   CUfunction kernel_;
 };
 
-}  // namespace fmha
+}  // namespace fmha::cudnn

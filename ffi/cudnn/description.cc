@@ -1,66 +1,18 @@
-#include "description.h"
+#include "cudnn/description.h"
 
 #include <algorithm>
 #include <cmath>
-#include <cudnn_frontend/thirdparty/nlohmann/json.hpp>
 #include <limits>
 #include <map>
 #include <set>
-#include <stdexcept>
 
-namespace fmha {
+#include "common/fields.h"
+
+namespace fmha::cudnn {
 namespace {
-
-using Json = nlohmann::json;
 
 constexpr int64_t kMaxInt32 = std::numeric_limits<int32_t>::max();
 constexpr int64_t kMaxInt64 = std::numeric_limits<int64_t>::max();
-
-// Hands out the fields of one object, so that whatever nobody asked for can be refused.
-class Fields {
- public:
-  Fields(const Json& object, const std::string& what) : object_(object) {
-    Require(object.is_object(), what + " must be an object");
-  }
-
-  template <typename T>
-  std::optional<T> Optional(const std::string& name) {
-    read_.insert(name);
-    const auto field = object_.find(name);
-    if (field == object_.end() || field->is_null()) return std::nullopt;
-    try {
-      T value = field->get<T>();
-      // The parser converts between numbers without a word; the way back shows any loss.
-      Require(Json(value) == *field, "'" + name + "' is out of range");
-      return value;
-    } catch (const Json::exception& error) {
-      Require(false, "'" + name + "': " + error.what());
-      throw;
-    }
-  }
-
-  template <typename T>
-  T Required(const std::string& name) {
-    std::optional<T> value = Optional<T>(name);
-    Require(value.has_value(), "'" + name + "' is missing");
-    return *std::move(value);
-  }
-
-  template <typename T>
-  T Or(const std::string& name, T fallback) {
-    return Optional<T>(name).value_or(std::move(fallback));
-  }
-
-  void RefuseUnread() const {
-    for (const auto& field : object_.items()) {
-      Require(read_.count(field.key()), "unknown field '" + field.key() + "'");
-    }
-  }
-
- private:
-  const Json& object_;
-  std::set<std::string> read_;
-};
 
 struct Format {
   const char* name;
@@ -236,10 +188,6 @@ std::optional<size_t> Position(const Description& description, std::string_view 
 
 }  // namespace
 
-void Require(bool condition, const std::string& message) {
-  if (!condition) throw std::invalid_argument("malformed attention description: " + message);
-}
-
 Band BandFor(const Description& description, const std::string& field) {
   const int left = description.left_bound.value_or(INT32_MAX);
   const int right = description.right_bound.value_or(INT32_MAX);
@@ -283,26 +231,10 @@ bool IsKeySide(const Tensor& tensor) {
 }
 
 Description ParseDescription(std::string_view text) {
-  const auto shallow = [](int depth, Json::parse_event_t, Json&) {
-    Require(depth < 16, "it is nested too deeply");
-    return true;
-  };
-  const Json json = Json::parse(text, shallow, /*allow_exceptions=*/false);
-  Require(!json.is_discarded(), "it is not JSON");
+  const Json json = ParseJson(text);
   Fields fields(json, "the description");
-
-  const int64_t version = fields.Required<int64_t>("version");
-  if (version != kDescriptionVersion) {
-    throw std::invalid_argument("attention description version " + std::to_string(version) +
-                                " is unknown: this jax_cudnn_fmha reads version " +
-                                std::to_string(kDescriptionVersion) +
-                                ". Upgrade the package, or export the program again.");
-  }
-
   Description description;
-  const auto pass = fields.Required<std::string>("pass");
-  Require(pass == "forward" || pass == "backward", "unknown pass '" + pass + "'");
-  description.pass = pass == "forward" ? Pass::kForward : Pass::kBackward;
+  description.pass = ReadHeading(fields, kVersion);
   description.scale = fields.Required<double>("scale");
   description.left_bound = fields.Optional<int32_t>("left_bound");
   description.right_bound = fields.Optional<int32_t>("right_bound");
@@ -314,10 +246,10 @@ Description ParseDescription(std::string_view text) {
   description.dropout_rate = fields.Optional<double>("dropout_rate");
   Require(description.dropout_rate.value_or(0) >= 0 && description.dropout_rate < 1,
           "'dropout_rate' must be at least 0 and below 1");
-  description.pieces = fields.Optional<int32_t>("pieces");
+  description.splits = fields.Optional<int32_t>("pieces");
   description.soft_cap = fields.Optional<double>("soft_cap");
   description.page_size = fields.Optional<int32_t>("page_size");
-  Require(description.pieces || !(description.soft_cap || description.page_size),
+  Require(description.splits || !(description.soft_cap || description.page_size),
           "'soft_cap' and 'page_size' need 'pieces'");
   Require(description.soft_cap.value_or(1) > 0, "'soft_cap' must be positive");
   description.total_queries = fields.Optional<int64_t>("total_queries");
@@ -338,4 +270,4 @@ Description ParseDescription(std::string_view text) {
   return description;
 }
 
-}  // namespace fmha
+}  // namespace fmha::cudnn

@@ -1,4 +1,4 @@
-// The versioned description of one call of the extension. docs/description.md is its reference.
+// Version 1 of the description: a call of cuDNN. docs/description.md is its reference.
 #pragma once
 
 #include <cstdint>
@@ -7,11 +7,13 @@
 #include <string_view>
 #include <vector>
 
-namespace fmha {
+#include "common/executable.h"
+#include "common/require.h"
 
-inline constexpr int64_t kDescriptionVersion = 1;
+namespace fmha::cudnn {
 
-enum class Pass { kForward, kBackward };
+inline constexpr int64_t kVersion = 1;
+
 enum class DType { kBool, kInt32, kInt64, kFloat16, kBFloat16, kFloat32, kE4M3 };
 
 struct Tensor {
@@ -46,7 +48,7 @@ struct Description {
   bool fill_gaps;
   bool only_dbias;
   std::optional<double> dropout_rate;
-  std::optional<int32_t> pieces;
+  std::optional<int32_t> splits;  // Stored as "pieces".
   std::optional<int32_t> page_size;
   std::optional<double> soft_cap;
   std::optional<int64_t> total_queries;
@@ -67,9 +69,6 @@ struct Band {
 // naming the field that asks for the kernel, unless the band holds its diagonal.
 Band BandFor(const Description& description, const std::string& field);
 
-// Throws std::invalid_argument unless the condition holds.
-void Require(bool condition, const std::string& message);
-
 Tensor Contiguous(std::string name, DType dtype, std::vector<int64_t> dims);
 bool IsContiguous(const Tensor& tensor);
 // Whether it is contiguous with its tokens before its heads.
@@ -86,4 +85,4 @@ bool IsKeySide(const Tensor& tensor);
 // Throws std::invalid_argument, naming the field, unless the text is a well-formed description.
 Description ParseDescription(std::string_view text);
 
-}  // namespace fmha
+}  // namespace fmha::cudnn

@@ -1,4 +1,4 @@
-// Fills the tokens between the spans of a ragged tensor, which cuDNN leaves unwritten.
+// Fills the tokens between the segments of a ragged tensor, which cuDNN leaves unwritten.
 //
 // A select in XLA would read and write every token. This touches only the gaps.
 #pragma once
@@ -7,9 +7,9 @@
 
 #include <vector>
 
-#include "description.h"
+#include "cudnn/description.h"
 
-namespace fmha {
+namespace fmha::cudnn {
 
 // Compiles the kernel, once for each device. Call it outside stream capture.
 CUfunction GapKernel(int device);
@@ -19,4 +19,4 @@ CUfunction GapKernel(int device);
 void FillGaps(CUfunction kernel, const Description& description, CUstream stream,
               const std::vector<void*>& buffers);
 
-}  // namespace fmha
+}  // namespace fmha::cudnn

@@ -11,10 +11,10 @@
 #include <set>
 #include <string>
 
-#include "description.h"
-#include "score_program.h"
+#include "cudnn/description.h"
+#include "cudnn/score_program.h"
 
-namespace fmha {
+namespace fmha::cudnn {
 
 // Inputs, then outputs, are numbered from here in the order of the description.
 inline constexpr int64_t kFirstUid = 1;
@@ -212,4 +212,4 @@ class GraphBuilder {
   std::shared_ptr<Values> program_values_ = std::make_shared<Values>();
 };
 
-}  // namespace fmha
+}  // namespace fmha::cudnn

@@ -1,12 +1,15 @@
-#include "plan.h"
+#include "cudnn/plan.h"
 
+#include <cstdlib>
 #include <unordered_map>
 
-#include "gaps.h"
-#include "graph.h"
-#include "libraries.h"
+#include "cudnn/gaps.h"
+#include "cudnn/graph.h"
+#include "common/driver.h"
+#include "common/symbols.h"
+#include "cudnn/library.h"
 
-namespace fmha {
+namespace fmha::cudnn {
 namespace {
 
 using Graph = fe::graph::Graph;
@@ -22,13 +25,29 @@ LruCache<Plan>& Cache() {
   return cache;
 }
 
+// Left alone, the frontend prefers a CUDA 12 runtime whichever one cuDNN was built for. Only the
+// environment can tell it otherwise, and child processes must not inherit that.
+void OpenCudaRuntime() {
+  static std::once_flag opened;
+  std::call_once(opened, [] {
+    static constexpr char kName[] = "CUDNN_FRONTEND_CUDART_LIB_NAME";
+    if (std::getenv(kName)) return;
+    const std::string library = "libcudart.so." + std::to_string(CudnnCuda());
+    Open(library);
+    setenv(kName, library.c_str(), /*overwrite=*/1);
+    // The frontend keeps the library that its first look-up finds.
+    fe::detail::get_cuda_symbol(fe::CudaLibrary::CUDART, "cudaRuntimeGetVersion");
+    unsetenv(kName);
+  });
+}
+
 void RefuseIfBad(fe::error_t status) {
   if (status.is_bad()) throw Refusal(status.get_message());
 }
 
 void Describe(const Description& description, Graph& graph) {
   try {
-    GraphBuilder(description.pieces ? DescribePieces(description) : description, graph).Build();
+    GraphBuilder(description.splits ? DescribeSplits(description) : description, graph).Build();
   } catch (const std::runtime_error& error) {
     // The frontend throws when none of its attention implementations fits.
     throw Refusal(error.what());
@@ -49,8 +68,8 @@ std::vector<int64_t> SuggestedEngines(Graph& graph) {
 
 void AddOwnKernels(Plan& plan, int device) {
   if (plan.description.fill_gaps) plan.gap_kernel = GapKernel(device);
-  if (!plan.description.pieces) return;
-  plan.workspace_bytes += plan.pieces.emplace(plan.description, device).scratch_bytes();
+  if (!plan.description.splits) return;
+  plan.workspace_bytes += plan.split_kv.emplace(plan.description, device).scratch_bytes();
   // Only Hopper's kernels were shown to be repeatable.
   if (ComputeCapability(device) == 90) {
     plan.recordings = std::make_unique<LruCache<Recording>>(kRecordingsPerPlan);
@@ -77,7 +96,8 @@ Plan BuildPlan(std::string_view text, int device, const std::optional<Bounds>& b
   }
   if (description.only_dbias) return PlanBiasGradient(std::move(description), device);
   const DeviceScope scope(device);
-  const HandleLease handle(device, /*stream=*/nullptr);
+  OpenCudaRuntime();
+  const HandleLease handle(device, HandleUse::kBuilding, /*stream=*/nullptr);
   auto graph = std::make_shared<Graph>();
   Describe(description, *graph);
   RefuseIfBad(graph->build_operation_graph(handle.get()));
@@ -108,7 +128,7 @@ Pointers ByUid(const std::vector<void*>& buffers) {
 void RunGraph(const Plan& plan, int device, CUstream stream, const std::vector<void*>& buffers,
               void* workspace) {
   Pointers pointers = ByUid(buffers);
-  const HandleLease handle(device, stream);
+  const HandleLease handle(device, HandleUse::kRunning, stream);
   fe::error_t status = plan.graph->execute(handle.get(), pointers, workspace);
   if (status.is_bad()) throw std::runtime_error("cuDNN failed: " + status.get_message());
 }
@@ -119,7 +139,7 @@ std::shared_ptr<const Recording> Recorded(const Plan& plan, int device, CUstream
   if (!plan.recordings) return nullptr;
   const auto populate = [&](CUgraph graph) {
     Pointers pointers = ByUid(buffers);
-    const HandleLease handle(device, stream);
+    const HandleLease handle(device, HandleUse::kRunning, stream);
     return plan.graph->populate_cuda_graph_direct(handle.get(), pointers, workspace, graph)
         .is_good();
   };
@@ -129,20 +149,20 @@ std::shared_ptr<const Recording> Recorded(const Plan& plan, int device, CUstream
   return recording->is_repeatable() ? recording : nullptr;
 }
 
-void RunInPieces(const Plan& plan, int device, CUstream stream, const std::vector<void*>& buffers,
+void RunInSplits(const Plan& plan, int device, CUstream stream, const std::vector<void*>& buffers,
                  void* scratch) {
-  const std::vector<void*> own = plan.pieces->GraphBuffers(buffers, scratch);
-  void* const workspace = static_cast<char*>(scratch) + plan.pieces->scratch_bytes();
-  const PieceArguments arguments = plan.pieces->Arguments(buffers, own);
+  const std::vector<void*> own = plan.split_kv->GraphBuffers(buffers, scratch);
+  void* const workspace = static_cast<char*>(scratch) + plan.split_kv->scratch_bytes();
+  const split_kv::Arguments arguments = plan.split_kv->Bind(buffers, own);
   const bool capturing = IsCapturing(stream);
   const auto recording = capturing ? nullptr : Recorded(plan, device, stream, own, workspace);
-  plan.pieces->Cut(arguments, recording ? recording->cleared() : Cleared(), stream, capturing);
+  plan.split_kv->Split(arguments, recording ? recording->cleared() : Cleared(), stream, capturing);
   if (recording) {
     recording->Repeat(stream);
   } else {
     RunGraph(plan, device, stream, own, workspace);
   }
-  plan.pieces->Merge(arguments, stream, capturing);
+  plan.split_kv->Merge(arguments, stream, capturing);
 }
 
 }  // namespace
@@ -185,11 +205,11 @@ int64_t CheckSupport(std::string_view text, const std::string& device_json) {
 void Execute(const Plan& plan, int device, CUstream stream, const std::vector<void*>& buffers,
              void* workspace) {
   if (plan.bias_gradient) return plan.bias_gradient->Run(stream, buffers);
-  if (plan.pieces) return RunInPieces(plan, device, stream, buffers, workspace);
+  if (plan.split_kv) return RunInSplits(plan, device, stream, buffers, workspace);
   RunGraph(plan, device, stream, buffers, workspace);
   if (plan.gap_kernel) FillGaps(plan.gap_kernel, plan.description, stream, buffers);
 }
 
 CacheInfo PlanCacheInfo() { return {Cache().size(), Cache().capacity(), Cache().builds()}; }
 
-}  // namespace fmha
+}  // namespace fmha::cudnn

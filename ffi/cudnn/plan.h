@@ -5,23 +5,24 @@
 
 #include <cstdint>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <stdexcept>
 #include <string>
 #include <string_view>
 #include <vector>
 
-#include "bias_gradient.h"
-#include "description.h"
-#include "lru_cache.h"
-#include "pieces.h"
-#include "recording.h"
+#include "cudnn/bias_gradient.h"
+#include "cudnn/description.h"
+#include "common/lru_cache.h"
+#include "cudnn/split_kv.h"
+#include "cudnn/recording.h"
 
 namespace cudnn_frontend::graph {
 class Graph;
 }
 
-namespace fmha {
+namespace fmha::cudnn {
 
 // cuDNN has no kernel for a well-formed description.
 class Refusal : public std::runtime_error {
@@ -39,9 +40,10 @@ struct Plan {
   // Our own kernels, if the description asks for them.
   CUfunction gap_kernel = nullptr;
   std::unique_ptr<const BiasGradient> bias_gradient = {};
-  std::optional<Pieces> pieces = {};
-  // Of the graph's launches over pieces, by their buffers. Null where cuDNN launches each time.
+  std::optional<SplitKv> split_kv = {};
+  // Of the graph's launches over splits, by their buffers. Null where cuDNN launches each time.
   std::unique_ptr<LruCache<Recording>> recordings = {};
+  std::unique_ptr<std::once_flag> rehearsed = std::make_unique<std::once_flag>();
 };
 
 // Bounds that are known only at run time, and replace those of the description.
@@ -49,7 +51,8 @@ struct Bounds {
   std::optional<int32_t> left, right;
 };
 
-// Compiles the plan, or returns the cached one. Safe to call from any thread.
+// Compiles the plan, or returns the cached one. Safe to call from any thread. Both building a plan
+// and dropping the last reference to one wait for the whole device.
 std::shared_ptr<const Plan> GetPlan(std::string_view description, int device,
                                     const std::optional<Bounds>& bounds = std::nullopt);
 
@@ -66,4 +69,4 @@ struct CacheInfo {
 };
 CacheInfo PlanCacheInfo();
 
-}  // namespace fmha
+}  // namespace fmha::cudnn

@@ -1,10 +1,10 @@
-#include "recording.h"
+#include "cudnn/recording.h"
 
 #include <iterator>
 
-#include "symbols.h"
+#include "common/symbols.h"
 
-namespace fmha {
+namespace fmha::cudnn {
 namespace {
 
 bool IsOfType(CUgraphNode node, CUgraphNodeType expected) {
@@ -76,4 +76,4 @@ void Recording::Repeat(CUstream stream) const {
   Check("cuLaunchKernelEx", launch(&config, k.func, k.kernelParams, k.extra));
 }
 
-}  // namespace fmha
+}  // namespace fmha::cudnn

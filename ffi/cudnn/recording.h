@@ -11,7 +11,7 @@
 #include <memory>
 #include <vector>
 
-namespace fmha {
+namespace fmha::cudnn {
 
 // Device memory to be set to zero.
 struct Cleared {
@@ -46,4 +46,4 @@ class Recording {
   std::vector<CUlaunchAttribute> attributes_;
 };
 
-}  // namespace fmha
+}  // namespace fmha::cudnn

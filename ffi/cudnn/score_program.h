@@ -10,9 +10,9 @@
 #include <string>
 #include <vector>
 
-#include "description.h"
+#include "cudnn/description.h"
 
-namespace fmha {
+namespace fmha::cudnn {
 
 namespace fe = cudnn_frontend;
 
@@ -97,4 +97,4 @@ inline Value RunProgram(const std::vector<Operation>& program, fe::graph::Graph&
   return last;
 }
 
-}  // namespace fmha
+}  // namespace fmha::cudnn

@@ -1,21 +1,25 @@
-#include "pieces.h"
+#include "cudnn/split_kv.h"
 
 #include <algorithm>
 #include <string>
 
-#include "libraries.h"
+#include "common/driver.h"
+#include "cudnn/own_kernels.h"
 
-namespace fmha {
+namespace fmha::cudnn {
 namespace {
+
+using split_kv::kLargestHead;
+using split_kv::kTile;
 
 // About as many warps as a GPU runs at once.
 constexpr int64_t kMergeWarps = 4096;
-constexpr int64_t kAlignment = 256, kCutThreads = 256, kMostCutBlocks = 256;
+constexpr int64_t kAlignment = 256, kSplitThreads = 256, kMostSplitBlocks = 256;
 
 int64_t Divided(int64_t count, int64_t size) { return (count + size - 1) / size; }
 
 // Everything but the pointers. The kernels trust it, so whatever they assume is checked here.
-PieceArguments Sizes(const Description& whole) {
+split_kv::Arguments Sizes(const Description& whole) {
   const Tensor &q = *Find(whole, "q"), &k = *Find(whole, "k"), &v = *Find(whole, "v");
   const Tensor* table = Find(whole, "page_table");
   const std::vector<Tensor>& outputs = whole.outputs;
@@ -38,11 +42,11 @@ PieceArguments Sizes(const Description& whole) {
   Require(q.dtype == DType::kFloat16 || q.dtype == DType::kBFloat16, "'pieces' needs 16 bits");
   Require(q.dims[1] % k.dims[1] == 0 && q.bytes / 2 <= INT32_MAX, "'pieces' cannot take this 'q'");
 
-  PieceArguments a = {};
+  split_kv::Arguments a = {};
   a.batch = q.dims[0], a.heads = q.dims[1], a.queries = q.dims[2], a.k_size = q.dims[3];
-  a.kv_heads = k.dims[1], a.v_size = v.dims[3], a.pieces = *whole.pieces;
+  a.kv_heads = k.dims[1], a.v_size = v.dims[3], a.splits = *whole.splits;
   a.group = a.heads / a.kv_heads;
-  // For a single row cuDNN would take a kernel that is slower on pieces.
+  // For a single row cuDNN would take a kernel that is slower on splits.
   a.rows = std::max(a.queries * a.group, 2);
   a.keys = k.dims[2] * (table ? table->dims[2] : 1);
   Require(!table == whole.page_size.has_value(), "'pieces' needs 'page_table' or 'page_size'");
@@ -56,11 +60,11 @@ PieceArguments Sizes(const Description& whole) {
   a.left = band.left, a.right = band.right, a.bottom_right = whole.bottom_right;
   a.scale = whole.scale, a.soft_cap = whole.soft_cap.value_or(0);
   Require(a.pool_pages > 0 && a.pool_pages < INT32_MAX, "'pieces' cannot take this 'k'");
-  Require(a.pieces > 0 && int64_t{a.batch} * a.pieces <= 65535, "'pieces' is out of range");
+  Require(a.splits > 0 && int64_t{a.batch} * a.splits <= 65535, "'pieces' is out of range");
   Require(std::max(a.queries, a.keys) <= kMostTokens && a.heads <= 65535 &&
               std::max(a.k_size, a.v_size) <= kLargestHead,
           "the sizes are too large for 'pieces'");
-  a.piece_pages = Divided(a.keys, int64_t{a.pieces} * kTile) * kTile / a.page_size;
+  a.split_pages = Divided(a.keys, int64_t{a.splits} * kTile) * kTile / a.page_size;
   return a;
 }
 
@@ -76,9 +80,9 @@ std::vector<Operation> SoftCap(double cap) {
 
 }  // namespace
 
-Description DescribePieces(const Description& whole) {
-  const PieceArguments a = Sizes(whole);
-  const int64_t slots = a.batch * a.pieces, rows = a.rows;
+Description DescribeSplits(const Description& whole) {
+  const split_kv::Arguments a = Sizes(whole);
+  const int64_t slots = a.batch * a.splits, rows = a.rows;
   const DType dtype = Find(whole, "q")->dtype;
   Description graph = {};
   graph.pass = Pass::kForward;
@@ -90,7 +94,7 @@ Description DescribePieces(const Description& whole) {
   graph.inputs = {Contiguous("q", dtype, {slots, a.kv_heads, rows, a.k_size}),
                   Contiguous("q_lengths", DType::kInt32, {slots, 1, 1, 1}),
                   Contiguous("kv_lengths", DType::kInt32, {slots, 1, 1, 1})};
-  graph.inputs.push_back(Contiguous("page_table", DType::kInt32, {slots, 1, a.piece_pages, 1}));
+  graph.inputs.push_back(Contiguous("page_table", DType::kInt32, {slots, 1, a.split_pages, 1}));
   for (Tensor pool : {*Find(whole, "k"), *Find(whole, "v")}) {
     pool.dims[0] = a.pool_pages, pool.dims[2] = a.page_size;
     if (whole.page_size) pool.strides[0] = pool.strides[2];
@@ -99,15 +103,12 @@ Description DescribePieces(const Description& whole) {
   return graph;
 }
 
-Pieces::Pieces(const Description& whole, int device)
-    : whole_(whole), graph_(DescribePieces(whole)), sizes_(Sizes(whole)) {
-  const bool is_float16 = Find(whole, "q")->dtype == DType::kFloat16;
-  const std::string source = std::string(kPieceDeclarations) +
-                             "constexpr bool kIsFloat16 = " + (is_float16 ? "true;" : "false;") +
-                             kPieceKernels;
+SplitKv::SplitKv(const Description& whole, int device)
+    : whole_(whole), graph_(DescribeSplits(whole)), sizes_(Sizes(whole)) {
+  const Switches switches = {{"FMHA_FLOAT16", Find(whole, "q")->dtype == DType::kFloat16}};
   early_ = ComputeCapability(device) >= 90;
-  cut_ = Kernel(source, "fmha_cut_cache", device);
-  merge_ = Kernel(source, "fmha_merge_pieces", device);
+  split_ = OwnKernel("split_kv.cuh", switches, "fmha_split_cache", device);
+  merge_ = OwnKernel("split_kv.cuh", switches, "fmha_merge_splits", device);
   for (const auto* list : {&graph_.inputs, &graph_.outputs}) {
     for (const Tensor& tensor : *list) {
       places_.push_back(IsKeySide(tensor) ? -1 : scratch_bytes_);
@@ -116,7 +117,7 @@ Pieces::Pieces(const Description& whole, int device)
   }
 }
 
-std::vector<void*> Pieces::GraphBuffers(const std::vector<void*>& buffers, void* scratch) const {
+std::vector<void*> SplitKv::GraphBuffers(const std::vector<void*>& buffers, void* scratch) const {
   std::vector<void*> own;
   for (const int64_t place : places_) {
     own.push_back(place < 0 ? Buffer(whole_, buffers, graph_.inputs[own.size()].name)
@@ -125,9 +126,9 @@ std::vector<void*> Pieces::GraphBuffers(const std::vector<void*>& buffers, void*
   return own;
 }
 
-PieceArguments Pieces::Arguments(const std::vector<void*>& buffers,
+split_kv::Arguments SplitKv::Bind(const std::vector<void*>& buffers,
                                  const std::vector<void*>& graph_buffers) const {
-  PieceArguments a = sizes_;
+  split_kv::Arguments a = sizes_;
   const auto given = [&](auto*& pointer, const char* name) {
     pointer = static_cast<std::decay_t<decltype(pointer)>>(Buffer(whole_, buffers, name));
   };
@@ -137,30 +138,30 @@ PieceArguments Pieces::Arguments(const std::vector<void*>& buffers,
   given(a.q, "q"), given(a.k, "k"), given(a.v, "v"), given(a.o, "o"), given(a.stats, "stats");
   given(a.q_lengths, "q_lengths"), given(a.kv_lengths, "kv_lengths");
   given(a.first_keys, "first_keys"), given(a.page_table, "page_table");
-  own(a.piece_q, "q"), own(a.piece_o, "o"), own(a.piece_stats, "stats");
-  own(a.piece_rows, "q_lengths"), own(a.piece_keys, "kv_lengths"), own(a.piece_table, "page_table");
+  own(a.split_q, "q"), own(a.split_o, "o"), own(a.split_stats, "stats");
+  own(a.split_rows, "q_lengths"), own(a.split_keys, "kv_lengths"), own(a.split_table, "page_table");
   return a;
 }
 
-void Pieces::Cut(PieceArguments a, Cleared cleared, CUstream stream, bool capturing) const {
-  static_assert(Cleared::kMostBytes <= kCutThreads, "each thread clears one byte");
+void SplitKv::Split(split_kv::Arguments a, Cleared cleared, CUstream stream, bool capturing) const {
+  static_assert(Cleared::kMostBytes <= kSplitThreads, "each thread clears one byte");
   a.cleared = cleared.data, a.cleared_bytes = cleared.bytes;
   const int64_t query_loads = int64_t{a.queries} * a.heads * a.k_size / 8;
-  const int64_t work = std::max<int64_t>(query_loads, a.piece_pages);
+  const int64_t work = std::max<int64_t>(query_loads, a.split_pages);
   void* arguments[] = {&a};
-  const unsigned blocks = std::min(Divided(work, kCutThreads), kMostCutBlocks);
+  const unsigned blocks = std::min(Divided(work, kSplitThreads), kMostSplitBlocks);
   const bool early = early_ && !capturing;
-  Launch(cut_, {unsigned(a.batch * a.pieces), blocks, kCutThreads, 1, 0, early}, stream, arguments);
+  Launch(split_, {{unsigned(a.batch * a.splits), blocks}, {kSplitThreads}, 0, early}, stream, arguments);
 }
 
-void Pieces::Merge(PieceArguments a, CUstream stream, bool capturing) const {
+void SplitKv::Merge(split_kv::Arguments a, CUstream stream, bool capturing) const {
   void* arguments[] = {&a};
   const int64_t rows = int64_t{a.batch} * a.queries * a.heads;
   const unsigned warps = std::clamp<int64_t>(kMergeWarps / rows, 2, 32);
   const unsigned shared_bytes = warps * (kLargestHead + 2) * sizeof(float);
   const bool early = early_ && !capturing;
-  Launch(merge_, {unsigned(a.batch * a.queries), unsigned(a.heads), 32, warps, shared_bytes, early},
+  Launch(merge_, {{unsigned(a.batch * a.queries), unsigned(a.heads)}, {32, warps}, shared_bytes, early},
          stream, arguments);
 }
 
-}  // namespace fmha
+}  // namespace fmha::cudnn

@@ -1,7 +1,7 @@
-// Runs a forward pass over a long cache as many short, unmasked ones.
+// Split-KV: runs a forward pass over a long KV cache as many short, unmasked ones.
 //
 // The keys that every row of an example sees are its interior. One kernel of ours cuts that into
-// pieces, which cuDNN takes as a batch, with the heads of a group as rows. Another attends to the
+// splits, which cuDNN takes as a batch, with the heads of a group as rows. Another attends to the
 // few keys on either side, and merges all by their logsumexps. No key that no row sees is read.
 // In XLA the same takes a dozen launches, which add a tenth to the time for a cache of 500 MB.
 #pragma once
@@ -11,19 +11,19 @@
 #include <cstdint>
 #include <vector>
 
-#include "description.h"
-#include "piece_kernels.h"
-#include "recording.h"
+#include "cudnn/description.h"
+#include "cudnn/kernels/split_kv_arguments.h"
+#include "cudnn/recording.h"
 
-namespace fmha {
+namespace fmha::cudnn {
 
-// The graph that cuDNN runs for a description with `pieces`.
-Description DescribePieces(const Description& whole);
+// The graph that cuDNN runs for a description with `splits`.
+Description DescribeSplits(const Description& whole);
 
-class Pieces {
+class SplitKv {
  public:
   // Compiles the kernels, once for each device. Call it outside stream capture.
-  Pieces(const Description& whole, int device);
+  SplitKv(const Description& whole, int device);
 
   // The front of the workspace holds the graph's own tensors.
   int64_t scratch_bytes() const { return scratch_bytes_; }
@@ -31,19 +31,19 @@ class Pieces {
   // Takes the buffers of the whole description, and returns those of the graph.
   std::vector<void*> GraphBuffers(const std::vector<void*>& buffers, void* scratch) const;
   // What both kernels take.
-  PieceArguments Arguments(const std::vector<void*>& buffers,
+  split_kv::Arguments Bind(const std::vector<void*>& buffers,
                            const std::vector<void*>& graph_buffers) const;
-  void Cut(PieceArguments a, Cleared cleared, CUstream stream, bool capturing) const;
-  void Merge(PieceArguments a, CUstream stream, bool capturing) const;
+  void Split(split_kv::Arguments a, Cleared cleared, CUstream stream, bool capturing) const;
+  void Merge(split_kv::Arguments a, CUstream stream, bool capturing) const;
 
  private:
   Description whole_, graph_;
-  PieceArguments sizes_;
-  CUfunction cut_, merge_;
+  split_kv::Arguments sizes_;
+  CUfunction split_, merge_;
   bool early_;
   // For each tensor of the graph, its place in the scratch memory, or -1 for the caches.
   std::vector<int64_t> places_;
   int64_t scratch_bytes_ = 0;
 };
 
-}  // namespace fmha
+}  // namespace fmha::cudnn

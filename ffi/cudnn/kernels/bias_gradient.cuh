@@ -1,58 +1,31 @@
-// The CUDA source of the kernel for a bias gradient. See bias_gradient.h.
-#pragma once
+// The kernel for a bias gradient, which ../bias_gradient.h explains.
+//
+// A block owns one tile of the result, and each of its two warpgroups half of the rows. Thread 0
+// also fills the ring of stages. The FMHA_ macros below are 0 or 1.
+#include "bias_gradient_arguments.h"
 
-#include "shared_text.h"
+using namespace fmha::cudnn::bias_gradient;
 
-namespace fmha::bias_gradient {
+#if FMHA_FLOAT16
+#define FMHA_HALF "f16"
+#else
+#define FMHA_HALF "bf16"
+#endif
 
-// clang-format off
-FMHA_SHARE(kDeclarations,
-  // A block computes one tile of the result, and each of its two warpgroups half of the rows.
-  constexpr int kRows = 128, kKeys = 64, kThreads = 256;
-  // A stage holds this many columns of both factors of a product, and 16 bytes for each row.
-  constexpr int kColumns = 64, kTokenBytes = 2 * kColumns;
-  constexpr int kFactorBytes = (kRows + kKeys) * kTokenBytes;
-  // With a third, two blocks would not fit on a processor, which measured faster than one.
-  constexpr int kStages = 2;
+#if FMHA_FLOAT32_BIAS
+typedef float Bias;
+#else
+typedef unsigned short Bias;
+#endif
 
-  struct Shared {
-    // A ring, which the copy engine fills ahead of its use.
-    char stages[kStages][kFactorBytes + 16 * kRows];
-    // The bias, and in the end its gradient. The padding spreads rows over the banks.
-    float tile[kRows][kKeys + 8];
-    unsigned long long filled[kStages];
-  };
+#if FMHA_FLOAT32_RESULT
+typedef float Result;
+#else
+typedef unsigned short Result;
+#endif
 
-  // An array of the scores' shape, with adjacent keys. A stride is 0 where it broadcasts.
-  struct Scores {
-    void* data;
-    long long example, head, row;
-    int last_key;
-  };
+constexpr bool kHasLengths = FMHA_LENGTHS, kHasMask = FMHA_MASK, kHasDropout = FMHA_DROPOUT;
 
-  // A CUtensorMap.
-  struct alignas(128) TokenMap {
-    char opaque[128];
-  };
-
-  struct Arguments {
-    TokenMap q, k, v, d_out;
-    Scores bias, mask, dropout_mask, d_bias;
-    const void* row_stats;
-    const int *q_lengths, *kv_lengths;
-    int examples, heads, group, queries, keys, k_size, v_size;
-    // Part i of the result sums the examples i, i + example_parts and so on; likewise the heads.
-    int example_parts, head_parts;
-    // A row at position p sees the keys from p - left to p + right.
-    int left, right;
-    int bottom_right;
-    float scale, dropout_scale;
-  };
-)
-// clang-format on
-
-// Follows those declarations, and those of `Variant` in bias_gradient.cc.
-inline constexpr char kSource[] = R"(
 typedef unsigned long long uint64;
 
 template <typename T>
@@ -346,6 +319,3 @@ fmha_bias_gradient(const __grid_constant__ Arguments a) {
   __syncthreads();
   Column<Result>(a, tile, a.d_bias).Store(shared);
 }
-)";
-
-}  // namespace fmha::bias_gradient

@@ -1,46 +1,11 @@
-// The CUDA source of the two kernels around cuDNN's pass over pieces. See pieces.h.
-#pragma once
+// The two kernels around cuDNN's split-KV pass, which ../split_kv.h explains. FMHA_FLOAT16 is 0 or 1.
+//
+// A long KV cache pushes this code out of the GPU's caches, so its length counts for more than its
+// arithmetic: hence 32 bits and no unrolling.
+#include "split_kv_arguments.h"
 
-#include "shared_text.h"
+using namespace fmha::cudnn::split_kv;
 
-namespace fmha {
-
-// clang-format off
-FMHA_SHARE(kPieceDeclarations,
-  // cuDNN takes this many keys at a time.
-  constexpr int kTile = 128;
-  // A warp holds a head, eight entries to a thread.
-  constexpr int kLargestHead = 256;
-
-  struct PieceArguments {
-    const unsigned short *q, *k, *v;
-    const int *q_lengths, *kv_lengths, *first_keys, *page_table;
-    unsigned short* o;
-    float* stats;
-
-    unsigned short *piece_q, *piece_o;
-    float* piece_stats;
-    int *piece_rows, *piece_keys, *piece_table;
-    // What cuDNN's kernel needs set to zero, if cuDNN will not do that.
-    unsigned char* cleared;
-    unsigned cleared_bytes;
-
-    // A row at position p sees the keys from p - left to p + right.
-    int left, right;
-    int batch, queries, keys, heads, kv_heads, k_size, v_size, pieces;
-    // The query heads of one key head, and the rows of a piece: those for each query.
-    int group, rows;
-    // A dense cache counts as pages too, which overlap: one starts at every token.
-    int page_size, page_bits, pool_pages, piece_pages;
-    int bottom_right;
-    float scale, soft_cap;
-  };
-)
-// clang-format on
-
-// Follows those declarations, and one of `kIsFloat16`. A long cache pushes this code out of the
-// GPU's caches, so its length counts for more than its arithmetic: hence 32 bits and no unrolling.
-inline constexpr char kPieceKernels[] = R"(
 typedef long long int64;
 
 __device__ int Clamp(int x, int low, int high) { return max(low, min(x, high)); }
@@ -50,7 +15,7 @@ struct Example {
   // The interior.
   int low, high;
 
-  __device__ Example(const PieceArguments& a, int b) {
+  __device__ Example(const Arguments& a, int b) {
     queries = a.q_lengths ? Clamp(a.q_lengths[b], 0, a.queries) : a.queries;
     keys = a.kv_lengths ? Clamp(a.kv_lengths[b], 0, a.keys) : a.keys;
     first = a.first_keys ? Clamp(a.first_keys[b], 0, keys) : 0;
@@ -59,15 +24,15 @@ struct Example {
     const int top = max(origin, first - a.right);
     const int bottom = min(origin + queries - 1, keys - 1 + a.left);
     low = Clamp(bottom - a.left, first, keys), high = Clamp(top + a.right + 1, 0, keys);
-    // cuDNN reads whole pages. In a dense cache, what lies past the first piece is the next one.
+    // cuDNN reads whole pages. In a dense cache, what lies past the first split is the next one.
     if (a.page_table) low = (low + a.page_size - 1) & -a.page_size;
-    const bool has_next = !a.page_table && a.pieces > 1 && high - low > kTile;
+    const bool has_next = !a.page_table && a.splits > 1 && high - low > kTile;
     if (!has_next) high -= (high - low) & (a.page_size - 1);
     if (top > bottom || low >= high) low = high = 0;
   }
 };
 
-__device__ int64 Token(const PieceArguments& a, int b, int key) {
+__device__ int64 Token(const Arguments& a, int b, int key) {
   if (!a.page_table) return 1LL * b * a.keys + key;
   const int page = a.page_table[1LL * b * (a.keys >> a.page_bits) + (key >> a.page_bits)];
   return 1LL * Clamp(page, 0, a.pool_pages - 1) * a.page_size + (key & (a.page_size - 1));
@@ -80,29 +45,29 @@ __device__ void AwaitInputs() {
 #endif
 }
 
-// The blocks along x are the pieces of all examples. Those along y share a piece's work.
-extern "C" __global__ void fmha_cut_cache(const PieceArguments a) {
-  const unsigned slot = blockIdx.x, b = slot / a.pieces;
+// The blocks along x are the splits of all examples. Those along y share a split's work.
+extern "C" __global__ void fmha_split_cache(const Arguments a) {
+  const unsigned slot = blockIdx.x, b = slot / a.splits;
   const unsigned thread = blockIdx.y * blockDim.x + threadIdx.x, threads = gridDim.y * blockDim.x;
   AwaitInputs();
   if (slot == 0 && thread < a.cleared_bytes) a.cleared[thread] = 0;
   const Example example(a, b);
-  const unsigned all_tiles = a.pieces * kTile;
+  const unsigned all_tiles = a.splits * kTile;
   const int step = (example.high - example.low + all_tiles - 1) / all_tiles * kTile;
-  // Counted from the end, so that only the first piece can be short.
-  const int stop = max(example.high - int(slot % a.pieces) * step, example.low);
+  // Counted from the end, so that only the first split can be short.
+  const int stop = max(example.high - int(slot % a.splits) * step, example.low);
   const int start = max(stop - step, example.low), keys = stop - start;
   if (thread == 0) {
-    a.piece_rows[slot] = keys ? a.queries * a.group : 0;
-    a.piece_keys[slot] = keys;
+    a.split_rows[slot] = keys ? a.queries * a.group : 0;
+    a.split_keys[slot] = keys;
   }
 
   // cuDNN reads on to the end of a tile, so a page of real tokens fills the rest of the table.
 #pragma unroll 1
-  for (unsigned i = thread; i < a.piece_pages; i += threads) {
+  for (unsigned i = thread; i < a.split_pages; i += threads) {
     const int offset = i * a.page_size < keys ? i * a.page_size : 0;
     const int64 token = keys ? Token(a, b, start + offset) : 0;
-    a.piece_table[1LL * slot * a.piece_pages + i] = a.page_table ? token >> a.page_bits : token;
+    a.split_table[1LL * slot * a.split_pages + i] = a.page_table ? token >> a.page_bits : token;
   }
 
   // From [T, K, G, D] to [K, T, G, D], 16 bytes at a time.
@@ -111,7 +76,7 @@ extern "C" __global__ void fmha_cut_cache(const PieceArguments a) {
   for (unsigned i = thread; keys && i < count; i += threads) {
     const unsigned t = i / run / a.kv_heads, head = i / run % a.kv_heads;
     const int64 task = 1LL * slot * a.kv_heads + head;
-    reinterpret_cast<uint4*>(a.piece_q)[task * a.rows * (a.k_size / 8) + t * run + i % run] =
+    reinterpret_cast<uint4*>(a.split_q)[task * a.rows * (a.k_size / 8) + t * run + i % run] =
         reinterpret_cast<const uint4*>(a.q)[1LL * b * count + i];
   }
 }
@@ -129,19 +94,19 @@ struct Eight {
   __device__ float operator[](int i) const {
     const unsigned short bits = pairs[i / 2] >> i % 2 * 16;
     float wide = __uint_as_float(unsigned(bits) << 16);
-    if (kIsFloat16) asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(bits));
+    if (FMHA_FLOAT16) asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(bits));
     return wide;
   }
 };
 
 __device__ unsigned short Narrowed(float x) {
   unsigned short bits;
-  if (kIsFloat16) asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+  if (FMHA_FLOAT16) asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
   else asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(x));
   return bits;
 }
 
-__device__ float Score(const PieceArguments& a, const Eight& query, const Eight& key) {
+__device__ float Score(const Arguments& a, const Eight& query, const Eight& key) {
   float sum = 0;
   for (int i = 0; i < 8; ++i) sum += query[i] * key[i];
   for (int i = 16; i; i /= 2) sum += __shfl_xor_sync(~0u, sum, i);
@@ -150,8 +115,8 @@ __device__ float Score(const PieceArguments& a, const Eight& query, const Eight&
 }
 
 // A block takes one row, and its warps share out the row's parts. A single key is a part like a
-// piece: its value is the output, and its score the logsumexp.
-extern "C" __global__ void __launch_bounds__(1024) fmha_merge_pieces(const PieceArguments a) {
+// split: its value is the output, and its score the logsumexp.
+extern "C" __global__ void __launch_bounds__(1024) fmha_merge_splits(const Arguments a) {
   // For each warp: the sums, their peak and their total weight.
   extern __shared__ float results[][kLargestHead + 2];
   const unsigned head = blockIdx.y, kv_head = head / a.group, b = blockIdx.x / a.queries;
@@ -163,21 +128,21 @@ extern "C" __global__ void __launch_bounds__(1024) fmha_merge_pieces(const Piece
   const int start = max(example.origin + t - a.left, example.first);
   const int stop = t < example.queries ? min(example.origin + t + a.right + 1, example.keys) : 0;
   const bool has_interior = start < stop && example.high;
-  const int pieces = has_interior ? a.pieces : 0, before = has_interior ? example.low - start : 0;
+  const int splits = has_interior ? a.splits : 0, before = has_interior ? example.low - start : 0;
   const int resume = has_interior ? example.high : start;
 
   // The lowest finite peak lets a score of -inf have no weight.
   float peak = -3.4028234e38f, total = 0, sums[8] = {};
 #pragma unroll 1
-  for (int i = int(threadIdx.y) - pieces; i < before + max(stop - resume, 0); i += blockDim.y) {
-    const int slot = b * a.pieces + i + pieces;
+  for (int i = int(threadIdx.y) - splits; i < before + max(stop - resume, 0); i += blockDim.y) {
+    const int slot = b * a.splits + i + splits;
     const int64 task = 1LL * slot * a.kv_heads + kv_head;
     const int64 place =
         i < 0 ? task * a.rows + t * a.group + head % a.group
               : Token(a, b, i + (i < before ? start : resume - before)) * a.kv_heads + kv_head;
-    const Eight value(i < 0 ? a.piece_o : a.v, place, a.v_size);
-    const float score = i < 0 ? a.piece_stats[place] : Score(a, query, Eight(a.k, place, a.k_size));
-    if (i < 0 && a.piece_keys[slot] == 0) continue;
+    const Eight value(i < 0 ? a.split_o : a.v, place, a.v_size);
+    const float score = i < 0 ? a.split_stats[place] : Score(a, query, Eight(a.k, place, a.k_size));
+    if (i < 0 && a.split_keys[slot] == 0) continue;
     const float new_peak = fmaxf(peak, score);
     const float decay = __expf(peak - new_peak), weight = __expf(score - new_peak);
     peak = new_peak, total = total * decay + weight;
@@ -209,6 +174,3 @@ extern "C" __global__ void __launch_bounds__(1024) fmha_merge_pieces(const Piece
     if (entry < a.v_size) a.o[row * a.v_size + entry] = Narrowed(mean);
   }
 }
-)";
-
-}  // namespace fmha

@@ -25,6 +25,7 @@ except ImportError as error:
 else:
     IMPORT_FAILURE = None
     # At import, so that a deserialised program finds the handlers. This starts no backend.
+    jax.ffi.register_ffi_type("jax_cudnn_fmha_call", native.state_type(), platform="CUDA")
     for name, handler in native.handlers().items():
         jax.ffi.register_ffi_target(CALL_TARGETS[name], handler, platform="CUDA")
 
@@ -99,7 +100,7 @@ def _open_libraries() -> int:
             f"{version_text(OLDEST_CUDNN)}. Run: {INSTALL}"
         )
     try:
-        native.nvrtc_path()
+        native.nvrtc_path(native.cudnn_cuda())
     except RuntimeError as error:
         raise UnsupportedError(
             f"NVRTC, which compiles cuDNN's kernels, cannot be loaded ({error}). Run: {INSTALL}"

@@ -1,0 +1,14 @@
+// What the host and gaps.cuh share.
+#pragma once
+
+namespace fmha::cudnn::gaps {
+
+struct Ragged {
+  unsigned* words;
+  const int* offsets;
+  const int* lengths;
+  int tokens, token_elements, token_words;
+  unsigned fill;
+};
+
+}  // namespace fmha::cudnn::gaps
