@@ -45,8 +45,8 @@ void EncodeTensorMap(CUtensorMap* map, const TensorLayout& layout, void* data);
 
 bool IsCapturing(CUstream stream);
 
-// Captures what `enqueue` gives to a stream, and discards it. Nothing runs and no buffer is touched,
-// but whatever a library loads at its first launch is loaded.
+// Captures what `enqueue` gives to a stream, and discards it. Nothing runs and no buffer is
+// touched, but whatever a library loads at its first launch is loaded.
 void Rehearse(int device, const std::function<void(CUstream)>& enqueue);
 
 void FillAsync(void* data, unsigned char value, size_t bytes, CUstream stream);

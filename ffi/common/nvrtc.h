@@ -1,7 +1,7 @@
 // Compiles CUDA C++ with NVRTC, which needs neither a toolkit nor a GPU.
 //
-// `cuda` is the major version of the NVRTC to use. Everything here throws std::runtime_error if that
-// cannot be opened. Once JAX has started its GPU backend, this finds JAX's copy.
+// `cuda` is the major version of the NVRTC to use. Everything here throws std::runtime_error if
+// that cannot be opened. Once JAX has started its GPU backend, this finds JAX's copy.
 #pragma once
 
 #include <map>

@@ -1,4 +1,5 @@
-// Calls functions of libraries that are opened at run time, so that the module links none of CUDA's.
+// Calls functions of libraries that are opened at run time, so that the module links none of
+// CUDA's.
 #pragma once
 
 #include <string>

@@ -9,8 +9,8 @@
 
 #include <vector>
 
-#include "cudnn/kernels/bias_gradient_arguments.h"
 #include "cudnn/description.h"
+#include "cudnn/kernels/bias_gradient_arguments.h"
 
 namespace fmha::cudnn {
 

@@ -33,11 +33,10 @@ void RunPlan(const Plan& plan, int device, CUstream stream, const Buffers& buffe
   }
   const DeviceBuffer& workspace = buffers.results.back();
   if (workspace.bytes < plan.workspace_bytes) {
-    throw std::invalid_argument("this GPU and cuDNN need a workspace of " +
-                                std::to_string(plan.workspace_bytes) +
-                                " bytes, but the program reserves " +
-                                std::to_string(workspace.bytes) +
-                                ". Export it again on this set-up.");
+    throw std::invalid_argument(
+        "this GPU and cuDNN need a workspace of " + std::to_string(plan.workspace_bytes) +
+        " bytes, but the program reserves " + std::to_string(workspace.bytes) +
+        ". Export it again on this set-up.");
   }
   Execute(plan, device, stream, pointers, workspace.data);
 }

@@ -18,7 +18,7 @@ constexpr unsigned kWarp = 32, kThreads = 256;
 constexpr uint32_t kMinusInfinity = 0xFF800000;
 
 const int* Input(const Description& description, const std::vector<void*>& buffers,
-            const std::string& name) {
+                 const std::string& name) {
   const Tensor* tensor = Find(description, name);
   Require(tensor && tensor->dtype == DType::kInt32,
           "'fill_gaps' needs the int32 input '" + name + "'");

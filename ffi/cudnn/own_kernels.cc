@@ -8,9 +8,10 @@
 #include "cudnn/library.h"
 
 // Has the assembler copy a file of kernels/ into a constant.
-#define FMHA_EMBED(symbol, file)                                                        \
-  asm(".pushsection .rodata\n.hidden " #symbol "\n.globl " #symbol "\n" #symbol ":\n" \
-      ".incbin \"cudnn/kernels/" file "\"\n.byte 0\n.popsection");                     \
+#define FMHA_EMBED(symbol, file)                                                \
+  asm(".pushsection .rodata\n.hidden " #symbol "\n.globl " #symbol "\n" #symbol \
+      ":\n"                                                                     \
+      ".incbin \"cudnn/kernels/" file "\"\n.byte 0\n.popsection");              \
   extern "C" __attribute__((visibility("hidden"))) const char symbol[]
 
 FMHA_EMBED(fmha_bias_gradient, "bias_gradient.cuh");

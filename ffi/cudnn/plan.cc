@@ -3,10 +3,10 @@
 #include <cstdlib>
 #include <unordered_map>
 
-#include "cudnn/gaps.h"
-#include "cudnn/graph.h"
 #include "common/driver.h"
 #include "common/symbols.h"
+#include "cudnn/gaps.h"
+#include "cudnn/graph.h"
 #include "cudnn/library.h"
 
 namespace fmha::cudnn {
@@ -36,7 +36,7 @@ void OpenCudaRuntime() {
     Open(library);
     setenv(kName, library.c_str(), /*overwrite=*/1);
     // The frontend keeps the library that its first look-up finds.
-    fe::detail::get_cuda_symbol(fe::CudaLibrary::CUDART, "cudaRuntimeGetVersion");
+    fe::detail::get_cuda_symbol(fe::detail::CudaLibrary::CUDART, "cudaRuntimeGetVersion");
     unsetenv(kName);
   });
 }

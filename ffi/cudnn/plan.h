@@ -12,11 +12,11 @@
 #include <string_view>
 #include <vector>
 
+#include "common/lru_cache.h"
 #include "cudnn/bias_gradient.h"
 #include "cudnn/description.h"
-#include "common/lru_cache.h"
-#include "cudnn/split_kv.h"
 #include "cudnn/recording.h"
+#include "cudnn/split_kv.h"
 
 namespace cudnn_frontend::graph {
 class Graph;

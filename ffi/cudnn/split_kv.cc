@@ -127,7 +127,7 @@ std::vector<void*> SplitKv::GraphBuffers(const std::vector<void*>& buffers, void
 }
 
 split_kv::Arguments SplitKv::Bind(const std::vector<void*>& buffers,
-                                 const std::vector<void*>& graph_buffers) const {
+                                  const std::vector<void*>& graph_buffers) const {
   split_kv::Arguments a = sizes_;
   const auto given = [&](auto*& pointer, const char* name) {
     pointer = static_cast<std::decay_t<decltype(pointer)>>(Buffer(whole_, buffers, name));
@@ -151,7 +151,8 @@ void SplitKv::Split(split_kv::Arguments a, Cleared cleared, CUstream stream, boo
   void* arguments[] = {&a};
   const unsigned blocks = std::min(Divided(work, kSplitThreads), kMostSplitBlocks);
   const bool early = early_ && !capturing;
-  Launch(split_, {{unsigned(a.batch * a.splits), blocks}, {kSplitThreads}, 0, early}, stream, arguments);
+  Launch(split_, {{unsigned(a.batch * a.splits), blocks}, {kSplitThreads}, 0, early}, stream,
+         arguments);
 }
 
 void SplitKv::Merge(split_kv::Arguments a, CUstream stream, bool capturing) const {
@@ -160,7 +161,8 @@ void SplitKv::Merge(split_kv::Arguments a, CUstream stream, bool capturing) cons
   const unsigned warps = std::clamp<int64_t>(kMergeWarps / rows, 2, 32);
   const unsigned shared_bytes = warps * (kLargestHead + 2) * sizeof(float);
   const bool early = early_ && !capturing;
-  Launch(merge_, {{unsigned(a.batch * a.queries), unsigned(a.heads)}, {32, warps}, shared_bytes, early},
+  Launch(merge_,
+         {{unsigned(a.batch * a.queries), unsigned(a.heads)}, {32, warps}, shared_bytes, early},
          stream, arguments);
 }
 

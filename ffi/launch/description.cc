@@ -61,9 +61,9 @@ TensorLayout ParseLayout(Fields& fields, int64_t room) {
   Require(layout.element_bytes != 3, "'element_bytes' must be 1, 2 or 4");
   Require(layout.swizzle_bytes % 32 == 0 && layout.swizzle_bytes != 96,
           "'swizzle_bytes' must be 0, 32, 64 or 128");
-  Require(rank >= 2 && rank <= 5 && layout.box.size() == rank &&
-              layout.stride_bytes.size() == rank - 1,
-          "a tensor map needs 2 to 5 'dims', as many in its 'box', and one fewer 'strides'");
+  Require(
+      rank >= 2 && rank <= 5 && layout.box.size() == rank && layout.stride_bytes.size() == rank - 1,
+      "a tensor map needs 2 to 5 'dims', as many in its 'box', and one fewer 'strides'");
   __int128_t span = layout.dims[0] * layout.element_bytes;
   for (size_t axis = 1; axis < rank; ++axis) {
     Require(layout.stride_bytes[axis - 1] % 16 == 0, "'strides' must be multiples of 16");

@@ -22,10 +22,9 @@ std::vector<char*> Addresses(const Description& description, const Buffers& buff
     for (const DeviceBuffer& buffer : *list) {
       const int64_t needed = description.buffer_bytes[addresses.size()];
       if (buffer.bytes < needed) {
-        throw std::invalid_argument("the description gives buffer " +
-                                    std::to_string(addresses.size()) + " " +
-                                    std::to_string(needed) + " bytes, but it holds " +
-                                    std::to_string(buffer.bytes));
+        throw std::invalid_argument(
+            "the description gives buffer " + std::to_string(addresses.size()) + " " +
+            std::to_string(needed) + " bytes, but it holds " + std::to_string(buffer.bytes));
       }
       addresses.push_back(static_cast<char*>(buffer.data));
     }

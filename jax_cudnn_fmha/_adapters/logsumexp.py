@@ -60,7 +60,7 @@ def add_second_pass(inner: Backend) -> Backend:
     ) -> Gradients:
         assert cotangents.lse is not None
         b, t, s, n, k, *_ = operands.sizes
-        dtype, width = outputs.out.dtype, head_alignment(config, operands)
+        dtype, width = outputs.out.dtype, head_alignment(operands)
         first = jax.nn.one_hot(0, width, dtype=dtype)[None, None, None]
         of_out = inner.backward(config, operands, outputs, Cotangents(cotangents.out))
         of_lse = inner.backward(

@@ -105,9 +105,9 @@ __device__ void StartCopy(char* target, const TokenMap& map, int column, int tok
                           int example, unsigned barrier) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {%2, %3, %4, %5}], [%6];"
-      :: "r"(Address(target)), "l"(&map), "r"(column), "r"(head), "r"(token), "r"(example),
-         "r"(barrier) : "memory");
+      " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(Address(target)),
+      "l"(&map), "r"(column), "r"(head), "r"(token), "r"(example), "r"(barrier)
+      : "memory");
 }
 
 // One thread fills the stages. A term takes those of q @ k.T, and then those of d_out @ v.T.
@@ -122,16 +122,18 @@ struct Filler {
     const unsigned barrier = Address(&shared.filled[stage]);
     const unsigned stats_bytes = 16 * min(a.queries - tile.row, kRows);
     const long long row = (1LL * term.example * a.heads + term.head) * a.queries + tile.row;
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
-                 :: "r"(barrier), "r"(kFactorBytes + stats_bytes) : "memory");
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier),
+                 "r"(kFactorBytes + stats_bytes)
+                 : "memory");
     StartCopy(target, of_values ? a.d_out : a.q, column, tile.row, term.head, term.example,
               barrier);
     StartCopy(target + kRows * kTokenBytes, of_values ? a.v : a.k, column, tile.key,
               unsigned(term.head) / a.group, term.example, barrier);
     asm volatile(
-        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-        :: "r"(Address(target + kFactorBytes)), "l"((const float4*)a.row_stats + row),
-           "r"(stats_bytes), "r"(barrier) : "memory");
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+            "r"(Address(target + kFactorBytes)),
+        "l"((const float4*)a.row_stats + row), "r"(stats_bytes), "r"(barrier)
+        : "memory");
 
     stage = (stage + 1) % kStages, column += kColumns;
     if (column < (of_values ? a.v_size : a.k_size)) return;
@@ -144,8 +146,9 @@ struct Filler {
 __device__ const char* AwaitStage(Shared& shared, unsigned count) {
   asm volatile(
       "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
-      "@!done bra again; }"
-      :: "r"(Address(&shared.filled[count % kStages])), "r"(count / kStages % 2) : "memory");
+      "@!done bra again; }" ::"r"(Address(&shared.filled[count % kStages])),
+      "r"(count / kStages % 2)
+      : "memory");
   return shared.stages[count % kStages];
 }
 
@@ -159,7 +162,7 @@ __device__ void StartProduct(float (&square)[32], const char* rows, const char* 
     // The 128-byte swizzle; then in units of 16 bytes, the stride of eight tokens and the address.
     return uint64(1) << 62 | uint64(64) << 32 | 1 << 16 | (Address(factor) & 0x3FFFF) >> 4;
   };
-  asm volatile("wgmma.fence.sync.aligned;" : FMHA_32(square) :: "memory");
+  asm volatile("wgmma.fence.sync.aligned;" : FMHA_32(square)::"memory");
 #pragma unroll
   for (int step = 0; step < 4; ++step) {
     asm volatile(
@@ -176,7 +179,7 @@ __device__ void StartProduct(float (&square)[32], const char* rows, const char* 
 }
 
 __device__ void FinishProduct(float (&square)[32]) {
-  asm volatile("wgmma.wait_group.sync.aligned 0;" : FMHA_32(square) :: "memory");
+  asm volatile("wgmma.wait_group.sync.aligned 0;" : FMHA_32(square)::"memory");
 }
 
 // A thread holds 32 entries of the tile, in two rows. In a set of them, a row takes 16 bits.
@@ -248,7 +251,7 @@ struct Column {
 };
 
 extern "C" __global__ void __launch_bounds__(kThreads, 2)
-fmha_bias_gradient(const __grid_constant__ Arguments a) {
+    fmha_bias_gradient(const __grid_constant__ Arguments a) {
   extern __shared__ __align__(1024) char memory[];
   Shared& shared = *(Shared*)memory;
   const Tile tile(a);
@@ -256,7 +259,7 @@ fmha_bias_gradient(const __grid_constant__ Arguments a) {
   Filler filler = {term};
   if (threadIdx.x == 0) {
     for (uint64& barrier : shared.filled) {
-      asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" :: "r"(Address(&barrier)) : "memory");
+      asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(Address(&barrier)) : "memory");
     }
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 #pragma unroll 1

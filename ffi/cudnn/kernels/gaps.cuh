@@ -13,7 +13,10 @@ extern "C" __global__ void fmha_fill_gaps(Ragged first, Ragged second, Ragged th
   int after = 0;
   for (int end = slots; after < end;) {
     const int middle = (after + end) / 2;
-    if (x.offsets[middle] <= element) after = middle + 1; else end = middle;
+    if (x.offsets[middle] <= element)
+      after = middle + 1;
+    else
+      end = middle;
   }
   const int slot = after - 1;
   if (slot >= 0 && element < x.offsets[slot] + 1LL * x.lengths[slot] * x.token_elements) return;

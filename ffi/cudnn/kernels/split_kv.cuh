@@ -1,4 +1,5 @@
-// The two kernels around cuDNN's split-KV pass, which ../split_kv.h explains. FMHA_FLOAT16 is 0 or 1.
+// The two kernels around cuDNN's split-KV pass, which ../split_kv.h explains. FMHA_FLOAT16 is 0
+// or 1.
 //
 // A long KV cache pushes this code out of the GPU's caches, so its length counts for more than its
 // arithmetic: hence 32 bits and no unrolling.
@@ -101,8 +102,10 @@ struct Eight {
 
 __device__ unsigned short Narrowed(float x) {
   unsigned short bits;
-  if (FMHA_FLOAT16) asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
-  else asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+  if (FMHA_FLOAT16)
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+  else
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(x));
   return bits;
 }
 
