@@ -18,7 +18,7 @@ from benchmarks.contenders import CONTENDERS
 from benchmarks.measuring import measure, prepare
 from benchmarks.report import report
 from benchmarks.workloads import OURS, WORKLOADS
-from jax_cudnn_fmha._backends.cudnn import runtime
+from jax_cudnn_fmha._backends.cudnn import library as runtime
 
 NAMED = {workload.name: workload for workload in WORKLOADS}
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 import jax_cudnn_fmha as fmha
-from jax_cudnn_fmha._backends.cudnn import runtime
+from jax_cudnn_fmha._backends.cudnn import library as runtime
 
 _LAYERS = 32
 

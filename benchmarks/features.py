@@ -20,7 +20,7 @@ from benchmarks.ranks import on_emulated_ranks
 from benchmarks.timing import race
 from benchmarks.workloads import WORKLOADS, Workload, inputs, segment_ids
 from jax_cudnn_fmha import score_mods
-from jax_cudnn_fmha._adapters import masks
+from jax_cudnn_fmha._backends.cudnn.adapters import masks
 from jax_cudnn_fmha.flax import attention_fn
 
 ROUNDS = 60

@@ -4,11 +4,16 @@ from jax_cudnn_fmha._api.attention import dot_product_attention
 from jax_cudnn_fmha._api.context_parallel import context_parallel_attention
 from jax_cudnn_fmha._api.explain import Explanation, explain
 from jax_cudnn_fmha._api.fp8 import fp8_attention
-from jax_cudnn_fmha._api.fusion import fuse_attention, fusion_report
 from jax_cudnn_fmha._api.paged import paged_attention
-from jax_cudnn_fmha._errors import FallbackWarning, FusionError, FusionWarning, UnsupportedError
+from jax_cudnn_fmha._core.errors import (
+    FallbackWarning,
+    FusionError,
+    FusionWarning,
+    UnsupportedError,
+)
+from jax_cudnn_fmha._dispatch import Route
+from jax_cudnn_fmha._rewriter.fuse import fuse_attention, fusion_report
 from jax_cudnn_fmha._rewriter.report import FusionReport, Site
-from jax_cudnn_fmha._route.route import Route
 
 __version__ = "0.1.0"
 

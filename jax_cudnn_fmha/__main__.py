@@ -12,7 +12,7 @@ import jaxlib
 import numpy as np
 
 import jax_cudnn_fmha as fmha
-from jax_cudnn_fmha._backends.cudnn import runtime
+from jax_cudnn_fmha._backends.cudnn import library as runtime
 
 # About four times the error of bfloat16 attention.
 _TOLERANCE = 0.02

@@ -13,7 +13,7 @@ from jax_cudnn_fmha._api.arrays import make_operands
 from jax_cudnn_fmha._api.attention import DEFAULTS, dot_product_attention
 from jax_cudnn_fmha._api.finite_fill import FiniteFill, attend_with_fill, real_tokens
 from jax_cudnn_fmha._api.options import flag, window_sides
-from jax_cudnn_fmha._problem import Operands, stats_dtype
+from jax_cudnn_fmha._core.problem import Operands, stats_dtype
 
 __all__ = ["attention_fn", "make_attention_fn"]
 

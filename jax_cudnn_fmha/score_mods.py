@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_cudnn_fmha._symbolic import require_static
+from jax_cudnn_fmha._core.symbolic import require_static
 
 __all__ = ["alibi", "alibi_slopes", "prefix_lm", "t5_relative_bias"]
 

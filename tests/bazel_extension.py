@@ -9,7 +9,7 @@ import pytest
 
 from jax_cudnn_fmha import __main__ as self_test
 from jax_cudnn_fmha import _native
-from jax_cudnn_fmha._backends.cudnn import runtime
+from jax_cudnn_fmha._backends.cudnn import library as runtime
 
 
 def test_the_only_extension_loaded_is_the_one_that_bazel_built():

@@ -19,8 +19,8 @@ os.environ.setdefault(
 import jax
 import pytest
 
-from jax_cudnn_fmha._backends.cudnn import runtime
-from jax_cudnn_fmha._transforms import primitives
+from jax_cudnn_fmha._backends.cudnn import library as runtime
+from jax_cudnn_fmha._ops import primitives
 from tests.support import deviceless, double
 
 jax.config.update("jax_num_cpu_devices", 8)

@@ -11,9 +11,9 @@ from flax import nnx
 
 from jax_cudnn_fmha import score_mods
 from jax_cudnn_fmha.flax import attention_fn, make_attention_fn
+from tests.api.test_packing import FULL
 from tests.support.compare import draw, normal
 from tests.support.settings import lenient
-from tests.test_packing import FULL
 
 
 def strict(function):

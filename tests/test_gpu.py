@@ -11,11 +11,11 @@ import optax
 import pytest
 
 import jax_cudnn_fmha as fmha
-from jax_cudnn_fmha._backends.cudnn import runtime
+from jax_cudnn_fmha._backends.cudnn import library as runtime
+from tests.backends.cudnn.test_description import changed, forward_description
 from tests.support.compare import draw, normal
 from tests.support.jaxprs import compiled_step, shapes, total_bytes, training_step
 from tests.support.settings import lenient
-from tests.test_description import changed, forward_description
 
 pytestmark = pytest.mark.gpu
 

@@ -16,9 +16,9 @@ import numpy as np
 from jax import Array, lax
 
 from jax_cudnn_fmha._api.options import dropout_rate
-from jax_cudnn_fmha._problem import LARGEST_HEAD, Operands, stats_dtype
-from jax_cudnn_fmha._seeds import seed_from
-from jax_cudnn_fmha._symbolic import require_static
+from jax_cudnn_fmha._core.problem import LARGEST_HEAD, Operands, stats_dtype
+from jax_cudnn_fmha._core.seeds import seed_from
+from jax_cudnn_fmha._core.symbolic import require_static
 
 _FLOATS = (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64)
 _KIND_NAMES = {jnp.floating: "floating-point", jnp.integer: "integer", jnp.bool_: "boolean"}

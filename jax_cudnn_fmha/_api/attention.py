@@ -13,9 +13,9 @@ from jax.typing import ArrayLike
 from jax_cudnn_fmha._api.arrays import make_operands, make_sinks, with_captures, with_traced_scale
 from jax_cudnn_fmha._api.constant_masks import simplify_mask
 from jax_cudnn_fmha._api.options import flag, make_config, simplest_band
-from jax_cudnn_fmha._problem import Config, Implementation, Operands, stats_dtype
-from jax_cudnn_fmha._score_mod.tracing import trace_score_mod
-from jax_cudnn_fmha._transforms.autodiff import attend
+from jax_cudnn_fmha._core.problem import Config, Implementation, Operands, stats_dtype
+from jax_cudnn_fmha._core.score_mod.tracing import trace_score_mod
+from jax_cudnn_fmha._ops.autodiff import attend
 
 
 def dot_product_attention(

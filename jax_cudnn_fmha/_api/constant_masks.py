@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 import numpy as np
 
-from jax_cudnn_fmha._problem import Config, Operands
+from jax_cudnn_fmha._core.problem import Config, Operands
 
 
 def _tighter(bound: int | None, other: int) -> int:

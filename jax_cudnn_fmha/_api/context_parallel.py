@@ -11,8 +11,8 @@ from jax_cudnn_fmha._api.arrays import make_operands, make_sinks, with_traced_sc
 from jax_cudnn_fmha._api.attention import DEFAULTS
 from jax_cudnn_fmha._api.options import choice, flag, make_config
 from jax_cudnn_fmha._context.attend import attend_across
-from jax_cudnn_fmha._problem import Config, Implementation, Operands
-from jax_cudnn_fmha._symbolic import symbolic_size
+from jax_cudnn_fmha._core.problem import Config, Implementation, Operands
+from jax_cudnn_fmha._core.symbolic import symbolic_size
 
 
 def context_parallel_attention(

@@ -8,11 +8,11 @@ from typing import Any
 import jax
 
 from jax_cudnn_fmha._api import attention, fp8, paged
-from jax_cudnn_fmha._backends.cudnn import runtime
-from jax_cudnn_fmha._problem import Cotangents, blank_outputs
-from jax_cudnn_fmha._route.route import Route, choose
-from jax_cudnn_fmha._transforms.autodiff import for_gradients
-from jax_cudnn_fmha._transforms.batching import flatten
+from jax_cudnn_fmha._backends.cudnn import library as runtime
+from jax_cudnn_fmha._core.problem import Cotangents, blank_outputs
+from jax_cudnn_fmha._dispatch import Route, choose
+from jax_cudnn_fmha._ops.autodiff import for_gradients
+from jax_cudnn_fmha._ops.batching import flatten
 
 
 @dataclasses.dataclass(frozen=True)

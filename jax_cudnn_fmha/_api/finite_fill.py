@@ -16,8 +16,8 @@ from jax import Array, lax
 from jax_cudnn_fmha._api.arrays import make_operands, with_traced_scale
 from jax_cudnn_fmha._api.attention import DEFAULTS, dot_product_attention
 from jax_cudnn_fmha._api.options import make_config
-from jax_cudnn_fmha._problem import Config, Operands, stats_dtype
-from jax_cudnn_fmha._visibility import indices, visible
+from jax_cudnn_fmha._core.problem import Config, Operands, stats_dtype
+from jax_cudnn_fmha._core.visibility import indices, visible
 
 # A logit this far below the logsumexp has no weight that float32 could show.
 _NEGLIGIBLE = 30.0

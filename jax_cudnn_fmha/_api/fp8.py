@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from jax_cudnn_fmha._api import attention
 from jax_cudnn_fmha._api.arrays import check_head_size
-from jax_cudnn_fmha._problem import Implementation
+from jax_cudnn_fmha._core.problem import Implementation
 
 
 def fp8_attention(

@@ -8,8 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_cudnn_fmha._problem import Config, Operands
-from jax_cudnn_fmha._symbolic import require_static
+from jax_cudnn_fmha._core.problem import Config, Operands
+from jax_cudnn_fmha._core.symbolic import require_static
 
 
 def flag(arguments: Mapping[str, Any], name: str) -> bool:

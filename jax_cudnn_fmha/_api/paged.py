@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from jax_cudnn_fmha._api import attention
 from jax_cudnn_fmha._api.arrays import make_paged_operands, make_sinks, with_traced_scale
 from jax_cudnn_fmha._api.options import flag, make_config, simplest_band
-from jax_cudnn_fmha._problem import Config, Implementation, Operands
+from jax_cudnn_fmha._core.problem import Config, Implementation, Operands
 
 
 def paged_attention(

@@ -12,11 +12,11 @@ from jax_cudnn_fmha._context import schedules
 from jax_cudnn_fmha._context.blocks import Blocks, Returning, Shared
 from jax_cudnn_fmha._context.schedules import Results, Runs
 from jax_cudnn_fmha._context.tokens import TOKENS, Run, from_zigzag, to_zigzag
-from jax_cudnn_fmha._partials import Partial
-from jax_cudnn_fmha._problem import Config, Operands
-from jax_cudnn_fmha._transforms.manual_axes import vary_together
-from jax_cudnn_fmha._transforms.reverse_only import reverse_only
-from jax_cudnn_fmha._transforms.sinks import sinks_gradient, with_sinks
+from jax_cudnn_fmha._core.partials import Partial
+from jax_cudnn_fmha._core.problem import Config, Operands
+from jax_cudnn_fmha._ops.manual_axes import vary_together
+from jax_cudnn_fmha._ops.reverse_only import reverse_only
+from jax_cudnn_fmha._ops.sinks import sinks_gradient, with_sinks
 
 Strategy = Literal["ring", "all_gather"]
 

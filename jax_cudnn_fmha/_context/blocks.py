@@ -7,11 +7,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_cudnn_fmha._context.tokens import TOKENS, Run, add, placed
-from jax_cudnn_fmha._partials import Partial, by_head, merge
-from jax_cudnn_fmha._problem import Config, Cotangents, Operands, stats_dtype
-from jax_cudnn_fmha._seeds import derive
-from jax_cudnn_fmha._transforms import primitives
-from jax_cudnn_fmha._transforms.sinks import for_backward
+from jax_cudnn_fmha._core.partials import Partial, by_head, merge
+from jax_cudnn_fmha._core.problem import Config, Cotangents, Operands, stats_dtype
+from jax_cudnn_fmha._core.seeds import derive
+from jax_cudnn_fmha._ops import primitives
+from jax_cudnn_fmha._ops.sinks import for_backward
 
 
 class Shared(NamedTuple):

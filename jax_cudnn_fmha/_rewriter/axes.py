@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 import jax.numpy as jnp
 from jax import Array
 
-from jax_cudnn_fmha._jaxprs import LAYOUT_ONLY
+from jax_cudnn_fmha._core.jaxprs import LAYOUT_ONLY
 from jax_cudnn_fmha._rewriter.graph import Node
 
 

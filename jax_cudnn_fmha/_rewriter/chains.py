@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from jax_cudnn_fmha._jaxprs import is_float
+from jax_cudnn_fmha._core.jaxprs import is_float
 from jax_cudnn_fmha._rewriter import axes
 from jax_cudnn_fmha._rewriter.axes import NearMiss
 from jax_cudnn_fmha._rewriter.graph import Node, Value

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_cudnn_fmha._jaxprs import bind_without_mesh, without_mesh
+from jax_cudnn_fmha._core.jaxprs import bind_without_mesh, without_mesh
 from jax_cudnn_fmha._rewriter.graph import Node, Value
 
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_cudnn_fmha._jaxprs import bind_without_mesh
+from jax_cudnn_fmha._core.jaxprs import bind_without_mesh
 from jax_cudnn_fmha._rewriter import axes
 from jax_cudnn_fmha._rewriter.axes import Group, Layout, NearMiss
 from jax_cudnn_fmha._rewriter.constants import Constants

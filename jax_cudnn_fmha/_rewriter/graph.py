@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax.extend.core import JaxprEqn, Literal
 
-from jax_cudnn_fmha._liveness import needed_parts
+from jax_cudnn_fmha._core.liveness import needed_parts
 
 
 @dataclasses.dataclass(eq=False)

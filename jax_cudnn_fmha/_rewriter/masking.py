@@ -12,7 +12,7 @@ import numpy as np
 
 from jax_cudnn_fmha._api.constant_masks import simplify_mask
 from jax_cudnn_fmha._api.options import simplest_band
-from jax_cudnn_fmha._problem import ABSORBING_BIAS, Config, Operands
+from jax_cudnn_fmha._core.problem import ABSORBING_BIAS, Config, Operands
 from jax_cudnn_fmha._rewriter import axes
 from jax_cudnn_fmha._rewriter.axes import Layout, NearMiss
 from jax_cudnn_fmha._rewriter.expressions import Condition, Expression, Reader, is_constant

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr
 
-from jax_cudnn_fmha._jaxprs import bind
-from jax_cudnn_fmha._problem import Implementation
+from jax_cudnn_fmha._core.jaxprs import bind
+from jax_cudnn_fmha._core.problem import Implementation
 from jax_cudnn_fmha._rewriter import chains
 from jax_cudnn_fmha._rewriter.axes import NearMiss
 from jax_cudnn_fmha._rewriter.expressions import Reader

@@ -10,14 +10,14 @@ from jax import Array, lax
 
 from jax_cudnn_fmha._api.attention import dot_product_attention
 from jax_cudnn_fmha._api.finite_fill import FiniteFill, attend_with_fill
-from jax_cudnn_fmha._problem import Config, Implementation, Operands, stats_dtype
+from jax_cudnn_fmha._core.problem import Config, Implementation, Operands, stats_dtype
+from jax_cudnn_fmha._core.visibility import all_visible
 from jax_cudnn_fmha._rewriter import axes
 from jax_cudnn_fmha._rewriter.axes import Layout
 from jax_cudnn_fmha._rewriter.expressions import Condition, View, computed
 from jax_cudnn_fmha._rewriter.graph import Value
 from jax_cudnn_fmha._rewriter.matching import Match
 from jax_cudnn_fmha._rewriter.steps import Bias, Factor, Fill
-from jax_cudnn_fmha._visibility import all_visible
 
 Read = Callable[[Value], Any]
 

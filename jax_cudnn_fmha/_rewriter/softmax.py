@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import jax
 
-from jax_cudnn_fmha._jaxprs import is_float
+from jax_cudnn_fmha._core.jaxprs import is_float
 from jax_cudnn_fmha._rewriter import axes
 from jax_cudnn_fmha._rewriter.axes import Group, Layout, NearMiss
 from jax_cudnn_fmha._rewriter.expressions import View, unmoved

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jax_cudnn_fmha._jaxprs import is_float
+from jax_cudnn_fmha._core.jaxprs import is_float
 from jax_cudnn_fmha._rewriter import axes
 from jax_cudnn_fmha._rewriter.axes import Layout, NearMiss
 from jax_cudnn_fmha._rewriter.chains import Link

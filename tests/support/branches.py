@@ -5,7 +5,7 @@ import contextlib
 import jax
 import pytest
 
-from jax_cudnn_fmha._backends import tiles
+from jax_cudnn_fmha._backends.blockwise import tiles
 from jax_cudnn_fmha._backends.cudnn import kernel
 
 

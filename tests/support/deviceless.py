@@ -39,7 +39,7 @@ def support_check(wheels, scratch):
     raises UnsupportedError if one refuses.
     """
     from jax_cudnn_fmha import UnsupportedError, _native
-    from jax_cudnn_fmha._backends.cudnn.runtime import summary
+    from jax_cudnn_fmha._backends.cudnn.library import summary
 
     with contextlib.ExitStack() as stack:
         servers = {

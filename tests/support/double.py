@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_cudnn_fmha import UnsupportedError
-from jax_cudnn_fmha._backends.cudnn.runtime import Cudnn, Plan
+from jax_cudnn_fmha._backends.cudnn.library import Cudnn, Plan
 from tests.support import pointwise
 
 _LOG2_E = np.float32(np.log2(np.e))

@@ -7,8 +7,8 @@ from typing import Any
 
 import jax
 
-from jax_cudnn_fmha._backends.cudnn.programs import programs
-from jax_cudnn_fmha._problem import Config
+from jax_cudnn_fmha._backends.cudnn.pointwise.programs import programs
+from jax_cudnn_fmha._core.problem import Config
 
 VERSION = 1
 

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_cudnn_fmha._backends.cudnn.description import TOKEN_MAJOR, describe
-from jax_cudnn_fmha._backends.cudnn.runtime import Cudnn, Plan
-from jax_cudnn_fmha._problem import (
+from jax_cudnn_fmha._backends.cudnn.library import Cudnn, Plan
+from jax_cudnn_fmha._core.problem import (
     Backend,
     Config,
     Cotangents,

@@ -1,0 +1,151 @@
+"""How the blockwise backend cuts the score matrix into tiles, and which tiles it may skip."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jax_cudnn_fmha._core.problem import Config, Operands
+from jax_cudnn_fmha._core.visibility import bounds, indices, reach
+
+Carry = TypeVar("Carry")
+
+_LARGE_TILE = 2**26
+_MOST_STRIPS = 8
+
+
+class Block(NamedTuple):
+    """A run of positions along one axis.
+
+    The last block of an axis is moved back to fit, which saves padding the arrays. Its overlap
+    with the block before is not `fresh`, and must not be counted twice.
+    """
+
+    start: Any  # an int32 scalar
+    positions: Array
+    fresh: Array
+
+    def read(self, array: Array, axis: int) -> Array:
+        if array.shape[axis] == 1:
+            return array
+        return lax.dynamic_slice_in_dim(array, self.start, self.positions.size, axis)
+
+    def write(self, array: Array, block: Array, axis: int) -> Array:
+        return lax.dynamic_update_slice_in_dim(array, block.astype(array.dtype), self.start, axis)
+
+    def add(self, array: Array, block: Array, axis: int) -> Array:
+        return self.write(array, self.read(array, axis).astype(block.dtype) + block, axis)
+
+
+def _block(index: Array, block_size: int, length: int) -> Block:
+    size = min(block_size, length)
+    start = jnp.minimum(index * size, length - size).astype(jnp.int32)
+    positions = start + indices(size)
+    return Block(start, positions, positions >= index * size)
+
+
+def _fixed_block(start: int, stop: int) -> Block:
+    return Block(np.int32(start), start + indices(stop - start), jnp.ones(stop - start, bool))
+
+
+class Tiling(NamedTuple):
+    rows: int
+    # None gives each block of rows one tile, a strip as wide as its band.
+    keys: int | None
+
+
+def _block_size(platform: str, operands: Operands) -> int:
+    """A tile fits a CPU's cache, or outlasts the launches of each step on an accelerator."""
+    block_size, tile_elements = (256, 2**21) if platform == "cpu" else (1024, _LARGE_TILE)
+    sizes = operands.sizes
+    while block_size > 128 and sizes.b * sizes.n * block_size**2 > tile_elements:
+        block_size //= 2
+    return block_size
+
+
+def choose_tiling(platform: str, config: Config, operands: Operands) -> Tiling:
+    """With large heads, adding up the tiles' results costs as much as the products themselves.
+
+    Wider tiles need less of that. Strips need none, and no loop whose end the host waits for, but
+    each is compiled by itself.
+    """
+    size, (b, t, s, n, _, d, e) = _block_size(platform, operands), operands.sizes
+    if (
+        platform == "cpu"
+        or max(d, e) <= 128
+        or operands.mask is not None
+        or operands.q_segments is not None
+    ):
+        return Tiling(size, size)
+    width = s if config.left is None or config.right is None else size + config.left + config.right
+    is_static = operands.kv_lengths is None
+    if is_static and t <= _MOST_STRIPS * size and b * n * size * min(width, s) <= _LARGE_TILE:
+        return Tiling(size, None)
+    is_wide = min(width, s) >= 16 * size and b * n * size * 2 * size <= _LARGE_TILE
+    return Tiling(size, 2 * size if is_wide else size)
+
+
+def for_row_blocks(
+    operands: Operands, tiling: Tiling, body: Callable[[Block, Carry], Carry], carry: Carry
+) -> Carry:
+    """Goes from last to first, so that what stays written in a row came from its fresh block."""
+    queries = operands.sizes.t
+    count = -(-queries // tiling.rows)
+    if tiling.keys is None:
+        for start in range(0, queries, tiling.rows):
+            carry = body(_fixed_block(start, min(start + tiling.rows, queries)), carry)
+        return carry
+
+    def step(index: Array, carry: Carry) -> Carry:
+        return body(_block(count - 1 - index, tiling.rows, queries), carry)
+
+    return lax.fori_loop(0, count, step, carry)
+
+
+def _strip(config: Config, operands: Operands, rows: Block) -> tuple[int, int]:
+    (_, t, s, *_), (left, right) = operands.sizes, bounds(config)
+    position = int(rows.start) + (s - t if config.bottom_right else 0)
+    return max(position - left, 0), min(position + rows.positions.size + right, s)
+
+
+def _keys_in_sight(config: Config, operands: Operands, rows: Block) -> Array:
+    """[S], true at least for every key that one of the rows sees in some example."""
+    keys = indices(operands.sizes.s)[None]
+    first, *_, end = reach(config, operands, rows.start, rows.positions.size)
+    in_sight = (first[:, None] <= keys) & (keys < end[:, None])
+    if operands.mask is not None:
+        in_sight &= rows.read(operands.mask, 2).any(axis=(1, 2))
+    if operands.q_segments is not None and operands.kv_segments is not None:
+        ids = rows.read(operands.q_segments, 1)
+        highest = ids.max(axis=1, keepdims=True)
+        lowest = jnp.where(ids >= 0, ids, highest).min(axis=1, keepdims=True)
+        in_sight &= (jnp.maximum(lowest, 0) <= operands.kv_segments) & (
+            operands.kv_segments <= highest
+        )
+    return in_sight.any(axis=0)
+
+
+def for_visible_key_blocks(
+    config: Config,
+    operands: Operands,
+    rows: Block,
+    tiling: Tiling,
+    body: Callable[[Block, Carry], Carry],
+    carry: Carry,
+) -> Carry:
+    keys, block_size = operands.sizes.s, tiling.keys
+    if block_size is None:
+        start, stop = _strip(config, operands, rows)
+        return body(_fixed_block(start, stop), carry) if start < stop else carry
+    if keys <= block_size:
+        return body(_block(jnp.int32(0), block_size, keys), carry)
+    in_sight = jnp.pad(_keys_in_sight(config, operands, rows), (0, -keys % block_size))
+    needed = in_sight.reshape(-1, block_size).any(axis=1)
+    (order,) = jnp.nonzero(needed, size=needed.size)
+
+    def step(index: Array, carry: Carry) -> Carry:
+        return body(_block(order[index], block_size, keys), carry)
+
+    return lax.fori_loop(0, needed.sum(), step, carry)

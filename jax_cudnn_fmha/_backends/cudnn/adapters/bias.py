@@ -1,0 +1,177 @@
+"""Adapters that turn masks and biases into the one bias that cuDNN takes."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jax_cudnn_fmha._backends.shared.rewriting import rewriting
+from jax_cudnn_fmha._core.problem import (
+    ABSORBING_BIAS,
+    UNREACHABLE_LSE,
+    Arrays,
+    Backend,
+    Config,
+    Cotangents,
+    Gradients,
+    Operands,
+    Outputs,
+    blank_outputs,
+    map_arrays,
+)
+from jax_cudnn_fmha._core.visibility import all_visible, hides_by_position, zero_rows
+
+# Below this, float32 carries a row's logsumexp more precisely than 16-bit probabilities need.
+_HARMLESS_BIAS = 256.0
+# One to find an overflow, two for the digits of the offset, and the one that counts.
+_MOST_TRIALS = 4
+
+
+def _masked_bias(operands: Operands, keep: Array | None) -> Array:
+    bias = jnp.zeros((1, 1, 1, 1), operands.query.dtype) if operands.bias is None else operands.bias
+    if keep is None:
+        return bias
+    # The detour through float32 makes the gradient's sum over broadcast axes accurate.
+    return jnp.where(keep, bias.astype(jnp.float32), -jnp.inf).astype(bias.dtype)
+
+
+def row_peaks(config: Config, operands: Operands) -> Array:
+    """The largest bias that each row sees, or -inf if it sees nothing; broadcasts to [B, N, T]."""
+    keep = operands.mask
+    if hides_by_position(config, operands):
+        keep = (
+            all_visible(config, operands) if keep is None else keep & all_visible(config, operands)
+        )
+    return _masked_bias(operands, keep).max(axis=-1).astype(jnp.float32)
+
+
+def _worth_subtracting(peaks: Array) -> Array:
+    return jnp.where(jnp.isfinite(peaks) & (jnp.abs(peaks) > _HARMLESS_BIAS), peaks, 0)
+
+
+def _bias_offset(config: Config, operands: Operands) -> Array | None:
+    return None if operands.bias is None else _worth_subtracting(row_peaks(config, operands))
+
+
+def _forward_with_offset(
+    inner: Backend, config: Config, operands: Operands, row_offset: Array | None
+) -> Outputs:
+    out, lse, *_ = inner.forward(config, operands._replace(row_offset=row_offset))
+    return Outputs(out, lse, jnp.zeros_like(lse) + (0 if row_offset is None else row_offset))
+
+
+def offset_rows(inner: Backend) -> Backend:
+    """Has the kernel subtract a row's largest bias where that is huge, as in additive masks."""
+
+    def forward(config: Config, operands: Operands) -> Outputs:
+        return _forward_with_offset(inner, config, operands, _bias_offset(config, operands))
+
+    def backward(
+        config: Config, operands: Operands, outputs: Outputs, cotangents: Cotangents
+    ) -> Gradients:
+        assert outputs.offset is not None
+        # The forward pass may have run on the other backend, and split the logsumexp elsewhere.
+        row_offset = _bias_offset(config, operands)
+        moved = outputs.offset - (0 if row_offset is None else row_offset)
+        # A logsumexp that a sink holds up can then overflow, which rightly leaves no probability.
+        outputs = Outputs(outputs.out, jnp.minimum(outputs.lse + moved, UNREACHABLE_LSE))
+        return inner.backward(config, operands._replace(row_offset=row_offset), outputs, cotangents)
+
+    return Backend(forward, backward)
+
+
+def offset_rows_by_trial(inner: Backend) -> Backend:
+    """The same for a score modifier, whose largest value in a row only a forward pass can find.
+
+    A row with a huge logsumexp is run again with that subtracted, until the offset is exact.
+    """
+
+    def forward(config: Config, operands: Operands) -> Outputs:
+        def trial(state: tuple[Array, Outputs, Array]) -> tuple[Array, Outputs, Array]:
+            count, _, row_offset = state
+            outputs = _forward_with_offset(inner, config, operands, row_offset)
+            # cuDNN multiplies by log2(e), so a row of finfo.min looks empty at first.
+            overflowed = (outputs.lse == -jnp.inf) & (count == 0)
+            moved = jnp.nan_to_num(row_offset + _worth_subtracting(outputs.lse))
+            return count + 1, outputs, jnp.where(overflowed, -(2.0**127), moved)
+
+        def unsettled(state: tuple[Array, Outputs, Array]) -> Array:
+            count, outputs, row_offset = state
+            assert outputs.offset is not None
+            return (count == 0) | (
+                (count < _MOST_TRIALS) & jnp.not_equal(row_offset, outputs.offset).any()
+            )
+
+        blank = blank_outputs(operands)
+        start = jnp.int32(0), blank, jnp.zeros_like(blank.lse)
+        return lax.while_loop(unsettled, trial, start)[1]
+
+    def backward(
+        config: Config, operands: Operands, outputs: Outputs, cotangents: Cotangents
+    ) -> Gradients:
+        operands = operands._replace(row_offset=outputs.offset)
+        return inner.backward(config, operands, Outputs(outputs.out, outputs.lse), cotangents)
+
+    return Backend(forward, backward)
+
+
+@rewriting
+def widen_bias(config: Config, operands: Operands) -> tuple[Config, Operands]:
+    """Scores are float32, so a bias of any other type loses nothing by becoming one."""
+    assert operands.bias is not None
+    return config, operands._replace(bias=operands.bias.astype(jnp.float32))
+
+
+@rewriting
+def mask_as_bias(config: Config, operands: Operands) -> tuple[Config, Operands]:
+    return config, operands._replace(bias=_masked_bias(operands, operands.mask), mask=None)
+
+
+@rewriting
+def expand_bias(config: Config, operands: Operands) -> tuple[Config, Operands]:
+    """Gives the bias an entry for each query and key."""
+    assert operands.bias is not None
+    shape = (*operands.bias.shape[:2], operands.sizes.t, operands.sizes.s)
+    bias = jnp.broadcast_to(operands.bias.astype(jnp.float32), shape).astype(operands.bias.dtype)
+    return config, operands._replace(bias=bias)
+
+
+@rewriting
+def fold_into_bias(config: Config, operands: Operands) -> tuple[Config, Operands]:
+    """Applies ahead of the kernel what a score program would apply inside it."""
+    if config.bottom_right:
+        operands = operands._replace(bias=_masked_bias(operands, all_visible(config, operands)))
+        config = config.unbanded()
+    if operands.row_offset is not None and operands.bias is not None:
+        query, bias, offset = operands.query, operands.bias, operands.row_offset
+        absorbed = zero_rows(lax.stop_gradient(query), jnp.abs(offset) >= ABSORBING_BIAS)
+        bias = (bias.astype(jnp.float32) - offset[..., None]).astype(bias.dtype)
+        operands = operands._replace(query=query - absorbed, bias=bias, row_offset=None)
+    return config, operands
+
+
+def separate_bias_gradient(inner: Backend) -> Backend:
+    """Takes it from a second pass. That one lacks the modifiers' derivative, which it can spare."""
+
+    def backward(config: Config, operands: Operands, *rest: Any) -> Gradients:
+        gradients = inner.backward(config.replace(bias_grad=False), operands, *rest)
+        of_bias = inner.backward(config.replace(modifier_grad=False), operands, *rest)
+        return gradients._replace(bias=of_bias.bias)
+
+    return inner._replace(backward=backward)
+
+
+def swap_batch_and_heads(inner: Backend) -> Backend:
+    """The tiles that read the same part of the bias then run together."""
+
+    def swapped(arrays: Arrays) -> Arrays:
+        return map_arrays(
+            lambda x, axes: x.swapaxes(0, axes.lower().replace("k", "n").index("n")), arrays
+        )
+
+    def run(function: Callable[..., Any], config: Config, *groups: Any) -> Any:
+        return swapped(function(config.replace(heads_outermost=True), *map(swapped, groups)))
+
+    return Backend(*(functools.partial(run, function) for function in inner))

@@ -1,0 +1,84 @@
+"""Adapters that give padding, and rows that see no key, their defined values."""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import Array
+
+from jax_cudnn_fmha._backends.cudnn.adapters.bias import row_peaks
+from jax_cudnn_fmha._backends.shared.rewriting import rewriting
+from jax_cudnn_fmha._core.problem import (
+    UNREACHABLE_LSE,
+    Backend,
+    Config,
+    Cotangents,
+    Gradients,
+    Operands,
+    Outputs,
+)
+from jax_cudnn_fmha._core.visibility import sees_keys, zero_padding, zero_rows
+
+
+def clear_padding(inner: Backend) -> Backend:
+    """cuDNN multiplies padding by a zero weight, which keeps a NaN."""
+
+    def forward(config: Config, operands: Operands) -> Outputs:
+        # Padded scores are replaced, not multiplied, so queries and keys can stay.
+        value = zero_padding(operands.value, operands.kv_lengths)
+        return inner.forward(config, operands._replace(value=value))
+
+    def backward(
+        config: Config, operands: Operands, outputs: Outputs, cotangents: Cotangents
+    ) -> Gradients:
+        operands = operands._replace(
+            query=zero_padding(operands.query, operands.q_lengths),
+            key=zero_padding(operands.key, operands.kv_lengths),
+            value=zero_padding(operands.value, operands.kv_lengths),
+        )
+        return inner.backward(config, operands, outputs, cotangents)
+
+    return Backend(forward, backward)
+
+
+@rewriting
+def avoid_empty_keys(config: Config, operands: Operands) -> tuple[Config, Operands]:
+    """Recasts an example without keys as one without queries, which cuDNN handles."""
+    assert operands.q_lengths is not None and operands.kv_lengths is not None
+    return config, operands._replace(
+        q_lengths=jnp.where(operands.kv_lengths == 0, 0, operands.q_lengths),
+        kv_lengths=jnp.maximum(operands.kv_lengths, 1),
+    )
+
+
+def define_rows(inner: Backend, is_live: Callable[[Config, Operands], Array]) -> Backend:
+    """Gives the defined outputs where `is_live`, which broadcasts to [B, N, T], is false."""
+
+    def forward(config: Config, operands: Operands) -> Outputs:
+        live = is_live(config, operands)
+        out, lse, offset, _ = inner.forward(config, operands)
+        return Outputs(zero_rows(out, live), jnp.where(live, lse, -jnp.inf), offset)
+
+    return inner._replace(forward=forward)
+
+
+def define_rows_empty_by_position(inner: Backend) -> Backend:
+    return define_rows(inner, sees_keys)
+
+
+def define_rows_empty_by_bias(inner: Backend) -> Backend:
+    return define_rows(inner, lambda config, operands: row_peaks(config, operands) != -jnp.inf)
+
+
+def silence_empty_rows(inner: Backend) -> Backend:
+    """Keeps a logsumexp of -inf, and whatever cotangent such a row gets, out of the gradients."""
+
+    def backward(
+        config: Config, operands: Operands, outputs: Outputs, cotangents: Cotangents
+    ) -> Gradients:
+        live = outputs.lse != -jnp.inf
+        outputs = outputs._replace(lse=jnp.where(live, outputs.lse, UNREACHABLE_LSE))
+        d_lse = None if cotangents.lse is None else jnp.where(live, cotangents.lse, 0)
+        cotangents = Cotangents(zero_rows(cotangents.out, live), d_lse)
+        return inner.backward(config, operands, outputs, cotangents)
+
+    return inner._replace(backward=backward)

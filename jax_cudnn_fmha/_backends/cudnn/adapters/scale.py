@@ -1,0 +1,50 @@
+"""Adapters that leave cuDNN only a scale with which it is right."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from jax_cudnn_fmha._backends.shared.rewriting import rewriting
+from jax_cudnn_fmha._core.problem import Backend, Config, Gradients, Operands
+
+
+def power_of_two(scale: float) -> float:
+    """The largest that is not above the scale. Multiplying by it rounds nothing."""
+    return 2.0 ** math.floor(math.log2(scale))
+
+
+def _times(array: Array, factor: float) -> Array:
+    # In the array's own dtype, the factor would be rounded too.
+    return (array.astype(jnp.float32) * factor).astype(array.dtype)
+
+
+@rewriting
+def make_scale_positive(config: Config, operands: Operands) -> tuple[Config, Operands]:
+    """Moves the scale's sign, or its being zero, into the query, which is exact."""
+    sign = -1 if config.scale < 0 else 0
+    query = operands.query * sign
+    return config.replace(scale=abs(config.scale) or 1.0), operands._replace(query=query)
+
+
+@rewriting
+def move_scale_into_query(config: Config, operands: Operands) -> tuple[Config, Operands]:
+    """Only its power of two. A scale from 1 to 2 is left."""
+    power = power_of_two(config.scale)
+    query = _times(operands.query, power)
+    return config.replace(scale=config.scale / power), operands._replace(query=query)
+
+
+def move_scale_into_program(inner: Backend) -> Backend:
+    """All but its power of two. The kernel leaves that factor out of dQ and dK."""
+
+    def backward(config: Config, *arrays: Any) -> Gradients:
+        power = power_of_two(config.scale)
+        factor = config.scale / power
+        gradients = inner.backward(config.replace(scale=power, score_factor=factor), *arrays)
+        return gradients._replace(
+            query=_times(gradients.query, factor), key=_times(gradients.key, factor)
+        )
+
+    return inner._replace(backward=backward)

@@ -1,0 +1,194 @@
+"""Adapters for score modifiers."""
+
+import functools
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jax_cudnn_fmha._backends.cudnn.pointwise.translation import (
+    BATCH,
+    FIRST_CAPTURE,
+    HEAD,
+    KEY,
+    ROW,
+    SCORE,
+    Input,
+    translate,
+)
+from jax_cudnn_fmha._backends.shared.rewriting import rewriting
+from jax_cudnn_fmha._core import jaxprs
+from jax_cudnn_fmha._core.errors import UnsupportedError
+from jax_cudnn_fmha._core.problem import (
+    COARSE_LSE,
+    Backend,
+    Config,
+    Cotangents,
+    Gradients,
+    Operands,
+    Outputs,
+    Program,
+)
+from jax_cudnn_fmha._core.score_mod.grid import over_grid
+from jax_cudnn_fmha._core.visibility import indices
+
+# Of a float32 value that is computed ahead. Beyond, the blockwise backend is the better way.
+MOST_ELEMENTS = 2**30
+# The inputs that depend on the example or the query, but not the key. The backward pass takes two.
+MOST_BY_ROW = 2
+
+
+@functools.lru_cache(maxsize=32)
+def _translation(jaxpr: Any, atom: Any, length: int) -> tuple[Program, dict[str, Input]]:
+    """Kept, since the route's conditions, its report and the adapter all ask for it."""
+    types = [jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in jaxpr.invars]
+    function = jaxprs.function_for(jaxpr, jaxpr.outvars[0] if atom is None else atom)
+    return translate(function, types, length)
+
+
+def _translated(
+    config: Config, operands: Operands, atom: Any = None
+) -> tuple[Program, dict[str, Input]]:
+    """The modifier's result, or another of its values."""
+    assert config.score_mod is not None
+    return _translation(config.score_mod.jaxpr, atom, max(operands.sizes.t, operands.sizes.s))
+
+
+def _learned(config: Config, operands: Operands) -> Callable[[Any], bool]:
+    """Tells whether a gradient must flow from a value to an array that the modifier closes over."""
+    assert config.score_mod is not None
+    # To draw the same dropout mask, a call must take one route whatever is differentiated.
+    wanted = config.capture_grads if operands.dropout_seed is None else config.score_mod.traced
+    jaxpr = config.score_mod.jaxpr
+    positions = {FIRST_CAPTURE + i for i in wanted}
+    floats = {i for i in positions if jaxprs.is_float(jaxpr.invars[i].aval.dtype)}
+    sources = jaxprs.sources(jaxpr, jaxprs.carries_gradients)
+    return lambda atom: not floats.isdisjoint(sources(atom))
+
+
+def _added_terms(config: Config) -> tuple[Any, list[tuple[int, Any]]]:
+    """Splits the result into a value, and signed terms that depend on the key but not the score."""
+    assert config.score_mod is not None
+    jaxpr, terms = config.score_mod.jaxpr, list[tuple[int, Any]]()
+    sources, rest = jaxprs.sources(jaxpr), jaxpr.outvars[0]
+    for equation in reversed(jaxpr.eqns):
+        if equation.outvars[0] is not rest or equation.primitive.name not in ("add", "sub"):
+            continue
+        sign, (kept, term) = 1 if equation.primitive.name == "add" else -1, equation.invars
+        if sign > 0 and SCORE in sources(term):
+            kept, term = term, kept
+        if SCORE in sources(term) or KEY not in sources(term):
+            break
+        rest, terms = kept, [*terms, (sign, term)]
+    return rest, terms
+
+
+def causes_of_a_bias(config: Config, operands: Operands) -> list[str]:
+    """Why the terms that the modifier adds last must be computed ahead. Empty if they need not."""
+    assert config.score_mod is not None
+    causes, is_learned = [], _learned(config, operands)
+    for _, term in _added_terms(config)[1]:
+        _, inputs = _translated(config, operands, term)
+        causes += [x.cause for x in inputs.values() if x.cause]
+        causes += ["the gradient of an array that it closes over"] * is_learned(term)
+    return list(dict.fromkeys(causes))
+
+
+def causes_of_inputs(config: Config, operands: Operands) -> list[str]:
+    """Why parts of the modifier must be computed ahead for every query or key."""
+    _, inputs = _translated(config, operands)
+    return list(dict.fromkeys(x.cause for x in inputs.values() if x.cause))
+
+
+def _ahead(
+    function: Callable[..., Array], sources: Iterable[int], operands: Operands, cause: str | None
+) -> Array:
+    assert operands.captures is not None
+    b, t, s, n, *_ = operands.sizes
+    copied = {FIRST_CAPTURE + i for i, x in enumerate(operands.captures) if len(x) > 1}
+    varies = [not axis.isdisjoint(sources) for axis in ({BATCH, *copied}, {HEAD}, {ROW}, {KEY})]
+    count = math.prod(size for size, moves in zip((b, n, t, s), varies, strict=True) if moves)
+    if count > MOST_ELEMENTS:
+        raise UnsupportedError(f"score_mod needs {cause}, which is too large to compute ahead")
+    return over_grid(function, operands, None, indices(t), indices(s), varies)
+
+
+@rewriting
+def added_terms_as_bias(config: Config, operands: Operands) -> tuple[Config, Operands]:
+    assert config.score_mod is not None
+    mod, (rest, terms) = config.score_mod, _added_terms(config)
+    jaxpr = mod.jaxpr
+    if _learned(config, operands)(rest):
+        return config, operands
+    sources, cause = jaxprs.sources(jaxpr), " and ".join(causes_of_a_bias(config, operands))
+
+    def total(*arguments: Array) -> Any:
+        return sum(sign * jaxprs.function_for(jaxpr, x)(*arguments) for sign, x in terms)
+
+    bias = _ahead(total, frozenset[int]().union(*(sources(x) for _, x in terms)), operands, cause)
+    if operands.bias is not None:
+        bias += operands.bias.astype(bias.dtype)
+    operands = operands._replace(bias=bias)
+    bias_grad = config.bias_grad or bool(config.capture_grads)
+    config = config.replace(bias_grad=bias_grad, capture_grads=())
+    if rest is jaxpr.invars[SCORE]:
+        return config.replace(score_mod=None), operands.without_score_mod()
+    mod = mod.replace(jaxpr=jaxpr.replace(outvars=[rest]), traced=())
+    return config.replace(score_mod=mod), operands
+
+
+@rewriting
+def translate_score_mod(config: Config, operands: Operands) -> tuple[Config, Operands]:
+    assert config.score_mod is not None
+    (result,) = config.score_mod.jaxpr.outvars
+    if _learned(config, operands)(result):
+        raise UnsupportedError(
+            "cuDNN has no gradient for an array that score_mod closes over, unless its term "
+            "depends on the key and is added last"
+        )
+    program, inputs = _translated(config, operands)
+
+    def computed(function: Callable[..., Array], sources: frozenset[int], cause: Any) -> Array:
+        array = jax.lax.stop_gradient(_ahead(function, sources, operands, cause))
+        return array if array.dtype == jnp.int32 else array.astype(jnp.float32)
+
+    arrays = {name: computed(*input_) for name, input_ in inputs.items()}
+    # One place is kept for a row offset.
+    room = MOST_BY_ROW - (operands.bias is not None or program.may_fill)
+    by_row = sorted(
+        filter(lambda x: is_by_row(arrays[x]), arrays), key=lambda x: -arrays[x].shape[2]
+    )
+    for place, name in enumerate(by_row):
+        b, n, t, _ = arrays[name].shape
+        shape = (b, operands.sizes.n, t, 1) if place < room else (b, n, t, operands.sizes.s)
+        if math.prod(shape) > MOST_ELEMENTS:
+            raise UnsupportedError("score_mod reads more values by query than cuDNN takes")
+        arrays[name] = jnp.broadcast_to(arrays[name], shape)
+    return config.replace(program=program, capture_grads=()), operands._replace(score_inputs=arrays)
+
+
+def is_by_row(array: Array) -> bool:
+    b, _, t, s = array.shape
+    return s == 1 and max(b, t) > 1
+
+
+def fits_ragged_layout(program: Program, inputs: dict[str, Array]) -> bool:
+    """It takes no array along a sequence, and needs a value by row for each index."""
+    by_row = sum(map(is_by_row, inputs.values())) + len(program.reads() & {"q_index", "kv_index"})
+    along_a_sequence = any(array.shape[2:] != (1, 1) for array in inputs.values())
+    return by_row <= MOST_BY_ROW and not (along_a_sequence or program.may_fill)
+
+
+def refuse_coarse_logsumexp(inner: Backend) -> Backend:
+    """A huge fill that no constant gave away would make wrong gradients. NaN at least shows."""
+
+    def backward(
+        config: Config, operands: Operands, outputs: Outputs, cotangents: Cotangents
+    ) -> Gradients:
+        outputs = outputs._replace(lse=jnp.where(outputs.lse < COARSE_LSE, jnp.nan, outputs.lse))
+        return inner.backward(config, operands, outputs, cotangents)
+
+    return inner._replace(backward=backward)

@@ -1,0 +1,59 @@
+"""Adapters that bring sizes into the range where cuDNN is right."""
+
+import jax.numpy as jnp
+
+from jax_cudnn_fmha._backends.shared.rewriting import resize, rewriting
+from jax_cudnn_fmha._core.problem import Config, Operands
+from jax_cudnn_fmha._core.visibility import lengths
+
+# cuDNN moves 16 bytes, which is 8 elements, at a time.
+ALIGNMENT = 8
+# Its forward pass takes this many rows, and this many keys, at a time.
+TILE = 128
+# Its backward pass takes this many rows.
+BACKWARD_ROWS = 64
+
+
+def aligned(size: int, multiple: int = ALIGNMENT) -> int:
+    return size + -size % multiple
+
+
+def head_alignment(operands: Operands) -> int:
+    """With spans and any other size, cuDNN's workspace grows with slots times the row length."""
+    return 16 if operands.spans is not None else ALIGNMENT
+
+
+def with_lengths(operands: Operands) -> Operands:
+    q_lengths, kv_lengths = (jnp.broadcast_to(x, operands.sizes.b) for x in lengths(operands))
+    return operands._replace(q_lengths=q_lengths, kv_lengths=kv_lengths)
+
+
+@rewriting
+def state_lengths(config: Config, operands: Operands) -> tuple[Config, Operands]:
+    return config, with_lengths(operands)
+
+
+@rewriting
+def align_head_sizes(config: Config, operands: Operands) -> tuple[Config, Operands]:
+    sizes, multiple = operands.sizes, head_alignment(operands)
+    padded = sizes._replace(d=aligned(sizes.d, multiple), e=aligned(sizes.e, multiple))
+    return config, resize(operands, sizes, padded)
+
+
+@rewriting
+def equalize_head_sizes(config: Config, operands: Operands) -> tuple[Config, Operands]:
+    sizes = operands.sizes
+    widest = max(sizes.d, sizes.e)
+    return config, resize(operands, sizes, sizes._replace(d=widest, e=widest))
+
+
+@rewriting
+def align_sequences(config: Config, operands: Operands) -> tuple[Config, Operands]:
+    sizes = operands.sizes
+    padded = sizes._replace(t=aligned(sizes.t), s=aligned(sizes.s))
+    resized = resize(with_lengths(operands), sizes, padded)
+    if operands.score_inputs is None or resized.score_inputs is None:
+        return config, resized
+    # These only look as if they had an entry for the single query or key.
+    per_head = {name: x for name, x in operands.score_inputs.items() if x.shape[2:] == (1, 1)}
+    return config, resized._replace(score_inputs=resized.score_inputs | per_head)

@@ -1,0 +1,157 @@
+"""Runs documents that lie side by side in a row on cuDNN's ragged layout.
+
+The graph has a fixed number of slots for documents, and each idle slot costs a little time. So
+there are two graphs, and the number of documents picks one at run time.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jax_cudnn_fmha._backends.cudnn.adapters.branches import Branch
+from jax_cudnn_fmha._backends.shared.rewriting import rewriting
+from jax_cudnn_fmha._core.problem import (
+    UNREACHABLE_LSE,
+    Backend,
+    Config,
+    Cotangents,
+    Gradients,
+    Operands,
+    Outputs,
+    Spans,
+)
+from jax_cudnn_fmha._core.visibility import bounds, indices, lengths
+
+# Matching documents takes the square of this.
+_MOST_SLOTS = 8192
+
+
+def slot_counts(operands: Operands) -> tuple[int, int]:
+    """Enough for documents that average 256 tokens, and 16 tokens."""
+    b, t, s, *_ = operands.sizes
+    few, many = (min(b * max(max(t, s) // mean, 4), _MOST_SLOTS) for mean in (256, 16))
+    return few, many
+
+
+class Runs(NamedTuple):
+    """Runs of tokens, counted through the whole batch. Idle slots come last, with length 0."""
+
+    starts: Array
+    lengths: Array
+    # For each token, the slot of the last run that starts at or before it.
+    slot_of_token: Array
+    # May exceed the number of slots.
+    total: Array
+
+
+def find_runs(member: Array, continues: Array, slots: int) -> Runs:
+    """Takes [B, T]: the tokens that belong to a run, and those that may join the token before."""
+    joins = member & continues & jnp.pad(member[:, :-1], ((0, 0), (1, 0)))
+    is_first = (member & ~joins).reshape(-1)
+    is_last = (member & ~jnp.pad(joins[:, 1:], ((0, 0), (0, 1)))).reshape(-1)
+    slot = jnp.cumsum(is_first, dtype=jnp.int32) - 1
+
+    def positions(flags: Array, shift: int) -> Array:
+        idle = jnp.full(slots, member.size, jnp.int32)
+        return idle.at[jnp.where(flags, slot, slots)].set(indices(member.size) + shift, mode="drop")
+
+    starts = positions(is_first, 0)
+    sizes = positions(is_last, 1) - starts
+    return Runs(starts, sizes, jnp.clip(slot, 0, slots - 1).reshape(member.shape), slot[-1] + 1)
+
+
+def previous(array: Array) -> Array:
+    """For [B, T], the entry before each one. The first column is arbitrary."""
+    return jnp.roll(array, 1, axis=1)
+
+
+def _slot_and_offset(starts: Array, shape: tuple[int, ...]) -> tuple[Array, Array]:
+    """For each token of [B, T], the last slot to start at or before it, and the distance to it."""
+    size = shape[0] * shape[1]
+    marks = jnp.zeros(size, jnp.int32).at[starts].add(1, mode="drop")
+    slot = jnp.maximum(jnp.cumsum(marks) - 1, 0)
+    return slot.reshape(shape[:2]), (indices(size) - starts[slot]).reshape(shape[:2])
+
+
+def without_empty_rows(config: Config, spans: Spans) -> Spans:
+    reach = config.right if config.bottom_right else config.left
+    if reach is None:
+        return spans
+    excess = jnp.maximum(spans.q_lengths - spans.kv_lengths - reach, 0)
+    starts = spans.q_starts + excess if config.bottom_right else spans.q_starts
+    return spans._replace(q_starts=starts, q_lengths=spans.q_lengths - excess)
+
+
+@rewriting
+def lengths_as_spans(config: Config, operands: Operands) -> tuple[Config, Operands]:
+    """The ragged layout reads no padding, which spares the passes that would clear it."""
+    (b, t, s, *_), (q_lengths, kv_lengths) = operands.sizes, lengths(operands)
+    q_lengths, kv_lengths = (
+        jnp.where((q_lengths > 0) & (kv_lengths > 0), x, 0) for x in (q_lengths, kv_lengths)
+    )
+    spans = without_empty_rows(config, Spans(indices(b) * t, q_lengths, indices(b) * s, kv_lengths))
+    return config, operands._replace(q_lengths=None, kv_lengths=None, spans=spans)
+
+
+def packed_branches(
+    inner: Backend, config: Config, operands: Operands, spans: Spans, total: Array, exact: Array
+) -> list[Branch]:
+    """`exact` tells whether the spans, in which every row sees a key, say all about the masks."""
+    operands = operands._replace(
+        mask=None, q_lengths=None, kv_lengths=None, q_segments=None, kv_segments=None
+    )
+
+    def branch(slots: int) -> Branch:
+        packed = operands._replace(spans=Spans(*(field[:slots] for field in spans)))
+        return Branch(exact & (total <= slots), inner, config, packed)
+
+    return [branch(slots) for slots in sorted(set(slot_counts(operands)))]
+
+
+def spread_spans(inner: Backend) -> Backend:
+    """`shift_to_diagonal` for spans: puts idle rows before each one, if there is room for them."""
+
+    def shifted(
+        config: Config, operands: Operands, outputs: Outputs, cotangents: Cotangents
+    ) -> Gradients:
+        assert operands.spans is not None
+        b, t, *_ = operands.sizes
+        spans, (left, right) = operands.spans, bounds(config)
+        idle = jnp.where(spans.q_lengths > 0, right, 0)
+        rows = spans.q_lengths + idle
+        starts = jnp.cumsum(rows) - rows
+
+        slot, offset = _slot_and_offset(starts, (b, t + t // 4))
+        real = (offset >= right) & (offset < rows[slot])
+        source = jnp.where(real, spans.q_starts[slot] + offset - right, b * t)
+
+        def take(tokens: Array, index: Array, fill: float = 0) -> Array:
+            return lax.collapse(tokens, 0, 2).at[index].get(mode="fill", fill_value=fill)
+
+        gradients = inner.backward(
+            config.replace(left=left + right, right=0),
+            operands._replace(
+                query=take(operands.query, source),
+                spans=spans._replace(q_starts=starts, q_lengths=rows),
+            ),
+            Outputs(
+                take(outputs.out, source),
+                take(outputs.lse.swapaxes(1, 2), source, UNREACHABLE_LSE).swapaxes(1, 2),
+            ),
+            Cotangents(take(cotangents.out, source)),
+        )
+        slot, offset = _slot_and_offset(spans.q_starts, (b, t))
+        inside = (offset >= 0) & (offset < spans.q_lengths[slot])
+        place = jnp.where(inside, starts[slot] + right + offset, source.size)
+        return gradients._replace(query=take(gradients.query, place))
+
+    def backward(config: Config, operands: Operands, *rest: Outputs | Cotangents) -> Gradients:
+        assert operands.spans is not None
+        b, t, *_ = operands.sizes
+        room = jnp.minimum(
+            t // 4, b * (t // 4) // jnp.maximum((operands.spans.q_lengths > 0).sum(), 1)
+        )
+        return lax.cond(bounds(config)[1] <= room, shifted, inner.backward, config, operands, *rest)
+
+    return inner._replace(backward=backward)

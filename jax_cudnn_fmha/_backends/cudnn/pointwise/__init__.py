@@ -1,0 +1,1 @@
+"""Score modifiers as cuDNN's pointwise steps."""

@@ -1,0 +1,98 @@
+"""Joins all that happens to the scores into the description's two pointwise programs."""
+
+import math
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from jax_cudnn_fmha._core.problem import Config, Step
+
+Json = list[dict[str, Any]]
+
+
+def _constant(name: str, value: float) -> Step:
+    return Step("constant", (), name, value=value)
+
+
+def _factor(factor: float) -> list[Step]:
+    return [_constant("factor", factor), Step("mul", ("score", "factor"), "score")]
+
+
+def _soft_cap(cap: float) -> tuple[list[Step], list[Step]]:
+    """The steps end by renaming their result "score", which is what a modifier reads."""
+    steps = [
+        _constant("inverse_cap", 1 / cap),
+        Step("mul", ("score", "inverse_cap"), "ratio"),
+        Step("tanh", ("ratio",), "squashed"),
+        _constant("cap", cap),
+        Step("mul", ("squashed", "cap"), "score"),
+    ]
+    return steps, [Step("tanh_gradient", ("d_score", "ratio"), "d_ratio")]
+
+
+def _bias_that_hides_anything(score: str) -> list[Step]:
+    """Masks arrive as a bias of -inf, and where they hide a score, a modifier may give NaN."""
+    return [
+        Step("row", ("score",), "bias_row", "int32"),
+        Step("sub", ("bias_row", "bias_row"), "bias_zero", "int32"),
+        Step("identity", ("bias_zero",), "bias_base", compute="int32"),
+        Step("add", ("bias_base", "bias"), "bias_value"),
+        Step("add", (score, "bias_value"), "with_bias"),
+        _constant("hidden", -math.inf),
+        Step("ne", ("bias_value", "hidden"), "is_visible", "bool", compute="float32"),
+        Step("select", ("with_bias", "bias_value", "is_visible"), "biased"),
+    ]
+
+
+def _with_indices(steps: Sequence[Step], inputs: Collection[str]) -> list[Step]:
+    """In the ragged layout, an input named like the index holds each span's first."""
+
+    def written_out(step: Step) -> list[Step]:
+        if (op := {"q_index": "row", "kv_index": "column"}.get(step.op)) is None:
+            return [step]
+        if step.op not in inputs:
+            return [step._replace(op=op)]
+        in_span = step._replace(op=op, result=f"{op}_in_span")
+        return [in_span, step._replace(op="add", args=(in_span.result, step.op))]
+
+    return [part for step in steps for part in written_out(step)]
+
+
+def _as_json(steps: Sequence[Step]) -> Json:
+    def fields(step: Step) -> dict[str, Any]:
+        optional = {
+            "dtype": None if step.dtype == "float32" else step.dtype,
+            "compute": None if step.compute == step.dtype else step.compute,
+            "value": step.value
+            if step.value is None or math.isfinite(step.value)
+            else str(step.value),
+        }
+        given = {name: value for name, value in optional.items() if value is not None}
+        return {"op": step.op, "args": step.args, "result": step.result, **given}
+
+    return [fields(step) for step in steps]
+
+
+def programs(config: Config, inputs: Collection[str]) -> tuple[Json | None, Json]:
+    """For the scores, unless cuDNN's own options will do, and for their gradient."""
+    steps, gradient = ([], []) if config.soft_cap is None else _soft_cap(config.soft_cap)
+    if config.score_factor != 1:
+        steps = _factor(config.score_factor) + steps
+    if config.program is not None:
+        steps += _with_indices(config.program.steps, inputs)
+        if own := _with_indices(config.program.gradient_steps, inputs):
+            gradient = [*own[:-1], own[-1]._replace(result="d_score"), *gradient]
+    # cuDNN's options take no row offset, and no bottom-right band beside a bias or dropout.
+    beside = any(name in inputs for name in ("bias", "dropout_mask", "dropout_seed"))
+    if not (steps or "row_offset" in inputs or (beside and config.bottom_right)):
+        return None, _as_json(gradient)
+
+    def score() -> str:
+        return steps[-1].result if steps else "score"
+
+    if "bias" in inputs and config.program is not None:
+        steps += _bias_that_hides_anything(score())
+    elif "bias" in inputs:
+        steps.append(Step("add", (score(), "bias"), "biased"))
+    if "row_offset" in inputs:
+        steps.append(Step("sub", (score(), "row_offset"), "shifted"))
+    return _as_json(steps), _as_json(gradient if config.modifier_grad else [])

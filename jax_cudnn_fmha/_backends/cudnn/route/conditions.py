@@ -1,0 +1,145 @@
+"""The kinds of GPU, and the longer conditions, that the table of faults refers to."""
+
+import jax
+
+from jax_cudnn_fmha._backends.cudnn.adapters import masks, score_mod, slicing
+from jax_cudnn_fmha._backends.cudnn.adapters import split_kv as decoding
+from jax_cudnn_fmha._backends.cudnn.adapters.shapes import BACKWARD_ROWS, TILE, aligned
+from jax_cudnn_fmha._backends.cudnn.route.call import Call
+
+ALL_GPUS = range(1000)
+HOPPER = range(90, 100)
+DATACENTRE_BLACKWELL = range(100, 110)
+NOT_HOPPER = frozenset(ALL_GPUS) - frozenset(HOPPER)
+
+# A bias up to this size stays in the GPU's second-level cache.
+CACHED_BIAS_ELEMENTS = 2**24
+
+
+def head_size(call: Call) -> int:
+    return max(call.sizes.d, call.sizes.e)
+
+
+def bias_dtype_outside(call: Call, *dtypes: object) -> bool:
+    return call.operands.bias is not None and call.operands.bias.dtype not in dtypes
+
+
+def bias_lacks_entries(call: Call) -> bool:
+    if call.operands.bias is None:
+        return False
+    *_, rows, keys = call.operands.bias.shape
+    follows_zero_stride = call.target.sm in HOPPER and not call.config.bias_grad
+    return keys < call.sizes.s or (rows < call.sizes.t and not follows_zero_stride)
+
+
+def needs_score_program(call: Call) -> bool:
+    with_band = (call.operands.bias is not None or call.has_dropout) and call.config.bottom_right
+    return with_band or call.operands.row_offset is not None
+
+
+def has_gradient_program(call: Call) -> bool:
+    program = call.config.program
+    return call.config.soft_cap is not None or (
+        program is not None and bool(program.gradient_steps)
+    )
+
+
+def lacks_lengths(call: Call) -> bool:
+    return not (call.has_lengths or call.is_packed)
+
+
+def last_tile_is_partial(call: Call) -> bool:
+    return call.sizes.s % TILE != 0 or call.sizes.t % BACKWARD_ROWS != 0
+
+
+def can_pack(call: Call) -> bool:
+    """Ragged calls take no dense arrays, and a deterministic one needs slots x T x S of workspace.
+
+    Only on Hopper were they shown to leave the tokens between documents unread.
+    """
+    dense = call.operands.bias is not None or call.operands.dropout_mask is not None
+    if call.config.program is not None:
+        dense |= not score_mod.fits_ragged_layout(
+            call.config.program, call.operands.score_inputs or {}
+        )
+    tiny = min(call.sizes.t, call.sizes.s) == 1
+    return call.target.sm in HOPPER and not (dense or tiny or call.config.deterministic)
+
+
+def lengths_can_be_spans(call: Call) -> bool:
+    """Only where the ragged layout needs no other adapter, and skips as many tiles."""
+    config, (b, t, s, n, _, d, e) = call.config, call.sizes
+    others = call.has_bias_or_mask or call.has_dropout or call.has_score_mod
+    on_diagonal = not (config.right or config.bottom_right)
+    fits = d % 16 == e % 16 == 0 and b * n * max(t, s) * max(d, e) <= slicing.MAX_RAGGED_ELEMENTS
+    return call.has_lengths and can_pack(call) and on_diagonal and fits and not others
+
+
+def rereads_bias(call: Call) -> bool:
+    """cuDNN goes through an example's heads before the next example."""
+    bias, (b, _, _, n, k, *_) = call.operands.bias, call.sizes
+    if bias is None or call.has_lengths or call.has_dropout or call.has_score_mod:
+        return False
+    return n == k > 1 and b > 1 and bias.shape[:2] == (1, n) and bias.size > CACHED_BIAS_ELEMENTS
+
+
+def reads_cache(call: Call) -> bool:
+    """A paged one, or a dense one that is long beside its queries."""
+    config, operands, (b, t, s, *_) = call.config, call.operands, call.sizes
+    if call.is_paged or operands.first_keys is not None:
+        return True
+    others = call.has_bias_or_mask or call.has_dropout or call.has_score_mod
+    if others or call.is_backward or operands.q_segments is not None:
+        return False
+    # cuDNN's own kernel for one query reads a whole cache at the speed of memory.
+    plain = t == 1 and not (call.has_lengths or call.modifies_scores) and config.left is None
+    few = t <= (128 if config.bottom_right or config == config.unbanded() else decoding.FEW_QUERIES)
+    long = s >= max(256, 16 * t) and b * s < slicing.MAX_ELEMENTS
+    return few and long and not (plain or too_many_rows(call))
+
+
+def too_many_rows(call: Call) -> bool:
+    """For a cache, which slices would copy."""
+    b, t, s, n, _, d, e = call.sizes
+    return (
+        max(b, n) > slicing.MAX_GRID
+        or s > decoding.MOST_KEYS
+        or b * t * n * aligned(max(d, e)) > slicing.MAX_ELEMENTS
+    )
+
+
+def examines_mask(call: Call) -> bool:
+    return call.operands.mask is not None and masks.worth_examining(call.config, call.operands)
+
+
+def spans_have_two_sided_band(call: Call) -> bool:
+    config = call.config
+    two_sided = config.left is not None and bool(config.right) and not config.bottom_right
+    return call.is_packed and two_sided
+
+
+def outgrew_32_bits(call: Call) -> bool:
+    b, t, s, n, _, d, e = call.sizes
+    sizes = [array.size for array in jax.tree.leaves(call.operands)]
+    return max(*sizes, b * n * max(t, s) * max(d, e)) > slicing.MAX_ELEMENTS
+
+
+def has_unsummed_bias_gradient(call: Call) -> bool:
+    """That of a shared bias is rounded again after its sum, whatever the scale."""
+    bias = call.operands.bias
+    return (
+        call.config.bias_grad
+        and bias is not None
+        and bias.shape[:2] == (call.sizes.b, call.sizes.n)
+    )
+
+
+def own_bias_gradient_pays(call: Call) -> bool:
+    """Our kernel has no score program, cannot repeat cuDNN's dropout, and sums over no rows."""
+    bias, (_, t, s, *_) = call.operands.bias, call.sizes
+    if not call.config.bias_grad or bias is None or call.modifies_scores or call.draws_dropout:
+        return False
+    # It repeats two products, and a deterministic pass stores the scores' gradients anyway.
+    largest_head = 128 if has_unsummed_bias_gradient(call) else 64
+    pays = head_size(call) <= largest_head and not call.config.deterministic
+    return bias.shape[2:] == (t, s) and pays

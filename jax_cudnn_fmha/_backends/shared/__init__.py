@@ -1,0 +1,1 @@
+"""Adapters that several backends use."""

@@ -1,0 +1,74 @@
+"""Builds an adapter from a function that rewrites the operands."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import Array, lax
+
+from jax_cudnn_fmha._core.problem import (
+    Arrays,
+    Backend,
+    Config,
+    Cotangents,
+    Gradients,
+    Operands,
+    Outputs,
+    Sizes,
+    differentiated,
+    map_arrays,
+    with_primals,
+)
+
+Rewrite = Callable[[Config, Operands], tuple[Config, Operands]]
+
+
+def resize(arrays: Arrays, old: Sizes, new: Sizes) -> Arrays:
+    """Crops each axis, or pads it with zeros, at its end. Broadcast axes stay as they are."""
+
+    def fit(array: Array, axes: str) -> Array:
+        growth = [
+            getattr(new, axis) - size if size == getattr(old, axis, None) else 0
+            for axis, size in zip(axes.lower(), array.shape, strict=True)
+        ]
+        if not any(growth):
+            return array
+        return lax.pad(array, array.dtype.type(0), [(0, extra, 0) for extra in growth])
+
+    return map_arrays(fit, arrays)
+
+
+def rewriting(rewrite: Rewrite) -> Callable[[Backend], Backend]:
+    """Decorates a rewrite that keeps the result, apart from padding at the end of an axis.
+
+    The gradients flow back through the rewrite by JAX's own autodiff.
+    """
+
+    @functools.wraps(rewrite)
+    def adapter(inner: Backend) -> Backend:
+        def forward(config: Config, operands: Operands) -> Outputs:
+            config, rewritten = rewrite(config, operands)
+            return resize(inner.forward(config, rewritten), rewritten.sizes, operands.sizes)
+
+        def backward(
+            config: Config, operands: Operands, outputs: Outputs, cotangents: Cotangents
+        ) -> Gradients:
+            def traced(primals: Gradients) -> tuple[Any, Any]:
+                problem = rewrite(config, with_primals(operands, primals))
+                return differentiated(*problem), problem
+
+            _, pull_back, (new_config, rewritten) = jax.vjp(
+                traced, differentiated(config, operands), has_aux=True
+            )
+            sizes = operands.sizes, rewritten.sizes
+            (gradients,) = pull_back(
+                inner.backward(
+                    new_config, rewritten, resize(outputs, *sizes), resize(cotangents, *sizes)
+                )
+            )
+            return gradients
+
+        return Backend(forward, backward)
+
+    return adapter

@@ -1,0 +1,23 @@
+"""Reads single tokens from a dense or a paged cache of keys and values."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from jax_cudnn_fmha._core.problem import Operands
+from jax_cudnn_fmha._core.visibility import zero_tokens
+
+
+def page_size(operands: Operands) -> int:
+    """A dense cache has no pages to heed, as if they had size 1."""
+    return 1 if operands.page_table is None else operands.key.shape[-3]
+
+
+def read_tokens(operands: Operands, positions: Array, wanted: Array) -> tuple[Array, Array]:
+    """The keys and values at [B, count] positions, with zeros where they are not `wanted`."""
+    example = jnp.arange(operands.sizes.b, dtype=jnp.int32)[:, None]
+    key, value, rows = operands.key, operands.value, example
+    if operands.page_table is not None:
+        page, positions = jnp.divmod(positions, page_size(operands))
+        key, value, rows = key[0], value[0], operands.page_table.at[example, page].get(mode="clip")
+    key, value = (zero_tokens(x.at[rows, positions].get(mode="clip"), wanted) for x in (key, value))
+    return key, value

@@ -1,0 +1,43 @@
+"""Evaluates a function of one score's place for many places at once."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax import Array
+
+from jax_cudnn_fmha._core.problem import Operands
+
+
+def over_grid(
+    function: Callable[..., Array],
+    operands: Operands,
+    scores: Array | None,
+    rows: Array,
+    keys: Array,
+    varies: Sequence[bool] = (True,) * 4,
+) -> Array:
+    """`function(score, batch, head, row, key, *captures)` as [B, N, rows, keys].
+
+    An axis along which it does not vary gets size 1.
+    """
+    assert operands.example_index is not None and operands.head_index is not None
+    assert operands.captures is not None and operands.capture_index is not None
+    captures = operands.captures
+
+    def one(score: Array, example: tuple[Array, Array], *place: Array) -> Array:
+        batch, copy = example
+        return function(score, batch, *place, *(x[copy if len(x) > 1 else 0] for x in captures))
+
+    mapped: Any = one
+    for axis in reversed(range(4)):
+        in_axes = [None if scores is None else 0, *(0 if a == axis else None for a in range(4))]
+        mapped = jax.vmap(mapped, in_axes)
+    places = (operands.example_index, operands.capture_index), operands.head_index[0], rows, keys
+    return mapped(
+        scores,
+        *(
+            place if moves else jax.tree.map(lambda index: index[:1], place)
+            for place, moves in zip(places, varies, strict=True)
+        ),
+    )

@@ -1,0 +1,113 @@
+"""Which keys a row sees by lengths, band and segment ids."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jax_cudnn_fmha._core.problem import UNBOUNDED, Config, Operands
+
+
+def lengths(operands: Operands) -> tuple[Array, Array]:
+    """The query and key lengths: [B], or [1] when nothing is padded."""
+    if operands.q_lengths is None or operands.kv_lengths is None:
+        sizes = operands.sizes
+        return jnp.full(1, sizes.t, jnp.int32), jnp.full(1, sizes.s, jnp.int32)
+    return operands.q_lengths, operands.kv_lengths
+
+
+def indices(size: int) -> Array:
+    return jnp.arange(size, dtype=jnp.int32)
+
+
+def bounds(config: Config) -> tuple[int, int]:
+    left, right = (UNBOUNDED if side is None else side for side in (config.left, config.right))
+    return left, right
+
+
+def key_range(config: Config, operands: Operands, rows: Array) -> tuple[Array, Array]:
+    """Each row sees the keys from `start` up to `stop`, which are [B or 1, rows]."""
+    q_length, kv_length = (length[:, None] for length in lengths(operands))
+    rows = rows[None]
+    position = rows + (kv_length - q_length if config.bottom_right else 0)
+    left, right = bounds(config)
+    stop = jnp.where(rows < q_length, jnp.minimum(position + right + 1, kv_length), 0)
+    start, stop = jnp.broadcast_arrays(jnp.maximum(position - left, 0), stop)
+    return start, stop
+
+
+def sees_keys(config: Config, operands: Operands) -> Array:
+    """[B or 1, 1, T], true for the rows that see any."""
+    start, stop = key_range(config, operands, indices(operands.sizes.t))
+    return (start < stop)[:, None, :]
+
+
+class Reach(NamedTuple):
+    """[B or 1]. Some row sees each key from `first` up to `end`, and every row that sees anything
+    sees those from `low` up to `high`, if there are any. All are 0 where no row sees a key.
+    """
+
+    first: Array
+    low: Array
+    high: Array
+    end: Array
+
+
+def reach(config: Config, operands: Operands, first_row: Any = 0, rows: int | None = None) -> Reach:
+    """Of a run of rows, by default all. A reduction over the rows would be one more kernel."""
+    (q_length, kv_length), (left, right) = lengths(operands), bounds(config)
+    origin = kv_length - q_length if config.bottom_right else 0
+    end_row = q_length if rows is None else jnp.minimum(q_length, first_row + rows)
+    # The positions of the first and the last row that see a key.
+    top = jnp.maximum(origin + first_row, -right)
+    bottom = jnp.minimum(origin + end_row - 1, kv_length - 1 + left)
+    edges = top - left, bottom - left, top + right + 1, bottom + right + 1
+    return Reach(*(jnp.where(top <= bottom, jnp.clip(x, 0, kv_length), 0) for x in edges))
+
+
+def visible(config: Config, operands: Operands, rows: Array, keys: Array) -> Array:
+    """[B or 1, 1, rows, keys], true where the row sees the key."""
+    start, stop = (edge[:, None, :, None] for edge in key_range(config, operands, rows))
+    keys = lax.broadcast_to_rank(keys, 4)
+    return (start <= keys) & (keys < stop)
+
+
+def all_visible(config: Config, operands: Operands) -> Array:
+    return visible(config, operands, indices(operands.sizes.t), indices(operands.sizes.s))
+
+
+def same_segment(q_ids: Array, kv_ids: Array) -> Array:
+    """[B, 1, rows, keys] from [B, rows] and [B, keys]."""
+    return (q_ids[:, None, :, None] == kv_ids[:, None, None, :]) & (kv_ids[:, None, None, :] >= 0)
+
+
+def hides_by_position(config: Config, operands: Operands) -> bool:
+    limits = config.left, config.right, operands.q_lengths
+    return any(limit is not None for limit in limits)
+
+
+def may_have_empty_rows(config: Config, operands: Operands) -> bool:
+    """Whether position alone can leave a row without keys."""
+    if operands.spans is not None:
+        return False
+    sizes = operands.sizes
+    bound = config.right if config.bottom_right else config.left
+    return operands.q_lengths is not None or (bound is not None and sizes.t > sizes.s + bound)
+
+
+def zero_tokens(tokens: Array, keep: Array) -> Array:
+    """Clears the tokens of [B, T, heads, size] where `keep`, [B, T], is false."""
+    return jnp.where(keep[:, :, None, None], tokens, 0)
+
+
+def zero_padding(tokens: Array, length: Array | None, start: Any = 0) -> Array:
+    """Clears the tokens of [B, T, heads, size], counted from `start`, that lie past the length."""
+    if length is None:
+        return tokens
+    positions = start + indices(tokens.shape[1])
+    return zero_tokens(tokens, positions[None] < length[:, None])
+
+
+def zero_rows(tokens: Array, keep: Array) -> Array:
+    """Clears the rows of [B, T, N, size] where `keep`, which broadcasts to [B, N, T], is false."""
+    return jnp.where(keep.swapaxes(1, 2)[..., None], tokens, 0)

@@ -1,0 +1,125 @@
+"""Leading batch dimensions: vmap adds one, and the lowering flattens them all."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.sharding import PartitionSpec
+
+from jax_cudnn_fmha._core.problem import Arrays, Config, Gradients, Operands, map_arrays
+from jax_cudnn_fmha._core.symbolic import require_static
+
+
+def _broadcasts(axes: str) -> bool:
+    return axes[0] == "B"
+
+
+def with_mapped_axis(config: Config, groups: Any, mapped_axes: Any) -> list[Any]:
+    """Puts the axis that vmap maps in front of every array of a pass."""
+    model, model_axis = jax.tree.leaves(
+        jax.tree.map(lambda x, axis: None if axis is None else (x, axis), groups, mapped_axes)
+    )[:2]
+    require_static("the axis that vmap maps", (model.shape[model_axis],))
+    sharding = jax.typeof(model).sharding
+
+    def repeated(array: Array) -> Array:
+        # Under explicit mesh axes, the copies must be split as the mapped axis is.
+        spec = PartitionSpec(sharding.spec[model_axis], *jax.typeof(array).sharding.spec)
+        split = sharding.update(spec=spec) if spec[0] else None
+        return jnp.broadcast_to(array, (model.shape[model_axis], *array.shape), out_sharding=split)
+
+    def lead(array: Array, axes: str, mapped_axis: int | None) -> Array:
+        if mapped_axis is not None:
+            return jnp.moveaxis(array, mapped_axis, 0)
+        return array[None] if _broadcasts(axes) else repeated(array)
+
+    operands, *rest = (map_arrays(lead, *pair) for pair in zip(groups, mapped_axes, strict=True))
+    if config.bias_grad and mapped_axes[0].bias is None:
+        # Each mapped example has a gradient of its own, even for a shared bias.
+        operands = operands._replace(bias=repeated(groups[0].bias))
+    if operands.captures is not None:
+        operands = _with_more_copies(config, operands, mapped_axes[0].captures, repeated)
+    return [operands, *rest]
+
+
+def _with_more_copies(
+    config: Config, operands: Operands, mapped_axes: Any, repeated: Callable[[Array], Array]
+) -> Operands:
+    """A captured array has one copy for all examples, or one for each that some vmap maps."""
+    assert operands.captures is not None and operands.capture_index is not None
+    own = [
+        jnp.moveaxis(x, axis, 0)
+        if axis is not None
+        else repeated(x)
+        if len(x) > 1 or i in config.capture_grads
+        else None
+        for i, (x, axis) in enumerate(zip(operands.captures, mapped_axes, strict=True))
+    ]
+    if not (copies := max((x.shape[1] for x in own if x is not None), default=0)):
+        return operands
+    captures = tuple(
+        shared if x is None else lax.collapse(jnp.repeat(x, copies // x.shape[1], axis=1), 0, 2)
+        for x, shared in zip(own, operands.captures, strict=True)
+    )
+    index = operands.capture_index
+    example = jnp.arange(len(index), dtype=index.dtype).reshape(-1, *[1] * (index.ndim - 1))
+    return operands._replace(captures=captures, capture_index=example * copies + index)
+
+
+def with_mapped_captures(results: Any) -> Any:
+    """Takes the mapped axis back out of the copies of the captured arrays' gradients."""
+    if not isinstance(results, Gradients):
+        return results
+    size = len(results.query)
+    split = jax.tree.map(
+        lambda x: x.reshape(size, len(x) // max(size, 1), *x.shape[1:]), results.captures
+    )
+    return results._replace(captures=split)
+
+
+def _with_one_pool(operands: Operands) -> Operands:
+    """Joins the pools that vmap maps, so that none is repeated for its examples."""
+    assert operands.page_table is not None
+    own = jnp.broadcast_shapes(operands.key.shape[:-4], operands.value.shape[:-4])
+    pool = jnp.arange(math.prod(own), dtype=jnp.int32).reshape(*own, 1)
+    key, value = (
+        jnp.broadcast_to(x, own + x.shape[-4:]).reshape(
+            *[1] * len(own), pool.size * x.shape[-4], *x.shape[-3:]
+        )
+        for x in (operands.key, operands.value)
+    )
+    table = operands.page_table + pool * operands.key.shape[-4]
+    return operands._replace(key=key, value=value, page_table=table)
+
+
+def flatten(arrays: Arrays, batch: tuple[int, ...]) -> Arrays:
+    if isinstance(arrays, Operands) and arrays.page_table is not None:
+        arrays = _with_one_pool(arrays)
+
+    def merge(array: Array, axes: str) -> Array:
+        own, trailing = array.shape[: len(batch)], array.shape[len(batch) :]
+        if axes[0] == "g" or (_broadcasts(axes) and math.prod(own) == 1):
+            return array.reshape(math.prod(own), *trailing)
+        return jnp.broadcast_to(array, batch + trailing).reshape(math.prod(batch), *trailing)
+
+    return map_arrays(merge, arrays)
+
+
+def unflatten(arrays: Arrays, operands: Operands) -> Arrays:
+    """Restores the batch dimensions, summing the bias's gradient over those that it shares."""
+    batch = operands.query.shape[:-3]
+
+    def split(array: Array, axes: str) -> Array:
+        if not _broadcasts(axes):
+            return array.reshape(batch + array.shape[1:])
+        assert isinstance(arrays, Gradients) and operands.bias is not None
+        shape = operands.bias.shape
+        if array.size == math.prod(shape):
+            return array.reshape(shape)
+        shared = tuple(axis for axis in range(len(batch)) if shape[axis] == 1)
+        return array.reshape(batch + array.shape[1:]).sum(axis=shared, keepdims=True)
+
+    return map_arrays(split, arrays)

@@ -1,0 +1,129 @@
+"""How a pass is divided among devices: by examples and heads, never along a sequence."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.sharding import PartitionSpec
+
+from jax_cudnn_fmha._core.problem import Arrays, Gradients, Operands, map_arrays
+from jax_cudnn_fmha._core.seeds import derive
+
+# The mesh axes that split one dimension, major first.
+MeshAxes = tuple[str, ...]
+
+
+class Layout(NamedTuple):
+    batch: tuple[MeshAxes, ...]
+    heads: MeshAxes
+    # A leading part of `heads`. Along the rest, devices hold copies of the keys and values.
+    kv_heads: MeshAxes
+
+    @property
+    def mesh_axes(self) -> MeshAxes:
+        return (*_joined(self.batch), *self.heads)
+
+    def _splits(self, axes: str) -> list[MeshAxes]:
+        """For each dimension, the mesh axes that split it unless it broadcasts."""
+        by_letter = {"n": self.heads, "k": self.kv_heads}
+        return [*self.batch, *(by_letter.get(letter, ()) for letter in axes[1:].lower())]
+
+    def specs(self, arrays: Arrays) -> Arrays:
+        def spec(array: Any, axes: str) -> PartitionSpec:
+            splits = zip(self._splits(axes), array.shape, strict=True)
+            return PartitionSpec(*(split if split and size > 1 else None for split, size in splits))
+
+        # Each device has the whole of what has no axes.
+        specs = map_arrays(spec, arrays)
+        return jax.tree.map(lambda x: x if isinstance(x, PartitionSpec) else PartitionSpec(), specs)
+
+    def broadcast_axes(self, array: Any, axes: str) -> MeshAxes:
+        """The mesh axes whose devices share the array, because it has size 1 along them."""
+        splits = zip(self._splits(axes), array.shape, strict=True)
+        return _joined(split for split, size in splits if size == 1)
+
+
+def _joined(groups: Iterable[MeshAxes]) -> MeshAxes:
+    return tuple(name for group in groups for name in group)
+
+
+def choose_layout(
+    operands: Operands, arrived: Sequence[Sequence[MeshAxes]], mesh_shape: Mapping[str, int]
+) -> Layout:
+    """Keeps what it can of how query, key and value arrive, and in that order of preference."""
+    taken: set[str] = set()
+
+    def divides(axes: MeshAxes, size: int) -> bool:
+        return size > 0 and size % math.prod(mesh_shape[name] for name in axes) == 0
+
+    def split(dimension: int, size: int) -> MeshAxes:
+        for splits in arrived:
+            axes = tuple(a for a in splits[dimension] if a not in taken and mesh_shape[a] > 1)
+            while axes and not divides(axes, size):
+                axes = axes[:-1]
+            if axes:
+                taken.update(axes)
+                return axes
+        return ()
+
+    batch = tuple(split(*dimension) for dimension in enumerate(operands.query.shape[:-3]))
+    kv_heads = heads = split(-2, operands.sizes.n)
+    if not divides(heads, operands.sizes.k):
+        given = arrived[1][-2]
+        kv_heads = (
+            given if given == heads[: len(given)] and divides(given, operands.sizes.k) else ()
+        )
+    return Layout(batch, heads, kv_heads)
+
+
+def _own_kv_heads(layout: Layout, whole: Operands, shard: Operands) -> Array | None:
+    """Which of the key/value heads at hand this device's query heads read, if not all."""
+    sharing = layout.heads[len(layout.kv_heads) :]
+    if not sharing or shard.sizes.k == 1:
+        return None
+    heads, group = shard.sizes.n, whole.sizes.n // whole.sizes.k
+    # Where a group straddles two devices, a head is repeated to keep the groups equal.
+    firsts = jnp.arange(0, heads, math.gcd(heads, group), dtype=jnp.int32)
+    return (lax.axis_index(sharing) * heads + firsts) // group
+
+
+def _summed(partial: Array, axes: MeshAxes, dtype: Any) -> Array:
+    wide = partial.astype(jnp.promote_types(partial.dtype, jnp.float32))
+    return lax.psum(wide, axes).astype(dtype) if axes else partial
+
+
+def on_shard(
+    layout: Layout, whole: Operands, run: Callable[..., Any], shard: Operands, *rest: Any
+) -> Any:
+    """Runs one device's part of a pass. Of `whole`, only the shapes are read."""
+    own, part = _own_kv_heads(layout, whole, shard), shard
+    if own is not None:
+        key, value = (jnp.take(x, own, axis=-2, mode="clip") for x in (shard.key, shard.value))
+        part = part._replace(key=key, value=value)
+    if shard.dropout_seed is not None:
+        sharing = (*layout.broadcast_axes(whole.dropout_seed, "g."), *layout.heads)
+        if sharing:
+            part = part._replace(dropout_seed=derive(shard.dropout_seed, lax.axis_index(sharing)))
+
+    result = run(part, *rest)
+    if not isinstance(result, Gradients):
+        return result
+
+    def over_copies(gradient: Array, primal: Array) -> Array:
+        if own is not None:
+            wide = jnp.zeros(primal.shape, jnp.promote_types(primal.dtype, jnp.float32))
+            gradient = wide.at[..., own, :].add(gradient.astype(wide.dtype))
+        return _summed(gradient, layout.heads[len(layout.kv_heads) :], primal.dtype)
+
+    result = result._replace(
+        key=over_copies(result.key, shard.key),
+        value=over_copies(result.value, shard.value),
+        captures=jax.tree.map(lambda x: _summed(x, layout.mesh_axes, x.dtype), result.captures),
+    )
+    if result.bias is None:
+        return result
+    sharing = layout.broadcast_axes(whole.bias, "BNTS")
+    return result._replace(bias=_summed(result.bias, sharing, result.bias.dtype))

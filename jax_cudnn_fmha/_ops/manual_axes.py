@@ -1,0 +1,36 @@
+"""What the operands need inside `jax.shard_map`."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jax_cudnn_fmha._core.problem import Operands
+from jax_cudnn_fmha._core.seeds import derive
+
+
+def _varying(array: Array) -> frozenset[str]:
+    return jax.typeof(array).manual_axis_type.varying
+
+
+def vary_together(operands: Operands, *others: Array | None) -> tuple[Any, ...]:
+    """Marks every argument as varying over the mesh axes that any does.
+
+    Autodiff then sums the gradient of a replicated operand over them.
+    """
+    axes = frozenset[str]().union(*map(_varying, jax.tree.leaves((operands, others))))
+    if not axes:
+        return operands, *others
+    if operands.dropout_seed is not None:
+        shard = lax.axis_index(tuple(sorted(axes)))
+        operands = operands._replace(dropout_seed=derive(operands.dropout_seed, shard))
+
+    def vary(array: Array) -> Array:
+        if not (missing := tuple(sorted(axes - _varying(array)))):
+            return array
+        # That sum is better in float32. In a partial shard_map, 16 bits also crash XLA on the CPU.
+        wide = jnp.float32 if array.dtype in (jnp.bfloat16, jnp.float16) else array.dtype
+        return lax.pcast(array.astype(wide), missing, to="varying").astype(array.dtype)
+
+    return jax.tree.map(vary, (operands, *others))

@@ -1,0 +1,196 @@
+"""The forward and backward primitives: abstract evaluation, batching and lowering."""
+
+import functools
+import warnings
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl import logging
+from jax import Array
+from jax.core import ShapedArray
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+from jax.sharding import PartitionSpec
+from jax.tree_util import PyTreeDef
+
+from jax_cudnn_fmha._core.errors import FallbackWarning, UnsupportedError
+from jax_cudnn_fmha._core.problem import (
+    Config,
+    Cotangents,
+    Gradients,
+    Operands,
+    Outputs,
+    differentiated,
+    stats_dtype,
+)
+from jax_cudnn_fmha._dispatch import PassName, Route, choose, lasting_refusal
+from jax_cudnn_fmha._ops import partitioning
+from jax_cudnn_fmha._ops.batching import (
+    flatten,
+    unflatten,
+    with_mapped_axis,
+    with_mapped_captures,
+)
+
+_warned_causes: set[str] = set()
+
+
+def forward(config: Config, operands: Operands) -> Outputs:
+    return _bind("forward", config.for_forward(), operands)
+
+
+def backward(
+    config: Config, operands: Operands, outputs: Outputs, cotangents: Cotangents
+) -> Gradients:
+    return _bind("backward", config, operands, outputs, cotangents)
+
+
+def _bind(pass_name: PassName, config: Config, *groups: Any) -> Any:
+    arrays, tree = jax.tree.flatten(groups)
+    results = _PRIMITIVES[pass_name].bind(*arrays, config=config, tree=tree)
+    types = _result_types(pass_name, config, jax.tree.map(jax.typeof, groups[0]))
+    return jax.tree.unflatten(jax.tree.structure(types), results)
+
+
+def _result_types(pass_name: PassName, config: Config, operands: Any) -> Any:
+    """Derived from the operands' types, which keeps their shardings and varying axes."""
+    if pass_name == "backward":
+        return differentiated(config, operands)
+    query = operands.query
+    *batch, t, n, _ = query.shape
+    *batch_spec, t_spec, n_spec, _ = query.sharding.spec
+
+    def like_query(shape: tuple[int, ...], dtype: Any, *spec: Any) -> Any:
+        sharding = query.sharding.update(spec=PartitionSpec(*batch_spec, *spec))
+        return query.update(shape=(*batch, *shape), dtype=dtype, weak_type=False, sharding=sharding)
+
+    stats = like_query((n, t), stats_dtype(operands), n_spec, t_spec)
+    return Outputs(
+        like_query((t, n, operands.sizes.e), query.dtype, t_spec, n_spec, None),
+        stats,
+        stats if operands.needs_offset else None,
+        None if operands.dropout_seed is None else like_query((n,), np.dtype(np.int32), n_spec),
+    )
+
+
+def _abstract_eval(
+    pass_name: PassName, *avals: ShapedArray, config: Config, tree: PyTreeDef
+) -> list[ShapedArray]:
+    return jax.tree.leaves(_result_types(pass_name, config, tree.unflatten(avals)[0]))
+
+
+def _batch(
+    pass_name: PassName,
+    arrays: Sequence[Array],
+    mapped_axes: Sequence[int | None],
+    *,
+    config: Config,
+    tree: PyTreeDef,
+) -> tuple[Sequence[Array], list[int]]:
+    groups = with_mapped_axis(config, tree.unflatten(arrays), tree.unflatten(mapped_axes))
+    results = jax.tree.leaves(with_mapped_captures(_bind(pass_name, config, *groups)))
+    return results, [0] * len(results)
+
+
+def _announce(platform: str, pass_name: PassName, config: Config, route: Route) -> None:
+    logging.vlog(1, "jax_cudnn_fmha %s pass: %s", pass_name, route)
+    if route.backend != "blockwise" or config.implementation == "xla":
+        return
+    if config.implementation == "cudnn":
+        raise UnsupportedError(
+            f'implementation="cudnn" cannot run the {pass_name} pass: {route.reason}.'
+        )
+    if platform == "cuda" and route.reason not in _warned_causes:
+        _warned_causes.add(route.reason)
+        warnings.warn(
+            f"jax_cudnn_fmha uses its slower blockwise backend: {route.reason}. "
+            'Pass implementation="xla" to choose that backend without this warning.',
+            FallbackWarning,
+            stacklevel=1,
+        )
+
+
+def _draw_size(operands: Operands) -> int:
+    """The examples and heads that share a seed, as one number. A drawn mask depends on them."""
+    assert operands.dropout_seed is not None
+    examples = operands.sizes.b // max(len(operands.dropout_seed), 1)
+    return hash((examples, operands.sizes.n)) % 2**31
+
+
+def _run(pass_name: PassName, platform: str, config: Config, *groups: Any) -> Any:
+    """The pass on one device."""
+    operands, *rest = (flatten(group, groups[0].query.shape[:-3]) for group in groups)
+    draws = operands.dropout_seed is not None
+    if pass_name == "backward" and rest[0].draw_size is not None:
+        # Another program may have run the forward pass, and split it otherwise among the devices.
+        # Its mask cannot be drawn again here, and NaN is better than wrong gradients.
+        out, lse, offset, draw_size = rest[0]
+        same = (draw_size == _draw_size(operands))[..., None]
+        rest[0] = Outputs(out, jnp.where(same, lse, jnp.nan), offset)
+    route, backend = choose(platform, pass_name, config, operands, *rest)
+    _announce(platform, pass_name, config, route)
+    result = getattr(backend, pass_name)(config, operands, *rest)
+    if draws and pass_name == "forward":
+        draw_size = jnp.full(result.lse.shape[:2], _draw_size(operands), jnp.int32)
+        result = result._replace(draw_size=draw_size)
+    return unflatten(result, groups[0])
+
+
+def _lower(
+    pass_name: PassName,
+    platform: str,
+    context: mlir.LoweringRuleContext,
+    *values: Any,
+    config: Config,
+    tree: PyTreeDef,
+) -> Any:
+    groups = tree.unflatten(context.avals_in)
+    operands, token = groups[0], None
+    if operands.dropout_seed is not None:
+        token = config.for_forward(), operands.query.shape, operands.key.shape
+    if config.implementation == "cudnn" and (
+        refusal := lasting_refusal(platform, pass_name, config, operands)
+    ):
+        # Under Auto axes XLA's compiler asks for the route, and would hide the error's type.
+        _announce(platform, pass_name, config, refusal)
+    call = partitioning.Pass(
+        functools.partial(_run, pass_name, platform, config),
+        groups,
+        _result_types(pass_name, config, operands),
+        f"{pass_name} {config} {tree}",
+        token,
+    )
+    return partitioning.lower(context, call, functools.partial(_bind, pass_name, config), values)
+
+
+def _no_second_derivative(*_: Any, **__: Any) -> NoReturn:
+    raise TypeError(
+        "jax_cudnn_fmha has no second derivatives. "
+        'For those, use jax.nn.dot_product_attention(..., implementation="xla").'
+    )
+
+
+def _with_jit(function: Any, *arrays: Array, **params: Any) -> Any:
+    with jax.disable_jit(False):
+        return function(*arrays, **params)
+
+
+def _define(pass_name: PassName) -> Primitive:
+    primitive = Primitive(f"fmha_{pass_name}")
+    primitive.multiple_results = True
+    # The primitive has only a lowering, so it needs jit even under jax.disable_jit.
+    compiled = jax.jit(primitive.bind, static_argnames=("config", "tree"))
+    primitive.def_impl(functools.partial(_with_jit, compiled))
+    primitive.def_abstract_eval(functools.partial(_abstract_eval, pass_name))
+    batching.primitive_batchers[primitive] = functools.partial(_batch, pass_name)
+    ad.primitive_jvps[primitive] = _no_second_derivative
+    mlir.register_lowering(primitive, functools.partial(_lower, pass_name, "another platform"))
+    for platform in ("cpu", "cuda"):
+        mlir.register_lowering(primitive, functools.partial(_lower, pass_name, platform), platform)
+    return primitive
+
+
+_PRIMITIVES = {"forward": _define("forward"), "backward": _define("backward")}

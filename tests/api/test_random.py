@@ -1,0 +1,286 @@
+"""Drawn combinations of shapes, dtypes and options against the oracle. `--long` draws many more."""
+
+import functools
+import random
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_cudnn_fmha as fmha
+from jax_cudnn_fmha._backends.cudnn.adapters import masks
+from tests.support.caches import NEWEST, check_decoding, check_paged
+from tests.support.compare import EXACT_RATE, check, draw, normal, random_mask
+from tests.support.modifiers import SLOPES
+from tests.support.oracle import keep_mask
+from tests.support.processes import python
+
+QUICK = {"cudnn": 4, "xla": 1, "caches": 1, "one_query": 1}
+# A single query runs on another of cuDNN's forward kernels, and few of the other cases have one.
+LONG = {"cudnn": 27, "xla": 1, "caches": 4, "one_query": 4}
+CASES_PER_SHARD = 12
+
+
+def pytest_generate_tests(metafunc):
+    if "shard" not in metafunc.fixturenames:
+        return
+    counts = LONG if metafunc.config.option.long else QUICK
+    shards = [(kind, shard) for kind, count in counts.items() for shard in range(count)]
+    metafunc.parametrize(("kind", "shard"), shards)
+
+
+class Dice:
+    """Built on `random()` alone, the one method whose sequence Python promises to keep."""
+
+    def __init__(self, seed):
+        self._random = random.Random(seed).random
+
+    def pick(self, *choices):
+        return choices[int(self._random() * len(choices))]
+
+    def either(self):
+        return self.pick(False, True)
+
+    def sometimes(self):
+        return self.pick(False, False, True)
+
+    def integer(self, low, high):
+        """Both ends are included, and favoured, as are small values."""
+        uniform, small = (low + int(self._random() ** x * (high - low + 1)) for x in (1, 3))
+        return self.pick(low, high, *[uniform, small] * 4)
+
+
+# Tile borders, and lengths at which shifting a band starts to pay.
+EDGE_LENGTHS = 1, 2, 63, 64, 65, 128, 129, 192, 256, 600
+EDGE_HEAD_SIZES = 8, 64, 128, 192, 256
+
+
+def length(dice):
+    return dice.pick(dice.pick(*EDGE_LENGTHS), dice.integer(1, 700))
+
+
+def head_size(dice):
+    return dice.pick(dice.pick(*EDGE_HEAD_SIZES), dice.integer(1, 256))
+
+
+def window(dice):
+    return tuple(dice.pick(dice.integer(0, 4), dice.integer(0, 300), None) for _ in range(2))
+
+
+def score_mod(score, batch, head, q_index, kv_index):
+    # Steep slopes would leave rows with one key that counts, like dropout's in docs/api.md.
+    distance = abs(q_index - kv_index).astype(jnp.float32)
+    return score * (1 + batch.astype(jnp.float32) / 4) - SLOPES[head] * distance / 128
+
+
+def score_shape(dice, full):
+    return tuple(dice.pick(size, size, 1) for size in full)
+
+
+def attention_case(dice, queries=None):
+    batch = dice.pick((2,), (), (1,), (3,), (2, 2))
+    k, group = dice.integer(1, 2), dice.integer(1, 3)
+    t, d = queries or length(dice), head_size(dice)
+    sizes = {
+        "b": batch,
+        "t": t,
+        "s": dice.pick(length(dice), length(dice), t),
+        "n": k * group,
+        "k": k,
+        "d": d,
+        "dv": dice.pick(d, head_size(dice)),
+        "dtype": dice.pick(jnp.bfloat16, jnp.float16),
+        "seed": dice.integer(0, 99),
+    }
+    options = {
+        "is_causal": dice.either(),
+        "causal_alignment": dice.pick("bottom_right", "top_left"),
+        "local_window_size": dice.pick(None, window(dice)),
+        "scale": dice.pick(None, None, 0.05, -0.1),
+        "return_residual": dice.either(),
+        "deterministic_grad": dice.sometimes(),
+    }
+    generator = np.random.default_rng(sizes["seed"])
+    for name, size in ("query_seq_lengths", t), ("key_value_seq_lengths", sizes["s"]):
+        if dice.sometimes():
+            choices = [0, 1, size, size + 3, *generator.integers(size + 1, size=4)]
+            options[name] = np.asarray(generator.choice(choices, batch), np.int32)
+    scores = (*batch, sizes["n"], t, sizes["s"])
+    if dice.sometimes():
+        kept = dice.pick(0.5, 0.02, 0.98)
+        options["mask"] = random_mask(score_shape(dice, scores), kept, sizes["seed"])
+        if dice.either():
+            ids = np.sort(generator.integers(-1, 3, (*batch, max(scores[-2:]))))
+            structure = {
+                "local_window_size": window(dice),
+                "segment_ids": (ids[..., :t], ids[..., : sizes["s"]]) if kept < 0.9 else None,
+            }
+            options["mask"] = keep_mask(batch, *scores[-2:], structure)
+    if dice.sometimes():
+        dtype = dice.pick(sizes["dtype"], jnp.float32)
+        bias = normal(score_shape(dice, scores), dtype)
+        fill = dice.pick(1.0, -np.inf, jnp.finfo(dtype).min)
+        bias[~random_mask(bias.shape, seed=1)] = fill
+        options |= {"bias": bias, "bias_grad": dice.either()}
+    if dice.sometimes():
+        documents = dice.pick(3, 1, 12, 200)
+        ids = generator.integers(-1, documents, (*batch, max(t, sizes["s"])), np.int32)
+        ids = ids if dice.sometimes() else np.sort(ids)
+        at_the_end = dice.either()
+        options["segment_ids"] = tuple(
+            ids[..., -n:] if at_the_end else ids[..., :n] for n in scores[-2:]
+        )
+    if dice.sometimes():
+        options["logits_soft_cap"] = dice.pick(2.0, 50)
+    if dice.sometimes():
+        options["sinks"] = normal((sizes["n"],), np.float32) * 2
+    if dice.sometimes():
+        options["score_mod"] = score_mod
+    dropout = dice.pick(None, "dropout_rng", None, "dropout_mask", None)
+    if dropout == "dropout_mask":
+        options |= {
+            "dropout_rate": EXACT_RATE,
+            dropout: random_mask(score_shape(dice, scores)),
+        }
+    elif dropout and sizes["dv"] * 16 >= sizes["s"]:
+        options |= {"dropout_rate": EXACT_RATE, dropout: np.uint32([0, sizes["seed"]])}
+    return sizes, options
+
+
+def cache_case(dice):
+    """For a dense cache, or a paged one."""
+    page_size = dice.pick(None, 16, 128, 4, 48, 256)
+    t = dice.integer(1, dice.pick(17, 128 if page_size else 70))
+    s = dice.integer(16 * t + 256, 1500 + 16 * t)
+    k, d = dice.integer(1, 3), 8 * dice.integer(1, 32)
+    sizes = {
+        "b": dice.integer(1, 4),
+        "t": t,
+        "s": s + -s % (page_size or 1),
+        "n": k * dice.integer(1, 4),
+        "k": k,
+        "d": d,
+        "dv": dice.pick(d, 64),
+        "dtype": dice.pick(jnp.bfloat16, jnp.float16),
+    }
+    options = {"local_window_size": dice.pick(None, dice.integer(0, s))}
+    for name, size in ("key_value_seq_lengths", s), ("query_seq_lengths", t):
+        options[name] = np.int32(
+            [
+                dice.pick(size, dice.integer(0, size), dice.integer(0, 2 * t))
+                for _ in range(sizes["b"])
+            ]
+        )
+    if dice.sometimes():
+        options["logits_soft_cap"] = 2.0
+    if dice.sometimes():
+        options["sinks"] = normal((sizes["n"],), np.float32) * 2
+    return sizes, options | {"page_size": page_size}
+
+
+def check_cache(*arrays, page_size, **options):
+    if page_size:
+        check_paged(*arrays, page_size, **options, implementation="cudnn")
+    else:
+        check_decoding(*arrays, **NEWEST, **options)
+
+
+check_training = functools.partial(check, excuse_rounding=True)
+
+# How each kind of case is drawn and checked.
+KINDS = {
+    "cudnn": (attention_case, functools.partial(check_training, implementation="cudnn")),
+    "xla": (attention_case, functools.partial(check_training, implementation="xla")),
+    "caches": (cache_case, check_cache),
+    "one_query": (
+        functools.partial(attention_case, queries=1),
+        functools.partial(check_training, implementation="cudnn"),
+    ),
+}
+
+
+def drawn(kind, shard, index):
+    """The sizes and options of one case, which depend on nothing but these three."""
+    return KINDS[kind][0](Dice(f"{kind} {shard} {index}"))
+
+
+def summary(sizes, options):
+    def brief(x):
+        if isinstance(x, tuple):
+            return tuple(map(brief, x))
+        if isinstance(x, np.ndarray):
+            return x.tolist() if x.size <= 8 else f"{x.dtype}{list(x.shape)}"
+        return getattr(x, "__name__", x)
+
+    return ", ".join(f"{name}={brief(x)}" for name, x in (sizes | options).items())
+
+
+@pytest.mark.slow
+def test_drawn_cases(kind, shard, monkeypatch):
+    monkeypatch.setattr(masks, "FEWEST_SCORES", 2**16)
+    for index in range(CASES_PER_SHARD):
+        sizes, options = drawn(kind, shard, index)
+        try:
+            KINDS[kind][1](*draw(**sizes), **options)
+        except Exception as error:
+            error.add_note(f"drawn({kind!r}, {shard}, {index}): {summary(sizes, options)}")
+            raise
+
+
+def last_summaries():
+    return [summary(*drawn(kind, 0, CASES_PER_SHARD - 1)) for kind in KINDS]
+
+
+def test_another_process_draws_the_same_cases():
+    code = "from tests.api.test_random import last_summaries; print(last_summaries())"
+    run = python("-c", code, JAX_PLATFORMS="cpu", PYTHONHASHSEED=1)
+    assert run.stdout.strip() == str(last_summaries())
+
+
+def test_the_long_run_reaches_every_edge():
+    places = ((shard, index) for shard in range(LONG["cudnn"]) for index in range(CASES_PER_SHARD))
+    sizes = [drawn("cudnn", *place)[0] for place in places]
+    for name in "t", "s":
+        assert {x[name] for x in sizes} >= {*EDGE_LENGTHS, 700}
+    for name in "d", "dv":
+        assert {x[name] for x in sizes} >= {*EDGE_HEAD_SIZES, 1}
+
+
+# One of two keys has nearly all the weight, so the output's rounding dominates dQ and dK.
+DOMINANT_KEY = {"bias": np.float32([[8, 0]]), "bias_grad": False}
+BESIDE_IT = {
+    "nothing": {},
+    "sinks": {"sinks": np.float32([-1, 0, 1, 2])},
+    "logsumexp": {"return_residual": True, "sinks": np.float32([-1, 0, 1, 2])},
+    "dropout": {"dropout_rate": 0.3, "dropout_mask": random_mask((64, 2))},
+}
+
+
+def with_scaled_dq(factor):
+    def attention(query, *arrays, **options):
+        scaled = jax.custom_vjp(lambda x: x)
+        scaled.defvjp(lambda x: (x, None), lambda _, d_query: (d_query * factor,))
+        return fmha.dot_product_attention(scaled(query), *arrays, **options)
+
+    return attention
+
+
+@pytest.mark.parametrize("options", BESIDE_IT.values(), ids=BESIDE_IT)
+def test_the_outputs_rounding_is_excused_and_a_fault_is_not(options, implementation):
+    arrays, options = draw(s=2), DOMINANT_KEY | options | {"implementation": implementation}
+    check_training(*arrays, **options)
+    with pytest.raises(AssertionError, match="dq, given the output: rms"):
+        check_training(*arrays, **options, attention=with_scaled_dq(1.03))
+    with pytest.raises(AssertionError, match="dq: rms"):
+        check(*arrays, **options)
+
+
+@pytest.mark.parametrize("seed", [62, 82])
+def test_a_single_row_is_excused_its_rounding_and_no_fault(seed):
+    """On the test double, these seeds are unlucky for the bias's gradient and for the output."""
+    arrays = *draw(b=(), t=1, s=2, n=1, d=8, seed=seed), normal((1, 1, 1), np.float32, seed + 1)
+    options = {"sinks": normal((1,), np.float32, seed) * 2, "return_residual": True}
+    check_training(*arrays, **options, implementation="cudnn")
+    with pytest.raises(AssertionError, match="dq, given the output: rms"):
+        check_training(*arrays, **options, implementation="cudnn", attention=with_scaled_dq(1.05))
