@@ -18,7 +18,7 @@ from benchmarks.contenders import CONTENDERS
 from benchmarks.measuring import measure, prepare
 from benchmarks.report import report
 from benchmarks.workloads import OURS, WORKLOADS
-from jax_cudnn_fmha._backends.cudnn import library as runtime
+from jax_cudnn_fmha._backends.cudnn import library
 
 NAMED = {workload.name: workload for workload in WORKLOADS}
 
@@ -36,7 +36,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def _cudnn_version() -> str | None:
     try:
-        return runtime.version_text(runtime.find("cuda").target.version)
+        return library.version_text(library.find("cuda").target.version)
     except fmha.UnsupportedError:
         return None
 

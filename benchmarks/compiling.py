@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 import jax_cudnn_fmha as fmha
-from jax_cudnn_fmha._backends.cudnn import library as runtime
+from jax_cudnn_fmha._runtime import extension
 
 _LAYERS = 32
 
@@ -35,9 +35,9 @@ def report() -> bool:
     )
     builds = []
     for layers, scale in (2, 0.11), (_LAYERS, 0.12):
-        before = runtime.native.plan_cache_info()[2]
+        before = extension.native.plan_cache_info()[2]
         seconds = _seconds(ours, layers, scale)
-        builds.append(runtime.native.plan_cache_info()[2] - before)
+        builds.append(extension.native.plan_cache_info()[2] - before)
         print(
             f"{layers} layers compile in {seconds:.1f} s and build {builds[-1]} plans; "
             f"on jax.nn, {_seconds(stock, layers, scale):.1f} s"

@@ -11,7 +11,7 @@ from jax_cudnn_fmha._core.errors import (
     FusionWarning,
     UnsupportedError,
 )
-from jax_cudnn_fmha._dispatch import Route
+from jax_cudnn_fmha._core.offers import Route
 from jax_cudnn_fmha._rewriter.fuse import fuse_attention, fusion_report
 from jax_cudnn_fmha._rewriter.report import FusionReport, Site
 

@@ -12,7 +12,8 @@ import jaxlib
 import numpy as np
 
 import jax_cudnn_fmha as fmha
-from jax_cudnn_fmha._backends.cudnn import library as runtime
+from jax_cudnn_fmha._backends.cudnn import library
+from jax_cudnn_fmha._runtime import extension, gpus
 
 # About four times the error of bfloat16 attention.
 _TOLERANCE = 0.02
@@ -24,22 +25,22 @@ def _show(name: str, value: object) -> None:
 
 def _report_cudnn() -> bool:
     """Returns false if this machine has an NVIDIA GPU that goes unused."""
-    if not runtime.nvidia_gpus():
+    if not gpus.nvidia_gpus():
         has_driver = shutil.which("nvidia-smi") is not None
         remedy = (
-            f"an NVIDIA driver is installed, but JAX does not use it. Run: {runtime.INSTALL}"
+            f"an NVIDIA driver is installed, but JAX does not use it. Run: {gpus.INSTALL}"
             if has_driver
             else "there is no NVIDIA GPU, so the blockwise backend runs"
         )
         _show("cuDNN", f"not in use: {remedy}")
         return not has_driver
     try:
-        target = runtime.find("cuda").target
+        target = library.find("cuda").target
     except fmha.UnsupportedError as error:
         _show("cuDNN", f"not usable: {error}")
         return False
-    _show("cuDNN", f"{target} ({runtime.native.cudnn_path()})")
-    _show("NVRTC", runtime.native.nvrtc_path(runtime.native.cudnn_cuda()))
+    _show("cuDNN", f"{target} ({extension.native.cudnn_path()})")
+    _show("NVRTC", extension.native.nvrtc_path(extension.native.cudnn_cuda()))
     return True
 
 
@@ -76,10 +77,10 @@ def main() -> int:
     _show("jax_cudnn_fmha", fmha.__version__)
     _show("Python", platform.python_version())
     _show("jax, jaxlib", f"{jax.__version__}, {jaxlib.__version__}")
-    if runtime.IMPORT_FAILURE is None:
-        _show("extension", runtime.native.__file__)
+    if extension.IMPORT_FAILURE is None:
+        _show("extension", extension.native.__file__)
     else:
-        _show("extension", f"missing ({runtime.IMPORT_FAILURE}). For cuDNN, {runtime.REBUILD}")
+        _show("extension", f"missing ({extension.IMPORT_FAILURE}). For cuDNN, {extension.REBUILD}")
     _show("devices", f"{jax.local_device_count()} x {jax.local_devices()[0].device_kind}")
     healthy = _report_cudnn()
     return 0 if _self_test() and healthy else 1

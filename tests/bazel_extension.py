@@ -9,17 +9,17 @@ import pytest
 
 from jax_cudnn_fmha import __main__ as self_test
 from jax_cudnn_fmha import _native
-from jax_cudnn_fmha._backends.cudnn import library as runtime
+from jax_cudnn_fmha._runtime import extension
 
 
 def test_the_only_extension_loaded_is_the_one_that_bazel_built():
-    loaded = str(Path(runtime.native.__file__).resolve())
+    loaded = str(Path(extension.native.__file__).resolve())
     assert loaded.endswith("/" + os.environ["EXTENSION"])
     mappings = Path("/proc/self/maps").read_text().splitlines()
     assert {m.split(maxsplit=5)[5] for m in mappings if "jax_cudnn_fmha/_native" in m} == {loaded}
 
 
-@pytest.mark.parametrize("name", runtime.CALL_TARGETS)
+@pytest.mark.parametrize("name", extension.CALL_TARGETS)
 def test_xla_registers_and_calls_the_handler(name):
     # The CPU client can get as far as the handler's own check of its arguments.
     jax.ffi.register_ffi_target(name, _native.handlers()[name], platform="cpu")

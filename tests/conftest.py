@@ -5,6 +5,8 @@ import importlib.metadata
 import os
 from pathlib import Path
 
+from jax_cudnn_fmha._runtime import extension, gpus
+
 # Several workers share one GPU and the cores, which makes autotuning very slow.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -19,7 +21,7 @@ os.environ.setdefault(
 import jax
 import pytest
 
-from jax_cudnn_fmha._backends.cudnn import library as runtime
+from jax_cudnn_fmha._backends.cudnn import library
 from jax_cudnn_fmha._ops import primitives
 from tests.support import deviceless, double
 
@@ -27,8 +29,8 @@ jax.config.update("jax_num_cpu_devices", 8)
 # Users may set these, and whatever works under them works without.
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
-ON_GPU = bool(runtime.nvidia_gpus())
-REAL_FIND = runtime.find
+ON_GPU = bool(gpus.nvidia_gpus())
+REAL_FIND = library.find
 
 # On the CPU the tests spend most of their time compiling.
 jax.config.update("jax_disable_most_optimizations", not ON_GPU)
@@ -70,10 +72,10 @@ def support_check(request, tmp_path_factory):
 def _cudnn(support_check):
     with pytest.MonkeyPatch.context() as patch:
         if ON_GPU:
-            runtime.native.set_poison(True)
+            extension.native.set_poison(True)
         else:
-            stand_in = double.cudnn(runtime.Target(90, 91900), support_check)
-            patch.setattr(runtime, "find", lambda platform: stand_in)
+            stand_in = double.cudnn(library.Target(90, 91900), support_check)
+            patch.setattr(library, "find", lambda platform: stand_in)
         yield
 
 
@@ -93,7 +95,7 @@ def full_precision():
 def finding(find):
     """Replaces the search for cuDNN, and forgets what was lowered or warned about before."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(runtime, "find", find)
+        patch.setattr(library, "find", find)
         patch.setattr(primitives, "_warned_causes", set())
         jax.clear_caches()
         try:
@@ -104,7 +106,7 @@ def finding(find):
 
 def routed_for(sm, version=91900, support_check=None):
     """Takes another GPU's route, over the kernels at hand."""
-    target = runtime.Target(sm, version)
+    target = library.Target(sm, version)
     if ON_GPU:
         return finding(lambda platform: REAL_FIND(platform)._replace(target=target))
     return finding(lambda platform: double.cudnn(target, support_check))

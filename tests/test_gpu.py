@@ -11,7 +11,7 @@ import optax
 import pytest
 
 import jax_cudnn_fmha as fmha
-from jax_cudnn_fmha._backends.cudnn import library as runtime
+from jax_cudnn_fmha._runtime import extension
 from tests.backends.cudnn.test_description import changed, forward_description
 from tests.support.compare import draw, normal
 from tests.support.jaxprs import compiled_step, shapes, total_bytes, training_step
@@ -56,9 +56,9 @@ def test_equal_layers_share_their_plans():
             x = fmha.dot_product_attention(x, x, x, scale=0.0123, implementation="cudnn")
         return x.astype(jnp.float32).sum()
 
-    before = runtime.native.plan_cache_info()[2]
+    before = extension.native.plan_cache_info()[2]
     jax.jit(jax.grad(loss))(draw()[0]).block_until_ready()
-    assert runtime.native.plan_cache_info()[2] - before == 2
+    assert extension.native.plan_cache_info()[2] - before == 2
 
 
 def in_command_buffers(step, arrays, dump):
@@ -108,8 +108,8 @@ def test_a_thousand_shapes_leave_the_plan_cache_bounded():
     before = as_bytes(step(arrays, arrays[0]))
     descriptions = [forward_description(b=batch) for batch in range(1, 1001)]
     with ThreadPoolExecutor(8) as pool:
-        list(pool.map(lambda description: runtime.native.plan(description, 0), descriptions))
-    size, capacity, builds = runtime.native.plan_cache_info()
+        list(pool.map(lambda description: extension.native.plan(description, 0), descriptions))
+    size, capacity, builds = extension.native.plan_cache_info()
     assert size == capacity < 1000 <= builds
     # This program's plans have been dropped by now.
     assert as_bytes(step(arrays, arrays[0])) == before
@@ -130,7 +130,7 @@ def test_a_thousand_shapes_leave_the_plan_cache_bounded():
 def test_the_handlers_refuse_a_bad_call_and_carry_on(description, call, cause):
     arrays = draw(b=1, t=128)
     results = [shapes()[0], *(jax.ShapeDtypeStruct((size,), "f") for size in (512, 2**16))]
-    handler = jax.ffi.ffi_call(runtime.CALL_TARGETS[call.get("target", "forward")], results)
+    handler = jax.ffi.ffi_call(extension.CALL_TARGETS[call.get("target", "forward")], results)
     with pytest.raises(Exception, match=f"jax_cudnn_fmha: .*{cause}"):
         jax.block_until_ready(handler(*arrays[: call.get("inputs")], description=description))
     assert np.isfinite(np.float32(fmha.dot_product_attention(*arrays))).all()

@@ -236,7 +236,7 @@ def with_captures(operands: Operands, captures: tuple[Array, ...]) -> Operands:
     """Adds what a score modifier reads. Several batch dimensions count as one, row by row."""
     batch, heads = operands.query.shape[:-3], operands.sizes.n
     return operands._replace(
-        example_index=jnp.arange(math.prod(batch), dtype=jnp.int32).reshape(batch),
+        batch_index=jnp.arange(math.prod(batch), dtype=jnp.int32).reshape(batch),
         head_index=jnp.arange(heads, dtype=jnp.int32).reshape(*[1] * len(batch), heads),
         captures=tuple(array[None] for array in captures),
         capture_index=_filled(batch, 0),

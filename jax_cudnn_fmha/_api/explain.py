@@ -8,11 +8,12 @@ from typing import Any
 import jax
 
 from jax_cudnn_fmha._api import attention, fp8, paged
-from jax_cudnn_fmha._backends.cudnn import library as runtime
+from jax_cudnn_fmha._core.offers import Call, Route
 from jax_cudnn_fmha._core.problem import Cotangents, blank_outputs
-from jax_cudnn_fmha._dispatch import Route, choose
+from jax_cudnn_fmha._dispatch import choose
 from jax_cudnn_fmha._ops.autodiff import for_gradients
 from jax_cudnn_fmha._ops.batching import flatten
+from jax_cudnn_fmha._runtime import gpus
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +51,7 @@ def _platform(query: Any) -> str:
     else:
         default = jax.default_device.value
         device = default if isinstance(default, jax.Device) else jax.local_devices(None, default)[0]
-    return "cuda" if device in runtime.nvidia_gpus() else device.platform
+    return "cuda" if device in gpus.nvidia_gpus() else device.platform
 
 
 _REDUCERS: dict[Callable[..., Any], Callable[[Mapping[str, Any]], attention.Reduced]] = {
@@ -98,8 +99,8 @@ def explain(
         cotangents = Cotangents(outputs.out, outputs.lse if with_lse or sinks is not None else None)
         traced = config.score_mod.traced if config.score_mod else ()
         training = for_gradients(config, operands, of_bias=True, of_captures=traced)
-        routes.append(choose(platform, "forward", config.for_forward(), operands)[0])
-        routes.append(choose(platform, "backward", training, operands, outputs, cotangents)[0])
+        routes.append(choose(Call(platform, config.for_forward(), operands)).route)
+        routes.append(choose(Call(platform, training, operands, outputs, cotangents)).route)
 
     jax.eval_shape(trace, shapes)
     return Explanation(*routes)

@@ -1,1 +1,1 @@
-"""The code that computes attention."""
+"""The code that computes attention. Each backend's `offer` module is all that others see of it."""

@@ -6,13 +6,14 @@ backends, they have exactly one.
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, Self, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 Implementation = Literal["cudnn", "xla"] | None
+PassName = Literal["forward", "backward"]
 
 # A bound that leaves its side open. Positions can be added to it within int32.
 UNBOUNDED = 2**30
@@ -40,39 +41,6 @@ class ScoreMod:
         return dataclasses.replace(self, **changes)
 
 
-class Step(NamedTuple):
-    """A pointwise operation of docs/description.md, or "q_index" or "kv_index" in the whole row."""
-
-    op: str
-    args: tuple[str, ...]
-    result: str
-    dtype: str = "float32"
-    compute: str | None = None
-    value: float | None = None
-
-
-class Program(NamedTuple):
-    """A score modifier for cuDNN: steps from "score", and steps from "d_score" for its gradient."""
-
-    steps: tuple[Step, ...]
-    gradient_steps: tuple[Step, ...]
-    # Whether it may set a whole row to a huge finite number.
-    may_fill: bool
-
-    def reads(self, with_gradient: bool = True) -> set[str]:
-        """The names of its arguments, and of the indices that it takes."""
-        steps = self.steps + self.gradient_steps * with_gradient
-        return {name for step in steps for name in (*step.args, step.op)}
-
-
-class Pieces(NamedTuple):
-    """How the extension cuts up the keys of each example."""
-
-    number: int
-    # For a dense cache, the size of the pages that it counts as.
-    page_size: int | None
-
-
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Config:
@@ -85,12 +53,6 @@ class Config:
     bottom_right: bool = False
     soft_cap: float | None = None
     score_mod: ScoreMod | None = None
-    # Set by an adapter.
-    program: Program | None = None
-    # Likewise. When false, the backward pass stops at the modified scores.
-    modifier_grad: bool = True
-    # Likewise. It multiplies the scores after the scale, and the backward pass stops short of it.
-    score_factor: float = 1.0
     dropout_rate: float = 0.0
     # False when the mask is known to have no structure.
     examine_mask: bool = True
@@ -102,23 +64,14 @@ class Config:
     part_of_softmax: bool = False
     fp8: bool = False
     implementation: Implementation = None
-    # Set by the route: how many tiles the GPU works on at once.
-    processors: int = 0
-    # Set by an adapter.
-    pieces: Pieces | None = None
-    # Likewise: the backward pass gives only the bias gradient, as this many partial sums over the
-    # examples and over the heads.
-    bias_parts: tuple[int, int] | None = None
-    # Likewise: arrays of tokens lie in memory as [heads, tokens, B, size].
-    heads_outermost: bool = False
 
-    def replace(self, **changes: Any) -> "Config":
+    def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
 
-    def unbanded(self) -> "Config":
+    def unbanded(self) -> Self:
         return self.replace(left=None, right=None, bottom_right=False)
 
-    def for_forward(self) -> "Config":
+    def for_forward(self) -> Self:
         """Without the options of the backward pass, so that equal forward passes are the same.
 
         To draw the same dropout mask, both passes must cut the problem up alike.
@@ -132,7 +85,7 @@ class Config:
 
 
 class Sizes(NamedTuple):
-    """The extent of each axis, under the letter that `_AXES` uses for it."""
+    """The extent of each axis, under the letter that the arrays' `axes` use for it."""
 
     b: int  # the last batch dimension
     t: int  # queries
@@ -143,19 +96,25 @@ class Sizes(NamedTuple):
     e: int  # head size of value
 
 
-class Spans(NamedTuple):
-    """Documents, each a run of queries and a run of keys. Starts count tokens through the batch.
+# The axes of each array, in the letters of `Sizes`. A capital may also have size 1 and broadcast.
+# "g" counts seeds, each of which serves an equal part of the batch.
+_OPERAND_AXES = {
+    "query": "btnd",
+    "key": "bskd",
+    "value": "bske",
+    **dict.fromkeys(("bias", "mask", "dropout_mask"), "BNTS"),
+    **dict.fromkeys(("q_lengths", "kv_lengths", "batch_index", "capture_index"), "b"),
+    "q_segments": "bt",
+    "kv_segments": "bs",
+    "dropout_seed": "g.",
+    "head_index": "Bn",
+    "page_table": "b.",
+}
 
-    No run starts before the end of the one before. Tokens outside them count as padding.
-    """
 
-    q_starts: Array
-    q_lengths: Array
-    kv_starts: Array
-    kv_lengths: Array
-
-
-class Operands(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Operands:
     query: Array
     key: Array
     value: Array
@@ -171,7 +130,7 @@ class Operands(NamedTuple):
     dropout_mask: Array | None = None
     dropout_seed: Array | None = None
     # With a score modifier. The indices are arrays, so that they stay global however a call is cut.
-    example_index: Array | None = None
+    batch_index: Array | None = None
     head_index: Array | None = None
     # The arrays that it closes over, behind an axis for vmap's copies, and each example's copy.
     captures: tuple[Array, ...] | None = None
@@ -180,23 +139,25 @@ class Operands(NamedTuple):
     # batch dimensions that broadcast.
     page_table: Array | None = None
 
-    # The rest is set by adapters.
-    # Subtracted from each row of scores after the bias. See `Outputs.offset`.
-    row_offset: Array | None = None
-    # In place of the batch. The band then counts from each document's corner.
-    spans: Spans | None = None
-    # What the config's program reads, by name.
-    score_inputs: dict[str, Array] | None = None
-    # With the config's pieces: the keys before these are hidden.
-    first_keys: Array | None = None
+    def _replace(self, **changes: Any) -> Self:
+        """As for the tuples below. This class is none, so that a backend can add fields."""
+        return dataclasses.replace(self, **changes)
 
-    def without_score_mod(self) -> "Operands":
-        return self._replace(example_index=None, head_index=None, captures=None, capture_index=None)
+    def axes(self) -> dict[str, str]:
+        pools = {} if self.page_table is None else {"key": "B..kd", "value": "B..ke"}
+        return _OPERAND_AXES | pools
+
+    @property
+    def qkv(self) -> tuple[Array, Array, Array]:
+        return self.query, self.key, self.value
+
+    def without_score_mod(self) -> Self:
+        return self._replace(batch_index=None, head_index=None, captures=None, capture_index=None)
 
     @property
     def needs_offset(self) -> bool:
         """Whether the outputs have one."""
-        return self.bias is not None or self.example_index is not None
+        return self.bias is not None or self.batch_index is not None
 
     @property
     def sizes(self) -> Sizes:
@@ -215,10 +176,16 @@ class Outputs(NamedTuple):
     # With a dropout seed: how the forward pass was split among devices. No backend sees it.
     draw_size: Array | None = None
 
+    def axes(self) -> dict[str, str]:
+        return {"out": "btne", "lse": "bnt", "offset": "bnt", "draw_size": "bn"}
+
 
 class Cotangents(NamedTuple):
     out: Array
     lse: Array | None = None
+
+    def axes(self) -> dict[str, str]:
+        return {"out": "btne", "lse": "bnt"}
 
 
 class Gradients(NamedTuple):
@@ -229,61 +196,42 @@ class Gradients(NamedTuple):
     # For `Config.capture_grads`, by position.
     captures: dict[int, Array] | None = None
 
+    def axes(self) -> dict[str, str]:
+        return {"query": "btnd", "key": "bskd", "value": "bske", "bias": "BNTS"}
+
 
 class Backend(NamedTuple):
-    forward: Callable[[Config, Operands], Outputs]
-    backward: Callable[[Config, Operands, Outputs, Cotangents], Gradients]
+    """Both take a Config and Operands first. Inside a backend, those may be its subclasses."""
+
+    forward: Callable[[Any, Any], Outputs]
+    backward: Callable[[Any, Any, Outputs, Cotangents], Gradients]
 
 
-# The axes of each array, in the letters of `Sizes`. A capital may also have size 1 and broadcast.
-# "g" counts seeds, each of which serves an equal part of the batch. Fields that are not listed
-# are left as they are.
-_AXES: dict[type, dict[str, str]] = {
-    Operands: {
-        "query": "btnd",
-        "key": "bskd",
-        "value": "bske",
-        **dict.fromkeys(("bias", "mask", "dropout_mask", "score_inputs"), "BNTS"),
-        **dict.fromkeys(
-            ("q_lengths", "kv_lengths", "first_keys", "example_index", "capture_index"), "b"
-        ),
-        "q_segments": "bt",
-        "kv_segments": "bs",
-        "dropout_seed": "g.",
-        "head_index": "Bn",
-        "page_table": "b.",
-        "row_offset": "BNT",
-    },
-    Outputs: {"out": "btne", "lse": "bnt", "offset": "bnt", "draw_size": "bn"},
-    Cotangents: {"out": "btne", "lse": "bnt"},
-    Gradients: {"query": "btnd", "key": "bskd", "value": "bske", "bias": "BNTS"},
-}
-_POOL_AXES = {"key": "B..kd", "value": "B..ke"}
+# Turns a problem that a backend refuses, gets wrong or runs slowly into one that it runs well.
+Adapter = Callable[[Backend], Backend]
 
-Arrays = TypeVar("Arrays", Operands, Outputs, Cotangents, Gradients)
+Arrays = TypeVar("Arrays", bound=Operands | Outputs | Cotangents | Gradients)
 
 
 def map_arrays(function: Callable[..., Any], arrays: Arrays, *others: Any) -> Arrays:
-    """Applies `function(array, axes, *matching fields of others)` to each array present."""
+    """Applies `function(array, axes, *matching fields of others)` to each array that has axes."""
 
-    def apply(field: Any, axes: str, *matching: Any) -> Any:
-        if field is None or not axes:
-            return field
+    def apply(name: str, axes: str) -> Any:
+        if (field := getattr(arrays, name)) is None:
+            return None
         if isinstance(field, dict):
-            return {name: function(array, axes) for name, array in field.items()}
-        return function(field, axes, *matching)
+            return {key: function(array, axes) for key, array in field.items()}
+        return function(field, axes, *(getattr(other, name) for other in others))
 
-    is_paged = isinstance(arrays, Operands) and arrays.page_table is not None
-    axes = _AXES[type(arrays)] | (_POOL_AXES if is_paged else {})
-    fields = zip(arrays, (axes.get(name, "") for name in arrays._fields), *others, strict=True)
-    return type(arrays)(*(apply(*field) for field in fields))
+    changes = {name: apply(name, axes) for name, axes in arrays.axes().items()}
+    return cast(Arrays, arrays._replace(**changes))
 
 
 def differentiated(config: Config, operands: Operands) -> Gradients:
     """The operands that get a gradient."""
     bias = operands.bias if config.bias_grad else None
     captures = {i: x for i, x in enumerate(operands.captures or ()) if i in config.capture_grads}
-    return Gradients(operands.query, operands.key, operands.value, bias, captures or None)
+    return Gradients(*operands.qkv, bias, captures or None)
 
 
 def with_primals(operands: Operands, primals: Gradients) -> Operands:

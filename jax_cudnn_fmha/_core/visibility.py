@@ -88,8 +88,6 @@ def hides_by_position(config: Config, operands: Operands) -> bool:
 
 def may_have_empty_rows(config: Config, operands: Operands) -> bool:
     """Whether position alone can leave a row without keys."""
-    if operands.spans is not None:
-        return False
     sizes = operands.sizes
     bound = config.right if config.bottom_right else config.left
     return operands.q_lengths is not None or (bound is not None and sizes.t > sizes.s + bound)

@@ -1,1 +1,1 @@
-"""What makes attention compose with jit, grad and vmap."""
+"""What makes attention compose with jit, grad, vmap and sharding."""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -97,7 +97,7 @@ def _with_one_pool(operands: Operands) -> Operands:
 
 def flatten(arrays: Arrays, batch: tuple[int, ...]) -> Arrays:
     if isinstance(arrays, Operands) and arrays.page_table is not None:
-        arrays = _with_one_pool(arrays)
+        arrays = cast(Arrays, _with_one_pool(arrays))
 
     def merge(array: Array, axes: str) -> Array:
         own, trailing = array.shape[: len(batch)], array.shape[len(batch) :]

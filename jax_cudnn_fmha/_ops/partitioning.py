@@ -70,7 +70,7 @@ def _explicit_layout(call: Pass, mesh: Any) -> Layout:
         return [axes if isinstance(axes, tuple) else (axes,) * (axes is not None) for axes in spec]
 
     operands = call.groups[0]
-    return choose_layout(operands, [splits(aval) for aval in operands[:3]], mesh.shape)
+    return choose_layout(operands, [splits(aval) for aval in operands.qkv], mesh.shape)
 
 
 def _lower_explicit(

@@ -17,16 +17,18 @@ from jax.sharding import PartitionSpec
 from jax.tree_util import PyTreeDef
 
 from jax_cudnn_fmha._core.errors import FallbackWarning, UnsupportedError
+from jax_cudnn_fmha._core.offers import Call, Route
 from jax_cudnn_fmha._core.problem import (
     Config,
     Cotangents,
     Gradients,
     Operands,
     Outputs,
+    PassName,
     differentiated,
     stats_dtype,
 )
-from jax_cudnn_fmha._dispatch import PassName, Route, choose, lasting_refusal
+from jax_cudnn_fmha._dispatch import choose, lasting_refusal
 from jax_cudnn_fmha._ops import partitioning
 from jax_cudnn_fmha._ops.batching import (
     flatten,
@@ -99,9 +101,10 @@ def _announce(platform: str, pass_name: PassName, config: Config, route: Route) 
     logging.vlog(1, "jax_cudnn_fmha %s pass: %s", pass_name, route)
     if route.backend != "blockwise" or config.implementation == "xla":
         return
-    if config.implementation == "cudnn":
+    if config.implementation is not None:
         raise UnsupportedError(
-            f'implementation="cudnn" cannot run the {pass_name} pass: {route.reason}.'
+            f'implementation="{config.implementation}" cannot run the {pass_name} pass: '
+            f"{route.reason}."
         )
     if platform == "cuda" and route.reason not in _warned_causes:
         _warned_causes.add(route.reason)
@@ -130,7 +133,7 @@ def _run(pass_name: PassName, platform: str, config: Config, *groups: Any) -> An
         out, lse, offset, draw_size = rest[0]
         same = (draw_size == _draw_size(operands))[..., None]
         rest[0] = Outputs(out, jnp.where(same, lse, jnp.nan), offset)
-    route, backend = choose(platform, pass_name, config, operands, *rest)
+    route, backend = choose(Call(platform, config, operands, *rest))
     _announce(platform, pass_name, config, route)
     result = getattr(backend, pass_name)(config, operands, *rest)
     if draws and pass_name == "forward":
@@ -151,9 +154,7 @@ def _lower(
     operands, token = groups[0], None
     if operands.dropout_seed is not None:
         token = config.for_forward(), operands.query.shape, operands.key.shape
-    if config.implementation == "cudnn" and (
-        refusal := lasting_refusal(platform, pass_name, config, operands)
-    ):
+    if refusal := lasting_refusal(Call(platform, config, *groups)):
         # Under Auto axes XLA's compiler asks for the route, and would hide the error's type.
         _announce(platform, pass_name, config, refusal)
     call = partitioning.Pass(

@@ -145,7 +145,9 @@ class Loan:
 
         def finish(values: Any) -> Any:
             given = dict(zip(places, values, strict=True))
-            result, written = structure.unflatten([given.get(*x) for x in enumerate(others)])
+            result, written = jax.tree.unflatten(
+                structure, [given.get(*x) for x in enumerate(others)]
+            )
             for (container, key), value in zip(targets, written, strict=True):
                 _write(container, key, value)
             return result

@@ -80,9 +80,9 @@ def _row_maxima(value: Value, logits: Value, dimensions: tuple[int, ...]) -> Nod
         return None
     (node, rows), source = found, layout
     while logits is not node.inputs[0]:
-        if logits.producer is None or not axes.only_moves(logits.producer):
+        if (move := logits.producer) is None or not axes.only_moves(move):
             return None
-        logits, source = logits.producer.inputs[0], axes.before(logits.producer, source)
+        logits, source = move.inputs[0], axes.before(move, source)
     own = _other_axes(source, node.params["axes"])
     same_rows = {*own} == {*_other_axes(layout, dimensions)}
     return node if same_rows and own == axes.all_axes(rows) else None

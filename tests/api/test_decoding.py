@@ -7,8 +7,8 @@ import pytest
 
 import jax_cudnn_fmha as fmha
 from benchmarks.profile import kernel_milliseconds
-from jax_cudnn_fmha._backends.cudnn import library as runtime
-from jax_cudnn_fmha._backends.cudnn.adapters.split_kv import piece_count
+from jax_cudnn_fmha._backends.cudnn.adapters.split_kv import split_count
+from jax_cudnn_fmha._runtime import extension
 from tests.support.caches import NEWEST, check_decoding
 from tests.support.compare import check, draw, normal
 from tests.support.jaxprs import shapes
@@ -59,12 +59,12 @@ def test_a_visible_nan_shows():
 @pytest.mark.parametrize("tasks", [1, 8, 24, 100, 256, 5000])
 @pytest.mark.parametrize("processors", [108, 132])
 def test_the_pieces_fill_the_gpu(tasks, processors):
-    started = tasks * piece_count(tasks, 131072, processors, uneven=False)
+    started = tasks * split_count(tasks, 131072, processors, uneven=False)
     assert started / (started + -started % processors) > 0.9
 
 
 def test_examples_of_uneven_length_are_cut_finer():
-    assert piece_count(256, 8192, 132, uneven=True) > piece_count(256, 8192, 132, uneven=False)
+    assert split_count(256, 8192, 132, uneven=True) > split_count(256, 8192, 132, uneven=False)
 
 
 @pytest.mark.gpu
@@ -102,11 +102,11 @@ def test_repeated_launches_equal_those_in_a_command_buffer():
 def test_a_repeated_launch_needs_no_clearing_by_cudnn():
     step = draft_step().compile({"xla_gpu_enable_command_buffer": ""})
     arguments = jax.device_put((draw(b=2, t=4, s=1024, k=2), np.int32([1024, 500])))
-    runtime.native.set_poison(False)
+    extension.native.set_poison(False)
     try:
         kernels = kernel_milliseconds(lambda: step(*arguments))
     finally:
-        runtime.native.set_poison(True)
+        extension.native.set_poison(True)
     assert "fmha_cut_cache" in kernels and not any("Memset" in name for name in kernels)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jax_cudnn_fmha as fmha
-from jax_cudnn_fmha._core import fp8 as _fp8
+from jax_cudnn_fmha._core import fp8
 from tests.support import oracle
 from tests.support.compare import draw, normal, split_options
 
@@ -86,7 +86,7 @@ def test_the_emulated_rounding_is_the_formats():
     every = np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float32)
     every = every[np.abs(every) <= 448 / 4]
     expected = np.float32((every * 4).astype(jnp.float8_e4m3fn)) / 4
-    np.testing.assert_array_equal(jax.jit(_fp8.rounded)(every, 4.0), expected)
+    np.testing.assert_array_equal(jax.jit(fp8.rounded)(every, 4.0), expected)
 
 
 def test_padding_neither_sets_a_scale_nor_gets_a_gradient(implementation):

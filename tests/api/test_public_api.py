@@ -6,7 +6,7 @@ import re
 
 import jax_cudnn_fmha as fmha
 from jax_cudnn_fmha import flax, score_mods
-from jax_cudnn_fmha._backends.cudnn.library import CALL_TARGETS
+from jax_cudnn_fmha._runtime.extension import CALL_TARGETS
 from tests.support.processes import ROOT
 
 

@@ -6,7 +6,7 @@ import types
 import pytest
 
 import jax_cudnn_fmha as fmha
-from jax_cudnn_fmha._backends.cudnn import library as runtime
+from jax_cudnn_fmha._runtime import gpus
 from tests.backends.cudnn.test_route import lower_for_cuda
 from tests.conftest import ON_GPU, REAL_FIND, finding
 from tests.support.compare import check, draw
@@ -15,9 +15,9 @@ from tests.support.processes import compile_cpp, python
 
 FIND_ON_AN_H100 = """
 import types
-from jax_cudnn_fmha._backends.cudnn import library as runtime
-runtime.nvidia_gpus = lambda: [types.SimpleNamespace(compute_capability="9.0", local_hardware_id=0)]
-runtime.find("cuda")
+from jax_cudnn_fmha._backends.cudnn import library
+gpus.nvidia_gpus = lambda: [types.SimpleNamespace(compute_capability="9.0", local_hardware_id=0)]
+library.find("cuda")
 """
 
 
@@ -76,7 +76,7 @@ def test_broken_libraries_give_cause_and_remedy(tmp_path, version, cuda, cause):
 @pytest.mark.filterwarnings("ignore::jax_cudnn_fmha.FallbackWarning")
 def test_an_unusable_gpu_gives_one_message_and_then_blockwise(monkeypatch):
     turing = types.SimpleNamespace(compute_capability="7.5", device_kind="Tesla T4")
-    monkeypatch.setattr(runtime, "nvidia_gpus", lambda: [turing])
+    monkeypatch.setattr(gpus, "nvidia_gpus", lambda: [turing])
     with finding(lambda platform: REAL_FIND("cuda")):
         with pytest.warns(fmha.FallbackWarning, match="Tesla T4.*Ampere or later") as caught:
             lower_for_cuda(shapes())

@@ -21,7 +21,7 @@ def watching_branches(queries=320):
         jax.debug.callback(lambda _: taken.append(name), operands.query.ravel()[0])
 
     def kernel_inputs(operands):
-        if operands.spans is None:
+        if operands.varlen is None:
             note("band" if operands.bias is None else "bias", operands)
         else:
             note("spread" if operands.sizes.t > queries else "ragged", operands)

@@ -260,7 +260,7 @@ def _backward(
             logits = products.tile(query, key) * config.scale
 
             def modify(logits: Array, captures: Any) -> Array:
-                given = with_primals(operands, Gradients(*operands[:3], captures=captures))
+                given = with_primals(operands, Gradients(*operands.qkv, captures=captures))
                 return _modified(config, given, logits, rows, keys)
 
             modified, pull_back_modifiers = jax.vjp(modify, logits, primals.captures)

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from jax_cudnn_fmha._backends.cudnn.pointwise.programs import programs
-from jax_cudnn_fmha._core.problem import Config
+from jax_cudnn_fmha._backends.cudnn.problem import Config
 
 VERSION = 1
 
@@ -59,7 +59,7 @@ def describe(
     pass_name: str, config: Config, inputs: Mapping[str, Shaped], outputs: Mapping[str, Shaped]
 ) -> str:
     ragged, seeded = "q_offsets" in inputs, "dropout_seed" in inputs
-    is_plain_graph = not (config.pieces or config.bias_parts)
+    is_plain_graph = not (config.split_kv or config.bias_parts)
     program, gradient_program = programs(config, inputs.keys()) if is_plain_graph else (None, [])
     takes_rate = seeded or (config.bias_parts and "dropout_mask" in inputs)
     options = {
@@ -73,9 +73,9 @@ def describe(
         "total_keys": math.prod(inputs["k"].shape[:2]) if ragged else None,
         "fill_gaps": ragged or None,
         "only_dbias": bool(config.bias_parts) or None,
-        "pieces": config.pieces.number if config.pieces else None,
-        "page_size": config.pieces.page_size if config.pieces else None,
-        "soft_cap": config.soft_cap if config.pieces else None,
+        "pieces": config.split_kv.splits if config.split_kv else None,
+        "page_size": config.split_kv.page_size if config.split_kv else None,
+        "soft_cap": config.soft_cap if config.split_kv else None,
         "score_program": program,
         "gradient_program": (pass_name == "backward" and gradient_program) or None,
         # The newer, unified forward pass refuses lengths inside a score program, and on Blackwell

@@ -10,26 +10,19 @@ from jax import Array, lax
 
 from jax_cudnn_fmha._backends.cudnn.description import TOKEN_MAJOR, describe
 from jax_cudnn_fmha._backends.cudnn.library import Cudnn, Plan
-from jax_cudnn_fmha._core.problem import (
-    Backend,
-    Config,
-    Cotangents,
-    Gradients,
-    Operands,
-    Outputs,
-    Spans,
-)
+from jax_cudnn_fmha._backends.cudnn.problem import Config, Operands, Varlen
+from jax_cudnn_fmha._core.problem import Backend, Cotangents, Gradients, Outputs
 
 
-def _ragged_inputs(operands: Operands, spans: Spans) -> dict[str, Array]:
+def _ragged_inputs(operands: Operands, varlen: Varlen) -> dict[str, Array]:
     """Offsets count elements, and end with the size of the whole array."""
     b, t, s, n, k, d, e = operands.sizes
     # Unlike a concatenation, padding lets XLA make all of these in one kernel.
-    queries = jnp.pad(spans.q_starts, (0, 1), constant_values=b * t)
-    keys = jnp.pad(spans.kv_starts, (0, 1), constant_values=b * s)
+    queries = jnp.pad(varlen.q_starts, (0, 1), constant_values=b * t)
+    keys = jnp.pad(varlen.kv_starts, (0, 1), constant_values=b * s)
     inputs = {
-        "q_lengths": spans.q_lengths,
-        "kv_lengths": spans.kv_lengths,
+        "q_lengths": varlen.q_lengths,
+        "kv_lengths": varlen.kv_lengths,
         "q_offsets": queries * (n * d),
         "k_offsets": keys * (k * d),
         "v_offsets": keys * (k * e),
@@ -66,7 +59,7 @@ def _inputs(operands: Operands) -> dict[str, Array]:
     if operands.page_table is not None:
         table = operands.page_table[:, None]
         return inputs | {"k": operands.key[0], "v": operands.value[0], "page_table": table}
-    return inputs if operands.spans is None else inputs | _ragged_inputs(operands, operands.spans)
+    return inputs if operands.varlen is None else inputs | _ragged_inputs(operands, operands.varlen)
 
 
 def _bias_gradient_inputs(
@@ -87,18 +80,18 @@ def _program_inputs(pass_name: str, config: Config, operands: Operands) -> dict[
         return {}
     read = config.program.reads(with_gradient=pass_name == "backward" and config.modifier_grad)
     inputs, (_, t, s, n, *_) = dict(operands.score_inputs), operands.sizes
-    if (spans := operands.spans) is not None:
-        # The kernel counts from each span's corner, and a modifier from the row's.
-        example = jnp.minimum(spans.q_starts // t, operands.sizes.b - 1)
+    if (varlen := operands.varlen) is not None:
+        # The kernel counts from each segment's corner, and a modifier from the row's.
+        example = jnp.minimum(varlen.q_starts // t, operands.sizes.b - 1)
         inputs = {name: x[example] if len(x) > 1 else x for name, x in inputs.items()}
-        for name, first in ("q_index", spans.q_starts % t), ("kv_index", spans.kv_starts % s):
+        for name, first in ("q_index", varlen.q_starts % t), ("kv_index", varlen.kv_starts % s):
             inputs[name] = jnp.broadcast_to(first[:, None, None, None], (len(first), n, 1, 1))
     return {name: array for name, array in inputs.items() if name in read}
 
 
 def _stats_layout(operands: Operands, stats: Array) -> Array:
-    """Between [B, N, T] and cuDNN's layout, which for spans is [B, T, N]."""
-    return stats if operands.spans is None else stats.swapaxes(1, 2)
+    """Between [B, N, T] and cuDNN's layout, which for segments is [B, T, N]."""
+    return stats if operands.varlen is None else stats.swapaxes(1, 2)
 
 
 def _in_memory(config: Config, name: str, array: Array) -> Array:
@@ -132,7 +125,7 @@ def backend(cudnn: Cudnn, on_plan: Callable[[Plan], None]) -> Backend:
         shapes = {
             "o": jax.ShapeDtypeStruct((b, t, n, e), operands.query.dtype),
             "stats": jax.ShapeDtypeStruct(
-                (b, n, t) if operands.spans is None else (b, t, n), jnp.float32
+                (b, n, t) if operands.varlen is None else (b, t, n), jnp.float32
             ),
         }
         out, stats = call("forward", config, operands, _inputs(operands), shapes)
@@ -145,7 +138,7 @@ def backend(cudnn: Cudnn, on_plan: Callable[[Plan], None]) -> Backend:
         inputs = _bias_gradient_inputs(operands, *rest)
         result = {"dbias": jax.ShapeDtypeStruct(shape, dtype)}
         (d_bias,) = call("backward", config, operands, inputs, result)
-        blank: Gradients = jax.tree.map(jnp.zeros_like, Gradients(*operands[:3]))
+        blank: Gradients = jax.tree.map(jnp.zeros_like, Gradients(*operands.qkv))
         return blank._replace(bias=d_bias)
 
     def backward(

@@ -1,4 +1,4 @@
-"""The bridge to the extension: finding a usable cuDNN, planning, and the custom calls."""
+"""Finds a usable cuDNN, and plans and runs its graphs through the extension."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -9,25 +9,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_cudnn_fmha._core.errors import UnsupportedError
-
-# Exported programs hold these names. Only those of release 0.1.0 call the last.
-CALL_TARGETS = {name: f"jax_cudnn_fmha_{name}" for name in ("forward", "backward", "with_bounds")}
+from jax_cudnn_fmha._runtime import extension, gpus
+from jax_cudnn_fmha._runtime.gpus import INSTALL
 
 OLDEST_CUDNN = 91900
 OLDEST_SM = 80
-INSTALL = 'pip install --upgrade "jax[cuda13]" nvidia-cudnn-cu13 (on CUDA 12: cuda12 and cu12)'
-REBUILD = "reinstall jax_cudnn_fmha on Linux with a C++ compiler"
-
-try:
-    import jax_cudnn_fmha._native as native
-except ImportError as error:
-    IMPORT_FAILURE: str | None = str(error)
-else:
-    IMPORT_FAILURE = None
-    # At import, so that a deserialised program finds the handlers. This starts no backend.
-    jax.ffi.register_ffi_type("jax_cudnn_fmha_call", native.state_type(), platform="CUDA")
-    for name, handler in native.handlers().items():
-        jax.ffi.register_ffi_target(CALL_TARGETS[name], handler, platform="CUDA")
 
 
 class Target(NamedTuple):
@@ -35,7 +21,7 @@ class Target(NamedTuple):
 
     sm: int  # compute capability: 90 is Hopper
     version: int  # of cuDNN: 91900 is 9.19.0
-    processors: int = 132  # streaming multiprocessors
+    sms: int = 132  # streaming multiprocessors
 
     def __str__(self) -> str:
         return f"cuDNN {version_text(self.version)} on SM{self.sm}"
@@ -58,49 +44,32 @@ def version_text(version: int) -> str:
     return f"{version // 10000}.{version // 100 % 100}.{version % 100}"
 
 
-def nvidia_gpus() -> Sequence[jax.Device]:
-    try:
-        return jax.local_devices(backend="cuda")
-    except RuntimeError:
-        return []
-
-
 def find(platform: str) -> Cudnn:
     """Returns the cuDNN for a platform, or raises UnsupportedError with cause and remedy."""
-    if platform != "cuda":
-        raise UnsupportedError(f"cuDNN needs an NVIDIA GPU, and this call runs on {platform}")
-    # This starts JAX's backend first, so that the cuDNN opened below is the one JAX has loaded.
-    gpus = nvidia_gpus()
-    if not gpus:
+    # JAX's backend starts first, so that the cuDNN opened below is the one JAX has loaded.
+    gpu = gpus.find(platform, "cuDNN")
+    if gpu.sm < OLDEST_SM:
         raise UnsupportedError(
-            "JAX sees no NVIDIA GPU to plan the kernels for. Lower or export on a machine with one"
+            f"the {gpu.name} (SM{gpu.sm}) has no fused attention. Use an Ampere or later GPU"
         )
-    sm = int(gpus[0].compute_capability.replace(".", ""))
-    if sm < OLDEST_SM:
-        raise UnsupportedError(
-            f"the {gpus[0].device_kind} (SM{sm}) has no fused attention. Use an Ampere or later GPU"
-        )
-    plan = functools.partial(_plan, device=gpus[0].local_hardware_id)
-    target = Target(sm, _open_libraries(), gpus[0].core_count)
+    plan = functools.partial(_plan, device=gpu.ordinal)
+    target = Target(gpu.sm, _open_libraries(), gpu.sms)
     return Cudnn(target, plan, functools.partial(_run, plan))
 
 
 def _open_libraries() -> int:
-    if IMPORT_FAILURE is not None:
-        raise UnsupportedError(
-            f"the compiled extension cannot be imported ({IMPORT_FAILURE}). To mend it, {REBUILD}"
-        )
+    extension.require()
     try:
-        version = native.cudnn_version()
+        version = extension.native.cudnn_version()
     except RuntimeError as error:
         raise UnsupportedError(f"cuDNN 9 cannot be loaded ({error}). Run: {INSTALL}") from None
     if version < OLDEST_CUDNN:
         raise UnsupportedError(
-            f"cuDNN {version_text(version)} at {native.cudnn_path()} is older than "
+            f"cuDNN {version_text(version)} at {extension.native.cudnn_path()} is older than "
             f"{version_text(OLDEST_CUDNN)}. Run: {INSTALL}"
         )
     try:
-        native.nvrtc_path(native.cudnn_cuda())
+        extension.native.nvrtc_path(extension.native.cudnn_cuda())
     except RuntimeError as error:
         raise UnsupportedError(
             f"NVRTC, which compiles cuDNN's kernels, cannot be loaded ({error}). Run: {INSTALL}"
@@ -117,8 +86,8 @@ def summary(refusal: str) -> str:
 
 def _plan(description: str, device: int) -> Plan:
     try:
-        return Plan(*native.plan(description, device))
-    except native.Refusal as refusal:
+        return Plan(*extension.native.plan(description, device))
+    except extension.native.Refusal as refusal:
         raise UnsupportedError(f"cuDNN refuses it: {summary(str(refusal))}") from refusal
     except RuntimeError as error:
         raise UnsupportedError(f"cuDNN does not start ({error}). Run: {INSTALL}") from error
@@ -134,6 +103,4 @@ def _run(
     # With room to spare, a stored program also runs on a cuDNN that needs slightly more.
     spare = 2**16
     workspace = jax.ShapeDtypeStruct((plan(description).workspace_bytes + spare,), jnp.uint8)
-    call = jax.ffi.ffi_call(CALL_TARGETS[handler], [*outputs, workspace])
-    # Under `lax.scan`, XLA would run the call once for the next layer and again for the residuals.
-    return jax.lax.optimization_barrier(call(*inputs, description=description)[:-1])
+    return extension.call(handler, inputs, outputs, [workspace], description=description)

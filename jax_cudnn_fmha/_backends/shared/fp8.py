@@ -26,7 +26,7 @@ def _rounded(array: Array) -> Array:
 
 def _rounded_inputs(operands: Operands) -> Operands:
     """Padding may hold anything, and must not set a scale."""
-    query, key, value = map(_rounded, map(zero_padding, operands[:3], _lengths(operands)))
+    query, key, value = map(_rounded, map(zero_padding, operands.qkv, _lengths(operands)))
     return operands._replace(query=query, key=key, value=value)
 
 

@@ -8,6 +8,7 @@ import jax
 from jax import Array, lax
 
 from jax_cudnn_fmha._core.problem import (
+    Adapter,
     Arrays,
     Backend,
     Config,
@@ -21,7 +22,7 @@ from jax_cudnn_fmha._core.problem import (
     with_primals,
 )
 
-Rewrite = Callable[[Config, Operands], tuple[Config, Operands]]
+Rewrite = Callable[[Any, Any], tuple[Config, Operands]]
 
 
 def resize(arrays: Arrays, old: Sizes, new: Sizes) -> Arrays:
@@ -39,7 +40,7 @@ def resize(arrays: Arrays, old: Sizes, new: Sizes) -> Arrays:
     return map_arrays(fit, arrays)
 
 
-def rewriting(rewrite: Rewrite) -> Callable[[Backend], Backend]:
+def rewriting(rewrite: Rewrite) -> Adapter:
     """Decorates a rewrite that keeps the result, apart from padding at the end of an axis.
 
     The gradients flow back through the rewrite by JAX's own autodiff.

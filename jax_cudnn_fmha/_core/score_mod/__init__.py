@@ -1,1 +1,1 @@
-"""Score modifiers: from a Python function to a jaxpr, and from there to cuDNN's pointwise steps."""
+"""Score modifiers: from a Python function to a jaxpr, and its values on a grid of scores."""

@@ -21,7 +21,7 @@ def over_grid(
 
     An axis along which it does not vary gets size 1.
     """
-    assert operands.example_index is not None and operands.head_index is not None
+    assert operands.batch_index is not None and operands.head_index is not None
     assert operands.captures is not None and operands.capture_index is not None
     captures = operands.captures
 
@@ -33,7 +33,7 @@ def over_grid(
     for axis in reversed(range(4)):
         in_axes = [None if scores is None else 0, *(0 if a == axis else None for a in range(4))]
         mapped = jax.vmap(mapped, in_axes)
-    places = (operands.example_index, operands.capture_index), operands.head_index[0], rows, keys
+    places = (operands.batch_index, operands.capture_index), operands.head_index[0], rows, keys
     return mapped(
         scores,
         *(

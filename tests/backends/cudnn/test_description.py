@@ -9,7 +9,7 @@ import pytest
 
 from jax_cudnn_fmha import UnsupportedError
 from jax_cudnn_fmha._backends.cudnn.description import describe
-from jax_cudnn_fmha._core.problem import Config
+from jax_cudnn_fmha._backends.cudnn.problem import Config
 from tests.conftest import ON_GPU
 from tests.support.jaxprs import shapes
 from tests.support.processes import ROOT, compile_cpp

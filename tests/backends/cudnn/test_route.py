@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jax_cudnn_fmha as fmha
-from jax_cudnn_fmha._backends.cudnn import library as runtime
+from jax_cudnn_fmha._backends.cudnn import library
 from jax_cudnn_fmha._backends.cudnn.route import conditions
 from tests.conftest import ON_GPU, REAL_FIND, finding, routed_for
 from tests.support import double
@@ -19,7 +19,7 @@ AMPERE, ADA, HOPPER, BLACKWELL, CONSUMER_BLACKWELL = 80, 89, 90, 100, 120
 
 
 def explain_for(sm, version, *arrays, **options):
-    stand_in = double.cudnn(runtime.Target(sm, version))
+    stand_in = double.cudnn(library.Target(sm, version))
     with finding(lambda platform: stand_in):
         return fmha.explain(*arrays, **options)
 
@@ -159,7 +159,7 @@ def lower_for_cuda(arrays, **options):
 
 
 def test_a_fallback_on_a_gpu_warns_once_for_each_cause():
-    with finding(runtime.find), warnings.catch_warnings(record=True) as caught:
+    with finding(library.find), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", fmha.FallbackWarning)
         lower_for_cuda(shapes(dtype=jnp.float32), implementation="xla")
         assert not caught

@@ -4,13 +4,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_cudnn_fmha._backends.cudnn.adapters.shapes import with_lengths
+from jax_cudnn_fmha._backends.cudnn.problem import Config, Operands
 from jax_cudnn_fmha._core.problem import (
     UNREACHABLE_LSE,
     Backend,
-    Config,
     Cotangents,
     Gradients,
-    Operands,
     Outputs,
     map_arrays,
 )

@@ -7,16 +7,15 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jax_cudnn_fmha._backends.cudnn.problem import Config, Operands
 from jax_cudnn_fmha._backends.shared.rewriting import rewriting
 from jax_cudnn_fmha._core.problem import (
     ABSORBING_BIAS,
     UNREACHABLE_LSE,
     Arrays,
     Backend,
-    Config,
     Cotangents,
     Gradients,
-    Operands,
     Outputs,
     blank_outputs,
     map_arrays,

@@ -5,18 +5,19 @@ import math
 import jax.numpy as jnp
 
 from jax_cudnn_fmha._backends.cudnn.adapters.shapes import TILE, aligned
+from jax_cudnn_fmha._backends.cudnn.problem import Config, Operands
 from jax_cudnn_fmha._backends.shared.rewriting import resize
-from jax_cudnn_fmha._core.problem import Backend, Config, Cotangents, Gradients, Operands, Outputs
+from jax_cudnn_fmha._core.problem import Backend, Cotangents, Gradients, Outputs
 
-# A processor takes TILE x TILE scores at once. Over this many rounds, few are idle for long.
+# An SM takes TILE x TILE scores at once. Over this many rounds, few are idle for long.
 _ROUNDS = 4
 
 
-def part_counts(operands: Operands, processors: int) -> tuple[int, int]:
+def part_counts(operands: Operands, sms: int) -> tuple[int, int]:
     """A small bias has too few tiles to fill the GPU, so its sums are split into parts."""
     assert operands.bias is not None
     (b, t, s, n, *_), (examples, heads, *_) = operands.sizes, operands.bias.shape
-    wanted = math.ceil(_ROUNDS * processors / math.ceil(t / TILE) / math.ceil(s / TILE))
+    wanted = math.ceil(_ROUNDS * sms / math.ceil(t / TILE) / math.ceil(s / TILE))
     examples = max(examples, min(b, math.ceil(wanted / heads)))
     return examples, max(heads, min(n, math.ceil(wanted / examples)))
 
@@ -34,7 +35,7 @@ def sum_in_own_kernel(inner: Backend) -> Backend:
             operands = operands._replace(bias=bias.astype(jnp.float32))
         padded = sizes._replace(d=aligned(sizes.d), e=aligned(sizes.e))
         parts = inner.backward(
-            config.replace(bias_parts=part_counts(operands, config.processors)),
+            config.replace(bias_parts=part_counts(operands, config.sms)),
             resize(operands, sizes, padded),
             resize(outputs, sizes, padded),
             resize(cotangents, sizes, padded),

@@ -2,8 +2,8 @@
 
 import jax.numpy as jnp
 
+from jax_cudnn_fmha._backends.cudnn.problem import Config, Operands
 from jax_cudnn_fmha._backends.shared.rewriting import rewriting
-from jax_cudnn_fmha._core.problem import Config, Operands
 
 
 @rewriting

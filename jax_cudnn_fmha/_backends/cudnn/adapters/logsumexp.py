@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_cudnn_fmha._backends.cudnn.adapters.shapes import head_alignment
-from jax_cudnn_fmha._core.problem import Backend, Config, Cotangents, Gradients, Operands, Outputs
+from jax_cudnn_fmha._backends.cudnn.problem import Config, Operands
+from jax_cudnn_fmha._core.problem import Backend, Cotangents, Gradients, Outputs
 from jax_cudnn_fmha._core.visibility import indices
 
 # A cotangent this much smaller than the row sum is lost in every sum that it enters.

@@ -1,6 +1,6 @@
 """Adapters that find the structure in a dense mask on the device, so that cuDNN can skip tiles.
 
-One pass over the mask reduces each row to an interval of keys. Documents are guessed from the
+One pass over the mask reduces each row to an interval of keys. Segments are guessed from the
 intervals, and used only if they give back every interval exactly, with or without causality.
 
 cuDNN needs a plan for each band, and building one while a program runs can deadlock several GPUs.
@@ -19,7 +19,8 @@ from jax_cudnn_fmha._backends.cudnn.adapters.varlen import (
     previous,
     slot_counts,
 )
-from jax_cudnn_fmha._core.problem import Backend, Config, Operands, Spans
+from jax_cudnn_fmha._backends.cudnn.problem import Config, Operands, Varlen
+from jax_cudnn_fmha._core.problem import Backend
 from jax_cudnn_fmha._core.visibility import bounds, indices, key_range
 
 # With fewer scores than this, examining a mask takes about as long as it can save.
@@ -60,11 +61,11 @@ def _intervals(config: Config, operands: Operands) -> tuple[_Intervals, Array]:
     return _Intervals(*(jnp.broadcast_to(edge, (b, t)) for edge in edges)), solid
 
 
-class _Documents(NamedTuple):
-    spans: Spans
+class _Segments(NamedTuple):
+    varlen: Varlen
     total: Array
     disjoint: Array
-    # For each row: the keys of its document, and the one on the diagonal from its top-left corner.
+    # For each row: the keys of its segment, and the one on the diagonal from its top-left corner.
     keys: _Intervals
     diagonal: Array
 
@@ -75,20 +76,20 @@ class _Documents(NamedTuple):
         return self.disjoint & rows.equal(_Intervals(start, stop))
 
 
-def _documents(operands: Operands, rows: _Intervals) -> _Documents:
+def _segments(operands: Operands, rows: _Intervals) -> _Segments:
     b, t, s, *_ = operands.sizes
-    # A document goes on for as long as each row shares a key with the row before.
+    # A segment goes on for as long as each row shares a key with the row before.
     runs = find_runs(rows.live, rows.start < previous(rows.stop), slot_counts(operands)[1])
     used = runs.lengths > 0
     first_key = rows.start.reshape(-1).at[runs.starts].get(mode="clip")
     end_key = rows.stop.reshape(-1).at[runs.starts + runs.lengths - 1].get(mode="clip")
     kv_starts = jnp.where(used, runs.starts // t * s + first_key, b * s)
-    spans = Spans(runs.starts, runs.lengths, kv_starts, jnp.where(used, end_key - first_key, 0))
-    disjoint = ((kv_starts + spans.kv_lengths)[:-1] <= kv_starts[1:]).all()
+    varlen = Varlen(runs.starts, runs.lengths, kv_starts, jnp.where(used, end_key - first_key, 0))
+    disjoint = ((kv_starts + varlen.kv_lengths)[:-1] <= kv_starts[1:]).all()
 
-    document = _Intervals(first_key[runs.slot_of_token], end_key[runs.slot_of_token])
-    diagonal = indices(b * t).reshape(b, t) - runs.starts[runs.slot_of_token] + document.start
-    return _Documents(spans, runs.total, disjoint, document, diagonal)
+    segment = _Intervals(first_key[runs.slot_of_token], end_key[runs.slot_of_token])
+    diagonal = indices(b * t).reshape(b, t) - runs.starts[runs.slot_of_token] + segment.start
+    return _Segments(varlen, runs.total, disjoint, segment, diagonal)
 
 
 def _likely_bands(config: Config) -> list[Config]:
@@ -97,28 +98,28 @@ def _likely_bands(config: Config) -> list[Config]:
     return list(dict.fromkeys([own.replace(right=0), own]))
 
 
-def _recognising(inner: Backend, documents: bool) -> Backend:
+def _recognising(inner: Backend, segments: bool) -> Backend:
     def branches(config: Config, operands: Operands) -> list[Branch]:
         (rows, solid), (_, t, s, *_) = _intervals(config, operands), operands.sizes
         unmasked, result = operands._replace(mask=None), []
         for band in _likely_bands(config):
-            # Whole examples are documents too, which spares a plan for the rarer band.
-            if t <= s and (band.right == 0 or not documents):
+            # Whole examples are segments too, which spares a plan for the rarer band.
+            if t <= s and (band.right == 0 or not segments):
                 is_band = rows.equal(_Intervals(*key_range(band, unmasked, indices(t))))
                 result.append(Branch(solid & is_band, inner, band, unmasked))
-        if documents:
-            found = _documents(operands, rows)
+        if segments:
+            found = _segments(operands, rows)
             for band in _likely_bands(config):
                 exact = solid & found.give(rows, band)
-                result += packed_branches(inner, band, unmasked, found.spans, found.total, exact)
+                result += packed_branches(inner, band, unmasked, found.varlen, found.total, exact)
         return [*result, Branch(True, inner, config, operands)]
 
     return branching(branches)
 
 
 def recognise_documents(inner: Backend) -> Backend:
-    return _recognising(inner, documents=True)
+    return _recognising(inner, segments=True)
 
 
 def recognise_band(inner: Backend) -> Backend:
-    return _recognising(inner, documents=False)
+    return _recognising(inner, segments=False)

@@ -6,8 +6,9 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+from jax_cudnn_fmha._backends.cudnn.problem import Config, Operands
 from jax_cudnn_fmha._backends.shared.rewriting import rewriting
-from jax_cudnn_fmha._core.problem import Backend, Config, Gradients, Operands
+from jax_cudnn_fmha._core.problem import Backend, Gradients
 
 
 def power_of_two(scale: float) -> float:
@@ -18,14 +19,6 @@ def power_of_two(scale: float) -> float:
 def _times(array: Array, factor: float) -> Array:
     # In the array's own dtype, the factor would be rounded too.
     return (array.astype(jnp.float32) * factor).astype(array.dtype)
-
-
-@rewriting
-def make_scale_positive(config: Config, operands: Operands) -> tuple[Config, Operands]:
-    """Moves the scale's sign, or its being zero, into the query, which is exact."""
-    sign = -1 if config.scale < 0 else 0
-    query = operands.query * sign
-    return config.replace(scale=abs(config.scale) or 1.0), operands._replace(query=query)
 
 
 @rewriting

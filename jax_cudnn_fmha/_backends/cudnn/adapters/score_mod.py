@@ -19,19 +19,11 @@ from jax_cudnn_fmha._backends.cudnn.pointwise.translation import (
     Input,
     translate,
 )
+from jax_cudnn_fmha._backends.cudnn.problem import Config, Operands, Program
 from jax_cudnn_fmha._backends.shared.rewriting import rewriting
 from jax_cudnn_fmha._core import jaxprs
 from jax_cudnn_fmha._core.errors import UnsupportedError
-from jax_cudnn_fmha._core.problem import (
-    COARSE_LSE,
-    Backend,
-    Config,
-    Cotangents,
-    Gradients,
-    Operands,
-    Outputs,
-    Program,
-)
+from jax_cudnn_fmha._core.problem import COARSE_LSE, Backend, Cotangents, Gradients, Outputs
 from jax_cudnn_fmha._core.score_mod.grid import over_grid
 from jax_cudnn_fmha._core.visibility import indices
 

@@ -3,7 +3,6 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_cudnn_fmha._backends.blockwise import passes as blockwise
 from jax_cudnn_fmha._backends.cudnn.adapters.branches import Branch, branching
 from jax_cudnn_fmha._backends.cudnn.adapters.varlen import (
     Runs,
@@ -13,8 +12,9 @@ from jax_cudnn_fmha._backends.cudnn.adapters.varlen import (
     slot_counts,
     without_empty_rows,
 )
+from jax_cudnn_fmha._backends.cudnn.problem import Config, Operands, Varlen
 from jax_cudnn_fmha._backends.shared.rewriting import rewriting
-from jax_cudnn_fmha._core.problem import Backend, Config, Operands, Spans
+from jax_cudnn_fmha._core.problem import Backend
 from jax_cudnn_fmha._core.visibility import indices, lengths, same_segment, zero_tokens
 
 SMALL_MASK_BYTES = 2**28
@@ -42,17 +42,17 @@ def _runs(ids: Array, length: Array, slots: int) -> tuple[Runs, Array, Array]:
     return runs, runs.starts // ids.shape[1], ids.reshape(-1).at[runs.starts].get(mode="clip")
 
 
-def _aligned(config: Config, operands: Operands, spans: Spans, example: Array) -> Array:
-    """Whether a band counted from each span's corner is the band counted from the row's."""
+def _aligned(config: Config, operands: Operands, varlen: Varlen, example: Array) -> Array:
+    """Whether a band counted from each segment's corner is the band counted from the row's."""
     _, t, s, *_ = operands.sizes
-    gap = spans.kv_starts % s - spans.q_starts % t
+    gap = varlen.kv_starts % s - varlen.q_starts % t
     if not config.bottom_right:
         return gap == 0
     q_lengths, kv_lengths = lengths(operands)
-    return gap + spans.kv_lengths - spans.q_lengths == (kv_lengths - q_lengths)[example]
+    return gap + varlen.kv_lengths - varlen.q_lengths == (kv_lengths - q_lengths)[example]
 
 
-def _spans(config: Config, operands: Operands) -> tuple[Spans, Array, Array]:
+def _varlen(config: Config, operands: Operands) -> tuple[Varlen, Array, Array]:
     """Pairs each run of queries with the run of keys that has its id."""
     assert operands.q_segments is not None and operands.kv_segments is not None
     _, slots = slot_counts(operands)
@@ -68,16 +68,16 @@ def _spans(config: Config, operands: Operands) -> tuple[Spans, Array, Array]:
     latest = lax.cummax(jnp.where(paired, partner, -1))
     exact = (partners == 1) & (partner > jnp.pad(latest[:-1], (1, 0), constant_values=-1))
     key_ends = jnp.where(latest < 0, 0, (keys.starts + keys.lengths)[latest])
-    spans = Spans(
+    varlen = Varlen(
         queries.starts,
         jnp.where(paired, queries.lengths, 0),
         jnp.where(paired, keys.starts[partner], key_ends),
         jnp.where(paired, keys.lengths[partner], 0),
     )
     if config.left is not None or config.right is not None:
-        exact &= _aligned(config, operands, spans, example)
+        exact &= _aligned(config, operands, varlen, example)
     exact = (exact | ~paired).all() & (keys.total <= slots)
-    return without_empty_rows(config, spans), queries.total, exact
+    return without_empty_rows(config, varlen), queries.total, exact
 
 
 def _mask_is_affordable(operands: Operands) -> bool:
@@ -87,13 +87,12 @@ def _mask_is_affordable(operands: Operands) -> bool:
 
 
 def pack_segments(inner: Backend) -> Backend:
-    """Ids that form no spans become a dense mask or, in long rows, take the blockwise backend."""
+    """Ids that form no segments become a dense mask or, in long rows, take the fallback."""
 
     def branches(config: Config, operands: Operands) -> list[Branch]:
-        slow = (
-            segments_as_mask(inner) if _mask_is_affordable(operands) else blockwise.backend("cuda")
-        )
+        assert config.fallback is not None
+        slow = segments_as_mask(inner) if _mask_is_affordable(operands) else config.fallback
         otherwise = Branch(True, slow, config.replace(examine_mask=False), operands)
-        return [*packed_branches(inner, config, operands, *_spans(config, operands)), otherwise]
+        return [*packed_branches(inner, config, operands, *_varlen(config, operands)), otherwise]
 
     return branching(branches)

@@ -2,8 +2,8 @@
 
 import jax.numpy as jnp
 
+from jax_cudnn_fmha._backends.cudnn.problem import Config, Operands
 from jax_cudnn_fmha._backends.shared.rewriting import resize, rewriting
-from jax_cudnn_fmha._core.problem import Config, Operands
 from jax_cudnn_fmha._core.visibility import lengths
 
 # cuDNN moves 16 bytes, which is 8 elements, at a time.
@@ -19,8 +19,8 @@ def aligned(size: int, multiple: int = ALIGNMENT) -> int:
 
 
 def head_alignment(operands: Operands) -> int:
-    """With spans and any other size, cuDNN's workspace grows with slots times the row length."""
-    return 16 if operands.spans is not None else ALIGNMENT
+    """With segments and any other size, cuDNN's workspace grows with slots times the row length."""
+    return 16 if operands.varlen is not None else ALIGNMENT
 
 
 def with_lengths(operands: Operands) -> Operands:

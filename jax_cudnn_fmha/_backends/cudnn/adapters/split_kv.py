@@ -1,7 +1,7 @@
-"""Adapters that run new queries over a long cache, dense or paged, without copying it.
+"""Adapters that run new queries over a long KV cache, dense or paged, without copying it.
 
 The whole pages that every row of an example sees are its interior. That needs no mask and holds no
-padding, so cuDNN can take it in pieces. The keys on either side are its edges.
+padding, so cuDNN can take it in splits. The keys on either side are its edges.
 """
 
 import functools
@@ -14,15 +14,16 @@ from jax import Array
 from jax_cudnn_fmha._backends.cudnn.adapters.padding import define_rows
 from jax_cudnn_fmha._backends.cudnn.adapters.shapes import TILE, with_lengths
 from jax_cudnn_fmha._backends.cudnn.adapters.slicing import MAX_GRID
+from jax_cudnn_fmha._backends.cudnn.problem import Config, Operands, SplitKv
 from jax_cudnn_fmha._backends.shared.rewriting import rewriting
 from jax_cudnn_fmha._core.kv_cache import page_size, read_tokens
 from jax_cudnn_fmha._core.partials import Partial, merge
-from jax_cudnn_fmha._core.problem import Backend, Config, Operands, Outputs, Pieces
+from jax_cudnn_fmha._core.problem import Backend, Outputs
 from jax_cudnn_fmha._core.visibility import indices, reach, sees_keys, visible
 
 # Up to here, the extension takes the edges key by key.
 FEW_QUERIES = 32
-_MOST_PIECES = 128
+_MOST_SPLITS = 128
 # From this many keys for each row of a group, larger pages save more than their edges cost.
 _KEYS_PER_ROW = 1500
 # Of one example. The extension counts them in 32 bits.
@@ -48,31 +49,31 @@ def subdivide_pages(config: Config, operands: Operands) -> tuple[Config, Operand
     return config, operands._replace(key=key, value=value, page_table=table.reshape(len(table), -1))
 
 
-def piece_count(tasks: int, keys: int, processors: int, uneven: bool) -> int:
-    """Into how many pieces to cut each task, which is a tile of rows against its keys."""
+def split_count(tasks: int, keys: int, sms: int, uneven: bool) -> int:
+    """Into how many splits to cut each task, which is a tile of rows against its keys."""
 
     def duration(count: int) -> int:
-        # In tiles of keys. Starting a piece takes about as long as one.
-        return math.ceil(tasks * count / processors) * (math.ceil(keys / count / TILE) + 1)
+        # In tiles of keys. Starting a split takes about as long as one.
+        return math.ceil(tasks * count / sms) * (math.ceil(keys / count / TILE) + 1)
 
-    counts = range(1, min(_MOST_PIECES, math.ceil(keys / TILE), max(MAX_GRID // tasks, 1)) + 1)
+    counts = range(1, min(_MOST_SPLITS, math.ceil(keys / TILE), max(MAX_GRID // tasks, 1)) + 1)
     best = min(counts, key=duration)
-    # Finer pieces even out the processors' loads, most of all where examples differ in length.
+    # Finer splits even out the SMs' loads, most of all where examples differ in length.
     finest = best * (4 if uneven else 2)
     return max(x for x in counts if x <= finest and duration(x) <= 1.05 * duration(best))
 
 
 @rewriting
 def read_in_pieces(config: Config, operands: Operands) -> tuple[Config, Operands]:
-    """Has the extension split the keys among the GPU's processors, and stack a group as rows."""
+    """Has the extension split the keys among the SMs, and stack a group as rows."""
     b, t, s, n, k, *_ = operands.sizes
     ends_with_row = config.right is not None or config.bottom_right
     keys = s if config.left is None or not ends_with_row else config.left + (config.right or 0) + 1
     tasks = b * k * math.ceil(t * n // k / TILE)
     uneven = b > 1 and operands.kv_lengths is not None
-    count = piece_count(tasks, min(keys, s), config.processors, uneven)
+    count = split_count(tasks, min(keys, s), config.sms, uneven)
     page = largest_page(operands) if operands.page_table is None else None
-    return config.replace(pieces=Pieces(count, page)), operands
+    return config.replace(split_kv=SplitKv(count, page)), operands
 
 
 class _Keys(NamedTuple):

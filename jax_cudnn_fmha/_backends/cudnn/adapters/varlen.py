@@ -1,7 +1,7 @@
-"""Runs documents that lie side by side in a row on cuDNN's ragged layout.
+"""Runs segments that lie side by side in a row on cuDNN's ragged layout.
 
-The graph has a fixed number of slots for documents, and each idle slot costs a little time. So
-there are two graphs, and the number of documents picks one at run time.
+The graph has a fixed number of slots for segments, and each idle slot costs a little time. So
+there are two graphs, and the number of segments picks one at run time.
 """
 
 from typing import NamedTuple
@@ -10,25 +10,17 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_cudnn_fmha._backends.cudnn.adapters.branches import Branch
+from jax_cudnn_fmha._backends.cudnn.problem import Config, Operands, Varlen
 from jax_cudnn_fmha._backends.shared.rewriting import rewriting
-from jax_cudnn_fmha._core.problem import (
-    UNREACHABLE_LSE,
-    Backend,
-    Config,
-    Cotangents,
-    Gradients,
-    Operands,
-    Outputs,
-    Spans,
-)
+from jax_cudnn_fmha._core.problem import UNREACHABLE_LSE, Backend, Cotangents, Gradients, Outputs
 from jax_cudnn_fmha._core.visibility import bounds, indices, lengths
 
-# Matching documents takes the square of this.
+# Matching segments takes the square of this.
 _MOST_SLOTS = 8192
 
 
 def slot_counts(operands: Operands) -> tuple[int, int]:
-    """Enough for documents that average 256 tokens, and 16 tokens."""
+    """Enough for segments that average 256 tokens, and 16 tokens."""
     b, t, s, *_ = operands.sizes
     few, many = (min(b * max(max(t, s) // mean, 4), _MOST_SLOTS) for mean in (256, 16))
     return few, many
@@ -74,13 +66,13 @@ def _slot_and_offset(starts: Array, shape: tuple[int, ...]) -> tuple[Array, Arra
     return slot.reshape(shape[:2]), (indices(size) - starts[slot]).reshape(shape[:2])
 
 
-def without_empty_rows(config: Config, spans: Spans) -> Spans:
+def without_empty_rows(config: Config, varlen: Varlen) -> Varlen:
     reach = config.right if config.bottom_right else config.left
     if reach is None:
-        return spans
-    excess = jnp.maximum(spans.q_lengths - spans.kv_lengths - reach, 0)
-    starts = spans.q_starts + excess if config.bottom_right else spans.q_starts
-    return spans._replace(q_starts=starts, q_lengths=spans.q_lengths - excess)
+        return varlen
+    excess = jnp.maximum(varlen.q_lengths - varlen.kv_lengths - reach, 0)
+    starts = varlen.q_starts + excess if config.bottom_right else varlen.q_starts
+    return varlen._replace(q_starts=starts, q_lengths=varlen.q_lengths - excess)
 
 
 @rewriting
@@ -90,41 +82,43 @@ def lengths_as_spans(config: Config, operands: Operands) -> tuple[Config, Operan
     q_lengths, kv_lengths = (
         jnp.where((q_lengths > 0) & (kv_lengths > 0), x, 0) for x in (q_lengths, kv_lengths)
     )
-    spans = without_empty_rows(config, Spans(indices(b) * t, q_lengths, indices(b) * s, kv_lengths))
-    return config, operands._replace(q_lengths=None, kv_lengths=None, spans=spans)
+    varlen = without_empty_rows(
+        config, Varlen(indices(b) * t, q_lengths, indices(b) * s, kv_lengths)
+    )
+    return config, operands._replace(q_lengths=None, kv_lengths=None, varlen=varlen)
 
 
 def packed_branches(
-    inner: Backend, config: Config, operands: Operands, spans: Spans, total: Array, exact: Array
+    inner: Backend, config: Config, operands: Operands, varlen: Varlen, total: Array, exact: Array
 ) -> list[Branch]:
-    """`exact` tells whether the spans, in which every row sees a key, say all about the masks."""
+    """`exact` tells whether the segments, in which each row sees a key, say all that masks do."""
     operands = operands._replace(
         mask=None, q_lengths=None, kv_lengths=None, q_segments=None, kv_segments=None
     )
 
     def branch(slots: int) -> Branch:
-        packed = operands._replace(spans=Spans(*(field[:slots] for field in spans)))
+        packed = operands._replace(varlen=Varlen(*(field[:slots] for field in varlen)))
         return Branch(exact & (total <= slots), inner, config, packed)
 
     return [branch(slots) for slots in sorted(set(slot_counts(operands)))]
 
 
 def spread_spans(inner: Backend) -> Backend:
-    """`shift_to_diagonal` for spans: puts idle rows before each one, if there is room for them."""
+    """`shift_to_diagonal` for segments: puts idle rows before each one, if there is room."""
 
     def shifted(
         config: Config, operands: Operands, outputs: Outputs, cotangents: Cotangents
     ) -> Gradients:
-        assert operands.spans is not None
+        assert operands.varlen is not None
         b, t, *_ = operands.sizes
-        spans, (left, right) = operands.spans, bounds(config)
-        idle = jnp.where(spans.q_lengths > 0, right, 0)
-        rows = spans.q_lengths + idle
+        varlen, (left, right) = operands.varlen, bounds(config)
+        idle = jnp.where(varlen.q_lengths > 0, right, 0)
+        rows = varlen.q_lengths + idle
         starts = jnp.cumsum(rows) - rows
 
         slot, offset = _slot_and_offset(starts, (b, t + t // 4))
         real = (offset >= right) & (offset < rows[slot])
-        source = jnp.where(real, spans.q_starts[slot] + offset - right, b * t)
+        source = jnp.where(real, varlen.q_starts[slot] + offset - right, b * t)
 
         def take(tokens: Array, index: Array, fill: float = 0) -> Array:
             return lax.collapse(tokens, 0, 2).at[index].get(mode="fill", fill_value=fill)
@@ -133,7 +127,7 @@ def spread_spans(inner: Backend) -> Backend:
             config.replace(left=left + right, right=0),
             operands._replace(
                 query=take(operands.query, source),
-                spans=spans._replace(q_starts=starts, q_lengths=rows),
+                varlen=varlen._replace(q_starts=starts, q_lengths=rows),
             ),
             Outputs(
                 take(outputs.out, source),
@@ -141,16 +135,16 @@ def spread_spans(inner: Backend) -> Backend:
             ),
             Cotangents(take(cotangents.out, source)),
         )
-        slot, offset = _slot_and_offset(spans.q_starts, (b, t))
-        inside = (offset >= 0) & (offset < spans.q_lengths[slot])
+        slot, offset = _slot_and_offset(varlen.q_starts, (b, t))
+        inside = (offset >= 0) & (offset < varlen.q_lengths[slot])
         place = jnp.where(inside, starts[slot] + right + offset, source.size)
         return gradients._replace(query=take(gradients.query, place))
 
     def backward(config: Config, operands: Operands, *rest: Outputs | Cotangents) -> Gradients:
-        assert operands.spans is not None
+        assert operands.varlen is not None
         b, t, *_ = operands.sizes
         room = jnp.minimum(
-            t // 4, b * (t // 4) // jnp.maximum((operands.spans.q_lengths > 0).sum(), 1)
+            t // 4, b * (t // 4) // jnp.maximum((operands.varlen.q_lengths > 0).sum(), 1)
         )
         return lax.cond(bounds(config)[1] <= room, shifted, inner.backward, config, operands, *rest)
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from jax_cudnn_fmha._core.problem import Config, Step
+from jax_cudnn_fmha._backends.cudnn.problem import Config, Step
 
 Json = list[dict[str, Any]]
 
@@ -44,7 +44,7 @@ def _bias_that_hides_anything(score: str) -> list[Step]:
 
 
 def _with_indices(steps: Sequence[Step], inputs: Collection[str]) -> list[Step]:
-    """In the ragged layout, an input named like the index holds each span's first."""
+    """In the ragged layout, an input named like the index holds each segment's first."""
 
     def written_out(step: Step) -> list[Step]:
         if (op := {"q_index": "row", "kv_index": "column"}.get(step.op)) is None:

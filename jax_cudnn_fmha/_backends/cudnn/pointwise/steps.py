@@ -10,8 +10,8 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from jax_cudnn_fmha._backends.cudnn.problem import Step
 from jax_cudnn_fmha._core.liveness import needed_parts
-from jax_cudnn_fmha._core.problem import Step
 
 FLOAT, INT = "float32", "int32"
 COMPARISONS = "eq", "ne", "lt", "le", "gt", "ge"

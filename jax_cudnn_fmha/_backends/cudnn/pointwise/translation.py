@@ -16,9 +16,9 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 from jax_cudnn_fmha._backends.cudnn.pointwise.rules import BOOLEAN_RULES, RULES
 from jax_cudnn_fmha._backends.cudnn.pointwise.steps import FLOAT, INT, Term, Writer, like, needed
+from jax_cudnn_fmha._backends.cudnn.problem import Program
 from jax_cudnn_fmha._core import jaxprs
 from jax_cudnn_fmha._core.errors import UnsupportedError
-from jax_cudnn_fmha._core.problem import Program
 
 # Positions among the inputs of a modifier's jaxpr. The arrays that it closes over follow.
 SCORE, BATCH, HEAD, ROW, KEY, FIRST_CAPTURE = range(6)

@@ -1,1 +1,1 @@
-"""The choice of backend and adapters: a pure function of the problem and the target."""
+"""Which adapters a call needs: a pure function of the problem, the GPU and cuDNN's version."""

@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 from jax_cudnn_fmha._backends.cudnn.library import Target
-from jax_cudnn_fmha._core.problem import Config, Cotangents, Operands, Sizes
+from jax_cudnn_fmha._backends.cudnn.problem import Config, Operands
+from jax_cudnn_fmha._core.problem import Cotangents, Sizes
 
 
 class Call(NamedTuple):
@@ -48,7 +49,7 @@ class Call(NamedTuple):
 
     @property
     def is_packed(self) -> bool:
-        return self.operands.spans is not None
+        return self.operands.varlen is not None
 
     @property
     def is_paged(self) -> bool:

@@ -1,11 +1,11 @@
-"""The kinds of GPU, and the longer conditions, that the table of faults refers to."""
+"""The kinds of GPU, and the longer conditions, that the rules refer to."""
 
 import jax
 
-from jax_cudnn_fmha._backends.cudnn.adapters import masks, score_mod, slicing
-from jax_cudnn_fmha._backends.cudnn.adapters import split_kv as decoding
+from jax_cudnn_fmha._backends.cudnn.adapters import masks, score_mod, slicing, split_kv
 from jax_cudnn_fmha._backends.cudnn.adapters.shapes import BACKWARD_ROWS, TILE, aligned
 from jax_cudnn_fmha._backends.cudnn.route.call import Call
+from jax_cudnn_fmha._core.visibility import may_have_empty_rows
 
 ALL_GPUS = range(1000)
 HOPPER = range(90, 100)
@@ -44,6 +44,11 @@ def has_gradient_program(call: Call) -> bool:
     )
 
 
+def has_rows_without_keys(call: Call) -> bool:
+    """By position alone. Segments are cut so that they have none."""
+    return not call.is_packed and may_have_empty_rows(call.config, call.operands)
+
+
 def lacks_lengths(call: Call) -> bool:
     return not (call.has_lengths or call.is_packed)
 
@@ -55,7 +60,7 @@ def last_tile_is_partial(call: Call) -> bool:
 def can_pack(call: Call) -> bool:
     """Ragged calls take no dense arrays, and a deterministic one needs slots x T x S of workspace.
 
-    Only on Hopper were they shown to leave the tokens between documents unread.
+    Only on Hopper were they shown to leave the tokens between segments unread.
     """
     dense = call.operands.bias is not None or call.operands.dropout_mask is not None
     if call.config.program is not None:
@@ -66,7 +71,7 @@ def can_pack(call: Call) -> bool:
     return call.target.sm in HOPPER and not (dense or tiny or call.config.deterministic)
 
 
-def lengths_can_be_spans(call: Call) -> bool:
+def lengths_can_be_varlen(call: Call) -> bool:
     """Only where the ragged layout needs no other adapter, and skips as many tiles."""
     config, (b, t, s, n, _, d, e) = call.config, call.sizes
     others = call.has_bias_or_mask or call.has_dropout or call.has_score_mod
@@ -83,7 +88,7 @@ def rereads_bias(call: Call) -> bool:
     return n == k > 1 and b > 1 and bias.shape[:2] == (1, n) and bias.size > CACHED_BIAS_ELEMENTS
 
 
-def reads_cache(call: Call) -> bool:
+def reads_kv_cache(call: Call) -> bool:
     """A paged one, or a dense one that is long beside its queries."""
     config, operands, (b, t, s, *_) = call.config, call.operands, call.sizes
     if call.is_paged or operands.first_keys is not None:
@@ -91,19 +96,19 @@ def reads_cache(call: Call) -> bool:
     others = call.has_bias_or_mask or call.has_dropout or call.has_score_mod
     if others or call.is_backward or operands.q_segments is not None:
         return False
-    # cuDNN's own kernel for one query reads a whole cache at the speed of memory.
+    # cuDNN's own kernel for one query reads a whole KV cache at the speed of memory.
     plain = t == 1 and not (call.has_lengths or call.modifies_scores) and config.left is None
-    few = t <= (128 if config.bottom_right or config == config.unbanded() else decoding.FEW_QUERIES)
+    few = t <= (128 if config.bottom_right or config == config.unbanded() else split_kv.FEW_QUERIES)
     long = s >= max(256, 16 * t) and b * s < slicing.MAX_ELEMENTS
     return few and long and not (plain or too_many_rows(call))
 
 
 def too_many_rows(call: Call) -> bool:
-    """For a cache, which slices would copy."""
+    """For a KV cache, which slices would copy."""
     b, t, s, n, _, d, e = call.sizes
     return (
         max(b, n) > slicing.MAX_GRID
-        or s > decoding.MOST_KEYS
+        or s > split_kv.MOST_KEYS
         or b * t * n * aligned(max(d, e)) > slicing.MAX_ELEMENTS
     )
 
@@ -112,7 +117,7 @@ def examines_mask(call: Call) -> bool:
     return call.operands.mask is not None and masks.worth_examining(call.config, call.operands)
 
 
-def spans_have_two_sided_band(call: Call) -> bool:
+def segments_have_two_sided_band(call: Call) -> bool:
     config = call.config
     two_sided = config.left is not None and bool(config.right) and not config.bottom_right
     return call.is_packed and two_sided

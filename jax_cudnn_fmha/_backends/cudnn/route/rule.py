@@ -1,11 +1,12 @@
-"""One entry of the table of faults."""
+"""One entry of the route: a condition, and what to do where it holds."""
 
 from collections.abc import Callable, Container, Sequence
 from typing import NamedTuple
 
+from jax_cudnn_fmha._backends.cudnn.problem import Config, Operands
 from jax_cudnn_fmha._backends.cudnn.route.call import Call
 from jax_cudnn_fmha._backends.cudnn.route.conditions import ALL_GPUS
-from jax_cudnn_fmha._core.problem import Backend, Config, Operands
+from jax_cudnn_fmha._core.problem import Adapter
 
 ALL_VERSIONS = range(10**6)
 
@@ -14,18 +15,18 @@ FRONTEND = "cudnn-frontend 1.35.1"
 PRECAUTION = "precaution: only Hopper was shown to be right"
 
 
-class Fault(NamedTuple):
+class Rule(NamedTuple):
     symptom: str
     condition: Callable[[Call], bool]
-    # None means that there is no remedy: the call goes to the blockwise backend.
-    remedy: Callable[[Backend], Backend] | None
+    # None means that there is no remedy: cuDNN refuses the call.
+    remedy: Adapter | None
     source: str
     gpus: Container[int] = ALL_GPUS
     versions: Container[int] = ALL_VERSIONS
     # Names what in this call is responsible.
     causes: Callable[[Config, Operands], Sequence[str]] | None = None
-    # The extension hands cuDNN the pieces of a cache in a form that most faults cannot reach.
-    reaches_pieces: bool = False
+    # The extension hands cuDNN the splits of a KV cache in a form that most rules do not concern.
+    reaches_split_kv: bool = False
 
     def report(self, call: Call) -> str:
         causes = self.causes(call.config, call.operands) if self.causes else ()
@@ -35,7 +36,7 @@ class Fault(NamedTuple):
 
     def affects(self, call: Call) -> bool:
         sm, version, _ = call.target
-        # No fault of cuDNN's reaches our own kernel for a bias gradient.
-        if call.config.bias_parts or (call.config.pieces and not self.reaches_pieces):
+        # No rule concerns our own kernel for a bias gradient.
+        if call.config.bias_parts or (call.config.split_kv and not self.reaches_split_kv):
             return False
         return sm in self.gpus and version in self.versions and self.condition(call)

@@ -1,0 +1,79 @@
+"""Offers a call to cuDNN, through the adapters that the route's rules ask for."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from jax_cudnn_fmha._backends.cudnn import kernel, library
+from jax_cudnn_fmha._backends.cudnn.problem import Config, Operands
+from jax_cudnn_fmha._backends.cudnn.route.call import Call
+from jax_cudnn_fmha._backends.cudnn.route.order import LASTING_LIMITS, RULES
+from jax_cudnn_fmha._backends.cudnn.route.rule import Rule
+from jax_cudnn_fmha._core import offers, problem
+from jax_cudnn_fmha._core.errors import UnsupportedError
+from jax_cudnn_fmha._core.offers import Offer, Route
+from jax_cudnn_fmha._core.problem import Backend, Cotangents, Gradients, Outputs
+
+
+def _applying(
+    rule: Rule, inner: Backend, target: library.Target, on_use: Callable[[str, str], None]
+) -> Backend:
+    def pick(call: Call) -> Backend:
+        if not rule.affects(call):
+            return inner
+        if rule.remedy is None:
+            raise UnsupportedError(rule.symptom)
+        on_use(rule.remedy.__name__, rule.report(call))
+        return rule.remedy(inner)
+
+    def forward(config: Config, operands: Operands) -> Outputs:
+        return pick(Call(target, config, operands)).forward(config, operands)
+
+    def backward(
+        config: Config, operands: Operands, outputs: Outputs, cotangents: Cotangents
+    ) -> Gradients:
+        chosen = pick(Call(target, config, operands, cotangents))
+        return chosen.backward(config, operands, outputs, cotangents)
+
+    return Backend(forward, backward)
+
+
+def _in_own_types(
+    config: problem.Config, operands: problem.Operands, **more: Any
+) -> tuple[Config, Operands]:
+    return Config(**vars(config), **more), Operands(**vars(operands))
+
+
+def _entering(inner: Backend, **more: Any) -> Backend:
+    def run(function: Callable[..., Any], config: Any, operands: Any, *rest: Any) -> Any:
+        return function(*_in_own_types(config, operands, **more), *rest)
+
+    return Backend(*(functools.partial(run, function) for function in inner))
+
+
+def offer(call: offers.Call) -> Offer:
+    """Traces the pass through the adapters, which shows whether cuDNN can end it."""
+    cudnn = library.find(call.platform)
+    adapters: dict[tuple[str, str], None] = {}
+    plans: list[library.Plan] = []
+    backend = kernel.backend(cudnn, plans.append)
+    for rule in reversed(RULES):
+        backend = _applying(rule, backend, cudnn.target, lambda *entry: adapters.setdefault(entry))
+    backend = _entering(backend, sms=cudnn.target.sms, fallback=call.fallback)
+    jax.eval_shape(functools.partial(getattr(backend, call.pass_name), call.config), *call.arrays)
+
+    engines = tuple(dict.fromkeys(plan.engine for plan in plans))
+    workspace_bytes = max(plan.workspace_bytes for plan in plans)
+    route = Route("cudnn", str(cudnn.target), tuple(adapters), engines, workspace_bytes)
+    return Offer(route, backend)
+
+
+def check_limits(call: offers.Call) -> None:
+    """Refuses what `offer` would, however the batch and the heads were split."""
+    target = library.find(call.platform).target
+    own = Call(target, *_in_own_types(call.config, call.operands), call.cotangents)
+    for rule in LASTING_LIMITS:
+        if rule.affects(own):
+            raise UnsupportedError(rule.symptom)

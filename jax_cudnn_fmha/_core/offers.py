@@ -1,0 +1,64 @@
+"""What the dispatcher asks a backend, and what the backend answers."""
+
+import dataclasses
+from typing import Any, Literal, NamedTuple
+
+from jax_cudnn_fmha._core.problem import Backend, Config, Cotangents, Operands, Outputs, PassName
+
+
+@dataclasses.dataclass(frozen=True)
+class Route:
+    """How one pass runs.
+
+    Attributes:
+      backend: "cudnn" for either fused backend, "blockwise", or "none" when nothing is computed: an
+        array is empty, or the function has no such pass.
+      reason: why that backend runs.
+      adapters: for each rewrite around the kernels, its name and what it is for.
+      engines: the cuDNN engines that serve it.
+      workspace_bytes: the largest workspace among its fused calls.
+      implementation: "flash", "cudnn", "xla" or "none". It tells the fused backends apart.
+      passed_over: for each fused implementation that does not run although it comes first, why.
+    """
+
+    backend: Literal["cudnn", "blockwise", "none"]
+    reason: str
+    adapters: tuple[tuple[str, str], ...] = ()
+    engines: tuple[int, ...] = ()
+    workspace_bytes: int = 0
+    implementation: str = ""
+    passed_over: tuple[tuple[str, str], ...] = dataclasses.field(default=(), compare=False)
+
+    def __post_init__(self) -> None:
+        if not self.implementation:
+            object.__setattr__(self, "implementation", self.backend.replace("blockwise", "xla"))
+
+
+class Call(NamedTuple):
+    """One pass on one device. Only the arrays' shapes and dtypes may be read."""
+
+    platform: str
+    config: Config
+    operands: Operands
+    # Both, for the backward pass.
+    outputs: Outputs | None = None
+    cotangents: Cotangents | None = None
+    # It serves every call. A backend may branch to it at run time.
+    fallback: Backend | None = None
+
+    @property
+    def pass_name(self) -> PassName:
+        return "forward" if self.cotangents is None else "backward"
+
+    @property
+    def arrays(self) -> tuple[Any, ...]:
+        """What the pass takes after the config."""
+        rest = () if self.cotangents is None else (self.outputs, self.cotangents)
+        return self.operands, *rest
+
+
+class Offer(NamedTuple):
+    """A backend that cannot make one raises UnsupportedError with the reason."""
+
+    route: Route
+    backend: Backend

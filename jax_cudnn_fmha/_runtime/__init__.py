@@ -1,0 +1,1 @@
+"""The extension, the GPU, and the compiler of our own kernels."""

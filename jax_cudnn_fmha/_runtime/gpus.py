@@ -1,0 +1,44 @@
+"""The NVIDIA GPU that kernels are chosen and compiled for."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+
+from jax_cudnn_fmha._core.errors import UnsupportedError
+
+INSTALL = 'pip install --upgrade "jax[cuda13]" nvidia-cudnn-cu13 (on CUDA 12: cuda12 and cu12)'
+
+
+class Gpu(NamedTuple):
+    name: str
+    sm: int  # compute capability: 90 is Hopper
+    sms: int  # streaming multiprocessors
+    cuda: int  # the major version that JAX was built for
+    ordinal: int
+
+
+def nvidia_gpus() -> Sequence[jax.Device]:
+    try:
+        return jax.local_devices(backend="cuda")
+    except RuntimeError:
+        return []
+
+
+def find(platform: str, needed_by: str) -> Gpu:
+    """This process's first, or UnsupportedError. It starts JAX's backend."""
+    if platform != "cuda":
+        raise UnsupportedError(f"{needed_by} needs an NVIDIA GPU, and this call runs on {platform}")
+    if not (devices := nvidia_gpus()):
+        raise UnsupportedError(
+            "JAX sees no NVIDIA GPU to plan the kernels for. Lower or export on a machine with one"
+        )
+    device = devices[0]
+    return Gpu(
+        device.device_kind,
+        int(device.compute_capability.replace(".", "")),
+        device.core_count,
+        # It ends like "cuda 13000".
+        int(device.client.platform_version.split()[-1]) // 1000,
+        device.local_hardware_id,
+    )
