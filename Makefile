@@ -12,7 +12,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --quiet
 WHEELS := build/wheels
 LINUX := $(filter Linux,$(shell uname -s))
-CPP := $(shell find ffi jax_cudnn_fmha -name '*.cc' -o -name '*.h' -o -name '*.cuh')
+CPP := $(shell find ffi jax_cudnn_fmha tests -name '*.cc' -o -name '*.h' -o -name '*.cuh')
 comma := ,
 GPU_EXTRA := $(if $(CUDA),$(comma)cuda$(if $(filter 12,$(CUDA)),12,13))
 LISTED = $(BIN)/python -c "import tomllib; \
@@ -58,6 +58,7 @@ lint: install
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/clang-format --dry-run --Werror $(CPP)
 
 format: install

@@ -1,4 +1,4 @@
-"""Fast attention for JAX on cuDNN's fused kernels."""
+"""Fast attention for JAX on NVIDIA GPUs: fused kernels of our own, and cuDNN's."""
 
 from jax_cudnn_fmha._api.attention import dot_product_attention
 from jax_cudnn_fmha._api.context_parallel import context_parallel_attention

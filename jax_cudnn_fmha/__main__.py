@@ -13,7 +13,7 @@ import numpy as np
 
 import jax_cudnn_fmha as fmha
 from jax_cudnn_fmha._backends.cudnn import library
-from jax_cudnn_fmha._runtime import extension, gpus
+from jax_cudnn_fmha._runtime import extension, gpus, kernel_cache
 
 # About four times the error of bfloat16 attention.
 _TOLERANCE = 0.02
@@ -41,6 +41,7 @@ def _report_cudnn() -> bool:
         return False
     _show("cuDNN", f"{target} ({extension.native.cudnn_path()})")
     _show("NVRTC", extension.native.nvrtc_path(extension.native.cudnn_cuda()))
+    _show("kernel cache", kernel_cache.folder())
     return True
 
 
@@ -52,9 +53,10 @@ def _training_step(attention: Callable[..., jax.Array], arrays: list[Any]) -> li
     return [np.asarray(result, np.float32) for result in jax.jit(step)(*arrays)]
 
 
-def _self_test() -> bool:
+def _self_test(head_size: int) -> bool:
     generator = np.random.default_rng(0)
-    arrays = [generator.normal(size=(2, 200, n, 64)).astype(jnp.bfloat16) for n in (4, 2, 2)]
+    shapes = [(2, 200, heads, head_size) for heads in (4, 2, 2)]
+    arrays = [generator.normal(size=shape).astype(jnp.bfloat16) for shape in shapes]
     actual = _training_step(fmha.dot_product_attention, arrays)
     # The reference is not written for the strict rules that the environment may set.
     with (
@@ -67,9 +69,9 @@ def _self_test() -> bool:
     pairs = zip(actual, expected, strict=True)
     error = np.max([np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in pairs])
     passed = bool(error < _TOLERANCE)
-    backend = fmha.explain(*arrays, is_causal=True).backend
-    verdict = "passed" if passed else "FAILED"
-    _show("self-test", f"{verdict} on {backend}; worst error in output and gradients {error:.1e}")
+    implementation = fmha.explain(*arrays, is_causal=True).implementation
+    verdict = f"{'passed' if passed else 'FAILED'} on {implementation} at head size {head_size}"
+    _show("self-test", f"{verdict}; worst error in output and gradients {error:.1e}")
     return passed
 
 
@@ -80,10 +82,15 @@ def main() -> int:
     if extension.IMPORT_FAILURE is None:
         _show("extension", extension.native.__file__)
     else:
-        _show("extension", f"missing ({extension.IMPORT_FAILURE}). For cuDNN, {extension.REBUILD}")
+        _show(
+            "extension",
+            f"missing ({extension.IMPORT_FAILURE}). For the fused kernels, {extension.REBUILD}",
+        )
     _show("devices", f"{jax.local_device_count()} x {jax.local_devices()[0].device_kind}")
     healthy = _report_cudnn()
-    return 0 if _self_test() and healthy else 1
+    # On Hopper, these take one fused backend each.
+    passed = [_self_test(head_size) for head_size in (128, 64)]
+    return 0 if all(passed) and healthy else 1
 
 
 if __name__ == "__main__":

@@ -1,24 +1,34 @@
 """Asks the backends for offers, picks one, and keeps the reasons."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jax_cudnn_fmha._backends.blockwise import offer as blockwise
 from jax_cudnn_fmha._backends.cudnn import offer as cudnn
+from jax_cudnn_fmha._backends.flash import offer as flash
 from jax_cudnn_fmha._backends.shared.slices import first_seeds_part, one_seed_at_a_time
 from jax_cudnn_fmha._core.errors import UnsupportedError
 from jax_cudnn_fmha._core.offers import Call, Offer, Route
 from jax_cudnn_fmha._core.problem import Backend, Cotangents, blank_outputs, differentiated
 
 # By the value of `implementation`, in the order in which they are asked.
-_FUSED = {"cudnn": cudnn}
+_FUSED = {"flash": flash, "cudnn": cudnn}
 
 _NOTHING = Backend(
     lambda _, operands: blank_outputs(operands),
     lambda config, operands, *_: jax.tree.map(jnp.zeros_like, differentiated(config, operands)),
 )
+
+
+def _cudnn_is_faster(call: Call) -> str | None:
+    """Why, for the calls that flash takes. docs/performance.md has the measurements on an H100."""
+    _, t, s, *_ = call.operands.sizes
+    if call.pass_name == "forward" and t <= 128 and s >= max(256, 16 * t):
+        return "cuDNN's route splits a long KV cache among the SMs, which is faster for few queries"
+    return None
 
 
 def _both_passes(call: Call) -> list[Call]:
@@ -28,25 +38,36 @@ def _both_passes(call: Call) -> list[Call]:
     return [forward, forward._replace(outputs=outputs, cotangents=Cotangents(outputs.out))]
 
 
-def _with(offer: Offer, **changes: object) -> Offer:
-    return offer._replace(route=dataclasses.replace(offer.route, **changes))  # type: ignore[arg-type]
+def _with(offer: Offer, **changes: Any) -> Offer:
+    return offer._replace(route=dataclasses.replace(offer.route, **changes))
+
+
+def _offer_of(name: str, call: Call) -> Offer | str:
+    """Or the reason for its refusal."""
+    draws = call.operands.dropout_seed is not None
+    try:
+        # The backends draw different dropout masks, so one serves both passes or neither.
+        offers = [_FUSED[name].offer(x) for x in (_both_passes(call) if draws else [call])]
+    except UnsupportedError as refusal:
+        return str(refusal)
+    # A refusal here must reach the user: the forward pass has drawn this backend's mask.
+    return _FUSED[name].offer(call) if draws else offers[0]
 
 
 def _best_offer(call: Call) -> Offer:
     fallback = blockwise.offer(call)
     if (asked := call.config.implementation) == "xla":
         return fallback
-    call, draws = call._replace(fallback=fallback.backend), call.operands.dropout_seed is not None
-    passed_over: dict[str, str] = {}
+    call, passed_over = call._replace(fallback=fallback.backend), dict[str, str]()
     for name in [asked] if asked else _FUSED:
-        try:
-            # The backends draw different dropout masks, so one serves both passes or neither.
-            offers = [_FUSED[name].offer(x) for x in (_both_passes(call) if draws else [call])]
-        except UnsupportedError as refusal:
-            passed_over[name] = str(refusal)
+        offer = _offer_of(name, call)
+        if isinstance(offer, str):
+            passed_over[name] = offer
             continue
-        # A refusal here must reach the user: the forward pass has drawn this backend's mask.
-        offer = _FUSED[name].offer(call) if draws else offers[0]
+        if name == "flash" and not asked and (reason := _cudnn_is_faster(call)):
+            faster = _offer_of("cudnn", call)
+            if isinstance(faster, Offer):
+                offer, passed_over[name] = faster, reason
         return _with(offer, passed_over=tuple(passed_over.items()))
     reason = passed_over.pop(asked or "cudnn")
     return _with(fallback, reason=reason, passed_over=tuple(passed_over.items()))

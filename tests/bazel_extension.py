@@ -19,6 +19,10 @@ def test_the_only_extension_loaded_is_the_one_that_bazel_built():
     assert {m.split(maxsplit=5)[5] for m in mappings if "jax_cudnn_fmha/_native" in m} == {loaded}
 
 
+def test_the_package_holds_the_kernels_sources():
+    assert (Path(self_test.__file__).parent / "_backends/flash/kernels/ptx/wgmma.cuh").is_file()
+
+
 @pytest.mark.parametrize("name", extension.CALL_TARGETS)
 def test_xla_registers_and_calls_the_handler(name):
     # The CPU client can get as far as the handler's own check of its arguments.

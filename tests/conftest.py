@@ -1,4 +1,4 @@
-"""On a GPU, implementation="cudnn" runs the real kernels. Elsewhere it runs the test double."""
+"""On a GPU, the real kernels run. Elsewhere cuDNN has a test double, and flash is only compiled."""
 
 import contextlib
 import importlib.metadata
@@ -9,6 +9,7 @@ from jax_cudnn_fmha._runtime import extension, gpus
 
 # Several workers share one GPU and the cores, which makes autotuning very slow.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("JAX_CUDNN_FMHA_CACHE", str(Path(__file__).parents[1] / "build/kernels"))
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault(
     "XLA_FLAGS",
@@ -21,9 +22,10 @@ os.environ.setdefault(
 import jax
 import pytest
 
+from jax_cudnn_fmha import UnsupportedError
 from jax_cudnn_fmha._backends.cudnn import library
 from jax_cudnn_fmha._ops import primitives
-from tests.support import deviceless, double
+from tests.support import compare, deviceless, double
 
 jax.config.update("jax_num_cpu_devices", 8)
 # Users may set these, and whatever works under them works without.
@@ -79,9 +81,47 @@ def _cudnn(support_check):
         yield
 
 
-@pytest.fixture(params=["cudnn", "xla"])
-def implementation(request):
+@pytest.fixture(params=[*["flash"] * ON_GPU, "cudnn", "xla"])
+def implementation(request, monkeypatch):
+    """Under flash, `draw` gives a head size that it takes, and a refused test is skipped."""
+    if request.param == "flash":
+        monkeypatch.setattr(compare, "HEAD_SIZE", 128)
     return request.param
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    try:
+        return (yield)
+    except UnsupportedError as refusal:
+        if item.funcargs.get("implementation") == "flash" and "flash takes" in str(refusal):
+            pytest.skip(str(refusal))
+        raise
+
+
+@pytest.fixture(params=["flash", "cudnn"])
+def fused(request):
+    """For tests on a GPU that both must pass."""
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def compiler(request):
+    """An H100 to compile for, which need not be there."""
+    if ON_GPU:
+        return gpus.find("cuda", "this test")
+    if (wheels := request.config.option.cudnn_wheels) is None:
+        pytest.skip("needs a GPU or --cudnn-wheels")
+    deviceless.load_nvrtc(wheels)
+    return gpus.Gpu("NVIDIA H100", sm=90, sms=132, cuda=13, ordinal=0)
+
+
+@pytest.fixture
+def hopper(compiler, monkeypatch):
+    """Lets flash make offers, and lower them, for that GPU."""
+    monkeypatch.setattr(gpus, "find", lambda *_: compiler)
+    yield compiler
+    jax.clear_caches()
 
 
 @pytest.fixture

@@ -60,8 +60,9 @@ def dot_product_attention(
       key_value_seq_lengths: likewise for keys and values.
       local_window_size: `(left, right)`: the row at position p sees keys p - left to p + right.
         None leaves a side open, and an int stands for both sides.
-      implementation: None takes cuDNN where it can, and warns on an NVIDIA GPU where it cannot.
-        "cudnn" raises `UnsupportedError` instead. "xla" takes the blockwise backend.
+      implementation: None takes our own kernels where they serve, then cuDNN, and warns on an
+        NVIDIA GPU if neither does. "flash" and "cudnn" take those two, or raise
+        `UnsupportedError`. "xla" takes the blockwise backend.
       return_residual: also return the logsumexp, float32 `[..., T, N]`. It is differentiable.
       causal_alignment: row i stands at position i for "top_left", and at i + key length - query
         length for "bottom_right". This places the window too.

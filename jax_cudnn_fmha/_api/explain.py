@@ -23,25 +23,29 @@ class Explanation:
     forward: Route
     backward: Route
 
+    def _of_both(self, field: str) -> str:
+        forward, backward = getattr(self.forward, field), getattr(self.backward, field)
+        return forward if backward in (forward, "none") else "mixed"
+
     @property
     def backend(self) -> str:
-        """The backend of both passes, or "mixed" if they differ."""
-        agree = self.backward.backend in (self.forward.backend, "none")
-        return self.forward.backend if agree else "mixed"
+        """That of both passes, or "mixed" if they differ. Either fused backend is "cudnn"."""
+        return self._of_both("backend")
 
     @property
     def implementation(self) -> str:
         """The value of `implementation=` that names what both passes run, or "mixed"."""
-        return self.backend.replace("blockwise", "xla")
+        return self._of_both("implementation")
 
     def __str__(self) -> str:
         lines = []
         for name, route in (("forward", self.forward), ("backward", self.backward)):
-            lines.append(f"{name}: {route.backend} ({route.reason})")
-            if route.engines:
-                engines = ", ".join(map(str, route.engines))
-                lines.append(f"  engine {engines}; workspace {route.workspace_bytes / 1e6:.1f} MB")
-            lines += [f"  {adapter}: {fault}" for adapter, fault in route.adapters]
+            lines.append(f"{name}: {route.implementation} ({route.reason})")
+            if route.backend == "cudnn":
+                engines = f"engine {', '.join(map(str, route.engines))}; " * bool(route.engines)
+                lines.append(f"  {engines}workspace {route.workspace_bytes / 1e6:.1f} MB")
+            lines += [f"  not {other}: {reason}" for other, reason in route.passed_over]
+            lines += [f"  {adapter}: {reason}" for adapter, reason in route.adapters]
         return "\n".join(lines)
 
 
@@ -77,8 +81,8 @@ def explain(
     arguments, at least the first three by position. Arrays may be given as `jax.ShapeDtypeStruct`.
 
     The backward pass is the one in which everything is differentiated, the bias, a returned
-    logsumexp and any tracers that `score_mod` closes over included. Where `implementation="cudnn"`
-    would raise, this reports the blockwise backend with the cause.
+    logsumexp and any tracers that `score_mod` closes over included. Where "flash" or "cudnn"
+    is asked for and would raise, this reports the blockwise backend with the cause.
     """
     if not callable(of) or of not in _REDUCERS:
         names = ", ".join(function.__name__ for function in _REDUCERS)

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_cudnn_fmha._core.problem import Config, Operands
+from jax_cudnn_fmha._core.problem import Config, Implementation, Operands
 from jax_cudnn_fmha._core.symbolic import require_static
 
 
@@ -27,6 +27,10 @@ def choice(arguments: Mapping[str, Any], name: str, *choices: str | None) -> Any
     if not isinstance(value, str | None) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.")
     return value
+
+
+def implementation_of(arguments: Mapping[str, Any]) -> Implementation:
+    return choice(arguments, "implementation", None, "flash", "cudnn", "xla")
 
 
 def _scale(scale: Any, head_size: int) -> float:
@@ -112,5 +116,5 @@ def make_config(arguments: Mapping[str, Any], operands: Operands) -> Config:
         soft_cap=_soft_cap(arguments["logits_soft_cap"]),
         dropout_rate=dropout_rate(arguments),
         deterministic=flag(arguments, "deterministic_grad"),
-        implementation=choice(arguments, "implementation", None, "cudnn", "xla"),
+        implementation=implementation_of(arguments),
     )

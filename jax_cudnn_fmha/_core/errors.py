@@ -2,7 +2,7 @@
 
 
 class UnsupportedError(NotImplementedError):
-    """cuDNN cannot serve a valid call, or its shapes are symbolic. The message gives the cause."""
+    """The backend asked for cannot serve a valid call, or shapes are symbolic. It says why."""
 
 
 class FallbackWarning(UserWarning):

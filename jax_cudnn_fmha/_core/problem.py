@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-Implementation = Literal["cudnn", "xla"] | None
+Implementation = Literal["flash", "cudnn", "xla"] | None
 PassName = Literal["forward", "backward"]
 
 # A bound that leaves its side open. Positions can be added to it within int32.

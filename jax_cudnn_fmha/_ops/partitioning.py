@@ -165,7 +165,8 @@ def _layouts_of(module: mlir.ModuleContext) -> _Layouts:
 
 @functools.cache
 def _source_digest() -> bytes:
-    files = sorted(Path(__file__).parents[1].rglob("*.py"))
+    package = Path(__file__).parents[1]
+    files = sorted([*package.rglob("*.py"), *package.rglob("*.cuh")])
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).digest()
 
 

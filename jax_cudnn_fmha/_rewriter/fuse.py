@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_cudnn_fmha._api.options import choice, flag
+from jax_cudnn_fmha._api.options import flag, implementation_of
 from jax_cudnn_fmha._core.errors import FusionError, FusionWarning
 from jax_cudnn_fmha._core.problem import Implementation
 from jax_cudnn_fmha._rewriter.arguments import Arguments
@@ -84,9 +84,7 @@ def fuse_attention(
     """
     options = {"compute_dtype": compute_dtype, "strict": strict, "implementation": implementation}
     strict = flag(options, "strict")
-    settings = Settings(
-        _compute_dtype(compute_dtype), choice(options, "implementation", None, "cudnn", "xla")
-    )
+    settings = Settings(_compute_dtype(compute_dtype), implementation_of(options))
     if fn is None:
         return functools.partial(fuse_attention, **options)
     if not callable(fn):

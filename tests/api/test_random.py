@@ -16,9 +16,9 @@ from tests.support.modifiers import SLOPES
 from tests.support.oracle import keep_mask
 from tests.support.processes import python
 
-QUICK = {"cudnn": 4, "xla": 1, "caches": 1, "one_query": 1}
+QUICK = {"flash": 2, "cudnn": 4, "xla": 1, "caches": 1, "one_query": 1}
 # A single query runs on another of cuDNN's forward kernels, and few of the other cases have one.
-LONG = {"cudnn": 27, "xla": 1, "caches": 4, "one_query": 4}
+LONG = {"flash": 12, "cudnn": 27, "xla": 1, "caches": 4, "one_query": 4}
 CASES_PER_SHARD = 12
 
 
@@ -27,6 +27,7 @@ def pytest_generate_tests(metafunc):
         return
     counts = LONG if metafunc.config.option.long else QUICK
     shards = [(kind, shard) for kind, count in counts.items() for shard in range(count)]
+    shards = [pytest.param(*x, marks=[pytest.mark.gpu] * (x[0] == "flash")) for x in shards]
     metafunc.parametrize(("kind", "shard"), shards)
 
 
@@ -148,6 +149,14 @@ def attention_case(dice, queries=None):
     return sizes, options
 
 
+def flash_case(dice):
+    """Without what flash refuses."""
+    sizes, options = attention_case(dice)
+    taken = "is_causal", "causal_alignment", "local_window_size", "scale", "return_residual"
+    options = {x: options[x] for x in (*taken, "logits_soft_cap", "sinks") if x in options}
+    return sizes | {"d": 128, "dv": 128}, options
+
+
 def cache_case(dice):
     """For a dense cache, or a paged one."""
     page_size = dice.pick(None, 16, 128, 4, 48, 256)
@@ -190,6 +199,7 @@ check_training = functools.partial(check, excuse_rounding=True)
 
 # How each kind of case is drawn and checked.
 KINDS = {
+    "flash": (flash_case, functools.partial(check_training, implementation="flash")),
     "cudnn": (attention_case, functools.partial(check_training, implementation="cudnn")),
     "xla": (attention_case, functools.partial(check_training, implementation="xla")),
     "caches": (cache_case, check_cache),

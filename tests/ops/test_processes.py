@@ -1,4 +1,4 @@
-"""Stored programs in another process, through cuDNN if there is a GPU, and meshes across two."""
+"""Stored programs in another process, fused if there is a GPU, and meshes across two."""
 
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -9,14 +9,20 @@ import pytest
 from tests.conftest import ON_GPU
 from tests.support.processes import python
 
-PRELUDE = f"""
-import sys, pathlib, jax, numpy as np
+
+@pytest.fixture(params=["flash", "cudnn"] if ON_GPU else ["xla"])
+def _each_implementation(request, monkeypatch):
+    monkeypatch.setenv("KERNELS", request.param)
+
+
+PRELUDE = """
+import os, sys, pathlib, jax, numpy as np
 from tests.support.compare import draw
 from tests.support.jaxprs import training_step
-folder, arrays = pathlib.Path(sys.argv[1]), draw(t=200, k=2)
-step = training_step(
-    is_causal=True, deterministic_grad=True, implementation={"cudnn" if ON_GPU else "xla"!r}
-)
+# With one tile of keys, flash's sums too have only one order.
+folder, arrays = pathlib.Path(sys.argv[1]), draw(t=200, s=100, k=2, d=128)
+kernels = os.environ["KERNELS"]
+step = training_step(is_causal=True, deterministic_grad=kernels == "cudnn", implementation=kernels)
 def save(name, results):
     np.save(folder / name, np.concatenate([np.float32(x).ravel() for x in results]))
 """
@@ -28,6 +34,7 @@ def assert_same(folder):
     np.testing.assert_array_equal(np.load(folder / "second.npy"), first)
 
 
+@pytest.mark.usefixtures("_each_implementation")
 def test_a_second_process_hits_the_compilation_cache(tmp_path):
     code = """
 events = []
@@ -44,6 +51,7 @@ print(sum("cache_hits" in e for e in events), sum("cache_misses" in e for e in e
     assert_same(tmp_path)
 
 
+@pytest.mark.usefixtures("_each_implementation")
 def test_an_exported_program_runs_in_a_fresh_process(tmp_path):
     export = """
 targets = "jax_cudnn_fmha_forward", "jax_cudnn_fmha_backward"

@@ -1,7 +1,7 @@
 """Importing, the self-test, and what a broken installation is told."""
 
+import re
 import sys
-import types
 
 import pytest
 
@@ -14,9 +14,9 @@ from tests.support.jaxprs import shapes
 from tests.support.processes import compile_cpp, python
 
 FIND_ON_AN_H100 = """
-import types
 from jax_cudnn_fmha._backends.cudnn import library
-gpus.nvidia_gpus = lambda: [types.SimpleNamespace(compute_capability="9.0", local_hardware_id=0)]
+from jax_cudnn_fmha._runtime import gpus
+gpus.find = lambda *_: gpus.Gpu("NVIDIA H100", sm=90, sms=132, cuda=13, ordinal=0)
 library.find("cuda")
 """
 
@@ -35,7 +35,7 @@ assert sys.platform != "linux" or "libcudnn" not in open("/proc/self/maps").read
 def test_the_self_test_reports_the_set_up():
     # Hiding nvidia-smi keeps the verdict independent of any driver on the machine.
     report = python("-m", "jax_cudnn_fmha", PATH="" if not ON_GPU else "/usr/bin").stdout
-    assert f"passed on {'cudnn' if ON_GPU else 'blockwise'}" in report
+    assert re.findall(r"passed on (\w+)", report) == (["flash", "cudnn"] if ON_GPU else ["xla"] * 2)
     assert ("libcudnn.so" if ON_GPU else "there is no NVIDIA GPU") in report
 
 
@@ -47,7 +47,7 @@ runpy.run_module("jax_cudnn_fmha", run_name="__main__")
 """
     report = python("-c", code, JAX_PLATFORMS="cpu", PATH="").stdout
     assert "reinstall jax_cudnn_fmha" in report
-    assert "passed on blockwise" in report
+    assert "passed on xla" in report
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the extension is built on Linux")
@@ -75,8 +75,7 @@ def test_broken_libraries_give_cause_and_remedy(tmp_path, version, cuda, cause):
 
 @pytest.mark.filterwarnings("ignore::jax_cudnn_fmha.FallbackWarning")
 def test_an_unusable_gpu_gives_one_message_and_then_blockwise(monkeypatch):
-    turing = types.SimpleNamespace(compute_capability="7.5", device_kind="Tesla T4")
-    monkeypatch.setattr(gpus, "nvidia_gpus", lambda: [turing])
+    monkeypatch.setattr(gpus, "find", lambda *_: gpus.Gpu("Tesla T4", 75, 40, 13, 0))
     with finding(lambda platform: REAL_FIND("cuda")):
         with pytest.warns(fmha.FallbackWarning, match="Tesla T4.*Ampere or later") as caught:
             lower_for_cuda(shapes())

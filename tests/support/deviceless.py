@@ -5,6 +5,7 @@ module run as a script.
 """
 
 import contextlib
+import ctypes
 import functools
 import importlib.util
 import json
@@ -18,6 +19,13 @@ from tests.support.processes import ROOT, compile_cpp
 DATA = ROOT / "tests/data"
 # The folder that `make test` unpacks each release into.
 RELEASES = {"9.19": "cudnn-9.19", "9.27": "headers"}
+
+
+def load_nvrtc(wheels):
+    """On a GPU, JAX's plugin has done this."""
+    for library in sorted(wheels.glob("headers/nvidia/cu13/lib/libnvrtc*.so.13*")):
+        if ".alt." not in library.name:
+            ctypes.CDLL(library)
 
 
 def library_environment(wheels, release, scratch):

@@ -38,7 +38,7 @@ def test_the_report_names_backend_adapters_and_causes():
     report = str(fmha.explain(*draw(d=20)))
     assert "forward: cudnn (cuDNN 9." in report
     assert "align_head_sizes: head sizes must be multiples of 8" in report
-    assert "backward: blockwise (cuDNN's kernels take only" in str(fmha.explain(*draw(dtype="f")))
+    assert "backward: xla (cuDNN's kernels take only" in str(fmha.explain(*draw(dtype="f")))
 
 
 def test_explain_takes_shapes_for_every_array():

@@ -1,8 +1,6 @@
-"""What only a GPU can show: the compiled program, the handlers at work, and large problems."""
+"""Large problems on a GPU: their results, and their memory."""
 
 import functools
-import re
-from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -11,19 +9,13 @@ import optax
 import pytest
 
 import jax_cudnn_fmha as fmha
-from jax_cudnn_fmha._runtime import extension
-from tests.backends.cudnn.test_description import changed, forward_description
-from tests.support.compare import draw, normal
+from tests.support.compare import normal
 from tests.support.jaxprs import compiled_step, shapes, total_bytes, training_step
 from tests.support.settings import lenient
 
 pytestmark = pytest.mark.gpu
 
 LLAMA = {"b": 2, "t": 8192, "n": 32, "k": 8, "d": 128}
-
-
-def as_bytes(results):
-    return [np.asarray(result).tobytes() for result in results]
 
 
 def on_device(sizes):
@@ -38,102 +30,6 @@ def on_device(sizes):
 def relative_error(actual, expected):
     actual, expected = actual.astype(jnp.float32), expected.astype(jnp.float32)
     return jnp.sqrt(((actual - expected) ** 2).sum() / (expected**2).sum())
-
-
-def test_the_plain_case_is_our_two_calls_and_nothing_else():
-    hlo = compiled_step(shapes(**LLAMA), is_causal=True).as_text()
-    targets = re.findall(r'custom_call_target="(\w+)"', hlo)
-    assert targets == ["jax_cudnn_fmha_forward", "jax_cudnn_fmha_backward"]
-    operations = set(
-        re.findall(r" ([a-z-]+)\(", re.sub(r", (metadata|backend_config)=.*", "", hlo))
-    )
-    assert operations <= {"parameter", "custom-call", "get-tuple-element", "tuple", "bitcast"}
-
-
-def test_equal_layers_share_their_plans():
-    def loss(x):
-        for _ in range(32):
-            x = fmha.dot_product_attention(x, x, x, scale=0.0123, implementation="cudnn")
-        return x.astype(jnp.float32).sum()
-
-    before = extension.native.plan_cache_info()[2]
-    jax.jit(jax.grad(loss))(draw()[0]).block_until_ready()
-    assert extension.native.plan_cache_info()[2] - before == 2
-
-
-def in_command_buffers(step, arrays, dump):
-    """Compiles the step, and makes sure that a command buffer holds each of our calls."""
-    options = {"xla_gpu_graph_min_graph_size": 1, "xla_dump_to": str(dump)}
-    captured = step.lower(arrays, arrays[0]).compile(options)
-    [thunks] = (path.read_text() for path in dump.glob("*after_thunk_passes.txt"))
-    # The dump indents what a command buffer holds.
-    outermost = re.findall(r"^\d+: (\w+)", thunks, re.MULTILINE)
-    assert "kCommandBuffer" in outermost, thunks
-    assert "kCustomCall" not in outermost, thunks
-    return captured
-
-
-def test_command_buffers_replay_the_calls_on_new_inputs(tmp_path):
-    step = training_step(is_causal=True, deterministic_grad=True, implementation="cudnn")
-    inputs = [draw(t=256, k=2, seed=seed) for seed in range(4)]
-    captured = in_command_buffers(step, inputs[0], tmp_path)
-    for arrays in inputs * 2:
-        assert as_bytes(captured(arrays, arrays[0])) == as_bytes(step(arrays, arrays[0]))
-
-
-def test_command_buffers_replay_the_bias_gradient_on_new_inputs(tmp_path):
-    step = training_step(is_causal=True, implementation="cudnn")
-    inputs = [[*draw(t=256, seed=seed), normal((4, 256, 256), seed=seed)] for seed in range(4)]
-    inputs = jax.device_put(inputs)
-    captured = in_command_buffers(step, inputs[0], tmp_path)
-    assert "only_dbias" in captured.as_text()
-    for arrays in inputs * 2:
-        assert as_bytes(captured(arrays, arrays[0])[-1:]) == as_bytes(step(arrays, arrays[0])[-1:])
-
-
-def test_eight_threads_agree_with_one():
-    def work(index):
-        # Pairs of threads race to build the same plan.
-        arrays = draw(t=130 + index // 2, k=2, seed=index)
-        step = training_step(is_causal=True, deterministic_grad=True, implementation="cudnn")
-        return [as_bytes(step(arrays, arrays[0])) for _ in range(10)]
-
-    with ThreadPoolExecutor(8) as pool:
-        together = list(pool.map(work, range(8)))
-    assert together == [work(index) for index in range(8)]
-
-
-def test_a_thousand_shapes_leave_the_plan_cache_bounded():
-    step, arrays = training_step(deterministic_grad=True, implementation="cudnn"), draw()
-    before = as_bytes(step(arrays, arrays[0]))
-    descriptions = [forward_description(b=batch) for batch in range(1, 1001)]
-    with ThreadPoolExecutor(8) as pool:
-        list(pool.map(lambda description: extension.native.plan(description, 0), descriptions))
-    size, capacity, builds = extension.native.plan_cache_info()
-    assert size == capacity < 1000 <= builds
-    # This program's plans have been dropped by now.
-    assert as_bytes(step(arrays, arrays[0])) == before
-
-
-@pytest.mark.parametrize(
-    ("description", "call", "cause"),
-    [
-        ("{", {}, "not JSON"),
-        (changed(version=7), {}, "version 7 is unknown"),
-        (forward_description(), {"target": "backward"}, "of the other pass"),
-        (forward_description(), {"inputs": 2}, "not the described ones"),
-        (forward_description(), {"target": "with_bounds"}, "two bounds as int32"),
-        (forward_description(t=256), {}, "'q' 131072 bytes, but its buffer holds 65536"),
-    ],
-    ids=["not JSON", "version", "pass", "count", "bounds", "size"],
-)
-def test_the_handlers_refuse_a_bad_call_and_carry_on(description, call, cause):
-    arrays = draw(b=1, t=128)
-    results = [shapes()[0], *(jax.ShapeDtypeStruct((size,), "f") for size in (512, 2**16))]
-    handler = jax.ffi.ffi_call(extension.CALL_TARGETS[call.get("target", "forward")], results)
-    with pytest.raises(Exception, match=f"jax_cudnn_fmha: .*{cause}"):
-        jax.block_until_ready(handler(*arrays[: call.get("inputs")], description=description))
-    assert np.isfinite(np.float32(fmha.dot_product_attention(*arrays))).all()
 
 
 @pytest.mark.parametrize("cause", ["deterministic_grad", "bias"])
@@ -158,10 +54,10 @@ def test_sliced_deterministic_gradients_on_llama():
 
 
 @pytest.mark.large
-def test_131072_tokens_in_linear_memory():
+def test_131072_tokens_in_linear_memory(fused):
     sizes = LLAMA | {"b": 1, "t": 131072}
     long, short = (
-        compiled_step(shapes(**sizes | {"t": t}), is_causal=True, implementation="cudnn")
+        compiled_step(shapes(**sizes | {"t": t}), is_causal=True, implementation=fused)
         for t in (131072, 13107)
     )
     print(f"{total_bytes(long) / 1e9:.2f} GB against {total_bytes(short) / 1e9:.3f} GB")
@@ -177,9 +73,9 @@ def test_131072_tokens_in_linear_memory():
 
 
 @pytest.mark.large
-def test_more_than_2_to_the_31_elements():
+def test_more_than_2_to_the_31_elements(fused):
     small = on_device({"b": 1, "t": 128, "n": 8, "k": 1, "d": 128})
-    step = training_step(is_causal=True, implementation="cudnn")
+    step = training_step(is_causal=True, implementation=fused)
     copies = 2**31 // small[0].size + 3
 
     @jax.jit
@@ -216,7 +112,8 @@ def test_a_bias_gradient_over_2_to_the_31_elements(grown):
 def test_packing_needs_little_more_memory_than_plain_causal():
     arrays = shapes(**LLAMA | {"b": 1, "t": 65536})
     ids = {"segment_ids": jax.ShapeDtypeStruct((1, 65536), jnp.int32)}
-    packed, plain = (total_bytes(compiled_step(arrays, x, is_causal=True)) for x in (ids, {}))
+    options = {"is_causal": True, "implementation": "cudnn"}
+    packed, plain = (total_bytes(compiled_step(arrays, x, **options)) for x in (ids, {}))
     print(f"packed: {packed / 1e9:.2f} GB against {plain / 1e9:.2f} GB")
     assert packed <= 1.3 * plain
 

@@ -1,0 +1,32 @@
+// What happens to a product of a query and a key before the mask and the softmax.
+//
+// The variant names one of these as ScoreHook. Its members are part of the kernel's arguments.
+#pragma once
+
+#include "ptx/basics.cuh"
+
+struct Position {
+  int batch, head, query, key;
+};
+
+struct Score {
+  // Times the hook's `unit`, this is the logit. The softmax folds that factor into its own.
+  float value;
+  // The logit's derivative by the scaled product.
+  float slope;
+};
+
+struct Scaled {
+  float unit;
+
+  DEVICE Score operator()(float product, Position) const { return {product, 1}; }
+};
+
+struct SoftCapped {
+  float unit, scale_over_cap;
+
+  DEVICE Score operator()(float product, Position) const {
+    const float value = fast_tanh(product * scale_over_cap);
+    return {value, 1 - value * value};
+  }
+};

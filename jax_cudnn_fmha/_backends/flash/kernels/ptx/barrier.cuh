@@ -1,0 +1,48 @@
+// Barriers and fences among the warps of a block.
+#pragma once
+
+#include "ptx/basics.cuh"
+
+// An mbarrier. A phase ends once all arrivals, and all bytes that they announce, are in.
+struct Barrier {
+  u64 state;
+
+  DEVICE void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;"
+                 :
+                 : "r"(shared_address(this)), "r"(arrivals));
+  }
+
+  DEVICE void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];"
+                 :
+                 : "r"(shared_address(this))
+                 : "memory");
+  }
+
+  DEVICE void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
+                 :
+                 : "r"(shared_address(this)), "r"(bytes)
+                 : "memory");
+  }
+
+  // Waits for the end of a phase. On a new barrier, phase -1 counts as ended.
+  DEVICE void wait(u32 phase) {
+    asm volatile(
+        "{ .reg .pred done; again:"
+        "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again; }"
+        :
+        : "r"(shared_address(this)), "r"(phase % 2)
+        : "memory");
+  }
+};
+
+// Named barrier 0 is that of __syncthreads.
+template <int kName, int kThreads>
+DEVICE void sync_threads() {
+  asm volatile("bar.sync %0, %1;" : : "n"(kName), "n"(kThreads) : "memory");
+}
+
+// Shows this thread's stores in shared memory to the TMA unit and the tensor cores.
+DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }

@@ -1,0 +1,74 @@
+// Types and scalar instructions. NVRTC runs without a toolkit, so no header of CUDA's is included.
+// The variant defines FMHA_ELEMENT as PTX's name of the 16-bit type.
+#pragma once
+
+#define DEVICE __device__ __forceinline__
+
+using u32 = unsigned;
+using u64 = unsigned long long;
+
+constexpr u32 kWholeWarp = ~0u;
+constexpr float kLog2E = 1.4426950408889634f;
+
+DEVICE float infinity() { return __uint_as_float(0x7F800000); }
+
+DEVICE int lane_index() { return threadIdx.x % 32; }
+
+// The shuffle tells the compiler that branches on the result are uniform.
+DEVICE int warp_index() { return __shfl_sync(kWholeWarp, threadIdx.x / 32, 0); }
+
+DEVICE u32 shared_address(const void* pointer) {
+  return static_cast<u32>(__cvta_generic_to_shared(pointer));
+}
+
+DEVICE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+DEVICE float fast_tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// Rounds two neighbouring elements into one register.
+DEVICE u32 pack(float first, float second) {
+  u32 pair;
+  asm("cvt.rn." FMHA_ELEMENT "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+  return pair;
+}
+
+DEVICE float2 unpack(u32 pair) {
+  float2 wide;
+  asm("{ .reg .b16 x, y; mov.b32 {x, y}, %2;"
+      "cvt.f32." FMHA_ELEMENT " %0, x; cvt.f32." FMHA_ELEMENT " %1, y; }"
+      : "=f"(wide.x), "=f"(wide.y)
+      : "r"(pair));
+  return wide;
+}
+
+// Four 8 x 8 matrices between shared memory and a warp's registers. Each lane names one row.
+DEVICE void load_matrices(u32 row_address, u32* x) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
+               : "r"(row_address)
+               : "memory");
+}
+
+DEVICE void store_matrices(u32 row_address, const u32* x) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+               :
+               : "r"(row_address), "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3])
+               : "memory");
+}
+
+// A warpgroup that only loads hands its registers to those that compute.
+template <int kRegisters>
+DEVICE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" : : "n"(kRegisters));
+}
+
+template <int kRegisters>
+DEVICE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" : : "n"(kRegisters));
+}

@@ -1,0 +1,58 @@
+// Bulk copies between global and shared memory. One thread issues each.
+#pragma once
+
+#include "ptx/barrier.cuh"
+
+// Describes [B, tokens, heads, size] as it lies. Out of range, loads give zeros and stores do
+// nothing.
+struct alignas(128) TensorMap {
+  char opaque[128];
+};
+
+// Where a box starts, but for its column.
+struct Corner {
+  int batch, token, head;
+};
+
+DEVICE void tma_load(u32 to, const TensorMap& map, Corner at, int column, Barrier& done) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6];"
+      :
+      : "r"(to), "l"(&map), "r"(column), "r"(at.head), "r"(at.token), "r"(at.batch),
+        "r"(shared_address(&done))
+      : "memory");
+}
+
+DEVICE void tma_store(u32 from, const TensorMap& map, Corner at, int column) {
+  asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5}], [%0];"
+               :
+               : "r"(from), "l"(&map), "r"(column), "r"(at.head), "r"(at.token), "r"(at.batch)
+               : "memory");
+}
+
+template <typename T>
+DEVICE void bulk_load(T& to, const T* from, Barrier& done) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+      :
+      : "r"(shared_address(&to)), "l"(from), "n"(sizeof(T)), "r"(shared_address(&done))
+      : "memory");
+}
+
+// Adds floats from shared memory to global memory, each atomically.
+template <typename T>
+DEVICE void bulk_add(T* to, const T& from) {
+  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;"
+               :
+               : "l"(to), "r"(shared_address(&from)), "n"(sizeof(T))
+               : "memory");
+}
+
+DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Afterwards the warp may overwrite, or give up, the shared memory that its first lane stored from.
+DEVICE void wait_until_stores_have_read() {
+  if (lane_index() == 0) asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+  __syncwarp();
+}

@@ -1,0 +1,55 @@
+"""Compiles CUDA sources with the NVRTC that JAX installs, once for each machine."""
+
+import functools
+import hashlib
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+from jax_cudnn_fmha._core.errors import UnsupportedError
+from jax_cudnn_fmha._runtime import extension, kernel_cache
+from jax_cudnn_fmha._runtime.gpus import INSTALL, Gpu
+
+
+class Program(NamedTuple):
+    """A few generated lines, which include `.cuh` files from a folder."""
+
+    source: str
+    folder: Path
+
+
+@functools.cache
+def _headers(folder: Path) -> dict[str, str]:
+    paths = sorted(folder.rglob("*.cuh"))
+    return {path.relative_to(folder).as_posix(): path.read_text("utf-8") for path in paths}
+
+
+def _options(gpu: Gpu) -> list[str]:
+    # The suffix permits Hopper's own instructions, and ties the binary to that GPU.
+    architecture = f"sm_{gpu.sm}{'a' * (gpu.sm == 90)}"
+    return [f"--gpu-architecture={architecture}", "--std=c++17", "--ptxas-options=-v"]
+
+
+def version(gpu: Gpu) -> tuple[int, int]:
+    """Raises UnsupportedError if nothing can be compiled."""
+    extension.require()
+    try:
+        return extension.native.nvrtc_version(gpu.cuda)
+    except RuntimeError as error:
+        raise UnsupportedError(f"NVRTC cannot be loaded ({error}). Run: {INSTALL}") from None
+
+
+def compile_with_log(program: Program, gpu: Gpu) -> tuple[bytes, str]:
+    """The log has ptxas's warnings and spills. A failure is a RuntimeError that holds it."""
+    headers = _headers(program.folder)
+    return extension.native.compile(gpu.cuda, program.source, headers, _options(gpu))
+
+
+@functools.cache
+def cubin(program: Program, gpu: Gpu) -> bytes:
+    inputs = program.source, _headers(program.folder), _options(gpu), version(gpu)
+    key = hashlib.sha256(json.dumps(inputs).encode()).hexdigest()
+    if (binary := kernel_cache.read(key)) is None:
+        binary, _ = compile_with_log(program, gpu)
+        kernel_cache.write(key, binary)
+    return binary

@@ -1,0 +1,28 @@
+"""The kernels that the extension runs around cuDNN compile, without a GPU too."""
+
+import pytest
+
+from tests.support.compile_logs import complaints
+from tests.support.processes import ROOT
+
+native = pytest.importorskip("jax_cudnn_fmha._native")
+
+SOURCES = {path.name: path.read_text() for path in (ROOT / "ffi/cudnn/kernels").iterdir()}
+SWITCHES = "FLOAT16", "FLOAT32_BIAS", "FLOAT32_RESULT", "LENGTHS", "MASK", "DROPOUT"
+
+
+@pytest.mark.parametrize("on", [0, 1], ids=["switches off", "switches on"])
+@pytest.mark.parametrize(
+    ("file", "sm"),
+    [
+        ("gaps.cuh", "90a"),
+        ("split_kv.cuh", "80"),
+        ("split_kv.cuh", "90a"),
+        ("bias_gradient.cuh", "90a"),
+    ],
+)
+def test_it_compiles_well(compiler, file, sm, on):
+    options = [f"--gpu-architecture=sm_{sm}", "--std=c++17", "--ptxas-options=-v"]
+    options += [f"-DFMHA_{name}={on}" for name in SWITCHES]
+    _, log = native.compile(compiler.cuda, f'#include "{file}"', SOURCES, options)
+    assert not complaints(log)

@@ -1,0 +1,116 @@
+"""Which calls go to flash, and what the user is told about the rest. Needs no GPU."""
+
+import json
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AbstractMesh, AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jax_cudnn_fmha as fmha
+from jax_cudnn_fmha._runtime import extension, gpus
+from tests.support.compare import draw
+from tests.support.jaxprs import shapes, training_step
+
+SIZES = {"b": 2, "t": 512, "n": 8, "k": 2, "d": 128}
+
+
+def implementations(explanation):
+    return explanation.forward.implementation, explanation.backward.implementation
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"is_causal": True, "return_residual": True},
+        {"local_window_size": (9, 3), "logits_soft_cap": 30.0, "sinks": np.zeros(8, "f")},
+        {"mask": np.tri(512, dtype=bool)},
+    ],
+    ids=["plain", "causal", "window, cap and sinks", "a constant causal mask"],
+)
+def test_it_is_the_default_where_it_serves(hopper, options):
+    explanation = fmha.explain(*shapes(**SIZES), **options)
+    assert explanation.implementation == "flash"
+    # Released programs test this to see that a call is fused.
+    assert explanation.backend == explanation.forward.backend == "cudnn"
+    assert str(explanation).startswith("forward: flash (our own kernels on SM90)")
+    assert (
+        fmha.explain(*shapes(**SIZES), **options, implementation="cudnn").implementation == "cudnn"
+    )
+
+
+IDS, KEPT = jax.ShapeDtypeStruct((2, 512), jnp.int32), jax.ShapeDtypeStruct((512, 512), bool)
+REFUSED = {
+    "only head size 128, not 64": ({"d": 64}, {}),
+    "not 128 with values of 64": ({"dv": 64}, {}),
+    "no bias": ({}, {"bias": jax.ShapeDtypeStruct((512, 512), jnp.bfloat16)}),
+    "no dense mask and no segment ids": ({}, {"mask": KEPT, "segment_ids": IDS}),
+    "no sequence lengths": ({}, {"query_seq_lengths": np.int32([9, 9])}),
+    "no score_mod": ({}, {"score_mod": lambda score, *_: 2 * score}),
+    "takes no dropout": ({}, {"dropout_rate": 0.5, "dropout_mask": KEPT}),
+    "no dropout": ({}, {"dropout_rate": 0.5, "dropout_rng": np.uint32([0, 1])}),
+    "beyond 1.7e38": ({}, {"scale": 3e38}),
+}
+
+
+@pytest.mark.parametrize("cause", REFUSED)
+def test_the_rest_goes_to_cudnn_with_the_reason(hopper, cause):
+    sizes, options = REFUSED[cause]
+    explanation = fmha.explain(*shapes(**SIZES | sizes), **options)
+    assert explanation.implementation == "cudnn"
+    assert re.search(f"not flash: .*{cause}", str(explanation))
+    asked = fmha.explain(*shapes(**SIZES | sizes), **options, implementation="flash")
+    assert asked.implementation == "xla" and cause in asked.forward.reason
+
+
+def test_asking_for_it_raises_instead(hopper):
+    with pytest.raises(
+        fmha.UnsupportedError, match=r'"flash" cannot run the forward .* not float32'
+    ):
+        fmha.dot_product_attention(*draw(d=128, dtype="f"), implementation="flash")
+    query, key, value = draw(t=16, d=128)
+    with pytest.raises(fmha.UnsupportedError, match="no paged KV cache"):
+        fmha.paged_attention(query, key, value, [[0], [1]], [16, 16], implementation="flash")
+
+
+def test_each_pass_is_routed_by_itself(hopper):
+    explanation = fmha.explain(*shapes(**SIZES), deterministic_grad=True)
+    assert implementations(explanation) == ("flash", "cudnn")
+    assert (explanation.implementation, explanation.backend) == ("mixed", "cudnn")
+
+
+def test_few_queries_over_a_long_cache_stay_on_cudnn_unless_asked(hopper):
+    arrays = shapes(**SIZES | {"t": 4, "s": 8192})
+    assert re.search(
+        "forward: cudnn .*not flash: .*KV cache", str(fmha.explain(*arrays)), re.DOTALL
+    )
+    assert fmha.explain(*arrays, implementation="flash").implementation == "flash"
+
+
+def test_other_gpus_are_refused(hopper, monkeypatch):
+    monkeypatch.setattr(gpus, "find", lambda *_: hopper._replace(name="NVIDIA A100", sm=80))
+    route = fmha.explain(*shapes(**SIZES), implementation="flash").forward
+    assert route.reason == "flash needs a Hopper GPU, and the NVIDIA A100 is SM80"
+
+
+def test_the_cpu_is_refused():
+    arrays = jax.device_put(draw(d=128), jax.devices("cpu")[0])
+    with pytest.raises(fmha.UnsupportedError, match="flash needs an NVIDIA GPU"):
+        fmha.dot_product_attention(*arrays, implementation="flash")
+
+
+def test_each_shard_launches_the_kernels_on_its_own_heads(hopper):
+    mesh = AbstractMesh((2, 2), ("data", "model"), (AxisType.Explicit,) * 2)
+    layout = NamedSharding(mesh, P("data", None, "model"))
+    arrays = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=layout) for x in shapes(**SIZES)]
+    checks = map(jax.export.DisabledSafetyCheck.custom_call, extension.CALL_TARGETS.values())
+    export = jax.export.export(training_step(), platforms=["cuda"], disabled_checks=[*checks])
+    program = export(arrays, arrays[0])
+    texts = re.findall(r'description = "(.*?)"', program.mlir_module())
+    descriptions = [json.loads(text.replace("\\22", '"')) for text in texts]
+    assert [(x["version"], x["pass"]) for x in descriptions] == [(2, "forward"), (2, "backward")]
+    assert all(x["input_bytes"][:2] == [512 * n * 128 * 2 for n in (4, 1)] for x in descriptions)
