@@ -242,9 +242,14 @@ def with_primals(operands: Operands, primals: Gradients) -> Operands:
     return operands._replace(**given)
 
 
+def wide_dtype(dtype: Any) -> jnp.dtype:
+    """The one in which floats of this dtype are summed."""
+    return jnp.dtype(jnp.float64 if dtype == jnp.float64 else jnp.float32)
+
+
 def stats_dtype(operands: Operands) -> jnp.dtype:
     """The dtype of scores, sums and the logsumexp."""
-    return jnp.dtype(jnp.float64 if operands.query.dtype == jnp.float64 else jnp.float32)
+    return wide_dtype(operands.query.dtype)
 
 
 def blank_outputs(operands: Operands) -> Outputs:

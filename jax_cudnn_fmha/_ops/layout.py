@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import PartitionSpec
 
-from jax_cudnn_fmha._core.problem import Arrays, Gradients, Operands, map_arrays
+from jax_cudnn_fmha._core.problem import Arrays, Gradients, Operands, map_arrays, wide_dtype
 from jax_cudnn_fmha._core.seeds import derive
 
 # The mesh axes that split one dimension, major first.
@@ -91,7 +91,7 @@ def _own_kv_heads(layout: Layout, whole: Operands, shard: Operands) -> Array | N
 
 
 def _summed(partial: Array, axes: MeshAxes, dtype: Any) -> Array:
-    wide = partial.astype(jnp.promote_types(partial.dtype, jnp.float32))
+    wide = partial.astype(wide_dtype(partial.dtype))
     return lax.psum(wide, axes).astype(dtype) if axes else partial
 
 
@@ -114,7 +114,7 @@ def on_shard(
 
     def over_copies(gradient: Array, primal: Array) -> Array:
         if own is not None:
-            wide = jnp.zeros(primal.shape, jnp.promote_types(primal.dtype, jnp.float32))
+            wide = jnp.zeros(primal.shape, wide_dtype(primal.dtype))
             gradient = wide.at[..., own, :].add(gradient.astype(wide.dtype))
         return _summed(gradient, layout.heads[len(layout.kv_heads) :], primal.dtype)
 

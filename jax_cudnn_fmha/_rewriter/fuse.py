@@ -18,8 +18,8 @@ from jax_cudnn_fmha._rewriter.expressions import Reader
 from jax_cudnn_fmha._rewriter.plan import Plan, Settings, make_plan
 from jax_cudnn_fmha._rewriter.report import FusionReport
 
-# What Flax raises when a function that is being traced changes a module from outside that trace.
-_OUTER_STATE = "TraceContextError", "JaxTransformError"
+# What nnx raises when a function that is being traced changes a module from outside that trace.
+_OUTER_STATE = "TraceContextError"
 
 
 def _plan(
@@ -78,7 +78,7 @@ def fuse_attention(
     Args:
       fn: a function that JAX can trace. Arguments and results that are not arrays stay as they are.
         What it changes in its arguments, such as the state of an nnx module, is changed as before.
-      compute_dtype: bfloat16 or float16, to narrow float32 sites so that cuDNN can run them.
+      compute_dtype: bfloat16 or float16, to narrow float32 sites so that the fused kernels can run them.
       strict: raise `FusionError` if nothing is fused, instead of a `FusionWarning`.
       implementation: as in `dot_product_attention`.
     """
@@ -102,12 +102,11 @@ def fuse_attention(
         try:
             plan, run = _plan(fn, settings, args, kwargs)
         except Exception as error:
-            if type(error).__name__ not in _OUTER_STATE:
+            if type(error).__name__ != _OUTER_STATE:
                 raise
             complain(
                 f"fuse_attention left attention unfused in {name}: it changes the state of a "
-                "module that it closes over. Pass an nnx module as an argument, and fuse around a "
-                "linen module's apply."
+                "module that it closes over. Pass an nnx module as an argument."
             )
             return fn(*args, **kwargs)
         if not plan.fuses or any(site.reason == AFTER_GRAD for site in plan.sites):

@@ -7,6 +7,7 @@ import pytest
 
 import jax_cudnn_fmha as fmha
 from tests.support.compare import check, draw, normal, random_mask
+from tests.support.settings import lenient
 
 BOTTOM_RIGHT = {"causal_alignment": "bottom_right"}
 
@@ -158,7 +159,8 @@ def test_a_traced_scale_gets_a_gradient(implementation):
         return (attention(query, key, value, scale=scale, **options).astype(float) ** 2).sum()
 
     ours = jax.grad(loss, 1)(fmha.dot_product_attention, 0.2, implementation=implementation)
-    stock = jax.grad(loss, 1)(jax.nn.dot_product_attention, 0.2)
+    with lenient():
+        stock = jax.grad(loss, 1)(jax.nn.dot_product_attention, 0.2)
     np.testing.assert_allclose(ours, stock, rtol=2e-3)
 
 

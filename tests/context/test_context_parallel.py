@@ -193,7 +193,7 @@ def test_causal_work_is_balanced(monkeypatch, strategy):
     t, work, real = 256, np.zeros(8), blockwise._forward
 
     def count(rank, scores):
-        work[int(rank)] += scores
+        work[int(rank)] += int(scores)
 
     def counting(platform, config, operands):
         seen = visible(config, operands, indices(operands.sizes.t), indices(operands.sizes.s))

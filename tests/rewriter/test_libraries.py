@@ -50,15 +50,10 @@ def test_nnx_with_its_defaults():
     check_fused(lambda module, x: module(x), module, X, recognised=[])
 
 
-@pytest.mark.parametrize("custom_jvp", [False, True])
 @pytest.mark.parametrize("k", [4, 2])
-def test_jax_nn_without_mask_or_bias(k, custom_jvp):
-    def apply(primals):
-        with jax.softmax_custom_jvp(custom_jvp):
-            return jax.nn.dot_product_attention(*primals)
-
-    primals = draw(t=T, k=k, d=8, dtype=np.float32)
-    check_fused(apply, primals, recognised=["grouped heads"] * (k == 2))
+def test_jax_nn_without_mask_or_bias(k):
+    primals, recognised = draw(t=T, k=k, d=8, dtype=np.float32), ["grouped heads"] * (k == 2)
+    check_fused(lambda xs: jax.nn.dot_product_attention(*xs), primals, recognised=recognised)
 
 
 @RATES

@@ -101,21 +101,21 @@ def test_a_module_that_is_closed_over_and_changed_is_left_alone():
     assert_same((actual, nnx.state(ours)), (theirs(X), nnx.state(theirs)))
 
 
-def test_a_bound_linen_module_that_is_changed_is_left_alone():
+def test_a_bound_linen_module_that_is_changed_raises_as_under_jit():
     class Counting(nn.Module):
         @nn.compact
         def __call__(self, x):
             calls = self.variable("state", "calls", lambda: 0)
 
             def body(x):
-                calls.value += 1
+                calls.value += x.sum()
                 return attend(x)
 
             return fuse(body)(x)
 
-    with pytest.warns(fmha.FusionWarning, match="closes over"):
-        actual = Counting().apply({"state": {"calls": 1}}, X, mutable="state")
-    assert_same(actual, (attend(X), {"state": {"calls": 2}}))
+    step = jax.jit(lambda x: Counting().apply({"state": {"calls": 1.0}}, x, mutable="state"))
+    with pytest.raises(jax.errors.UnexpectedTracerError):
+        step(X)
 
 
 def test_a_report_changes_nothing():

@@ -40,8 +40,8 @@ class Block(NamedTuple):
 
 
 def _block(index: Array, block_size: int, length: int) -> Block:
-    size = min(block_size, length)
-    start = jnp.minimum(index * size, length - size).astype(jnp.int32)
+    size, index = min(block_size, length), jnp.int32(index)
+    start = jnp.minimum(index * size, length - size)
     positions = start + indices(size)
     return Block(start, positions, positions >= index * size)
 

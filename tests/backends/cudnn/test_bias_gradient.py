@@ -112,7 +112,7 @@ def test_a_small_bias_is_summed_in_uneven_parts(b, n, bias_heads):
 @pytest.mark.parametrize("branch", ["band", "bias"])
 def test_a_mask_is_examined_first(monkeypatch, branch):
     monkeypatch.setattr(masks, "FEWEST_SCORES", 0)
-    band = oracle.keep_mask((), 200, 200, {"local_window_size": (50, 0)})
+    band = oracle.keep_mask((), 200, 200, {"is_causal": True})
     mask = band if branch == "band" else band & random_mask(band.shape)
     arrays = *draw(t=200, d=16), normal((4, 200, 200))
     order = list(

@@ -11,6 +11,7 @@ import pytest
 import jax_cudnn_fmha as fmha
 from benchmarks import timing, verdicts
 from tests.support.processes import ROOT, python
+from tests.support.settings import lenient
 
 EXAMPLE = ROOT / "examples/train_gpt.py"
 
@@ -43,6 +44,7 @@ def test_the_example_learns_as_it_does_on_stock_attention_and_on_a_mesh(tmp_path
     np.testing.assert_allclose(ours, train("--mesh", "2,2,2", devices=8)[1], rtol=1e-3)
 
 
+@lenient()
 def test_the_example_samples_the_same_tokens_from_a_cache(monkeypatch):
     monkeypatch.syspath_prepend(EXAMPLE.parent)
     import gpt
