@@ -21,12 +21,15 @@ BUILD_REQUIRES = $(call LISTED,build-system,requires)
 # Without a GPU, real cuDNN releases still check every graph description.
 CHECKER := $(if $(LINUX),$(if $(CUDA),,$(WHEELS)/cudnn-9.19))
 
-.PHONY: demo test test-slow test-install bazel lint format sanitize benchmark install clean
+.PHONY: demo test test-slow test-gpu test-install bazel lint format sanitize benchmark install clean
 
 demo: install
 	$(BIN)/python examples/train_gpt.py $(ARGS)
 
-PYTEST = $(BIN)/python -m pytest -n auto --maxprocesses=16 $(if $(CHECKER),--cudnn-wheels=$(WHEELS))
+PYTEST = $(BIN)/python -m pytest -n auto --maxprocesses=16 --dist worksteal $(if $(CHECKER),--cudnn-wheels=$(WHEELS))
+
+GPU_TESTS = tests/api tests/backends/flash tests/backends/cudnn tests/runtime \
+  tests/ops/test_transforms.py tests/ops/test_processes.py -k "not xla" -m "not slow and not large"
 
 # With ARGS, the slow tests can be selected too.
 test: install $(CHECKER)
@@ -36,6 +39,12 @@ test: install $(CHECKER)
 test-slow: install $(CHECKER)
 	$(PYTEST) -m "slow and not large"
 	$(if $(CUDA),$(BIN)/python -m pytest -m large)
+
+# What a change to a kernel or a route needs. It leaves out what a GPU would not run otherwise than
+# a CPU does.
+test-gpu: install
+	$(if $(CUDA),,$(error make test-gpu needs an NVIDIA GPU))
+	$(PYTEST) $(GPU_TESTS) $(ARGS)
 
 # Each route builds the package afresh. ARGS may name some of wheel, sdist and git.
 test-install:

@@ -23,6 +23,14 @@ def test_the_package_holds_the_kernels_sources():
     assert (Path(self_test.__file__).parent / "_backends/flash/kernels/ptx/wgmma.cuh").is_file()
 
 
+@pytest.fixture(scope="module")
+def _state_type():
+    # The CPU client, unlike the CUDA plugin, would register waiting handlers before waiting types.
+    jax.devices()
+    jax.ffi.register_ffi_type("state", _native.state_type(), platform="cpu")
+
+
+@pytest.mark.usefixtures("_state_type")
 @pytest.mark.parametrize("name", extension.CALL_TARGETS)
 def test_xla_registers_and_calls_the_handler(name):
     # The CPU client can get as far as the handler's own check of its arguments.

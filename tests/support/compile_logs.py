@@ -5,9 +5,14 @@ import re
 MOST_SPILL_BYTES = 64
 
 
+def warnings(log):
+    """Such as those on serialised wgmmas, or an ignored setmaxnreg (C75xx)."""
+    assert "ptxas info" in log, log
+    return re.findall(r".*(?:\(C75\d\d\)|warning).*", log)
+
+
 def complaints(log):
-    """Warnings, such as those on serialised wgmmas (C75xx), and kernels that spill too much."""
+    """Also the kernels that spill too much."""
     spills = re.findall(r"(\d+) bytes spill (?:stores|loads)", log)
     assert spills, f"the log does not report spills: {log}"
-    warnings = re.findall(r".*(?:\(C75\d\d\)|warning).*", log)
-    return warnings + [f"{size} bytes of spills" for size in spills if int(size) > MOST_SPILL_BYTES]
+    return warnings(log) + [f"{x} bytes of spills" for x in spills if int(x) > MOST_SPILL_BYTES]

@@ -131,7 +131,8 @@ def test_a_loss_on_the_logsumexp_alone(implementation, dtype):
         return jax.grad(loss, (0, 1))(*arrays)
 
     def exact_loss(query, key):
-        scores = jnp.einsum("btnd,bsnd->bnts", query, key.repeat(2, 2), precision="highest") / 8
+        scores = jnp.einsum("btnd,bsnd->bnts", query, key.repeat(2, 2), precision="highest")
+        scores /= query.shape[-1] ** 0.5
         return (jax.nn.logsumexp(scores, -1, where=np.tri(64, dtype=bool)) ** 2).sum()
 
     exact = jax.grad(exact_loss, (0, 1))(*map(np.float32, arrays[:2]))
@@ -196,7 +197,7 @@ def test_more_heads_than_a_launch_grid_holds():
 @pytest.mark.parametrize("sizes", [{"b": 0}, {"t": 0, "s": 4}, {"s": 0}, {"n": 0}], ids=str)
 def test_empty_arrays(implementation, sizes):
     arrays = draw(**sizes)
-    b, t, n, _ = arrays[0].shape
+    b, t, n, d = arrays[0].shape
     arrays.append(normal((t, arrays[1].shape[1])))
 
     def attention(*xs):
@@ -205,7 +206,7 @@ def test_empty_arrays(implementation, sizes):
         )
 
     (out, lse), pull_back = jax.vjp(attention, *arrays)
-    np.testing.assert_array_equal(np.float32(out), np.zeros((b, t, n, 64), "f"), strict=True)
+    np.testing.assert_array_equal(np.float32(out), np.zeros((b, t, n, d), "f"), strict=True)
     np.testing.assert_array_equal(lse, np.full((b, t, n), -np.inf, "f"), strict=True)
     for gradient, array in zip(pull_back((out + 1, jnp.ones_like(lse))), arrays, strict=True):
         np.testing.assert_array_equal(np.float32(gradient), np.zeros(array.shape, "f"), strict=True)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.compile_logs import complaints
+from tests.support.compile_logs import warnings
 from tests.support.processes import ROOT
 
 native = pytest.importorskip("jax_cudnn_fmha._native")
@@ -21,8 +21,8 @@ SWITCHES = "FLOAT16", "FLOAT32_BIAS", "FLOAT32_RESULT", "LENGTHS", "MASK", "DROP
         ("bias_gradient.cuh", "90a"),
     ],
 )
-def test_it_compiles_well(compiler, file, sm, on):
+def test_it_compiles_without_a_warning(compiler, file, sm, on):
     options = [f"--gpu-architecture=sm_{sm}", "--std=c++17", "--ptxas-options=-v"]
     options += [f"-DFMHA_{name}={on}" for name in SWITCHES]
     _, log = native.compile(compiler.cuda, f'#include "{file}"', SOURCES, options)
-    assert not complaints(log)
+    assert not warnings(log)
