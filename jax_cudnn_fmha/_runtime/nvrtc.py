@@ -24,10 +24,12 @@ def _headers(folder: Path) -> dict[str, str]:
     return {path.relative_to(folder).as_posix(): path.read_text("utf-8") for path in paths}
 
 
-def _options(gpu: Gpu) -> list[str]:
+def options(gpu: Gpu) -> list[str]:
     # The suffix permits Hopper's own instructions, and ties the binary to that GPU.
     architecture = f"sm_{gpu.sm}{'a' * (gpu.sm == 90)}"
-    return [f"--gpu-architecture={architecture}", "--std=c++17", "--ptxas-options=-v"]
+    always = [f"--gpu-architecture={architecture}", "--std=c++17", "--ptxas-options=-v"]
+    # The driver's cache would store each binary a second time, and give it back without a log.
+    return always + ["--no-cache"] * (version(gpu) >= (12, 9))
 
 
 def version(gpu: Gpu) -> tuple[int, int]:
@@ -42,12 +44,12 @@ def version(gpu: Gpu) -> tuple[int, int]:
 def compile_with_log(program: Program, gpu: Gpu) -> tuple[bytes, str]:
     """The log has ptxas's warnings and spills. A failure is a RuntimeError that holds it."""
     headers = _headers(program.folder)
-    return extension.native.compile(gpu.cuda, program.source, headers, _options(gpu))
+    return extension.native.compile(gpu.cuda, program.source, headers, options(gpu))
 
 
 @functools.cache
 def cubin(program: Program, gpu: Gpu) -> bytes:
-    inputs = program.source, _headers(program.folder), _options(gpu), version(gpu)
+    inputs = program.source, _headers(program.folder), options(gpu), version(gpu)
     key = hashlib.sha256(json.dumps(inputs).encode()).hexdigest()
     if (binary := kernel_cache.read(key)) is None:
         binary, _ = compile_with_log(program, gpu)

@@ -107,7 +107,7 @@ def test_a_repeated_launch_needs_no_clearing_by_cudnn():
         kernels = kernel_milliseconds(lambda: step(*arguments))
     finally:
         extension.native.set_poison(True)
-    assert "fmha_cut_cache" in kernels and not any("Memset" in name for name in kernels)
+    assert "fmha_split_cache" in kernels and not any("Memset" in name for name in kernels)
 
 
 @pytest.mark.gpu

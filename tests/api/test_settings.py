@@ -82,7 +82,8 @@ def assert_same_under_the_guard(call, primals, data, learned=(), with_gradients=
     with jax.transfer_guard("disallow"):
         guarded = jax.block_until_ready(run())
     for actual, expected in zip(*map(jax.tree.leaves, (guarded, run())), strict=True):
-        np.testing.assert_array_equal(actual, expected)
+        # A GPU sums the gradient of a table in any order.
+        np.testing.assert_allclose(np.float32(actual), np.float32(expected), rtol=1e-5, atol=1e-5)
 
 
 @pytest.mark.parametrize("name", CALLS)

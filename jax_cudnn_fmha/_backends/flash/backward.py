@@ -1,5 +1,6 @@
 """Launches kernels/backward.cuh, between the two kernels of kernels/query_rows.cuh."""
 
+from typing import NamedTuple
 import math
 
 import jax
@@ -26,17 +27,34 @@ from jax_cudnn_fmha._runtime.launches import Launch, Plan, Pointer
 _BLOCK_STEPS, _SUM_STEPS = 3, 3
 
 
-def split_count(key_heads: int, group: int, tile_counts: np.ndarray, sms: int) -> int:
-    """Among how many blocks to split a group of heads. With few keys, one each leaves SMs idle."""
+class Blocks(NamedTuple):
+    """How the keys of one head are shared out."""
 
-    def duration(splits: int) -> float:
-        steps = tile_counts * (group // splits) + _BLOCK_STEPS + _SUM_STEPS * (splits > 1)
-        waves = key_heads * splits * len(steps) / sms
-        # Short blocks fill the gaps that long ones leave, but equal blocks run in whole waves.
-        idle = (math.ceil(waves) - waves) * np.quantile(steps, 0.1)
-        return max(steps.max(), waves * steps.mean() + idle)
+    # Among how many blocks its group of query heads is split.
+    splits: int
+    # Whether a block takes a tile of keys from each end.
+    folded: bool
 
-    return min((splits for splits in range(1, group + 1) if group % splits == 0), key=duration)
+
+def _duration(blocks: Blocks, key_heads: int, group: int, counts: np.ndarray, sms: int) -> float:
+    steps = counts * (group // blocks.splits) + _BLOCK_STEPS + _SUM_STEPS * (blocks.splits > 1)
+    if blocks.folded:
+        steps = (steps + steps[::-1])[: math.ceil(len(steps) / 2)]
+    waves = key_heads * blocks.splits * len(steps) / sms
+    # Short blocks fill the gaps that long ones leave, but equal blocks run in whole waves.
+    idle = (math.ceil(waves) - waves) * np.quantile(steps, 0.1)
+    return max(steps.max(), waves * steps.mean() + idle)
+
+
+def choose_blocks(key_heads: int, group: int, counts: np.ndarray, sms: int) -> Blocks:
+    """`counts` has the tiles of queries for each tile of keys."""
+    is_ramp = bool(len(counts) > 1 and (np.diff(counts) < 0).all())
+    choices = [Blocks(x, is_ramp) for x in range(1, group + 1) if group % x == 0]
+    return min(choices, key=lambda blocks: _duration(blocks, key_heads, group, counts, sms))
+
+
+def period(counts):
+    return int(counts.max())
 
 
 def plan(
@@ -46,9 +64,9 @@ def plan(
     b, t, s, n, k, d, e = operands.sizes
     band = band_of(config, operands.sizes).transposed()
     query_tiles, key_tiles = math.ceil(t / variant.queries), math.ceil(s / variant.keys)
-    splits = split_count(b * k, n // k, band.tile_counts(variant.keys, variant.queries), gpu.sms)
-    # The blocks of a section run as one wave, and so read each tile of queries together.
-    order = work_order(b, k * splits, key_tiles, gpu.sms // key_tiles, gpu.sms)
+    counts = band.tile_counts(variant.keys, variant.queries)
+    splits, folded = choose_blocks(b * k, n // k, counts, gpu.sms)
+    order = work_order(b, k * splits, math.ceil(key_tiles / (1 + folded)), 1, gpu.sms)
 
     rows = {"tokens": t, "heads": n, "tiles": query_tiles}
     workspace = {"stats": Pointer("stats"), "sums": Pointer("sums")}
@@ -72,6 +90,8 @@ def plan(
         "splits_per_group": splits,
         "heads_per_split": n // k // splits,
         "query_tiles": query_tiles,
+        "key_tiles": key_tiles,
+        "period": period(counts),
         "scale": config.scale,
         "hook": score_hook(config).members,
     }

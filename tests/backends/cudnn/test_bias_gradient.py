@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import jax_cudnn_fmha as fmha
+from jax_cudnn_fmha._backends.cudnn import kernel
 from jax_cudnn_fmha._backends.cudnn.adapters import bias_gradient, masks
 from tests.support import oracle
-from tests.support.branches import watching_branches
 from tests.support.compare import (
     check,
     draw,
@@ -119,9 +119,18 @@ def test_a_mask_is_examined_first(monkeypatch, branch):
         dict(fmha.explain(*arrays, mask=jax.ShapeDtypeStruct(mask.shape, bool)).backward.adapters)
     )
     assert order.index("recognise_band") < order.index("sum_in_own_kernel")
-    with watching_branches() as taken:
-        check_rounded_once(*arrays, mask=mask)
-    assert set(taken) == {branch}
+    taken, inputs = set(), kernel._bias_gradient_inputs
+
+    def noting(operands, *rest):
+        name = "band" if operands.mask is None else "bias"
+        jax.debug.callback(lambda _: taken.add(name), operands.query.ravel()[0])
+        return inputs(operands, *rest)
+
+    monkeypatch.setattr(kernel, "_bias_gradient_inputs", noting)
+    jax.clear_caches()
+    check_rounded_once(*arrays, mask=mask)
+    jax.effects_barrier()
+    assert taken == {branch}
 
 
 def test_nan_in_the_padding_of_a_bias():

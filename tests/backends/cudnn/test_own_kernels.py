@@ -2,6 +2,7 @@
 
 import pytest
 
+from jax_cudnn_fmha._runtime import nvrtc
 from tests.support.compile_logs import warnings
 from tests.support.processes import ROOT
 
@@ -15,14 +16,14 @@ SWITCHES = "FLOAT16", "FLOAT32_BIAS", "FLOAT32_RESULT", "LENGTHS", "MASK", "DROP
 @pytest.mark.parametrize(
     ("file", "sm"),
     [
-        ("gaps.cuh", "90a"),
-        ("split_kv.cuh", "80"),
-        ("split_kv.cuh", "90a"),
-        ("bias_gradient.cuh", "90a"),
+        ("gaps.cuh", 90),
+        ("split_kv.cuh", 80),
+        ("split_kv.cuh", 90),
+        ("bias_gradient.cuh", 90),
     ],
 )
 def test_it_compiles_without_a_warning(compiler, file, sm, on):
-    options = [f"--gpu-architecture=sm_{sm}", "--std=c++17", "--ptxas-options=-v"]
+    options = nvrtc.options(compiler._replace(sm=sm))
     options += [f"-DFMHA_{name}={on}" for name in SWITCHES]
     _, log = native.compile(compiler.cuda, f'#include "{file}"', SOURCES, options)
     assert not warnings(log)

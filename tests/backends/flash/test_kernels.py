@@ -50,10 +50,12 @@ def test_more_tiles_than_sms_in_several_sections(dtype, options, monkeypatch):
 
 @pytest.mark.sanitized
 @pytest.mark.parametrize("splits", [1, 2, 3, 6])
-def test_a_group_split_among_blocks(splits, monkeypatch):
-    monkeypatch.setattr(backward, "split_count", lambda *_: splits)
+@pytest.mark.parametrize("folded", [False, True])
+def test_any_sharing_of_the_keys_among_blocks(splits, folded, monkeypatch):
+    monkeypatch.setattr(backward, "choose_blocks", lambda *_: backward.Blocks(splits, folded))
     jax.clear_caches()
     check(*draw(t=300, n=12, k=2), **CAUSAL, return_residual=True)
+    check(*draw(b=1, t=1000, n=6, k=1), local_window_size=(200, 30))
 
 
 @pytest.mark.parametrize("scale", [1.0, 1e-3, -0.2, 0.0])

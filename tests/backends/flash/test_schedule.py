@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-from jax_cudnn_fmha._backends.flash.backward import split_count
+from jax_cudnn_fmha._backends.flash.backward import choose_blocks
 from jax_cudnn_fmha._backends.flash.schedule import Band, band_of, work_order
 from jax_cudnn_fmha._core.problem import Config, Sizes
 from tests.support.oracle import keep_mask
@@ -40,6 +40,6 @@ def test_the_last_section_is_never_empty(section_heads, tiles):
 
 def test_a_group_is_split_only_where_sms_would_idle():
     causal = Band(8192, 8192, 0, 8192).tile_counts(128, 64)
-    assert split_count(16, 4, causal, sms=132) == 1
-    assert split_count(1, 16, causal, sms=132) >= 4
-    assert split_count(1, 1, causal, sms=132) == 1
+    assert choose_blocks(16, 4, causal, sms=132).splits == 1
+    assert choose_blocks(1, 16, causal, sms=132).splits >= 4
+    assert choose_blocks(1, 1, causal, sms=132).splits == 1

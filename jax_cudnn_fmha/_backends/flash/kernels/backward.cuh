@@ -26,7 +26,8 @@ struct BackwardArguments {
   QuerySums* sums;
   WorkOrder order;  // Its heads are the splits.
   Band band;
-  int splits_per_group, heads_per_split, query_tiles;
+  int splits_per_group, heads_per_split, query_tiles, key_tiles;
+  int period;  // The most tiles that a schedule has.
   float scale;
   Variant::ScoreHook hook;
 };
@@ -58,28 +59,52 @@ struct Exchange {
   }
 };
 
-struct Shared {
+struct KeySlot {
   Tile<kKeys, kHeadSize> key, value;
+};
+
+struct Shared {
+  Pipeline<KeySlot, 1> keys;
   Pipeline<QuerySlot, Variant::kStages> queries;
   Exchange d_scores;
   QuerySums d_query;
-  Barrier has_keys;
 
-  DEVICE void init() { queries.init(), d_scores.init(), has_keys.init(1); }
+  DEVICE void init() { keys.init(), queries.init(), d_scores.init(); }
 };
 
-// The steps of a block: for each tile of its schedule, each of its heads. Blocks that run together
-// then read the same queries at about the same time.
+// The steps for one tile of keys: for each tile of its schedule, each of the block's heads.
+//
+// Q, dO and the sums of dQ stay in the L2 cache only for a few steps, so their order keeps the blocks
+// that run together on the same queries. In a window, each starts where its neighbours do, and wraps
+// around. Under a causal mask, a block first takes a short row of tiles from the last query down,
+// and then the matching long one from the diagonal up, so that all blocks take equally long too.
 class Steps {
  public:
-  DEVICE Steps(const BackwardArguments& a, Corner keys)
-      : a_(a), keys_(keys), schedule_(a.band, keys.token) {}
+  DEVICE static int rounds(const BackwardArguments& a, Work work) {
+    return a.order.tiles < a.key_tiles && 2 * work.rank + 1 != a.key_tiles ? 2 : 1;
+  }
+
+  DEVICE Steps(const BackwardArguments& a, Work work, int round)
+      : a_(a),
+        keys_{work.batch, key_tile(a, work, round) * kKeys, work.head},
+        schedule_(a.band, keys_.token),
+        direction_(round == 0 ? 1 : -1) {
+    const u32 from_end = a.query_tiles - 1 - u32(schedule_.column(0)) / kQueries;
+    const int aligned = a.period - from_end % a.period;
+    tile_ = round == 1 ? schedule_.count() - 1 : aligned < schedule_.count() ? aligned : 0;
+  }
 
   DEVICE u32 count() const { return schedule_.count() * a_.heads_per_split; }
 
   DEVICE void advance() {
-    if (++member_ == a_.heads_per_split) member_ = 0, ++tile_;
+    if (++member_ < a_.heads_per_split) return;
+    member_ = 0;
+    tile_ += direction_;
+    if (tile_ == schedule_.count()) tile_ = 0;
   }
+
+  // Its head is the split.
+  DEVICE Corner keys() const { return keys_; }
 
   DEVICE Corner queries() const {
     return {keys_.batch, schedule_.column(tile_), keys_.head * a_.heads_per_split + member_};
@@ -92,27 +117,45 @@ class Steps {
   }
 
  private:
+  DEVICE static int key_tile(const BackwardArguments& a, Work work, int round) {
+    return a.order.tiles < a.key_tiles && round == 0 ? a.key_tiles - 1 - work.rank : work.rank;
+  }
+
   const BackwardArguments& a_;
   const Corner keys_;
   const Schedule schedule_;
-  int tile_ = 0, member_ = 0;
+  const int direction_;
+  int tile_, member_ = 0;
 };
 
-DEVICE void produce(const BackwardArguments& a, Shared& shared, Corner corner) {
-  const Corner keys = {corner.batch, corner.token, int(u32(corner.head) / a.splits_per_group)};
-  shared.has_keys.arrive_expecting(sizeof(shared.key) + sizeof(shared.value));
-  shared.key.load(a.key, keys, shared.has_keys);
-  shared.value.load(a.value, keys, shared.has_keys);
+DEVICE void load_keys(const BackwardArguments& a, Shared& shared, u32 round, Corner at) {
+  KeySlot& slot = shared.keys.acquire(round);
+  Barrier& done = shared.keys.done(round);
+  at.head = u32(at.head) / a.splits_per_group;
+  done.arrive_expecting(sizeof(slot));
+  slot.key.load(a.key, at, done);
+  slot.value.load(a.value, at, done);
+}
 
-  Steps steps(a, corner);
+DEVICE void load_queries(const BackwardArguments& a, Shared& shared, u32 turn, const Steps& steps) {
+  QuerySlot& slot = shared.queries.acquire(turn);
+  Barrier& done = shared.queries.done(turn);
+  done.arrive_expecting(sizeof(slot.query) + sizeof(slot.d_out) + sizeof(slot.stats));
+  slot.query.load(a.query, steps.queries(), done);
+  slot.d_out.load(a.d_out, steps.queries(), done);
+  bulk_load(slot.stats, a.stats + steps.in_workspace(), done);
+}
+
+DEVICE void produce(const BackwardArguments& a, Shared& shared, Work work) {
 #pragma unroll 1
-  for (u32 turn = 0; turn < steps.count(); ++turn, steps.advance()) {
-    QuerySlot& slot = shared.queries.acquire(turn);
-    Barrier& done = shared.queries.done(turn);
-    done.arrive_expecting(sizeof(slot.query) + sizeof(slot.d_out) + sizeof(slot.stats));
-    slot.query.load(a.query, steps.queries(), done);
-    slot.d_out.load(a.d_out, steps.queries(), done);
-    bulk_load(slot.stats, a.stats + steps.in_workspace(), done);
+  for (u32 round = 0, turn = 0; round < Steps::rounds(a, work); ++round) {
+    Steps steps(a, work, round);
+#pragma unroll 1
+    for (u32 step = 0; step < steps.count(); ++step, ++turn, steps.advance()) {
+      load_queries(a, shared, turn, steps);
+      // Only now, since the consumers may still be storing from there.
+      if (step == 0) load_keys(a, shared, round, steps.keys());
+    }
   }
 }
 
@@ -122,19 +165,20 @@ struct Rows {
 
   const BackwardArguments& a;
   Shared& shared;
+  KeySlot& keys;
   const Corner corner;
   const int warp;
 
   const int warpgroup = warp / 4, row = warp * kWarpRows;
-  const TileMask<kQueries> mask{a.band, corner.token + row};
+  const TileMask<kQueries, true> mask{a.band, corner.token + row};
   float d_key[kHeadSize / 2] = {}, d_value[kHeadSize / 2] = {};
 
   // Starts this warpgroup's rows of one tile, times all rows of the other.
-  DEVICE void start_product(float (&result)[kCount], const Tile<kKeys, kHeadSize>& keys,
+  DEVICE void start_product(float (&result)[kCount], const Tile<kKeys, kHeadSize>& own,
                             const Tile<kQueries, kHeadSize>& queries) const {
 #pragma unroll
     for (int k = 0; k < kHeadSize / 16; ++k) {
-      mma(result, keys.columns(k, warpgroup * kWarpgroupRows), queries.columns(k), k > 0);
+      mma(result, own.columns(k, warpgroup * kWarpgroupRows), queries.columns(k), k > 0);
     }
     mma_commit();
   }
@@ -175,8 +219,8 @@ struct Rows {
     float scores[kCount], d_weights[kCount];
     float2 stats[kCount / 4];
     mma_fence();
-    start_product(scores, shared.key, slot.query);
-    start_product(d_weights, shared.value, slot.d_out);
+    start_product(scores, keys.key, slot.query);
+    start_product(d_weights, keys.value, slot.d_out);
     read_stats(stats, slot.stats.lse);
     mma_wait<1>();
     pin(scores);
@@ -201,7 +245,7 @@ struct Rows {
     mma_fence();
 #pragma unroll
     for (int k = 0; k < kKeys / 16; ++k) {
-      mma(d_query, d_scores.rows(k), shared.key.rows(k, warpgroup), k > 0);
+      mma(d_query, d_scores.rows(k), keys.key.rows(k, warpgroup), k > 0);
     }
     mma_commit();
   }
@@ -253,41 +297,44 @@ struct Rows {
 #pragma unroll
     for (float& entry : d_key) entry *= a.scale;
     pack(rounded, d_key);
-    shared.key.store(row, rounded, a.d_key, corner);
+    keys.key.store(row, rounded, a.d_key, corner);
     pack(rounded, d_value);
-    shared.value.store(row, rounded, a.d_value, corner);
+    keys.value.store(row, rounded, a.d_value, corner);
     wait_until_stores_have_read();
   }
 };
 
-DEVICE void consume(const BackwardArguments& a, Shared& shared, Corner corner, int warp) {
-  Rows rows{a, shared, corner, warp};
-  Steps steps(a, corner);
-  shared.has_keys.wait(0);
-  rows.step<true>(0, steps.queries(), 0);
+DEVICE void consume(const BackwardArguments& a, Shared& shared, Work work, int warp) {
 #pragma unroll 1
-  for (u32 turn = 1; turn < steps.count(); ++turn) {
-    const u32 previous = steps.in_workspace();
-    steps.advance();
-    rows.step<false>(turn, steps.queries(), previous);
+  for (u32 round = 0, turn = 0; round < Steps::rounds(a, work); ++round) {
+    Steps steps(a, work, round);
+    Rows rows{a, shared, shared.keys.wait(round), steps.keys(), warp};
+    const u32 end = turn + steps.count();
+    rows.step<true>(turn, steps.queries(), 0);
+#pragma unroll 1
+    while (++turn < end) {
+      const u32 previous = steps.in_workspace();
+      steps.advance();
+      rows.step<false>(turn, steps.queries(), previous);
+    }
+    float d_query[kPanelColumns / 2];
+    rows.start_d_query(d_query, turn - 1);
+    rows.finish_d_query<0>(d_query, steps.in_workspace());
+    rows.store();
+    shared.keys.release(round);
   }
-  float d_query[kPanelColumns / 2];
-  rows.start_d_query(d_query, steps.count() - 1);
-  rows.finish_d_query<0>(d_query, steps.in_workspace());
-  rows.store();
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     flash_backward(const __grid_constant__ BackwardArguments a) {
   Shared& shared = start_block<Shared>();
   const Work work = a.order[blockIdx.x];
-  const Corner corner = {work.batch, work.rank * kKeys, work.head};
   const int warp = warp_index();
   if (warp < kProducerWarps) {
     shrink_registers<24>();
-    if (threadIdx.x == 0) produce(a, shared, corner);
+    if (threadIdx.x == 0) produce(a, shared, work);
   } else {
     grow_registers<240>();
-    consume(a, shared, corner, warp - kProducerWarps);
+    consume(a, shared, work, warp - kProducerWarps);
   }
 }

@@ -81,7 +81,7 @@ struct Rows {
   const Corner corner;
   const int row;  // In the tile.
 
-  const TileMask<kKeys> mask{a.band, corner.token + row};
+  const TileMask<kKeys, false> mask{a.band, corner.token + row};
   OnlineSoftmax softmax{a.hook.unit};
   u32 query[kHeadSize / 4], weights[kKeys / 4];
   float scores[kKeys / 2], out[kHeadSize / 2] = {};

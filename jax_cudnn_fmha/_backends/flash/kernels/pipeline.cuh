@@ -29,7 +29,7 @@ struct Pipeline {
   DEVICE Barrier& done(u32 turn) { return filled[turn % kStages]; }
 
   // For each consumer warp.
-  DEVICE const Slot& wait(u32 turn) {
+  DEVICE Slot& wait(u32 turn) {
     done(turn).wait(turn / kStages);
     return slots[turn % kStages];
   }

@@ -55,7 +55,8 @@ class TileSchedule {
 };
 
 // For a warp's 16 rows. A full tile costs two comparisons, and a partial one takes the predicate.
-template <int kColumns>
+// Rows past the end hold zeros, and need hiding only where they would reach other rows' results.
+template <int kColumns, bool kHidesMissingRows>
 class TileMask {
  public:
   // Whether a thread's entry i of one tile is kept.
@@ -71,7 +72,7 @@ class TileMask {
       : band_(band),
         row_(row),
         first_full_(row + kWarpRows - 1 + band.low),
-        last_full_((row + kWarpRows <= band.rows ? last_seen(row) : -1) - (kColumns - 1)) {}
+        last_full_(min(last_seen(row), last_seen(row + kWarpRows - 1)) - (kColumns - 1)) {}
 
   DEVICE bool is_full(int column) const { return first_full_ <= column && column <= last_full_; }
 
@@ -83,7 +84,7 @@ class TileMask {
 
  private:
   DEVICE int last_seen(int row) const {
-    return row < band_.rows ? min(row + band_.high, band_.columns - 1) : -1;
+    return kHidesMissingRows && row >= band_.rows ? -1 : min(row + band_.high, band_.columns - 1);
   }
 
   const Band& band_;
