@@ -25,6 +25,8 @@ def check_files() -> None:
     folders = {file.split("/")[0] for file in files}
     assert folders == {"jax_cudnn_fmha", metadata}, folders
     assert {"jax_cudnn_fmha/py.typed", "jax_cudnn_fmha/_native.pyi"} <= files
+    kernels = "jax_cudnn_fmha/_backends/flash/kernels"
+    assert {f"{kernels}/forward.cuh", f"{kernels}/ptx/wgmma.cuh"} <= files
     assert DISTRIBUTION.metadata["License-Expression"] == "Apache-2.0"
     assert "Apache License" in (DISTRIBUTION.read_text("licenses/LICENSE") or "")
 

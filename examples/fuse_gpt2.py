@@ -45,7 +45,7 @@ def main() -> None:
         "--dtype",
         choices=["float32", "bfloat16"],
         default="float32",
-        help="cuDNN needs bfloat16, where close calls between tokens can go either way",
+        help="the fused kernels need bfloat16, where close calls between tokens can go either way",
     )
     arguments = parser.parse_args()
 

@@ -116,7 +116,7 @@ def describe_attention(name: str, preset: Preset, hlo: str) -> str:
     route = fmha.explain(query, query, query, is_causal=True, segment_ids=documents).backward
     calls = Counter(re.findall(r'custom_call_target="(jax_cudnn_fmha_\w+)"', hlo))
     found = "".join(f", {count} x {target}" for target, count in calls.items())
-    return f"jax_cudnn_fmha on {route.backend} ({route.reason}){found}"
+    return f"jax_cudnn_fmha on {route.implementation} ({route.reason}){found}"
 
 
 def train(

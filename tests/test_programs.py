@@ -34,7 +34,7 @@ def test_the_example_learns_as_it_does_on_stock_attention_and_on_a_mesh(tmp_path
         return run.stdout, json.loads(losses.read_text())
 
     report, ours = train()
-    for expected in ("jax_cudnn_fmha on blockwise", "tokens/s", "sample:\n# jax_cu"):
+    for expected in ("jax_cudnn_fmha on xla", "tokens/s", "sample:\n# jax_cu"):
         assert expected in report
     assert ours[-1] < 0.7 * ours[0]
     stock_report, stock = train("--attention", "jax")
