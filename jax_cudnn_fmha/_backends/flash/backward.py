@@ -1,7 +1,8 @@
 """Launches kernels/backward.cuh, between the two kernels of kernels/query_rows.cuh."""
 
-from typing import NamedTuple
+import itertools
 import math
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,12 +24,14 @@ from jax_cudnn_fmha._runtime import launches
 from jax_cudnn_fmha._runtime.gpus import Gpu
 from jax_cudnn_fmha._runtime.launches import Launch, Plan, Pointer
 
-# What a block costs besides its steps, and what summing its dK and dV with others adds, in steps.
-_BLOCK_STEPS, _SUM_STEPS = 3, 3
+# What a tile of keys costs besides its steps, and what summing its dK and dV adds, in steps.
+_TILE_STEPS, _SUM_STEPS = 3, 3
+# Blocks of unequal length drift apart, by more for each head that they take, and miss the L2 cache.
+_DRIFT_PER_HEAD = 0.05
 
 
 class Blocks(NamedTuple):
-    """How the keys of one head are shared out."""
+    """How the work on one key head is shared out."""
 
     # Among how many blocks its group of query heads is split.
     splits: int
@@ -36,25 +39,29 @@ class Blocks(NamedTuple):
     folded: bool
 
 
-def _duration(blocks: Blocks, key_heads: int, group: int, counts: np.ndarray, sms: int) -> float:
-    steps = counts * (group // blocks.splits) + _BLOCK_STEPS + _SUM_STEPS * (blocks.splits > 1)
-    if blocks.folded:
-        steps = (steps + steps[::-1])[: math.ceil(len(steps) / 2)]
-    waves = key_heads * blocks.splits * len(steps) / sms
-    # Short blocks fill the gaps that long ones leave, but equal blocks run in whole waves.
-    idle = (math.ceil(waves) - waves) * np.quantile(steps, 0.1)
-    return max(steps.max(), waves * steps.mean() + idle)
+def _is_ramp(counts: np.ndarray) -> bool:
+    """As under a causal mask."""
+    return len(counts) > 1 and bool((np.diff(counts) < 0).all())
 
 
 def choose_blocks(key_heads: int, group: int, counts: np.ndarray, sms: int) -> Blocks:
-    """`counts` has the tiles of queries for each tile of keys."""
-    is_ramp = bool(len(counts) > 1 and (np.diff(counts) < 0).all())
-    choices = [Blocks(x, is_ramp) for x in range(1, group + 1) if group % x == 0]
-    return min(choices, key=lambda blocks: _duration(blocks, key_heads, group, counts, sms))
+    """`counts` has the tiles of queries for each tile of keys. Few keys alone leave SMs idle."""
 
+    def duration(blocks: Blocks) -> float:
+        heads = group // blocks.splits
+        steps = counts * heads + _TILE_STEPS + _SUM_STEPS * (blocks.splits > 1)
+        if blocks.folded:
+            steps = (steps + steps[::-1])[: math.ceil(len(steps) / 2)]
+        elif _is_ramp(counts):
+            steps = steps * (1 + _DRIFT_PER_HEAD * heads)
+        waves = key_heads * blocks.splits * len(steps) / sms
+        # Short blocks fill the gaps that long ones leave, but equal blocks run in whole waves.
+        idle = (math.ceil(waves) - waves) * np.quantile(steps, 0.1)
+        return max(steps.max(), waves * steps.mean() + idle)
 
-def period(counts):
-    return int(counts.max())
+    splits = (x for x in range(1, group + 1) if group % x == 0)
+    foldings = (False, True) if _is_ramp(counts) else (False,)
+    return min(itertools.starmap(Blocks, itertools.product(splits, foldings)), key=duration)
 
 
 def plan(
@@ -66,7 +73,9 @@ def plan(
     query_tiles, key_tiles = math.ceil(t / variant.queries), math.ceil(s / variant.keys)
     counts = band.tile_counts(variant.keys, variant.queries)
     splits, folded = choose_blocks(b * k, n // k, counts, gpu.sms)
-    order = work_order(b, k * splits, math.ceil(key_tiles / (1 + folded)), 1, gpu.sms)
+    # Only unequal blocks need a last section, which then spans two waves.
+    last_heads = 2 * gpu.sms // key_tiles if _is_ramp(counts) and not folded else 1
+    order = work_order(b, k * splits, math.ceil(key_tiles / (1 + folded)), 1, last_heads)
 
     rows = {"tokens": t, "heads": n, "tiles": query_tiles}
     workspace = {"stats": Pointer("stats"), "sums": Pointer("sums")}
@@ -91,7 +100,7 @@ def plan(
         "heads_per_split": n // k // splits,
         "query_tiles": query_tiles,
         "key_tiles": key_tiles,
-        "period": period(counts),
+        "period": int(counts.max()),
         "scale": config.scale,
         "hook": score_hook(config).members,
     }

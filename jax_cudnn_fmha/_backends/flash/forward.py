@@ -19,15 +19,15 @@ from jax_cudnn_fmha._runtime import launches
 from jax_cudnn_fmha._runtime.gpus import Gpu
 from jax_cudnn_fmha._runtime.launches import Launch, Plan, Pointer
 
-# The keys and values of a section take a third of an H100's L2 cache.
-SECTION_BYTES = 2**24
+# The keys and values of the last section take up to a third of an H100's L2 cache.
+_LAST_SECTION_BYTES = 2**24
 
 
 def plan(gpu: Gpu, config: Config, operands: Operands) -> Plan:
     variant, dtype = choose_variant("forward", config, operands), operands.query.dtype
     b, t, s, n, k, d, e = operands.sizes
-    key_heads = max(SECTION_BYTES // (s * (d + e) * dtype.itemsize), 1)
-    order = work_order(b, n, math.ceil(t / variant.queries), key_heads * n // k, gpu.sms)
+    group, last_key_heads = n // k, _LAST_SECTION_BYTES // (s * (d + e) * dtype.itemsize)
+    order = work_order(b, n, math.ceil(t / variant.queries), group, last_key_heads * group)
     arguments = {
         "query": panels_of("query", variant.queries),
         "key": panels_of("key", variant.keys),
@@ -37,7 +37,7 @@ def plan(gpu: Gpu, config: Config, operands: Operands) -> Plan:
         "taken": Pointer("taken"),
         "order": order._asdict(),
         "band": band_of(config, operands.sizes)._asdict(),
-        "group": n // k,
+        "group": group,
         "hook": score_hook(config).members,
     }
     reset = Launch("flash_reset", 1, 1, {"taken": Pointer("taken")})

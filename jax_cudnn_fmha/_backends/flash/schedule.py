@@ -1,6 +1,5 @@
 """The arguments of kernels/schedule.cuh: the band, and the order of the blocks' work."""
 
-import math
 from typing import NamedTuple
 
 import numpy as np
@@ -47,12 +46,9 @@ class WorkOrder(NamedTuple):
         return self.batch * self.heads * self.tiles
 
 
-# The last section holds at least this many waves, or the GPU would wait for its longest rows.
-LAST_WAVES = 3
-
-
-def work_order(batch: int, heads: int, tiles: int, section_heads: int, sms: int) -> WorkOrder:
-    section_heads = min(max(section_heads, 1), batch * heads)
-    last_heads = max(math.ceil(LAST_WAVES * sms / tiles), section_heads // 2, 1)
-    last_section = max(batch * heads - last_heads, 0) // section_heads
+def work_order(
+    batch: int, heads: int, tiles: int, section_heads: int, last_heads: int
+) -> WorkOrder:
+    """Small sections share the most in the L2 cache. A larger last one lets all SMs end together."""
+    last_section = max(batch * heads - max(last_heads, 1), 0) // section_heads
     return WorkOrder(batch, heads, tiles, section_heads, last_section)

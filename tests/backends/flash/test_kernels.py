@@ -44,7 +44,7 @@ def test_bands(band, t, s):
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 @pytest.mark.parametrize("options", [{}, {"logits_soft_cap": 2.0}], ids=label)
 def test_more_tiles_than_sms_in_several_sections(dtype, options, monkeypatch):
-    monkeypatch.setattr("jax_cudnn_fmha._backends.flash.forward.SECTION_BYTES", 2**20)
+    monkeypatch.setattr("jax_cudnn_fmha._backends.flash.forward._LAST_SECTION_BYTES", 2**20)
     check(*draw(b=7, t=257, n=33, k=11, dtype=dtype), **CAUSAL, **options)
 
 

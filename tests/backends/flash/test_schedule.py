@@ -31,15 +31,23 @@ def test_the_band_keeps_what_the_oracle_does_and_counts_its_tiles(t, s, alignmen
             np.testing.assert_array_equal(own.tile_counts(4, 4), np.maximum(seen, 1))
 
 
-@pytest.mark.parametrize("section_heads", [0, 1, 7, 1000])
-@pytest.mark.parametrize("tiles", [1, 64, 1000])
-def test_the_last_section_is_never_empty(section_heads, tiles):
-    order = work_order(3, 20, tiles, section_heads, sms=132)
+@pytest.mark.parametrize("section_heads", [1, 4, 20])
+@pytest.mark.parametrize("last_heads", [0, 7, 1000])
+def test_the_last_section_is_never_empty(section_heads, last_heads):
+    order = work_order(3, 20, 64, section_heads, last_heads)
     assert 0 <= order.last_section * order.section_heads < 3 * 20
 
 
+def blocks(key_heads, group, tokens, left):
+    band = Band(tokens, tokens, -left, 0).transposed()
+    return choose_blocks(key_heads, group, band.tile_counts(128, 64), sms=132)
+
+
 def test_a_group_is_split_only_where_sms_would_idle():
-    causal = Band(8192, 8192, 0, 8192).tile_counts(128, 64)
-    assert choose_blocks(16, 4, causal, sms=132).splits == 1
-    assert choose_blocks(1, 16, causal, sms=132).splits >= 4
-    assert choose_blocks(1, 1, causal, sms=132).splits == 1
+    assert blocks(16, 4, 8192, 8192).splits == blocks(1, 1, 8192, 8192).splits == 1
+    assert blocks(1, 16, 8192, 8192).splits >= 4
+
+
+def test_causal_rows_are_paired_where_they_fill_the_gpu():
+    assert blocks(16, 4, 8192, 8192).folded
+    assert not blocks(16, 4, 8192, 1023).folded and not blocks(2, 1, 1024, 1024).folded

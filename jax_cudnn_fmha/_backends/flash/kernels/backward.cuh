@@ -1,8 +1,8 @@
 // The backward pass on Hopper.
 //
-// A block owns one tile of keys, and goes through the queries that see them in several heads of
-// their group, so dK and dV never leave its registers. A producer thread loads the keys and values
-// once, then Q, dO and the rows' statistics for each step. Two consumer warpgroups own 64 keys
+// A block owns one tile of keys at a time, and goes through the queries that see them in several
+// heads of their group, so dK and dV never leave its registers. A producer thread loads the keys
+// and values, and Q, dO and the rows' statistics for each step. Two consumer warpgroups own 64 keys
 // each. They hold the scores transposed, so that P and dS feed dV and dK from registers.
 //
 // dQ needs the dS of both, which they exchange in shared memory. Each computes half of its columns,
@@ -24,7 +24,8 @@ struct BackwardArguments {
   TensorMap query, key, value, d_out, d_key, d_value;
   const RowStats* stats;
   QuerySums* sums;
-  WorkOrder order;  // Its heads are the splits.
+  // Its heads are the splits. If it has fewer tiles than there are, a block takes two.
+  WorkOrder order;
   Band band;
   int splits_per_group, heads_per_split, query_tiles, key_tiles;
   int period;  // The most tiles that a schedule has.
@@ -74,10 +75,11 @@ struct Shared {
 
 // The steps for one tile of keys: for each tile of its schedule, each of the block's heads.
 //
-// Q, dO and the sums of dQ stay in the L2 cache only for a few steps, so their order keeps the blocks
-// that run together on the same queries. In a window, each starts where its neighbours do, and wraps
-// around. Under a causal mask, a block first takes a short row of tiles from the last query down,
-// and then the matching long one from the diagonal up, so that all blocks take equally long too.
+// Q, dO and the sums of dQ stay in the L2 cache only for a few steps, so their order keeps the
+// blocks that run together on the same queries. In a window, each starts where its neighbours do,
+// and wraps around. Under a causal mask, a block first takes a short row of tiles from the last
+// query down, and then the matching long one from the diagonal up, so that all blocks take equally
+// long too.
 class Steps {
  public:
   DEVICE static int rounds(const BackwardArguments& a, Work work) {

@@ -11,8 +11,8 @@ struct Work {
   int batch, head, rank;
 };
 
-// Numbers all work. Heads, counted through the batch, go in sections whose columns fit the L2
-// cache. Within a section, long rows come first, so that short ones fill the gaps.
+// Numbers all work. Heads, counted through the batch, go in sections that share the L2 cache.
+// Within a section, long rows come first, so that short ones fill the gaps.
 struct WorkOrder {
   int batch, heads, tiles;
   // The last section takes all heads that are left.
