@@ -1,7 +1,8 @@
 """Asks the backends for offers, picks one, and keeps the reasons."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,14 @@ from jax_cudnn_fmha._backends.flash import offer as flash
 from jax_cudnn_fmha._backends.shared.slices import first_seeds_part, one_seed_at_a_time
 from jax_cudnn_fmha._core.errors import UnsupportedError
 from jax_cudnn_fmha._core.offers import Call, Offer, Route
-from jax_cudnn_fmha._core.problem import Backend, Cotangents, blank_outputs, differentiated
+from jax_cudnn_fmha._core.problem import (
+    Backend,
+    Cotangents,
+    PassName,
+    Sizes,
+    blank_outputs,
+    differentiated,
+)
 
 # By the value of `implementation`, in the order in which they are asked.
 _FUSED = {"flash": flash, "cudnn": cudnn}
@@ -23,12 +31,36 @@ _NOTHING = Backend(
 )
 
 
+class _Case(NamedTuple):
+    pass_name: PassName
+    condition: Callable[[Sizes], bool]
+    reason: str
+
+
+# Where cuDNN goes before flash: on Hopper at head size 128, under any band. docs/performance.md has
+# a measurement for each.
+_CUDNN_IS_FASTER = (
+    _Case(
+        "forward",
+        lambda x: x.t <= 128 and x.s >= max(256, 16 * x.t),
+        "for few queries over a long KV cache, cuDNN's route splits the keys among the SMs",
+    ),
+    _Case(
+        "forward",
+        lambda x: x.t == 1 and x.n > x.k,
+        "for one query under GQA, cuDNN reads the keys once for the whole group",
+    ),
+    _Case(
+        "backward",
+        lambda x: x.t <= 32 and x.n == x.k,
+        "for up to 32 queries without GQA, most of flash's sums for dQ would be padding",
+    ),
+)
+
+
 def _cudnn_is_faster(call: Call) -> str | None:
-    """Why, for the calls that flash takes. docs/performance.md has the measurements on an H100."""
-    _, t, s, *_ = call.operands.sizes
-    if call.pass_name == "forward" and t <= 128 and s >= max(256, 16 * t):
-        return "cuDNN's route splits a long KV cache among the SMs, which is faster for few queries"
-    return None
+    cases = (case for case in _CUDNN_IS_FASTER if case.pass_name == call.pass_name)
+    return next((case.reason for case in cases if case.condition(call.operands.sizes)), None)
 
 
 def _both_passes(call: Call) -> list[Call]:

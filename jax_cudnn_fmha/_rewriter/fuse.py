@@ -78,7 +78,7 @@ def fuse_attention(
     Args:
       fn: a function that JAX can trace. Arguments and results that are not arrays stay as they are.
         What it changes in its arguments, such as the state of an nnx module, is changed as before.
-      compute_dtype: bfloat16 or float16, to narrow float32 sites so that the fused kernels can run them.
+      compute_dtype: bfloat16 or float16, to narrow float32 sites for the fused kernels.
       strict: raise `FusionError` if nothing is fused, instead of a `FusionWarning`.
       implementation: as in `dot_product_attention`.
     """

@@ -24,10 +24,11 @@ from jax_cudnn_fmha._runtime import launches
 from jax_cudnn_fmha._runtime.gpus import Gpu
 from jax_cudnn_fmha._runtime.launches import Launch, Plan, Pointer
 
-# What a tile of keys costs besides its steps, and what summing its dK and dV adds, in steps.
+# In steps: what a tile of keys costs besides its own, and what summing its dK and dV adds.
 _TILE_STEPS, _SUM_STEPS = 3, 3
-# Blocks of unequal length drift apart, by more for each head that they take, and miss the L2 cache.
-_DRIFT_PER_HEAD = 0.05
+# Blocks of unequal length drift apart, and then miss the L2 cache. This share of the time is lost
+# for each step between neighbours. Folding avoids it, but costs each tile about a step.
+_LOSS_PER_STEP = 0.03
 
 
 class Blocks(NamedTuple):
@@ -51,9 +52,9 @@ def choose_blocks(key_heads: int, group: int, counts: np.ndarray, sms: int) -> B
         heads = group // blocks.splits
         steps = counts * heads + _TILE_STEPS + _SUM_STEPS * (blocks.splits > 1)
         if blocks.folded:
-            steps = (steps + steps[::-1])[: math.ceil(len(steps) / 2)]
+            steps = (steps + steps[::-1] + 2)[: math.ceil(len(steps) / 2)]
         elif _is_ramp(counts):
-            steps = steps * (1 + _DRIFT_PER_HEAD * heads)
+            steps = steps * (1 + _LOSS_PER_STEP * steps.mean() / sms)
         waves = key_heads * blocks.splits * len(steps) / sms
         # Short blocks fill the gaps that long ones leave, but equal blocks run in whole waves.
         idle = (math.ceil(waves) - waves) * np.quantile(steps, 0.1)

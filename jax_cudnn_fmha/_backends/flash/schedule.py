@@ -49,6 +49,6 @@ class WorkOrder(NamedTuple):
 def work_order(
     batch: int, heads: int, tiles: int, section_heads: int, last_heads: int
 ) -> WorkOrder:
-    """Small sections share the most in the L2 cache. A larger last one lets all SMs end together."""
+    """Small sections share the most in L2. A larger last one lets all SMs end together."""
     last_section = max(batch * heads - max(last_heads, 1), 0) // section_heads
     return WorkOrder(batch, heads, tiles, section_heads, last_section)

@@ -83,11 +83,18 @@ def test_each_pass_is_routed_by_itself(hopper):
     assert (explanation.implementation, explanation.backend) == ("mixed", "cudnn")
 
 
-def test_few_queries_over_a_long_cache_stay_on_cudnn_unless_asked(hopper):
-    arrays = shapes(**SIZES | {"t": 4, "s": 8192})
-    assert re.search(
-        "forward: cudnn .*not flash: .*KV cache", str(fmha.explain(*arrays)), re.DOTALL
-    )
+@pytest.mark.parametrize(
+    ("sizes", "expected", "cause"),
+    [
+        ({"t": 4, "s": 8192}, ("cudnn", "flash"), "long KV cache"),
+        ({"t": 1, "s": 100}, ("cudnn", "flash"), "one query under GQA"),
+        ({"t": 32, "k": 8}, ("flash", "cudnn"), "up to 32 queries"),
+    ],
+)
+def test_where_cudnn_is_faster_it_stays_unless_flash_is_asked_for(hopper, sizes, expected, cause):
+    arrays = shapes(**SIZES | sizes)
+    assert implementations(explanation := fmha.explain(*arrays)) == expected
+    assert re.search(f"not flash: .*{cause}", str(explanation))
     assert fmha.explain(*arrays, implementation="flash").implementation == "flash"
 
 
