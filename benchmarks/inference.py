@@ -62,9 +62,7 @@ def report_fp8() -> bool:
     exact = jax.jit(functools.partial(_step, blockwise))(*(x.astype(jnp.float32) for x in arrays))
     functions = {"bfloat16": fmha.dot_product_attention, "fp8": fmha.fp8_attention}
     steps = {
-        name: functools.partial(
-            jax.jit(functools.partial(_step, functools.partial(f, implementation="cudnn"))), *arrays
-        )
+        name: functools.partial(jax.jit(functools.partial(_step, f)), *arrays)
         for name, f in functions.items()
     }
     for name, milliseconds in race(steps, _ROUNDS).items():

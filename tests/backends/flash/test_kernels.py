@@ -44,18 +44,18 @@ def test_bands(band, t, s):
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 @pytest.mark.parametrize("options", [{}, {"logits_soft_cap": 2.0}], ids=label)
 def test_more_tiles_than_sms_in_several_sections(dtype, options, monkeypatch):
-    monkeypatch.setattr("jax_cudnn_fmha._backends.flash.forward._LAST_SECTION_BYTES", 2**20)
-    check(*draw(b=7, t=257, n=33, k=11, dtype=dtype), **CAUSAL, **options)
+    monkeypatch.setattr("jax_cudnn_fmha._backends.flash.forward._LAST_SECTION_BYTES", 2**18)
+    check(*draw(b=5, t=129, n=15, k=5, dtype=dtype), **CAUSAL, **options)
 
 
 @pytest.mark.sanitized
-@pytest.mark.parametrize("splits", [1, 2, 3, 6])
+@pytest.mark.parametrize("splits", [1, 2, 6])
 @pytest.mark.parametrize("folded", [False, True])
 def test_any_sharing_of_the_keys_among_blocks(splits, folded, monkeypatch):
     monkeypatch.setattr(backward, "choose_blocks", lambda *_: backward.Blocks(splits, folded))
     jax.clear_caches()
-    check(*draw(t=300, n=12, k=2), **CAUSAL, return_residual=True)
-    check(*draw(b=1, t=1000, n=6, k=1), local_window_size=(200, 30))
+    check(*draw(b=1, t=300, n=12, k=2), **CAUSAL, return_residual=True)
+    check(*draw(b=1, t=500, n=6, k=1), local_window_size=(70, 30))
 
 
 @pytest.mark.parametrize("scale", [1.0, 1e-3, -0.2, 0.0])

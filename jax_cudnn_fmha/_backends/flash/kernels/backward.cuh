@@ -164,6 +164,10 @@ DEVICE void produce(const BackwardArguments& a, Shared& shared, Work work) {
 // One warp's share of the block's keys.
 struct Rows {
   static constexpr int kCount = kQueries / 2;
+  static constexpr bool kIsLinear = Variant::ScoreHook::kIsLinear;
+  // Shared memory's bandwidth bounds a step, so the registers that are left hold this many times 16
+  // columns of K. One more would spill.
+  static constexpr int kHeld = kIsLinear ? 3 : 0;
 
   const BackwardArguments& a;
   Shared& shared;
@@ -174,13 +178,23 @@ struct Rows {
   const int warpgroup = warp / 4, row = warp * kWarpRows;
   const TileMask<kQueries, true> mask{a.band, corner.token + row};
   float d_key[kHeadSize / 2] = {}, d_value[kHeadSize / 2] = {};
+  u32 held_keys[kHeld > 0 ? 4 * kHeld : 1];
+
+  DEVICE void hold_keys() {
+    if constexpr (kHeld > 0) keys.key.read(row, held_keys), pin(held_keys);
+  }
 
   // Starts this warpgroup's rows of one tile, times all rows of the other.
+  template <int kFromRegisters>
   DEVICE void start_product(float (&result)[kCount], const Tile<kKeys, kHeadSize>& own,
                             const Tile<kQueries, kHeadSize>& queries) const {
 #pragma unroll
     for (int k = 0; k < kHeadSize / 16; ++k) {
-      mma(result, own.columns(k, warpgroup * kWarpgroupRows), queries.columns(k), k > 0);
+      if (k < kFromRegisters) {
+        mma(result, held_keys + 4 * k, queries.columns(k), k > 0);
+      } else {
+        mma(result, own.columns(k, warpgroup * kWarpgroupRows), queries.columns(k), k > 0);
+      }
     }
     mma_commit();
   }
@@ -197,7 +211,7 @@ struct Rows {
     return i % 2 ? pairs[i / 4].y : pairs[i / 4].x;
   }
 
-  // Gives P, and leaves P times the hook's slope in place of the scores.
+  // Leaves P times the hook's slope in place of the scores. Unless that is P, also rounds P.
   template <typename Predicate>
   DEVICE void weigh(float (&scores)[kCount], u32 (&weights)[kCount / 2],
                     const float2 (&lse)[kCount / 4], Corner queries, Predicate keeps) const {
@@ -212,7 +226,7 @@ struct Rows {
       wide[i] = keeps(i) ? fast_exp2(score.value * unit_log2 - stat_of(lse, i)) : 0;
       scores[i] = wide[i] * score.slope;
     }
-    pack(weights, wide);
+    if (!kIsLinear) pack(weights, wide);
   }
 
   // P, and dS without the scale.
@@ -221,8 +235,8 @@ struct Rows {
     float scores[kCount], d_weights[kCount];
     float2 stats[kCount / 4];
     mma_fence();
-    start_product(scores, keys.key, slot.query);
-    start_product(d_weights, keys.value, slot.d_out);
+    start_product<kHeld>(scores, keys.key, slot.query);
+    start_product<0>(d_weights, keys.value, slot.d_out);
     read_stats(stats, slot.stats.lse);
     mma_wait<1>();
     pin(scores);
@@ -236,6 +250,7 @@ struct Rows {
     pin(scores);
     mma_wait<0>();
     pin(d_weights);
+    if (kIsLinear) pack(weights, scores);
 
 #pragma unroll
     for (int i = 0; i < kCount; ++i) scores[i] *= d_weights[i] - stat_of(stats, i);
@@ -311,6 +326,7 @@ DEVICE void consume(const BackwardArguments& a, Shared& shared, Work work, int w
   for (u32 round = 0, turn = 0; round < Steps::rounds(a, work); ++round) {
     Steps steps(a, work, round);
     Rows rows{a, shared, shared.keys.wait(round), steps.keys(), warp};
+    rows.hold_keys();
     const u32 end = turn + steps.count();
     rows.step<true>(turn, steps.queries(), 0);
 #pragma unroll 1

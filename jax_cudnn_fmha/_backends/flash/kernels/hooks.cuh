@@ -1,6 +1,7 @@
 // What happens to a product of a query and a key before the mask and the softmax.
 //
-// The variant names one of these as ScoreHook. Its members are part of the kernel's arguments.
+// The variant names one of these as ScoreHook. Its members are part of the kernel's arguments. A
+// linear one has a slope of 1 throughout, which saves the backward pass registers.
 #pragma once
 
 #include "ptx/basics.cuh"
@@ -17,12 +18,14 @@ struct Score {
 };
 
 struct Scaled {
+  static constexpr bool kIsLinear = true;
   float unit;
 
   DEVICE Score operator()(float product, Position) const { return {product, 1}; }
 };
 
 struct SoftCapped {
+  static constexpr bool kIsLinear = false;
   float unit, scale_over_cap;
 
   DEVICE Score operator()(float product, Position) const {

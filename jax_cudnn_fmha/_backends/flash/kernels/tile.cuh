@@ -30,10 +30,11 @@ struct alignas(1024) Tile {
     return {address(panel, 0), u32(k * 16 * kRowBytes), kPanelBytes};
   }
 
-  // A warp's 16 rows, in the registers of a left operand.
-  DEVICE void read(int row, u32 (&x)[kColumns / 4]) const {
+  // As many columns of a warp's 16 rows as fit these registers of a left operand.
+  template <int kCount>
+  DEVICE void read(int row, u32 (&x)[kCount]) const {
 #pragma unroll
-    for (int k = 0; k < kColumns / 16; ++k) load_matrices(lane_address(row, k), x + 4 * k);
+    for (int k = 0; k < kCount / 4; ++k) load_matrices(lane_address(row, k), x + 4 * k);
   }
 
   // Ends with the fence that a product or a bulk store needs.

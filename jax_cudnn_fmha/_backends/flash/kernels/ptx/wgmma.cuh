@@ -56,28 +56,39 @@ DEVICE void pin(T (&registers)[kCount], Others&... others) {
 #define FMHA_FIRST_32                                                                    \
   "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18," \
   "%19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define FMHA_SECOND_32                                                                   \
-  "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48," \
-  "%49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define FMHA_MMA(shape) "wgmma.mma_async.sync.aligned." shape ".f32." FMHA_ELEMENT "." FMHA_ELEMENT
+#define FMHA_FIRST_64                                                                          \
+  FMHA_FIRST_32                                                                                \
+      ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48," \
+      "%49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define FMHA_MMA(add, shape, operands)      \
+  "{ .reg .pred add; setp.ne.b32 add, " add \
+  ", 0;"                                    \
+  "wgmma.mma_async.sync.aligned." shape ".f32." FMHA_ELEMENT "." FMHA_ELEMENT " " operands "; }"
 
 // d = a b, or d += a b, over 64 columns.
 template <bool kTransposeA, bool kTransposeB>
 DEVICE void mma(float (&d)[32], Operand<kTransposeA> a, Operand<kTransposeB> b, bool add) {
-  asm volatile("{ .reg .pred add; setp.ne.b32 add, %34, 0;"  //
-               FMHA_MMA("m64n64k16") " {" FMHA_FIRST_32 "}, %32, %33, add, 1, 1, %35, %36; }"
+  asm volatile(FMHA_MMA("%34", "m64n64k16", "{" FMHA_FIRST_32 "}, %32, %33, add, 1, 1, %35, %36")
                : FMHA_32(d, 0)
                : "l"(a.descriptor()), "l"(b.descriptor()), "r"(int{add}), "n"(int{kTransposeA}),
                  "n"(int{kTransposeB}));
 }
 
-// The same over 128 columns, with a in four registers.
+// The same with a in four registers.
+template <bool kTransposeB>
+DEVICE void mma(float (&d)[32], const u32* a, Operand<kTransposeB> b, bool add) {
+  asm volatile(
+      FMHA_MMA("%37", "m64n64k16", "{" FMHA_FIRST_32 "}, {%32, %33, %34, %35}, %36, add, 1, 1, %38")
+      : FMHA_32(d, 0)
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.descriptor()), "r"(int{add}),
+        "n"(int{kTransposeB}));
+}
+
+// And over 128 columns.
 template <bool kTransposeB>
 DEVICE void mma(float (&d)[64], const u32* a, Operand<kTransposeB> b, bool add) {
-  asm volatile("{ .reg .pred add; setp.ne.b32 add, %69, 0;"  //
-               FMHA_MMA("m64n128k16") " {" FMHA_FIRST_32 "," FMHA_SECOND_32
-                                      "},"
-                                      "{%64, %65, %66, %67}, %68, add, 1, 1, %70; }"
+  asm volatile(FMHA_MMA("%69", "m64n128k16",
+                        "{" FMHA_FIRST_64 "}, {%64, %65, %66, %67}, %68, add, 1, 1, %70")
                : FMHA_32(d, 0), FMHA_32(d, 32)
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.descriptor()), "r"(int{add}),
                  "n"(int{kTransposeB}));
