@@ -102,6 +102,8 @@ def test_repeated_launches_equal_those_in_a_command_buffer():
 def test_a_repeated_launch_needs_no_clearing_by_cudnn():
     step = draft_step().compile({"xla_gpu_enable_command_buffer": ""})
     arguments = jax.device_put((draw(b=2, t=4, s=1024, k=2), np.int32([1024, 500])))
+    # The first run creates a cuDNN handle, which clears memory of its own.
+    jax.block_until_ready(step(*arguments))
     extension.native.set_poison(False)
     try:
         kernels = kernel_milliseconds(lambda: step(*arguments))

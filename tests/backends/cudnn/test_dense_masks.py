@@ -9,6 +9,7 @@ import pytest
 
 import jax_cudnn_fmha as fmha
 from jax_cudnn_fmha._api import attention
+from jax_cudnn_fmha._backends.cudnn import kernel
 from jax_cudnn_fmha._backends.cudnn.adapters import masks
 from tests.api.test_packing import FULL, MANY, PADDED, RETURNING, TINY
 from tests.support import oracle
@@ -92,7 +93,6 @@ def test_one_program_takes_the_right_branch_for_each_mask():
         (CAUSAL[0, 0], {"key_value_seq_lengths": np.int32([0, 99])}, "ragged"),
         (DOCUMENTS, {"query_seq_lengths": np.int32([300, 99])}, "ragged"),
         (CAUSAL, {"segment_ids": PADDED}, "ragged"),
-        (CAUSAL, {"bias": normal((4, T, T))}, "band"),
         (made_of(), {"dropout_rate": 0.5, "dropout_mask": random_mask((T, T))}, "band"),
         (CAUSAL, {"local_window_size": (40, 40)}, "band"),
         (CAUSAL & DOCUMENTS & RIGHT, {"local_window_size": (40, 0)}, "ragged"),
@@ -113,6 +113,20 @@ def test_with_other_shapes_and_options(mask, options, branch):
     with watching_branches() as taken:
         check(*draw(t=t, s=s, k=2), mask=mask, **options, implementation="cudnn")
     assert set(taken) == both_passes(branch)
+
+
+def test_beside_a_bias_a_causal_mask_still_becomes_a_band(monkeypatch):
+    bounds, inputs = set(), kernel._program_inputs
+
+    def noting(pass_name, config, operands):
+        jax.debug.callback(lambda _: bounds.add(config.right), operands.query.ravel()[0])
+        return inputs(pass_name, config, operands)
+
+    monkeypatch.setattr(kernel, "_program_inputs", noting)
+    jax.clear_caches()
+    check(*draw(t=T), normal((4, T, T)), mask=CAUSAL, implementation="cudnn")
+    jax.effects_barrier()
+    assert bounds == {0}
 
 
 @pytest.mark.parametrize("name", STRUCTURED)
