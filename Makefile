@@ -40,8 +40,7 @@ test-slow: install $(CHECKER)
 	$(PYTEST) -m "slow and not large"
 	$(if $(CUDA),$(BIN)/python -m pytest -m large)
 
-# What a change to a kernel or a route needs. It leaves out what a GPU would not run otherwise than
-# a CPU does.
+# What a change to a kernel or a route needs, without the tests that take no fused kernel.
 test-gpu: install
 	$(if $(CUDA),,$(error make test-gpu needs an NVIDIA GPU))
 	$(PYTEST) $(GPU_TESTS) $(ARGS)

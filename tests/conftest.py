@@ -54,8 +54,12 @@ def pytest_report_header(config):
     return f"cuDNN route: the test double, with descriptions {checked}"
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
+        # cuDNN's faults are no likely ones of the blockwise backend, so those cases can wait.
+        if "backends/cudnn" in item.nodeid and "xla" in item.name:
+            item.add_marker(pytest.mark.slow)
         if item.get_closest_marker("gpu") and not ON_GPU:
             item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
 

@@ -290,6 +290,7 @@ def test_left_padding_as_a_bias_on_cudnn_with_grouped_heads_and_a_modifier():
     assert_like_flax(run, strict(ours))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("padding", ["lengths", "segment ids"])
 @pytest.mark.parametrize("beside", ["nothing", "dropout", "a bias"])
 @pytest.mark.usefixtures("full_precision")

@@ -81,6 +81,7 @@ def test_the_example_refuses_an_unusable_mesh(mesh, cause):
     assert cause in run.stderr.splitlines()[-1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("text", "cause"), [(None, "No such file"), ("abc", "must hold more")])
 def test_the_example_refuses_unusable_data(tmp_path, text, cause):
     if text:

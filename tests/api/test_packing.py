@@ -84,6 +84,7 @@ def test_long_rows_whose_ids_come_back_run_blockwise(monkeypatch):
     assert taken == ["blockwise"] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["padding", "suffix", "unsigned", "returning", "tiny", "cross"])
 def test_on_xla(name):
     check_case(name, "xla")

@@ -276,6 +276,7 @@ def with_scaled_dq(factor):
     return attention
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", BESIDE_IT.values(), ids=BESIDE_IT)
 def test_the_outputs_rounding_is_excused_and_a_fault_is_not(options, implementation):
     arrays, options = draw(s=2), DOMINANT_KEY | options | {"implementation": implementation}

@@ -130,6 +130,7 @@ def test_beside_other_options(name):
     check(*arrays(**sizes), score_mod=all_indices, **options, implementation="cudnn")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["window", "bias and mask", "dropout", "two batch dimensions"])
 def test_blockwise(name):
     sizes, options = BESIDE[name]
@@ -206,6 +207,7 @@ def test_what_cudnn_cannot_compute_from_positions_is_computed_ahead(name):
     check(*arrays(), score_mod=score_mod, segment_ids=PADDED[::-1], implementation="cudnn")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("score_mod", "sizes", "cause"),
     [
@@ -283,6 +285,7 @@ def test_an_added_term_gets_its_gradient_through_cudnn(dropout):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::jax_cudnn_fmha.FallbackWarning")
 @pytest.mark.parametrize("dropout", [False, True])
 def test_any_other_gradient_comes_from_the_blockwise_backend(dropout):

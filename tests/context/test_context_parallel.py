@@ -95,6 +95,7 @@ def on_devices(tokens=SEQUENCE, **shard_map):
     return attention
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [CAUSAL | LENGTHS, CAUSAL | {"strategy": "all_gather"}, {"local_window_size": (40, 3)}],
@@ -105,6 +106,7 @@ def test_on_eight_devices(options):
         check(*draw(t=256, k=2, d=8), attention=on_devices(), **options, implementation="xla")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("check_vma", [True, False])
 def test_beside_batch_and_head_sharding(check_vma):
     attention = on_devices(P("data", "context", "model"), check_vma=check_vma)

@@ -43,6 +43,7 @@ def padding(level, dtype=np.float32):
 LOWEST = float(np.finfo(np.float32).min)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fill", "level", "order"),
     [
@@ -86,6 +87,7 @@ def test_a_mild_constant_bias_needs_no_branch():
     assert [has_a_branch(x) for x in (EXTRAS["bias"], padding(-1e9)["bias"])] == [False, True]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["auto", "explicit", "shard_map"])
 def test_left_padding_on_a_mesh(kind):
     mesh, tokens = make_mesh("auto" if kind == "auto" else "explicit"), P("data", None, "model")

@@ -29,6 +29,7 @@ def expected(rate, *others):
     return [*others, *["dropout"] * bool(rate)]
 
 
+@pytest.mark.slow
 @RATES
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16], ids=["float32", "bfloat16"])
 def test_linen(rate, dtype):

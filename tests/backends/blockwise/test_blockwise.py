@@ -78,6 +78,7 @@ LARGE_HEADS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", LARGE_HEADS)
 def test_large_heads(case, tiled_as_on_a_gpu):
     sizes, options, keys = LARGE_HEADS[case]
