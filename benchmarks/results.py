@@ -35,8 +35,6 @@ class Row:
     cudnn: str | None
     rounds: int
     contenders: Mapping[str, Result]
-    # Where the figures come from, if the benchmark did not write them.
-    carried_over: str | None = None
 
     @property
     def times(self) -> dict[str, float]:

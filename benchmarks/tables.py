@@ -113,6 +113,5 @@ def setups(rows: Rows) -> str:
     names = defaultdict(list)
     for name, row in rows.items():
         setup = f"{row.card}, jax {row.jax}, cuDNN {row.cudnn}, {row.rounds} rounds"
-        origin = f", carried over from {row.carried_over}" if row.carried_over else ""
-        names[setup + origin].append(f"`{name}`")
+        names[setup].append(f"`{name}`")
     return "\n".join(_wrapped(f"- {setup}: {', '.join(x)}.", "  ") for setup, x in names.items())
