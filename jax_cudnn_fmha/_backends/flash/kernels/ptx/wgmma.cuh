@@ -56,14 +56,14 @@ DEVICE void pin(T (&registers)[kCount], Others&... others) {
 #define FMHA_FIRST_32                                                                    \
   "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18," \
   "%19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define FMHA_FIRST_64                                                                          \
-  FMHA_FIRST_32                                                                                \
-      ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48," \
-      "%49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define FMHA_MMA(add, shape, operands)      \
-  "{ .reg .pred add; setp.ne.b32 add, " add \
-  ", 0;"                                    \
+// clang-format off
+#define FMHA_FIRST_64 FMHA_FIRST_32                                                        \
+  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48," \
+  "%49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define FMHA_MMA(add, shape, operands)             \
+  "{ .reg .pred add; setp.ne.b32 add, " add ", 0;" \
   "wgmma.mma_async.sync.aligned." shape ".f32." FMHA_ELEMENT "." FMHA_ELEMENT " " operands "; }"
+// clang-format on
 
 // d = a b, or d += a b, over 64 columns.
 template <bool kTransposeA, bool kTransposeB>
