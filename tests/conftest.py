@@ -57,8 +57,9 @@ def pytest_report_header(config):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        # cuDNN's faults are no likely ones of the blockwise backend, so those cases can wait.
-        if "backends/cudnn" in item.nodeid and "xla" in item.name:
+        # These repeat a test on the blockwise backend, which has enough quick ones elsewhere.
+        is_repeat = item.nodeid.startswith(("tests/api", "tests/backends/cudnn"))
+        if is_repeat and "xla" in item.name and item.originalname != "test_shapes":
             item.add_marker(pytest.mark.slow)
         if item.get_closest_marker("gpu") and not ON_GPU:
             item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
