@@ -74,7 +74,8 @@ class Workload:
         queries = max(self.queries // factor, min(self.queries, 4))
         documents = self.documents and ((queries // 4, queries - queries // 4),)
         keys = self.keys and self.keys // factor
-        return dataclasses.replace(self, batch=1, queries=queries, keys=keys, documents=documents)
+        sizes = {"batch": 1, "queries": queries, "keys": keys, "width": self.width // factor}
+        return dataclasses.replace(self, documents=documents, **sizes)
 
 
 _DOCUMENTS = ((3000, 200, 1500, 492, 1000, 2000), (700, 4096, 96, 1300, 1000, 1000))
