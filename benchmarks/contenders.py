@@ -24,6 +24,7 @@ from benchmarks.workloads import (
     JAX_XLA,
     OURS,
     OURS_ON_CUDNN,
+    PLAIN,
     Workload,
     attention_shapes,
     mask,
@@ -62,14 +63,15 @@ def _paged(paged_attention: Callable[..., Any], workload: Workload) -> Entry:
 
 
 def _own_call(name: str, workload: Workload) -> functools.partial[Any]:
-    """The public function and its `implementation`. Heads above 256 have only the blockwise one."""
-    default = "xla" if workload.head_size > 256 else None
+    """The public function, and the options that no peer gets."""
     function: Callable[..., Any] = fmha.dot_product_attention
     if workload.page_size:
         function = fmha.paged_attention
     elif workload.fp8 and name != BF16:
         function = fmha.fp8_attention
-    return functools.partial(function, implementation="cudnn" if name == OURS_ON_CUDNN else default)
+    options = {"deterministic_grad": True} if workload.deterministic and name != PLAIN else {}
+    implementation = "cudnn" if name == OURS_ON_CUDNN else workload.implementation
+    return functools.partial(function, implementation=implementation, **options)
 
 
 def _like_ours(attention: Callable[..., Any], workload: Workload) -> Entry:
@@ -157,7 +159,7 @@ def flash_attention_3(workload: Workload) -> Entry:
     return packed, {"offsets": jnp.asarray(np.cumsum([0, *lengths]), jnp.int32)}
 
 
-OWN = OURS, OURS_ON_CUDNN, BF16
+OWN = OURS, OURS_ON_CUDNN, BF16, PLAIN
 CONTENDERS: dict[str, Callable[[Workload], Entry]] = {
     OURS: functools.partial(ours, OURS),
     OURS_ON_CUDNN: functools.partial(ours, OURS_ON_CUDNN),
@@ -171,4 +173,5 @@ YARDSTICKS: dict[str, Callable[[Workload], Entry]] = {
     # It reads the keys and writes as much again.
     COPY: lambda _: (lambda query, key, value: -key, {}),
     BF16: functools.partial(ours, BF16),
+    PLAIN: functools.partial(ours, PLAIN),
 }

@@ -35,7 +35,7 @@ def _contenders(workload: Workload, row: Row) -> Iterator[str]:
 def _floor(verdict: verdicts.Verdict) -> str:
     found = verdict.obstacle or f"{verdict.speed_up:.3f}x"
     outcome = "reached" if verdict.reached else "MISSED"
-    return f"  floor {verdict.floor}x {verdict.peer}: {found}, {outcome}"
+    return f"  floor {round(verdict.floor, 3)}x {verdict.peer}: {found}, {outcome}"
 
 
 def report(workload: Workload, row: Row, with_floors: bool) -> str:

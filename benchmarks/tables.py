@@ -67,7 +67,7 @@ def _compared_row(w: Workload, row: Row) -> list[str]:
         cells[0],
         _number(row.times.get(OURS_ON_CUDNN)),
         *cells[1:],
-        ", ".join(f"{floor}x {peer}" for peer, floor in w.floors.items()),
+        ", ".join(f"{round(floor, 2)}x {peer}" for peer, floor in w.floors.items()),
         _reached(w, row),
     ]
 

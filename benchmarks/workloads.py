@@ -15,8 +15,9 @@ OURS, OURS_ON_CUDNN, JAX_XLA = "fmha", "fmha-cudnn", "jax-xla"
 # The best peer is known only once each of the rivals has a time or lacks the option. Plain XLA has
 # no fused kernel, so it need not run, but it counts if it does.
 BEST_PEER, RIVALS = "best peer", ("jax-cudnn", "tokamax-mosaic", "tokamax-triton", "fa3")
-# Yardsticks: a copy that moves as many bytes as the KV cache holds, and our own 16-bit attention.
-COPY, BF16 = "copy", "fmha-bf16"
+# Yardsticks: a copy that moves as many bytes as the KV cache holds, our own 16-bit attention, and
+# our own call without `deterministic_grad`.
+COPY, BF16, PLAIN = "copy", "fmha-bf16", "fmha-plain"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Workload:
     # The least speed-up over each peer.
     floors: Mapping[str, float] = dataclasses.field(hash=False)
     keys: int | None = None
+    value_size: int | None = None
     causal: bool = False
     window: tuple[int, int] | None = None
     bias: bool = False
@@ -38,6 +40,7 @@ class Workload:
     # Causality and documents arrive only as a boolean array, at run time.
     dense_mask: bool = False
     soft_cap: float | None = None
+    deterministic: bool = False
     # One forward call with bottom-right alignment, instead of forward and backward.
     inference: bool = False
     # The length of each example's cache arrives at run time.
@@ -48,6 +51,8 @@ class Workload:
     # So many residual layers of projections around the attention, stacked under `lax.scan`.
     layers: int = 0
     width: int = 1024
+    # What our own call asks for.
+    implementation: str | None = None
 
     @property
     def kv_length(self) -> int:
@@ -59,12 +64,14 @@ class Workload:
         options = {
             f"{self.layers} layers of width {self.width} under `lax.scan`": self.layers,
             f"{self.kv_length:,} keys": self.keys,
+            f"values of {self.value_size}": self.value_size,
             "bottom-right causal" if self.inference else "causal": self.causal,
             f"window {self.window}": self.window,
             "bias `[1, N, T, S]` and its gradient": self.bias,
             "packed": self.documents,
             "as a run-time mask": self.dense_mask,
             f"soft cap {self.soft_cap or 0:g}": self.soft_cap,
+            "`deterministic_grad`": self.deterministic,
             "forward": self.inference,
         }
         return ", ".join(text for text, applies in options.items() if applies) or "none"
@@ -79,7 +86,7 @@ class Workload:
 
 
 _DOCUMENTS = ((3000, 200, 1500, 492, 1000, 2000), (700, 4096, 96, 1300, 1000, 1000))
-_LLAMA = 2, 8192, 32, 8, 128
+_LLAMA, _WIDE = (2, 8192, 32, 8, 128), (2, 8192, 16, 8, 256)
 _DECODING = (
     Workload(
         f"{f'paged{page_size}' if page_size else 'decode'}-{name}",
@@ -95,24 +102,28 @@ _DECODING = (
 )
 
 WORKLOADS = (
-    Workload("llama", *_LLAMA, {"jax-cudnn": 1.03, "fa3": 1.05}, causal=True),
+    Workload("llama", *_LLAMA, {"jax-cudnn": 1.03, "fa3": 1.07}, causal=True),
     Workload("scanned", *_LLAMA, {"jax-cudnn": 1.0}, causal=True, layers=4),
-    Workload("llama-2k", 8, 2048, 16, 16, 128, {}, causal=True),
-    Workload("dit", 2, 8192, 24, 24, 128, {}),
-    Workload("mqa", 1, 8192, 16, 1, 128, {}, causal=True),
-    Workload("gpt2", 32, 1024, 12, 12, 64, {"jax-cudnn": 1.05}, causal=True),
-    Workload("head256", 2, 8192, 16, 8, 256, {"jax-cudnn": 0.98}, causal=True),
-    Workload("vit", 256, 197, 12, 12, 64, {BEST_PEER: 1.15}),
-    Workload("window", *_LLAMA, {"jax-cudnn": 1.0}, causal=True, window=(1023, 0)),
-    Workload("band", 4, 8192, 12, 12, 64, {"fa3": 0.9}, window=(64, 64)),
+    Workload("llama-2k", 8, 2048, 16, 16, 128, {"fa3": 1.12}, causal=True),
+    Workload("dit", 2, 8192, 24, 24, 128, {"fa3": 1.0}),
+    Workload("mqa", 1, 8192, 16, 1, 128, {"fa3": 1.0}, causal=True),
+    Workload("gpt2", 32, 1024, 12, 12, 64, {BEST_PEER: 1.12}, causal=True),
+    Workload("head256", *_WIDE, {"jax-cudnn": 0.98, OURS_ON_CUDNN: 1.0}, causal=True),
+    Workload("head256-flash", *_WIDE, {OURS_ON_CUDNN: 0.88}, causal=True, implementation="flash"),
+    Workload("mla-train", 1, 8192, 32, 32, 192, {OURS_ON_CUDNN: 1.05}, causal=True, value_size=128),
+    Workload("vit", 256, 197, 12, 12, 64, {BEST_PEER: 1.15, OURS_ON_CUDNN: 1.15}),
+    Workload("vit-147", 256, 147, 12, 12, 64, {OURS_ON_CUDNN: 1.15}),
+    Workload("window", *_LLAMA, {"jax-cudnn": 1.0, "fa3": 1.12}, causal=True, window=(1023, 0)),
+    Workload("band", 4, 8192, 12, 12, 64, {"fa3": 1.15}, window=(64, 64)),
     Workload("bias", 8, 2048, 16, 16, 64, {"jax-cudnn": 1.0}, bias=True),
-    Workload("packed", *_LLAMA, {"jax-cudnn": 5, "fa3": 0.85}, causal=True, documents=_DOCUMENTS),
+    Workload("packed", *_LLAMA, {"jax-cudnn": 5, "fa3": 1.08}, causal=True, documents=_DOCUMENTS),
     Workload("mask-causal", 2, 4096, 32, 8, 128, {BEST_PEER: 1.7}, causal=True, dense_mask=True),
     Workload(
         "mask-packed", *_LLAMA, {BEST_PEER: 4.5}, causal=True, documents=_DOCUMENTS, dense_mask=True
     ),
-    Workload("softcap", *_LLAMA, {BEST_PEER: 1.1}, causal=True, soft_cap=50.0),
-    Workload("head512", 1, 4096, 16, 4, 512, {JAX_XLA: 1.2}, causal=True),
+    Workload("softcap", *_LLAMA, {BEST_PEER: 1.1, OURS_ON_CUDNN: 1.15}, causal=True, soft_cap=50.0),
+    Workload("deterministic", *_LLAMA, {PLAIN: 1 / 1.1}, causal=True, deterministic=True),
+    Workload("head512", 1, 4096, 16, 4, 512, {JAX_XLA: 1.2}, causal=True, implementation="xla"),
     Workload("draft4", 1, 4, 32, 8, 128, {"fa3": 0.95}, keys=131072, causal=True, inference=True),
     *_DECODING,
     Workload("fp8", *_LLAMA, {}, causal=True, inference=True, fp8=True),
@@ -160,9 +171,10 @@ def kept_scores(workload: Workload) -> int:
 
 
 def flops(workload: Workload) -> float:
-    """Counts only the scores that are kept. Attention's backward pass is 2.5 forward ones."""
+    """Counts only the kept scores. The forward pass has two products, the backward five."""
     w = workload
-    attention = 4 * kept_scores(w) * w.heads * w.head_size * (1 if w.inference else 3.5)
+    d, e = w.head_size, w.value_size or w.head_size
+    attention = 2 * kept_scores(w) * w.heads * (d + e if w.inference else 4 * d + 3 * e)
     if not w.layers:
         return attention
     weights = 2 * w.width * (w.heads + w.kv_heads) * w.head_size
@@ -173,7 +185,8 @@ def attention_shapes(workload: Workload) -> list[tuple[int, ...]]:
     """Of the query, key, value and any bias."""
     b, t, s, d = workload.batch, workload.queries, workload.kv_length, workload.head_size
     query, key = (b, t, workload.heads, d), (b, s, workload.kv_heads, d)
-    return [query, key, key, *[(1, workload.heads, t, s)] * workload.bias]
+    value = *key[:-1], workload.value_size or d
+    return [query, key, value, *[(1, workload.heads, t, s)] * workload.bias]
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -185,7 +198,8 @@ def draw_inputs(workload: Workload, seed: int) -> tuple[list[Array], Array]:
 
     if not w.layers:
         shapes = attention_shapes(w)
-        return [normal(i, shape) for i, shape in enumerate(shapes, 1)], normal(0, shapes[0])
+        d_out = normal(0, (*shapes[0][:-1], shapes[2][-1]))
+        return [normal(i, shape) for i, shape in enumerate(shapes, 1)], d_out
     d_out, x = (normal(i, (w.batch, w.queries, w.width)) for i in (0, 1))
     # Scaled as in a fresh GPT: by the fan-in, and on the way back by the depth too.
     to_heads = (

@@ -1,10 +1,11 @@
 """`python -m jax_cudnn_fmha` prints the set-up, says how to mend it, and runs a self-test."""
 
+import functools
 import platform
 import shutil
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -53,11 +54,13 @@ def _training_step(attention: Callable[..., jax.Array], arrays: list[Any]) -> li
     return [np.asarray(result, np.float32) for result in jax.jit(step)(*arrays)]
 
 
-def _self_test(head_size: int) -> bool:
+def _self_test(implementation: Literal["cudnn"] | None) -> tuple[bool, str]:
+    """Whether it passes, and what ran."""
     generator = np.random.default_rng(0)
-    shapes = [(2, 200, heads, head_size) for heads in (4, 2, 2)]
+    shapes = [(2, 200, heads, 128) for heads in (4, 2, 2)]
     arrays = [generator.normal(size=shape).astype(jnp.bfloat16) for shape in shapes]
-    actual = _training_step(fmha.dot_product_attention, arrays)
+    attention = functools.partial(fmha.dot_product_attention, implementation=implementation)
+    actual = _training_step(attention, arrays)
     # The reference is not written for the strict rules that the environment may set.
     with (
         jax.default_matmul_precision("highest"),
@@ -69,10 +72,10 @@ def _self_test(head_size: int) -> bool:
     pairs = zip(actual, expected, strict=True)
     error = np.max([np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in pairs])
     passed = bool(error < _TOLERANCE)
-    implementation = fmha.explain(*arrays, is_causal=True).implementation
-    verdict = f"{'passed' if passed else 'FAILED'} on {implementation} at head size {head_size}"
+    ran = fmha.explain(*arrays, is_causal=True, implementation=implementation).implementation
+    verdict = f"{'passed' if passed else 'FAILED'} on {ran}"
     _show("self-test", f"{verdict}; worst error in output and gradients {error:.1e}")
-    return passed
+    return passed, ran
 
 
 def main() -> int:
@@ -88,9 +91,11 @@ def main() -> int:
         )
     _show("devices", f"{jax.local_device_count()} x {jax.local_devices()[0].device_kind}")
     healthy = _report_cudnn()
-    # On Hopper, these take one fused backend each.
-    passed = [_self_test(head_size) for head_size in (128, 64)]
-    return 0 if all(passed) and healthy else 1
+    passed, ran = _self_test(None)
+    # cuDNN still serves the calls that flash does not take.
+    if ran == "flash" and healthy:
+        healthy, _ = _self_test("cudnn")
+    return 0 if passed and healthy else 1
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,6 @@ from jax_cudnn_fmha._core.offers import Call, Offer, Route
 from jax_cudnn_fmha._core.problem import (
     Backend,
     Cotangents,
-    PassName,
     Sizes,
     blank_outputs,
     differentiated,
@@ -24,6 +23,8 @@ from jax_cudnn_fmha._core.problem import (
 
 # By the value of `implementation`, in the order in which they are asked.
 _FUSED = {"flash": flash, "cudnn": cudnn}
+# The queries in one of flash's tiles, and a number of tiles that leaves half of Hopper's SMs idle.
+_TILE_ROWS, _FEW_TILES = 128, 66
 
 _NOTHING = Backend(
     lambda _, operands: blank_outputs(operands),
@@ -31,36 +32,32 @@ _NOTHING = Backend(
 )
 
 
-class _Case(NamedTuple):
-    pass_name: PassName
-    condition: Callable[[Sizes], bool]
-    reason: str
+def _reads_long_cache(x: Sizes) -> bool:
+    return x.t <= _TILE_ROWS and x.s >= max(256, 16 * x.t)
 
 
-# Where cuDNN goes before flash: on Hopper at head size 128, under any band. docs/performance.md has
-# a measurement for each.
-_CUDNN_IS_FASTER = (
-    _Case(
-        "forward",
-        lambda x: x.t <= 128 and x.s >= max(256, 16 * x.t),
-        "for few queries over a long KV cache, cuDNN's route splits the keys among the SMs",
+# Forward passes in which cuDNN goes before flash. docs/performance.md has a measurement for each.
+_CUDNN_IS_FASTER: dict[str, Callable[[Sizes], bool]] = {
+    "one query would leave flash's tiles almost empty": lambda x: x.t == 1,
+    "for few queries over a long KV cache, cuDNN's route splits the keys among the SMs": (
+        lambda x: _reads_long_cache(x) and x.b * x.n <= _FEW_TILES
     ),
-    _Case(
-        "forward",
-        lambda x: x.t == 1 and x.n > x.k,
-        "for one query under GQA, cuDNN reads the keys once for the whole group",
+    "for few queries under GQA, cuDNN's route reads the keys once for the whole group": (
+        lambda x: _reads_long_cache(x) and x.n > x.k and x.t <= _TILE_ROWS // 4
     ),
-    _Case(
-        "backward",
-        lambda x: x.t <= 32 and x.n == x.k,
-        "for up to 32 queries without GQA, most of flash's sums for dQ would be padding",
-    ),
-)
+}
 
 
 def _cudnn_is_faster(call: Call) -> str | None:
-    cases = (case for case in _CUDNN_IS_FASTER if case.pass_name == call.pass_name)
-    return next((case.reason for case in cases if case.condition(call.operands.sizes)), None)
+    operands = call.operands
+    # cuDNN's route for caches takes neither of these.
+    if (
+        call.pass_name != "forward"
+        or operands.q_segments is not None
+        or operands.window is not None
+    ):
+        return None
+    return next((why for why, holds in _CUDNN_IS_FASTER.items() if holds(operands.sizes)), None)
 
 
 def _both_passes(call: Call) -> list[Call]:

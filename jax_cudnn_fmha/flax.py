@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_cudnn_fmha._api.arrays import make_operands
+from jax_cudnn_fmha._api.arrays import clamped_side, make_operands
 from jax_cudnn_fmha._api.attention import DEFAULTS, dot_product_attention
 from jax_cudnn_fmha._api.finite_fill import FiniteFill, attend_with_fill, real_tokens
 from jax_cudnn_fmha._api.options import flag, window_sides
@@ -213,9 +213,9 @@ def _at_the_end_of_the_mask(arguments: dict[str, Any]) -> dict[str, Any]:
     left, right = window_sides(arguments.get("local_window_size"))
     right = 0 if flag(arguments, "is_causal") else right
     if left is not None:
-        mask &= distance <= min(left, s)
+        mask &= distance <= clamped_side(left, s)
     if right is not None and t > 1:
-        mask &= distance >= -min(right, s)
+        mask &= distance >= -clamped_side(right, s)
     moved = {"mask": mask, "is_causal": False, "local_window_size": None}
     if (score_mod := arguments.get("score_mod")) is not None:
         places = jnp.broadcast_to(first[..., 0, 0, 0], batch).ravel()

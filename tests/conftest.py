@@ -24,8 +24,9 @@ import pytest
 
 from jax_cudnn_fmha import UnsupportedError
 from jax_cudnn_fmha._backends.cudnn import library
+from jax_cudnn_fmha._backends.flash import choice
 from jax_cudnn_fmha._ops import primitives
-from tests.support import compare, deviceless, double
+from tests.support import deviceless, double
 
 jax.config.update("jax_num_cpu_devices", 8)
 # Users may set these, and whatever works under them works without.
@@ -87,10 +88,8 @@ def _cudnn(support_check):
 
 
 @pytest.fixture(params=[*["flash"] * ON_GPU, "cudnn", "xla"])
-def implementation(request, monkeypatch):
-    """Under flash, `draw` gives a head size that it takes, and a refused test is skipped."""
-    if request.param == "flash":
-        monkeypatch.setattr(compare, "HEAD_SIZE", 128)
+def implementation(request):
+    """Under flash, a test that it refuses is skipped."""
     return request.param
 
 
@@ -108,6 +107,15 @@ def pytest_runtest_call(item):
 def fused(request):
     """For tests on a GPU that both must pass."""
     return request.param
+
+
+@pytest.fixture(params=["summed", "apart"])
+def parts(request, monkeypatch):
+    """Flash sums dQ in memory wherever it can, or gives it a launch of its own."""
+    monkeypatch.setattr(choice, "sums_pay", lambda *_: request.param == "summed")
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
 
 
 @pytest.fixture(scope="session")

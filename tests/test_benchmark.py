@@ -38,7 +38,7 @@ def run(workload, *names):
     ("change", "passes"),
     [
         ({}, True),
-        ({"fa3": 1.04}, False),
+        ({"fa3": 1.06}, False),
         ({"jax-cudnn": 1.02}, False),
         ({"fa3": None}, False),
         ({"fa3": MISSING}, False),
@@ -49,7 +49,7 @@ def run(workload, *names):
     ],
 )
 def test_a_floor_needs_its_peers_time(change, passes):
-    row = row_of({"jax-cudnn": 1.04, "fa3": 1.06} | change)
+    row = row_of({"jax-cudnn": 1.04, "fa3": 1.08} | change)
     assert verdicts.passes(NAMED["llama"], row) == passes
     text = report(NAMED["llama"], row, with_floors=True)
     assert ("MISSED" in text or "DISAGREES" in text) != passes
@@ -72,8 +72,8 @@ def test_a_floor_needs_its_peers_time(change, passes):
 )
 def test_the_best_peer_is_known_only_if_every_rival_ran_or_lacks_the_option(change, speed_up):
     row = row_of(dict.fromkeys(RIVALS, 2.0) | change)
-    assert [x.speed_up for x in verdicts.floors(NAMED["vit"], row)] == [speed_up]
-    assert verdicts.passes(NAMED["vit"], row) == (speed_up == 2)
+    assert [x.speed_up for x in verdicts.floors(NAMED["gpt2"], row)] == [speed_up]
+    assert verdicts.passes(NAMED["gpt2"], row) == (speed_up == 2)
 
 
 def test_our_refusal_fails_without_a_floor_too():

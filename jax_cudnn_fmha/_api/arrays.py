@@ -15,8 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_cudnn_fmha._api.options import dropout_rate
-from jax_cudnn_fmha._core.problem import LARGEST_HEAD, Operands, stats_dtype
+from jax_cudnn_fmha._api.options import dropout_rate, window_sides
+from jax_cudnn_fmha._core.problem import LARGEST_HEAD, UNBOUNDED, Operands, stats_dtype
 from jax_cudnn_fmha._core.seeds import seed_from
 from jax_cudnn_fmha._core.symbolic import require_static
 
@@ -156,6 +156,10 @@ def _clamped(integers: Array, largest: int) -> Array:
     return jnp.clip(integers, 0, min(largest, jnp.iinfo(integers.dtype).max)).astype(jnp.int32)
 
 
+def clamped_side(side: int | Array, largest: int) -> int | Array:
+    return min(side, largest) if isinstance(side, int) else _clamped(side, largest)
+
+
 def _lengths(arguments: Mapping[str, Any], name: str, batch: tuple[int, ...], size: int) -> Array:
     if arguments[name] is None:
         return _filled(batch, size)
@@ -169,6 +173,21 @@ def _with_lengths(arguments: Mapping[str, Any], operands: Operands, shards: int 
         q_lengths=_lengths(arguments, "query_seq_lengths", batch, shards * sizes.t),
         kv_lengths=_lengths(arguments, "key_value_seq_lengths", batch, shards * sizes.s),
     )
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _run_time_window(sides: list[Array | None], batch_rank: int) -> Array:
+    pair = [_filled((), UNBOUNDED) if x is None else _clamped(x, UNBOUNDED) for x in sides]
+    return lax.broadcast_to_rank(jnp.stack(pair), batch_rank + 1)
+
+
+def _with_window(arguments: Mapping[str, Any], operands: Operands) -> Operands:
+    """The config has the static sides."""
+    sides = window_sides(arguments["local_window_size"])
+    given = [side if isinstance(side, jax.Array) else None for side in sides]
+    if all(side is None for side in given):
+        return operands
+    return operands._replace(window=_run_time_window(given, operands.query.ndim - 3))
 
 
 def _is_listed_pair(value: Any, operands: Operands) -> bool:
@@ -264,7 +283,7 @@ def with_traced_scale(operands: Operands, scale: Any) -> Operands:
 def make_operands(arguments: Mapping[str, Any], shards: int = 1) -> Operands:
     """The lengths are those of a sequence of that many shards."""
     operands = _query_key_value(arguments["query"], arguments["key"], arguments["value"])
-    operands = operands._replace(
+    operands = _with_window(arguments, operands)._replace(
         bias=_over_scores(arguments, "bias", operands, jnp.floating, _bias_hint),
         mask=_over_scores(arguments, "mask", operands, jnp.bool_, _mask_hint),
         dropout_mask=_over_scores(arguments, "dropout_mask", operands, jnp.bool_, _mask_hint),
@@ -298,4 +317,5 @@ def make_paged_operands(arguments: Mapping[str, Any]) -> Operands:
     if arguments["key_value_seq_lengths"] is None:
         raise TypeError("key_value_seq_lengths must be an array; got None.")
     table = _clamped(table, len(key) - 1)
-    return _with_lengths(arguments, Operands(query, key, value, page_table=table))
+    operands = _with_window(arguments, Operands(query, key, value, page_table=table))
+    return _with_lengths(arguments, operands)

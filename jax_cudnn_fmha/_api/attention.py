@@ -29,7 +29,7 @@ def dot_product_attention(
     is_causal: bool = False,
     query_seq_lengths: ArrayLike | None = None,
     key_value_seq_lengths: ArrayLike | None = None,
-    local_window_size: int | tuple[int | None, int | None] | None = None,
+    local_window_size: ArrayLike | tuple[ArrayLike | None, ArrayLike | None] | None = None,
     implementation: Implementation = None,
     return_residual: bool = False,
     causal_alignment: Literal["top_left", "bottom_right"] = "top_left",
@@ -59,7 +59,8 @@ def dot_product_attention(
         gives zeros and may hold NaN. Lengths are clamped to the array's size.
       key_value_seq_lengths: likewise for keys and values.
       local_window_size: `(left, right)`: the row at position p sees keys p - left to p + right.
-        None leaves a side open, and an int stands for both sides.
+        None leaves a side open, and an int stands for both sides. A side may be a traced scalar, so
+        that scanned layers can alternate; a negative one then counts as 0.
       implementation: None takes our own kernels where they serve, then cuDNN, and warns on an
         NVIDIA GPU if neither does. "flash" and "cudnn" take those two, or raise
         `UnsupportedError`. "xla" takes the blockwise backend.

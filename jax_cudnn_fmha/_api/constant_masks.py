@@ -33,7 +33,7 @@ def simplify_mask(mask: np.ndarray, config: Config, operands: Operands) -> tuple
     def matches(start: np.ndarray, end: np.ndarray) -> bool:
         return bool(np.where(kept > 0, (start == first) & (end == stop), start >= end).all())
 
-    has_band = config.left is not None or config.right is not None
+    has_band = any(x is not None for x in (config.left, config.right, operands.window))
     for bottom_right in (config.bottom_right,) if has_band else (False, True):
         if bottom_right and operands.q_lengths is not None:
             continue

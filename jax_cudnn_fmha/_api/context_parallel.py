@@ -78,6 +78,11 @@ def _axis_size(axis_name: Any) -> int:
 def _whole_band(config: Config, operands: Operands, devices: int) -> Config:
     """Drops the bounds that hide nothing in the whole sequence."""
     _, t, s, *_ = operands.sizes
+    if operands.window is not None:
+        raise TypeError(
+            "context_parallel_attention needs the sides of local_window_size as Python ints, since "
+            "they decide which shards it fetches; got a JAX array."
+        )
     if t != s and (config.left, config.right) != (None, None):
         raise ValueError(
             "with is_causal or local_window_size, each device needs as many queries as keys; "

@@ -44,6 +44,8 @@ def real_tokens(lengths: Array | None, ids: Array | None, shape: tuple[int, ...]
 def _kept(config: Config, operands: Operands, rows: Array) -> Array:
     """[..., 1, rows, S]: by everything but the mask array."""
     batch = operands.query.shape[:-3]
+    if operands.window is not None:
+        operands = operands._replace(window=operands.window.reshape(1, 2))
     if operands.q_lengths is None or operands.kv_lengths is None:
         batch = (1,) * len(batch)
     else:

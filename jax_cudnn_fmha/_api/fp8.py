@@ -21,7 +21,7 @@ def fp8_attention(
     is_causal: bool = False,
     query_seq_lengths: ArrayLike | None = None,
     key_value_seq_lengths: ArrayLike | None = None,
-    local_window_size: int | tuple[int | None, int | None] | None = None,
+    local_window_size: ArrayLike | tuple[ArrayLike | None, ArrayLike | None] | None = None,
     causal_alignment: Literal["top_left", "bottom_right"] = "top_left",
     implementation: Implementation = None,
 ) -> Array:

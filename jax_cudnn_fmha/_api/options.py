@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jax_cudnn_fmha._core.problem import Config, Implementation, Operands
@@ -50,18 +51,24 @@ def _scale(scale: Any, head_size: int) -> float:
     return 0.0 if abs(value) < float(limits.tiny) else value
 
 
-def window_sides(window: Any) -> tuple[int | None, int | None]:
-    sides = tuple(window) if isinstance(window, tuple | list) else (window, window)
+def _is_side(side: Any) -> bool:
+    if isinstance(side, jax.Array | np.ndarray):
+        return side.shape == () and jnp.issubdtype(side.dtype, jnp.integer)
+    return isinstance(side, numbers.Integral | None) and not isinstance(side, bool)
+
+
+def window_sides(window: Any) -> tuple[int | jax.Array | None, int | jax.Array | None]:
+    """A side that is a JAX array stays run-time data."""
+    is_pair = isinstance(window, tuple | list) or getattr(window, "shape", None) == (2,)
+    sides = tuple(window) if is_pair else (window, window)
     require_static("local_window_size", sides)
-    if len(sides) != 2 or not all(
-        isinstance(side, numbers.Integral | None) and not isinstance(side, bool) for side in sides
-    ):
+    if len(sides) != 2 or not all(map(_is_side, sides)):
         raise TypeError(
-            "local_window_size must be an int or a pair (left, right) of ints or None, known at "
-            f"trace time; got {window!r}."
+            "local_window_size must be an int or a pair (left, right) of ints or None, where an "
+            f"int may be a traced scalar; got {window!r}."
         )
-    left, right = (None if side is None else int(side) for side in sides)
-    if (left or 0) < 0 or (right or 0) < 0:
+    left, right = (x if isinstance(x, jax.Array | None) else int(x) for x in sides)
+    if any(isinstance(side, int) and side < 0 for side in (left, right)):
         raise ValueError(f"local_window_size must not be negative; got {window!r}.")
     return left, right
 
@@ -101,12 +108,13 @@ def simplest_band(config: Config, operands: Operands) -> Config:
     left_reach, right_reach = (s - 1, t - 1) if bottom_right else (t - 1, s - 1)
     left = config.left if config.left is not None and config.left < left_reach else None
     right = config.right if config.right is not None and config.right < right_reach else None
-    bottom_right = bottom_right and (left, right) != (None, None)
+    bottom_right = bottom_right and ((left, right) != (None, None) or operands.window is not None)
     return config.replace(left=left, right=right, bottom_right=bottom_right)
 
 
 def make_config(arguments: Mapping[str, Any], operands: Operands) -> Config:
-    left, right = window_sides(arguments["local_window_size"])
+    sides = window_sides(arguments["local_window_size"])
+    left, right = (side if isinstance(side, int) else None for side in sides)
     alignment = choice(arguments, "causal_alignment", "top_left", "bottom_right")
     return Config(
         scale=_scale(arguments["scale"], operands.sizes.d),

@@ -23,7 +23,7 @@ def paged_attention(
     *,
     scale: ArrayLike | None = None,
     query_seq_lengths: ArrayLike | None = None,
-    local_window_size: int | tuple[int | None, int | None] | None = None,
+    local_window_size: ArrayLike | tuple[ArrayLike | None, ArrayLike | None] | None = None,
     logits_soft_cap: float | None = None,
     sinks: ArrayLike | None = None,
     implementation: Implementation = None,

@@ -47,7 +47,7 @@ def _attend_forward(
         return result._replace(out=result.out.astype(rows[0].arrays.dtype))
 
     results = [finished(result) for result in plan.run(False, rows, keys, shared)[0]]
-    returned = tuple((out, lse if plan.with_lse else None) for out, lse in results)
+    returned = tuple((x.out, x.lse + x.offset if plan.with_lse else None) for x in results)
     return returned, (rows, keys, shared, sinks, results)
 
 

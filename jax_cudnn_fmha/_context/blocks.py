@@ -102,4 +102,4 @@ class Blocks(NamedTuple):
         )
 
 
-_NOTHING = 0.0, -float("inf")
+_NOTHING = 0.0, -float("inf"), 0.0

@@ -13,25 +13,33 @@ def by_head(stats: Array) -> Array:
     return stats[..., 0].swapaxes(-1, -2)
 
 
+def _by_token(stats: Array) -> Array:
+    return stats.swapaxes(-1, -2)[..., None]
+
+
 class Partial(NamedTuple):
-    """Attention over some of the keys. The logsumexp is [..., T, N, 1]."""
+    """Attention over some of the keys. The logsumexp is lse + offset, each [..., T, N, 1]."""
 
     out: Array
     lse: Array
+    offset: Array
 
     @staticmethod
     def of(outputs: Outputs) -> "Partial":
-        return Partial(
-            outputs.out.astype(outputs.lse.dtype), outputs.lse.swapaxes(-1, -2)[..., None]
-        )
+        out, lse, offset, _ = outputs
+        offset = jnp.zeros_like(lse) if offset is None else offset
+        return Partial(out.astype(lse.dtype), _by_token(lse), _by_token(offset))
 
     @property
     def outputs(self) -> Outputs:
-        return Outputs(self.out, by_head(self.lse))
+        return Outputs(self.out, by_head(self.lse), by_head(self.offset))
 
 
 def merge(first: Partial, second: Partial) -> Partial:
-    lse = jnp.logaddexp(first.lse, second.lse)
+    leads = first.lse + first.offset >= second.lse + second.offset
+    offset = jnp.where(leads, first.offset, second.offset)
+    ours, theirs = (part.lse + (part.offset - offset) for part in (first, second))
+    lse = jnp.logaddexp(ours, theirs)
     # Taken against a large, rounded logsumexp, the shares would not add up to 1.
-    lead = jnp.where(lse == -jnp.inf, 0, first.lse - second.lse)
-    return Partial(first.out * lax.logistic(lead) + second.out * lax.logistic(-lead), lse)
+    lead = jnp.where(lse == -jnp.inf, 0, ours - theirs)
+    return Partial(first.out * lax.logistic(lead) + second.out * lax.logistic(-lead), lse, offset)

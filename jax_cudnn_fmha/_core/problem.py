@@ -104,6 +104,7 @@ _OPERAND_AXES = {
     "value": "bske",
     **dict.fromkeys(("bias", "mask", "dropout_mask"), "BNTS"),
     **dict.fromkeys(("q_lengths", "kv_lengths", "batch_index", "capture_index"), "b"),
+    "window": "B.",
     "q_segments": "bt",
     "kv_segments": "bs",
     "dropout_seed": "g.",
@@ -123,6 +124,8 @@ class Operands:
     # Both or neither; int32 and within range.
     q_lengths: Array | None = None
     kv_lengths: Array | None = None
+    # The left and right side as run-time data, from 0 to UNBOUNDED. The config's hold too.
+    window: Array | None = None
     # Both or neither.
     q_segments: Array | None = None
     kv_segments: Array | None = None
@@ -156,8 +159,8 @@ class Operands:
 
     @property
     def needs_offset(self) -> bool:
-        """Whether the outputs have one."""
-        return self.bias is not None or self.batch_index is not None
+        """Whether the outputs have one. Only a backend's own subclass may do without."""
+        return True
 
     @property
     def sizes(self) -> Sizes:
@@ -169,12 +172,16 @@ class Operands:
 
 class Outputs(NamedTuple):
     out: Array
-    # The logsumexp is lse + offset. In one float a large bias such as -1e9 would swallow the small
-    # part, from which the backward pass recovers the probabilities.
+    # The logsumexp is lse + offset. In one float, large logits or a bias such as -1e9 would swallow
+    # the small part, from which the backward pass recovers the probabilities.
     lse: Array
     offset: Array | None = None
     # With a dropout seed: how the forward pass was split among devices. No backend sees it.
     draw_size: Array | None = None
+
+    @property
+    def whole_lse(self) -> Array:
+        return self.lse if self.offset is None else self.lse + self.offset
 
     def axes(self) -> dict[str, str]:
         return {"out": "btne", "lse": "bnt", "offset": "bnt", "draw_size": "bn"}

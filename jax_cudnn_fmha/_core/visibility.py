@@ -25,14 +25,28 @@ def bounds(config: Config) -> tuple[int, int]:
     return left, right
 
 
+def _sides(config: Config, operands: Operands) -> tuple[Any, Any]:
+    """With the run-time window, as ints or as [B or 1]."""
+    left, right = bounds(config)
+    if operands.window is None:
+        return left, right
+    return jnp.minimum(operands.window[:, 0], left), jnp.minimum(operands.window[:, 1], right)
+
+
+def band_edges(config: Config, operands: Operands) -> tuple[Array, Array]:
+    """[B or 1]. Row r sees the keys from r + low to r + high, of those that are no padding."""
+    (q_length, kv_length), (left, right) = lengths(operands), _sides(config, operands)
+    origin = kv_length - q_length if config.bottom_right else jnp.zeros_like(q_length)
+    return origin - left, origin + right
+
+
 def key_range(config: Config, operands: Operands, rows: Array) -> tuple[Array, Array]:
     """Each row sees the keys from `start` up to `stop`, which are [B or 1, rows]."""
     q_length, kv_length = (length[:, None] for length in lengths(operands))
     rows = rows[None]
-    position = rows + (kv_length - q_length if config.bottom_right else 0)
-    left, right = bounds(config)
-    stop = jnp.where(rows < q_length, jnp.minimum(position + right + 1, kv_length), 0)
-    start, stop = jnp.broadcast_arrays(jnp.maximum(position - left, 0), stop)
+    low, high = (edge[:, None] for edge in band_edges(config, operands))
+    stop = jnp.where(rows < q_length, jnp.minimum(rows + high + 1, kv_length), 0)
+    start, stop = jnp.broadcast_arrays(jnp.maximum(rows + low, 0), stop)
     return start, stop
 
 
@@ -55,7 +69,7 @@ class Reach(NamedTuple):
 
 def reach(config: Config, operands: Operands, first_row: Any = 0, rows: int | None = None) -> Reach:
     """Of a run of rows, by default all. A reduction over the rows would be one more kernel."""
-    (q_length, kv_length), (left, right) = lengths(operands), bounds(config)
+    (q_length, kv_length), (left, right) = lengths(operands), _sides(config, operands)
     origin = kv_length - q_length if config.bottom_right else 0
     end_row = q_length if rows is None else jnp.minimum(q_length, first_row + rows)
     # The positions of the first and the last row that see a key.
@@ -82,7 +96,7 @@ def same_segment(q_ids: Array, kv_ids: Array) -> Array:
 
 
 def hides_by_position(config: Config, operands: Operands) -> bool:
-    limits = config.left, config.right, operands.q_lengths
+    limits = config.left, config.right, operands.q_lengths, operands.window
     return any(limit is not None for limit in limits)
 
 
@@ -90,6 +104,8 @@ def may_have_empty_rows(config: Config, operands: Operands) -> bool:
     """Whether position alone can leave a row without keys."""
     sizes = operands.sizes
     bound = config.right if config.bottom_right else config.left
+    if operands.window is not None:
+        bound = 0
     return operands.q_lengths is not None or (bound is not None and sizes.t > sizes.s + bound)
 
 

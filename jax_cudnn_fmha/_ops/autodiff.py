@@ -35,7 +35,7 @@ def _result(outputs: Outputs, sinks: Array | None, with_lse: bool) -> Result:
     # Left out unless asked for, so that the backward pass knows it has no cotangent.
     if not with_lse:
         return outputs.out, None
-    return outputs.out, outputs.lse if outputs.offset is None else outputs.lse + outputs.offset
+    return outputs.out, outputs.whole_lse
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))

@@ -73,7 +73,7 @@ def _result_types(pass_name: PassName, config: Config, operands: Any) -> Any:
     return Outputs(
         like_query((t, n, operands.sizes.e), query.dtype, t_spec, n_spec, None),
         stats,
-        stats if operands.needs_offset else None,
+        stats,
         None if operands.dropout_seed is None else like_query((n,), np.dtype(np.int32), n_spec),
     )
 

@@ -17,8 +17,8 @@ def _by_row(sinks: Array, outputs: Outputs) -> Array:
 
 def _logits(sinks: Array, outputs: Outputs) -> Array:
     """Counted from the same offset as the logsumexp."""
-    logits = _by_row(sinks, outputs)
-    return logits if outputs.offset is None else logits - outputs.offset
+    assert outputs.offset is not None
+    return _by_row(sinks, outputs) - outputs.offset
 
 
 def with_sinks(outputs: Outputs, sinks: Array) -> Outputs:
@@ -26,13 +26,12 @@ def with_sinks(outputs: Outputs, sinks: Array) -> Outputs:
     share = jnp.where(live, jax.nn.sigmoid(outputs.lse - logits), 0).swapaxes(-1, -2)[..., None]
     lse = jnp.where(live, jnp.logaddexp(outputs.lse, logits), -jnp.inf)
     out = (outputs.out.astype(share.dtype) * share).astype(outputs.out.dtype)
-    if outputs.offset is None:
-        return outputs._replace(out=out, lse=lse)
+    assert outputs.offset is not None
     # Where the sink outweighs the keys, their offset would swallow it. An infinite one leaves them
     # their offset, from which `for_backward` counts.
     outweighs = live & (logits > outputs.lse) & (_by_row(sinks, outputs) != jnp.inf)
     offset = jnp.where(outweighs, 0, outputs.offset)
-    plain = jnp.logaddexp(outputs.lse + outputs.offset, _by_row(sinks, outputs))
+    plain = jnp.logaddexp(outputs.whole_lse, _by_row(sinks, outputs))
     return outputs._replace(
         out=out, lse=jnp.where(offset == outputs.offset, lse, plain), offset=offset
     )

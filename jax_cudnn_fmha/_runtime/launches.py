@@ -33,8 +33,8 @@ class Launch(NamedTuple):
     kernel: str
     blocks: int
     threads: int
-    # The members of the kernel's one struct, in order: an int, a float, a Pointer, a TensorMap, or
-    # a mapping for a nested struct.
+    # The members of the kernel's one struct, in order: an int, a float, a Pointer or None for a
+    # null one, a TensorMap, or a mapping for a nested struct.
     arguments: Mapping[str, Any]
     shared_bytes: int = 0
 
@@ -66,6 +66,8 @@ def members(arguments: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[st
 
 
 def _argument(value: Any, buffers: Mapping[str, Any]) -> dict[str, Any]:
+    if value is None:
+        return {"type": "int64", "value": 0}
     if isinstance(value, int):
         return {"type": "int32", "value": int(value)}
     if isinstance(value, float):

@@ -3,6 +3,8 @@
 import functools
 import hashlib
 import json
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -55,3 +57,9 @@ def cubin(program: Program, gpu: Gpu) -> bytes:
         binary, _ = compile_with_log(program, gpu)
         kernel_cache.write(key, binary)
     return binary
+
+
+def compile_together(programs: Iterable[Program], gpu: Gpu) -> None:
+    """Has their cubins ready. NVRTC takes one core for each."""
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda program: cubin(program, gpu), programs))

@@ -81,10 +81,9 @@ def test_refusal(function, arguments, error, message):
         function(**GOOD | arguments)
 
 
-@pytest.mark.parametrize("option", [{"is_causal": True}, {"local_window_size": 3}], ids=str)
-def test_a_traced_static_option_is_refused(option):
-    with pytest.raises(TypeError, match=f"{next(iter(option))}.*known at trace time"):
-        jax.jit(fmha.dot_product_attention)(**GOOD, **option)
+def test_a_traced_static_option_is_refused():
+    with pytest.raises(TypeError, match=r"is_causal.*known at trace time"):
+        jax.jit(fmha.dot_product_attention)(**GOOD, is_causal=True)
 
 
 def test_a_traced_mask_of_numbers_is_told_to_compare():

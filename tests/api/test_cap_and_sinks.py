@@ -11,7 +11,7 @@ from tests.conftest import routed_for
 from tests.support.branches import watching_branches
 from tests.support.caches import check_paged
 from tests.support.compare import EXACT_RATE, check, draw, normal
-from tests.support.jaxprs import shapes
+from tests.support.jaxprs import explain_cudnn, shapes
 
 T = 320
 CAUSAL = {"is_causal": True}
@@ -90,9 +90,9 @@ def test_a_cap_keeps_large_logits_finite_and_exact():
 
 def test_other_gpus_cap_on_cudnn_only_in_the_forward_pass():
     with routed_for(80):
-        report = fmha.explain(*shapes(), **CAP)
+        report = explain_cudnn(*shapes(), **CAP)
         assert (report.forward.backend, report.backward.backend) == ("cudnn", "blockwise")
-        assert fmha.explain(*shapes(), **SINKS).backend == "cudnn"
+        assert explain_cudnn(*shapes(), **SINKS).backend == "cudnn"
 
 
 @pytest.mark.parametrize(

@@ -36,7 +36,8 @@ def relative_error(actual, expected):
 def test_quadratic_workspaces_stay_within_2_gb(cause):
     bias = jax.ShapeDtypeStruct((1, 32, 8192, 8192), jnp.bfloat16)
     primals = [*shapes(**LLAMA), *[bias] * (cause == "bias")]
-    step = compiled_step(primals, is_causal=True, deterministic_grad=cause != "bias")
+    options = {"deterministic_grad": cause != "bias", "implementation": "cudnn"}
+    step = compiled_step(primals, is_causal=True, **options)
     temporary = step.memory_analysis().temp_size_in_bytes
     print(f"{cause}: {temporary / 1e9:.2f} GB of temporaries")
     assert temporary <= 2e9
@@ -54,21 +55,31 @@ def test_sliced_deterministic_gradients_on_llama():
 
 
 @pytest.mark.large
-def test_131072_tokens_in_linear_memory(fused):
+@pytest.mark.parametrize(
+    ("kernels", "case"),
+    [("cudnn", "plain"), ("flash", "plain"), ("flash", "ids"), ("flash", "deterministic")],
+)
+def test_131072_tokens_in_linear_memory(kernels, case):
     sizes = LLAMA | {"b": 1, "t": 131072}
+    options = {"implementation": kernels, "deterministic_grad": case == "deterministic"}
+
+    def ids(t):
+        return {"segment_ids": np.arange(t, dtype=np.int32) * 3 // t} if case == "ids" else {}
+
     long, short = (
-        compiled_step(shapes(**sizes | {"t": t}), is_causal=True, implementation=fused)
+        compiled_step(shapes(**sizes | {"t": t}), ids(t), is_causal=True, **options)
         for t in (131072, 13107)
     )
     print(f"{total_bytes(long) / 1e9:.2f} GB against {total_bytes(short) / 1e9:.3f} GB")
     assert total_bytes(long) <= 11 * total_bytes(short)
 
     query, key, value = on_device(sizes)
-    results = long([query, key, value], query)
+    results = long([query, key, value], query, **ids(131072))
     # The last rows, with the last keys' gradients, depend on no other query.
     tail = query[:, -256:]
     step = training_step(is_causal=True, causal_alignment="bottom_right", implementation="xla")
-    for actual, expected in zip(results, step([tail, key, value], tail), strict=True):
+    pairs = {name: (x[-256:], x) for name, x in ids(131072).items()}
+    for actual, expected in zip(results, step([tail, key, value], tail, **pairs), strict=True):
         assert relative_error(actual[:, -256:], expected[:, -256:]) < 0.01
 
 
@@ -109,10 +120,10 @@ def test_a_bias_gradient_over_2_to_the_31_elements(grown):
     assert worst_error(small) < 0.01
 
 
-def test_packing_needs_little_more_memory_than_plain_causal():
+def test_packing_needs_little_more_memory_than_plain_causal(fused):
     arrays = shapes(**LLAMA | {"b": 1, "t": 65536})
     ids = {"segment_ids": jax.ShapeDtypeStruct((1, 65536), jnp.int32)}
-    options = {"is_causal": True, "implementation": "cudnn"}
+    options = {"is_causal": True, "implementation": fused}
     packed, plain = (total_bytes(compiled_step(arrays, x, **options)) for x in (ids, {}))
     print(f"packed: {packed / 1e9:.2f} GB against {plain / 1e9:.2f} GB")
     assert packed <= 1.3 * plain
@@ -120,9 +131,9 @@ def test_packing_needs_little_more_memory_than_plain_causal():
 
 @pytest.mark.large
 @pytest.mark.parametrize("documents", [64, 515], ids=["65536 tokens", "over 2^31 elements"])
-def test_a_long_packed_row_equals_its_documents_apart(documents):
+def test_a_long_packed_row_equals_its_documents_apart(documents, fused):
     small = on_device(LLAMA | {"b": 1, "t": 1024})
-    step = training_step(is_causal=True, implementation="cudnn")
+    step = training_step(is_causal=True, implementation=fused)
 
     @jax.jit
     def worst_errors(small, ids):
@@ -149,7 +160,7 @@ def test_a_long_packed_row_equals_its_documents_apart(documents):
     ],
     ids=["Gemma 2", "sinks"],
 )
-def test_a_layer_trains_on_cudnn_as_it_does_blockwise(sizes, options):
+def test_a_layer_trains_as_it_does_blockwise(sizes, options, fused):
     t, n, k, d = sizes.values()
     tokens = jax.random.normal(jax.random.key(0), (1, t, 256), jnp.bfloat16)
     widths = {"query": n, "key": k, "value": k, "out": n}
@@ -181,7 +192,7 @@ def test_a_layer_trains_on_cudnn_as_it_does_blockwise(sizes, options):
 
         return jax.lax.scan(step, (params, optimizer.init(params)), length=30)[1]
 
-    ours, blockwise = train("cudnn"), train("xla")
+    ours, blockwise = train(fused), train("xla")
     print(f"loss {ours[0]:.3f} -> {ours[-1]:.3f}, and {blockwise[-1]:.3f} blockwise")
     assert ours[-1] < 0.5 * ours[0]
     np.testing.assert_allclose(ours, blockwise, rtol=0.02, atol=2e-3)

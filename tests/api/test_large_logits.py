@@ -1,4 +1,4 @@
-"""The blockwise backend where one float32 is too coarse for the logsumexp."""
+"""Logits so large that one float32 is too coarse for the logsumexp."""
 
 import functools
 
@@ -22,10 +22,16 @@ OPTIONS = {
 }
 
 
-def tied(t, size):
+ON_FLASH = {name: OPTIONS[name] for name in OPTIONS if name not in ("a bias", "dropout")} | {
+    "deterministic_grad": (300, {"is_causal": True, "deterministic_grad": True}),
+    "segments": (300, {"segment_ids": np.arange(300) // 110 - 1, "return_residual": True}),
+}
+
+
+def tied(t, size, dtype=np.float32):
     """Exact logits up to about size^2, so that the oracle's are the same, with many ties."""
-    query, key, value = draw(t=t, k=2, d=16, dtype=np.float32)
-    return np.sign(query) * size, np.sign(key) * size, value
+    query, key, value = draw(t=t, k=2, d=16, dtype=dtype)
+    return *((np.sign(x) * size).astype(dtype) for x in (query, key)), value
 
 
 @pytest.mark.parametrize("size", [2.0**9, 2.0**16], ids=["1e6", "1e10"])
@@ -41,6 +47,17 @@ def test_gradients_cancel_under_a_one_hot_softmax(name):
     query, key, value = draw(t=t, k=2, d=32)
     large = ((x * 2**16).astype(jnp.bfloat16) for x in (query, key))
     check(*large, value, **options, implementation="xla")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ON_FLASH)
+def test_on_flash(name, parts):
+    t, options = ON_FLASH[name]
+    for size in 2.0**9, 2.0**16:
+        check(*tied(t, size, jnp.bfloat16), **options, implementation="flash")
+        query, key, value = draw(t=t, k=2, d=128)
+        large = ((x * size).astype(jnp.bfloat16) for x in (query, key))
+        check(*large, value, **options, implementation="flash")
 
 
 def test_the_optimising_compiler_rounds_each_score_alike():

@@ -5,11 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-import jax_cudnn_fmha as fmha
 from jax_cudnn_fmha._backends.cudnn.adapters import segments
 from tests.support.branches import watching_branches
 from tests.support.compare import check, draw, normal, random_mask
-from tests.support.jaxprs import shapes, training_step
+from tests.support.jaxprs import explain_cudnn, shapes, training_step
 
 CAUSAL = {"is_causal": True}
 BOTTOM_RIGHT = {"is_causal": True, "causal_alignment": "bottom_right"}
@@ -119,6 +118,6 @@ def test_new_ids_do_not_recompile_and_vmap_takes_them():
 
 def test_offsets_stay_below_2_to_the_31():
     arrays, segment_ids = shapes(t=2**19, n=64, k=8, d=128), jax.ShapeDtypeStruct((2**19,), "i")
-    explanation = fmha.explain(*arrays, segment_ids=segment_ids, is_causal=True)
+    explanation = explain_cudnn(*arrays, segment_ids=segment_ids, is_causal=True)
     assert explanation.backend == "cudnn"
     assert {"slice_heads", "pack_segments"} <= dict(explanation.backward.adapters).keys()

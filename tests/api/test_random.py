@@ -16,9 +16,9 @@ from tests.support.modifiers import SLOPES
 from tests.support.oracle import keep_mask
 from tests.support.processes import python
 
-QUICK = {"flash": 2, "cudnn": 4, "xla": 1, "caches": 1, "one_query": 1}
+QUICK = {"flash": 4, "cudnn": 4, "xla": 1, "caches": 1, "one_query": 1}
 # A single query runs on another of cuDNN's forward kernels, and few of the other cases have one.
-LONG = {"flash": 12, "cudnn": 27, "xla": 1, "caches": 4, "one_query": 4}
+LONG = {"flash": 24, "cudnn": 27, "xla": 1, "caches": 4, "one_query": 4}
 CASES_PER_SHARD = 12
 
 
@@ -54,6 +54,7 @@ class Dice:
 
 # Tile borders, and lengths at which shifting a band starts to pay.
 EDGE_LENGTHS = 1, 2, 63, 64, 65, 128, 129, 192, 256, 600
+TILE_EDGES = 1, 63, 64, 65, 127, 128, 129, 385
 EDGE_HEAD_SIZES = 8, 64, 128, 192, 256
 
 
@@ -152,9 +153,12 @@ def attention_case(dice, queries=None):
 def flash_case(dice):
     """Without what flash refuses."""
     sizes, options = attention_case(dice)
-    taken = "is_causal", "causal_alignment", "local_window_size", "scale", "return_residual"
-    options = {x: options[x] for x in (*taken, "logits_soft_cap", "sinks") if x in options}
-    return sizes | {"d": 128, "dv": 128}, options
+    refused = "mask", "bias", "score_mod", "dropout"
+    options = {name: x for name, x in options.items() if not name.startswith(refused)}
+    if options["local_window_size"] and dice.sometimes():
+        options["local_window_size"] = np.int32([x or 0 for x in options["local_window_size"]])
+    lengths = {x: dice.pick(*TILE_EDGES) for x in "ts" if dice.sometimes()}
+    return sizes | ({} if "segment_ids" in options else lengths), options
 
 
 def cache_case(dice):

@@ -26,7 +26,7 @@ def described(gpu, *path, **changes):
 
 
 LAUNCH = "launches", 0
-MAP, POINTER, INTEGER, FLOAT = ((*LAUNCH, "arguments", index) for index in (0, 4, 6, -1))
+MAP, POINTER, INTEGER, FLOAT = ((*LAUNCH, "arguments", index) for index in (0, 4, 13, -1))
 MALFORMED = [
     ((), {"colour": "red"}, "unknown field 'colour'"),
     ((), {"launches": None}, "'launches' is missing"),
@@ -41,7 +41,7 @@ MALFORMED = [
     (INTEGER, {"value": 2**31}, "'value' is out of range"),
     (INTEGER, {"type": "complex"}, "unknown argument type 'complex'"),
     (FLOAT, {"value": 1e39}, "'value' is out of range"),
-    (POINTER, {"buffer": 6}, "'buffer' is out of range"),
+    (POINTER, {"buffer": 7}, "'buffer' is out of range"),
     (POINTER, {"offset": 2**20}, "'offset' is out of range"),
     (MAP, {"offset": 16}, "reaches past its buffer"),
     (MAP, {"dims": [128, 4, 129, 1]}, "reaches past its buffer"),
@@ -73,7 +73,7 @@ def test_a_damaged_binary_never_reaches_the_driver(compiler):
     ("path", "changes", "tokens", "cause"),
     [
         ((), {}, 64, "buffer 0 131072 bytes, but it holds 65536"),
-        ((), {"result_bytes": [131072, 2048, 4, 4]}, 128, "not the described ones"),
+        ((), {"result_bytes": [131072, 2048, 2048, 4, 4]}, 128, "not the described ones"),
         ((), {"pass": "backward"}, 128, "of the other pass"),
         ((), {"sm": 80}, 128, "Export it again on this kind of GPU"),
         (LAUNCH, {"kernel": "missing"}, 128, "no kernel 'missing'"),

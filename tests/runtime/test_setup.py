@@ -35,7 +35,7 @@ assert sys.platform != "linux" or "libcudnn" not in open("/proc/self/maps").read
 def test_the_self_test_reports_the_set_up():
     # Hiding nvidia-smi keeps the verdict independent of any driver on the machine.
     report = python("-m", "jax_cudnn_fmha", PATH="" if not ON_GPU else "/usr/bin").stdout
-    assert re.findall(r"passed on (\w+)", report) == (["flash", "cudnn"] if ON_GPU else ["xla"] * 2)
+    assert re.findall(r"passed on (\w+)", report) == (["flash", "cudnn"] if ON_GPU else ["xla"])
     assert ("libcudnn.so" if ON_GPU else "there is no NVIDIA GPU") in report
 
 

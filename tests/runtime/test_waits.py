@@ -20,6 +20,7 @@ from tests.support.processes import python
 pytestmark = pytest.mark.gpu
 
 T = 2048
+IDS = np.arange(T, dtype=np.int32) // 300
 WINDOW = np.tri(T, dtype=bool) & ~np.tri(T, k=-300, dtype=bool)
 
 
@@ -36,9 +37,10 @@ def decoding():
 
 CASES = {
     "flash": lambda: training("flash"),
+    "flash with ids": lambda: training("flash", d=256, segment_ids=IDS),
     "cudnn": lambda: training("cudnn"),
     "window": lambda: training("cudnn", mask=WINDOW),
-    "segments": lambda: training("cudnn", segment_ids=np.arange(T, dtype=np.int32) // 300),
+    "segments": lambda: training("cudnn", segment_ids=IDS),
     "bias": lambda: training("cudnn", normal((T, T)), d=64),
     "decode": decoding,
 }

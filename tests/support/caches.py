@@ -7,6 +7,7 @@ import numpy as np
 
 import jax_cudnn_fmha as fmha
 from tests.support.compare import check_forward, split_options, with_nan_padding
+from tests.support.jaxprs import explain_cudnn
 from tests.support.oracle import keep_mask
 
 NEWEST = {"is_causal": True, "causal_alignment": "bottom_right"}
@@ -51,7 +52,7 @@ def check_paged(query, key, value, page_size, **options):
 
 def check_decoding(query, key, value, **options):
     """Also asserts that the call takes the route for caches."""
-    adapters = dict(fmha.explain(query, key, value, **options).forward.adapters)
+    adapters = dict(explain_cudnn(query, key, value, **options).forward.adapters)
     assert adapters.keys() & {"read_in_pieces", "split_off_edges"}
     cache = (_with_nan(x, _unseen(query, key, options)) for x in (key, value))
     arrays = with_nan_padding(query, options, "query"), *cache

@@ -22,8 +22,6 @@ _CANCELLATION_NOISE = 5e-4
 # For rows that see a single key, dropout's rescaling must not round the output: fused attention
 # gets the gradients of the scores from it, while in plain attention they cancel exactly.
 EXACT_RATE = 0.5
-# Of `draw`, unless a test names one.
-HEAD_SIZE = 64
 # Options that get a gradient. The oracle says what `learned` is.
 _EXTRAS = "sinks", "learned"
 
@@ -36,10 +34,9 @@ def random_mask(shape, kept=0.7, seed=0):
     return np.random.default_rng(seed).random(shape) < kept
 
 
-def draw(b=2, t=64, s=None, n=4, k=None, d=None, dv=None, dtype=jnp.bfloat16, seed=0):
+def draw(b=2, t=64, s=None, n=4, k=None, d=64, dv=None, dtype=jnp.bfloat16, seed=0):
     """Query, key and value as NumPy arrays. `b` may be a tuple of batch dimensions."""
     batch = b if isinstance(b, tuple) else (b,)
-    d = HEAD_SIZE if d is None else d
     s, k, dv = (t if s is None else s), k or n, dv or d
     shapes = (t, n, d), (s, k, d), (s, k, dv)
     return [normal((*batch, *shape), dtype, 3 * seed + i) for i, shape in enumerate(shapes)]

@@ -1,10 +1,15 @@
 """Looks into traced and compiled programs."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax.extend.core import jaxprs_in_params
 
 import jax_cudnn_fmha as fmha
+
+# On Hopper, the default is often flash.
+explain_cudnn = functools.partial(fmha.explain, implementation="cudnn")
 
 
 def equations(function, *args):

@@ -1,4 +1,4 @@
-"""Tells whether some work waits for a kernel on another stream."""
+"""A kernel on another stream, to see whether some work waits for it or is changed by it."""
 
 import ctypes
 from pathlib import Path
@@ -26,12 +26,23 @@ class OtherStream:
         self.call(name, ctypes.byref(handle), *arguments)
         return handle
 
-    def holds_up(self, work, patience=20):
-        """The other kernel ends once the work has, or else after that many seconds."""
-        stop, limit = ctypes.c_int.from_address(self.flag.value), ctypes.c_int64(patience * 10**9)
+    def _spin(self, blocks, threads, seconds):
+        """Returns the flag that stops the kernel early."""
+        stop, limit = ctypes.c_int.from_address(self.flag.value), ctypes.c_int64(int(seconds * 1e9))
         stop.value = 0
         arguments = (ctypes.c_void_p * 2)(*map(ctypes.addressof, (self.flag, limit)))
-        self.call("cuLaunchKernel", self.kernel, *[1] * 6, 0, self.stream, arguments, None)
+        sizes = blocks, 1, 1, threads, 1, 1
+        self.call("cuLaunchKernel", self.kernel, *sizes, 0, self.stream, arguments, None)
+        return stop
+
+    def occupy(self, blocks, seconds):
+        """None of our blocks fits on an SM beside one of these."""
+        self._spin(blocks, 1024, seconds)
+        self.call("cuStreamSynchronize", self.stream)
+
+    def holds_up(self, work, patience=20):
+        """The other kernel ends once the work has, or else after that many seconds."""
+        stop = self._spin(1, 1, patience)
         work()
         has_ended = self.driver.cuStreamQuery(self.stream) == 0
         stop.value = 1

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from jax_cudnn_fmha._backends.cudnn import kernel, library
 from jax_cudnn_fmha._backends.cudnn.problem import Config, Operands
@@ -47,10 +48,21 @@ def _in_own_types(
 
 
 def _entering(inner: Backend, **more: Any) -> Backend:
-    def run(function: Callable[..., Any], config: Any, operands: Any, *rest: Any) -> Any:
-        return function(*_in_own_types(config, operands, **more), *rest)
+    def forward(config: problem.Config, operands: problem.Operands) -> Outputs:
+        outputs = inner.forward(*_in_own_types(config, operands, **more))
+        if outputs.offset is None:
+            return outputs._replace(offset=jnp.zeros_like(outputs.lse))
+        return outputs
 
-    return Backend(*(functools.partial(run, function) for function in inner))
+    def backward(
+        config: problem.Config, operands: problem.Operands, outputs: Outputs, cotangents: Cotangents
+    ) -> Gradients:
+        config, operands = _in_own_types(config, operands, **more)
+        if not operands.needs_offset:
+            outputs = Outputs(outputs.out, outputs.whole_lse)
+        return inner.backward(config, operands, outputs, cotangents)
+
+    return Backend(forward, backward)
 
 
 def offer(call: offers.Call) -> Offer:

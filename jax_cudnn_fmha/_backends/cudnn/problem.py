@@ -86,5 +86,10 @@ class Operands(problem.Operands):
     # With split-KV: the keys before these are hidden.
     first_keys: Array | None = None
 
+    @property
+    def needs_offset(self) -> bool:
+        """cuDNN keeps none of its own, and one that is found beforehand pays only for a bias."""
+        return self.bias is not None or self.batch_index is not None
+
     def axes(self) -> dict[str, str]:
         return super().axes() | {"row_offset": "BNT", "score_inputs": "BNTS", "first_keys": "b"}

@@ -1,145 +1,135 @@
-"""Launches kernels/backward.cuh, between the two kernels of kernels/query_rows.cuh."""
+"""Launches kernels/backward.cuh once or several times, with those of kernels/query_rows.cuh."""
 
-import itertools
 import math
-from typing import NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from jax_cudnn_fmha._backends.flash.schedule import band_of, work_order
-from jax_cudnn_fmha._backends.flash.variant import (
-    CONSUMER_THREADS,
-    SHARED_BYTES,
-    THREADS,
-    WARP_ROWS,
-    choose_variant,
-    panels_of,
-    score_hook,
-)
+from jax_cudnn_fmha._backends.flash import tables
+from jax_cudnn_fmha._backends.flash.blocks import schedule_of_keys
+from jax_cudnn_fmha._backends.flash.choice import backward_variants
+from jax_cudnn_fmha._backends.flash.forward import schedule_of_queries
+from jax_cudnn_fmha._backends.flash.schedule import WORKSPACES
+from jax_cudnn_fmha._backends.flash.tiling import SHARED_BYTES, WARP_ROWS, Gives
+from jax_cudnn_fmha._backends.flash.variant import Variant, panels_of, score_hook
 from jax_cudnn_fmha._core.problem import Config, Cotangents, Gradients, Operands, Outputs
-from jax_cudnn_fmha._runtime import launches
+from jax_cudnn_fmha._runtime import launches, nvrtc
 from jax_cudnn_fmha._runtime.gpus import Gpu
 from jax_cudnn_fmha._runtime.launches import Launch, Plan, Pointer
 
-# In steps: what a tile of keys costs besides its own, and what summing its dK and dV adds.
-_TILE_STEPS, _SUM_STEPS = 3, 3
-# Blocks of unequal length drift apart, and then miss the L2 cache. This share of the time is lost
-# for each step between neighbours. Folding avoids it, but costs each tile about a step.
-_LOSS_PER_STEP = 0.03
+_NAMES = {Gives.D_QUERY: "d_query", Gives.D_KEY: "d_key", Gives.D_VALUE: "d_value"}
 
 
-class Blocks(NamedTuple):
-    """How the work on one key head is shared out."""
-
-    # Among how many blocks its group of query heads is split.
-    splits: int
-    # Whether a block takes a tile of keys from each end.
-    folded: bool
+def _stats(variant: Variant, operands: Operands) -> jax.ShapeDtypeStruct:
+    """An array of TileStats."""
+    b, t, _, n, *_ = operands.sizes
+    shape = b, n, math.ceil(t / variant.queries), 3 * variant.queries + 4
+    return jax.ShapeDtypeStruct(shape, jnp.float32)
 
 
-def _is_ramp(counts: np.ndarray) -> bool:
-    """As under a causal mask."""
-    return len(counts) > 1 and bool((np.diff(counts) < 0).all())
-
-
-def choose_blocks(key_heads: int, group: int, counts: np.ndarray, sms: int) -> Blocks:
-    """`counts` has the tiles of queries for each tile of keys. Few keys alone leave SMs idle."""
-
-    def duration(blocks: Blocks) -> float:
-        heads = group // blocks.splits
-        steps = counts * heads + _TILE_STEPS + _SUM_STEPS * (blocks.splits > 1)
-        if blocks.folded:
-            steps = (steps + steps[::-1] + 2)[: math.ceil(len(steps) / 2)]
-        elif _is_ramp(counts):
-            steps = steps * (1 + _LOSS_PER_STEP * steps.mean() / sms)
-        waves = key_heads * blocks.splits * len(steps) / sms
-        # Short blocks fill the gaps that long ones leave, but equal blocks run in whole waves.
-        idle = (math.ceil(waves) - waves) * np.quantile(steps, 0.1)
-        return max(steps.max(), waves * steps.mean() + idle)
-
-    splits = (x for x in range(1, group + 1) if group % x == 0)
-    foldings = (False, True) if _is_ramp(counts) else (False,)
-    return min(itertools.starmap(Blocks, itertools.product(splits, foldings)), key=duration)
-
-
-def plan(
-    gpu: Gpu, config: Config, operands: Operands, outputs: Outputs, cotangents: Cotangents
+def _main_plan(
+    gpu: Gpu, variant: Variant, config: Config, operands: Operands, d_out: Array
 ) -> Plan:
-    variant, dtype = choose_variant("backward", config, operands), operands.query.dtype
-    b, t, s, n, k, d, e = operands.sizes
-    band = band_of(config, operands.sizes).transposed()
-    query_tiles, key_tiles = math.ceil(t / variant.queries), math.ceil(s / variant.keys)
-    counts = band.tile_counts(variant.keys, variant.queries)
-    splits, folded = choose_blocks(b * k, n // k, counts, gpu.sms)
-    # Only unequal blocks need a last section, which then spans two waves.
-    last_heads = 2 * gpu.sms // key_tiles if _is_ramp(counts) and not folded else 1
-    order = work_order(b, k * splits, math.ceil(key_tiles / (1 + folded)), 1, last_heads)
-
-    rows = {"tokens": t, "heads": n, "tiles": query_tiles}
-    workspace = {"stats": Pointer("stats"), "sums": Pointer("sums")}
-    prepare = {
-        **{name: Pointer(name) for name in ("out", "d_out", "lse")},
-        "d_lse": Pointer("lse" if cotangents.lse is None else "d_lse"),
-        **workspace,
-        "rows": rows,
-        "has_d_lse": cotangents.lse is not None,
+    """It still lacks the buffer of the statistics, and any of sums."""
+    (b, t, s, n, k, d, e), gives, tile = operands.sizes, variant.gives, variant.tile
+    own, passing = ("query", "d_out"), ("key", "value")
+    if gives.owns_keys:
+        own, passing = passing, own
+        schedule = schedule_of_keys(gpu.sms, config, operands, variant)
+    else:
+        schedule = schedule_of_queries(config, operands, tile)
+    arrays = tables.build(config, operands, tile, gives.owns_keys) if variant.has_bands else {}
+    shapes = {
+        "d_query": (b, t, n, d),
+        "d_key": (b, s, schedule.heads, d),
+        "d_value": (b, s, schedule.heads, e),
     }
-    differentiate = {
-        "query": panels_of("query", variant.queries),
-        "key": panels_of("key", variant.keys),
-        "value": panels_of("value", variant.keys),
-        "d_out": panels_of("d_out", variant.queries),
-        "d_key": panels_of("d_key", WARP_ROWS),
-        "d_value": panels_of("d_value", WARP_ROWS),
-        **workspace,
-        "order": order._asdict(),
-        "band": band._asdict(),
-        "splits_per_group": splits,
-        "heads_per_split": n // k // splits,
-        "query_tiles": query_tiles,
-        "key_tiles": key_tiles,
-        "period": int(counts.max()),
+    results = [name for flag, name in _NAMES.items() if flag in gives]
+    # A map that the launch does not use may be of any buffer.
+    of_own_rows = results[-2:][0], results[-1]
+
+    def maps(names: tuple[str, str], tokens: int) -> dict[str, Any]:
+        return {"qk": panels_of(names[0], tokens), "vo": panels_of(names[1], tokens)}
+
+    arguments = {
+        "own": maps(own, tile.rows),
+        "passing": maps(passing, tile.columns),
+        "gradients": maps(of_own_rows, WARP_ROWS),
+        "stats": Pointer("stats"),
+        "sums": Pointer("sums") if gives is Gives.ALL_GRADIENTS else None,
+        "schedule": schedule.arguments(arrays),
+        "sharing": schedule.heads // k,
+        "members": n // schedule.heads,
+        "query_tiles": math.ceil(t / variant.queries),
         "scale": config.scale,
         "hook": score_hook(config).members,
     }
-    finish = {
-        "sums": Pointer("sums"),
-        "d_query": Pointer("d_query"),
-        "rows": rows,
-        "scale": config.scale,
-    }
+    tokens = dict(zip(("query", "key", "value", "d_out"), (*operands.qkv, d_out), strict=True))
     return Plan(
         variant.program,
-        inputs={
-            "query": operands.query,
-            "key": operands.key,
-            "value": operands.value,
-            "out": outputs.out,
-            "lse": outputs.lse,
-            "d_out": cotangents.out,
-            **({} if cotangents.lse is None else {"d_lse": cotangents.lse}),
-        },
-        outputs={
-            "d_query": jax.ShapeDtypeStruct((b, t, n, d), dtype),
-            "d_key": jax.ShapeDtypeStruct((b, s, k * splits, d), dtype),
-            "d_value": jax.ShapeDtypeStruct((b, s, k * splits, e), dtype),
-        },
-        workspaces={
-            "stats": jax.ShapeDtypeStruct((b, n, query_tiles, 2, variant.queries), jnp.float32),
-            "sums": jax.ShapeDtypeStruct((b, n, query_tiles, variant.queries, d), jnp.float32),
-        },
-        launches=[
-            Launch("flash_prepare", b * n * query_tiles, CONSUMER_THREADS, prepare),
-            Launch("flash_backward", order.size, THREADS, differentiate, SHARED_BYTES),
-            Launch("flash_finish", b * n * query_tiles, CONSUMER_THREADS, finish),
-        ],
+        inputs=tokens | arrays,
+        outputs={name: jax.ShapeDtypeStruct(shapes[name], d_out.dtype) for name in results},
+        workspaces=WORKSPACES,
+        launches=schedule.launches(
+            Launch("flash_backward", gpu.sms, variant.threads, arguments, SHARED_BYTES)
+        ),
     )
 
 
-def _summed_over_splits(parts: Array, primal: Array) -> Array:
+def _query_blocks(stats: jax.ShapeDtypeStruct, tokens: Array) -> dict[str, int]:
+    _, t, n, size = tokens.shape
+    return {"tokens": t, "heads": n, "tiles": stats.shape[2], "parts": size // 8}
+
+
+def _with_prepare(
+    plan: Plan, variant: Variant, stats: jax.ShapeDtypeStruct, outputs: Outputs, d_lse: Array | None
+) -> Plan:
+    given = {"out": outputs.out, "lse": outputs.lse, "offset": outputs.offset, "d_lse": d_lse}
+    arguments = {
+        **{name: Pointer(name) for name in ("out", "d_out", "lse", "offset")},
+        "d_lse": None if d_lse is None else Pointer("d_lse"),
+        "stats": Pointer("stats"),
+        "sums": Pointer("sums") if variant.gives is Gives.ALL_GRADIENTS else None,
+        "blocks": _query_blocks(stats, outputs.out),
+    }
+    prepare = Launch("flash_prepare", math.prod(stats.shape[:3]), 2 * variant.queries, arguments)
+    return plan._replace(
+        inputs={**plan.inputs, **{name: x for name, x in given.items() if x is not None}},
+        outputs={**plan.outputs, "stats": stats},
+        launches=[prepare, *plan.launches],
+    )
+
+
+def _with_sums(plan: Plan, variant: Variant, scale: float) -> Plan:
+    stats = plan.outputs["stats"]
+    arguments = {
+        **{name: Pointer(name) for name in ("stats", "sums", "d_query")},
+        "blocks": _query_blocks(stats, plan.inputs["query"]),
+        "scale": scale,
+    }
+    shape = *stats.shape[:3], variant.tile.rows, variant.share_columns
+    finish = Launch("flash_finish", math.prod(shape[:3]), 2 * variant.tile.rows, arguments)
+    return plan._replace(
+        workspaces={**plan.workspaces, "sums": jax.ShapeDtypeStruct(shape, jnp.float32)},
+        launches=[*plan.launches, finish],
+    )
+
+
+def plans(
+    gpu: Gpu, config: Config, operands: Operands, outputs: Outputs, cotangents: Cotangents
+) -> list[Plan]:
+    """The first gives the statistics, which the others take as one more input."""
+    variants = backward_variants(config, operands)
+    first, *rest = (_main_plan(gpu, x, config, operands, cotangents.out) for x in variants)
+    stats = _stats(variants[0], operands)
+    first = _with_prepare(first, variants[0], stats, outputs, cotangents.lse)
+    return [first, *rest] if rest else [_with_sums(first, variants[0], config.scale)]
+
+
+def _summed(parts: Array, primal: Array) -> Array:
+    """Over the blocks among which a group of query heads was split."""
     if parts.shape == primal.shape:
         return parts
     parts = parts.reshape(*primal.shape[:-1], -1, primal.shape[-1])
@@ -149,6 +139,11 @@ def _summed_over_splits(parts: Array, primal: Array) -> Array:
 def run(
     gpu: Gpu, config: Config, operands: Operands, outputs: Outputs, cotangents: Cotangents
 ) -> Gradients:
-    results = launches.run("backward", plan(gpu, config, operands, outputs, cotangents), gpu)
-    d_query, d_key, d_value = map(_summed_over_splits, results, operands.qkv)
-    return Gradients(d_query, d_key, d_value)
+    all_plans, results = plans(gpu, config, operands, outputs, cotangents), dict[str, Array]()
+    nvrtc.compile_together([plan.program for plan in all_plans], gpu)
+    for plan in all_plans:
+        inputs = {**plan.inputs, **({"stats": results["stats"]} if results else {})}
+        arrays = launches.run("backward", plan._replace(inputs=inputs), gpu)
+        results.update(zip(plan.outputs, arrays, strict=True))
+    d_query, d_key, d_value = (results[name] for name in _NAMES.values())
+    return Gradients(d_query, _summed(d_key, operands.key), _summed(d_value, operands.value))

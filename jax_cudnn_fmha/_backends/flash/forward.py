@@ -1,19 +1,13 @@
 """Launches kernels/forward.cuh."""
 
-import math
-
 import jax
 import jax.numpy as jnp
 
-from jax_cudnn_fmha._backends.flash.schedule import band_of, work_order
-from jax_cudnn_fmha._backends.flash.variant import (
-    SHARED_BYTES,
-    THREADS,
-    WARP_ROWS,
-    choose_variant,
-    panels_of,
-    score_hook,
-)
+from jax_cudnn_fmha._backends.flash import tables
+from jax_cudnn_fmha._backends.flash.choice import forward_variant
+from jax_cudnn_fmha._backends.flash.schedule import WORKSPACES, Schedule, band_of
+from jax_cudnn_fmha._backends.flash.tiling import SHARED_BYTES, WARP_ROWS, Tile
+from jax_cudnn_fmha._backends.flash.variant import panels_of, score_hook
 from jax_cudnn_fmha._core.problem import Config, Operands, Outputs
 from jax_cudnn_fmha._runtime import launches
 from jax_cudnn_fmha._runtime.gpus import Gpu
@@ -23,34 +17,41 @@ from jax_cudnn_fmha._runtime.launches import Launch, Plan, Pointer
 _LAST_SECTION_BYTES = 2**24
 
 
+def schedule_of_queries(config: Config, operands: Operands, tile: Tile) -> Schedule:
+    b, _, s, n, k, d, e = operands.sizes
+    last_key_heads = _LAST_SECTION_BYTES // (s * (d + e) * operands.key.dtype.itemsize)
+    return Schedule(band_of(config, operands.sizes), tile, b, n, n // k, last_key_heads * n // k)
+
+
 def plan(gpu: Gpu, config: Config, operands: Operands) -> Plan:
-    variant, dtype = choose_variant("forward", config, operands), operands.query.dtype
-    b, t, s, n, k, d, e = operands.sizes
-    group, last_key_heads = n // k, _LAST_SECTION_BYTES // (s * (d + e) * dtype.itemsize)
-    order = work_order(b, n, math.ceil(t / variant.queries), group, last_key_heads * group)
+    variant, (b, t, _, n, k, _, e) = forward_variant(config, operands), operands.sizes
+    tile = variant.tile
+    schedule = schedule_of_queries(config, operands, tile)
+    arrays = tables.build(config, operands, tile, owns_keys=False) if variant.has_bands else {}
     arguments = {
-        "query": panels_of("query", variant.queries),
-        "key": panels_of("key", variant.keys),
-        "value": panels_of("value", variant.keys),
+        "query": panels_of("query", tile.rows),
+        "key": panels_of("key", tile.columns),
+        "value": panels_of("value", tile.columns),
         "out": panels_of("out", WARP_ROWS),
         "lse": Pointer("lse"),
-        "taken": Pointer("taken"),
-        "order": order._asdict(),
-        "band": band_of(config, operands.sizes)._asdict(),
-        "group": group,
+        "offset": Pointer("offset"),
+        "schedule": schedule.arguments(arrays),
+        "group": n // k,
         "hook": score_hook(config).members,
     }
-    reset = Launch("flash_reset", 1, 1, {"taken": Pointer("taken")})
-    attend = Launch("flash_forward", min(order.size, gpu.sms), THREADS, arguments, SHARED_BYTES)
+    stats = jax.ShapeDtypeStruct((b, n, t), jnp.float32)
     return Plan(
         variant.program,
-        inputs={"query": operands.query, "key": operands.key, "value": operands.value},
+        inputs={"query": operands.query, "key": operands.key, "value": operands.value, **arrays},
         outputs={
-            "out": jax.ShapeDtypeStruct((b, t, n, e), dtype),
-            "lse": jax.ShapeDtypeStruct((b, n, t), jnp.float32),
+            "out": jax.ShapeDtypeStruct((b, t, n, e), operands.query.dtype),
+            "lse": stats,
+            "offset": stats,
         },
-        workspaces={"taken": jax.ShapeDtypeStruct((1,), jnp.uint32)},
-        launches=[reset, attend] if order.size > gpu.sms else [attend],
+        workspaces=WORKSPACES,
+        launches=schedule.launches(
+            Launch("flash_forward", gpu.sms, variant.threads, arguments, SHARED_BYTES)
+        ),
     )
 
 

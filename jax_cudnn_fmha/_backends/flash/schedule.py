@@ -1,54 +1,100 @@
-"""The arguments of kernels/schedule.cuh: the band, and the order of the blocks' work."""
+"""The arguments of kernels/schedule.cuh that are known at trace time: band and order of work."""
 
-from typing import NamedTuple
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
+from jax_cudnn_fmha._backends.flash.tiling import Tile
 from jax_cudnn_fmha._core.problem import Config, Sizes
+from jax_cudnn_fmha._runtime.launches import Launch, Pointer
+
+# The arrays that tables.py builds on the device.
+TABLES = "bands", "ranked", "counts", "bits", "row_ids", "column_ids"
+# Neighbouring rows of one head share most of their columns, and so the L2 cache.
+_RUN = 16
+WORKSPACES = {"taken": jax.ShapeDtypeStruct((1,), jnp.uint32)}
 
 
 class Band(NamedTuple):
-    """Row r sees the columns from r + low to r + high, of those that exist."""
+    """Row r sees the columns from r + low to r + high. Each member is an int, or [B, 1]."""
 
-    rows: int
-    columns: int
-    low: int
-    high: int
+    rows: Any
+    columns: Any
+    low: Any
+    high: Any
 
     def transposed(self) -> "Band":
         return Band(self.columns, self.rows, -self.high, -self.low)
 
-    def tile_counts(self, rows: int, columns: int) -> np.ndarray:
-        """For each tile of rows, how many tiles its TileSchedule has."""
-        top = np.arange(0, self.rows, rows)
-        edges = top + self.low, np.minimum(top + rows, self.rows) - 1 + self.high
-        first, last = (np.clip(edge, 0, self.columns - 1) // columns for edge in edges)
-        return last - first + 1
+    def tile_range(self, tile: Tile, top: Any, xp: Any = np) -> tuple[Any, Any]:
+        """The tiles that are not empty go from `first` up to `end`, for those from each top on."""
+        bottom = xp.minimum(top + tile.rows, self.rows) - 1
+        first = xp.maximum(top + self.low, 0)
+        last = xp.minimum(bottom + self.high, self.columns - 1)
+        is_seen = (top <= bottom) & (first <= last)
+        return (
+            xp.where(is_seen, first // tile.columns, 0),
+            xp.where(is_seen, last // tile.columns + 1, 0),
+        )
+
+    def tile_counts(self, tile: Tile) -> np.ndarray:
+        """For each row of tiles."""
+        first, end = self.tile_range(tile, np.arange(0, self.rows, tile.rows))
+        return end - first
 
 
 def band_of(config: Config, sizes: Sizes) -> Band:
-    """With queries as rows. An open side lies just outside the scores."""
+    """With queries as rows, and without padding. An open side lies just outside the scores."""
     origin = sizes.s - sizes.t if config.bottom_right else 0
     low = -sizes.t if config.left is None else max(origin - config.left, -sizes.t)
     high = sizes.s if config.right is None else min(origin + config.right, sizes.s)
     return Band(sizes.t, sizes.s, low, high)
 
 
-class WorkOrder(NamedTuple):
+class Schedule(NamedTuple):
+    band: Band
+    tile: Tile
     batch: int
     heads: int
-    tiles: int
+    # Small sections of heads share the most in L2. A larger last one lets all SMs end together.
     section_heads: int
-    last_section: int
+    last_heads: int
+    # Whether a piece of work takes a row of tiles from each end.
+    folded: bool = False
 
     @property
-    def size(self) -> int:
-        return self.batch * self.heads * self.tiles
+    def row_tiles(self) -> int:
+        return math.ceil(self.band.rows / self.tile.rows)
 
+    @property
+    def pieces(self) -> int:
+        return math.ceil(self.row_tiles / (1 + self.folded))
 
-def work_order(
-    batch: int, heads: int, tiles: int, section_heads: int, last_heads: int
-) -> WorkOrder:
-    """Small sections share the most in L2. A larger last one lets all SMs end together."""
-    last_section = max(batch * heads - max(last_heads, 1), 0) // section_heads
-    return WorkOrder(batch, heads, tiles, section_heads, last_section)
+    @property
+    def last_section(self) -> int:
+        return max(self.batch * self.heads - max(self.last_heads, 1), 0) // self.section_heads
+
+    def arguments(self, tables: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            "taken": Pointer("taken"),
+            **{name: Pointer(name) if name in tables else None for name in TABLES},
+            "band": self.band._asdict(),
+            "batch": self.batch,
+            "heads": self.heads,
+            "row_tiles": self.row_tiles,
+            "column_tiles": math.ceil(self.band.columns / self.tile.columns),
+            "pieces": self.pieces,
+            "section_heads": self.section_heads,
+            "last_section": self.last_section,
+            "run": _RUN,
+        }
+
+    def launches(self, kernel: Launch) -> list[Launch]:
+        """`kernel` has a block for each SM. The counter serves only if that is too few."""
+        if (total := self.batch * self.heads * self.pieces) <= kernel.blocks:
+            return [kernel._replace(blocks=total)]
+        return [Launch("flash_reset", 1, 1, {"taken": Pointer("taken")}), kernel]

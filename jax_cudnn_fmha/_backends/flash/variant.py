@@ -4,23 +4,15 @@ import dataclasses
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from jax_cudnn_fmha._core.problem import Config, Operands, PassName
+from jax_cudnn_fmha._backends.flash import tiling
+from jax_cudnn_fmha._backends.flash.products import products
+from jax_cudnn_fmha._backends.flash.tiling import PANEL_COLUMNS, WARPGROUP_ROWS, Gives, Tile
+from jax_cudnn_fmha._core.problem import Config
 from jax_cudnn_fmha._runtime.launches import TensorMap
 from jax_cudnn_fmha._runtime.nvrtc import Program
 
-HEAD_SIZE = 128
 # By dtype, PTX's name.
 ELEMENTS = {"bfloat16": "bf16", "float16": "f16"}
-
-# As in kernels/pipeline.cuh and kernels/tile.cuh.
-THREADS, CONSUMER_THREADS = 384, 256
-WARP_ROWS, _PANEL_COLUMNS = 16, 64
-# All that Hopper gives a block. The registers allow only one block on an SM anyway.
-SHARED_BYTES = 227 * 1024
-
-# Queries and keys of a tile. Each of two warpgroups owns 64 rows, which are queries in the forward
-# pass and keys in the backward pass. The other side is as long as the registers allow.
-_TILES = {"forward": (128, 128), "backward": (64, 128)}
 
 
 class Hook(NamedTuple):
@@ -39,41 +31,91 @@ def score_hook(config: Config) -> Hook:
 
 @dataclasses.dataclass(frozen=True)
 class Variant:
-    pass_name: PassName
+    gives: Gives
     dtype: str
+    # Rounded up to whole steps of a product. TMA fills the rest with zeros.
     head_size: int
-    queries: int
-    keys: int
+    value_size: int
+    tile: Tile
     hook: str
-    # A third would not fit beside the tile in which results wait for their store.
-    stages: int = 2
+    # Whether each example has a band of its own, which segment ids imply.
+    has_bands: bool
+    has_ids: bool
+    has_dead_rows: bool
+    # In a tile of the backward pass's statistics.
+    queries: int = 0
+
+    @property
+    def threads(self) -> int:
+        """One more warpgroup loads."""
+        return 2 * (self.tile.rows + WARPGROUP_ROWS)
+
+    @property
+    def share_columns(self) -> int:
+        """Of a warpgroup's share of dQ. See kernels/query_sums.cuh."""
+        if self.head_size > PANEL_COLUMNS:
+            return PANEL_COLUMNS
+        return self.head_size if self.tile.columns == 128 else self.head_size // 2
+
+    @property
+    def spare_registers(self) -> int:
+        """The reserves come from ptxas's log: with less, it spills or serialises the products."""
+        columns, gives = self.tile.columns, self.gives
+        for_slopes = columns // 2 * (self.hook != "Scaled" and Gives.KEY_GRADIENTS in gives)
+        for_masks = 8 * self.has_bands + 8 * self.has_ids
+        for_the_rest = 16 + 8 * (gives is not Gives.ALL_GRADIENTS or columns > 64) + columns // 8
+        reserved = for_slopes + for_masks + for_the_rest
+        return tiling.spare_registers(gives, self.head_size, self.value_size, self.tile, reserved)
+
+    @property
+    def budget(self) -> tiling.Budget:
+        sizes = self.head_size, self.value_size
+        return tiling.budget(self.gives, *sizes, self.tile, self.spare_registers)
+
+    @property
+    def _constants(self) -> dict[str, int]:
+        warpgroups = self.tile.rows // WARPGROUP_ROWS
+        producer, consumer = tiling.REGISTERS[warpgroups]
+        return {
+            "head_size": self.head_size,
+            "value_size": self.value_size,
+            "warpgroups": warpgroups,
+            "columns": self.tile.columns,
+            "queries": self.queries,
+            "share_columns": self.share_columns,
+            "owns_keys": self.gives.owns_keys,
+            "gives_qk": self.gives.needs_d_weights,
+            "gives_values": Gives.D_VALUE in self.gives,
+            "sums_queries": self.gives is Gives.ALL_GRADIENTS,
+            "has_bands": self.has_bands,
+            "has_ids": self.has_ids,
+            "has_dead_rows": self.has_dead_rows,
+            "shared_bytes": tiling.SHARED_BYTES,
+            "producer_registers": producer,
+            "consumer_registers": consumer,
+            **self.budget._asdict(),
+        }
 
     @property
     def program(self) -> Program:
-        constants = {
-            "kHeadSize": self.head_size,
-            "kQueries": self.queries,
-            "kKeys": self.keys,
-            "kStages": self.stages,
-            "kSharedBytes": SHARED_BYTES,
-        }
+        def declaration(name: str, value: int) -> str:
+            name = name.title().replace("_", "")
+            return f"  static constexpr {type(value).__name__} k{name} = {int(value)};"
+
         lines = [
             f'#define FMHA_ELEMENT "{ELEMENTS[self.dtype]}"',
             '#include "hooks.cuh"',
+            '#include "ptx/wgmma.cuh"',
+            *products((self.tile.columns, self.head_size, self.value_size, self.share_columns)),
             "struct Variant {",
-            *(f"  static constexpr int {name} = {value};" for name, value in constants.items()),
+            *(declaration(*constant) for constant in self._constants.items()),
             f"  using ScoreHook = {self.hook};",
             "};",
-            f'#include "{self.pass_name}.cuh"',
+            f'#include "{"forward" if self.gives is Gives.OUT else "backward"}.cuh"',
         ]
         return Program("\n".join(lines), Path(__file__).parent / "kernels")
 
 
-def choose_variant(pass_name: PassName, config: Config, operands: Operands) -> Variant:
-    dtype, hook = operands.query.dtype.name, score_hook(config).name
-    return Variant(pass_name, dtype, operands.sizes.d, *_TILES[pass_name], hook)
-
-
 def panels_of(buffer: str, tokens: int) -> TensorMap:
     """Moves that many tokens of one head of [B, tokens, heads, size] to or from a Tile."""
-    return TensorMap(buffer, (1, tokens, 1, _PANEL_COLUMNS), swizzle_bytes=2 * _PANEL_COLUMNS)
+    return TensorMap(buffer, (1, tokens, 1, PANEL_COLUMNS), swizzle_bytes=2 * PANEL_COLUMNS)

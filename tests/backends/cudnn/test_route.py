@@ -13,7 +13,7 @@ from jax_cudnn_fmha._backends.cudnn.route import conditions
 from tests.conftest import ON_GPU, REAL_FIND, finding, routed_for
 from tests.support import double
 from tests.support.compare import check, draw, normal, random_mask
-from tests.support.jaxprs import shapes, training_step
+from tests.support.jaxprs import explain_cudnn, shapes, training_step
 
 AMPERE, ADA, HOPPER, BLACKWELL, CONSUMER_BLACKWELL = 80, 89, 90, 100, 120
 
@@ -21,7 +21,7 @@ AMPERE, ADA, HOPPER, BLACKWELL, CONSUMER_BLACKWELL = 80, 89, 90, 100, 120
 def explain_for(sm, version, *arrays, **options):
     stand_in = double.cudnn(library.Target(sm, version))
     with finding(lambda platform: stand_in):
-        return fmha.explain(*arrays, **options)
+        return explain_cudnn(*arrays, **options)
 
 
 def adapters(route):
@@ -29,22 +29,22 @@ def adapters(route):
 
 
 def test_the_plain_case_needs_no_adapter():
-    explanation = fmha.explain(*shapes(t=1024, n=8, k=2), is_causal=True)
+    explanation = explain_cudnn(*shapes(t=1024, n=8, k=2), is_causal=True)
     assert explanation.backend == "cudnn"
     assert explanation.forward.adapters == explanation.backward.adapters == ()
 
 
 def test_the_report_names_backend_adapters_and_causes():
-    report = str(fmha.explain(*draw(d=20)))
+    report = str(explain_cudnn(*draw(d=20)))
     assert "forward: cudnn (cuDNN 9." in report
     assert "align_head_sizes: head sizes must be multiples of 8" in report
-    assert "backward: xla (cuDNN's kernels take only" in str(fmha.explain(*draw(dtype="f")))
+    assert "backward: xla (cuDNN's kernels take only" in str(explain_cudnn(*draw(dtype="f")))
 
 
 def test_explain_takes_shapes_for_every_array():
     lengths = jax.ShapeDtypeStruct((1,), jnp.int32)
     scale = jax.ShapeDtypeStruct((), jnp.float32)
-    explanation = fmha.explain(*shapes(), query_seq_lengths=lengths, scale=scale)
+    explanation = explain_cudnn(*shapes(), query_seq_lengths=lengths, scale=scale)
     assert "lengths_as_spans" in adapters(explanation.forward)
 
 
@@ -58,7 +58,7 @@ def test_explain_takes_shapes_for_every_array():
     ],
 )
 def test_bands_off_the_diagonal_are_shifted_onto_it(options, shifted):
-    explanation = fmha.explain(*shapes(t=2048), **options)
+    explanation = explain_cudnn(*shapes(t=2048), **options)
     assert ("shift_to_diagonal" in adapters(explanation.backward)) == shifted
 
 
@@ -119,7 +119,7 @@ def test_the_scale_is_moved_only_where_that_saves_a_rounding(sm, scale, bias_bat
 
 
 def test_one_causal_query_with_grouped_heads_is_padded():
-    route = fmha.explain(*shapes(t=1, s=128, k=2), is_causal=True).forward
+    route = explain_cudnn(*shapes(t=1, s=128, k=2), is_causal=True).forward
     assert "align_sequences" in adapters(route)
 
 
@@ -150,7 +150,7 @@ def test_a_row_of_huge_biases_averages_the_values_on_other_gpus_too(support_chec
 def test_the_passes_may_run_on_different_backends():
     arrays = *draw(d=256), normal((64, 64))
     with routed_for(AMPERE):
-        assert fmha.explain(*arrays).backend == "mixed"
+        assert explain_cudnn(*arrays).backend == "mixed"
         check(*arrays, is_causal=True, return_residual=True)
 
 
@@ -198,7 +198,7 @@ def test_a_large_shared_bias_is_read_head_by_head(monkeypatch, dtype, causal):
     monkeypatch.setattr(conditions, "CACHED_BIAS_ELEMENTS", 0)
     arrays, bias = draw(b=3, t=192, s=256, n=2, dv=32), normal((2, 192, 256), dtype)
     bias[1, 5] = -1e9
-    explanation = fmha.explain(*arrays, bias, is_causal=causal)
+    explanation = explain_cudnn(*arrays, bias, is_causal=causal)
     assert "swap_batch_and_heads" in adapters(explanation.forward) & adapters(explanation.backward)
     check(*arrays, bias, is_causal=causal, return_residual=True, implementation="cudnn")
     check(*arrays, bias, is_causal=causal, deterministic_grad=True, implementation="cudnn")

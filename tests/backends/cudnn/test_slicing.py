@@ -4,10 +4,9 @@ import jax
 import numpy as np
 import pytest
 
-import jax_cudnn_fmha as fmha
 from jax_cudnn_fmha._backends.cudnn.adapters import slicing
 from tests.support.compare import check, draw, normal, random_mask
-from tests.support.jaxprs import shapes
+from tests.support.jaxprs import explain_cudnn, shapes
 
 
 @pytest.mark.slow
@@ -25,7 +24,7 @@ def test_slices_add_up_to_the_whole(monkeypatch, n, k, bias_shape):
         "implementation": "cudnn",
     }
     jax.clear_caches()
-    explanation = fmha.explain(*arrays, **options)
+    explanation = explain_cudnn(*arrays, **options)
     for route in (explanation.forward, explanation.backward):
         assert {"slice_heads", "slice_batch"} <= dict(route.adapters).keys()
     check(*arrays, **options)
@@ -33,7 +32,7 @@ def test_slices_add_up_to_the_whole(monkeypatch, n, k, bias_shape):
 
 def test_only_large_workspaces_are_sliced():
     def sliced(arrays, **options):
-        return "slice_heads" in dict(fmha.explain(*arrays, **options).backward.adapters)
+        return "slice_heads" in dict(explain_cudnn(*arrays, **options).backward.adapters)
 
     llama = shapes(b=2, t=8192, n=32, k=8, d=128)
     assert not sliced(llama, is_causal=True)
@@ -45,6 +44,6 @@ def test_only_large_workspaces_are_sliced():
 
 
 def test_a_head_too_long_for_a_deterministic_workspace_goes_blockwise():
-    explanation = fmha.explain(*shapes(t=131072, n=1), deterministic_grad=True)
+    explanation = explain_cudnn(*shapes(t=131072, n=1), deterministic_grad=True)
     assert (explanation.forward.backend, explanation.backward.backend) == ("cudnn", "blockwise")
     assert "workspace" in explanation.backward.reason

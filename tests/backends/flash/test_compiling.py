@@ -1,5 +1,6 @@
-"""What ptxas makes of each variant, and whether the launches fit its kernels. Needs no GPU."""
+"""What ptxas makes of the variants, and whether the launches fit their kernels. Needs no GPU."""
 
+import jax
 import jax.numpy as jnp
 import pytest
 
@@ -8,21 +9,28 @@ from jax_cudnn_fmha._core.problem import Config, Cotangents, Operands, blank_out
 from jax_cudnn_fmha._runtime import extension, launches, nvrtc
 from tests.support.compile_logs import complaints
 from tests.support.jaxprs import shapes
+from tests.support.machine_code import overwritten_operands
 
 
-def plan_of(gpu, pass_name, dtype=jnp.bfloat16, soft_cap=None):
-    config, operands = (
-        Config(0.1, soft_cap=soft_cap),
-        Operands(*shapes(t=600, n=32, d=128, dtype=dtype)),
-    )
-    if pass_name == "forward":
-        return forward.plan(gpu, config, operands)
-    outputs = blank_outputs(operands)
-    return backward.plan(gpu, config, operands, outputs, Cotangents(outputs.out, outputs.lse))
+def plans_of(gpu, t=4096, d=128, dv=None, dtype=jnp.bfloat16, has_ids=False, **options):
+    """Of both passes."""
+    config, plans = Config(0.1, **options), []
+
+    def trace(arrays):
+        ids = jnp.zeros((1, t), jnp.int32) if has_ids else None
+        operands = Operands(*arrays, q_segments=ids, kv_segments=ids)
+        outputs = blank_outputs(operands)
+        plans.append(forward.plan(gpu, config, operands))
+        plans.extend(backward.plans(gpu, config, operands, outputs, Cotangents(*outputs[:2])))
+
+    jax.eval_shape(trace, shapes(t=t, n=32, d=d, dv=dv, dtype=dtype))
+    return plans
 
 
 def with_layout_checks(plan, gpu):
     """Appends assertions that each kernel's struct has its members where the launcher puts them."""
+    if "stats" not in plan.outputs:
+        plan = plan._replace(inputs={**plan.inputs, "stats": plan.inputs["query"]})
     description = launches.describe("forward", plan, b"cubin", gpu.sm)
     lines, all_places = [], extension.native.check_launches(description, b"cubin", gpu.sm)
     for launch, places in zip(plan.launches, all_places, strict=True):
@@ -40,16 +48,27 @@ def with_layout_checks(plan, gpu):
     return plan.program._replace(source="\n".join([plan.program.source, *lines]))
 
 
-@pytest.mark.parametrize("pass_name", ["forward", "backward"])
-@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
-@pytest.mark.parametrize("soft_cap", [None, 30.0])
-def test_every_variant_compiles_well_and_takes_its_arguments(compiler, pass_name, dtype, soft_cap):
-    program = with_layout_checks(plan_of(compiler, pass_name, dtype, soft_cap), compiler)
-    assert not complaints(nvrtc.compile_with_log(program, compiler)[1])
+# Each feature, each way to share out the gradients, and those that are shortest of registers.
+COVER = [
+    {},
+    {"has_ids": True, "soft_cap": 30.0, "dtype": jnp.float16},
+    {"d": 64},
+    {"d": 64, "t": 192},
+    {"d": 192, "dv": 128, "has_ids": True},
+    {"d": 256},
+]
+
+
+@pytest.mark.parametrize("problem", COVER, ids=str)
+def test_variants_compile_well_and_take_their_arguments(compiler, problem):
+    for plan in plans_of(compiler, **problem):
+        cubin, log = nvrtc.compile_with_log(with_layout_checks(plan, compiler), compiler)
+        assert not complaints(log)
+        assert not overwritten_operands(cubin)
 
 
 def test_arguments_out_of_order_would_show(compiler):
-    plan = plan_of(compiler, "forward")
+    plan = plans_of(compiler)[0]
     arguments = dict(plan.launches[-1].arguments)
     arguments["group"] = arguments.pop("group")
     swapped = plan._replace(launches=[plan.launches[-1]._replace(arguments=arguments)])
@@ -57,17 +76,26 @@ def test_arguments_out_of_order_would_show(compiler):
         nvrtc.compile_with_log(with_layout_checks(swapped, compiler), compiler)
 
 
+def compile_changed(program, gpu, old, new):
+    include = program.source.splitlines()[-1]
+    source = program.source.replace(include, (program.folder / include.split('"')[1]).read_text())
+    assert old in source
+    return nvrtc.compile_with_log(program._replace(source=source.replace(old, new)), gpu)
+
+
+def test_an_overwritten_operand_would_show(compiler):
+    if nvrtc.version(compiler) >= (13, 3):
+        pytest.skip("this ptxas does not have the fault")
+    program = plans_of(compiler, d=64, t=192)[-1].program
+    cubin, _ = compile_changed(program, compiler, "let_go(a.members == 0)", "let_go(false)")
+    assert overwritten_operands(cubin)
+
+
 @pytest.mark.parametrize(
     ("old", "new", "complaint"),
-    [
-        ("mma_wait<kStillRunning>();", "", "C75"),
-        ("grow_registers<240>", "grow_registers<176>", "spill"),
-    ],
+    [("mma_wait<kStillRunning>();", "", "C75"), ("Registers = 240", "Registers = 176", "spill")],
     ids=["a missing wait", "too few registers"],
 )
 def test_a_slow_kernel_would_show(compiler, old, new, complaint):
-    program = plan_of(compiler, "forward").program
-    kernel = (program.folder / "forward.cuh").read_text().replace(old, new)
-    source = program.source.replace('#include "forward.cuh"', kernel)
-    log = nvrtc.compile_with_log(program._replace(source=source), compiler)[1]
+    _, log = compile_changed(plans_of(compiler)[0].program, compiler, old, new)
     assert any(complaint in line for line in complaints(log)), log

@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 import jax_cudnn_fmha as fmha
 from benchmarks.ranks import on_emulated_ranks
-from jax_cudnn_fmha._backends.flash import backward
+from jax_cudnn_fmha._backends.flash import blocks
 from tests.api.test_attention import BANDS, BOTTOM_RIGHT, label
 from tests.ops.test_sharding import manual, mapped, scanned, sharded
 from tests.support import compare
@@ -27,23 +27,23 @@ CAUSAL = {"is_causal": True}
 
 @pytest.mark.parametrize("t", [1, 63, 64, 65, 127, 128, 129, 400])
 @pytest.mark.parametrize("band", [{}, CAUSAL, CAUSAL | BOTTOM_RIGHT], ids=label)
-def test_lengths_at_the_edges_of_tiles(t, band):
+def test_lengths_at_the_edges_of_tiles(t, band, parts):
     for s in 1, 65, 127, 128, 129, 400:
-        arrays = draw(b=1, t=t, s=s, n=4, k=2)
+        arrays = draw(b=1, t=t, s=s, n=4, k=2, d=128 if s % 2 else 64)
         check(*arrays, **band, return_residual=True, excuse_rounding=True)
 
 
 @pytest.mark.sanitized
 @pytest.mark.parametrize("band", BANDS, ids=label)
 @pytest.mark.parametrize(("t", "s"), [(150, 470), (470, 100), (700, 800)])
-def test_bands(band, t, s):
+def test_bands(band, t, s, parts):
     check(*draw(b=1, t=t, s=s, n=2, k=1), **band, return_residual=True)
 
 
 @pytest.mark.sanitized
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 @pytest.mark.parametrize("options", [{}, {"logits_soft_cap": 2.0}], ids=label)
-def test_more_tiles_than_sms_in_several_sections(dtype, options, monkeypatch):
+def test_more_tiles_than_sms_in_several_sections(dtype, options, parts, monkeypatch):
     monkeypatch.setattr("jax_cudnn_fmha._backends.flash.forward._LAST_SECTION_BYTES", 2**18)
     check(*draw(b=5, t=129, n=15, k=5, dtype=dtype), **CAUSAL, **options)
 
@@ -51,11 +51,25 @@ def test_more_tiles_than_sms_in_several_sections(dtype, options, monkeypatch):
 @pytest.mark.sanitized
 @pytest.mark.parametrize("splits", [1, 2, 6])
 @pytest.mark.parametrize("folded", [False, True])
-def test_any_sharing_of_the_keys_among_blocks(splits, folded, monkeypatch):
-    monkeypatch.setattr(backward, "choose_blocks", lambda *_: backward.Blocks(splits, folded))
+def test_any_sharing_of_the_keys_among_blocks(splits, folded, parts, monkeypatch):
+    monkeypatch.setattr(blocks, "choose_blocks", lambda *_, **__: blocks.Blocks(splits, folded))
     jax.clear_caches()
     check(*draw(b=1, t=300, n=12, k=2), **CAUSAL, return_residual=True)
     check(*draw(b=1, t=500, n=6, k=1), local_window_size=(70, 30))
+
+
+# Each width of a last panel, each way to share out the gradients, and sizes that need padding.
+HEAD_SIZES = [(8, 8), (24, 56), (40, 40), (64, 128), (72, 72), (96, 32), (112, 120), (160, 160)]
+HEAD_SIZES += [(192, 128), (192, 192), (64, 256), (256, 16), (232, 248), (256, 256), (5, 77)]
+
+
+@pytest.mark.sanitized
+@pytest.mark.parametrize(("d", "dv"), HEAD_SIZES)
+def test_head_sizes(d, dv, parts):
+    arrays = draw(t=330, s=400, k=2, d=d, dv=dv)
+    check(*arrays, **CAUSAL, **BOTTOM_RIGHT, return_residual=True)
+    route = fmha.explain(*arrays, implementation="flash").backward
+    assert bool(route.adapters) == bool(d % 8)
 
 
 @pytest.mark.parametrize("scale", [1.0, 1e-3, -0.2, 0.0])
@@ -90,7 +104,7 @@ def test_nan_stays_in_its_own_row_head_and_example():
     assert np.argwhere(np.isnan(out).any(axis=-1)).tolist() == [[0, 7, 1], [1, 199, 2]]
 
 
-def test_rows_without_keys_give_zeros_whatever_their_cotangent():
+def test_rows_without_keys_give_zeros_whatever_their_cotangent(parts):
     arrays = draw(t=300, s=100)
     step = training_step(**CAUSAL, **BOTTOM_RIGHT, implementation="flash")
     d_out = normal(arrays[0].shape)
@@ -101,16 +115,10 @@ def test_rows_without_keys_give_zeros_whatever_their_cotangent():
     np.testing.assert_array_equal(rest, np.float32(expected[2:]))
 
 
-@pytest.mark.filterwarnings("ignore::jax_cudnn_fmha.FallbackWarning")
-def test_a_flash_forward_pass_feeds_cudnns_backward_pass():
-    arrays, options = draw(t=300, s=200, k=2), CAUSAL | BOTTOM_RIGHT | {"deterministic_grad": True}
-    assert fmha.explain(*arrays, **options).implementation == "mixed"
-    compare.check(*arrays, **options, return_residual=True)
-
-
 def test_cudnns_forward_pass_feeds_a_flash_backward_pass():
     arrays = draw(t=3, s=1000, k=2)
-    assert fmha.explain(*arrays, **CAUSAL, **BOTTOM_RIGHT).backward.implementation == "flash"
+    routes = fmha.explain(*arrays, **CAUSAL, **BOTTOM_RIGHT)
+    assert (routes.forward.implementation, routes.backward.implementation) == ("cudnn", "flash")
     compare.check(*arrays, **CAUSAL, **BOTTOM_RIGHT)
 
 
@@ -146,8 +154,7 @@ def test_on_a_mesh_of_all_gpus(kind):
     ids=label,
 )
 def test_context_parallelism(options):
-    attention = on_emulated_ranks(4)
-    # The steps that need lengths go to cuDNN.
-    compare.check(*draw(b=1, t=800, k=2), attention=attention, **options, return_residual=True)
-    if not options:
-        check(*draw(b=1, t=800, k=2), attention=attention, return_residual=True)
+    ids = np.arange(804)[None] // 250 - 1
+    for more in {}, {"segment_ids": ids, "key_value_seq_lengths": np.int32([700])}:
+        arrays = draw(b=1, t=804, k=2)
+        check(*arrays, attention=on_emulated_ranks(4), **options, **more, return_residual=True)

@@ -16,6 +16,7 @@ from tests.support.compare import draw
 from tests.support.jaxprs import shapes, training_step
 
 SIZES = {"b": 2, "t": 512, "n": 8, "k": 2, "d": 128}
+IDS, KEPT = jax.ShapeDtypeStruct((2, 512), jnp.int32), jax.ShapeDtypeStruct((512, 512), bool)
 
 
 def implementations(explanation):
@@ -29,8 +30,9 @@ def implementations(explanation):
         {"is_causal": True, "return_residual": True},
         {"local_window_size": (9, 3), "logits_soft_cap": 30.0, "sinks": np.zeros(8, "f")},
         {"mask": np.tri(512, dtype=bool)},
+        {"segment_ids": IDS, "query_seq_lengths": [9, 9], "deterministic_grad": True},
     ],
-    ids=["plain", "causal", "window, cap and sinks", "a constant causal mask"],
+    ids=["plain", "causal", "window, cap and sinks", "a constant causal mask", "padding"],
 )
 def test_it_is_the_default_where_it_serves(hopper, options):
     explanation = fmha.explain(*shapes(**SIZES), **options)
@@ -43,13 +45,9 @@ def test_it_is_the_default_where_it_serves(hopper, options):
     )
 
 
-IDS, KEPT = jax.ShapeDtypeStruct((2, 512), jnp.int32), jax.ShapeDtypeStruct((512, 512), bool)
 REFUSED = {
-    "only head size 128, not 64": ({"d": 64}, {}),
-    "not 128 with values of 64": ({"dv": 64}, {}),
     "no bias": ({}, {"bias": jax.ShapeDtypeStruct((512, 512), jnp.bfloat16)}),
-    "no dense mask and no segment ids": ({}, {"mask": KEPT, "segment_ids": IDS}),
-    "no sequence lengths": ({}, {"query_seq_lengths": np.int32([9, 9])}),
+    "no dense mask": ({}, {"mask": KEPT, "segment_ids": IDS}),
     "no score_mod": ({}, {"score_mod": lambda score, *_: 2 * score}),
     "takes no dropout": ({}, {"dropout_rate": 0.5, "dropout_mask": KEPT}),
     "no dropout": ({}, {"dropout_rate": 0.5, "dropout_rng": np.uint32([0, 1])}),
@@ -72,30 +70,34 @@ def test_asking_for_it_raises_instead(hopper):
         fmha.UnsupportedError, match=r'"flash" cannot run the forward .* not float32'
     ):
         fmha.dot_product_attention(*draw(d=128, dtype="f"), implementation="flash")
+    with pytest.raises(fmha.UnsupportedError, match="head sizes up to 256, not 264"):
+        fmha.dot_product_attention(*draw(dv=264), implementation="flash")
     query, key, value = draw(t=16, d=128)
     with pytest.raises(fmha.UnsupportedError, match="no paged KV cache"):
         fmha.paged_attention(query, key, value, [[0], [1]], [16, 16], implementation="flash")
 
 
-def test_each_pass_is_routed_by_itself(hopper):
-    explanation = fmha.explain(*shapes(**SIZES), deterministic_grad=True)
-    assert implementations(explanation) == ("flash", "cudnn")
-    assert (explanation.implementation, explanation.backend) == ("mixed", "cudnn")
-
-
 @pytest.mark.parametrize(
-    ("sizes", "expected", "cause"),
+    ("sizes", "cause"),
     [
-        ({"t": 4, "s": 8192}, ("cudnn", "flash"), "long KV cache"),
-        ({"t": 1, "s": 100}, ("cudnn", "flash"), "one query under GQA"),
-        ({"t": 32, "k": 8}, ("flash", "cudnn"), "up to 32 queries"),
+        ({"t": 1, "s": 100}, "one query"),
+        ({"t": 100, "s": 8192}, "splits the keys"),
+        ({"b": 32, "t": 4, "s": 8192}, "under GQA"),
     ],
 )
-def test_where_cudnn_is_faster_it_stays_unless_flash_is_asked_for(hopper, sizes, expected, cause):
+def test_where_cudnn_is_faster_it_stays_unless_flash_is_asked_for(hopper, sizes, cause):
     arrays = shapes(**SIZES | sizes)
-    assert implementations(explanation := fmha.explain(*arrays)) == expected
+    assert implementations(explanation := fmha.explain(*arrays)) == ("cudnn", "flash")
+    assert (explanation.implementation, explanation.backend) == ("mixed", "cudnn")
     assert re.search(f"not flash: .*{cause}", str(explanation))
     assert fmha.explain(*arrays, implementation="flash").implementation == "flash"
+
+
+def test_few_queries_stay_on_flash_if_they_fill_the_gpu_or_have_ids(hopper):
+    assert fmha.explain(*shapes(**SIZES | {"b": 32, "t": 128, "s": 4096})).implementation == "flash"
+    ids = jax.ShapeDtypeStruct((2, 4), jnp.int32), IDS
+    arrays = shapes(**SIZES | {"t": 4, "s": 512})
+    assert fmha.explain(*arrays, segment_ids=ids).implementation == "flash"
 
 
 def test_other_gpus_are_refused(hopper, monkeypatch):
@@ -119,5 +121,5 @@ def test_each_shard_launches_the_kernels_on_its_own_heads(hopper):
     program = export(arrays, arrays[0])
     texts = re.findall(r'description = "(.*?)"', program.mlir_module())
     descriptions = [json.loads(text.replace("\\22", '"')) for text in texts]
-    assert [(x["version"], x["pass"]) for x in descriptions] == [(2, "forward"), (2, "backward")]
+    assert {(x["version"], x["pass"]) for x in descriptions} == {(2, "forward"), (2, "backward")}
     assert all(x["input_bytes"][:2] == [512 * n * 128 * 2 for n in (4, 1)] for x in descriptions)

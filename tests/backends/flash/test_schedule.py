@@ -1,19 +1,31 @@
-"""The band, the order of work and the splitting of groups, as Python works them out."""
+"""The band, the order of work and the tables of tiles, as Python and XLA work them out."""
 
 import itertools
 
+import jax
 import numpy as np
 import pytest
 
-from jax_cudnn_fmha._backends.flash.backward import choose_blocks
-from jax_cudnn_fmha._backends.flash.schedule import Band, band_of, work_order
+from jax_cudnn_fmha._api.attention import DEFAULTS, reduce_arguments
+from jax_cudnn_fmha._backends.flash import tables
+from jax_cudnn_fmha._backends.flash.blocks import choose_blocks
+from jax_cudnn_fmha._backends.flash.schedule import Band, Schedule, band_of
+from jax_cudnn_fmha._backends.flash.tiling import Tile
 from jax_cudnn_fmha._core.problem import Config, Sizes
+from tests.support.compare import draw
 from tests.support.oracle import keep_mask
 
 
 def kept(band):
     distance = np.arange(band.columns) - np.arange(band.rows)[:, None]
     return (band.low <= distance) & (distance <= band.high)
+
+
+def tiles_of(mask, tile):
+    """[row tiles, column tiles, entries]."""
+    mask = np.pad(mask, [(0, -size % x) for size, x in zip(mask.shape, tile, strict=True)])
+    mask = mask.reshape(-1, tile.rows, mask.shape[1] // tile.columns, tile.columns)
+    return mask.swapaxes(1, 2).reshape(len(mask), mask.shape[2], -1)
 
 
 @pytest.mark.parametrize(("t", "s"), [(1, 9), (9, 1), (13, 30), (30, 13), (16, 16)])
@@ -26,21 +38,62 @@ def test_the_band_keeps_what_the_oracle_does_and_counts_its_tiles(t, s, alignmen
         expected = keep_mask((), t, s, options).reshape(t, s)
         for own, mask in (band, expected), (band.transposed(), expected.T):
             np.testing.assert_array_equal(kept(own), mask)
-            tiles = np.pad(mask, [(0, -size % 4) for size in mask.shape])
-            seen = tiles.reshape(len(tiles) // 4, 4, -1, 4).any(axis=(1, 3)).sum(axis=1)
-            np.testing.assert_array_equal(own.tile_counts(4, 4), np.maximum(seen, 1))
+            seen = tiles_of(mask, Tile(4, 3)).any(axis=-1).sum(axis=1)
+            np.testing.assert_array_equal(own.tile_counts(Tile(4, 3)), seen)
+
+
+def built(options, tile, owns_keys):
+    @jax.jit
+    def build(arrays, ids):
+        given = dict(zip(("query", "key", "value"), arrays, strict=True), segment_ids=ids)
+        config, operands, *_ = reduce_arguments(DEFAULTS | options | given)
+        return tables.build(config, operands, tile, owns_keys)
+
+    return jax.device_get(build(draw(b=3, t=90, s=130, n=1, d=1), options["segment_ids"]))
+
+
+@pytest.mark.parametrize(("owns_keys", "dtype"), [(False, "i1"), (True, "i4"), (False, "u4")])
+def test_the_tables_skip_no_score_and_trust_no_mixed_tile(owns_keys, dtype):
+    ids = np.stack([np.arange(130) // 17, np.arange(130) % 7 - 1, 5 - np.arange(130) // 20])
+    ids, tile = ids.astype(dtype), Tile(4, 2)
+    options = {
+        "segment_ids": (ids[:, :90], ids),
+        "query_seq_lengths": np.int32([90, 55, 90]),
+        "local_window_size": (50, 3),
+    }
+    found = built(options, tile, owns_keys)
+    masks = keep_mask((3,), 90, 130, options)[:, 0]
+    for example, mask in enumerate(masks.swapaxes(1, 2) if owns_keys else masks):
+        needed = tiles_of(mask, tile).any(axis=-1)
+        columns = np.arange(needed.shape[1])
+        bits = np.int64(found["bits"][example][:, columns // 32]) >> columns[:, None] % 32 & 1
+        visited, mixed, padded = bits.transpose(2, 0, 1)
+        assert (visited >= needed).all() and (example > 0 or visited.sum() <= needed.sum() + 9)
+        np.testing.assert_array_equal(visited.sum(axis=1), found["counts"][example])
+
+        row_ids, column_ids = (found[x][example] for x in ("row_ids", "column_ids"))
+        same = row_ids.reshape(-1, 1) == column_ids.ravel()
+        np.testing.assert_array_equal(mixed, ~tiles_of(same, tile).all(axis=-1))
+        np.testing.assert_array_equal(padded[0], (column_ids < 0).any(axis=1))
+        _, _, low, high = found["bands"][example]
+        in_band = kept(Band(*same.shape, low, high))
+        np.testing.assert_array_equal((same & in_band)[: len(mask), : mask.shape[1]], mask)
+
+    assert sorted(found["ranked"]) == [*range(found["counts"].size)]
+    counts = found["counts"].ravel()[found["ranked"]]
+    assert (counts < 2 * np.minimum.accumulate(counts) + (counts == 0)).all()
 
 
 @pytest.mark.parametrize("section_heads", [1, 4, 20])
 @pytest.mark.parametrize("last_heads", [0, 7, 1000])
 def test_the_last_section_is_never_empty(section_heads, last_heads):
-    order = work_order(3, 20, 64, section_heads, last_heads)
-    assert 0 <= order.last_section * order.section_heads < 3 * 20
+    schedule = Schedule(Band(64, 64, 0, 0), Tile(1, 1), 3, 20, section_heads, last_heads)
+    assert 0 <= schedule.last_section * section_heads < 3 * 20
 
 
 def blocks(key_heads, group, tokens, left):
-    band = Band(tokens, tokens, -left, 0).transposed()
-    return choose_blocks(key_heads, group, band.tile_counts(128, 64), sms=132)
+    counts = Band(tokens, tokens, -left, 0).transposed().tile_counts(Tile(128, 64))
+    return choose_blocks(key_heads, group, counts, sms=132, may_fold=True)
 
 
 def test_a_group_is_split_only_where_sms_would_idle():

@@ -1,10 +1,11 @@
-"""Moves a band onto the main diagonal, the only place where cuDNN's backward pass skips tiles."""
+"""Adapters for bands. cuDNN takes only static ones, and skips backward tiles only on a diagonal."""
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_cudnn_fmha._backends.cudnn.adapters.shapes import with_lengths
 from jax_cudnn_fmha._backends.cudnn.problem import Config, Operands
+from jax_cudnn_fmha._backends.shared.rewriting import rewriting
 from jax_cudnn_fmha._core.problem import (
     UNREACHABLE_LSE,
     Backend,
@@ -13,7 +14,16 @@ from jax_cudnn_fmha._core.problem import (
     Outputs,
     map_arrays,
 )
-from jax_cudnn_fmha._core.visibility import indices, lengths
+from jax_cudnn_fmha._core.visibility import all_visible, indices, lengths
+
+
+@rewriting
+def window_as_mask(config: Config, operands: Operands) -> tuple[Config, Operands]:
+    mask = all_visible(config, operands)
+    mask = mask if operands.mask is None else mask & operands.mask
+    if (config.left, config.right) == (None, None):
+        config = config.unbanded()
+    return config.replace(examine_mask=False), operands._replace(mask=mask, window=None)
 
 
 def _shifted_rows(config: Config, operands: Operands) -> int:

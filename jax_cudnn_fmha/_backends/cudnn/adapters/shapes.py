@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 
 from jax_cudnn_fmha._backends.cudnn.problem import Config, Operands
+from jax_cudnn_fmha._backends.shared.head_sizes import with_aligned_heads
 from jax_cudnn_fmha._backends.shared.rewriting import resize, rewriting
 from jax_cudnn_fmha._core.visibility import lengths
 
@@ -35,9 +36,7 @@ def state_lengths(config: Config, operands: Operands) -> tuple[Config, Operands]
 
 @rewriting
 def align_head_sizes(config: Config, operands: Operands) -> tuple[Config, Operands]:
-    sizes, multiple = operands.sizes, head_alignment(operands)
-    padded = sizes._replace(d=aligned(sizes.d, multiple), e=aligned(sizes.e, multiple))
-    return config, resize(operands, sizes, padded)
+    return config, with_aligned_heads(operands, head_alignment(operands))
 
 
 @rewriting

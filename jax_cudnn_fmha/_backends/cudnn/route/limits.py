@@ -57,6 +57,13 @@ PAGED_HEAD_SIZE = Rule(
     FRONTEND,
 )
 
+PAGED_WINDOW = Rule(
+    "over a paged cache, cuDNN needs the sides of local_window_size as Python ints",
+    lambda call: call.is_paged and call.operands.window is not None,
+    None,
+    FRONTEND,
+)
+
 PAGED_QUERIES = Rule(
     "too many queries over a paged cache for the launch grid or 32-bit offsets",
     lambda call: call.is_paged and conditions.too_many_rows(call),

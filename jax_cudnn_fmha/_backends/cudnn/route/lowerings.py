@@ -5,6 +5,7 @@ import math
 import jax.numpy as jnp
 
 from jax_cudnn_fmha._backends.cudnn.adapters import (
+    band,
     bias,
     logsumexp,
     score_mod,
@@ -21,6 +22,13 @@ from jax_cudnn_fmha._backends.cudnn.route.rule import (
     Rule,
 )
 from jax_cudnn_fmha._core.kv_cache import page_size
+
+RUN_TIME_WINDOW = Rule(
+    "a graph fixes its band, so a traced window becomes a dense mask",
+    lambda call: call.operands.window is not None,
+    band.window_as_mask,
+    FRONTEND,
+)
 
 ODD_PAGES = Rule(
     "cuDNN refuses a page size that is no power of two, so each page counts as several",

@@ -18,6 +18,8 @@ RULES = (
     workarounds.FP8,
     limits.PAGED_HEAD_SIZE,
     limits.PAGED_QUERIES,
+    limits.PAGED_WINDOW,
+    lowerings.RUN_TIME_WINDOW,
     lowerings.ODD_PAGES,
     lowerings.LARGE_PAGES,
     lowerings.PREFILL_EDGES,

@@ -14,11 +14,11 @@ from jax_cudnn_fmha._backends.cudnn.adapters import (
     shapes,
     slicing,
 )
+from jax_cudnn_fmha._backends.cudnn.adapters.empty_rows import silence_empty_rows
 from jax_cudnn_fmha._backends.cudnn.route import conditions
 from jax_cudnn_fmha._backends.cudnn.route.conditions import DATACENTRE_BLACKWELL, HOPPER, NOT_HOPPER
 from jax_cudnn_fmha._backends.cudnn.route.rule import FRONTEND, MEASURED, PRECAUTION, Rule
 from jax_cudnn_fmha._backends.shared import fp8
-from jax_cudnn_fmha._backends.shared.empty_rows import silence_empty_rows
 from jax_cudnn_fmha._backends.shared.scale import make_scale_positive
 
 FP8 = Rule(

@@ -1,358 +1,357 @@
 // The backward pass on Hopper.
 //
-// A block owns one tile of keys at a time, and goes through the queries that see them in several
-// heads of their group, so dK and dV never leave its registers. A producer thread loads the keys
-// and values, and Q, dO and the rows' statistics for each step. Two consumer warpgroups own 64 keys
-// each. They hold the scores transposed, so that P and dS feed dV and dK from registers.
+// A block owns rows of one side, and the other side passes by, so the rows' gradients never leave
+// its registers. Each consumer warpgroup owns 64 rows. It recomputes their P and dS, which feed the
+// gradients from registers. A block that owns keys goes through several query heads of their group.
 //
-// dQ needs the dS of both, which they exchange in shared memory. Each computes half of its columns,
-// one step late so that neither waits for the other, and adds them to float32 sums in global
-// memory.
+// One launch can give all three gradients: it owns keys, and adds each tile's dQ to sums in global
+// memory, one step late so that neither warpgroup waits for the other. Or a second launch owns the
+// queries. That costs two more products, but needs no sums and fewer registers.
 #pragma once
 
 #include "hooks.cuh"
+#include "mask.cuh"
 #include "query_rows.cuh"
-#include "schedule.cuh"
 
-constexpr int kKeys = Variant::kKeys;
-static_assert(kKeys == kConsumerWarps * kWarpRows);
+// Which gradients of the block's own rows it computes.
+constexpr bool kGivesQk = Variant::kGivesQk, kGivesValues = Variant::kGivesValues;
+static_assert(!kOwnsKeys || kQueries == kColumns);
 
-using Schedule = TileSchedule<kKeys, kQueries>;
+// Of either side: the queries or keys, and the values or the output's cotangent.
+struct Maps {
+  TensorMap qk, vo;
+};
+
+template <int kCount>
+struct Tokens {
+  Tile<kCount, kHeadSize> qk;
+  Tile<kCount, kValueSize> vo;
+};
 
 struct BackwardArguments {
-  // With a group split among several blocks, dK and dV have a head for each split.
-  TensorMap query, key, value, d_out, d_key, d_value;
-  const RowStats* stats;
+  Maps own, passing, gradients;
+  const TileStats* stats;
   QuerySums* sums;
-  // Its heads are the splits. If it has fewer tiles than there are, a block takes two.
-  WorkOrder order;
-  Band band;
-  int splits_per_group, heads_per_split, query_tiles, key_tiles;
-  int period;  // The most tiles that a schedule has.
+  Schedule schedule;
+  // So many of the schedule's heads share a key head. With a group of query heads split among
+  // several blocks, dK and dV have a head for each split.
+  int sharing;
+  int members;  // The heads that pass by in a task.
+  int query_tiles;
   float scale;
   Variant::ScoreHook hook;
 };
 
-struct QuerySlot {
-  Tile<kQueries, kHeadSize> query, d_out;
-  RowStats stats;
-};
-
-// A warpgroup writes a step's dS only after the other has written the one before, and so has read
-// the one three steps back. Hence three tiles need no barrier for being free.
-struct Exchange {
-  static constexpr int kStages = 3;
-  Tile<kKeys, kQueries> tiles[kStages];
-  Barrier filled[kStages];
-
-  DEVICE void init() {
-    for (Barrier& barrier : filled) barrier.init(kConsumerWarps);
-  }
-
-  DEVICE void write(u32 turn, int row, const u32 (&d_scores)[kQueries / 4]) {
-    tiles[turn % kStages].write(row, d_scores);
-    if (lane_index() == 0) filled[turn % kStages].arrive();
-  }
-
-  DEVICE const Tile<kKeys, kQueries>& wait(u32 turn) {
-    filled[turn % kStages].wait(turn / kStages);
-    return tiles[turn % kStages];
-  }
-};
-
-struct KeySlot {
-  Tile<kKeys, kHeadSize> key, value;
+struct Passing {
+  RowStats<kOwnsKeys ? kQueries : 1> stats;  // If queries pass by.
+  Step step;
+  int head;
+  u32 in_workspace;
 };
 
 struct Shared {
-  Pipeline<KeySlot, 1> keys;
-  Pipeline<QuerySlot, Variant::kStages> queries;
-  Exchange d_scores;
-  QuerySums d_query;
+  Ring<Passing, Variant::kStages> steps;
+  Ring<Task, Variant::kOwnStages> tasks;
+  Exchange exchange;
+  Tokens<kRows> own[Variant::kOwnStages];
+  Tokens<kColumns> passing[Variant::kStages];
+  Staging staging[kConsumerWarps];
+  Exchange::Tiles d_scores;
+  static constexpr int kUnusedBytes =
+      (kHasStaging ? 0 : sizeof(staging)) + (kSumsQueries ? 0 : sizeof(d_scores));
 
-  DEVICE void init() { keys.init(), queries.init(), d_scores.init(); }
+  DEVICE void init() { steps.init(), tasks.init(), exchange.init(); }
 };
 
-// The steps for one tile of keys: for each tile of its schedule, each of the block's heads.
-//
-// Q, dO and the sums of dQ stay in the L2 cache only for a few steps, so their order keeps the
-// blocks that run together on the same queries. In a window, each starts where its neighbours do,
-// and wraps around. Under a causal mask, a block first takes a short row of tiles from the last
-// query down, and then the matching long one from the diagonal up, so that all blocks take equally
-// long too.
-class Steps {
- public:
-  DEVICE static int rounds(const BackwardArguments& a, Work work) {
-    return a.order.tiles < a.key_tiles && 2 * work.rank + 1 != a.key_tiles ? 2 : 1;
-  }
-
-  DEVICE Steps(const BackwardArguments& a, Work work, int round)
-      : a_(a),
-        keys_{work.batch, key_tile(a, work, round) * kKeys, work.head},
-        schedule_(a.band, keys_.token),
-        direction_(round == 0 ? 1 : -1) {
-    const u32 from_end = a.query_tiles - 1 - u32(schedule_.column(0)) / kQueries;
-    const int aligned = a.period - from_end % a.period;
-    tile_ = round == 1 ? schedule_.count() - 1 : aligned < schedule_.count() ? aligned : 0;
-  }
-
-  DEVICE u32 count() const { return schedule_.count() * a_.heads_per_split; }
-
-  DEVICE void advance() {
-    if (++member_ < a_.heads_per_split) return;
-    member_ = 0;
-    tile_ += direction_;
-    if (tile_ == schedule_.count()) tile_ = 0;
-  }
-
-  // Its head is the split.
-  DEVICE Corner keys() const { return keys_; }
-
-  DEVICE Corner queries() const {
-    return {keys_.batch, schedule_.column(tile_), keys_.head * a_.heads_per_split + member_};
-  }
-
-  DEVICE u32 in_workspace() const {
-    const Corner at = queries();
-    const u32 head = at.batch * a_.order.heads * a_.heads_per_split + at.head;
-    return head * a_.query_tiles + u32(at.token) / kQueries;
-  }
-
- private:
-  DEVICE static int key_tile(const BackwardArguments& a, Work work, int round) {
-    return a.order.tiles < a.key_tiles && round == 0 ? a.key_tiles - 1 - work.rank : work.rank;
-  }
-
-  const BackwardArguments& a_;
-  const Corner keys_;
-  const Schedule schedule_;
-  const int direction_;
-  int tile_, member_ = 0;
-};
-
-DEVICE void load_keys(const BackwardArguments& a, Shared& shared, u32 round, Corner at) {
-  KeySlot& slot = shared.keys.acquire(round);
-  Barrier& done = shared.keys.done(round);
-  at.head = u32(at.head) / a.splits_per_group;
-  done.arrive_expecting(sizeof(slot));
-  slot.key.load(a.key, at, done);
-  slot.value.load(a.value, at, done);
+DEVICE u32 in_workspace(const BackwardArguments& a, Corner queries) {
+  const u32 head = queries.batch * a.schedule.heads * a.members + queries.head;
+  return head * a.query_tiles + u32(queries.token) / kQueries;
 }
 
-DEVICE void load_queries(const BackwardArguments& a, Shared& shared, u32 turn, const Steps& steps) {
-  QuerySlot& slot = shared.queries.acquire(turn);
-  Barrier& done = shared.queries.done(turn);
-  done.arrive_expecting(sizeof(slot.query) + sizeof(slot.d_out) + sizeof(slot.stats));
-  slot.query.load(a.query, steps.queries(), done);
-  slot.d_out.load(a.d_out, steps.queries(), done);
-  bulk_load(slot.stats, a.stats + steps.in_workspace(), done);
+DEVICE void load_passing(const BackwardArguments& a, Shared& shared, u32 turn, Step step,
+                         Corner at) {
+  const u32 stage = shared.steps.acquire(turn), place = kOwnsKeys ? in_workspace(a, at) : 0;
+  Passing& note = shared.steps.notes[stage];
+  Barrier& done = shared.steps.filled[stage];
+  note.step = step, note.head = at.head, note.in_workspace = place;
+  done.arrive_expecting(sizeof(Tokens<kColumns>) + kOwnsKeys * sizeof(note.stats));
+  shared.passing[stage].qk.load(a.passing.qk, at, done);
+  shared.passing[stage].vo.load(a.passing.vo, at, done);
+  if (kOwnsKeys) bulk_load(note.stats, a.stats + place, done);
 }
 
-DEVICE void produce(const BackwardArguments& a, Shared& shared, Work work) {
+DEVICE void load_own(const BackwardArguments& a, Shared& shared, u32 round, const Task& task,
+                     Corner at) {
+  const u32 stage = shared.tasks.acquire(round);
+  Tokens<kRows>& own = shared.own[stage];
+  Barrier& done = shared.tasks.filled[stage];
+  shared.tasks.notes[stage] = task;
+  done.arrive_expecting(kGivesQk ? sizeof(own) : sizeof(own.qk));
+  own.qk.load(a.own.qk, at, done);
+  if (kGivesQk) own.vo.load(a.own.vo, at, done);
+}
+
+DEVICE void produce(const BackwardArguments& a, Shared& shared) {
+  u32 round = 0, turn = 0;
+  for_each_task(a.schedule, [&](Task task, Walk& walk) {
+    if (task.steps == 0) return announce(shared.tasks, round++, task);
+    const int key_head = u32(task.corner.head) / a.sharing;
+    const Corner own = {task.corner.batch, task.corner.token,
+                        kOwnsKeys ? key_head : task.corner.head};
+    const int first_head = kOwnsKeys ? task.corner.head * a.members : key_head;
+    shared.own[0].qk.prefetch(a.own.qk, own);
+    if (kGivesQk) shared.own[0].vo.prefetch(a.own.vo, own);
+    task.steps *= a.members;
+    Step step = walk.next();
+    load_passing(a, shared, turn++, step, {own.batch, step.column, first_head});
+    // Only now, since the consumers may still be using this slot.
+    load_own(a, shared, round++, task, own);
+    int member = 0;
 #pragma unroll 1
-  for (u32 round = 0, turn = 0; round < Steps::rounds(a, work); ++round) {
-    Steps steps(a, work, round);
-#pragma unroll 1
-    for (u32 step = 0; step < steps.count(); ++step, ++turn, steps.advance()) {
-      load_queries(a, shared, turn, steps);
-      // Only now, since the consumers may still be storing from there.
-      if (step == 0) load_keys(a, shared, round, steps.keys());
+    for (const u32 end = turn + task.steps - 1; turn != end; ++turn) {
+      if (!kOwnsKeys || ++member == a.members) member = 0, step = walk.next();
+      load_passing(a, shared, turn, step, {own.batch, step.column, first_head + member});
     }
+  });
+  announce(shared.tasks, round, {{}, -1});
+}
+
+// A statistic for each of a thread's entries, where queries are rows.
+struct ByRow {
+  float values[2];
+
+  DEVICE float operator()(int i) const { return values[half_of(i)]; }
+};
+
+// And where they are columns, of which a thread has two in every eight.
+template <bool kReadsAhead>
+struct ByColumn {
+  const float2* const pairs;
+  float2 ahead[kColumns / 8];
+
+  DEVICE explicit ByColumn(const float* values)
+      : pairs(reinterpret_cast<const float2*>(values + lane_column())) {
+#pragma unroll
+    for (int i = 0; i < kColumns / 8 * kReadsAhead; ++i) ahead[i] = pairs[4 * i];
+  }
+
+  DEVICE float operator()(int i) const {
+    const float2 pair = kReadsAhead ? ahead[i / 4] : pairs[i / 4 * 4];
+    return i % 2 ? pair.y : pair.x;
+  }
+};
+
+template <bool kFirst, typename First, typename Second>
+DEVICE auto either(First first, Second second) {
+  if constexpr (kFirst) {
+    return first();
+  } else {
+    return second();
   }
 }
 
-// One warp's share of the block's keys.
+// One warp's share of a task.
 struct Rows {
-  static constexpr int kCount = kQueries / 2;
+  static constexpr int kCount = kColumns / 2;
   static constexpr bool kIsLinear = Variant::ScoreHook::kIsLinear;
-  // Shared memory's bandwidth bounds a step, so the registers that are left hold this many times 16
-  // columns of K. One more would spill.
-  static constexpr int kHeld = kIsLinear ? 3 : 0;
 
   const BackwardArguments& a;
   Shared& shared;
-  KeySlot& keys;
-  const Corner corner;
+  const Task& task;
+  Tokens<kRows>& own;
   const int warp;
 
-  const int warpgroup = warp / 4, row = warp * kWarpRows;
-  const TileMask<kQueries, true> mask{a.band, corner.token + row};
-  float d_key[kHeadSize / 2] = {}, d_value[kHeadSize / 2] = {};
-  u32 held_keys[kHeld > 0 ? 4 * kHeld : 1];
+  const TileMask<kSumsQueries> mask{a.schedule, task, warp};
+  OwnRows<kRows, kHeadSize, Variant::kHeld> own_qk{own.qk, warp};
+  OwnRows<kRows, kValueSize, Variant::kHeldValues> own_vo{own.vo, warp};
+  // One that the launch does not give takes no registers.
+  float d_qk[kHeadSize / 2] = {}, d_value[kValueSize / 2] = {};
+  // Of the rows, if they are queries.
+  ByRow lse = {infinity(), infinity()}, delta = {}, offset = {};
 
-  DEVICE void hold_keys() {
-    if constexpr (kHeld > 0) keys.key.read(row, held_keys), pin(held_keys);
-  }
-
-  // Starts this warpgroup's rows of one tile, times all rows of the other.
-  template <int kFromRegisters>
-  DEVICE void start_product(float (&result)[kCount], const Tile<kKeys, kHeadSize>& own,
-                            const Tile<kQueries, kHeadSize>& queries) const {
+  DEVICE void read_own_stats() {
 #pragma unroll
-    for (int k = 0; k < kHeadSize / 16; ++k) {
-      if (k < kFromRegisters) {
-        mma(result, held_keys + 4 * k, queries.columns(k), k > 0);
-      } else {
-        mma(result, own.columns(k, warpgroup * kWarpgroupRows), queries.columns(k), k > 0);
-      }
-    }
-    mma_commit();
-  }
-
-  // Each entry's statistic, of which a thread needs two in every eight.
-  DEVICE static void read_stats(float2 (&pairs)[kCount / 4], const float (&stats)[kQueries]) {
-#pragma unroll
-    for (int i = 0; i < kCount / 4; ++i) {
-      pairs[i] = *reinterpret_cast<const float2*>(&stats[8 * i + lane_column()]);
+    for (int half = 0; half < 2; ++half) {
+      const int token = mask.row(half), row = u32(token) % kQueries;
+      if (token >= a.schedule.band.rows) continue;
+      const TileStats& stats =
+          a.stats[in_workspace(a, {task.corner.batch, token, task.corner.head})];
+      lse.values[half] = __ldg(stats.rows.lse + row);
+      delta.values[half] = __ldg(stats.rows.delta + row);
+      offset.values[half] = __ldg(stats.offset + row);
     }
   }
 
-  DEVICE static float stat_of(const float2 (&pairs)[kCount / 4], int i) {
-    return i % 2 ? pairs[i / 4].y : pairs[i / 4].x;
+  DEVICE void begin() {
+    if (!kOwnsKeys) read_own_stats();
+    if (kSumsQueries && kHasBands) {
+      const int row = warp * kWarpRows + lane_index() % kWarpRows;
+      clear_rows(row, lane_index() < kWarpRows && mask.is_padding(task.corner.token + row), own.qk,
+                 own.vo);
+    }
+    own_qk.hold(), own_vo.hold();
+  }
+
+  DEVICE void clear_padding(Tokens<kColumns>& passing, const Passing& note) const {
+    const int row = threadIdx.x % 128;
+    if (kOwnsKeys && Variant::kHasDeadRows && note.stats.has_dead_rows) {
+      clear_rows(row, row < kColumns && note.stats.lse[row] == infinity(), passing.qk, passing.vo);
+    } else if (!kOwnsKeys && kHasIds && note.step.is_padded) {
+      clear_rows(row, mask.is_padding(note.step, row), passing.qk, passing.vo);
+    }
   }
 
   // Leaves P times the hook's slope in place of the scores. Unless that is P, also rounds P.
-  template <typename Predicate>
-  DEVICE void weigh(float (&scores)[kCount], u32 (&weights)[kCount / 2],
-                    const float2 (&lse)[kCount / 4], Corner queries, Predicate keeps) const {
-    const float unit_log2 = a.hook.unit * kLog2E;
+  template <typename Keeps, typename Exponent>
+  DEVICE void weigh(float (&scores)[kCount], u32 (&weights)[kCount / 2], const Passing& note,
+                    Keeps keeps, Exponent exponent) const {
     float wide[kCount];
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      const Position at = {queries.batch, queries.head,
-                           queries.token + lane_column() + column_step(i),
-                           corner.token + row + lane_row(half_of(i))};
+      const int row = mask.row(half_of(i));
+      const int column = note.step.column + lane_column() + column_step(i);
+      const Position at = kOwnsKeys ? Position{task.corner.batch, note.head, column, row}
+                                    : Position{task.corner.batch, task.corner.head, row, column};
       const Score score = a.hook(scores[i], at);
-      wide[i] = keeps(i) ? fast_exp2(score.value * unit_log2 - stat_of(lse, i)) : 0;
+      const float power = exponent(score.value, i);
+      wide[i] = fast_exp2(keeps(i) ? power : -infinity());
       scores[i] = wide[i] * score.slope;
     }
     if (!kIsLinear) pack(weights, wide);
   }
 
   // P, and dS without the scale.
-  DEVICE void differentiate(const QuerySlot& slot, Corner queries, u32 (&weights)[kCount / 2],
-                            u32 (&d_scores)[kCount / 2]) const {
+  DEVICE void differentiate(const Tokens<kColumns>& passing, const Passing& note,
+                            u32 (&weights)[kCount / 2], u32 (&d_scores)[kCount / 2]) const {
+    using Column = ByColumn<Variant::kReadsAhead>;
     float scores[kCount], d_weights[kCount];
-    float2 stats[kCount / 4];
     mma_fence();
-    start_product<kHeld>(scores, keys.key, slot.query);
-    start_product<0>(d_weights, keys.value, slot.d_out);
-    read_stats(stats, slot.stats.lse);
-    mma_wait<1>();
+    own_qk.start_product(scores, passing.qk);
+    if (kGivesQk) own_vo.start_product(d_weights, passing.vo);
+
+    const Step step = note.step;
+    const bool is_full = mask.is_full(step);
+    const Kept kept = is_full ? Kept{} : mask.kept(step);
+    const bool has_coarse_rows = kOwnsKeys
+                                     ? note.stats.has_coarse_rows
+                                     : __any_sync(kWholeWarp, offset(0) != 0 || offset(2) != 0);
+    const auto shift =
+        either<kOwnsKeys>([&] { return Column(note.stats.lse); }, [&] { return lse; });
+    const float unit_log2 = a.hook.unit * kLog2E;
+    const auto fine = [&](float score, int i) { return score * unit_log2 - shift(i); };
+    mma_wait<kGivesQk>();
     pin(scores);
 
-    if (mask.is_full(queries.token)) {
-      weigh(scores, weights, stats, queries, [](int) { return true; });
+    if (has_coarse_rows) {
+      const auto peak =
+          either<kOwnsKeys>([&] { return ByColumn<false>(a.stats[note.in_workspace].offset); },
+                            [&] { return offset; });
+      weigh(scores, weights, note, kept, [&](float score, int i) {
+        return above(score, a.hook.unit, peak(i)) * kLog2E - shift(i);
+      });
+    } else if (is_full) {
+      weigh(scores, weights, note, [](int) { return true; }, fine);
     } else {
-      weigh(scores, weights, stats, queries, mask.predicate(queries.token));
+      weigh(scores, weights, note, kept, fine);
     }
-    read_stats(stats, slot.stats.delta);
-    pin(scores);
-    mma_wait<0>();
-    pin(d_weights);
+    const auto mean =
+        either<kOwnsKeys>([&] { return Column(note.stats.delta); }, [&] { return delta; });
+    if (kGivesQk) {
+      pin(scores);
+      mma_wait<0>();
+      pin(d_weights);
+    }
     if (kIsLinear) pack(weights, scores);
-
+    if (kGivesQk) {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) scores[i] *= d_weights[i] - stat_of(stats, i);
-    pack(d_scores, scores);
-  }
-
-  DEVICE void start_d_query(float (&d_query)[kPanelColumns / 2], u32 turn) const {
-    const Tile<kKeys, kQueries>& d_scores = shared.d_scores.wait(turn);
-    mma_fence();
-#pragma unroll
-    for (int k = 0; k < kKeys / 16; ++k) {
-      mma(d_query, d_scores.rows(k), keys.key.rows(k, warpgroup), k > 0);
+      for (int i = 0; i < kCount; ++i) scores[i] *= d_weights[i] - mean(i);
+      pack(d_scores, scores);
     }
-    mma_commit();
   }
 
-  // A bulk addition from shared memory is much faster than atomics from registers.
-  template <int kStillRunning>
-  DEVICE void finish_d_query(float (&x)[kPanelColumns / 2], u32 in_workspace) const {
-    mma_wait<kStillRunning>();
-    pin(x);
-    WarpSums& staged = shared.d_query.warps[warp];
-    wait_until_stores_have_read();
-#pragma unroll
-    for (int i = 0; i < kPanelColumns / 8; ++i) {
-      staged.entries[i][lane_index()] = {x[4 * i], x[4 * i + 1], x[4 * i + 2], x[4 * i + 3]};
+  DEVICE void start_d_query(float (&d_query)[kShareColumns / 2], u32 turn) const {
+    shared.exchange.start_product(d_query, shared.d_scores, turn, own.qk, Share(warp / 4));
+  }
+
+  DEVICE void add_d_query(float (&d_query)[kShareColumns / 2], u32 in_workspace) const {
+    pin(d_query);
+    a.sums[in_workspace].warps[warp].add(d_query, shared.staging[warp]);
+  }
+
+  // With kLags, also adds dQ of the step before at `place`. Leaves this step's place there.
+  template <bool kLags>
+  DEVICE void step(u32 turn, u32& place) {
+    const u32 stage = shared.steps.wait(turn);
+    Tokens<kColumns>& passing = shared.passing[stage];
+    const Passing& note = shared.steps.notes[stage];
+    if (!kSumsQueries && __all_sync(kWholeWarp, mask.is_empty(note.step))) {
+      return shared.steps.release(turn);
     }
-    fence_async_proxy();
-    __syncwarp();
-    if (lane_index() != 0) return;
-    bulk_add(&a.sums[in_workspace].warps[warp], staged);
-    commit_stores();
-  }
-
-  // Also computes dQ of the step before, whose place in the workspace is `previous`.
-  template <bool kIsFirst>
-  DEVICE void step(u32 turn, Corner queries, u32 previous) {
-    const QuerySlot& slot = shared.queries.wait(turn);
+    clear_padding(passing, note);
     u32 weights[kCount / 2], d_scores[kCount / 2];
-    float d_query[kPanelColumns / 2];
-    differentiate(slot, queries, weights, d_scores);
+    float d_query[kShareColumns / 2];
+    differentiate(passing, note, weights, d_scores);
 
-    pin(weights, d_scores, d_key, d_value);
-    kIsFirst ? mma_fence() : start_d_query(d_query, turn - 1);
-#pragma unroll
-    for (int k = 0; k < kQueries / 16; ++k) mma(d_value, weights + 4 * k, slot.d_out.rows(k), true);
-#pragma unroll
-    for (int k = 0; k < kQueries / 16; ++k) mma(d_key, d_scores + 4 * k, slot.query.rows(k), true);
+    const auto pin_operands = [&] {
+      if (kGivesValues) pin(weights, d_value);
+      if (kGivesQk) pin(d_scores, d_qk);
+    };
+    pin_operands();
+    kLags ? start_d_query(d_query, turn - 1) : mma_fence();
+    if (kGivesValues) start_adding(d_value, weights, passing.vo);
+    if (kGivesQk) start_adding(d_qk, d_scores, passing.qk);
     mma_commit();
-    shared.d_scores.write(turn, row, d_scores);
-    if (!kIsFirst) finish_d_query<1>(d_query, previous);
+    if (kSumsQueries) shared.exchange.write(shared.d_scores, turn, warp, d_scores);
+    if (kLags) mma_wait<1>(), add_d_query(d_query, place);
+    place = note.in_workspace;
     mma_wait<0>();
-    pin(weights, d_scores, d_key, d_value);
-    shared.queries.release(turn);
+    pin_operands();
+    shared.steps.release(turn);
   }
 
-  // dK and dV leave through the memory of K and V, once no product reads that.
-  DEVICE void store() {
-    u32 rounded[kHeadSize / 4];
-    sync_threads<1, 32 * kConsumerWarps>();
-#pragma unroll
-    for (float& entry : d_key) entry *= a.scale;
-    pack(rounded, d_key);
-    keys.key.store(row, rounded, a.d_key, corner);
-    pack(rounded, d_value);
-    keys.value.store(row, rounded, a.d_value, corner);
-    wait_until_stores_have_read();
+  template <int kCount, typename Own>
+  DEVICE void store(const float (&gradient)[kCount], float factor, const Own& tile,
+                    const TensorMap& map) const {
+    const auto is_live = [&](int half) {
+      return kOwnsKeys ? !mask.is_padding(mask.row(half))
+                       : !Variant::kHasDeadRows || lse.values[half] != infinity();
+    };
+    u32 rounded[kCount / 2];
+    pack(rounded, gradient, {factor, factor}, {is_live(0), is_live(1)});
+    outlet(shared.staging, tile, warp).send(rounded, map, corner_of(task, warp));
   }
 };
 
-DEVICE void consume(const BackwardArguments& a, Shared& shared, Work work, int warp) {
+DEVICE void consume(const BackwardArguments& a, Shared& shared, int warp) {
+  for (u32 round = 0, turn = 0;; ++round) {
+    const u32 stage = shared.tasks.wait(round);
+    const Task task = read_task(shared.tasks.notes[stage]);
+    if (task.steps < 0) return;
+    Rows rows{a, shared, task, shared.own[stage], warp};
+    if (task.steps > 0) {
+      const u32 end = turn + task.steps;
+      u32 place;
+      rows.begin();
+      if (kSumsQueries) rows.step<false>(turn++, place);
 #pragma unroll 1
-  for (u32 round = 0, turn = 0; round < Steps::rounds(a, work); ++round) {
-    Steps steps(a, work, round);
-    Rows rows{a, shared, shared.keys.wait(round), steps.keys(), warp};
-    rows.hold_keys();
-    const u32 end = turn + steps.count();
-    rows.step<true>(turn, steps.queries(), 0);
-#pragma unroll 1
-    while (++turn < end) {
-      const u32 previous = steps.in_workspace();
-      steps.advance();
-      rows.step<false>(turn, steps.queries(), previous);
+      for (; turn != end; ++turn) rows.step<kSumsQueries>(turn, place);
+      rows.own_qk.let_go(a.members == 0), rows.own_vo.let_go(a.members == 0);
+      if (kSumsQueries) {
+        float d_query[kShareColumns / 2];
+        rows.start_d_query(d_query, turn - 1);
+        mma_wait<0>();
+        shared.tasks.release(round);
+        rows.add_d_query(d_query, place);
+      }
     }
-    float d_query[kPanelColumns / 2];
-    rows.start_d_query(d_query, turn - 1);
-    rows.finish_d_query<0>(d_query, steps.in_workspace());
-    rows.store();
-    shared.keys.release(round);
+    if (kHasStaging && !(kSumsQueries && task.steps > 0)) shared.tasks.release(round);
+    if (kGivesQk) rows.store(rows.d_qk, a.scale, rows.own.qk, a.gradients.qk);
+    if (kGivesValues) rows.store(rows.d_value, 1, rows.own.vo, a.gradients.vo);
+    if (!kHasStaging) wait_until_stores_have_read(), shared.tasks.release(round);
   }
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     flash_backward(const __grid_constant__ BackwardArguments a) {
-  Shared& shared = start_block<Shared>();
-  const Work work = a.order[blockIdx.x];
-  const int warp = warp_index();
-  if (warp < kProducerWarps) {
-    shrink_registers<24>();
-    if (threadIdx.x == 0) produce(a, shared, work);
-  } else {
-    grow_registers<240>();
-    consume(a, shared, work, warp - kProducerWarps);
-  }
+  run_block<Shared>(a);
 }

@@ -1,209 +1,188 @@
 // The forward pass on Hopper.
 //
-// One persistent block on each SM takes tiles of queries from a counter. A producer thread loads
-// the queries, then the keys and values of each tile in their schedule. Two consumer warpgroups own
-// 64 queries each, and hold those, their scores and their output in registers. While a warpgroup
-// works out one tile's softmax, the tensor cores multiply the weights of the tile before by its
-// values.
+// A producer thread loads a task's queries, then the keys and values of each step. Each consumer
+// warpgroup owns 64 queries, and holds their scores and their output in registers. While it works
+// out one tile's softmax, the tensor cores multiply the weights of the tile before by its values.
 #pragma once
 
 #include "hooks.cuh"
-#include "pipeline.cuh"
-#include "schedule.cuh"
+#include "mask.cuh"
 #include "softmax.cuh"
-
-constexpr int kQueries = Variant::kQueries, kKeys = Variant::kKeys, kHeadSize = Variant::kHeadSize;
-static_assert(kQueries == kConsumerWarps * kWarpRows);
-
-using Schedule = TileSchedule<kQueries, kKeys>;
-using KeyTile = Tile<kKeys, kHeadSize>;
 
 struct ForwardArguments {
   TensorMap query, key, value, out;
-  float* lse;  // [B, N, T]
-  // How much work was handed out beyond each block's first. Unused if that is all.
-  u32* taken;
-  WorkOrder order;
-  Band band;
+  float *lse, *offset;  // [B, N, T]
+  Schedule schedule;
   int group;
   Variant::ScoreHook hook;
 };
 
-struct QuerySlot {
-  Tile<kQueries, kHeadSize> tile;
-  Corner corner;  // A negative token ends the block.
-};
+using QueryTile = Tile<kRows, kHeadSize>;
 
 struct Shared {
-  Pipeline<QuerySlot, 1> queries;
-  Pipeline<KeyTile, Variant::kStages> keys, values;
-  Tile<kQueries, kHeadSize> out;
+  Ring<Task, Variant::kOwnStages> tasks;
+  Ring<Step, Variant::kStages> key_ring, value_ring;
+  QueryTile queries[Variant::kOwnStages];
+  Tile<kColumns, kHeadSize> keys[Variant::kStages];
+  Tile<kColumns, kValueSize> values[Variant::kStages];
+  Staging staging[kConsumerWarps];
+  static constexpr int kUnusedBytes = kHasStaging ? 0 : sizeof(staging);
 
-  DEVICE void init() { queries.init(), keys.init(), values.init(); }
+  DEVICE void init() { tasks.init(), key_ring.init(), value_ring.init(); }
 };
 
-DEVICE void load(Pipeline<KeyTile, Variant::kStages>& to, u32 turn, const TensorMap& map,
-                 Corner at) {
-  KeyTile& tile = to.acquire(turn);
-  to.done(turn).arrive_expecting(sizeof(tile));
-  tile.load(map, at, to.done(turn));
+template <typename Note, typename Slot, int kStages>
+DEVICE void load(Ring<Note, kStages>& ring, Slot (&slots)[kStages], u32 turn, const Note& note,
+                 const TensorMap& map, Corner at) {
+  const u32 stage = ring.acquire(turn);
+  ring.notes[stage] = note;
+  ring.filled[stage].arrive_expecting(sizeof(Slot));
+  slots[stage].load(map, at, ring.filled[stage]);
 }
 
 DEVICE void produce(const ForwardArguments& a, Shared& shared) {
-  const u32 total = a.order.count();
   u32 round = 0, turn = 0;
-  for (u32 index = blockIdx.x; index < total; ++round) {
-    const Work work = a.order[index];
-    const Corner corner = {work.batch, (a.order.tiles - 1 - work.rank) * kQueries, work.head};
-    QuerySlot& queries = shared.queries.acquire(round);
-    queries.corner = corner;
-    shared.queries.done(round).arrive_expecting(sizeof(queries.tile));
-    queries.tile.load(a.query, corner, shared.queries.done(round));
-
-    const Schedule schedule(a.band, corner.token);
-    const int key_head = u32(work.head) / a.group;
+  for_each_task(a.schedule, [&](const Task& task, Walk& walk) {
+    if (task.steps == 0) return announce(shared.tasks, round++, task);
+    QueryTile::prefetch(a.query, task.corner);
+    load(shared.tasks, shared.queries, round++, task, a.query, task.corner);
+    const int key_head = u32(task.corner.head) / a.group;
 #pragma unroll 1
-    for (int step = 0; step < schedule.count(); ++step, ++turn) {
-      const Corner keys = {work.batch, schedule.column(step), key_head};
-      load(shared.keys, turn, a.key, keys);
-      load(shared.values, turn, a.value, keys);
+    for (const u32 end = turn + task.steps; turn != end; ++turn) {
+      const Step step = walk.next();
+      const Corner at = {task.corner.batch, step.column, key_head};
+      load(shared.key_ring, shared.keys, turn, step, a.key, at);
+      load(shared.value_ring, shared.values, turn, step, a.value, at);
     }
-    index = total > gridDim.x ? gridDim.x + atomicAdd(a.taken, 1) : total;
-  }
-  shared.queries.acquire(round).corner.token = -1;
-  shared.queries.done(round).arrive();
+  });
+  announce(shared.tasks, round, {{}, -1});
 }
 
-// One warp's share of a tile of queries.
+// One warp's share of a task.
 struct Rows {
+  using Queries = OwnRows<kRows, kHeadSize, Variant::kHeld>;
+
   const ForwardArguments& a;
   Shared& shared;
-  const Corner corner;
-  const int row;  // In the tile.
+  const Task& task;
+  const QueryTile& query_tile;
+  const int warp;
 
-  const TileMask<kKeys, false> mask{a.band, corner.token + row};
+  const TileMask<false> mask{a.schedule, task, warp};
+  Queries queries{query_tile, warp};
   OnlineSoftmax softmax{a.hook.unit};
-  u32 query[kHeadSize / 4], weights[kKeys / 4];
-  float scores[kKeys / 2], out[kHeadSize / 2] = {};
+  float out[kValueSize / 2] = {};
 
-  DEVICE Rows(const ForwardArguments& a, Shared& shared, const QuerySlot& queries, int row)
-      : a(a), shared(shared), corner(queries.corner), row(row) {
-    queries.tile.read(row, query);
-  }
-
-  DEVICE void start_scores(u32 turn) {
-    const KeyTile& keys = shared.keys.wait(turn);
-    pin(scores, query);
+  DEVICE Step start_scores(float (&scores)[kColumns / 2], u32 turn) {
+    const u32 stage = shared.key_ring.wait(turn);
     mma_fence();
-#pragma unroll
-    for (int k = 0; k < kHeadSize / 16; ++k) mma(scores, query + 4 * k, keys.columns(k), k > 0);
-    mma_commit();
+    queries.start_product(scores, shared.keys[stage]);
+    return shared.key_ring.notes[stage];
   }
 
+  // Waits for the scores, and turns them into weights.
   template <int kStillRunning>
-  DEVICE void finish_scores(u32 turn) {
+  DEVICE void weigh(float (&scores)[kColumns / 2], u32 turn, Step step) {
+    const bool is_full = mask.is_full(step);
+    const Kept kept = is_full ? Kept{} : mask.kept(step);
     mma_wait<kStillRunning>();
     pin(scores);
-    shared.keys.release(turn);
-  }
-
-  DEVICE void start_output(u32 turn) {
-    const KeyTile& values = shared.values.wait(turn);
-    pin(out, weights);
-    mma_fence();
+    shared.key_ring.release(turn);
 #pragma unroll
-    for (int k = 0; k < kKeys / 16; ++k) mma(out, weights + 4 * k, values.rows(k), true);
-    mma_commit();
-  }
-
-  DEVICE void finish_output(u32 turn) {
-    mma_wait<0>();
-    pin(out, weights);
-    shared.values.release(turn);
-  }
-
-  DEVICE void weigh(int column) {
-#pragma unroll
-    for (int i = 0; i < kKeys / 2; ++i) {
-      const Position at = {corner.batch, corner.head, corner.token + row + lane_row(half_of(i)),
-                           column + lane_column() + column_step(i)};
+    for (int i = 0; i < kColumns / 2; ++i) {
+      const Position at = {task.corner.batch, task.corner.head, mask.row(half_of(i)),
+                           step.column + lane_column() + column_step(i)};
       scores[i] = a.hook(scores[i], at).value;
     }
-    if (!mask.is_full(column)) {
-      const auto keeps = mask.predicate(column);
+    if (!is_full) {
 #pragma unroll
-      for (int i = 0; i < kKeys / 2; ++i) scores[i] = keeps(i) ? scores[i] : -infinity();
+      for (int i = 0; i < kColumns / 2; ++i) scores[i] = kept(i) ? scores[i] : -infinity();
     }
     softmax.absorb(scores);
     pin(scores);
   }
 
-  DEVICE void store_logsumexp() const {
-    float* const lse = a.lse + u64(corner.batch * a.order.heads + corner.head) * a.band.rows;
+  DEVICE void start_output(u32 (&weights)[kColumns / 4], u32 turn, Step step) {
+    auto& values = shared.values[shared.value_ring.wait(turn)];
+    if (kHasIds && step.is_padded) {
+      clear_rows(threadIdx.x % 128, mask.is_padding(step, threadIdx.x % 128), values);
+    }
+    pin(out, weights);
+    mma_fence();
+    start_adding(out, weights, values);
+    mma_commit();
+  }
+
+  DEVICE void finish_output(u32 (&weights)[kColumns / 4], u32 turn) {
+    mma_wait<0>();
+    pin(out, weights);
+    shared.value_ring.release(turn);
+  }
+
+  // The queries' slot is free once the last product has read it.
+  DEVICE void attend(u32 round, u32 turn) {
+    float scores[kColumns / 2];
+    u32 weights[kColumns / 4];
+    queries.hold();
+    Step step = start_scores(scores, turn);
+    weigh<0>(scores, turn, step);
+    if (kHasStaging && Queries::kIsAllHeld) shared.tasks.release(round);
+    pack(weights, scores);
+#pragma unroll 1
+    for (const u32 last = turn + task.steps - 1; turn != last; ++turn) {
+      const Step next = start_scores(scores, turn + 1);
+      start_output(weights, turn, step);
+      weigh<1>(scores, turn + 1, step = next);
+      finish_output(weights, turn);
+      pack(weights, scores);
+      softmax.rescale(out);
+    }
+    queries.let_go(a.group == 0);
+    if (kHasStaging && !Queries::kIsAllHeld) shared.tasks.release(round);
+    start_output(weights, turn, step);
+    store_logsumexp();
+    finish_output(weights, turn);
+  }
+
+  DEVICE void store_logsumexp() {
+    const int tokens = a.schedule.band.rows;
+    const u64 first = u64(task.corner.batch * a.schedule.heads + task.corner.head) * tokens;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int token = corner.token + row + lane_row(half);
-      if (lane_column() == 0 && token < a.band.rows) lse[token] = softmax.logsumexp(half);
+      const int token = mask.row(half);
+      softmax.finish(half, !kHasIds && mask.is_padding(token));
+      if (lane_column() != 0 || token >= tokens) continue;
+      a.lse[first + token] = softmax.log_sum(half);
+      a.offset[first + token] = softmax.offset(half);
     }
   }
 
   DEVICE void store_output() {
-    u32 rounded[kHeadSize / 4];
+    u32 rounded[kValueSize / 4];
     softmax.normalize(rounded, out);
-    wait_until_stores_have_read();
-    shared.out.store(row, rounded, a.out, corner);
+    outlet(shared.staging, query_tile, warp).send(rounded, a.out, corner_of(task, warp));
   }
 };
 
 DEVICE void consume(const ForwardArguments& a, Shared& shared, int warp) {
-  for (u32 round = 0, turn = 0;; ++round, ++turn) {
-    const QuerySlot& queries = shared.queries.wait(round);
-    if (queries.corner.token < 0) break;
-    Rows rows(a, shared, queries, warp * kWarpRows);
-    const Schedule schedule(a.band, rows.corner.token);
-
-    rows.start_scores(turn);
-    rows.finish_scores<0>(turn);
-    shared.queries.release(round);
-    rows.weigh(schedule.column(0));
-    pack(rows.weights, rows.scores);
-
-#pragma unroll 1
-    for (int step = 1; step < schedule.count(); ++step, ++turn) {
-      rows.start_scores(turn + 1);
-      rows.start_output(turn);
-      rows.finish_scores<1>(turn + 1);
-      rows.weigh(schedule.column(step));
-      rows.finish_output(turn);
-      pack(rows.weights, rows.scores);
-      rows.softmax.rescale(rows.out);
+  for (u32 round = 0, turn = 0;; ++round) {
+    const u32 stage = shared.tasks.wait(round);
+    const Task task = read_task(shared.tasks.notes[stage]);
+    if (task.steps < 0) return;
+    Rows rows{a, shared, task, shared.queries[stage], warp};
+    if (task.steps > 0) {
+      rows.attend(round, turn);
+    } else {
+      if (kHasStaging) shared.tasks.release(round);
+      rows.store_logsumexp();
     }
-
-    rows.start_output(turn);
-    rows.softmax.finish();
-    rows.store_logsumexp();
-    rows.finish_output(turn);
+    turn += task.steps;
     rows.store_output();
+    if (!kHasStaging) wait_until_stores_have_read(), shared.tasks.release(round);
   }
-  wait_until_stores_have_read();
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     flash_forward(const __grid_constant__ ForwardArguments a) {
-  Shared& shared = start_block<Shared>();
-  const int warp = warp_index();
-  if (warp < kProducerWarps) {
-    shrink_registers<24>();
-    if (threadIdx.x == 0) produce(a, shared);
-  } else {
-    grow_registers<240>();
-    consume(a, shared, warp - kProducerWarps);
-  }
+  run_block<Shared>(a);
 }
-
-struct ResetArguments {
-  u32* taken;
-};
-
-// Runs first, since a workspace may hold anything.
-extern "C" __global__ void flash_reset(const ResetArguments a) { *a.taken = 0; }

@@ -1,16 +1,21 @@
 // How one loading thread feeds the warps that compute.
+//
+// A block owns kRows rows at a time, and the other side passes by in tiles of kColumns.
 #pragma once
 
-#include "ptx/barrier.cuh"
+#include "tile.cuh"
 
-// The first warpgroup of a block produces, and the other two consume.
-constexpr int kProducerWarps = 4, kConsumerWarps = 8;
+// The first warpgroup of a block produces, and the others consume.
+constexpr int kProducerWarps = 4, kConsumerWarps = 4 * Variant::kWarpgroups;
 constexpr int kThreads = 32 * (kProducerWarps + kConsumerWarps);
+constexpr int kRows = kConsumerWarps * kWarpRows, kColumns = Variant::kColumns;
+constexpr int kHeadSize = Variant::kHeadSize, kValueSize = Variant::kValueSize;
 
-// A ring of slots in shared memory. Both sides number their turns from 0, and take them in order.
-template <typename Slot, int kStages>
-struct Pipeline {
-  Slot slots[kStages];
+// Guards kStages slots in shared memory, and has a note on what each holds. Both sides number their
+// turns from 0, and take them in order.
+template <typename Note, int kStages>
+struct Ring {
+  Note notes[kStages];
   Barrier filled[kStages], emptied[kStages];
 
   DEVICE void init() {
@@ -20,29 +25,44 @@ struct Pipeline {
     }
   }
 
-  // For the producer, which then fills the slot and arrives on `done`.
-  DEVICE Slot& acquire(u32 turn) {
+  // For the producer, which then fills the slot and arrives on its barrier.
+  DEVICE u32 acquire(u32 turn) {
     emptied[turn % kStages].wait(turn / kStages - 1);
-    return slots[turn % kStages];
+    return turn % kStages;
   }
 
-  DEVICE Barrier& done(u32 turn) { return filled[turn % kStages]; }
-
   // For each consumer warp.
-  DEVICE Slot& wait(u32 turn) {
-    done(turn).wait(turn / kStages);
-    return slots[turn % kStages];
+  DEVICE u32 wait(u32 turn) {
+    filled[turn % kStages].wait(turn / kStages);
+    return turn % kStages;
   }
 
   DEVICE void release(u32 turn) {
+    __syncwarp();
     if (lane_index() == 0) emptied[turn % kStages].arrive();
   }
 };
 
-// The block's dynamic shared memory, once its barriers are ready.
-template <typename Shared>
-DEVICE Shared& start_block() {
-  static_assert(sizeof(Shared) <= Variant::kSharedBytes);
+// Where a warp's results wait for their store. Without room for it, they take the place of the
+// warp's own rows, and the next ones are loaded later.
+constexpr bool kHasStaging = Variant::kStagingPanels > 0;
+using Staging = Tile<kWarpRows, kPanelColumns*(kHasStaging ? Variant::kStagingPanels : 1)>;
+
+template <typename Own>
+DEVICE auto outlet(const Staging (&staging)[kConsumerWarps], const Own& own, int warp) {
+  if constexpr (kHasStaging) {
+    return staging[warp].strip(0);
+  } else {
+    sync_warpgroup();
+    return own.strip(warp * kWarpRows);
+  }
+}
+
+// Gives each warp of the block its role. A variant has no memory for the last members of `Shared`
+// if it does not use them.
+template <typename Shared, typename Arguments>
+DEVICE void run_block(const Arguments& a) {
+  static_assert(sizeof(Shared) - Shared::kUnusedBytes <= Variant::kSharedBytes);
   extern __shared__ __align__(1024) char memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   if (threadIdx.x == 0) {
@@ -50,5 +70,14 @@ DEVICE Shared& start_block() {
     fence_async_proxy();
   }
   __syncthreads();
-  return shared;
+  const int warp = warp_index();
+  if (warp < kProducerWarps) {
+    shrink_registers<Variant::kProducerRegisters>();
+    if (warp == 0 && is_leader()) produce(a, shared);
+  } else {
+    grow_registers<Variant::kConsumerRegisters>();
+    // Knowing the warp's range, the compiler keeps addresses in uniform registers.
+    consume(a, shared, (warp - kProducerWarps) & 15);
+    wait_until_stores_have_read();
+  }
 }

@@ -1,131 +1,158 @@
-// The kernels before and after the backward one, and the workspace that they share with it.
+// The kernels before and after the backward one, and the statistics that it needs of each query.
 //
 // A block of each takes one tile of queries of one head. Both are bound by memory.
 #pragma once
 
-#include "pipeline.cuh"
-#include "tile.cuh"
+#include "query_sums.cuh"
+#include "softmax.cuh"
 
-constexpr int kQueries = Variant::kQueries, kHeadSize = Variant::kHeadSize;
-static_assert(kQueries == kWarpgroupRows && kHeadSize == 2 * kPanelColumns);
-
-// Both workspaces are [B, N, tiles of queries].
-struct RowStats {
-  float lse[kQueries];    // In base 2. It is +inf, which leaves no weight, past the last query.
-  float delta[kQueries];  // The row's sum of dO * O, less the logsumexp's cotangent.
+// P is exp2(log2(e) (logit - offset) - lse). The offset is 0 unless the row is coarse.
+template <int kCount>
+struct alignas(16) RowStats {
+  float lse[kCount];    // It is +inf, which leaves no weight, in a row without keys.
+  float delta[kCount];  // The row's sum of dO * O, less the logsumexp's cotangent.
+  int has_coarse_rows, has_dead_rows;
 };
 
-// A consumer warp's share of dQ, 16 rows of a panel, in the order of its registers.
-struct WarpSums {
-  float4 entries[kPanelColumns / 8][32];
+// The workspace is [B, N, tiles of queries] of these. The offsets are too rare to be loaded always.
+struct TileStats {
+  RowStats<kQueries> rows;
+  float offset[kQueries];
 };
-
-struct QuerySums {
-  WarpSums warps[kConsumerWarps];
-};
-
-// A thread moves 16 bytes of a row at a time.
-constexpr int kRowThreads = 32 * kConsumerWarps, kRowParts = kHeadSize / 8;
-constexpr int kRowsAtOnce = kRowThreads / kRowParts, kPasses = kQueries / kRowsAtOnce;
 
 // Neighbouring blocks take neighbouring heads, which lie side by side in memory.
-struct BlockRows {
+struct QueryBlocks {
   int tokens, heads, tiles;
+  int parts;  // Of 16 bytes, in a row.
 
   DEVICE u32 head() const { return blockIdx.x % heads; }
   DEVICE u32 tile() const { return blockIdx.x / heads % tiles; }
   DEVICE u32 batch() const { return blockIdx.x / heads / tiles; }
   DEVICE u32 in_workspace() const { return (batch() * heads + head()) * tiles + tile(); }
-
-  DEVICE static int row(int pass) { return pass * kRowsAtOnce + threadIdx.x / kRowParts; }
-  DEVICE static int part() { return threadIdx.x % kRowParts; }
-  DEVICE int token(int pass) const { return tile() * kQueries + row(pass); }
-  DEVICE bool exists(int pass) const { return token(pass) < tokens; }
+  DEVICE int first_token() const { return tile() * kQueries; }
+  DEVICE bool exists(int token, int part) const { return token < tokens && part < parts; }
 
   // In [B, T, N, D], and in [B, N, T].
-  DEVICE u64 in_tokens(int pass) const {
-    return ((u64{batch()} * tokens + token(pass)) * heads + head()) * kRowParts + part();
+  DEVICE u64 in_tokens(int token, int part) const {
+    return ((u64{batch()} * tokens + token) * heads + head()) * parts + part;
   }
-  DEVICE u64 in_stats(int pass) const {
-    return u64{batch() * heads + head()} * tokens + token(pass);
-  }
+  DEVICE u64 in_stats(int token) const { return u64{batch() * heads + head()} * tokens + token; }
 };
 
 struct PrepareArguments {
   const uint4 *out, *d_out;
-  const float *lse, *d_lse;
-  RowStats* stats;
+  const float *lse, *offset, *d_lse;  // The last may be null.
+  TileStats* stats;
   QuerySums* sums;
-  BlockRows rows;
-  int has_d_lse;
+  QueryBlocks blocks;
 };
 
-DEVICE float dot(u32 first, u32 second) {
-  const float2 x = unpack(first), y = unpack(second);
-  return x.x * y.x + x.y * y.y;
+// A quad has loaded 32 columns of a row. Each of its lanes gets four of either 16.
+DEVICE void deal(uint4 x, uint2 (&sixteens)[2]) {
+  const bool is_low = lane_index() % 4 < 2;
+  const uint2 theirs = {__shfl_xor_sync(kWholeWarp, is_low ? x.z : x.x, 2),
+                        __shfl_xor_sync(kWholeWarp, is_low ? x.w : x.y, 2)};
+  sixteens[0] = is_low ? uint2{x.x, x.y} : theirs;
+  sixteens[1] = is_low ? theirs : uint2{x.z, x.w};
 }
 
-// Writes the rows' statistics, and clears the sums of dQ.
-extern "C" __global__ void __launch_bounds__(kRowThreads) flash_prepare(const PrepareArguments a) {
-  const BlockRows& rows = a.rows;
-  uint4 out[kPasses] = {}, d_out[kPasses] = {};
-  float lse[kPasses], d_lse[kPasses] = {};
+// The sums of dO * O for a quad's two rows, in the lane that holds the products' diagonal.
+//
+// They come from the tensor cores, 16 columns at a time, as dP does. Where one key has all the
+// weight, the two then cancel exactly. Huge queries and keys would magnify any remainder.
+DEVICE float2 row_sums(const PrepareArguments& a, int first_token) {
+  constexpr int kLoads = ceil_div(kValueSize, 32);
+  uint4 out[kLoads][2] = {}, d_out[kLoads][2] = {};
 #pragma unroll
-  for (int pass = 0; pass < kPasses; ++pass) {
-    lse[pass] = infinity();
-    if (!rows.exists(pass)) continue;
-    out[pass] = a.out[rows.in_tokens(pass)];
-    d_out[pass] = a.d_out[rows.in_tokens(pass)];
-    lse[pass] = a.lse[rows.in_stats(pass)];
-    if (a.has_d_lse) d_lse[pass] = a.d_lse[rows.in_stats(pass)];
+  for (int i = 0; i < 2 * kLoads; ++i) {
+    const int token = first_token + lane_row(i % 2), part = i / 2 * 4 + lane_index() % 4;
+    if (!a.blocks.exists(token, part)) continue;
+    out[i / 2][i % 2] = __ldg(a.out + a.blocks.in_tokens(token, part));
+    d_out[i / 2][i % 2] = __ldg(a.d_out + a.blocks.in_tokens(token, part));
   }
-
+  float upper[4] = {}, lower[4] = {};
 #pragma unroll
-  for (auto& entries : a.sums[rows.in_workspace()].warps[threadIdx.x / 32].entries) {
-    entries[lane_index()] = {};
-  }
-
-  RowStats& stats = a.stats[rows.in_workspace()];
+  for (int i = 0; i < kLoads; ++i) {
+    uint2 x[2][2], y[2][2];
+    deal(out[i][0], x[0]), deal(out[i][1], x[1]), deal(d_out[i][0], y[0]), deal(d_out[i][1], y[1]);
 #pragma unroll
-  for (int pass = 0; pass < kPasses; ++pass) {
-    const uint4 x = out[pass], y = d_out[pass];
-    float sum = dot(x.x, y.x) + dot(x.y, y.y) + dot(x.z, y.z) + dot(x.w, y.w);
-#pragma unroll
-    for (int other = 1; other < kRowParts; other *= 2) {
-      sum += __shfl_xor_sync(kWholeWarp, sum, other);
+    for (int k = 0; k < 2; ++k) {
+      warp_mma(upper, x[0][k], x[1][k], y[0][k]);
+      warp_mma(lower, x[0][k], x[1][k], y[1][k]);
     }
-    if (rows.part() != 0) continue;
-    const bool has_keys = lse[pass] != -infinity();
-    stats.lse[rows.row(pass)] = has_keys ? lse[pass] * kLog2E : infinity();
-    stats.delta[rows.row(pass)] = has_keys ? sum - d_lse[pass] : 0;
   }
+  return lane_row(0) % 2 ? float2{upper[1], lower[3]} : float2{upper[0], lower[2]};
+}
+
+// Writes the rows' statistics, and clears the sums of dQ if there are any.
+extern "C" __global__ void __launch_bounds__(2 * kQueries) flash_prepare(const PrepareArguments a) {
+  const QueryBlocks& blocks = a.blocks;
+  const int first_row = threadIdx.x / 32 * kWarpRows;
+  const bool has_diagonal = lane_row(0) / 2 == lane_index() % 4;
+  float lse[2] = {-infinity(), -infinity()}, offset[2] = {}, d_lse[2] = {};
+  bool has_coarse_rows = false, has_dead_rows = false;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int token = blocks.first_token() + first_row + lane_row(half);
+    if (!has_diagonal || !blocks.exists(token, 0)) continue;
+    const u64 place = blocks.in_stats(token);
+    lse[half] = a.lse[place], offset[half] = a.offset[place];
+    if (a.d_lse) d_lse[half] = a.d_lse[place];
+  }
+  if (kSumsQueries) a.sums[blocks.in_workspace()].clear();
+  const float2 sums = row_sums(a, blocks.first_token() + first_row);
+
+  TileStats& stats = a.stats[blocks.in_workspace()];
+#pragma unroll
+  for (int half = 0; half < 2 && has_diagonal; ++half) {
+    const int row = first_row + lane_row(half);
+    const float whole = offset[half] + lse[half], rest = offset[half] - whole + lse[half];
+    const bool is_live = lse[half] != -infinity(), splits = is_live && is_coarse(whole);
+    stats.offset[row] = splits ? whole : 0;
+    stats.rows.lse[row] = is_live ? (splits ? rest : whole) * kLog2E : infinity();
+    stats.rows.delta[row] = is_live ? (half ? sums.y : sums.x) - d_lse[half] : 0;
+    has_coarse_rows |= splits;
+    has_dead_rows |= !is_live && blocks.exists(blocks.first_token() + row, 0);
+  }
+  const int2 flags = {__syncthreads_or(has_coarse_rows), __syncthreads_or(has_dead_rows)};
+  if (threadIdx.x == 0) stats.rows.has_coarse_rows = flags.x, stats.rows.has_dead_rows = flags.y;
 }
 
 struct FinishArguments {
+  const TileStats* stats;
   const QuerySums* sums;
   uint4* d_query;
-  BlockRows rows;
+  QueryBlocks blocks;
   float scale;
 };
 
-// Scales and rounds dQ, and brings it from the order of the registers into rows.
-extern "C" __global__ void __launch_bounds__(kRowThreads) flash_finish(const FinishArguments a) {
+// Scales and rounds the sums of dQ, and brings them from the order of the registers into rows.
+extern "C" __global__ void __launch_bounds__(32 * kSummingWarps)
+    flash_finish(const FinishArguments a) {
+  constexpr int kParts = kShareColumns / 8;
   // The padding spreads a warp's eight rows over the banks.
-  __shared__ __align__(16) u32 pairs[kQueries][kHeadSize / 2 + 4];
-  const BlockRows& rows = a.rows;
-  const int warp = threadIdx.x / 32, row = warp % 4 * kWarpRows;
-  const WarpSums& sums = a.sums[rows.in_workspace()].warps[warp];
+  __shared__ __align__(16) u32 pairs[kSummingWarps][kWarpRows][kShareColumns / 2 + 4];
+  const QueryBlocks& blocks = a.blocks;
+  const int warp = threadIdx.x / 32;
+  const Share share(warp / 4);
+  const int first_row = share.row + warp % 4 * kWarpRows;
+  const float* const lse = a.stats[blocks.in_workspace()].rows.lse + first_row;
+  const bool is_live[] = {!Variant::kHasDeadRows || lse[lane_row(0)] != infinity(),
+                          !Variant::kHasDeadRows || lse[lane_row(1)] != infinity()};
+  float sums[kShareColumns / 2];
+  u32 rounded[kShareColumns / 4];
+  a.sums[blocks.in_workspace()].warps[warp].read(sums);
+  pack(rounded, sums, {a.scale, a.scale}, is_live);
 #pragma unroll
-  for (int i = 0; i < kPanelColumns / 8; ++i) {
-    const float4 x = sums.entries[i][lane_index()];
-    const int pair = (warp / 4 * kPanelColumns + 8 * i + lane_column()) / 2;
-    pairs[row + lane_row(0)][pair] = pack(x.x * a.scale, x.y * a.scale);
-    pairs[row + lane_row(1)][pair] = pack(x.z * a.scale, x.w * a.scale);
+  for (int i = 0; i < 2 * kParts; ++i) {
+    pairs[warp][lane_row(i % 2)][i / 2 * 4 + lane_index() % 4] = rounded[i];
   }
-  __syncthreads();
+  __syncwarp();
 #pragma unroll
-  for (int pass = 0; pass < kPasses; ++pass) {
-    const uint4* const parts = reinterpret_cast<const uint4*>(pairs[rows.row(pass)]);
-    if (rows.exists(pass)) a.d_query[rows.in_tokens(pass)] = parts[rows.part()];
+  for (int i = 0; i < ceil_div(kParts, 2); ++i) {
+    const int row = (32 * i + lane_index()) / kParts, part = (32 * i + lane_index()) % kParts;
+    const int token = blocks.first_token() + first_row + row, place = share.column / 8 + part;
+    if (row >= kWarpRows || !blocks.exists(token, place)) continue;
+    a.d_query[blocks.in_tokens(token, place)] = reinterpret_cast<uint4*>(pairs[warp][row])[part];
   }
 }

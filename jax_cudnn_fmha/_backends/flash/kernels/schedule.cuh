@@ -1,92 +1,184 @@
-// Which rows a block takes, which tiles of them it visits, and what is hidden inside a tile.
+// Which rows a block takes, and which tiles of them it visits. Only the producer works this out.
 //
-// Rows are queries in the forward pass and keys in the backward pass. The main loops know a mask
-// only through TileSchedule and TileMask.
+// One persistent block on each SM takes tasks from a counter. No block ever waits for another.
 #pragma once
 
-#include "tile.cuh"
+#include "pipeline.cuh"
 
-// One tile of rows of one head. Rank 0 has the most work.
-struct Work {
-  int batch, head, rank;
-};
+constexpr bool kOwnsKeys = Variant::kOwnsKeys;
+// Whether each example has its own band, and whether there are segment ids besides.
+constexpr bool kHasBands = Variant::kHasBands, kHasIds = Variant::kHasIds;
 
-// Numbers all work. Heads, counted through the batch, go in sections that share the L2 cache.
-// Within a section, long rows come first, so that short ones fill the gaps.
-struct WorkOrder {
-  int batch, heads, tiles;
-  // The last section takes all heads that are left.
-  int section_heads, last_section;
-
-  DEVICE int count() const { return batch * heads * tiles; }
-
-  DEVICE Work operator[](u32 index) const {
-    const u32 section = min(index / u32(section_heads * tiles), u32(last_section));
-    const u32 first_head = section * section_heads, within = index - first_head * tiles;
-    const u32 size = section == last_section ? batch * heads - first_head : section_heads;
-    const u32 head = first_head + within % size;
-    return {int(head / heads), int(head % heads), int(within / size)};
-  }
-};
-
-// Row r sees the columns from r + low to r + high, of those that exist.
+// Row r sees the columns from r + low to r + high. Rows and columns past their count are padding.
 struct Band {
   int rows, columns, low, high;
 };
 
-// The tiles that are not empty, from the last to the first. If all are, it has one that the mask
-// then hides, so that no main loop needs a second way out.
-template <int kRows, int kColumns>
-class TileSchedule {
+// For 32 tiles of a row of tiles: those that are not empty, those in which the ids hide something,
+// and those with a negative id in a column.
+struct TileBits {
+  u32 visited, mixed, padded;
+};
+
+struct Schedule {
+  // How much work was handed out beyond each block's first. Unused if that is all.
+  u32* taken;
+  // With kHasBands: [B], and all rows of tiles in the order in which to take them.
+  const Band* bands;
+  const int* ranked;
+  // With kHasIds. The ids fill whole tiles, and padding has another id in rows than in columns.
+  const int* counts;     // [B, row_tiles]
+  const TileBits* bits;  // [B, row_tiles, words]
+  const int *row_ids, *column_ids;
+  Band band;
+  int batch, heads, row_tiles, column_tiles;
+  // A head has a piece of work for each row of tiles, or for each two.
+  int pieces;
+  // The last section takes all heads that are left.
+  int section_heads, last_section;
+  // How many of the ranked rows a head goes through before the next head does.
+  int run;
+};
+
+// What the producer tells the consumers about their rows, and about each tile.
+struct Task {
+  Corner corner;
+  int steps;  // A negative number ends the block.
+  Band band;
+};
+
+struct Step {
+  int column;
+  short is_mixed, is_padded;
+};
+
+// For a task that loads nothing.
+template <int kStages>
+DEVICE void announce(Ring<Task, kStages>& ring, u32 turn, const Task& task) {
+  const u32 stage = ring.acquire(turn);
+  ring.notes[stage] = task;
+  ring.filled[stage].arrive();
+}
+
+// The shuffle tells the compiler that loops over the steps are uniform.
+DEVICE Task read_task(Task task) {
+  task.steps = __shfl_sync(kWholeWarp, task.steps, 0);
+  return task;
+}
+
+DEVICE Corner corner_of(const Task& task, int warp) {
+  return {task.corner.batch, task.corner.token + warp * kWarpRows, task.corner.head};
+}
+
+struct Piece {
+  int batch, head, rank;  // Rank 0 has the most work.
+};
+
+// Heads, counted through the batch, go in sections that share the L2 cache. Within a section, long
+// rows come first, so that short ones fill the gaps.
+DEVICE Piece by_sections(const Schedule& s, u32 index) {
+  const u32 section = min(index / u32(s.section_heads * s.pieces), u32(s.last_section));
+  const u32 first_head = section * s.section_heads, within = index - first_head * s.pieces;
+  const u32 size = section == s.last_section ? s.batch * s.heads - first_head : s.section_heads;
+  const u32 head = first_head + within % size;
+  return {int(head / s.heads), int(head % s.heads), int(within / size)};
+}
+
+// Here the rank is the row of tiles itself.
+DEVICE Piece by_ranking(const Schedule& s, u32 index) {
+  const u32 first = index / u32(s.run * s.heads) * s.run, within = index - first * s.heads;
+  const u32 size = min(s.batch * s.pieces - first, u32(s.run));
+  const u32 row = __ldg(s.ranked + first + within % size);
+  return {int(row / s.pieces), int(within / size), int(row % s.pieces)};
+}
+
+// Goes through the tiles of a row that are not empty, as a rule from the last to the first.
+//
+// Q, dO and the sums of dQ stay in the L2 cache only for a few steps. So blocks that own keys keep
+// to the same queries: in a window, each starts where its neighbours do, and wraps around.
+class Walk {
  public:
-  DEVICE TileSchedule(const Band& band, int row) {
-    const auto tile_of = [&](int column) {
-      return u32(max(min(column, band.columns - 1), 0)) / kColumns;
-    };
-    last_ = tile_of(min(row + kRows, band.rows) - 1 + band.high);
-    count_ = last_ - tile_of(row + band.low) + 1;
+  DEVICE Walk(const Schedule& s, const Band& band, Corner corner, bool upward)
+      : direction_(upward ? 1 : -1) {
+    const int end = min(corner.token + kRows, band.rows);
+    const int first = max(corner.token + band.low, 0);
+    const int last = min(end - 1 + band.high, band.columns - 1);
+    // Where nothing ties tiles to a grid, they end with the band. That needs the fewest, and
+    // loads no padding.
+    if (!kOwnsKeys && !kHasIds) origin_ = int(u32(last) % kColumns) + 1 - kColumns;
+    first_ = u32(first - origin_) / kColumns, last_ = u32(last - origin_) / kColumns;
+    count_ = corner.token < end && first <= last ? last_ - first_ + 1 : 0;
+    tile_ = upward ? first_ : last_;
+    if (kOwnsKeys && !upward && count_ > 0) rotate(s, band);
+    if (kHasIds) {
+      const u32 row = corner.batch * s.row_tiles + u32(corner.token) / kRows;
+      bits_ = s.bits + u64{row} * ceil_div(s.column_tiles, 32);
+      count_ = __ldg(s.counts + row);
+    }
   }
 
   DEVICE int count() const { return count_; }
-  DEVICE int column(int step) const { return (last_ - step) * kColumns; }
+
+  // At most `count` times.
+  DEVICE Step next() {
+    if (tile_ < first_) tile_ = last_;
+    if (kHasIds) skip_empty_tiles();
+    const int tile = tile_;
+    tile_ += direction_;
+    if (!kHasIds) return {origin_ + tile * kColumns};
+    const TileBits& bits = bits_[u32(tile) / 32];
+    return {tile * kColumns, short(__ldg(&bits.mixed) >> (tile & 31) & 1),
+            short(__ldg(&bits.padded) >> (tile & 31) & 1)};
+  }
 
  private:
-  int last_, count_;
-};
+  DEVICE void rotate(const Schedule& s, const Band& band) {
+    const u32 offset = u32(band.low % kColumns + kColumns) % kColumns;
+    const u32 period = (kRows + band.high - band.low + offset + kColumns - 1) / kColumns;
+    const int back = period - u32(s.column_tiles - 1 - last_) % period;
+    if (back < count_) tile_ -= back;
+  }
 
-// For a warp's 16 rows. A full tile costs two comparisons, and a partial one takes the predicate.
-// Rows past the end hold zeros, and need hiding only where they would reach other rows' results.
-template <int kColumns, bool kHidesMissingRows>
-class TileMask {
- public:
-  // Whether a thread's entry i of one tile is kept.
-  struct Predicate {
-    int first[2], last[2];
-
-    DEVICE bool operator()(int i) const {
-      return first[half_of(i)] <= column_step(i) && column_step(i) <= last[half_of(i)];
+  DEVICE void skip_empty_tiles() {
+    for (u32 word; true;) {
+      word = __ldg(&bits_[u32(tile_) / 32].visited) << (31 - (tile_ & 31));
+      tile_ -= word == 0 ? (tile_ & 31) + 1 : __clz(word);
+      if (word != 0) return;
+      if (tile_ < first_) tile_ = last_;
     }
-  };
-
-  DEVICE TileMask(const Band& band, int row)
-      : band_(band),
-        row_(row),
-        first_full_(row + kWarpRows - 1 + band.low),
-        last_full_(min(last_seen(row), last_seen(row + kWarpRows - 1)) - (kColumns - 1)) {}
-
-  DEVICE bool is_full(int column) const { return first_full_ <= column && column <= last_full_; }
-
-  DEVICE Predicate predicate(int column) const {
-    const int origin = column + lane_column(), upper = row_ + lane_row(0), lower = upper + 8;
-    return {{upper + band_.low - origin, lower + band_.low - origin},
-            {last_seen(upper) - origin, last_seen(lower) - origin}};
   }
 
- private:
-  DEVICE int last_seen(int row) const {
-    return kHidesMissingRows && row >= band_.rows ? -1 : min(row + band_.high, band_.columns - 1);
-  }
-
-  const Band& band_;
-  int row_, first_full_, last_full_;
+  const TileBits* bits_;
+  const int direction_;
+  int origin_ = 0, first_, last_, count_, tile_;
 };
+
+// Calls `visit(task, walk)` for each task that this block gets. A task has a step for each tile.
+//
+// A piece of two rows serves causal masks. It takes a short row from the last query down, and then
+// the matching long one from the diagonal up, so that all take equally long and stay in step.
+template <typename Visit>
+DEVICE void for_each_task(const Schedule& s, Visit visit) {
+  const u32 total = s.batch * s.heads * s.pieces;
+  const bool is_folded = kOwnsKeys && !kHasBands && s.pieces < s.row_tiles;
+  bool is_second = false;
+#pragma unroll 1
+  for (u32 index = blockIdx.x; index < total;) {
+    const Piece piece = kHasBands ? by_ranking(s, index) : by_sections(s, index);
+    const bool from_end = is_folded ? !is_second : !kOwnsKeys && !kHasBands;
+    const int row_tile = from_end ? s.row_tiles - 1 - piece.rank : piece.rank;
+    const Corner corner = {piece.batch, row_tile * kRows, piece.head};
+    const Band band = kHasBands ? s.bands[piece.batch] : s.band;
+    Walk walk(s, band, corner, is_second);
+    is_second = is_folded && row_tile > piece.rank;
+    visit(Task{corner, walk.count(), band}, walk);
+    if (!is_second) index = total > gridDim.x ? gridDim.x + atomicAdd(s.taken, 1) : total;
+  }
+}
+
+struct ResetArguments {
+  u32* taken;
+};
+
+// Runs first, since a workspace may hold anything.
+extern "C" __global__ void flash_reset(const ResetArguments a) { *a.taken = 0; }

@@ -5,12 +5,58 @@
 #include "ptx/wgmma.cuh"
 
 constexpr int kWarpRows = 16, kWarpgroupRows = 64, kPanelColumns = 64;
+constexpr int kRowBytes = 2 * kPanelColumns;
 
-// It lies in panels of 64 columns. The swizzle permutes the 16-byte parts of each row.
+// A warp's 16 rows of some panels. The swizzle permutes the 16-byte parts of each row.
+template <int kPanels, int kPanelBytes>
+struct Strip {
+  u32 address;
+
+  // As many columns as fit these registers of a left operand.
+  template <int kCount>
+  DEVICE void read(u32 (&x)[kCount]) const {
+#pragma unroll
+    for (int k = 0; k < kCount / 4; ++k) load_matrices(lane_address(k), x + 4 * k);
+  }
+
+  // Ends with the fence that a product or a bulk store needs.
+  template <int kColumns>
+  DEVICE void write(const u32* x) const {
+#pragma unroll
+    for (int k = 0; k < kColumns / 16; ++k) store_matrices(lane_address(k), x + 4 * k);
+    fence_async_proxy();
+    __syncwarp();
+  }
+
+  // Sends results through the strip to global memory, in as many rounds as that takes. The map's
+  // box must be one panel of the strip.
+  template <int kFirst = 0, int kCount>
+  DEVICE void send(const u32 (&x)[kCount], const TensorMap& map, Corner at) const {
+    constexpr int kEnd = kFirst + kPanels * kPanelColumns;
+    constexpr int kColumns = (kEnd < 4 * kCount ? kEnd : 4 * kCount) - kFirst;
+    wait_until_stores_have_read();
+    write<kColumns>(x + kFirst / 4);
+    if (is_leader()) {
+#pragma unroll
+      for (int i = 0; i < ceil_div(kColumns, kPanelColumns); ++i) {
+        tma_store(address + i * kPanelBytes, map, at, kFirst + i * kPanelColumns);
+      }
+      commit_stores();
+    }
+    if constexpr (kEnd < 4 * kCount) send<kEnd>(x, map, at);
+  }
+
+ private:
+  DEVICE u32 lane_address(int k) const {
+    const int lane = lane_index(), part = 2 * (k % 4) + lane / 16;
+    return address + k / 4 * kPanelBytes + lane % 16 * kRowBytes + (part ^ lane % 8) * 16;
+  }
+};
+
+// It lies in panels of 64 columns, of which the last may be used only in part.
 template <int kRows, int kColumns>
 struct alignas(1024) Tile {
-  static constexpr int kPanels = kColumns / kPanelColumns, kRowBytes = 2 * kPanelColumns;
-  static constexpr int kPanelBytes = kRows * kRowBytes;
+  static constexpr int kPanels = ceil_div(kColumns, kPanelColumns), kPanelBytes = kRows * kRowBytes;
 
   char panels[kPanels][kPanelBytes];
 
@@ -20,56 +66,108 @@ struct alignas(1024) Tile {
     for (int i = 0; i < kPanels; ++i) tma_load(address(i, 0), map, at, i * kPanelColumns, done);
   }
 
+  DEVICE static void prefetch(const TensorMap& map, Corner at) {
+#pragma unroll
+    for (int i = 0; i < kPanels; ++i) tma_prefetch(map, at, i * kPanelColumns);
+  }
+
   // The k-th 16 columns, from a row on.
   DEVICE Operand<false> columns(int k, int row = 0) const {
     return {address(0, row), u32(k / 4 * kPanelBytes + k % 4 * 32), 16};
   }
 
-  // The k-th 16 rows, from a panel on.
-  DEVICE Operand<true> rows(int k, int panel = 0) const {
-    return {address(panel, 0), u32(k * 16 * kRowBytes), kPanelBytes};
+  // The k-th 16 rows, from a column on. From inside a panel, only that panel may be read.
+  DEVICE Operand<true> rows(int k, u32 column = 0) const {
+    const u32 start = address(column / kPanelColumns, 0) + column % kPanelColumns * 2;
+    return {start, u32(k * 16 * kRowBytes), kPanelBytes};
   }
 
-  // As many columns of a warp's 16 rows as fit these registers of a left operand.
-  template <int kCount>
-  DEVICE void read(int row, u32 (&x)[kCount]) const {
-#pragma unroll
-    for (int k = 0; k < kCount / 4; ++k) load_matrices(lane_address(row, k), x + 4 * k);
-  }
+  DEVICE Strip<kPanels, kPanelBytes> strip(int row) const { return {address(0, row)}; }
 
-  // Ends with the fence that a product or a bulk store needs.
-  DEVICE void write(int row, const u32 (&x)[kColumns / 4]) {
-#pragma unroll
-    for (int k = 0; k < kColumns / 16; ++k) store_matrices(lane_address(row, k), x + 4 * k);
-    fence_async_proxy();
-    __syncwarp();
-  }
-
-  // Sends a warp's rows through the tile to global memory. `at` is where the tile's first row goes,
-  // and the map's box must be a panel's 16 rows.
-  DEVICE void store(int row, const u32 (&x)[kColumns / 4], const TensorMap& map, Corner at) {
-    write(row, x);
-    if (lane_index() != 0) return;
-    at.token += row;
-#pragma unroll
-    for (int i = 0; i < kPanels; ++i) tma_store(address(i, row), map, at, i * kPanelColumns);
-    commit_stores();
+  // By one thread. Neighbouring rows start at different banks.
+  DEVICE void clear_row(int row) {
+#pragma unroll 1
+    for (int i = 0; i < 8 * kPanels; ++i) store_zeros(address(i / 8, row) + (i + row) % 8 * 16);
   }
 
  private:
   DEVICE u32 address(int panel, int row) const {
     return shared_address(this) + panel * kPanelBytes + row * kRowBytes;
   }
-
-  DEVICE u32 lane_address(int row, int k) const {
-    const int lane = lane_index(), part = 2 * (k % 4) + lane / 16;
-    return address(k / 4, row + lane % 16) + (part ^ lane % 8) * 16;
-  }
 };
+
+// A weight of zero does not keep NaN out of a product, so padding is cleared first. Each thread of
+// a warpgroup names one row. Other warpgroups may clear the same rows at any time.
+template <typename... Tiles>
+DEVICE void clear_rows(int row, bool is_padding, Tiles&... tiles) {
+  if (is_padding) (tiles.clear_row(row), ...);
+  fence_async_proxy();
+  sync_warpgroup();
+}
+
+// A warpgroup's rows of a tile as the left operand of many products. Shared memory's bandwidth
+// bounds those, so spare registers hold the first kHeld times 16 columns.
+template <int kRows, int kColumns, int kHeld>
+class OwnRows {
+ public:
+  static constexpr bool kIsAllHeld = 16 * kHeld == kColumns;
+
+  DEVICE OwnRows(const Tile<kRows, kColumns>& tile, int warp) : tile_(tile), warp_(warp) {}
+
+  DEVICE void hold() {
+    if constexpr (kHeld > 0) tile_.strip(warp_ * kWarpRows).read(held_), pin(held_);
+  }
+
+  // After the last product. Before CUDA 13.3, ptxas takes registers that only one product reads for
+  // dead after it, even in a loop, and gives them to the next product of that shape. So it must see
+  // another use, which `never` keeps from running.
+  DEVICE void let_go(bool never) const {
+    if (never) tile_.strip(0).template write<16 * kHeld>(held_);
+  }
+
+  // Starts the product with all rows of another tile.
+  template <int kOtherRows>
+  DEVICE void start_product(float (&result)[kOtherRows / 2],
+                            const Tile<kOtherRows, kColumns>& other) const {
+#pragma unroll
+    for (int k = 0; k < kColumns / 16; ++k) {
+      if (k < kHeld) {
+        mma(result, held_ + 4 * k, other.columns(k), k > 0);
+      } else {
+        mma(result, tile_.columns(k, warp_ / 4 * kWarpgroupRows), other.columns(k), k > 0);
+      }
+    }
+    mma_commit();
+  }
+
+ private:
+  const Tile<kRows, kColumns>& tile_;
+  const int warp_;
+  u32 held_[kHeld > 0 ? 4 * kHeld : 1];
+};
+
+// Starts adding the product of a left operand in registers with a tile.
+template <int kRows, int kColumns>
+DEVICE void start_adding(float (&sum)[kColumns / 2], const u32 (&left)[kRows / 4],
+                         const Tile<kRows, kColumns>& tile) {
+#pragma unroll
+  for (int k = 0; k < kRows / 16; ++k) mma(sum, left + 4 * k, tile.rows(k), true);
+}
 
 // Rounds an accumulator into a left operand.
 template <int kCount>
 DEVICE void pack(u32 (&pairs)[kCount], const float (&x)[2 * kCount]) {
 #pragma unroll
   for (int i = 0; i < kCount; ++i) pairs[i] = pack(x[2 * i], x[2 * i + 1]);
+}
+
+// Scales and rounds a thread's two rows of a result. A row that is not live gives exact zeros.
+template <int kCount>
+DEVICE void pack(u32 (&pairs)[kCount], const float (&x)[2 * kCount], const float (&factor)[2],
+                 const bool (&is_live)[2]) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    const u32 pair = pack(x[2 * i] * factor[i % 2], x[2 * i + 1] * factor[i % 2]);
+    pairs[i] = is_live[i % 2] ? pair : 0;
+  }
 }

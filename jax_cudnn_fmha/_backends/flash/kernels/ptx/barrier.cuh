@@ -38,10 +38,9 @@ struct Barrier {
   }
 };
 
-// Named barrier 0 is that of __syncthreads.
-template <int kName, int kThreads>
-DEVICE void sync_threads() {
-  asm volatile("bar.sync %0, %1;" : : "n"(kName), "n"(kThreads) : "memory");
+// Named barrier 0 is that of __syncthreads, and the first warpgroup needs none.
+DEVICE void sync_warpgroup() {
+  asm volatile("bar.sync %0, 128;" : : "r"(threadIdx.x / 128) : "memory");
 }
 
 // Shows this thread's stores in shared memory to the TMA unit and the tensor cores.

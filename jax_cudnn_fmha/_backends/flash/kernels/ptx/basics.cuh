@@ -12,10 +12,20 @@ constexpr float kLog2E = 1.4426950408889634f;
 
 DEVICE float infinity() { return __uint_as_float(0x7F800000); }
 
+__host__ __device__ constexpr int ceil_div(int x, int y) { return (x + y - 1) / y; }
+
 DEVICE int lane_index() { return threadIdx.x % 32; }
 
 // The shuffle tells the compiler that branches on the result are uniform.
 DEVICE int warp_index() { return __shfl_sync(kWholeWarp, threadIdx.x / 32, 0); }
+
+// True in one lane of a whole warp, always the same. The compiler then knows that it runs alone.
+DEVICE bool is_leader() {
+  int elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.s32 %0, 1, 0, p; }"
+               : "=r"(elected));
+  return elected;
+}
 
 DEVICE u32 shared_address(const void* pointer) {
   return static_cast<u32>(__cvta_generic_to_shared(pointer));
@@ -60,6 +70,10 @@ DEVICE void store_matrices(u32 row_address, const u32* x) {
                :
                : "r"(row_address), "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3])
                : "memory");
+}
+
+DEVICE void store_zeros(u32 address) {
+  asm volatile("st.shared.v4.b32 [%0], {0, 0, 0, 0};" : : "r"(address) : "memory");
 }
 
 // A warpgroup that only loads hands its registers to those that compute.

@@ -24,6 +24,13 @@ DEVICE void tma_load(u32 to, const TensorMap& map, Corner at, int column, Barrie
       : "memory");
 }
 
+// Into the L2 cache.
+DEVICE void tma_prefetch(const TensorMap& map, Corner at, int column) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];"
+               :
+               : "l"(&map), "r"(column), "r"(at.head), "r"(at.token), "r"(at.batch));
+}
+
 DEVICE void tma_store(u32 from, const TensorMap& map, Corner at, int column) {
   asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5}], [%0];"
                :
@@ -32,7 +39,7 @@ DEVICE void tma_store(u32 from, const TensorMap& map, Corner at, int column) {
 }
 
 template <typename T>
-DEVICE void bulk_load(T& to, const T* from, Barrier& done) {
+DEVICE void bulk_load(T& to, const void* from, Barrier& done) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
       :
@@ -51,8 +58,8 @@ DEVICE void bulk_add(T* to, const T& from) {
 
 DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
-// Afterwards the warp may overwrite, or give up, the shared memory that its first lane stored from.
+// Afterwards the warp may overwrite, or give up, the shared memory that its leader stored from.
 DEVICE void wait_until_stores_have_read() {
-  if (lane_index() == 0) asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
   __syncwarp();
 }

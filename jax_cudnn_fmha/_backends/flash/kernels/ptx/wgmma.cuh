@@ -15,17 +15,20 @@ DEVICE int lane_column() { return lane_index() % 4 * 2; }
 // An operand in shared memory. A transposed one has the shared axis as its rows.
 template <bool kTransposed>
 struct Operand {
-  // The descriptor's low word: the address, and the distance between panels, in units of 16 bytes.
-  u32 word;
+  // They add up to the descriptor's low word: the address, and the distance between panels, in
+  // units of 16 bytes.
+  u32 base, constant;
 
   DEVICE Operand(u32 address, u32 offset, u32 panel_bytes)
-      : word(address / 16 + (offset / 16 + (panel_bytes / 16 << 16))) {}
+      : base(address / 16), constant(offset / 16 + (panel_bytes / 16 << 16)) {}
 
-  // The high word says that eight rows take 1024 bytes, under the 128-byte swizzle. Joining the two
-  // only here keeps the compiler from holding 64-bit descriptors across a loop, which would spill.
+  // The high word says that eight rows take 1024 bytes, under the 128-byte swizzle. Joining the
+  // parts only here keeps the compiler from holding every descriptor of a loop in registers.
   DEVICE u64 descriptor() const {
     u64 whole;
-    asm volatile("mov.b64 %0, {%1, 0x40000040};" : "=l"(whole) : "r"(word));
+    asm volatile("{ .reg .b32 low; add.u32 low, %1, %2; mov.b64 %0, {low, 0x40000040}; }"
+                 : "=l"(whole)
+                 : "r"(base), "r"(constant));
     return whole;
   }
 };
@@ -50,46 +53,13 @@ DEVICE void pin(T (&registers)[kCount], Others&... others) {
   if constexpr (sizeof...(others) > 0) pin(others...);
 }
 
-#define FMHA_4(d, i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
-#define FMHA_16(d, i) FMHA_4(d, i), FMHA_4(d, i + 4), FMHA_4(d, i + 8), FMHA_4(d, i + 12)
-#define FMHA_32(d, i) FMHA_16(d, i), FMHA_16(d, i + 16)
-#define FMHA_FIRST_32                                                                    \
-  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18," \
-  "%19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-// clang-format off
-#define FMHA_FIRST_64 FMHA_FIRST_32                                                        \
-  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48," \
-  "%49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define FMHA_MMA(add, shape, operands)             \
-  "{ .reg .pred add; setp.ne.b32 add, " add ", 0;" \
-  "wgmma.mma_async.sync.aligned." shape ".f32." FMHA_ELEMENT "." FMHA_ELEMENT " " operands "; }"
-// clang-format on
+// The products themselves, `mma(d, a, b, add)`, list each register of d. So products.py writes them
+// for the widths that a variant needs.
 
-// d = a b, or d += a b, over 64 columns.
-template <bool kTransposeA, bool kTransposeB>
-DEVICE void mma(float (&d)[32], Operand<kTransposeA> a, Operand<kTransposeB> b, bool add) {
-  asm volatile(FMHA_MMA("%34", "m64n64k16", "{" FMHA_FIRST_32 "}, %32, %33, add, 1, 1, %35, %36")
-               : FMHA_32(d, 0)
-               : "l"(a.descriptor()), "l"(b.descriptor()), "r"(int{add}), "n"(int{kTransposeA}),
-                 "n"(int{kTransposeB}));
-}
-
-// The same with a in four registers.
-template <bool kTransposeB>
-DEVICE void mma(float (&d)[32], const u32* a, Operand<kTransposeB> b, bool add) {
-  asm volatile(
-      FMHA_MMA("%37", "m64n64k16", "{" FMHA_FIRST_32 "}, {%32, %33, %34, %35}, %36, add, 1, 1, %38")
-      : FMHA_32(d, 0)
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.descriptor()), "r"(int{add}),
-        "n"(int{kTransposeB}));
-}
-
-// And over 128 columns.
-template <bool kTransposeB>
-DEVICE void mma(float (&d)[64], const u32* a, Operand<kTransposeB> b, bool add) {
-  asm volatile(FMHA_MMA("%69", "m64n128k16",
-                        "{" FMHA_FIRST_64 "}, {%64, %65, %66, %67}, %68, add, 1, 1, %70")
-               : FMHA_32(d, 0), FMHA_32(d, 32)
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.descriptor()), "r"(int{add}),
-                 "n"(int{kTransposeB}));
+// One warp's product of 16 x 16 by 16 x 8, all in registers. It rounds as a warpgroup's does.
+DEVICE void warp_mma(float (&d)[4], uint2 upper, uint2 lower, uint2 b) {
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." FMHA_ELEMENT "." FMHA_ELEMENT
+               ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+               : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+               : "r"(upper.x), "r"(lower.x), "r"(upper.y), "r"(lower.y), "r"(b.x), "r"(b.y));
 }

@@ -1,0 +1,63 @@
+"""How blocks that own keys share out the work on a key head."""
+
+import itertools
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from jax_cudnn_fmha._backends.flash.schedule import Schedule, band_of
+from jax_cudnn_fmha._backends.flash.variant import Variant
+from jax_cudnn_fmha._core.problem import Config, Operands
+
+# In steps: what a tile of keys costs besides its own, and what summing its dK and dV adds.
+_TILE_STEPS, _SUM_STEPS = 3, 3
+# Blocks of unequal length drift apart, and then miss the L2 cache. This share of the time is lost
+# for each step between neighbours. Folding avoids it, but costs each tile about a step.
+_LOSS_PER_STEP = 0.03
+
+
+class Blocks(NamedTuple):
+    """How the work on one key head is shared out."""
+
+    # Among how many blocks its group of query heads is split.
+    splits: int
+    # Whether a block takes a tile of keys from each end.
+    folded: bool
+
+
+def _is_ramp(counts: np.ndarray) -> bool:
+    """As under a causal mask."""
+    return len(counts) > 1 and bool((np.diff(counts) < 0).all())
+
+
+def choose_blocks(
+    key_heads: int, group: int, counts: np.ndarray, sms: int, may_fold: bool
+) -> Blocks:
+    """`counts` has the tiles of queries for each tile of keys. Few keys alone leave SMs idle."""
+
+    def duration(blocks: Blocks) -> float:
+        heads = group // blocks.splits
+        steps = counts * heads + _TILE_STEPS + _SUM_STEPS * (blocks.splits > 1)
+        if blocks.folded:
+            steps = (steps + steps[::-1] + 2)[: math.ceil(len(steps) / 2)]
+        elif _is_ramp(counts):
+            steps = steps * (1 + _LOSS_PER_STEP * steps.mean() / sms)
+        waves = key_heads * blocks.splits * len(steps) / sms
+        # Short blocks fill the gaps that long ones leave, but equal blocks run in whole waves.
+        idle = (math.ceil(waves) - waves) * np.quantile(steps, 0.1)
+        return max(steps.max(), waves * steps.mean() + idle)
+
+    splits = (x for x in range(1, group + 1) if group % x == 0)
+    foldings = (False, True) if may_fold and _is_ramp(counts) else (False,)
+    return min(itertools.starmap(Blocks, itertools.product(splits, foldings)), key=duration)
+
+
+def schedule_of_keys(sms: int, config: Config, operands: Operands, variant: Variant) -> Schedule:
+    """Its heads are the splits."""
+    (b, _, _, n, k, *_), band = operands.sizes, band_of(config, operands.sizes).transposed()
+    counts = band.tile_counts(variant.tile)
+    splits, folded = choose_blocks(b * k, n // k, counts, sms, may_fold=not variant.has_bands)
+    # Only unequal blocks need a last section, which then spans two waves.
+    last_heads = 2 * sms // len(counts) if _is_ramp(counts) and not folded else 1
+    return Schedule(band, variant.tile, b, k * splits, 1, last_heads, folded)

@@ -1,0 +1,97 @@
+"""Which kernels run a pass, and on which tiles. The rules read only the problem."""
+
+import dataclasses
+
+import numpy as np
+
+from jax_cudnn_fmha._backends.flash.schedule import Band, band_of
+from jax_cudnn_fmha._backends.flash.tiling import PANEL_COLUMNS, WARPGROUP_ROWS, Gives, Tile
+from jax_cudnn_fmha._backends.flash.variant import Variant, score_hook
+from jax_cudnn_fmha._core.problem import Config, Operands
+from jax_cudnn_fmha._core.visibility import may_have_empty_rows
+
+# In columns: what a step and a task cost besides their products.
+_STEP_COLUMNS, _TASK_COLUMNS = 32, 64
+# Up to this sum of the head sizes, a warpgroup's registers hold both dK and dV.
+_WIDEST_PAIR = 320
+
+
+def _duration(variant: Variant, band: Band) -> float:
+    """In no unit. It counts the columns that each row goes through, hidden ones too."""
+    tile, gives = variant.tile, variant.gives
+    # Without an exchange or a lagging product, a warpgroup skips the tiles that it does not see.
+    skips = gives not in (Gives.OUT, Gives.ALL_GRADIENTS)
+    if gives.owns_keys or variant.has_ids:
+        steps = band.tile_counts(tile)
+    else:
+        columns = band.tile_counts(tile._replace(columns=1))
+        steps = -(-columns // tile.columns)
+    work = steps.sum() * tile.rows
+    if skips and gives.owns_keys:
+        work = (
+            work + band.tile_counts(tile._replace(rows=WARPGROUP_ROWS)).sum() * WARPGROUP_ROWS
+        ) / 2
+    total = work * (tile.columns + _STEP_COLUMNS) + len(steps) * tile.rows * _TASK_COLUMNS
+    # A third warpgroup hides the waits of a backward step. In the forward pass two do better.
+    factor = 1.0 if tile.rows == 128 else 0.85 if skips else 1.1
+    return float(total * factor * (1 if variant.budget.staging_panels else 1.08))
+
+
+def _with_best_tile(variant: Variant, band: Band) -> Variant:
+    """`band` has the block's own side as its rows."""
+    is_narrow = max(variant.head_size, variant.value_size) <= PANEL_COLUMNS
+    if variant.gives is Gives.ALL_GRADIENTS:
+        tiles = [Tile(128, 64), *[Tile(128, 128)] * is_narrow]
+    else:
+        widths = range(32, 129, 16)
+        tiles = [Tile(rows, x) for rows in (128, *[192] * is_narrow) for x in widths]
+    narrowest, *others = (dataclasses.replace(variant, tile=tile) for tile in tiles)
+    fitting = [x for x in others if x.spare_registers >= 0 and x.budget.stages >= 2]
+    return min([narrowest, *fitting], key=lambda x: _duration(x, band))
+
+
+def _variant(gives: Gives, config: Config, operands: Operands) -> Variant:
+    (*_, d, e), band = operands.sizes, band_of(config, operands.sizes)
+    has_ids = operands.q_segments is not None
+    variant = Variant(
+        gives,
+        operands.query.dtype.name,
+        d + -d % 16,
+        e + -e % 16,
+        Tile(0, 0),
+        score_hook(config).name,
+        has_bands=has_ids or operands.q_lengths is not None or operands.window is not None,
+        has_ids=has_ids,
+        has_dead_rows=gives is not Gives.OUT and (has_ids or may_have_empty_rows(config, operands)),
+    )
+    return _with_best_tile(variant, band.transposed() if gives.owns_keys else band)
+
+
+def forward_variant(config: Config, operands: Operands) -> Variant:
+    return _variant(Gives.OUT, config, operands)
+
+
+def sums_pay(config: Config, operands: Operands) -> bool:
+    """Clearing and rounding the sums of dQ costs by the row, and two more products by the key."""
+    keys = np.mean(band_of(config, operands.sizes).tile_counts(Tile(WARPGROUP_ROWS, 1)))
+    return bool(keys >= 7 * operands.sizes.d)
+
+
+def _parts(config: Config, operands: Operands) -> tuple[Gives, ...]:
+    *_, d, e = operands.sizes
+    if d + -d % 16 + e + -e % 16 > _WIDEST_PAIR:
+        return Gives.D_KEY, Gives.D_VALUE, Gives.D_QUERY
+    # The sums are atomic additions in any order.
+    if max(d, e) <= 2 * PANEL_COLUMNS and not config.deterministic and sums_pay(config, operands):
+        return (Gives.ALL_GRADIENTS,)
+    return Gives.KEY_GRADIENTS, Gives.D_QUERY
+
+
+def backward_variants(config: Config, operands: Operands) -> list[Variant]:
+    """One for each launch. Those that own keys come first, and set the statistics' tile."""
+    variants = [_variant(gives, config, operands) for gives in _parts(config, operands)]
+    tile = min(x.tile for x in variants if x.gives.owns_keys)
+    return [
+        dataclasses.replace(x, tile=tile if x.gives.owns_keys else x.tile, queries=tile.columns)
+        for x in variants
+    ]

@@ -1,0 +1,98 @@
+// What is hidden inside a tile. The main loops know a mask only through this and their steps.
+#pragma once
+
+#include "schedule.cuh"
+
+// Which entries of a tile a thread keeps: a bit for each in either of its rows.
+struct Kept {
+  static_assert(kColumns <= 128);
+  u32 bits[2] = {~0u, ~0u};
+
+  DEVICE bool operator()(int i) const { return bits[half_of(i)] >> (i / 4 * 2 + i % 2) & 1; }
+};
+
+// For a warp's 16 rows. A full tile costs two comparisons. A row of padding need not be hidden
+// unless it would reach other rows' results.
+template <bool kHidesPadding>
+class TileMask {
+ public:
+  DEVICE TileMask(const Schedule& s, const Task& task, int warp)
+      : s_(s),
+        band_(kHasBands ? task.band : s.band),
+        batch_(task.corner.batch),
+        row_(task.corner.token + warp * kWarpRows),
+        first_full_(first_seen(row_ + kWarpRows - 1)),
+        last_full_(min(last_seen(row_), last_seen(row_ + kWarpRows - 1)) - (kColumns - 1)) {}
+
+  DEVICE int row(int half) const { return row_ + lane_row(half); }
+
+  DEVICE bool is_padding(int row) const {
+    return kHasIds ? row_id(row) < 0 : kHasBands && row >= band_.rows;
+  }
+
+  DEVICE bool is_padding(Step step, int column) const {
+    return column < kColumns && __ldg(column_ids(step) + column) < 0;
+  }
+
+  DEVICE bool is_full(Step step) const {
+    return first_full_ <= step.column && step.column <= last_full_ && !(kHasIds && step.is_mixed);
+  }
+
+  // For the whole warpgroup.
+  DEVICE bool is_empty(Step step) const {
+    const int top = row_ & -kWarpgroupRows, bottom = top + kWarpgroupRows - 1;
+    return top >= band_.rows || top + band_.low >= step.column + kColumns ||
+           bottom + band_.high < step.column;
+  }
+
+  DEVICE Kept kept(Step step) const {
+    const int origin = step.column + lane_column();
+    Kept kept;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      kept.bits[half] =
+          before(last_seen(row(half)) + 1 - origin) & ~before(first_seen(row(half)) - origin);
+    }
+    if (kHasIds && step.is_mixed) hide_other_segments(kept, step);
+    return kept;
+  }
+
+ private:
+  // The bits of a thread's entries that lie less than so many columns after its first.
+  DEVICE static u32 before(int columns) {
+    columns = max(columns, 0);
+    return __funnelshift_lc(~0u, 0, (columns >> 3) * 2 + min(columns & 7, 2));
+  }
+
+  DEVICE int first_seen(int row) const { return max(row + band_.low, 0); }
+
+  DEVICE int last_seen(int row) const {
+    return kHidesPadding && row >= band_.rows ? -1 : min(row + band_.high, band_.columns - 1);
+  }
+
+  DEVICE int row_id(int row) const {
+    return __ldg(s_.row_ids + u64(batch_) * s_.row_tiles * kRows + row);
+  }
+
+  DEVICE const int* column_ids(Step step) const {
+    return s_.column_ids + u64(batch_) * s_.column_tiles * kColumns + step.column;
+  }
+
+  DEVICE void hide_other_segments(Kept& kept, Step step) const {
+    const int own[] = {row_id(row(0)), row_id(row(1))};
+    const int2* const pairs = reinterpret_cast<const int2*>(column_ids(step) + lane_column());
+#pragma unroll
+    for (int i = 0; i < kColumns / 8; ++i) {
+      const int2 ids = __ldg(pairs + 4 * i);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        if (ids.x != own[half]) kept.bits[half] &= ~(1u << 2 * i);
+        if (ids.y != own[half]) kept.bits[half] &= ~(2u << 2 * i);
+      }
+    }
+  }
+
+  const Schedule& s_;
+  const Band band_;
+  const int batch_, row_, first_full_, last_full_;
+};

@@ -1,0 +1,98 @@
+// The float32 sums of dQ in global memory, to which blocks that own keys add.
+#pragma once
+
+#include "pipeline.cuh"
+
+// The workspaces have an entry for each tile of so many queries.
+constexpr int kQueries = Variant::kQueries;
+constexpr bool kSumsQueries = Variant::kSumsQueries;
+
+// Two warpgroups share a tile of dQ: 64 queries by their columns, or 128 of one panel by their
+// rows.
+constexpr int kSummingWarps = 8, kShareColumns = Variant::kShareColumns;
+static_assert(!kSumsQueries || (kConsumerWarps == kSummingWarps &&
+                                kQueries * kHeadSize <= 2 * kWarpgroupRows * kShareColumns));
+
+struct Share {
+  int row, column;
+
+  DEVICE explicit Share(int warpgroup)
+      : row(kQueries == 128 ? warpgroup * kWarpgroupRows : 0),
+        column(kQueries == 128 ? 0 : warpgroup * kShareColumns) {}
+};
+
+// A warp's 16 rows of a share, in the order of its registers.
+struct WarpSums {
+  float4 entries[kShareColumns / 8][32];
+
+  DEVICE void write(const float (&x)[kShareColumns / 2]) {
+#pragma unroll
+    for (int i = 0; i < kShareColumns / 8; ++i) {
+      entries[i][lane_index()] = {x[4 * i], x[4 * i + 1], x[4 * i + 2], x[4 * i + 3]};
+    }
+  }
+
+  DEVICE void read(float (&x)[kShareColumns / 2]) const {
+#pragma unroll
+    for (int i = 0; i < kShareColumns / 8; ++i) {
+      const float4 four = entries[i][lane_index()];
+      x[4 * i] = four.x, x[4 * i + 1] = four.y, x[4 * i + 2] = four.z, x[4 * i + 3] = four.w;
+    }
+  }
+
+  // A bulk addition from shared memory is much faster than atomics from registers.
+  DEVICE void add(const float (&x)[kShareColumns / 2], Staging& staging) {
+    static_assert(!kSumsQueries || sizeof(WarpSums) <= sizeof(Staging));
+    WarpSums& staged = reinterpret_cast<WarpSums&>(staging);
+    wait_until_stores_have_read();
+    staged.write(x);
+    fence_async_proxy();
+    __syncwarp();
+    if (!is_leader()) return;
+    bulk_add(this, staged);
+    commit_stores();
+  }
+};
+
+struct QuerySums {
+  WarpSums warps[kSummingWarps];
+
+  // By a block of flash_prepare.
+  DEVICE void clear() {
+#pragma unroll
+    for (int first = 0; first < kSummingWarps; first += kQueries / kWarpRows) {
+      warps[first + threadIdx.x / 32].write({});
+    }
+  }
+};
+
+// dQ needs the dS of both warpgroups, which they exchange here.
+//
+// A warpgroup writes a step's dS only after the other has written the one before, and so has read
+// the one three steps back. Hence three tiles need no barrier for being free.
+struct Exchange {
+  static constexpr int kStages = 3;
+  using Tiles = Tile<kRows, kColumns>[kStages];
+  Barrier filled[kStages];
+
+  DEVICE void init() {
+    for (Barrier& barrier : filled) barrier.init(kConsumerWarps);
+  }
+
+  DEVICE void write(Tiles& tiles, u32 turn, int warp, const u32 (&d_scores)[kColumns / 4]) {
+    tiles[turn % kStages].strip(warp * kWarpRows).write<kColumns>(d_scores);
+    if (lane_index() == 0) filled[turn % kStages].arrive();
+  }
+
+  // Starts a warpgroup's share of dS K.
+  DEVICE void start_product(float (&d_query)[kShareColumns / 2], const Tiles& tiles, u32 turn,
+                            const Tile<kRows, kHeadSize>& keys, Share share) {
+    filled[turn % kStages].wait(turn / kStages);
+    mma_fence();
+#pragma unroll
+    for (int k = 0; k < kRows / 16; ++k) {
+      mma(d_query, tiles[turn % kStages].rows(k, share.row), keys.rows(k, share.column), k > 0);
+    }
+    mma_commit();
+  }
+};

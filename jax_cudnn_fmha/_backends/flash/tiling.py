@@ -1,0 +1,98 @@
+"""How a kernel spends an SM's registers and shared memory. Sizes are multiples of 16."""
+
+import enum
+import math
+from typing import NamedTuple
+
+# As in kernels/tile.cuh.
+WARP_ROWS, WARPGROUP_ROWS, PANEL_COLUMNS = 16, 64, 64
+_ROW_BYTES = 2 * PANEL_COLUMNS
+# All that Hopper gives a block. The registers allow only one block on an SM anyway.
+SHARED_BYTES = 227 * 1024
+# A thread's, for the producer and for a consumer, by the number of consumer warpgroups.
+REGISTERS = {2: (24, 240), 3: (32, 160)}
+# More stages than these hide no more latency.
+_MOST_STAGES, _MOST_OWN_STAGES = 4, 2
+
+
+class Gives(enum.Flag):
+    """The results of one launch."""
+
+    OUT = enum.auto()
+    D_QUERY = enum.auto()
+    D_KEY = enum.auto()
+    D_VALUE = enum.auto()
+    KEY_GRADIENTS = D_KEY | D_VALUE
+    ALL_GRADIENTS = D_QUERY | D_KEY | D_VALUE
+
+    @property
+    def owns_keys(self) -> bool:
+        """Whether a block's rows are keys, and queries pass by."""
+        return bool(self & Gives.KEY_GRADIENTS)
+
+    @property
+    def needs_d_weights(self) -> bool:
+        return bool(self & (Gives.D_QUERY | Gives.D_KEY))
+
+
+class Tile(NamedTuple):
+    """Each warpgroup owns 64 of its rows."""
+
+    rows: int
+    columns: int
+
+
+class Budget(NamedTuple):
+    # Slots for the passing tiles, and for the block's own rows.
+    stages: int
+    own_stages: int
+    # For each warp's results on their way out.
+    staging_panels: int
+    # How many times 16 columns of its own queries or keys a warp holds in registers, and of their
+    # values or cotangents.
+    held: int
+    held_values: int
+    # Whether registers take the passing queries' statistics while the products run.
+    reads_ahead: bool
+
+
+def panels(size: int) -> int:
+    return math.ceil(size / PANEL_COLUMNS)
+
+
+def _live_registers(gives: Gives, d: int, e: int, columns: int) -> int:
+    """Those of the accumulators and the tile."""
+    sums = d * gives.needs_d_weights + e * bool(gives & (Gives.OUT | Gives.D_VALUE))
+    return sums // 2 + (columns if gives.needs_d_weights else columns * 3 // 4)
+
+
+def _stages(gives: Gives, d: int, e: int, tile: Tile) -> tuple[int, int, int]:
+    """Staging comes first, since it frees the block's own slot early."""
+    both = (panels(d) + panels(e)) * _ROW_BYTES
+    own = tile.rows * (panels(d) * _ROW_BYTES if gives is Gives.OUT else both)
+    exchange = 3 * tile.rows * panels(tile.columns) * _ROW_BYTES * (gives is Gives.ALL_GRADIENTS)
+
+    def fits(stages: int, own_stages: int, staging_panels: int) -> bool:
+        notes = 256 + stages * (64 + 8 * tile.columns * gives.owns_keys)
+        tiles = stages * tile.columns * both + own_stages * own + exchange
+        return notes + tiles + staging_panels * tile.rows * _ROW_BYTES <= SHARED_BYTES
+
+    staging = 2 if gives is not Gives.OUT or e > PANEL_COLUMNS else 1
+    staging *= fits(2, 1, staging)
+    own_stages = _MOST_OWN_STAGES if fits(3, _MOST_OWN_STAGES, staging) else 1
+    stages = sum(fits(1 + x, own_stages, staging) for x in range(_MOST_STAGES))
+    return stages, own_stages, staging
+
+
+def spare_registers(gives: Gives, d: int, e: int, tile: Tile, reserved: int) -> int:
+    """`reserved` counts those for addresses, masks and hooks."""
+    registers = REGISTERS[tile.rows // WARPGROUP_ROWS][1]
+    return registers - reserved - _live_registers(gives, d, e, tile.columns)
+
+
+def budget(gives: Gives, d: int, e: int, tile: Tile, spare: int) -> Budget:
+    reads_ahead = gives.owns_keys and spare >= tile.columns // 4
+    spare = max(spare - tile.columns // 4 * reads_ahead, 0)
+    held = min(spare // 4, d // 16)
+    held_values = min(spare // 4 - held, e // 16) * gives.needs_d_weights
+    return Budget(*_stages(gives, d, e, tile), held, held_values, reads_ahead)

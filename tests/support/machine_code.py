@@ -1,0 +1,64 @@
+"""Reads a cubin's instructions, to find a fault of ptxas that its log does not show."""
+
+import importlib.metadata
+import re
+import subprocess
+import tempfile
+from collections import defaultdict
+
+_LINE = re.compile(r"^(\.L_\w+):|/\*[0-9a-f]{4,}\*/\s+(@\S+ )?([A-Z0-9]+)(\S*) ?(.*?) ?;", re.M)
+
+
+def disassemble(cubin):
+    wheel = importlib.metadata.distribution("nvidia-cuda-nvdisasm")
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(cubin)
+        file.flush()
+        command = [wheel.locate_file("nvidia/cu13/bin/nvdisasm"), "-c", file.name]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def _predecessors(lines):
+    labels = {label: i for i, (label, *_) in enumerate(lines) if label}
+    before = defaultdict(list)
+    for i, (_, guard, opcode, _, operands) in enumerate(lines):
+        if opcode == "BRA":
+            before[labels[re.search(r"\.L_\w+", operands)[0]]].append(i)
+        if guard or opcode not in ("BRA", "EXIT") or "," in operands:
+            before[i + 1].append(i)
+    return before
+
+
+def _written(opcode, suffix, operands):
+    if not (first := re.match(r"R(\d+)", operands)):
+        return range(0)
+    count = 4 if opcode == "LDSM" or ".128" in suffix else 2 if ".64" in suffix else 1
+    return range(int(first[1]), int(first[1]) + count)
+
+
+def overwritten_operands(cubin):
+    """Products with a warp's own rows that may read rounded weights from those registers instead.
+
+    See OwnRows::let_go. Such products are those that do not transpose their right operand.
+    """
+    lines = _LINE.findall(disassemble(cubin))
+    before, written = _predecessors(lines), [_written(*line[2:]) for line in lines]
+    assert any(line[2] == "HGMMA" for line in lines)
+
+    def writers(register, start):
+        seen, pending = set(), [start]
+        while pending:
+            for i in set(before[pending.pop()]) - seen:
+                seen.add(i)
+                if register in written[i]:
+                    yield lines[i][2]
+                else:
+                    pending.append(i)
+
+    return [
+        operands
+        for i, (*_, opcode, _, operands) in enumerate(lines)
+        if opcode == "HGMMA" and "tnspB" not in operands
+        if (left := re.match(r"R\d+, R(\d+)", operands))
+        if any("F2FP" in writers(int(left[1]) + x, i) for x in range(4))
+    ]
