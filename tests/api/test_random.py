@@ -156,7 +156,8 @@ def flash_case(dice):
     refused = "mask", "bias", "score_mod", "dropout"
     options = {name: x for name, x in options.items() if not name.startswith(refused)}
     if options["local_window_size"] and dice.sometimes():
-        options["local_window_size"] = np.int32([x or 0 for x in options["local_window_size"]])
+        sides = options["local_window_size"]
+        options["local_window_size"] = tuple(np.array(x or 0, np.int32) for x in sides)
     lengths = {x: dice.pick(*TILE_EDGES) for x in "ts" if dice.sometimes()}
     return sizes | ({} if "segment_ids" in options else lengths), options
 

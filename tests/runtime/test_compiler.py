@@ -91,8 +91,8 @@ from jax_cudnn_fmha._runtime import nvrtc
 from tests.support.compare import check, draw
 real, calls = nvrtc.compile_with_log, []
 nvrtc.compile_with_log = lambda *x: calls.append(x) or real(*x)
-check(*draw(d=128), implementation="flash")
-check(*draw(b=1, t=200, s=300, k=2, d=128), is_causal=True, implementation="flash")
+check(*draw(t=1024, n=1, d=128), implementation="flash")
+check(*draw(b=1, t=2048, n=2, k=1, d=128), is_causal=True, implementation="flash")
 print(len(calls))
 """
     runs = [python("-c", code, JAX_CUDNN_FMHA_CACHE=tmp_path) for _ in range(2)]

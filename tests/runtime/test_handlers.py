@@ -70,7 +70,8 @@ def test_stacked_layers_run_each_pass_once(fused, name):
         return x + fmha.dot_product_attention(x, x, x, is_causal=True, implementation=fused)
 
     sharding = axis_type and on_one_device(axis_type)
-    x = jax.ShapeDtypeStruct((2, 1024, 4, 128), jnp.bfloat16, sharding=sharding)
+    # Long enough that flash's backward pass is one call.
+    x = jax.ShapeDtypeStruct((2, 2048, 4, 128), jnp.bfloat16, sharding=sharding)
     step = jax.jit(jax.value_and_grad(lambda x: stack(layer)(x).astype(jnp.float32).sum()))
     with jax.set_mesh(sharding.mesh) if sharding else contextlib.nullcontext():
         hlo = step.lower(x).compile().as_text()

@@ -58,7 +58,8 @@ def split_options(options):
     arrays = {
         name: x
         for name, x in options.items()
-        if isinstance(x, kinds) or (name == "segment_ids" and x is not None)
+        if isinstance(x[0] if isinstance(x, tuple) else x, kinds)
+        or (name == "segment_ids" and x is not None)
     }
     return arrays, {name: x for name, x in options.items() if name not in arrays}
 

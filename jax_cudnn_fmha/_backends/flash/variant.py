@@ -63,7 +63,10 @@ class Variant:
         columns, gives = self.tile.columns, self.gives
         for_slopes = columns // 2 * (self.hook != "Scaled" and Gives.KEY_GRADIENTS in gives)
         for_masks = 8 * self.has_bands + 8 * self.has_ids
-        for_the_rest = 16 + 8 * (gives is not Gives.ALL_GRADIENTS or columns > 64) + columns // 8
+        # With whole panels throughout, addresses take fewer registers.
+        is_lean = Gives.KEY_GRADIENTS in gives and self.tile == (128, 64)
+        is_lean &= self.head_size == self.value_size == 2 * PANEL_COLUMNS
+        for_the_rest = 20 if is_lean else 24 + columns // 8
         reserved = for_slopes + for_masks + for_the_rest
         return tiling.spare_registers(gives, self.head_size, self.value_size, self.tile, reserved)
 

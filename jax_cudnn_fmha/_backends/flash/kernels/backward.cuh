@@ -224,19 +224,20 @@ struct Rows {
   DEVICE void differentiate(const Tokens<kColumns>& passing, const Passing& note,
                             u32 (&weights)[kCount / 2], u32 (&d_scores)[kCount / 2]) const {
     using Column = ByColumn<Variant::kReadsAhead>;
-    float scores[kCount], d_weights[kCount];
-    mma_fence();
-    own_qk.start_product(scores, passing.qk);
-    if (kGivesQk) own_vo.start_product(d_weights, passing.vo);
-
+    // First, since these loads would queue behind the products' reads of shared memory.
     const Step step = note.step;
-    const bool is_full = mask.is_full(step);
-    const Kept kept = is_full ? Kept{} : mask.kept(step);
     const bool has_coarse_rows = kOwnsKeys
                                      ? note.stats.has_coarse_rows
                                      : __any_sync(kWholeWarp, offset(0) != 0 || offset(2) != 0);
     const auto shift =
         either<kOwnsKeys>([&] { return Column(note.stats.lse); }, [&] { return lse; });
+
+    float scores[kCount], d_weights[kCount];
+    mma_fence();
+    own_qk.start_product(scores, passing.qk);
+    if (kGivesQk) own_vo.start_product(d_weights, passing.vo);
+    const bool is_full = mask.is_full(step);
+    const Kept kept = is_full ? Kept{} : mask.kept(step);
     const float unit_log2 = a.hook.unit * kLog2E;
     const auto fine = [&](float score, int i) { return score * unit_log2 - shift(i); };
     mma_wait<kGivesQk>();
