@@ -40,7 +40,7 @@ def _reads_long_cache(x: Sizes) -> bool:
 _CUDNN_IS_FASTER: dict[str, Callable[[Sizes], bool]] = {
     "one query would leave flash's tiles almost empty": lambda x: x.t == 1,
     "for few queries over a long KV cache, cuDNN's route splits the keys among the SMs": (
-        lambda x: _reads_long_cache(x) and x.b * x.n <= _FEW_TILES
+        lambda x: _reads_long_cache(x) and x.b * x.n <= _FEW_TILES and x.s >= 32 * x.t
     ),
     "for few queries under GQA, cuDNN's route reads the keys once for the whole group": (
         lambda x: _reads_long_cache(x) and x.n > x.k and x.t <= _TILE_ROWS // 4

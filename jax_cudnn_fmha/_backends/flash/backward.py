@@ -25,7 +25,7 @@ _NAMES = {Gives.D_QUERY: "d_query", Gives.D_KEY: "d_key", Gives.D_VALUE: "d_valu
 def _stats(variant: Variant, operands: Operands) -> jax.ShapeDtypeStruct:
     """An array of TileStats."""
     b, t, _, n, *_ = operands.sizes
-    shape = b, n, math.ceil(t / variant.queries), 3 * variant.queries + 4
+    shape = b, n, math.ceil(t / variant.queries), 3 * variant.queries + 8
     return jax.ShapeDtypeStruct(shape, jnp.float32)
 
 

@@ -15,6 +15,8 @@ _TILE_STEPS, _SUM_STEPS = 3, 3
 # Blocks of unequal length drift apart, and then miss the L2 cache. This share of the time is lost
 # for each step between neighbours. Folding avoids it, but costs each tile about a step.
 _LOSS_PER_STEP = 0.03
+# With turns, a tile of keys should start so many steps after the one before, or it waits for it.
+_TURN_STEPS = 3
 
 
 class Blocks(NamedTuple):
@@ -32,7 +34,7 @@ def _is_ramp(counts: np.ndarray) -> bool:
 
 
 def choose_blocks(
-    key_heads: int, group: int, counts: np.ndarray, sms: int, may_fold: bool
+    key_heads: int, group: int, counts: np.ndarray, sms: int, may_fold: bool, in_turns: bool = False
 ) -> Blocks:
     """`counts` has the tiles of queries for each tile of keys. Few keys alone leave SMs idle."""
 
@@ -46,10 +48,12 @@ def choose_blocks(
         waves = key_heads * blocks.splits * len(steps) / sms
         # Short blocks fill the gaps that long ones leave, but equal blocks run in whole waves.
         idle = (math.ceil(waves) - waves) * np.quantile(steps, 0.1)
+        # In turns, a head's short blocks wait for its long ones.
+        idle += steps.max() / 3 * (in_turns and _is_ramp(counts))
         return max(steps.max(), waves * steps.mean() + idle)
 
     splits = (x for x in range(1, group + 1) if group % x == 0)
-    foldings = (False, True) if may_fold and _is_ramp(counts) else (False,)
+    foldings = (False, True) if may_fold and not in_turns and _is_ramp(counts) else (False,)
     return min(itertools.starmap(Blocks, itertools.product(splits, foldings)), key=duration)
 
 
@@ -57,7 +61,13 @@ def schedule_of_keys(sms: int, config: Config, operands: Operands, variant: Vari
     """Its heads are the splits."""
     (b, _, _, n, k, *_), band = operands.sizes, band_of(config, operands.sizes).transposed()
     counts = band.tile_counts(variant.tile)
-    splits, folded = choose_blocks(b * k, n // k, counts, sms, may_fold=not variant.has_bands)
+    may_fold, in_turns = not variant.has_bands, variant.takes_turns
+    splits, folded = choose_blocks(b * k, n // k, counts, sms, may_fold, in_turns)
     # Only unequal blocks need a last section, which then spans two waves.
     last_heads = 2 * sms // len(counts) if _is_ramp(counts) and not folded else 1
-    return Schedule(band, variant.tile, b, k * splits, 1, last_heads, folded)
+    section_heads = 1
+    if in_turns:
+        steps_between_starts = (counts.mean() * n / (k * splits) + _TILE_STEPS) / sms
+        section_heads = math.ceil(_TURN_STEPS / steps_between_starts)
+    sections = section_heads, max(last_heads, section_heads)
+    return Schedule(band, variant.tile, b, k * splits, *sections, folded, in_turns)

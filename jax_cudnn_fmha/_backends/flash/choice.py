@@ -50,6 +50,10 @@ def _with_best_tile(variant: Variant, band: Band) -> Variant:
     return min([narrowest, *fitting], key=lambda x: _duration(x, band))
 
 
+def _has_bands(operands: Operands) -> bool:
+    return any(x is not None for x in (operands.q_segments, operands.q_lengths, operands.window))
+
+
 def _variant(gives: Gives, config: Config, operands: Operands) -> Variant:
     (*_, d, e), band = operands.sizes, band_of(config, operands.sizes)
     has_ids = operands.q_segments is not None
@@ -60,9 +64,10 @@ def _variant(gives: Gives, config: Config, operands: Operands) -> Variant:
         e + -e % 16,
         Tile(0, 0),
         score_hook(config).name,
-        has_bands=has_ids or operands.q_lengths is not None or operands.window is not None,
+        has_bands=_has_bands(operands),
         has_ids=has_ids,
         has_dead_rows=gives is not Gives.OUT and (has_ids or may_have_empty_rows(config, operands)),
+        takes_turns=gives is Gives.ALL_GRADIENTS and config.deterministic,
     )
     return _with_best_tile(variant, band.transposed() if gives.owns_keys else band)
 
@@ -74,15 +79,22 @@ def forward_variant(config: Config, operands: Operands) -> Variant:
 def sums_pay(config: Config, operands: Operands) -> bool:
     """Clearing and rounding the sums of dQ costs by the row, and two more products by the key."""
     keys = np.mean(band_of(config, operands.sizes).tile_counts(Tile(WARPGROUP_ROWS, 1)))
-    return bool(keys >= 7 * operands.sizes.d)
+    # Taking turns adds to that.
+    return bool(keys >= (14 if config.deterministic else 7) * operands.sizes.d)
+
+
+def _can_take_turns(config: Config, operands: Operands) -> bool:
+    """The tasks must come in the order of their keys, and all start from the last query."""
+    band = band_of(config, operands.sizes)
+    return not _has_bands(operands) and band.rows + band.low <= 1
 
 
 def _parts(config: Config, operands: Operands) -> tuple[Gives, ...]:
     *_, d, e = operands.sizes
     if d + -d % 16 + e + -e % 16 > _WIDEST_PAIR:
         return Gives.D_KEY, Gives.D_VALUE, Gives.D_QUERY
-    # The sums are atomic additions in any order.
-    if max(d, e) <= 2 * PANEL_COLUMNS and not config.deterministic and sums_pay(config, operands):
+    may_sum = not config.deterministic or _can_take_turns(config, operands)
+    if max(d, e) <= 2 * PANEL_COLUMNS and may_sum and sums_pay(config, operands):
         return (Gives.ALL_GRADIENTS,)
     return Gives.KEY_GRADIENTS, Gives.D_QUERY
 

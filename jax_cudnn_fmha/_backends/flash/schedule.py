@@ -65,6 +65,7 @@ class Schedule(NamedTuple):
     last_heads: int
     # Whether a piece of work takes a row of tiles from each end.
     folded: bool = False
+    takes_turns: bool = False
 
     @property
     def row_tiles(self) -> int:
@@ -94,7 +95,8 @@ class Schedule(NamedTuple):
         }
 
     def launches(self, kernel: Launch) -> list[Launch]:
-        """`kernel` has a block for each SM. The counter serves only if that is too few."""
-        if (total := self.batch * self.heads * self.pieces) <= kernel.blocks:
+        """`kernel` has a block for each SM. The counter serves if that is too few, or for turns."""
+        total = self.batch * self.heads * self.pieces
+        if total <= kernel.blocks and not self.takes_turns:
             return [kernel._replace(blocks=total)]
         return [Launch("flash_reset", 1, 1, {"taken": Pointer("taken")}), kernel]

@@ -44,6 +44,8 @@ class Variant:
     has_dead_rows: bool
     # In a tile of the backward pass's statistics.
     queries: int = 0
+    # Whether the sums of dQ are added up in a fixed order.
+    takes_turns: bool = False
 
     @property
     def threads(self) -> int:
@@ -90,6 +92,7 @@ class Variant:
             "gives_qk": self.gives.needs_d_weights,
             "gives_values": Gives.D_VALUE in self.gives,
             "sums_queries": self.gives is Gives.ALL_GRADIENTS,
+            "takes_turns": self.takes_turns,
             "has_bands": self.has_bands,
             "has_ids": self.has_ids,
             "has_dead_rows": self.has_dead_rows,

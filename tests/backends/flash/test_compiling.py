@@ -52,7 +52,7 @@ def with_layout_checks(plan, gpu):
 COVER = [
     {},
     {"has_ids": True, "soft_cap": 30.0, "dtype": jnp.float16},
-    {"d": 64},
+    {"d": 64, "deterministic": True},
     {"d": 64, "t": 192},
     {"d": 192, "dv": 128, "has_ids": True},
     {"d": 256},

@@ -58,6 +58,22 @@ def test_any_sharing_of_the_keys_among_blocks(splits, folded, parts, monkeypatch
     check(*draw(b=1, t=500, n=6, k=1), local_window_size=(70, 30))
 
 
+@pytest.mark.sanitized
+@pytest.mark.parametrize("parts", ["summed"], indirect=True)
+@pytest.mark.parametrize("band", [{}, CAUSAL, CAUSAL | BOTTOM_RIGHT], ids=label)
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        {"b": 1, "t": 1, "s": 300, "n": 1, "k": 1},
+        {"b": 1, "t": 700, "s": 257, "n": 6, "k": 2, "d": 40},
+        {"b": 9, "t": 260, "s": 600, "n": 8, "k": 4, "d": 80},
+    ],
+    ids=["one query", "a narrow head", "more tiles than SMs"],
+)
+def test_blocks_that_take_turns(sizes, band, parts):
+    check(*draw(**sizes), **band, deterministic_grad=True, excuse_rounding=True)
+
+
 # Each width of a last panel, each way to share out the gradients, and sizes that need padding.
 HEAD_SIZES = [(8, 8), (24, 56), (40, 40), (64, 128), (72, 72), (96, 32), (112, 120), (160, 160)]
 HEAD_SIZES += [(192, 128), (192, 192), (64, 256), (256, 16), (232, 248), (256, 256), (5, 77)]

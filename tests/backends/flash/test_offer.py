@@ -95,6 +95,7 @@ def test_where_cudnn_is_faster_it_stays_unless_flash_is_asked_for(hopper, sizes,
 
 def test_few_queries_stay_on_flash_if_they_fill_the_gpu_or_have_ids(hopper):
     assert fmha.explain(*shapes(**SIZES | {"b": 32, "t": 128, "s": 4096})).implementation == "flash"
+    assert fmha.explain(*shapes(**SIZES | {"t": 128, "s": 2048})).implementation == "flash"
     ids = jax.ShapeDtypeStruct((2, 4), jnp.int32), IDS
     arrays = shapes(**SIZES | {"t": 4, "s": 512})
     assert fmha.explain(*arrays, segment_ids=ids).implementation == "flash"

@@ -34,11 +34,19 @@ def busy_gpu():
 
 
 @pytest.mark.parametrize(
-    ("sizes", "arrays"),
-    [({"k": 4, "d": 128}, {}), ({"k": 1, "d": 64}, IDS), ({"k": 8, "d": 256}, {})],
-    ids=["grouped", "one key head, packed", "wide"],
+    ("parts", "sizes", "arrays"),
+    [
+        ("apart", {"k": 4, "d": 128}, {}),
+        ("apart", {"k": 1, "d": 64}, IDS),
+        ("apart", {"k": 8, "d": 256}, {}),
+        ("summed", {"k": 1, "d": 64}, {}),
+        # A missing fence seldom shows in smaller cases.
+        ("summed", {"k": 8, "d": 128, "n": 32, "t": 8192}, {}),
+    ],
+    ids=["grouped", "one key head, packed", "wide", "in turns", "in turns, long"],
+    indirect=["parts"],
 )
-def test_200_runs_agree(sizes, arrays, busy_gpu):
+def test_200_runs_agree(parts, sizes, arrays, busy_gpu):
     primals = on_device({"b": 2, "t": 2000, "n": 16} | sizes)
     step = training_step(is_causal=True, deterministic_grad=True, implementation="flash")
     first = jax.block_until_ready(step(primals, primals[0], **arrays))

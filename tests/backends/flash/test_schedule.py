@@ -9,10 +9,12 @@ import pytest
 from jax_cudnn_fmha._api.attention import DEFAULTS, reduce_arguments
 from jax_cudnn_fmha._backends.flash import tables
 from jax_cudnn_fmha._backends.flash.blocks import choose_blocks
+from jax_cudnn_fmha._backends.flash.choice import backward_variants
 from jax_cudnn_fmha._backends.flash.schedule import Band, Schedule, band_of
 from jax_cudnn_fmha._backends.flash.tiling import Tile
-from jax_cudnn_fmha._core.problem import Config, Sizes
+from jax_cudnn_fmha._core.problem import Config, Operands, Sizes
 from tests.support.compare import draw
+from tests.support.jaxprs import shapes
 from tests.support.oracle import keep_mask
 
 
@@ -104,3 +106,20 @@ def test_a_group_is_split_only_where_sms_would_idle():
 def test_causal_rows_are_paired_where_they_fill_the_gpu():
     assert blocks(16, 4, 8192, 8192).folded
     assert not blocks(16, 4, 8192, 1023).folded and not blocks(2, 1, 1024, 1024).folded
+
+
+@pytest.mark.parametrize(
+    ("options", "has_lengths", "takes_turns"),
+    [
+        ({}, False, True),
+        ({"right": 0}, False, True),
+        ({"left": 8191}, False, True),
+        ({"left": 8190}, False, False),
+        ({}, True, False),
+    ],
+)
+def test_sums_are_deterministic_only_in_turns(options, has_lengths, takes_turns):
+    lengths = np.int32([9]) if has_lengths else None
+    operands = Operands(*shapes(b=1, t=8192), q_lengths=lengths, kv_lengths=lengths)
+    first, *rest = backward_variants(Config(0.1, deterministic=True, **options), operands)
+    assert first.takes_turns == takes_turns == (not rest)

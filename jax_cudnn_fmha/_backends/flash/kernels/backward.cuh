@@ -12,6 +12,7 @@
 #include "hooks.cuh"
 #include "mask.cuh"
 #include "query_rows.cuh"
+#include "turns.cuh"
 
 // Which gradients of the block's own rows it computes.
 constexpr bool kGivesQk = Variant::kGivesQk, kGivesValues = Variant::kGivesValues;
@@ -30,7 +31,7 @@ struct Tokens {
 
 struct BackwardArguments {
   Maps own, passing, gradients;
-  const TileStats* stats;
+  TileStats* stats;
   QuerySums* sums;
   Schedule schedule;
   // So many of the schedule's heads share a key head. With a group of query heads split among
@@ -53,6 +54,7 @@ struct Shared {
   Ring<Passing, Variant::kStages> steps;
   Ring<Task, Variant::kOwnStages> tasks;
   Exchange exchange;
+  Handover handovers[2];
   Tokens<kRows> own[Variant::kOwnStages];
   Tokens<kColumns> passing[Variant::kStages];
   Staging staging[kConsumerWarps];
@@ -60,7 +62,10 @@ struct Shared {
   static constexpr int kUnusedBytes =
       (kHasStaging ? 0 : sizeof(staging)) + (kSumsQueries ? 0 : sizeof(d_scores));
 
-  DEVICE void init() { steps.init(), tasks.init(), exchange.init(); }
+  DEVICE void init() {
+    steps.init(), tasks.init(kConsumerWarps + kAdderWarps), exchange.init();
+    for (int i = 0; i < kAdderWarps; ++i) handovers[i].init();
+  }
 };
 
 DEVICE u32 in_workspace(const BackwardArguments& a, Corner queries) {
@@ -114,6 +119,24 @@ DEVICE void produce(const BackwardArguments& a, Shared& shared) {
     }
   });
   announce(shared.tasks, round, {{}, -1});
+}
+
+DEVICE void add_in_turns(const BackwardArguments& a, Shared& shared, int warpgroup) {
+  for (u32 round = 0, turn = 0;; ++round) {
+    const Task task = read_task(shared.tasks.notes[shared.tasks.wait(round)]);
+    shared.tasks.release(round);
+    if (task.steps < 0) return;
+    const auto [batch, key, head] = task.corner;
+    // Each tile of keys starts from the last query.
+    const u32 first_head = in_workspace(a, {batch, 0, head * a.members});
+#pragma unroll 1
+    for (u32 i = 0; i < task.steps; ++i) {
+      const u32 place = first_head + (i % a.members + 1) * a.query_tiles - 1 - i / a.members;
+      shared.handovers[warpgroup].add(turn++, a.sums[place].warps + 4 * warpgroup,
+                                      shared.staging + 4 * warpgroup,
+                                      a.stats[place].turns + warpgroup, u32(key) / kRows);
+    }
+  }
 }
 
 // A statistic for each of a thread's entries, where queries are rows.
@@ -274,8 +297,9 @@ struct Rows {
     shared.exchange.start_product(d_query, shared.d_scores, turn, own.qk, Share(warp / 4));
   }
 
-  DEVICE void add_d_query(float (&d_query)[kShareColumns / 2], u32 in_workspace) const {
+  DEVICE void add_d_query(float (&d_query)[kShareColumns / 2], u32 turn, u32 in_workspace) const {
     pin(d_query);
+    if (kTakesTurns) return shared.handovers[warp / 4].give(turn, d_query, shared.staging[warp]);
     a.sums[in_workspace].warps[warp].add(d_query, shared.staging[warp]);
   }
 
@@ -303,7 +327,7 @@ struct Rows {
     if (kGivesQk) start_adding(d_qk, d_scores, passing.qk);
     mma_commit();
     if (kSumsQueries) shared.exchange.write(shared.d_scores, turn, warp, d_scores);
-    if (kLags) mma_wait<1>(), add_d_query(d_query, place);
+    if (kLags) mma_wait<1>(), add_d_query(d_query, turn - 1, place);
     place = note.in_workspace;
     mma_wait<0>();
     pin_operands();
@@ -342,7 +366,8 @@ DEVICE void consume(const BackwardArguments& a, Shared& shared, int warp) {
         rows.start_d_query(d_query, turn - 1);
         mma_wait<0>();
         shared.tasks.release(round);
-        rows.add_d_query(d_query, place);
+        rows.add_d_query(d_query, turn - 1, place);
+        if (kTakesTurns) shared.handovers[warp / 4].wait_until_free(turn);
       }
     }
     if (kHasStaging && !(kSumsQueries && task.steps > 0)) shared.tasks.release(round);

@@ -10,6 +10,9 @@ constexpr int kProducerWarps = 4, kConsumerWarps = 4 * Variant::kWarpgroups;
 constexpr int kThreads = 32 * (kProducerWarps + kConsumerWarps);
 constexpr int kRows = kConsumerWarps * kWarpRows, kColumns = Variant::kColumns;
 constexpr int kHeadSize = Variant::kHeadSize, kValueSize = Variant::kValueSize;
+// If blocks take turns at the sums of dQ, some of the producer's warps do that. See turns.cuh.
+constexpr bool kTakesTurns = Variant::kTakesTurns;
+constexpr int kAdderWarps = kTakesTurns * Variant::kWarpgroups;
 
 // Guards kStages slots in shared memory, and has a note on what each holds. Both sides number their
 // turns from 0, and take them in order.
@@ -18,10 +21,10 @@ struct Ring {
   Note notes[kStages];
   Barrier filled[kStages], emptied[kStages];
 
-  DEVICE void init() {
+  DEVICE void init(int readers = kConsumerWarps) {
     for (int i = 0; i < kStages; ++i) {
       filled[i].init(1);
-      emptied[i].init(kConsumerWarps);
+      emptied[i].init(readers);
     }
   }
 
@@ -73,7 +76,11 @@ DEVICE void run_block(const Arguments& a) {
   const int warp = warp_index();
   if (warp < kProducerWarps) {
     shrink_registers<Variant::kProducerRegisters>();
-    if (warp == 0 && is_leader()) produce(a, shared);
+    if (warp == 0) {
+      if (is_leader()) produce(a, shared);
+    } else if constexpr (kTakesTurns) {
+      if (warp <= kAdderWarps) add_in_turns(a, shared, warp - 1);
+    }
   } else {
     grow_registers<Variant::kConsumerRegisters>();
     // Knowing the warp's range, the compiler keeps addresses in uniform registers.

@@ -18,6 +18,7 @@ struct alignas(16) RowStats {
 struct TileStats {
   RowStats<kQueries> rows;
   float offset[kQueries];
+  u32 turns[2];  // For each share of the sums, the tile of keys that adds next.
 };
 
 // Neighbouring blocks take neighbouring heads, which lie side by side in memory.
@@ -116,6 +117,7 @@ extern "C" __global__ void __launch_bounds__(2 * kQueries) flash_prepare(const P
   }
   const int2 flags = {__syncthreads_or(has_coarse_rows), __syncthreads_or(has_dead_rows)};
   if (threadIdx.x == 0) stats.rows.has_coarse_rows = flags.x, stats.rows.has_dead_rows = flags.y;
+  if (kTakesTurns && threadIdx.x < kAdderWarps) stats.turns[threadIdx.x] = 0;
 }
 
 struct FinishArguments {

@@ -40,16 +40,23 @@ struct WarpSums {
     }
   }
 
-  // A bulk addition from shared memory is much faster than atomics from registers.
-  DEVICE void add(const float (&x)[kShareColumns / 2], Staging& staging) {
+  static DEVICE WarpSums& in(Staging& staging) {
     static_assert(!kSumsQueries || sizeof(WarpSums) <= sizeof(Staging));
-    WarpSums& staged = reinterpret_cast<WarpSums&>(staging);
+    return reinterpret_cast<WarpSums&>(staging);
+  }
+
+  static DEVICE void stage(const float (&x)[kShareColumns / 2], Staging& staging) {
     wait_until_stores_have_read();
-    staged.write(x);
+    in(staging).write(x);
     fence_async_proxy();
     __syncwarp();
+  }
+
+  // A bulk addition from shared memory is much faster than atomics from registers.
+  DEVICE void add(const float (&x)[kShareColumns / 2], Staging& staging) {
+    stage(x, staging);
     if (!is_leader()) return;
-    bulk_add(this, staged);
+    bulk_add(this, in(staging));
     commit_stores();
   }
 };

@@ -1,6 +1,7 @@
 // Which rows a block takes, and which tiles of them it visits. Only the producer works this out.
 //
-// One persistent block on each SM takes tasks from a counter. No block ever waits for another.
+// One persistent block on each SM takes tasks from a counter. A block waits for another only if
+// they take turns, and then only for an earlier task, which a running block has taken.
 #pragma once
 
 #include "pipeline.cuh"
@@ -21,7 +22,7 @@ struct TileBits {
 };
 
 struct Schedule {
-  // How much work was handed out beyond each block's first. Unused if that is all.
+  // How much work was handed out. Unless they take turns, blocks have their first without it.
   u32* taken;
   // With kHasBands: [B], and all rows of tiles in the order in which to take them.
   const Band* bands;
@@ -160,10 +161,12 @@ class Walk {
 template <typename Visit>
 DEVICE void for_each_task(const Schedule& s, Visit visit) {
   const u32 total = s.batch * s.heads * s.pieces;
-  const bool is_folded = kOwnsKeys && !kHasBands && s.pieces < s.row_tiles;
+  const bool is_folded = kOwnsKeys && !kHasBands && !kTakesTurns && s.pieces < s.row_tiles;
+  const u32 given = kTakesTurns ? 0 : gridDim.x;
+  const auto take = [&] { return given + atomicAdd(s.taken, 1); };
   bool is_second = false;
 #pragma unroll 1
-  for (u32 index = blockIdx.x; index < total;) {
+  for (u32 index = kTakesTurns ? take() : blockIdx.x; index < total;) {
     const Piece piece = kHasBands ? by_ranking(s, index) : by_sections(s, index);
     const bool from_end = is_folded ? !is_second : !kOwnsKeys && !kHasBands;
     const int row_tile = from_end ? s.row_tiles - 1 - piece.rank : piece.rank;
@@ -172,7 +175,7 @@ DEVICE void for_each_task(const Schedule& s, Visit visit) {
     Walk walk(s, band, corner, is_second);
     is_second = is_folded && row_tile > piece.rank;
     visit(Task{corner, walk.count(), band}, walk);
-    if (!is_second) index = total > gridDim.x ? gridDim.x + atomicAdd(s.taken, 1) : total;
+    if (!is_second) index = total > given ? take() : total;
   }
 }
 

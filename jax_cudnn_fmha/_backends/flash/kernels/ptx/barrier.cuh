@@ -45,3 +45,6 @@ DEVICE void sync_warpgroup() {
 
 // Shows this thread's stores in shared memory to the TMA unit and the tensor cores.
 DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Orders this thread's accesses to global memory with those of the TMA unit.
+DEVICE void fence_async_proxy_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }

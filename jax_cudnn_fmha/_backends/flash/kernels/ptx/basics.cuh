@@ -48,15 +48,6 @@ DEVICE u32 pack(float first, float second) {
   return pair;
 }
 
-DEVICE float2 unpack(u32 pair) {
-  float2 wide;
-  asm("{ .reg .b16 x, y; mov.b32 {x, y}, %2;"
-      "cvt.f32." FMHA_ELEMENT " %0, x; cvt.f32." FMHA_ELEMENT " %1, y; }"
-      : "=f"(wide.x), "=f"(wide.y)
-      : "r"(pair));
-  return wide;
-}
-
 // Four 8 x 8 matrices between shared memory and a warp's registers. Each lane names one row.
 DEVICE void load_matrices(u32 row_address, u32* x) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
@@ -74,6 +65,17 @@ DEVICE void store_matrices(u32 row_address, const u32* x) {
 
 DEVICE void store_zeros(u32 address) {
   asm volatile("st.shared.v4.b32 [%0], {0, 0, 0, 0};" : : "r"(address) : "memory");
+}
+
+// For a word through which blocks tell each other that their writes are done.
+DEVICE u32 load_acquire(const u32* from) {
+  u32 x;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(x) : "l"(from) : "memory");
+  return x;
+}
+
+DEVICE void store_release(u32* to, u32 x) {
+  asm volatile("st.release.gpu.global.u32 [%0], %1;" : : "l"(to), "r"(x) : "memory");
 }
 
 // A warpgroup that only loads hands its registers to those that compute.

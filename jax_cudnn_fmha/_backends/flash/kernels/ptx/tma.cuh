@@ -63,3 +63,9 @@ DEVICE void wait_until_stores_have_read() {
   asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
   __syncwarp();
 }
+
+// Afterwards the leader's own fences cover what they wrote.
+DEVICE void wait_until_stores_are_done() {
+  asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
+  __syncwarp();
+}
