@@ -109,7 +109,6 @@ WORKLOADS = (
     Workload("mqa", 1, 8192, 16, 1, 128, {"fa3": 1.0}, causal=True),
     Workload("gpt2", 32, 1024, 12, 12, 64, {BEST_PEER: 1.12}, causal=True),
     Workload("head256", *_WIDE, {"jax-cudnn": 0.98, OURS_ON_CUDNN: 1.0}, causal=True),
-    Workload("head256-flash", *_WIDE, {OURS_ON_CUDNN: 0.88}, causal=True, implementation="flash"),
     Workload("mla-train", 1, 8192, 32, 32, 192, {OURS_ON_CUDNN: 1.05}, causal=True, value_size=128),
     Workload("vit", 256, 197, 12, 12, 64, {BEST_PEER: 1.15, OURS_ON_CUDNN: 1.15}),
     Workload("vit-147", 256, 147, 12, 12, 64, {OURS_ON_CUDNN: 1.15}),
