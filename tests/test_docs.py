@@ -5,7 +5,7 @@ import re
 import pytest
 
 from benchmarks import publish, results
-from tests.support.processes import ROOT, python
+from tests.support.processes import QUICK_ON_CPU, ROOT, python
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 
@@ -17,7 +17,7 @@ def code(page):
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [*filter(code, PAGES)], ids=lambda page: page.name)
 def test_a_pages_code_runs_from_top_to_bottom(page):
-    python("-W", "error::UserWarning", "-c", code(page), JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES=8)
+    python("-W", "error::UserWarning", "-c", code(page), JAX_NUM_CPU_DEVICES=8, **QUICK_ON_CPU)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -10,7 +10,7 @@ import pytest
 
 import jax_cudnn_fmha as fmha
 from benchmarks import timing, verdicts
-from tests.support.processes import ROOT, python
+from tests.support.processes import QUICK_ON_CPU, ROOT, python
 from tests.support.settings import lenient
 
 EXAMPLE = ROOT / "examples/train_gpt.py"
@@ -104,9 +104,7 @@ def test_the_benchmark_runs_and_compares(tmp_path):
         "--rounds",
         1,
     )
-    python(
-        "-m", "benchmarks", *options, "--profile", "--json", tmp_path / "out", JAX_PLATFORMS="cpu"
-    )
+    python("-m", "benchmarks", *options, "--profile", "--json", tmp_path / "out", **QUICK_ON_CPU)
     rows = json.loads((tmp_path / "out").read_text())
     assert len(rows) == 5
     for results in (row["contenders"] for row in rows.values()):
