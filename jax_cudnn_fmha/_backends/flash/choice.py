@@ -7,6 +7,7 @@ import numpy as np
 from jax_cudnn_fmha._backends.flash.schedule import Band, band_of
 from jax_cudnn_fmha._backends.flash.tiling import PANEL_COLUMNS, WARPGROUP_ROWS, Gives, Tile
 from jax_cudnn_fmha._backends.flash.variant import Variant, score_hook
+from jax_cudnn_fmha._backends.shared.alignment import aligned
 from jax_cudnn_fmha._core.problem import Config, Operands
 from jax_cudnn_fmha._core.visibility import may_have_empty_rows
 
@@ -60,8 +61,8 @@ def _variant(gives: Gives, config: Config, operands: Operands) -> Variant:
     variant = Variant(
         gives,
         operands.query.dtype.name,
-        d + -d % 16,
-        e + -e % 16,
+        aligned(d, 16),
+        aligned(e, 16),
         Tile(0, 0),
         score_hook(config).name,
         has_bands=_has_bands(operands),
@@ -91,7 +92,7 @@ def _can_take_turns(config: Config, operands: Operands) -> bool:
 
 def _parts(config: Config, operands: Operands) -> tuple[Gives, ...]:
     *_, d, e = operands.sizes
-    if d + -d % 16 + e + -e % 16 > _WIDEST_PAIR:
+    if aligned(d, 16) + aligned(e, 16) > _WIDEST_PAIR:
         return Gives.D_KEY, Gives.D_VALUE, Gives.D_QUERY
     may_sum = not config.deterministic or _can_take_turns(config, operands)
     if max(d, e) <= 2 * PANEL_COLUMNS and may_sum and sums_pay(config, operands):

@@ -10,8 +10,8 @@ import numpy as np
 
 from jax_cudnn_fmha._backends.flash import backward, forward
 from jax_cudnn_fmha._backends.flash.variant import ELEMENTS, score_hook
+from jax_cudnn_fmha._backends.shared.alignment import ALIGNMENT, with_aligned_heads
 from jax_cudnn_fmha._backends.shared.fp8 import round_inputs
-from jax_cudnn_fmha._backends.shared.head_sizes import with_aligned_heads
 from jax_cudnn_fmha._backends.shared.rewriting import rewriting
 from jax_cudnn_fmha._backends.shared.scale import make_scale_positive
 from jax_cudnn_fmha._core.errors import UnsupportedError
@@ -20,7 +20,7 @@ from jax_cudnn_fmha._core.problem import Adapter, Backend, Config, Operands
 from jax_cudnn_fmha._runtime import gpus, nvrtc
 
 _HOPPER = 90
-_ALIGNMENT, _LARGEST_HEAD = 8, 256
+_LARGEST_HEAD = 256
 # The kernels add up to three positions, and count rows, in 32 bits.
 _MOST_TOKENS, _MOST_ROWS = 2**29, 2**31 - 1
 # They turn logits into base 2 in float32.
@@ -65,7 +65,7 @@ def check_limits(call: Call) -> None:
 
 @rewriting
 def align_head_sizes(config: Config, operands: Operands) -> tuple[Config, Operands]:
-    return config, with_aligned_heads(operands, _ALIGNMENT)
+    return config, with_aligned_heads(operands)
 
 
 def _adapters(call: Call) -> Iterator[tuple[Adapter, str]]:
@@ -74,8 +74,8 @@ def _adapters(call: Call) -> Iterator[tuple[Adapter, str]]:
         yield round_inputs, "there is no 8-bit kernel, so this pass runs in 16 bits"
     if call.config.scale <= 0:
         yield make_scale_positive, "the kernels find a row's peak before they scale its scores"
-    if math.gcd(*call.operands.sizes[-2:]) % _ALIGNMENT:
-        yield align_head_sizes, f"TMA moves head sizes that are multiples of {_ALIGNMENT}"
+    if math.gcd(*call.operands.sizes[-2:]) % ALIGNMENT:
+        yield align_head_sizes, f"TMA moves head sizes that are multiples of {ALIGNMENT}"
 
 
 def _workspace_bytes(gpu: gpus.Gpu, call: Call) -> int:

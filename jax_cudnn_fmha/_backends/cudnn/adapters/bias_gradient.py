@@ -4,8 +4,9 @@ import math
 
 import jax.numpy as jnp
 
-from jax_cudnn_fmha._backends.cudnn.adapters.shapes import TILE, aligned
+from jax_cudnn_fmha._backends.cudnn.adapters.shapes import TILE
 from jax_cudnn_fmha._backends.cudnn.problem import Config, Operands
+from jax_cudnn_fmha._backends.shared.alignment import aligned
 from jax_cudnn_fmha._backends.shared.rewriting import resize
 from jax_cudnn_fmha._core.problem import Backend, Cotangents, Gradients, Outputs
 

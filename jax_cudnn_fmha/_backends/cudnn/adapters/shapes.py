@@ -3,20 +3,14 @@
 import jax.numpy as jnp
 
 from jax_cudnn_fmha._backends.cudnn.problem import Config, Operands
-from jax_cudnn_fmha._backends.shared.head_sizes import with_aligned_heads
+from jax_cudnn_fmha._backends.shared.alignment import ALIGNMENT, aligned, with_aligned_heads
 from jax_cudnn_fmha._backends.shared.rewriting import resize, rewriting
 from jax_cudnn_fmha._core.visibility import lengths
 
-# cuDNN moves 16 bytes, which is 8 elements, at a time.
-ALIGNMENT = 8
-# Its forward pass takes this many rows, and this many keys, at a time.
+# cuDNN's forward pass takes this many rows, and this many keys, at a time.
 TILE = 128
 # Its backward pass takes this many rows.
 BACKWARD_ROWS = 64
-
-
-def aligned(size: int, multiple: int = ALIGNMENT) -> int:
-    return size + -size % multiple
 
 
 def head_alignment(operands: Operands) -> int:

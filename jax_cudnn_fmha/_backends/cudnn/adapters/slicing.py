@@ -4,8 +4,9 @@ import math
 
 import jax.numpy as jnp
 
-from jax_cudnn_fmha._backends.cudnn.adapters.shapes import BACKWARD_ROWS, TILE, aligned
+from jax_cudnn_fmha._backends.cudnn.adapters.shapes import BACKWARD_ROWS, TILE
 from jax_cudnn_fmha._backends.cudnn.problem import Config, Operands
+from jax_cudnn_fmha._backends.shared.alignment import aligned
 from jax_cudnn_fmha._backends.shared.slices import in_slices
 from jax_cudnn_fmha._core.problem import (
     Backend,

@@ -3,8 +3,9 @@
 import jax
 
 from jax_cudnn_fmha._backends.cudnn.adapters import masks, score_mod, slicing, split_kv
-from jax_cudnn_fmha._backends.cudnn.adapters.shapes import BACKWARD_ROWS, TILE, aligned
+from jax_cudnn_fmha._backends.cudnn.adapters.shapes import BACKWARD_ROWS, TILE
 from jax_cudnn_fmha._backends.cudnn.route.call import Call
+from jax_cudnn_fmha._backends.shared.alignment import aligned
 from jax_cudnn_fmha._core.visibility import may_have_empty_rows
 
 ALL_GPUS = range(1000)

@@ -5,7 +5,6 @@ import math
 import jax.numpy as jnp
 
 from jax_cudnn_fmha._backends.cudnn.adapters import (
-    shapes,
     slicing,
 )
 from jax_cudnn_fmha._backends.cudnn.route import conditions
@@ -17,6 +16,7 @@ from jax_cudnn_fmha._backends.cudnn.route.rule import (
     PRECAUTION,
     Rule,
 )
+from jax_cudnn_fmha._backends.shared.alignment import ALIGNMENT
 from jax_cudnn_fmha._core.problem import LARGEST_HEAD
 
 DTYPE = Rule(
@@ -52,7 +52,7 @@ BACKWARD_HEAD_SIZE = Rule(
 
 PAGED_HEAD_SIZE = Rule(
     "a paged cache needs head sizes that are multiples of 8",
-    lambda call: call.is_paged and math.gcd(call.sizes.d, call.sizes.e) % shapes.ALIGNMENT != 0,
+    lambda call: call.is_paged and math.gcd(call.sizes.d, call.sizes.e) % ALIGNMENT != 0,
     None,
     FRONTEND,
 )
