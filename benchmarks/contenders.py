@@ -17,11 +17,13 @@ import numpy as np
 from jax import Array
 
 import jax_cudnn_fmha as fmha
+from benchmarks.patterns import PATTERNS
 from benchmarks.results import Result
 from benchmarks.workloads import (
     BF16,
     COPY,
     JAX_XLA,
+    MASK_MOD,
     OURS,
     OURS_ON_CUDNN,
     PLAIN,
@@ -42,7 +44,7 @@ def _like_jax_nn(attention: Callable[..., Array], workload: Workload) -> Entry:
     static = {"logits_soft_cap": workload.soft_cap} if workload.soft_cap else {}
     if workload.lengths:
         return attention, _lengths(workload)
-    if workload.dense_mask or workload.queries != workload.kv_length:
+    if workload.dense_mask or workload.pattern or workload.queries != workload.kv_length:
         return functools.partial(attention, **static), {"mask": mask(workload)}
     static |= {"is_causal": workload.causal, "local_window_size": workload.window}
     arrays = {"mask": mask(workload, band=False)} if workload.documents else {}
@@ -74,7 +76,16 @@ def _own_call(name: str, workload: Workload) -> functools.partial[Any]:
     return functools.partial(function, implementation=implementation, **options)
 
 
-def _like_ours(attention: Callable[..., Any], workload: Workload) -> Entry:
+def _with_mask_mod(attention: Callable[..., Any], workload: Workload) -> Entry:
+    _, ids, _, mask_mod = PATTERNS[workload.pattern or ""]
+    assert mask_mod is not None
+    arrays = {"ids": ids(workload.batch, workload.queries)}
+    return lambda *primals, ids: attention(*primals, mask_mod=mask_mod(ids)), arrays
+
+
+def _like_ours(name: str, attention: Callable[..., Any], workload: Workload) -> Entry:
+    if workload.pattern and (name == MASK_MOD or not workload.dense_mask):
+        return _with_mask_mod(attention, workload)
     if workload.page_size:
         return _paged(attention, workload)
     if workload.inference:
@@ -87,12 +98,12 @@ def _like_ours(attention: Callable[..., Any], workload: Workload) -> Entry:
 
 
 def ours(name: str, workload: Workload) -> Entry:
-    return _like_ours(_own_call(name, workload), workload)
+    return _like_ours(name, _own_call(name, workload), workload)
 
 
-def _explain(call: functools.partial[Any], workload: Workload) -> fmha.Explanation:
+def _explain(name: str, call: functools.partial[Any], workload: Workload) -> fmha.Explanation:
     explain = functools.partial(fmha.explain, of=call.func, **call.keywords)
-    attention, arrays = _like_ours(explain, workload)
+    attention, arrays = _like_ours(name, explain, workload)
     primals = [jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in attention_shapes(workload)]
     found: list[Any] = []
     jax.eval_shape(lambda x, arrays: found.append(attention(*x, **arrays)), primals, arrays)
@@ -107,7 +118,7 @@ def what_runs(name: str, workload: Workload) -> Result:
     if name not in OWN:
         return Result()
     call = _own_call(name, workload)
-    explanation = _explain(call, workload)
+    explanation = _explain(name, call, workload)
     routes = explanation.forward, explanation.backward
     if jax.default_backend() != "cpu" and call.keywords["implementation"] != "xla":
         # The package warns only once for each cause, which a second workload would slip past.
@@ -140,7 +151,7 @@ def tokamax_kernel(implementation: str, workload: Workload) -> Entry:
 def flash_attention_3(workload: Workload) -> Entry:
     import flash_attn3_jax as fa3
 
-    if workload.bias or workload.dense_mask or workload.soft_cap:
+    if workload.bias or workload.dense_mask or workload.pattern or workload.soft_cap:
         raise NotImplementedError("no bias, dense mask or soft cap")
     options = {"is_causal": workload.causal, "window_size": workload.window or (-1, -1)}
     if workload.queries != workload.kv_length:
@@ -159,7 +170,7 @@ def flash_attention_3(workload: Workload) -> Entry:
     return packed, {"offsets": jnp.asarray(np.cumsum([0, *lengths]), jnp.int32)}
 
 
-OWN = OURS, OURS_ON_CUDNN, BF16, PLAIN
+OWN = OURS, OURS_ON_CUDNN, BF16, PLAIN, MASK_MOD
 CONTENDERS: dict[str, Callable[[Workload], Entry]] = {
     OURS: functools.partial(ours, OURS),
     OURS_ON_CUDNN: functools.partial(ours, OURS_ON_CUDNN),
@@ -172,6 +183,5 @@ CONTENDERS: dict[str, Callable[[Workload], Entry]] = {
 YARDSTICKS: dict[str, Callable[[Workload], Entry]] = {
     # It reads the keys and writes as much again.
     COPY: lambda _: (lambda query, key, value: -key, {}),
-    BF16: functools.partial(ours, BF16),
-    PLAIN: functools.partial(ours, PLAIN),
+    **{name: functools.partial(ours, name) for name in (BF16, PLAIN, MASK_MOD)},
 }

@@ -3,14 +3,24 @@
 from collections.abc import Sequence
 
 from benchmarks.measuring import Program, Programs
-from benchmarks.workloads import BF16, COPY, JAX_XLA, OURS, OURS_ON_CUDNN, PLAIN, RIVALS, Workload
+from benchmarks.workloads import (
+    BF16,
+    COPY,
+    JAX_XLA,
+    MASK_MOD,
+    OURS,
+    OURS_ON_CUDNN,
+    PLAIN,
+    RIVALS,
+    Workload,
+)
 
 # Plain XLA writes out every score. With more, it takes long to compile and to run, or cannot fit.
 _MOST_SCORES_FOR_XLA = 2**28
 
 
 def _default_peers(w: Workload) -> list[str]:
-    if w.fp8:
+    if w.fp8 or MASK_MOD in w.floors:
         return []
     if w.lengths:
         return [OURS_ON_CUDNN, "jax-cudnn", "fa3"]
@@ -20,7 +30,7 @@ def _default_peers(w: Workload) -> list[str]:
 
 def contenders(workload: Workload, peers: Sequence[str] | None) -> list[str]:
     """Ours comes first, as the reference. A floor's peer runs unasked, unless it is a rival."""
-    implied = [name for name in workload.floors if name in (COPY, BF16, PLAIN, JAX_XLA)]
+    implied = [name for name in workload.floors if name in (COPY, BF16, PLAIN, MASK_MOD, JAX_XLA)]
     chosen = _default_peers(workload) if peers is None else peers
     return list(dict.fromkeys([OURS, *[BF16] * workload.fp8, *implied, *chosen]))
 

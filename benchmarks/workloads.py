@@ -11,13 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from benchmarks.patterns import PATTERNS
+
 OURS, OURS_ON_CUDNN, JAX_XLA = "fmha", "fmha-cudnn", "jax-xla"
 # The best peer is known only once each of the rivals has a time or lacks the option. Plain XLA has
 # no fused kernel, so it need not run, but it counts if it does.
 BEST_PEER, RIVALS = "best peer", ("jax-cudnn", "tokamax-mosaic", "tokamax-triton", "fa3")
-# Yardsticks: a copy that moves as many bytes as the KV cache holds, our own 16-bit attention, and
-# our own call without `deterministic_grad`.
-COPY, BF16, PLAIN = "copy", "fmha-bf16", "fmha-plain"
+# Yardsticks: a copy that moves as many bytes as the KV cache holds, our own 16-bit attention, our
+# own call without `deterministic_grad`, and with a `mask_mod` in place of an array.
+COPY, BF16, PLAIN, MASK_MOD = "copy", "fmha-bf16", "fmha-plain", "fmha-mask-mod"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +39,9 @@ class Workload:
     bias: bool = False
     # The lengths of the documents packed into each row.
     documents: tuple[tuple[int, ...], ...] | None = None
-    # Causality and documents arrive only as a boolean array, at run time.
+    # A key of PATTERNS. Ours gets it as a `mask_mod`, and the peers as an array.
+    pattern: str | None = None
+    # Causality, documents and a pattern arrive only as a boolean array, at run time.
     dense_mask: bool = False
     soft_cap: float | None = None
     deterministic: bool = False
@@ -69,6 +73,7 @@ class Workload:
             f"window {self.window}": self.window,
             "bias `[1, N, T, S]` and its gradient": self.bias,
             "packed": self.documents,
+            PATTERNS[self.pattern].summary if self.pattern else "": self.pattern,
             "as a run-time mask": self.dense_mask,
             f"soft cap {self.soft_cap or 0:g}": self.soft_cap,
             "`deterministic_grad`": self.deterministic,
@@ -100,6 +105,15 @@ _DECODING = (
     for name, batch, keys in (("batch", 32, 8192), ("long", 1, 131072))
     for page_size in (None, 16, 128)
 )
+_MASK_MODS = (
+    Workload("shared-prefix", *_LLAMA, {"jax-cudnn": 7.5}, pattern="shared-prefix"),
+    Workload("image-spans", *_LLAMA, {"jax-cudnn": 3.5}, pattern="image-spans"),
+    Workload("video", 1, 16384, 24, 24, 128, {"jax-cudnn": 8}, pattern="video"),
+)
+_AS_ARRAYS = (
+    dataclasses.replace(w, name=f"{w.name}-array", floors={MASK_MOD: 1 / 1.05}, dense_mask=True)
+    for w in _MASK_MODS
+)
 
 WORKLOADS = (
     Workload("llama", *_LLAMA, {"jax-cudnn": 1.03, "fa3": 1.07}, causal=True),
@@ -116,9 +130,14 @@ WORKLOADS = (
     Workload("band", 4, 8192, 12, 12, 64, {"fa3": 1.15}, window=(64, 64)),
     Workload("bias", 8, 2048, 16, 16, 64, {"jax-cudnn": 1.0}, bias=True),
     Workload("packed", *_LLAMA, {"jax-cudnn": 5, "fa3": 1.08}, causal=True, documents=_DOCUMENTS),
-    Workload("mask-causal", 2, 4096, 32, 8, 128, {BEST_PEER: 1.7}, causal=True, dense_mask=True),
+    Workload("mask-causal", 2, 4096, 32, 8, 128, {BEST_PEER: 2.2}, causal=True, dense_mask=True),
     Workload(
-        "mask-packed", *_LLAMA, {BEST_PEER: 4.5}, causal=True, documents=_DOCUMENTS, dense_mask=True
+        "mask-packed", *_LLAMA, {BEST_PEER: 6}, causal=True, documents=_DOCUMENTS, dense_mask=True
+    ),
+    *_MASK_MODS,
+    *_AS_ARRAYS,
+    Workload(
+        "random-mask", 4, 4096, 16, 16, 128, {"jax-cudnn": 1.6}, pattern="random", dense_mask=True
     ),
     Workload("softcap", *_LLAMA, {BEST_PEER: 1.1, OURS_ON_CUDNN: 1.15}, causal=True, soft_cap=50.0),
     Workload("deterministic", *_LLAMA, {PLAIN: 1 / 1.1}, causal=True, deterministic=True),
@@ -136,7 +155,12 @@ def segment_ids(workload: Workload) -> np.ndarray:
 
 @functools.cache
 def mask(workload: Workload, *, band: bool = True) -> Array:
-    """[B, 1, T, S]: the documents and, if asked, causality and the window."""
+    """[B, 1, T, S]: a pattern, or the documents and, if asked, causality and the window."""
+    if workload.pattern:
+        pattern = PATTERNS[workload.pattern]
+        return jax.jit(
+            lambda: pattern.array(pattern.ids(workload.batch, workload.queries))[:, None]
+        )()
 
     @jax.jit
     def build(ids: Array) -> Array:
@@ -158,6 +182,8 @@ def mask(workload: Workload, *, band: bool = True) -> Array:
 def kept_scores(workload: Workload) -> int:
     """For one head: how many entries of `mask` are true, counted by rows."""
     w, total = workload, 0
+    if w.pattern:
+        return int(np.count_nonzero(mask(w)))
     position = np.arange(w.queries) + w.kv_length - w.queries
     left, right = w.window or (w.kv_length, w.kv_length)
     for lengths in w.documents or [(w.kv_length,)] * w.batch:

@@ -61,7 +61,7 @@ class Gpt(nn.Module):
 
     @nn.compact
     def __call__(self, tokens: Array, start: Array | int = 0) -> Array:
-        """`start` is the position of the first token."""
+        """`start` is added to each token's position. It is a scalar or [T]."""
         documents = jnp.cumsum(tokens == NEW_DOCUMENT, axis=-1)
         embed = nn.Embed(VOCABULARY, self.size.width, embedding_init=nn.initializers.normal(1.0))
         x = embed(tokens)

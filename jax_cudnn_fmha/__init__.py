@@ -1,6 +1,7 @@
 """Fast attention for JAX on NVIDIA GPUs: fused kernels of our own, and cuDNN's."""
 
 from jax_cudnn_fmha._api.attention import dot_product_attention
+from jax_cudnn_fmha._api.block_masks import BlockMask, block_mask
 from jax_cudnn_fmha._api.context_parallel import context_parallel_attention
 from jax_cudnn_fmha._api.explain import Explanation, explain
 from jax_cudnn_fmha._api.fp8 import fp8_attention
@@ -18,6 +19,7 @@ from jax_cudnn_fmha._rewriter.report import FusionReport, Site
 __version__ = "0.1.0"
 
 __all__ = [
+    "BlockMask",
     "Explanation",
     "FallbackWarning",
     "FusionError",
@@ -26,6 +28,7 @@ __all__ = [
     "Route",
     "Site",
     "UnsupportedError",
+    "block_mask",
     "context_parallel_attention",
     "dot_product_attention",
     "explain",

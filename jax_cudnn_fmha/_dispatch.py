@@ -1,5 +1,6 @@
 """Asks the backends for offers, picks one, and keeps the reasons."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable
 from typing import Any
@@ -7,15 +8,21 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jax_cudnn_fmha._backends.blockwise import cells as plain_cells
 from jax_cudnn_fmha._backends.blockwise import offer as blockwise
 from jax_cudnn_fmha._backends.cudnn import offer as cudnn
 from jax_cudnn_fmha._backends.flash import offer as flash
 from jax_cudnn_fmha._backends.shared.slices import first_seeds_part, one_seed_at_a_time
+from jax_cudnn_fmha._core.cells import Pair
 from jax_cudnn_fmha._core.errors import UnsupportedError
 from jax_cudnn_fmha._core.offers import Call, Offer, Route
 from jax_cudnn_fmha._core.problem import (
     Backend,
+    Cells,
+    Config,
     Cotangents,
+    MaskSource,
+    Operands,
     Sizes,
     blank_outputs,
     differentiated,
@@ -50,12 +57,9 @@ _CUDNN_IS_FASTER: dict[str, Callable[[Sizes], bool]] = {
 
 def _cudnn_is_faster(call: Call) -> str | None:
     operands = call.operands
-    # cuDNN's route for caches takes neither of these.
-    if (
-        call.pass_name != "forward"
-        or operands.q_segments is not None
-        or operands.window is not None
-    ):
+    # cuDNN's route for caches takes none of these.
+    masks = operands.q_segments, operands.window, operands.mask, call.config.mask_mod
+    if call.pass_name != "forward" or any(x is not None for x in masks):
         return None
     return next((why for why, holds in _CUDNN_IS_FASTER.items() if holds(operands.sizes)), None)
 
@@ -125,3 +129,16 @@ def lasting_refusal(call: Call) -> Route | None:
     except UnsupportedError as refusal:
         return Route("blockwise", str(refusal))
     return None
+
+
+def may_read_bits(config: Config, operands: Operands) -> bool:
+    """Whether a backend that takes a mask array as bits could serve. It is known at trace time."""
+    return config.implementation in (None, "flash") and not flash.refusal(config, operands)
+
+
+def examine(platform: str, config: Config, source: MaskSource, size: Pair) -> Cells:
+    """Takes arrays with one batch dimension. The results may broadcast along it and the heads."""
+    if config.implementation != "xla" and 0 not in (*size, *source.along_heads(jnp.shape)):
+        with contextlib.suppress(UnsupportedError):
+            return flash.examine(platform, config, source, size)
+    return plain_cells.examine(config, source, size)

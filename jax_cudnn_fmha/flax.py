@@ -11,6 +11,7 @@ from jax import Array
 
 from jax_cudnn_fmha._api.arrays import clamped_side, make_operands
 from jax_cudnn_fmha._api.attention import DEFAULTS, dot_product_attention
+from jax_cudnn_fmha._api.block_masks import BlockMask
 from jax_cudnn_fmha._api.finite_fill import FiniteFill, attend_with_fill, real_tokens
 from jax_cudnn_fmha._api.options import flag, window_sides
 from jax_cudnn_fmha._core.problem import Operands, stats_dtype
@@ -66,8 +67,8 @@ def make_attention_fn(**options: Any) -> Callable[..., Array]:
     that either `is_causal=True` holds: nnx always passes its own.
 
     With `decode=True`, queries that are fewer than the keys stand at the end of Flax's mask, as in
-    a step with a KV cache. `is_causal`, `local_window_size` and `score_mod` count from there. A
-    whole sequence is not affected, so one function serves training and decoding. With
+    a step with a KV cache. `is_causal`, `local_window_size`, `score_mod` and `mask_mod` count from
+    there. A whole sequence is not affected, so one function serves training and decoding. With
     `decode=False` they stand at the start. If neither is given, a masked call with one query
     raises where the choice matters.
     """
@@ -108,7 +109,8 @@ def _check_names(options: Mapping[str, Any]) -> None:
 def _refuse_to_guess_the_position(call: Mapping[str, Any], options: Mapping[str, Any]) -> None:
     """A decoding step would otherwise run as position 0, with no sign of it."""
     names = ["is_causal"] * bool(options["is_causal"])
-    names += [name for name in ("local_window_size", "score_mod") if options.get(name) is not None]
+    by_position = "local_window_size", "score_mod", "mask_mod"
+    names += [name for name in by_position if options.get(name) is not None]
     if not names or call["mask"] is None:
         return
     if call["query"].shape[-3:-2] == (1,) and call["key"].shape[-3:-2] > (1,):
@@ -139,7 +141,7 @@ def _arrays(call: Mapping[str, Any]) -> dict[str, Any]:
     tokens = {name: call[name] for name in ("query", "key", "value")}
     with jax.numpy_dtype_promotion("standard"):
         dtype = call["dtype"] or jnp.result_type(*tokens.values(), float)
-    if (mask := call["mask"]) is not None:
+    if not isinstance(mask := call["mask"], BlockMask | None):
         # A constant stays one, so that its structure is found at trace time.
         is_traced = isinstance(mask, jax.core.Tracer)
         mask = (mask if is_traced else np.asarray(jax.device_get(mask))).astype(bool)
@@ -202,6 +204,8 @@ def _at_the_end_of_the_mask(arguments: dict[str, Any]) -> dict[str, Any]:
     (*batch, t, _, _), s = arguments["query"].shape, arguments["key"].shape[-3]
     if t >= s:
         return arguments
+    if isinstance(arguments["mask"], BlockMask):
+        raise ValueError("decoding needs Flax's own mask to place the queries, not a BlockMask.")
     rank = len(batch) + 3
     mask = np.ones((), bool) if arguments["mask"] is None else arguments["mask"]
     mask = jnp.asarray(mask).reshape((1,) * (rank - mask.ndim) + mask.shape)
@@ -217,14 +221,18 @@ def _at_the_end_of_the_mask(arguments: dict[str, Any]) -> dict[str, Any]:
     if right is not None and t > 1:
         mask &= distance >= -clamped_side(right, s)
     moved = {"mask": mask, "is_causal": False, "local_window_size": None}
+    places = jnp.broadcast_to(first[..., 0, 0, 0], batch).ravel()
     if (score_mod := arguments.get("score_mod")) is not None:
-        places = jnp.broadcast_to(first[..., 0, 0, 0], batch).ravel()
         moved["score_mod"] = lambda score, b, h, q, kv: score_mod(score, b, h, q + places[b], kv)
+    if (mask_mod := arguments.get("mask_mod")) is not None:
+        moved["mask_mod"] = lambda b, h, q, kv: mask_mod(b, h, q + places[b], kv)
     return arguments | moved
 
 
 def _with_flax_mask(arguments: dict[str, Any]) -> Array:
     """Flax masks with a finite number, which shows in rows that have nothing higher."""
+    if isinstance(arguments["mask"], BlockMask):
+        return dot_product_attention(**arguments)
     top_left = arguments.get("causal_alignment", "top_left") == "top_left"
     mask, is_causal = arguments["mask"], flag(arguments, "is_causal") and top_left
     if arguments["bias"] is not None and (mask is not None or is_causal):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from jax_cudnn_fmha import score_mods
+from jax_cudnn_fmha import block_mask, mask_mods, score_mods
 from jax_cudnn_fmha.flax import attention_fn, make_attention_fn
 from tests.api.test_packing import FULL
 from tests.support.compare import draw, normal
@@ -195,6 +195,7 @@ def test_a_bound_band_and_modifier_mean_the_same_when_decoding(api, bind):
 def test_several_queries_stand_at_the_end_of_the_mask():
     q, k, v = draw(t=12, d=8, dtype=np.float32)
     options = {"local_window_size": (3, 1), "score_mod": score_mods.alibi(np.linspace(1, 2, 4))}
+    options["mask_mod"] = mask_mods.chunked(3)
     attend = make_attention_fn(decode=True, is_causal=True, implementation="xla", **options)
     whole = attend(q, k, v)
     np.testing.assert_allclose(
@@ -205,7 +206,12 @@ def test_several_queries_stand_at_the_end_of_the_mask():
 
 @pytest.mark.parametrize(
     "options",
-    [{"is_causal": True}, {"local_window_size": 2}, {"score_mod": score_mods.alibi(np.ones(4))}],
+    [
+        {"is_causal": True},
+        {"local_window_size": 2},
+        {"score_mod": score_mods.alibi(np.ones(4))},
+        {"mask_mod": mask_mods.chunked(2)},
+    ],
     ids=lambda options: next(iter(options)),
 )
 def test_a_held_option_that_counts_positions_must_be_told_about_decoding(options):
@@ -215,6 +221,29 @@ def test_a_held_option_that_counts_positions_must_be_told_about_decoding(options
         make_attention_fn(**options)(*step)
     at_the_start = make_attention_fn(decode=False, **options)(*step)
     np.testing.assert_array_equal(at_the_start, attention_fn(*step, **options))
+
+
+@pytest.mark.parametrize("form", ["BlockMask", "mask_mod"])
+def test_a_module_takes_a_block_mask_or_a_predicate(form, implementation):
+    chunks, array = mask_mods.chunked(16), np.arange(T)[:, None] // 16 == np.arange(T) // 16
+
+    def run(dtype, function):
+        mask = block_mask(chunks, shape=(T, T)) if form == "BlockMask" else None
+        apply = linen_module(dtype, function).apply
+        return with_gradients(apply, linen_params(), X, mask=mask if function else array)
+
+    held = {"mask_mod": chunks} if form == "mask_mod" else {}
+    assert_like_flax(run, strict(make_attention_fn(implementation=implementation, **held)))
+
+
+@pytest.mark.usefixtures("full_precision")
+def test_beside_a_lowest_bias_a_predicate_counts_as_part_of_flaxs_mask():
+    q, k, v = draw(t=T, d=8, dtype=np.float32)
+    bias, mask = np.where(REAL, 0, LOWEST)[:, None, None].astype("f"), np.tri(T, dtype=bool)
+    ours = attention_fn(q, k, v, bias, mask, mask_mod=mask_mods.chunked(16), implementation="xla")
+    with lenient():
+        mask &= np.arange(T)[:, None] // 16 == np.arange(T) // 16
+        np.testing.assert_allclose(ours, nn.dot_product_attention(q, k, v, bias, mask), atol=1e-5)
 
 
 def test_made_functions_get_linens_mask_and_dropout():

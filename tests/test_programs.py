@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from collections import Counter
 
 import jax
@@ -42,6 +43,14 @@ def test_the_example_learns_as_it_does_on_stock_attention_and_on_a_mesh(tmp_path
     # Only ours samples from a cache.
     assert report.split("sample:")[1] == stock_report.split("sample:")[1]
     np.testing.assert_allclose(ours, train("--mesh", "2,2,2", devices=8)[1], rtol=1e-3)
+
+
+@pytest.mark.slow
+def test_sharing_a_prompt_trains_as_repeating_it_does():
+    script = ROOT / "examples/several_answers.py"
+    report = python(script, "--steps", 12, **QUICK_ON_CPU).stdout
+    first, last = map(float, re.findall(r"shared: +loss (\S+) -> (\S+),", report)[0])
+    assert last < 0.9 * first and float(report.split()[-1]) < 1e-3
 
 
 @lenient()

@@ -49,6 +49,8 @@ def _array(name: str, value: Any, kind: Any, hint: Hint = lambda *_: "") -> Arra
     if not isinstance(value, jax.Array):
         if value is None or isinstance(value, str | dict):
             raise TypeError(f"{name} must be an array; got {value!r}.")
+        if name == "mask" and callable(value):
+            raise TypeError("mask must be an array or a BlockMask. Pass a function as mask_mod.")
         value = np.asarray(value)
     if not jnp.issubdtype(value.dtype, kind):
         raise TypeError(
@@ -123,7 +125,7 @@ def check_head_size(operands: Operands) -> None:
         raise ValueError(f"the head size must be at most {LARGEST_HEAD}; got {size}.")
 
 
-def _broadcasts(own: tuple[int, ...], shape: tuple[int, ...]) -> bool:
+def broadcasts(own: tuple[int, ...], shape: tuple[int, ...]) -> bool:
     # Like jax.nn, allow an axis of size 1 for the batch that unbatched inputs lack.
     pairs = itertools.zip_longest(reversed(own), reversed(shape), fillvalue=1)
     return all(size in (1, full) for size, full in pairs)
@@ -131,9 +133,30 @@ def _broadcasts(own: tuple[int, ...], shape: tuple[int, ...]) -> bool:
 
 def _with_rank(name: str, array: Array, shape: tuple[int, ...], meaning: str) -> Array:
     """Checks that the array broadcasts to the shape, and gives it that rank."""
-    if not _broadcasts(array.shape, shape):
+    if not broadcasts(array.shape, shape):
         raise ValueError(f"{name} must broadcast to {meaning} = {shape}; got {array.shape}.")
     return array.reshape((*[1] * len(shape), *array.shape)[array.ndim :])
+
+
+def mask_array(value: Any) -> Array:
+    return _array("mask", value, jnp.bool_, _mask_hint)
+
+
+def integer_array(name: str, value: Any) -> Array:
+    """From integers or booleans."""
+    if not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value)):
+        host = np.asarray(value)
+        if host.dtype.kind in "iu" and (host != host.astype(np.int32)).any():
+            raise ValueError(f"{name} must fit int32; got {host.min()} to {host.max()}.")
+        value = jax.device_put(host) if host.dtype.kind in "iub" else value
+    if getattr(value, "dtype", None) == jnp.bool_:
+        return _array(name, value, jnp.bool_).astype(jnp.int8)
+    return _array(name, value, jnp.integer)
+
+
+def scores_shape(operands: Operands) -> tuple[int, ...]:
+    sizes = operands.sizes
+    return *operands.query.shape[:-3], sizes.n, sizes.t, sizes.s
 
 
 def _over_scores(
@@ -141,9 +164,8 @@ def _over_scores(
 ) -> Array | None:
     if arguments[name] is None:
         return None
-    sizes = operands.sizes
-    shape = (*operands.query.shape[:-3], sizes.n, sizes.t, sizes.s)
-    return _with_rank(name, _array(name, arguments[name], kind, hint), shape, "[..., N, T, S]")
+    array = _array(name, arguments[name], kind, hint)
+    return _with_rank(name, array, scores_shape(operands), "[..., N, T, S]")
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -152,19 +174,19 @@ def _filled(shape: tuple[int, ...], value: int) -> Array:
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _clamped(integers: Array, largest: int) -> Array:
+def clamped(integers: Array, largest: int) -> Array:
     return jnp.clip(integers, 0, min(largest, jnp.iinfo(integers.dtype).max)).astype(jnp.int32)
 
 
 def clamped_side(side: int | Array, largest: int) -> int | Array:
-    return min(side, largest) if isinstance(side, int) else _clamped(side, largest)
+    return min(side, largest) if isinstance(side, int) else clamped(side, largest)
 
 
 def _lengths(arguments: Mapping[str, Any], name: str, batch: tuple[int, ...], size: int) -> Array:
     if arguments[name] is None:
         return _filled(batch, size)
     lengths = _with_rank(name, _array(name, arguments[name], jnp.integer), batch, "the batch shape")
-    return jnp.broadcast_to(_clamped(lengths, size), batch)
+    return jnp.broadcast_to(clamped(lengths, size), batch)
 
 
 def _with_lengths(arguments: Mapping[str, Any], operands: Operands, shards: int = 1) -> Operands:
@@ -177,7 +199,7 @@ def _with_lengths(arguments: Mapping[str, Any], operands: Operands, shards: int 
 
 @functools.partial(jax.jit, static_argnums=1)
 def _run_time_window(sides: list[Array | None], batch_rank: int) -> Array:
-    pair = [_filled((), UNBOUNDED) if x is None else _clamped(x, UNBOUNDED) for x in sides]
+    pair = [_filled((), UNBOUNDED) if x is None else clamped(x, UNBOUNDED) for x in sides]
     return lax.broadcast_to_rank(jnp.stack(pair), batch_rank + 1)
 
 
@@ -197,7 +219,7 @@ def _is_listed_pair(value: Any, operands: Operands) -> bool:
     first, second = (_array("segment_ids", item, jnp.integer).shape for item in value)
     if not first and not second:
         return False
-    is_one_array = first == second and _broadcasts((2, *first), operands.query.shape[:-2])
+    is_one_array = first == second and broadcasts((2, *first), operands.query.shape[:-2])
     return not is_one_array or operands.sizes.t != operands.sizes.s
 
 
@@ -251,15 +273,20 @@ def make_sinks(arguments: Mapping[str, Any], operands: Operands) -> Array | None
     return sinks
 
 
-def with_captures(operands: Operands, captures: tuple[Array, ...]) -> Operands:
-    """Adds what a score modifier reads. Several batch dimensions count as one, row by row."""
-    batch, heads = operands.query.shape[:-3], operands.sizes.n
-    return operands._replace(
-        batch_index=jnp.arange(math.prod(batch), dtype=jnp.int32).reshape(batch),
-        head_index=jnp.arange(heads, dtype=jnp.int32).reshape(*[1] * len(batch), heads),
-        captures=tuple(array[None] for array in captures),
-        capture_index=_filled(batch, 0),
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def grid_indices(batch: tuple[int, ...], heads: int) -> tuple[Array, Array, Array]:
+    """Of the examples, the heads and the copies. Several batch dimensions count as one."""
+    return (
+        jnp.arange(math.prod(batch), dtype=jnp.int32).reshape(batch),
+        jnp.arange(heads, dtype=jnp.int32).reshape(*[1] * len(batch), heads),
+        jnp.zeros(batch, jnp.int32),
     )
+
+
+def with_indices(operands: Operands) -> Operands:
+    """Adds those that a modifier reads."""
+    examples, heads, copies = grid_indices(operands.query.shape[:-3], operands.sizes.n)
+    return operands._replace(batch_index=examples, head_index=heads, capture_index=copies)
 
 
 @functools.partial(jax.jit, static_argnums=2)
@@ -316,6 +343,6 @@ def make_paged_operands(arguments: Mapping[str, Any]) -> Operands:
         )
     if arguments["key_value_seq_lengths"] is None:
         raise TypeError("key_value_seq_lengths must be an array; got None.")
-    table = _clamped(table, len(key) - 1)
+    table = clamped(table, len(key) - 1)
     operands = _with_window(arguments, Operands(query, key, value, page_table=table))
     return _with_lengths(arguments, operands)

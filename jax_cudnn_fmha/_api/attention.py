@@ -10,11 +10,13 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_cudnn_fmha._api.arrays import make_operands, make_sinks, with_captures, with_traced_scale
+from jax_cudnn_fmha._api.arrays import make_operands, make_sinks, with_indices, with_traced_scale
+from jax_cudnn_fmha._api.block_masks import BlockMask
 from jax_cudnn_fmha._api.constant_masks import simplify_mask
+from jax_cudnn_fmha._api.masks import with_block_mask, with_examined_array, with_mask_mod
 from jax_cudnn_fmha._api.options import flag, make_config, simplest_band
+from jax_cudnn_fmha._core.modifiers.tracing import trace_score_mod
 from jax_cudnn_fmha._core.problem import Config, Implementation, Operands, stats_dtype
-from jax_cudnn_fmha._core.score_mod.tracing import trace_score_mod
 from jax_cudnn_fmha._ops.autodiff import attend
 
 
@@ -23,7 +25,7 @@ def dot_product_attention(
     key: ArrayLike,
     value: ArrayLike,
     bias: ArrayLike | None = None,
-    mask: ArrayLike | None = None,
+    mask: ArrayLike | BlockMask | None = None,
     *,
     scale: ArrayLike | None = None,
     is_causal: bool = False,
@@ -41,6 +43,7 @@ def dot_product_attention(
     dropout_rng: ArrayLike | None = None,
     dropout_mask: ArrayLike | None = None,
     deterministic_grad: bool = False,
+    mask_mod: Callable[[Array, Array, Array, Array], ArrayLike] | None = None,
 ) -> Any:
     """Computes `softmax(scale * query @ key.T + bias) @ value` without storing the scores.
 
@@ -52,7 +55,7 @@ def dot_product_attention(
       key: `[..., S, K, D]`, where K divides N.
       value: `[..., S, K, Dv]`.
       bias: floats that broadcast to `[..., N, T, S]`, added to the scaled scores. May hold -inf.
-      mask: booleans that broadcast to `[..., N, T, S]`. True keeps.
+      mask: booleans that broadcast to `[..., N, T, S]`, or a `BlockMask`. True keeps.
       scale: a scalar, by default `1 / sqrt(D)`. A traced one is multiplied into the query.
       is_causal: the row at position p sees only keys up to p.
       query_seq_lengths: `[...]`, the real queries of each example. The rest is padding, which
@@ -79,6 +82,8 @@ def dot_product_attention(
       dropout_rng: a JAX random key. The same key and inputs give the same result.
       dropout_mask: booleans that broadcast like `mask`, true for the weights to keep.
       deterministic_grad: give the same bits in the gradients run after run, at some cost in time.
+      mask_mod: `(batch, head, q_index, kv_index) -> bool`, `jax.numpy` code on scalars. True keeps.
+        It may index arrays that it closes over. `jax_cudnn_fmha.mask_mods` has ready-made ones.
 
     Returns:
       The output `[..., T, N, Dv]`, or the pair of output and logsumexp.
@@ -110,16 +115,22 @@ def _is_constant(mask: Any, query: Array) -> bool:
 
 def reduce_arguments(arguments: Mapping[str, Any]) -> Reduced:
     """Takes `dot_product_attention`'s arguments by name."""
-    operands = make_operands(arguments)
+    is_examined = isinstance(arguments["mask"], BlockMask)
+    operands = make_operands({**arguments, "mask": None} if is_examined else arguments)
     config = make_config(arguments, operands)
     if operands.mask is not None and _is_constant(arguments["mask"], operands.query):
         mask = np.asarray(jax.device_get(arguments["mask"])).reshape(operands.mask.shape)
         config, operands = simplify_mask(mask, config, operands)
+    if is_examined:
+        config, operands = with_block_mask(config, operands, arguments["mask"])
+    if arguments["mask_mod"] is not None:
+        config, operands = with_mask_mod(config, operands, arguments["mask_mod"])
     config = simplest_band(config, operands)
     operands = with_traced_scale(operands, arguments["scale"])
     if arguments["score_mod"] is not None:
         score_mod, captures = trace_score_mod(arguments["score_mod"], stats_dtype(operands))
-        config, operands = config.replace(score_mod=score_mod), with_captures(operands, captures)
+        config = config.replace(score_mod=score_mod)
+        operands = with_indices(operands)._replace(captures=tuple(x[None] for x in captures))
     return Reduced(
         config, operands, make_sinks(arguments, operands), flag(arguments, "return_residual")
     )
@@ -129,5 +140,5 @@ def reduce_arguments(arguments: Mapping[str, Any]) -> Reduced:
 def run(
     config: Config, operands: Operands, sinks: Array | None, with_lse: bool
 ) -> Array | tuple[Array, Array]:
-    out, lse = attend(config, operands, sinks, with_lse)
+    out, lse = attend(config, with_examined_array(config, operands), sinks, with_lse)
     return out if lse is None else (out, lse.swapaxes(-1, -2).astype(jnp.float32))

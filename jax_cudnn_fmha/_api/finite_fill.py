@@ -6,6 +6,7 @@ are computed again in plain JAX, in a branch that runs only if there are any.
 """
 
 import functools
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -41,8 +42,24 @@ def real_tokens(lengths: Array | None, ids: Array | None, shape: tuple[int, ...]
     return real & (lax.broadcasted_iota(jnp.int32, shape, len(shape) - 1) < lengths[..., None])
 
 
-def _kept(config: Config, operands: Operands, rows: Array) -> Array:
-    """[..., 1, rows, S]: by everything but the mask array."""
+class _Mods(NamedTuple):
+    """The user's own functions."""
+
+    score_mod: Any
+    mask_mod: Any
+
+
+def _kept(config: Config, mask_mod: Any, operands: Operands, rows: Array) -> Array:
+    """[..., N or 1, rows, S]: by everything but the mask array."""
+    keep = _kept_by_options(config, operands, rows)
+    if mask_mod is None:
+        return keep
+    batch, (_, _, s, n, *_) = operands.query.shape[:-3], operands.sizes
+    places = jnp.ix_(indices(math.prod(batch)), indices(n), rows, indices(s))
+    return keep & jnp.vectorize(mask_mod)(*places).reshape(*batch, n, len(rows), s)
+
+
+def _kept_by_options(config: Config, operands: Operands, rows: Array) -> Array:
     batch = operands.query.shape[:-3]
     if operands.window is not None:
         operands = operands._replace(window=operands.window.reshape(1, 2))
@@ -68,7 +85,7 @@ def _modified(score_mod: Any, scores: Array, row: Array) -> Array:
 
 
 def _plain_attention(
-    config: Config, score_mod: Any, masks_weights: bool, operands: Operands, fill: Array
+    config: Config, mods: _Mods, masks_weights: bool, operands: Operands, fill: Array
 ) -> Array:
     """In linear memory."""
     wide, sizes = stats_dtype(operands), operands.sizes
@@ -90,12 +107,14 @@ def _plain_attention(
     def attend(inputs: tuple[Array, Array, dict[str, Array]]) -> Array:
         row, query, own = inputs
         terms = shared | own
-        keep = _kept(config, operands, row[None])[..., 0, :] & terms.get("mask", True)
+        keep = _kept(config, mods.mask_mod, operands, row[None])[..., 0, :] & terms.get(
+            "mask", True
+        )
         scores = product("...kgd,...skd->...kgs", query, key) * config.scale
         if config.soft_cap is not None:
             scores = config.soft_cap * jnp.tanh(scores / config.soft_cap)
-        if score_mod is not None:
-            scores = _modified(score_mod, scores, row)
+        if mods.score_mod is not None:
+            scores = _modified(mods.score_mod, scores, row)
         scores = jnp.where(keep, scores + terms["bias"].astype(wide), terms["fill"])
         counts = real[..., None, :] & (scores != -jnp.inf)
         weights = jax.nn.softmax(jnp.where(counts, scores, 0), where=counts)
@@ -116,7 +135,7 @@ class _Settings(NamedTuple):
 
 
 def _with_low_rows(
-    settings: _Settings, score_mod: Any, operands: Operands, logits: Array, out: Array, lse: Array
+    settings: _Settings, mods: _Mods, operands: Operands, logits: Array, out: Array, lse: Array
 ) -> Array:
     config, masks_weights, covers_empty_rows = settings
     logits = logits.reshape((1,) * (out.ndim - logits.ndim) + logits.shape)
@@ -124,7 +143,7 @@ def _with_low_rows(
     # The factor allows for the rounding of a huge logsumexp.
     low = lse.astype(highest.dtype) <= highest * (1 - 1e-6) + _NEGLIGIBLE
     if not covers_empty_rows:
-        keep = _kept(config, operands, indices(operands.sizes.t))
+        keep = _kept(config, mods.mask_mod, operands, indices(operands.sizes.t))
         keep = keep if operands.mask is None else keep & operands.mask
         low &= keep.any(axis=-1).swapaxes(-1, -2)
 
@@ -133,16 +152,16 @@ def _with_low_rows(
     def recomputed() -> Array:
         # Other rows may be padding that holds NaN.
         own = operands._replace(query=jnp.where(low[..., None], operands.query, 0))
-        plain = _plain_attention(config, score_mod, masks_weights, own, logits)
+        plain = _plain_attention(config, mods, masks_weights, own, logits)
         return jnp.where(low[..., None], plain, out)
 
     return lax.cond(low.any(), recomputed, lambda: out)
 
 
 def _corrected(
-    settings: _Settings, score_mod: Any, operands: Operands, logits: Array, out: Array, lse: Array
+    settings: _Settings, mods: _Mods, operands: Operands, logits: Array, out: Array, lse: Array
 ) -> Array:
-    correct = functools.partial(_with_low_rows, settings, score_mod)
+    correct = functools.partial(_with_low_rows, settings, mods)
     sharding = jax.typeof(out).sharding
     # The loop over rows cannot run along an explicitly sharded axis.
     if axes := sharding.mesh.explicit_axes:
@@ -160,9 +179,10 @@ def attend_with_fill(arguments: Mapping[str, Any], fill: FiniteFill) -> Array:
     operands = with_traced_scale(make_operands(arguments), arguments["scale"])
     if 0 in (*out.shape, operands.sizes.s):
         return out
-    config, score_mod = make_config(arguments, operands), arguments["score_mod"]
+    config = make_config(arguments, operands)
+    mods = _Mods(arguments["score_mod"], arguments["mask_mod"])
     settings = _Settings(config, fill.masks_weights, fill.covers_empty_rows)
     logits = jnp.asarray(fill.logits, stats_dtype(operands))
     # A modifier may close over tracers, so it cannot be a key of jit's cache.
-    correct = _corrected_once if score_mod is None else _corrected
-    return correct(settings, score_mod, operands, logits, out, lax.stop_gradient(lse))
+    correct = _corrected_once if mods == (None, None) else _corrected
+    return correct(settings, mods, operands, logits, out, lax.stop_gradient(lse))

@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import jax
@@ -28,6 +28,21 @@ def choice(arguments: Mapping[str, Any], name: str, *choices: str | None) -> Any
     if not isinstance(value, str | None) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.")
     return value
+
+
+def static_integers(
+    name: str, value: Any, form: str, *, least: int, counts: Container[int]
+) -> tuple[int, ...]:
+    """From one integer or several."""
+    is_known = isinstance(value, jax.Array | np.ndarray) and not isinstance(value, jax.core.Tracer)
+    listed = jax.device_get(value).tolist() if is_known else value
+    items: Any = listed if isinstance(listed, tuple | list) else [listed]
+    require_static(name, items)
+    if not all(isinstance(x, numbers.Integral) and not isinstance(x, bool) for x in items):
+        raise TypeError(f"{name} must be {form}, known at trace time; got {value!r}.")
+    if len(items) not in counts or any(x < least for x in items):
+        raise ValueError(f"{name} must be {form}, with no number below {least}; got {value!r}.")
+    return tuple(map(int, items))
 
 
 def implementation_of(arguments: Mapping[str, Any]) -> Implementation:

@@ -124,14 +124,15 @@ def _without_manual_axes(equation: JaxprEqn, dtype: Any) -> Callable[..., Array]
 
 
 def simplified(closed: Any, inputs: Sequence[Any], calls: Container[str], dtype: Any) -> list[Any]:
-    """Runs a jaxpr with those calls inlined, no mesh, and every float in one dtype.
+    """Runs a jaxpr with those calls inlined, no mesh, and every float in one dtype if given.
 
     XLA and cuDNN would each round 16-bit values at places of their own, and the two passes may run
     on different backends.
     """
 
     def widened(value: Any) -> Any:
-        return jnp.asarray(value, dtype) if is_float(jnp.result_type(value)) else value
+        is_widened = dtype is not None and is_float(jnp.result_type(value))
+        return jnp.asarray(value, dtype) if is_widened else value
 
     def apply(equation: JaxprEqn, arguments: Sequence[Any]) -> Sequence[Any]:
         name, params = equation.primitive.name, equation.params
@@ -142,7 +143,7 @@ def simplified(closed: Any, inputs: Sequence[Any], calls: Container[str], dtype:
         if name in LAYOUT_ONLY:
             return arguments
         changes: dict[str, Any] = {}
-        if any(jaxprs_in_params(params)) or name == "bitcast_convert_type":
+        if dtype is None or any(jaxprs_in_params(params)) or name == "bitcast_convert_type":
             pairs = zip(arguments, equation.invars, strict=True)
             arguments = [jnp.asarray(x, type_of(atom).dtype) for x, atom in pairs]
         else:

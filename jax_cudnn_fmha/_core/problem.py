@@ -25,19 +25,21 @@ ABSORBING_BIAS = 2.0**28
 LARGEST_HEAD = 1024
 # Below this, a float32 logsumexp is too coarse to recover the probabilities from.
 COARSE_LSE = -(2.0**18)
+# Where a modifier's jaxpr takes its scalars. The arrays that it closes over follow.
+SCORE, BATCH, HEAD, ROW, KEY, FIRST_CAPTURE = range(6)
 
 
 @dataclasses.dataclass(frozen=True)
-class ScoreMod:
-    """A jaxpr from (score, batch, head, row, key, *captured arrays) to a score."""
+class Modifier:
+    """A traced `score_mod`, or a `mask_mod`, which ignores the score and gives a boolean."""
 
     jaxpr: Any = dataclasses.field(compare=False, repr=False)
     # Of the jaxpr's meaning.
     digest: str
     # The captured arrays that are tracers, and so might be differentiated.
-    traced: tuple[int, ...]
+    traced: tuple[int, ...] = ()
 
-    def replace(self, **changes: Any) -> "ScoreMod":
+    def replace(self, **changes: Any) -> "Modifier":
         return dataclasses.replace(self, **changes)
 
 
@@ -52,7 +54,8 @@ class Config:
     right: int | None = None
     bottom_right: bool = False
     soft_cap: float | None = None
-    score_mod: ScoreMod | None = None
+    score_mod: Modifier | None = None
+    mask_mod: Modifier | None = None
     dropout_rate: float = 0.0
     # False when the mask is known to have no structure.
     examine_mask: bool = True
@@ -110,7 +113,39 @@ _OPERAND_AXES = {
     "dropout_seed": "g.",
     "head_index": "Bn",
     "page_table": "b.",
+    "cell_kinds": "BN..",
+    **dict.fromkeys(("query_bits", "key_bits"), "BN..."),
 }
+
+
+class MaskSource(NamedTuple):
+    """A mask array, or what a `mask_mod` reads. The fields are those of `Operands`."""
+
+    mask: Array | None = None
+    batch_index: Array | None = None
+    head_index: Array | None = None
+    captures: tuple[Array, ...] | None = None
+    capture_index: Array | None = None
+
+    def axes(self) -> dict[str, str]:
+        return {name: _OPERAND_AXES[name] for name in self._fields if name != "captures"}
+
+    def along_heads(self, of: Callable[[Any], Any]) -> tuple[Any, ...]:
+        """For [..., N], from what `of` gives for each dimension of an array."""
+        if self.mask is not None:
+            return tuple(of(self.mask))[:-2]
+        return *of(self.batch_index), of(self.head_index)[-1]
+
+
+class Cells(NamedTuple):
+    """What examining a `MaskSource` gives. See cells.py. Only an array has bits."""
+
+    cell_kinds: Array
+    query_bits: Array | None = None
+    key_bits: Array | None = None
+
+    def axes(self) -> dict[str, str]:
+        return {name: _OPERAND_AXES[name] for name in self._fields}
 
 
 @jax.tree_util.register_dataclass
@@ -132,12 +167,17 @@ class Operands:
     # At most one. There is one seed for each example that vmap maps, not for each of a batch.
     dropout_mask: Array | None = None
     dropout_seed: Array | None = None
-    # With a score modifier. The indices are arrays, so that they stay global however a call is cut.
+    # With a modifier. The indices are arrays, so that they stay global however a call is cut.
     batch_index: Array | None = None
     head_index: Array | None = None
-    # The arrays that it closes over, behind an axis for vmap's copies, and each example's copy.
+    # What score_mod and mask_mod close over, behind an axis for vmap's copies. Each example's copy.
     captures: tuple[Array, ...] | None = None
+    mask_captures: tuple[Array, ...] | None = None
     capture_index: Array | None = None
+    # The kinds under both the mask and mask_mod, and the bits of the mask. A mask may lack both.
+    cell_kinds: Array | None = None
+    query_bits: Array | None = None
+    key_bits: Array | None = None
     # Within range. Key and value are then pools of pages, [pages, page size, K, D or Dv], behind
     # batch dimensions that broadcast.
     page_table: Array | None = None
@@ -153,6 +193,11 @@ class Operands:
     @property
     def qkv(self) -> tuple[Array, Array, Array]:
         return self.query, self.key, self.value
+
+    @property
+    def mask_mod_source(self) -> MaskSource:
+        indices = self.batch_index, self.head_index
+        return MaskSource(None, *indices, self.mask_captures, self.capture_index)
 
     def without_score_mod(self) -> Self:
         return self._replace(batch_index=None, head_index=None, captures=None, capture_index=None)
@@ -217,7 +262,7 @@ class Backend(NamedTuple):
 # Turns a problem that a backend refuses, gets wrong or runs slowly into one that it runs well.
 Adapter = Callable[[Backend], Backend]
 
-Arrays = TypeVar("Arrays", bound=Operands | Outputs | Cotangents | Gradients)
+Arrays = TypeVar("Arrays", bound=Operands | Outputs | Cotangents | Gradients | MaskSource | Cells)
 
 
 def map_arrays(function: Callable[..., Any], arrays: Arrays, *others: Any) -> Arrays:

@@ -40,33 +40,35 @@ def with_mapped_axis(config: Config, groups: Any, mapped_axes: Any) -> list[Any]
     if config.bias_grad and mapped_axes[0].bias is None:
         # Each mapped example has a gradient of its own, even for a shared bias.
         operands = operands._replace(bias=repeated(groups[0].bias))
-    if operands.captures is not None:
-        operands = _with_more_copies(config, operands, mapped_axes[0].captures, repeated)
-    return [operands, *rest]
+    return [_with_more_copies(config, operands, mapped_axes[0], repeated), *rest]
 
 
 def _with_more_copies(
-    config: Config, operands: Operands, mapped_axes: Any, repeated: Callable[[Array], Array]
-) -> Operands:
+    config: Config, operands: Any, mapped_axes: Any, repeated: Callable[[Array], Array]
+) -> Any:
     """A captured array has one copy for all examples, or one for each that some vmap maps."""
-    assert operands.captures is not None and operands.capture_index is not None
-    own = [
-        jnp.moveaxis(x, axis, 0)
-        if axis is not None
-        else repeated(x)
-        if len(x) > 1 or i in config.capture_grads
-        else None
-        for i, (x, axis) in enumerate(zip(operands.captures, mapped_axes, strict=True))
-    ]
-    if not (copies := max((x.shape[1] for x in own if x is not None), default=0)):
+    names = [x for x in ("captures", "mask_captures") if getattr(operands, x, None)]
+    own = {}
+    for name in names:
+        pairs = zip(getattr(operands, name), getattr(mapped_axes, name), strict=True)
+        for i, (x, axis) in enumerate(pairs):
+            if axis is not None:
+                own[name, i] = jnp.moveaxis(x, axis, 0)
+            elif len(x) > 1 or (name == "captures" and i in config.capture_grads):
+                own[name, i] = repeated(x)
+    if not (copies := max((x.shape[1] for x in own.values()), default=0)):
         return operands
-    captures = tuple(
-        shared if x is None else lax.collapse(jnp.repeat(x, copies // x.shape[1], axis=1), 0, 2)
-        for x, shared in zip(own, operands.captures, strict=True)
-    )
+    own = {
+        place: lax.collapse(jnp.repeat(x, copies // x.shape[1], axis=1), 0, 2)
+        for place, x in own.items()
+    }
+    changes = {
+        name: tuple(own.get((name, i), x) for i, x in enumerate(getattr(operands, name)))
+        for name in names
+    }
     index = operands.capture_index
     example = jnp.arange(len(index), dtype=index.dtype).reshape(-1, *[1] * (index.ndim - 1))
-    return operands._replace(captures=captures, capture_index=example * copies + index)
+    return operands._replace(**changes, capture_index=example * copies + index)
 
 
 def with_mapped_captures(results: Any) -> Any:

@@ -9,7 +9,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import PartitionSpec
 
-from jax_cudnn_fmha._core.problem import Arrays, Gradients, Operands, map_arrays, wide_dtype
+from jax_cudnn_fmha._core.problem import (
+    Arrays,
+    Gradients,
+    MaskSource,
+    Operands,
+    map_arrays,
+    wide_dtype,
+)
 from jax_cudnn_fmha._core.seeds import derive
 
 # The mesh axes that split one dimension, major first.
@@ -51,9 +58,18 @@ def _joined(groups: Iterable[MeshAxes]) -> MeshAxes:
 
 
 def choose_layout(
-    operands: Operands, arrived: Sequence[Sequence[MeshAxes]], mesh_shape: Mapping[str, int]
+    group: Operands | MaskSource,
+    splits_of: Callable[[Any], Sequence[MeshAxes]],
+    mesh_shape: Mapping[str, int],
 ) -> Layout:
     """Keeps what it can of how query, key and value arrive, and in that order of preference."""
+    # Both are for [..., N].
+    if isinstance(group, MaskSource):
+        shape, arrived = group.along_heads(lambda x: x.shape), [group.along_heads(splits_of)]
+        key_heads = shape[-1]
+    else:
+        shape, key_heads = (*group.query.shape[:-3], group.sizes.n), group.sizes.k
+        arrived = [(*splits[:-3], splits[-2]) for splits in map(splits_of, group.qkv)]
     taken: set[str] = set()
 
     def divides(axes: MeshAxes, size: int) -> bool:
@@ -69,14 +85,12 @@ def choose_layout(
                 return axes
         return ()
 
-    batch = tuple(split(*dimension) for dimension in enumerate(operands.query.shape[:-3]))
-    kv_heads = heads = split(-2, operands.sizes.n)
-    if not divides(heads, operands.sizes.k):
-        given = arrived[1][-2]
-        kv_heads = (
-            given if given == heads[: len(given)] and divides(given, operands.sizes.k) else ()
-        )
-    return Layout(batch, heads, kv_heads)
+    *batch, heads = (split(*dimension) for dimension in enumerate(shape))
+    kv_heads = heads
+    if heads and not divides(heads, key_heads):
+        given = arrived[1][-1]
+        kv_heads = given if given == heads[: len(given)] and divides(given, key_heads) else ()
+    return Layout(tuple(batch), heads, kv_heads)
 
 
 def _own_kv_heads(layout: Layout, whole: Operands, shard: Operands) -> Array | None:
@@ -96,9 +110,11 @@ def _summed(partial: Array, axes: MeshAxes, dtype: Any) -> Array:
 
 
 def on_shard(
-    layout: Layout, whole: Operands, run: Callable[..., Any], shard: Operands, *rest: Any
+    layout: Layout, whole: Operands | MaskSource, run: Callable[..., Any], shard: Any, *rest: Any
 ) -> Any:
     """Runs one device's part of a pass. Of `whole`, only the shapes are read."""
+    if isinstance(whole, MaskSource):
+        return run(shard)
     own, part = _own_kv_heads(layout, whole, shard), shard
     if own is not None:
         key, value = (jnp.take(x, own, axis=-2, mode="clip") for x in (shard.key, shard.value))

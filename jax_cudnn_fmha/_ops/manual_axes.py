@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_cudnn_fmha._core.problem import Operands
+from jax_cudnn_fmha._core.problem import MaskSource, Operands
 from jax_cudnn_fmha._core.seeds import derive
 
 
@@ -14,7 +14,7 @@ def _varying(array: Array) -> frozenset[str]:
     return jax.typeof(array).manual_axis_type.varying
 
 
-def vary_together(operands: Operands, *others: Array | None) -> tuple[Any, ...]:
+def vary_together(operands: Operands | MaskSource, *others: Array | None) -> tuple[Any, ...]:
     """Marks every argument as varying over the mesh axes that any does.
 
     Autodiff then sums the gradient of a replicated operand over them.
@@ -22,7 +22,7 @@ def vary_together(operands: Operands, *others: Array | None) -> tuple[Any, ...]:
     axes = frozenset[str]().union(*map(_varying, jax.tree.leaves((operands, others))))
     if not axes:
         return operands, *others
-    if operands.dropout_seed is not None:
+    if isinstance(operands, Operands) and operands.dropout_seed is not None:
         shard = lax.axis_index(tuple(sorted(axes)))
         operands = operands._replace(dropout_seed=derive(operands.dropout_seed, shard))
 

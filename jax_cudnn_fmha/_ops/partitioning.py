@@ -26,7 +26,7 @@ from jax_cudnn_fmha._ops.layout import Layout, MeshAxes, choose_layout, on_shard
 
 
 class Pass(NamedTuple):
-    # Takes the operands and the pass's other groups of arrays, on one device.
+    # Takes the operands, or a mask's source, and the pass's other groups of arrays, on one device.
     run: Callable[..., Any]
     # The types of those groups and of the result.
     groups: Sequence[Any]
@@ -69,8 +69,7 @@ def _explicit_layout(call: Pass, mesh: Any) -> Layout:
         spec = aval.sharding.spec
         return [axes if isinstance(axes, tuple) else (axes,) * (axes is not None) for axes in spec]
 
-    operands = call.groups[0]
-    return choose_layout(operands, [splits(aval) for aval in operands.qkv], mesh.shape)
+    return choose_layout(call.groups[0], splits, mesh.shape)
 
 
 def _lower_explicit(
@@ -127,13 +126,14 @@ def _splits_on(mesh: Mesh, array: jax.ShapeDtypeStruct) -> list[MeshAxes]:
 
 def _sharding_rule(call: Pass) -> tuple[str, tuple[str, ...]]:
     """Tells Shardy which dimensions go together, and which it should not try to split."""
-    sizes, unsplit = call.groups[0].sizes, []
+    first, unsplit = call.groups[0], []
+    is_mha = isinstance(first, Operands) and first.sizes.k == first.sizes.n
     counter = itertools.count()
 
     def factors(array: ShapedArray, axes: str) -> str:
         batch = [f"b{i}" for i in range(array.ndim - len(axes) + 1)]
         # With fewer key/value heads than devices, the two kinds of head are split differently.
-        heads = {"n": "n", "k": "n" if sizes.k == sizes.n else "k"}
+        heads = {"n": "n", "k": "n" if is_mha else "k"}
         names = [*batch, *map(heads.get, axes[1:].lower())]
         for dimension, size in enumerate(array.shape):
             if names[dimension] is None or size == 1:
@@ -182,17 +182,17 @@ def _lower_auto(
     values: Sequence[Any],
 ) -> Any:
     mesh = _finest_mesh(devices, _mesh_of(call))
-    operands: Operands = call.groups[0]
     layouts = _layouts_of(context.module_context)
 
     def partition(_: Any, arrays: Sequence[jax.ShapeDtypeStruct], __: Any) -> Any:
-        layout = choose_layout(operands, [_splits_on(mesh, x) for x in arrays[:3]], mesh.shape)
+        first, *_ = jax.tree.unflatten(jax.tree.structure(call.groups), arrays[:-1])
+        layout = choose_layout(first, functools.partial(_splits_on, mesh), mesh.shape)
         if call.token is not None:
             layout = layouts.setdefault((call.token, mesh), layout)
 
         def body(*groups: Any) -> Any:
             with without_mesh():
-                return on_shard(layout, operands, call.run, *groups)
+                return on_shard(layout, call.groups[0], call.run, *groups)
 
         def shardings(*groups: Any) -> list[NamedSharding]:
             specs = jax.tree.leaves([layout.specs(group) for group in groups])

@@ -12,7 +12,7 @@ from absl import logging
 from jax import Array
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import mlir
 from jax.sharding import PartitionSpec
 from jax.tree_util import PyTreeDef
 
@@ -36,6 +36,7 @@ from jax_cudnn_fmha._ops.batching import (
     with_mapped_axis,
     with_mapped_captures,
 )
+from jax_cudnn_fmha._ops.defining import define
 
 _warned_causes: set[str] = set()
 
@@ -174,24 +175,9 @@ def _no_second_derivative(*_: Any, **__: Any) -> NoReturn:
     )
 
 
-def _with_jit(function: Any, *arrays: Array, **params: Any) -> Any:
-    with jax.disable_jit(False):
-        return function(*arrays, **params)
-
-
 def _define(pass_name: PassName) -> Primitive:
-    primitive = Primitive(f"fmha_{pass_name}")
-    primitive.multiple_results = True
-    # The primitive has only a lowering, so it needs jit even under jax.disable_jit.
-    compiled = jax.jit(primitive.bind, static_argnames=("config", "tree"))
-    primitive.def_impl(functools.partial(_with_jit, compiled))
-    primitive.def_abstract_eval(functools.partial(_abstract_eval, pass_name))
-    batching.primitive_batchers[primitive] = functools.partial(_batch, pass_name)
-    ad.primitive_jvps[primitive] = _no_second_derivative
-    mlir.register_lowering(primitive, functools.partial(_lower, pass_name, "another platform"))
-    for platform in ("cpu", "cuda"):
-        mlir.register_lowering(primitive, functools.partial(_lower, pass_name, platform), platform)
-    return primitive
+    rules = (functools.partial(rule, pass_name) for rule in (_abstract_eval, _batch, _lower))
+    return define(f"fmha_{pass_name}", ("config", "tree"), _no_second_derivative, *rules)
 
 
 _PRIMITIVES = {"forward": _define("forward"), "backward": _define("backward")}

@@ -9,6 +9,7 @@ import optax
 import pytest
 
 import jax_cudnn_fmha as fmha
+from jax_cudnn_fmha import mask_mods
 from tests.support.compare import normal
 from tests.support.jaxprs import compiled_step, shapes, total_bytes, training_step
 from tests.support.settings import lenient
@@ -118,6 +119,24 @@ def test_a_bias_gradient_over_2_to_the_31_elements(grown):
         return abs(actual - expected).max() / abs(expected).max()
 
     assert worst_error(small) < 0.01
+
+
+@pytest.mark.large
+def test_answers_to_one_prompt_train_at_131072_tokens_in_little_more_memory_than_causal():
+    sizes, prompt, answer = LLAMA | {"b": 1, "t": 131072}, 16384, 14336
+    ids = np.repeat(np.arange(9), [prompt, *[answer] * 8])
+    masked, causal = (
+        compiled_step(shapes(**sizes), implementation="flash", **options)
+        for options in ({"mask_mod": mask_mods.shared_prefix(ids)}, {"is_causal": True})
+    )
+    print(f"{total_bytes(masked) / 1e9:.2f} GB against {total_bytes(causal) / 1e9:.2f} GB")
+    assert total_bytes(masked) < 1.2 * total_bytes(causal)
+
+    arrays = on_device(sizes)
+    alone = [jnp.concatenate([x[:, :prompt], x[:, -answer:]], axis=1) for x in arrays]
+    expected = training_step(is_causal=True, implementation="cudnn")(alone, alone[0])
+    for actual, wanted in zip(masked(arrays, arrays[0]), expected, strict=True):
+        assert relative_error(actual[:, -answer:], wanted[:, -answer:]) < 0.01
 
 
 def test_packing_needs_little_more_memory_than_plain_causal(fused):

@@ -5,7 +5,7 @@ import inspect
 import re
 
 import jax_cudnn_fmha as fmha
-from jax_cudnn_fmha import flax, score_mods
+from jax_cudnn_fmha import flax, mask_mods, score_mods
 from jax_cudnn_fmha._runtime.extension import CALL_TARGETS
 from tests.support.processes import ROOT
 
@@ -25,7 +25,7 @@ def facts(name, value):
 
 
 def public_api():
-    for module in fmha, flax, score_mods:
+    for module in fmha, flax, mask_mods, score_mods:
         for name in module.__all__:
             yield from facts(f"{module.__name__}.{name}", getattr(module, name))
     yield from (f"custom call {target}" for target in CALL_TARGETS.values())

@@ -14,11 +14,12 @@ from tests.support.caches import NEWEST, check_decoding, check_paged
 from tests.support.compare import EXACT_RATE, check, draw, normal, random_mask
 from tests.support.modifiers import SLOPES
 from tests.support.oracle import keep_mask
+from tests.support.predicates import drawn_predicate
 from tests.support.processes import python
 
-QUICK = {"flash": 4, "cudnn": 4, "xla": 1, "caches": 1, "one_query": 1}
+QUICK = {"flash": 4, "flash_masks": 2, "cudnn": 4, "xla": 1, "caches": 1, "one_query": 1}
 # A single query runs on another of cuDNN's forward kernels, and few of the other cases have one.
-LONG = {"flash": 24, "cudnn": 27, "xla": 1, "caches": 4, "one_query": 4}
+LONG = {"flash": 24, "flash_masks": 16, "cudnn": 27, "xla": 1, "caches": 4, "one_query": 4}
 CASES_PER_SHARD = 12
 
 
@@ -27,7 +28,7 @@ def pytest_generate_tests(metafunc):
         return
     counts = LONG if metafunc.config.option.long else QUICK
     shards = [(kind, shard) for kind, count in counts.items() for shard in range(count)]
-    shards = [pytest.param(*x, marks=[pytest.mark.gpu] * (x[0] == "flash")) for x in shards]
+    shards = [pytest.param(*x, marks=[pytest.mark.gpu] * ("flash" in x[0])) for x in shards]
     metafunc.parametrize(("kind", "shard"), shards)
 
 
@@ -151,7 +152,7 @@ def attention_case(dice, queries=None):
 
 
 def flash_case(dice):
-    """Without what flash refuses."""
+    """Without what flash refuses, and without masks."""
     sizes, options = attention_case(dice)
     refused = "mask", "bias", "score_mod", "dropout"
     options = {name: x for name, x in options.items() if not name.startswith(refused)}
@@ -160,6 +161,28 @@ def flash_case(dice):
         options["local_window_size"] = tuple(np.array(x or 0, np.int32) for x in sides)
     lengths = {x: dice.pick(*TILE_EDGES) for x in "ts" if dice.sometimes()}
     return sizes | ({} if "segment_ids" in options else lengths), options
+
+
+def drawn_mask(dice, batch, n, t, s):
+    """A band or blocks, then perhaps with one entry flipped, or with empty rows and columns."""
+    shape, seed = score_shape(dice, (*batch, n, t, s)), dice.integer(0, 99)
+    rows, columns = (np.arange(x) // dice.pick(1, 16, 64, 100, 128) for x in shape[-2:])
+    blocks = random_mask(shape, dice.pick(0.5, 0.1, 0.9), seed)[..., rows[:, None], columns]
+    band = keep_mask((), *shape[-2:], {"local_window_size": window(dice)})[0]
+    mask = np.broadcast_to(dice.pick(blocks, blocks, band), shape).copy()
+    if dice.either():
+        mask[tuple(dice.integer(0, x - 1) for x in shape)] ^= True
+    if dice.sometimes():
+        mask[..., :: dice.pick(7, 64), :] = mask[..., 1 :: dice.pick(3, 129)] = False
+    return mask
+
+
+def flash_mask_case(dice):
+    sizes, options = flash_case(dice)
+    has_array, has_predicate = dice.pick((True, False), (False, True), (True, True))
+    if has_array:
+        options["mask"] = drawn_mask(dice, *(sizes[x] for x in "bnts"))
+    return sizes, options | {"mask_mod": drawn_predicate(dice) if has_predicate else None}
 
 
 def cache_case(dice):
@@ -205,6 +228,7 @@ check_training = functools.partial(check, excuse_rounding=True)
 # How each kind of case is drawn and checked.
 KINDS = {
     "flash": (flash_case, functools.partial(check_training, implementation="flash")),
+    "flash_masks": (flash_mask_case, functools.partial(check_training, implementation="flash")),
     "cudnn": (attention_case, functools.partial(check_training, implementation="cudnn")),
     "xla": (attention_case, functools.partial(check_training, implementation="xla")),
     "caches": (cache_case, check_cache),

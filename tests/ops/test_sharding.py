@@ -10,6 +10,7 @@ from jax.sharding import AbstractMesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_cudnn_fmha as fmha
+from jax_cudnn_fmha import _dispatch, mask_mods
 from tests.support.compare import (
     EXACT_RATE,
     as_tuple,
@@ -23,6 +24,7 @@ from tests.support.compare import (
 )
 from tests.support.meshes import CUDNN_ON_CPU, KINDS, collectives, make_mesh
 from tests.support.modifiers import all_indices
+from tests.support.oracle import kept_by
 
 T = 24
 TOKENS, COPIES = P("data", None, "model"), P("data")
@@ -346,3 +348,68 @@ def test_inside_shard_map_a_modifier_may_close_over_sharded_arrays():
             score_mod=modifier,
             **learned,
         )
+
+
+def masked_by(form, mesh, ids):
+    """Makes the mask inside the program, from ids that are split as the batch is."""
+
+    def attention(*xs, mask, **options):
+        own = place(mesh, jnp.asarray(ids), P("data"))
+        predicate = mask_mods.all_of(mask_mods.shared_prefix(own), lambda b, h, q, kv: kv != h + 1)
+        array = place(mesh, jnp.asarray(mask), P("data", "model"))
+        given = {
+            "mask_mod": lambda: {"mask_mod": predicate},
+            "predicate": lambda: {"mask": fmha.block_mask(predicate, shape=mask.shape)},
+            "array": lambda: {"mask": fmha.block_mask(array)},
+            "blocks": lambda: {"mask": fmha.block_mask(array[..., ::2], block_size=(1, 2))},
+        }
+        return fmha.dot_product_attention(*xs, **given[form](), **options)
+
+    return attention
+
+
+@pytest.mark.parametrize(
+    "kind", ["auto", "explicit", pytest.param("mixed", marks=pytest.mark.slow)]
+)
+@pytest.mark.parametrize("form", ["mask_mod", "predicate", "array", "blocks"])
+def test_masks_are_examined_where_they_lie(kind, form):
+    ids = np.arange(T) // np.array([[5], [7], [30], [9]])
+    mask = kept_by(mask_mods.shared_prefix(ids), (4, 8, T, T)) & ~np.eye(8, T, 1, bool)[:, None]
+    options = {"mask": mask[..., np.arange(T) & -2] if form == "blocks" else mask}
+    options["implementation"] = implementation_for(kind)
+    with jax.set_mesh(mesh := make_mesh(kind)):
+        function = masked_by(form, mesh, ids)
+        check(*arrays(k=4), attention=sharded(mesh, [TOKENS] * 3, function), **options)
+        if form == "array":
+            assert not sent(mesh, arrays(k=4), [TOKENS] * 3, function, **options)
+
+
+@pytest.mark.parametrize("kind", ["auto", "explicit"])
+def test_a_device_examines_only_its_own_examples_and_heads(kind, monkeypatch):
+    seen, examine = set(), _dispatch.examine
+
+    def recording(platform, config, source, size):
+        seen.add(source.along_heads(jnp.shape))
+        return examine(platform, config, source, size)
+
+    monkeypatch.setattr(_dispatch, "examine", recording)
+    options = {"mask_mod": lambda b, h, q, kv: q + b >= kv + h, "implementation": "xla"}
+    with jax.set_mesh(mesh := make_mesh(kind)):
+        assert not sent(mesh, arrays(), [TOKENS] * 3, **options)
+    assert seen == {(2, 2)}
+
+
+def test_inside_shard_map_a_predicate_may_close_over_sharded_arrays():
+    lengths = np.int32([3, 0, 9, T])
+
+    def attention(*xs, mask):
+        def shard(xs, lengths):
+            options = {"mask_mod": mask_mods.prefix_lm(lengths), "implementation": "xla"}
+            causal = fmha.block_mask(lambda b, h, q, kv: q + 2 >= kv, shape=(T, T))
+            return fmha.dot_product_attention(*xs, mask=causal, **options)
+
+        return jax.shard_map(shard, out_specs=TOKENS)(xs, jax.sharding.reshard(lengths, P("data")))
+
+    mask = kept_by(mask_mods.prefix_lm(lengths), (4, 1, T, T)) & np.tri(T, k=2, dtype=bool)
+    with jax.set_mesh(mesh := make_mesh()):
+        check(*arrays(), attention=sharded(mesh, [TOKENS] * 3, attention), mask=mask)

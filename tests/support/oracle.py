@@ -1,5 +1,7 @@
 """Naive float32 attention in NumPy. It shares no code with the package."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -32,6 +34,15 @@ def keep_mask(batch, t, s, options):
         q_ids, kv_ids = q_ids[..., None, :, None], kv_ids[..., None, None, :]
         keep &= (q_ids == kv_ids) & (q_ids >= 0)
     return keep
+
+
+@functools.lru_cache(1)
+def kept_by(mask_mod, shape):
+    """[..., N, T, S], as JAX itself evaluates the predicate."""
+    *batch, n, t, s = shape
+    places = np.ix_(*(np.arange(x, dtype=np.int32) for x in (np.prod(batch, dtype=int), n, t, s)))
+    with lenient(), jax.set_mesh(None):
+        return np.asarray(jax.jit(jnp.vectorize(mask_mod))(*places)).reshape(shape)
 
 
 def _sum_to(shape, x):
@@ -87,6 +98,8 @@ def attention(primals, cotangents, options, rounded=lambda x: x):
     keep = keep_mask(batch, t, s, options)
     if options.get("mask") is not None:
         keep = keep & options["mask"]
+    if options.get("mask_mod") is not None:
+        keep = keep & kept_by(options["mask_mod"], (*batch, n, t, s))
     scores, through_modifiers = _modified(rounded(q @ key.mT) * scale, options)
     scores = np.where(keep, scores + sum(bias), -np.inf)
     live = scores.max(axis=-1, keepdims=True) != -np.inf

@@ -18,6 +18,7 @@ from jax_cudnn_fmha._backends.blockwise.tiles import (
 )
 from jax_cudnn_fmha._core.jaxprs import function_for
 from jax_cudnn_fmha._core.kv_cache import read_tokens
+from jax_cudnn_fmha._core.modifiers.grid import kept_by, over_grid
 from jax_cudnn_fmha._core.problem import (
     Backend,
     Config,
@@ -31,7 +32,6 @@ from jax_cudnn_fmha._core.problem import (
     stats_dtype,
     with_primals,
 )
-from jax_cudnn_fmha._core.score_mod.grid import over_grid
 from jax_cudnn_fmha._core.seeds import as_key
 from jax_cudnn_fmha._core.visibility import (
     reach,
@@ -119,6 +119,8 @@ def _masked(config: Config, operands: Operands, scores: Array, rows: Block, keys
         scores += keys.read(rows.read(operands.bias, 2), 3).astype(scores.dtype)
     if operands.mask is not None:
         keep &= keys.read(rows.read(operands.mask, 2), 3)
+    if config.mask_mod is not None:
+        keep &= kept_by(config.mask_mod, operands.mask_mod_source, rows.positions, keys.positions)
     if operands.q_segments is not None and operands.kv_segments is not None:
         keep &= same_segment(rows.read(operands.q_segments, 1), keys.read(operands.kv_segments, 1))
     # An infinite score makes its row NaN anyway. Saying so here keeps the compiler from fusing the

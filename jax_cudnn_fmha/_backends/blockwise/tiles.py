@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jax_cudnn_fmha._core.cells import CELL, EMPTY
 from jax_cudnn_fmha._core.problem import Config, Operands
 from jax_cudnn_fmha._core.visibility import bounds, indices, reach
 
@@ -76,6 +77,7 @@ def choose_tiling(platform: str, config: Config, operands: Operands) -> Tiling:
         platform == "cpu"
         or max(d, e) <= 128
         or operands.mask is not None
+        or config.mask_mod is not None
         or operands.q_segments is not None
     ):
         return Tiling(size, size)
@@ -110,6 +112,13 @@ def _strip(config: Config, operands: Operands, rows: Block) -> tuple[int, int]:
     return max(position - left, 0), min(position + rows.positions.size + right, s)
 
 
+def _keys_in_cells(kinds: Array, rows: Block, keys: int) -> Array:
+    """[B, S]: those in a cell that is not empty for one of the rows."""
+    cells = jnp.append(rows.positions[::CELL], rows.positions[-1]) // CELL
+    is_seen = (jnp.take(kinds, cells, axis=2, mode="clip") != EMPTY).any(axis=(1, 2))
+    return jnp.take(is_seen, indices(keys) // CELL, axis=1, mode="clip")
+
+
 def _keys_in_sight(config: Config, operands: Operands, rows: Block) -> Array:
     """[S], true at least for every key that one of the rows sees in some example."""
     keys = indices(operands.sizes.s)[None]
@@ -117,6 +126,8 @@ def _keys_in_sight(config: Config, operands: Operands, rows: Block) -> Array:
     in_sight = (first[:, None] <= keys) & (keys < end[:, None])
     if operands.mask is not None:
         in_sight &= rows.read(operands.mask, 2).any(axis=(1, 2))
+    if config.mask_mod is not None and operands.cell_kinds is not None:
+        in_sight &= _keys_in_cells(operands.cell_kinds, rows, operands.sizes.s)
     if operands.q_segments is not None and operands.kv_segments is not None:
         ids = rows.read(operands.q_segments, 1)
         highest = ids.max(axis=1, keepdims=True)

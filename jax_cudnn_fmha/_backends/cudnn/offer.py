@@ -12,6 +12,7 @@ from jax_cudnn_fmha._backends.cudnn.problem import Config, Operands
 from jax_cudnn_fmha._backends.cudnn.route.call import Call
 from jax_cudnn_fmha._backends.cudnn.route.order import LASTING_LIMITS, RULES
 from jax_cudnn_fmha._backends.cudnn.route.rule import Rule
+from jax_cudnn_fmha._backends.shared.dense_mask import without_cells
 from jax_cudnn_fmha._core import offers, problem
 from jax_cudnn_fmha._core.errors import UnsupportedError
 from jax_cudnn_fmha._core.offers import Offer, Route
@@ -44,7 +45,7 @@ def _applying(
 def _in_own_types(
     config: problem.Config, operands: problem.Operands, **more: Any
 ) -> tuple[Config, Operands]:
-    return Config(**vars(config), **more), Operands(**vars(operands))
+    return Config(**vars(config), **more), Operands(**vars(without_cells(operands)))
 
 
 def _entering(inner: Backend, **more: Any) -> Backend:

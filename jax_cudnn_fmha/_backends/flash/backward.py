@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jax_cudnn_fmha._backends.flash import tables
+from jax_cudnn_fmha._backends.flash import masks, tables
 from jax_cudnn_fmha._backends.flash.blocks import schedule_of_keys
 from jax_cudnn_fmha._backends.flash.choice import backward_variants
 from jax_cudnn_fmha._backends.flash.forward import schedule_of_queries
@@ -40,7 +40,9 @@ def _main_plan(
         schedule = schedule_of_keys(gpu.sms, config, operands, variant)
     else:
         schedule = schedule_of_queries(config, operands, tile)
-    arrays = tables.build(config, operands, tile, gives.owns_keys) if variant.has_bands else {}
+    arrays = masks.arrays(config, operands, gives.owns_keys)
+    if variant.has_bands:
+        arrays |= tables.build(gpu.sms, config, operands, schedule, gives.owns_keys)
     shapes = {
         "d_query": (b, t, n, d),
         "d_key": (b, s, schedule.heads, d),
@@ -59,9 +61,8 @@ def _main_plan(
         "gradients": maps(of_own_rows, WARP_ROWS),
         "stats": Pointer("stats"),
         "sums": Pointer("sums") if gives is Gives.ALL_GRADIENTS else None,
-        "schedule": schedule.arguments(arrays),
+        "schedule": schedule.arguments(arrays, masks.arguments(arrays)),
         "sharing": schedule.heads // k,
-        "members": n // schedule.heads,
         "query_tiles": math.ceil(t / variant.queries),
         "scale": config.scale,
         "hook": score_hook(config).members,

@@ -17,6 +17,9 @@ _TILE_STEPS, _SUM_STEPS = 3, 3
 _LOSS_PER_STEP = 0.03
 # With turns, a tile of keys should start so many steps after the one before, or it waits for it.
 _TURN_STEPS = 3
+# A mask is not known yet. It counts as one in which all queries see a few keys, such as a prompt,
+# and this share of the others.
+_MASK_DENSITY = 0.2
 
 
 class Blocks(NamedTuple):
@@ -61,6 +64,8 @@ def schedule_of_keys(sms: int, config: Config, operands: Operands, variant: Vari
     """Its heads are the splits."""
     (b, _, _, n, k, *_), band = operands.sizes, band_of(config, operands.sizes).transposed()
     counts = band.tile_counts(variant.tile)
+    if variant.has_mask:
+        counts = np.append(counts.max(), np.ceil(np.sort(counts)[:-1] * _MASK_DENSITY))
     may_fold, in_turns = not variant.has_bands, variant.takes_turns
     splits, folded = choose_blocks(b * k, n // k, counts, sms, may_fold, in_turns)
     # Only unequal blocks need a last section, which then spans two waves.
@@ -70,4 +75,6 @@ def schedule_of_keys(sms: int, config: Config, operands: Operands, variant: Vari
         steps_between_starts = (counts.mean() * n / (k * splits) + _TILE_STEPS) / sms
         section_heads = math.ceil(_TURN_STEPS / steps_between_starts)
     sections = section_heads, max(last_heads, section_heads)
-    return Schedule(band, variant.tile, b, k * splits, *sections, folded, in_turns)
+    return Schedule(
+        band, variant.tile, b, k * splits, *sections, folded, in_turns, n // (k * splits)
+    )

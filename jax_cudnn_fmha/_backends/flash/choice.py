@@ -22,7 +22,7 @@ def _duration(variant: Variant, band: Band) -> float:
     tile, gives = variant.tile, variant.gives
     # Without an exchange or a lagging product, a warpgroup skips the tiles that it does not see.
     skips = gives not in (Gives.OUT, Gives.ALL_GRADIENTS)
-    if gives.owns_keys or variant.has_ids:
+    if gives.owns_keys or variant.has_ids or variant.has_mask:
         steps = band.tile_counts(tile)
     else:
         columns = band.tile_counts(tile._replace(columns=1))
@@ -44,7 +44,8 @@ def _with_best_tile(variant: Variant, band: Band) -> Variant:
     if variant.gives is Gives.ALL_GRADIENTS:
         tiles = [Tile(128, 64), *[Tile(128, 128)] * is_narrow]
     else:
-        widths = range(32, 129, 16)
+        # At that width, a tile may touch three of a mask's cells.
+        widths = [x for x in range(32, 129, 16) if x != 112 or not variant.has_mask]
         tiles = [Tile(rows, x) for rows in (128, *[192] * is_narrow) for x in widths]
     narrowest, *others = (dataclasses.replace(variant, tile=tile) for tile in tiles)
     fitting = [x for x in others if x.spare_registers >= 0 and x.budget.stages >= 2]
@@ -52,12 +53,14 @@ def _with_best_tile(variant: Variant, band: Band) -> Variant:
 
 
 def _has_bands(operands: Operands) -> bool:
-    return any(x is not None for x in (operands.q_segments, operands.q_lengths, operands.window))
+    arrays = operands.q_segments, operands.q_lengths, operands.window, operands.cell_kinds
+    return any(x is not None for x in arrays)
 
 
 def _variant(gives: Gives, config: Config, operands: Operands) -> Variant:
     (*_, d, e), band = operands.sizes, band_of(config, operands.sizes)
-    has_ids = operands.q_segments is not None
+    has_ids, kinds = operands.q_segments is not None, operands.cell_kinds
+    may_hide_rows = has_ids or kinds is not None or may_have_empty_rows(config, operands)
     variant = Variant(
         gives,
         operands.query.dtype.name,
@@ -67,8 +70,11 @@ def _variant(gives: Gives, config: Config, operands: Operands) -> Variant:
         score_hook(config).name,
         has_bands=_has_bands(operands),
         has_ids=has_ids,
-        has_dead_rows=gives is not Gives.OUT and (has_ids or may_have_empty_rows(config, operands)),
+        has_dead_rows=gives is not Gives.OUT and may_hide_rows,
         takes_turns=gives is Gives.ALL_GRADIENTS and config.deterministic,
+        has_bits=operands.query_bits is not None,
+        mask_mod=config.mask_mod,
+        masks_by_head=kinds is not None and kinds.shape[1] > 1,
     )
     return _with_best_tile(variant, band.transposed() if gives.owns_keys else band)
 

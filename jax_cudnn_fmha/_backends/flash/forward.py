@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from jax_cudnn_fmha._backends.flash import tables
+from jax_cudnn_fmha._backends.flash import masks, tables
 from jax_cudnn_fmha._backends.flash.choice import forward_variant
 from jax_cudnn_fmha._backends.flash.schedule import WORKSPACES, Schedule, band_of
 from jax_cudnn_fmha._backends.flash.tiling import SHARED_BYTES, WARP_ROWS, Tile
@@ -27,7 +27,8 @@ def plan(gpu: Gpu, config: Config, operands: Operands) -> Plan:
     variant, (b, t, _, n, k, _, e) = forward_variant(config, operands), operands.sizes
     tile = variant.tile
     schedule = schedule_of_queries(config, operands, tile)
-    arrays = tables.build(config, operands, tile, owns_keys=False) if variant.has_bands else {}
+    arrays = tables.build(gpu.sms, config, operands, schedule, False) if variant.has_bands else {}
+    arrays |= masks.arrays(config, operands, owns_keys=False)
     arguments = {
         "query": panels_of("query", tile.rows),
         "key": panels_of("key", tile.columns),
@@ -35,7 +36,7 @@ def plan(gpu: Gpu, config: Config, operands: Operands) -> Plan:
         "out": panels_of("out", WARP_ROWS),
         "lse": Pointer("lse"),
         "offset": Pointer("offset"),
-        "schedule": schedule.arguments(arrays),
+        "schedule": schedule.arguments(arrays, masks.arguments(arrays)),
         "group": n // k,
         "hook": score_hook(config).members,
     }

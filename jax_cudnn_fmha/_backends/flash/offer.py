@@ -2,21 +2,35 @@
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from jax_cudnn_fmha._backends.flash import backward, forward
+from jax_cudnn_fmha._backends.flash import backward, forward, masks
+from jax_cudnn_fmha._backends.flash.generator.functions import obstacle
 from jax_cudnn_fmha._backends.flash.variant import ELEMENTS, score_hook
+from jax_cudnn_fmha._backends.shared import dense_mask
 from jax_cudnn_fmha._backends.shared.alignment import ALIGNMENT, with_aligned_heads
 from jax_cudnn_fmha._backends.shared.fp8 import round_inputs
 from jax_cudnn_fmha._backends.shared.rewriting import rewriting
 from jax_cudnn_fmha._backends.shared.scale import make_scale_positive
+from jax_cudnn_fmha._core.cells import Pair
 from jax_cudnn_fmha._core.errors import UnsupportedError
 from jax_cudnn_fmha._core.offers import Call, Offer, Route
-from jax_cudnn_fmha._core.problem import Adapter, Backend, Config, Operands
+from jax_cudnn_fmha._core.problem import (
+    Adapter,
+    Backend,
+    Cells,
+    Config,
+    Gradients,
+    MaskSource,
+    Operands,
+    Outputs,
+    blank_outputs,
+    differentiated,
+)
 from jax_cudnn_fmha._runtime import gpus, nvrtc
 
 _HOPPER = 90
@@ -27,12 +41,10 @@ _MOST_TOKENS, _MOST_ROWS = 2**29, 2**31 - 1
 _LARGEST_FACTOR = float(np.finfo(np.float32).max) / 2
 
 
-def _missing_features(call: Call) -> list[str]:
-    config, operands = call.config, call.operands
+def _missing_features(config: Config, operands: Operands) -> list[str]:
     wanted = {
         "paged KV cache": operands.page_table is not None,
         "bias": operands.bias is not None,
-        "dense mask": operands.mask is not None,
         "score_mod": config.score_mod is not None,
         "dropout": operands.dropout_seed is not None or operands.dropout_mask is not None,
     }
@@ -47,20 +59,37 @@ def _usable_gpu(platform: str) -> gpus.Gpu:
     return gpu
 
 
+def refusal(config: Config, operands: Operands) -> str | None:
+    """One that holds on any GPU, however the batch and the heads are split."""
+    (_, t, s, _, _, d, e), dtype = operands.sizes, operands.query.dtype.name
+    if dtype not in ELEMENTS:
+        return f"flash takes only bfloat16 and float16, not {dtype}"
+    if (size := max(d, e)) > _LARGEST_HEAD:
+        return f"flash takes head sizes up to {_LARGEST_HEAD}, not {size}"
+    if missing := _missing_features(config, operands):
+        return f"flash takes no {' and no '.join(missing)}"
+    if max(t, s) > _MOST_TOKENS:
+        return "flash takes sequences of at most 2^29 tokens"
+    if max(map(abs, score_hook(config).members.values())) > _LARGEST_FACTOR:
+        return "flash takes no scale, or scale over soft cap, beyond 1.7e38"
+    return None
+
+
 def check_limits(call: Call) -> None:
     """Refuses what `offer` would, however the batch and the heads were split."""
     _usable_gpu(call.platform)
-    (_, t, s, _, _, d, e), dtype = call.operands.sizes, call.operands.query.dtype.name
-    if dtype not in ELEMENTS:
-        raise UnsupportedError(f"flash takes only bfloat16 and float16, not {dtype}")
-    if (size := max(d, e)) > _LARGEST_HEAD:
-        raise UnsupportedError(f"flash takes head sizes up to {_LARGEST_HEAD}, not {size}")
-    if missing := _missing_features(call):
-        raise UnsupportedError(f"flash takes no {' and no '.join(missing)}")
-    if max(t, s) > _MOST_TOKENS:
-        raise UnsupportedError("flash takes sequences of at most 2^29 tokens")
-    if max(map(abs, score_hook(call.config).members.values())) > _LARGEST_FACTOR:
-        raise UnsupportedError("flash takes no scale, or scale over soft cap, beyond 1.7e38")
+    if reason := refusal(call.config, call.operands):
+        raise UnsupportedError(reason)
+
+
+def examine(platform: str, config: Config, source: MaskSource, size: Pair) -> Cells:
+    gpu = _usable_gpu(platform)
+    if source.mask is not None:
+        return masks.pack(gpu, source.mask)
+    assert config.mask_mod is not None
+    if cause := obstacle(config.mask_mod):
+        raise UnsupportedError(f"flash cannot compile {cause} in mask_mod")
+    return masks.classify(gpu, config.mask_mod, source, size)
 
 
 @rewriting
@@ -68,8 +97,23 @@ def align_head_sizes(config: Config, operands: Operands) -> tuple[Config, Operan
     return config, with_aligned_heads(operands)
 
 
-def _adapters(call: Call) -> Iterator[tuple[Adapter, str]]:
+def _packing(gpu: gpus.Gpu) -> Adapter:
+    @rewriting
+    def pack_mask(config: Config, operands: Operands) -> tuple[Config, Operands]:
+        assert operands.mask is not None
+        return config, operands._replace(**masks.pack(gpu, operands.mask)._asdict())
+
+    return pack_mask
+
+
+def _adapters(gpu: gpus.Gpu, call: Call) -> Iterator[tuple[Adapter, str]]:
     """From the outermost to the innermost."""
+    if call.config.mask_mod is not None and (cause := obstacle(call.config.mask_mod)):
+        reason = f"flash cannot compile {cause} in mask_mod"
+        if dense_mask.is_too_large(call.config, call.operands):
+            raise UnsupportedError(f"{reason}, and {dense_mask.TOO_LARGE}")
+        yield dense_mask.mask_mod_as_array, reason
+        yield _packing(gpu), "the kernels read that array as bits"
     if call.config.fp8:
         yield round_inputs, "there is no 8-bit kernel, so this pass runs in 16 bits"
     if call.config.scale <= 0:
@@ -78,16 +122,25 @@ def _adapters(call: Call) -> Iterator[tuple[Adapter, str]]:
         yield align_head_sizes, f"TMA moves head sizes that are multiples of {ALIGNMENT}"
 
 
-def _workspace_bytes(gpu: gpus.Gpu, call: Call) -> int:
+def _wrapped(backend: Backend, adapters: Sequence[tuple[Adapter, str]]) -> Backend:
+    for adapter, _ in reversed(adapters):
+        backend = adapter(backend)
+    return backend
+
+
+def _workspace_bytes(gpu: gpus.Gpu, call: Call, adapters: Sequence[tuple[Adapter, str]]) -> int:
     sizes: list[int] = []
 
-    def measure(*arrays: Any) -> None:
-        if call.pass_name == "forward":
-            sizes.append(forward.plan(gpu, call.config, *arrays).workspace_bytes)
-        else:
-            sizes.extend(x.workspace_bytes for x in backward.plans(gpu, call.config, *arrays))
+    def of_forward(config: Config, operands: Operands) -> Outputs:
+        sizes.append(forward.plan(gpu, config, operands).workspace_bytes)
+        return blank_outputs(operands)
 
-    jax.eval_shape(measure, *call.arrays)
+    def of_backward(config: Config, operands: Operands, *rest: Any) -> Gradients:
+        sizes.extend(x.workspace_bytes for x in backward.plans(gpu, config, operands, *rest))
+        return differentiated(config, operands)
+
+    measure = getattr(_wrapped(Backend(of_forward, of_backward), adapters), call.pass_name)
+    jax.eval_shape(functools.partial(measure, call.config), *call.arrays)
     return max(sizes)
 
 
@@ -96,16 +149,15 @@ def offer(call: Call) -> Offer:
     gpu, (b, t, s, n, *_) = _usable_gpu(call.platform), call.operands.sizes
     if b * n * max(t, s) > _MOST_ROWS:
         raise UnsupportedError("flash takes fewer than 2^31 tokens, counted over batch and heads")
+    assert call.operands.mask is None or call.operands.query_bits is not None, "it was examined"
 
-    backend = Backend(functools.partial(forward.run, gpu), functools.partial(backward.run, gpu))
-    adapters = [*_adapters(call)]
-    for adapter, _reason in reversed(adapters):
-        backend = adapter(backend)
+    kernels = Backend(functools.partial(forward.run, gpu), functools.partial(backward.run, gpu))
+    adapters = [*_adapters(gpu, call)]
     route = Route(
         "cudnn",
         f"our own kernels on SM{gpu.sm}",
         tuple((adapter.__name__, reason) for adapter, reason in adapters),
-        workspace_bytes=_workspace_bytes(gpu, call),
+        workspace_bytes=_workspace_bytes(gpu, call, adapters),
         implementation="flash",
     )
-    return Offer(route, backend)
+    return Offer(route, _wrapped(kernels, adapters))

@@ -14,8 +14,6 @@ from jax_cudnn_fmha._runtime.launches import Launch, Pointer
 
 # The arrays that tables.py builds on the device.
 TABLES = "bands", "ranked", "counts", "bits", "row_ids", "column_ids"
-# Neighbouring rows of one head share most of their columns, and so the L2 cache.
-_RUN = 16
 WORKSPACES = {"taken": jax.ShapeDtypeStruct((1,), jnp.uint32)}
 
 
@@ -66,10 +64,16 @@ class Schedule(NamedTuple):
     # Whether a piece of work takes a row of tiles from each end.
     folded: bool = False
     takes_turns: bool = False
+    # The query heads that pass by in a task that owns keys.
+    members: int = 1
 
     @property
     def row_tiles(self) -> int:
         return math.ceil(self.band.rows / self.tile.rows)
+
+    @property
+    def column_tiles(self) -> int:
+        return math.ceil(self.band.columns / self.tile.columns)
 
     @property
     def pieces(self) -> int:
@@ -79,19 +83,20 @@ class Schedule(NamedTuple):
     def last_section(self) -> int:
         return max(self.batch * self.heads - max(self.last_heads, 1), 0) // self.section_heads
 
-    def arguments(self, tables: Mapping[str, Any]) -> dict[str, Any]:
+    def arguments(self, tables: Mapping[str, Any], masks: Mapping[str, Any]) -> dict[str, Any]:
         return {
             "taken": Pointer("taken"),
             **{name: Pointer(name) if name in tables else None for name in TABLES},
+            "masks": masks,
             "band": self.band._asdict(),
             "batch": self.batch,
             "heads": self.heads,
             "row_tiles": self.row_tiles,
-            "column_tiles": math.ceil(self.band.columns / self.tile.columns),
+            "column_tiles": self.column_tiles,
             "pieces": self.pieces,
             "section_heads": self.section_heads,
             "last_section": self.last_section,
-            "run": _RUN,
+            "members": self.members,
         }
 
     def launches(self, kernel: Launch) -> list[Launch]:

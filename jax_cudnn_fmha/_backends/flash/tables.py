@@ -1,16 +1,31 @@
-"""The part of a schedule that is built on the device, from lengths, a traced window and ids."""
+"""The part of a schedule that is built on the device, from all masks that are run-time data."""
 
-import math
+import functools
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_cudnn_fmha._backends.flash.schedule import Band
-from jax_cudnn_fmha._backends.flash.tiling import Tile
+from jax_cudnn_fmha._backends.flash.schedule import Band, Schedule
+from jax_cudnn_fmha._core.cells import CELL, EMPTY, FULL, regridded
 from jax_cudnn_fmha._core.problem import Config, Operands
 from jax_cudnn_fmha._core.visibility import band_edges, indices, lengths
 
 _WORD = 32
+# A task starts early enough to end in time, even if it takes this much longer than counted.
+_MARGIN = 1.25
+
+
+class _Flags(NamedTuple):
+    """As TileBits names them. Each broadcasts to [B, heads, row tiles, column tiles, members]."""
+
+    visited: Array
+    mixed: Array
+    padded: Array
+
+    def together(self, other: "_Flags") -> "_Flags":
+        visited = self.visited & other.visited
+        return _Flags(visited, self.mixed | other.mixed, self.padded | other.padded)
 
 
 def _bands(config: Config, operands: Operands) -> Band:
@@ -45,50 +60,77 @@ def _extremes(ids: Array) -> tuple[Array, Array, Array]:
     return ids.min(axis=-1), real.min(axis=-1), ids.max(axis=-1)
 
 
-def _tile_flags(row_ids: Array, column_ids: Array, first: Array, end: Array) -> Array:
-    """[B, row tiles, 3, column tiles], as TileBits names them."""
-    row_least, row_low, row_high = (x[:, :, None] for x in _extremes(row_ids))
-    least, low, high = (x[:, None, :] for x in _extremes(column_ids))
-    column = indices(column_ids.shape[1])[None, None]
-    in_band = (first[..., None] <= column) & (column < end[..., None])
-    visited = in_band & (row_low <= high) & (low <= row_high)
+def _by_ids(row_ids: Array, column_ids: Array) -> _Flags:
+    row_least, row_low, row_high = (x[:, None, :, None, None] for x in _extremes(row_ids))
+    least, low, high = (x[:, None, None, :, None] for x in _extremes(column_ids))
     mixed = (row_least != high) | (row_high != least)
-    return jnp.stack(jnp.broadcast_arrays(visited, mixed, least < 0), axis=2)
+    return _Flags((row_low <= high) & (low <= row_high), mixed, least < 0)
 
 
-def _as_words(flags: Array) -> Array:
-    """[B, row tiles, words, 3]."""
-    flags = jnp.pad(flags, [(0, 0)] * 3 + [(0, -flags.shape[-1] % _WORD)])
-    flags = flags.reshape(*flags.shape[:-1], -1, _WORD).swapaxes(2, 3).astype(jnp.uint32)
-    return (flags << lax.broadcasted_iota(jnp.uint32, flags.shape, 4)).sum(4, dtype=jnp.uint32)
+def _by_cells(kinds: Array, schedule: Schedule) -> _Flags:
+    """`kinds` has the schedule's rows first."""
+    size = schedule.band.rows, schedule.band.columns
+    kinds = regridded(kinds, (CELL, CELL), schedule.tile, size)
+    members = min(schedule.members, kinds.shape[1])
+    kinds = jnp.moveaxis(kinds.reshape(len(kinds), -1, members, *kinds.shape[2:]), 2, 4)
+    return _Flags(kinds != EMPTY, kinds != FULL, jnp.bool_(False))
 
 
-def _ranked(counts: Array) -> Array:
+def _by_band(band: Band, first: Array, end: Array, schedule: Schedule, has_padding: bool) -> _Flags:
+    """The kernels see for themselves which tiles the band cuts."""
+    column = indices(schedule.column_tiles).reshape(1, 1, 1, -1, 1)
+    first, end, length = (x[:, None, :, None, None] for x in (first, end, band.columns))
+    padded = ((column + 1) * schedule.tile.columns > length) & has_padding
+    return _Flags((first <= column) & (column < end), jnp.bool_(False), padded)
+
+
+def _as_words(flags: _Flags) -> Array:
+    """[B, heads, row tiles, words, 3]."""
+    bits = lax.collapse(jnp.stack(jnp.broadcast_arrays(*flags), axis=3), 4)
+    bits = jnp.pad(bits, [(0, 0)] * 4 + [(0, -bits.shape[-1] % _WORD)])
+    bits = bits.reshape(*bits.shape[:-1], -1, _WORD).swapaxes(3, 4).astype(jnp.uint32)
+    return (bits << lax.broadcasted_iota(jnp.uint32, bits.shape, 5)).sum(5, dtype=jnp.uint32)
+
+
+def _ordered(keys: Array) -> Array:
+    return lax.sort_key_val(keys.ravel(), indices(keys.size))[1]
+
+
+def _by_length(counts: Array) -> Array:
     """Long rows first, so that short ones fill the gaps. Within a factor of two, order stays."""
-    classes = lax.clz(counts).ravel()
-    return lax.sort_key_val(classes, indices(classes.size))[1]
+    return _ordered(lax.clz(counts))
 
 
-def build(config: Config, operands: Operands, tile: Tile, owns_keys: bool) -> dict[str, Array]:
+def _by_deadline(counts: Array, sms: int) -> Array:
+    """Head by head, which shares the most in the L2 cache, but a long task starts in time."""
+    steps = counts.ravel().astype(jnp.float32) + 1
+    done = jnp.cumsum(steps)
+    return _ordered(jnp.minimum(done - steps, done[-1] - _MARGIN * sms * steps))
+
+
+def build(
+    sms: int, config: Config, operands: Operands, schedule: Schedule, owns_keys: bool
+) -> dict[str, Array]:
     """By their names in kernels/schedule.cuh."""
-    band, rows = _bands(config, operands), operands.sizes.t
-    if owns_keys:
-        band, rows = band.transposed(), operands.sizes.s
-    tops = tile.rows * indices(math.ceil(rows / tile.rows))[None]
-    first, end = band.tile_range(tile, tops, jnp)
-    bands = jnp.concatenate(band, axis=1)
-    if operands.q_segments is None or operands.kv_segments is None:
-        return {"bands": bands, "ranked": _ranked(end - first)}
-    ids = _in_32_bits(operands.q_segments, operands.kv_segments)[:: -1 if owns_keys else 1]
-    row_ids = _in_tiles(ids[0], band.rows, tile.rows, -1)
-    column_ids = _in_tiles(ids[1], band.columns, tile.columns, -2)
-    flags = _tile_flags(row_ids, column_ids, first, end)
-    counts = flags[:, :, 0].sum(axis=-1, dtype=jnp.int32)
-    return {
-        "bands": bands,
-        "ranked": _ranked(counts),
-        "counts": counts,
-        "bits": _as_words(flags),
-        "row_ids": row_ids,
-        "column_ids": column_ids,
-    }
+    band, tile, kinds = _bands(config, operands), schedule.tile, operands.cell_kinds
+    band = band.transposed() if owns_keys else band
+    first, end = band.tile_range(tile, tile.rows * indices(schedule.row_tiles)[None], jnp)
+    tables, sources = {"bands": jnp.concatenate(band, axis=1)}, []
+    if operands.q_segments is not None and operands.kv_segments is not None:
+        ids = _in_32_bits(operands.q_segments, operands.kv_segments)[:: -1 if owns_keys else 1]
+        tables["row_ids"] = _in_tiles(ids[0], band.rows, tile.rows, -1)
+        tables["column_ids"] = _in_tiles(ids[1], band.columns, tile.columns, -2)
+        sources.append(_by_ids(tables["row_ids"], tables["column_ids"]))
+    if kinds is not None:
+        sources.append(_by_cells(kinds.swapaxes(2, 3) if owns_keys else kinds, schedule))
+    if not sources:
+        return tables | {"ranked": _by_length(end - first)}
+    in_band = _by_band(band, first, end, schedule, operands.kv_lengths is not None)
+    flags = functools.reduce(_Flags.together, sources, in_band)
+    counts = flags.visited.sum(axis=(3, 4), dtype=jnp.int32)
+    if kinds is None:
+        ranked = _by_length(counts)
+    else:
+        tasks = schedule.batch, schedule.heads, schedule.row_tiles
+        ranked = _by_deadline(jnp.broadcast_to(counts, tasks), sms)
+    return tables | {"ranked": ranked, "counts": counts, "bits": _as_words(flags)}

@@ -5,14 +5,16 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from jax_cudnn_fmha._backends.flash import tiling
+from jax_cudnn_fmha._backends.flash.generator.functions import generate
 from jax_cudnn_fmha._backends.flash.products import products
 from jax_cudnn_fmha._backends.flash.tiling import PANEL_COLUMNS, WARPGROUP_ROWS, Gives, Tile
-from jax_cudnn_fmha._core.problem import Config
+from jax_cudnn_fmha._core.problem import Config, Modifier
 from jax_cudnn_fmha._runtime.launches import TensorMap
 from jax_cudnn_fmha._runtime.nvrtc import Program
 
 # By dtype, PTX's name.
 ELEMENTS = {"bfloat16": "bf16", "float16": "f16"}
+KERNELS = Path(__file__).parent / "kernels"
 
 
 class Hook(NamedTuple):
@@ -29,6 +31,16 @@ def score_hook(config: Config) -> Hook:
     return Hook("SoftCapped", {"unit": cap, "scale_over_cap": config.scale / cap})
 
 
+def mask_mod_lines(mask_mod: Modifier | None) -> list[str]:
+    body, terms = ("return true;", ()) if mask_mod is None else generate(mask_mod)
+    return [
+        '#include "ptx/basics.cuh"',
+        '#include "scalar.cuh"',
+        f"constexpr int kMaskTerms = {max(len(terms), 1)};",
+        f"DEVICE bool mask_mod(const Term* terms, Position at) {{\n{body}\n}}",
+    ]
+
+
 @dataclasses.dataclass(frozen=True)
 class Variant:
     gives: Gives
@@ -38,7 +50,7 @@ class Variant:
     value_size: int
     tile: Tile
     hook: str
-    # Whether each example has a band of its own, which segment ids imply.
+    # Whether each example has a band of its own, which segment ids and masks imply.
     has_bands: bool
     has_ids: bool
     has_dead_rows: bool
@@ -46,6 +58,14 @@ class Variant:
     queries: int = 0
     # Whether the sums of dQ are added up in a fixed order.
     takes_turns: bool = False
+    # For a mask array, and whether that or the mask_mod differs among the heads.
+    has_bits: bool = False
+    mask_mod: Modifier | None = None
+    masks_by_head: bool = False
+
+    @property
+    def has_mask(self) -> bool:
+        return self.has_bits or self.mask_mod is not None
 
     @property
     def threads(self) -> int:
@@ -64,7 +84,7 @@ class Variant:
         """The reserves come from ptxas's log: with less, it spills or serialises the products."""
         columns, gives = self.tile.columns, self.gives
         for_slopes = columns // 2 * (self.hook != "Scaled" and Gives.KEY_GRADIENTS in gives)
-        for_masks = 8 * self.has_bands + 8 * self.has_ids
+        for_masks = 8 * self.has_bands + 8 * self.has_ids + 4 * self.has_mask
         # With whole panels throughout, addresses take fewer registers.
         is_lean = Gives.KEY_GRADIENTS in gives and self.tile == (128, 64)
         is_lean &= self.head_size == self.value_size == 2 * PANEL_COLUMNS
@@ -95,6 +115,9 @@ class Variant:
             "takes_turns": self.takes_turns,
             "has_bands": self.has_bands,
             "has_ids": self.has_ids,
+            "has_bits": self.has_bits,
+            "has_mask_mod": self.mask_mod is not None,
+            "masks_by_head": self.masks_by_head,
             "has_dead_rows": self.has_dead_rows,
             "shared_bytes": tiling.SHARED_BYTES,
             "producer_registers": producer,
@@ -110,6 +133,7 @@ class Variant:
 
         lines = [
             f'#define FMHA_ELEMENT "{ELEMENTS[self.dtype]}"',
+            *mask_mod_lines(self.mask_mod),
             '#include "hooks.cuh"',
             '#include "ptx/wgmma.cuh"',
             *products((self.tile.columns, self.head_size, self.value_size, self.share_columns)),
@@ -119,7 +143,7 @@ class Variant:
             "};",
             f'#include "{"forward" if self.gives is Gives.OUT else "backward"}.cuh"',
         ]
-        return Program("\n".join(lines), Path(__file__).parent / "kernels")
+        return Program("\n".join(lines), KERNELS)
 
 
 def panels_of(buffer: str, tokens: int) -> TensorMap:

@@ -4,24 +4,36 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from jax_cudnn_fmha._backends.flash import backward, forward
-from jax_cudnn_fmha._core.problem import Config, Cotangents, Operands, blank_outputs
+from jax_cudnn_fmha._api.attention import DEFAULTS, reduce_arguments
+from jax_cudnn_fmha._api.masks import with_examined_array
+from jax_cudnn_fmha._backends.flash import backward, forward, masks
+from jax_cudnn_fmha._core.problem import Cotangents, blank_outputs
 from jax_cudnn_fmha._runtime import extension, launches, nvrtc
 from tests.support.compile_logs import complaints
 from tests.support.jaxprs import shapes
 from tests.support.machine_code import overwritten_operands
+from tests.support.predicates import COMPILED
 
 
-def plans_of(gpu, t=4096, d=128, dv=None, dtype=jnp.bfloat16, has_ids=False, **options):
-    """Of both passes."""
-    config, plans = Config(0.1, **options), []
+def plans_of(gpu, t=4096, d=128, dv=None, dtype=jnp.bfloat16, has_ids=False, mask=None, **options):
+    """Of both passes. `mask` is the shape of one."""
+    plans = []
 
     def trace(arrays):
-        ids = jnp.zeros((1, t), jnp.int32) if has_ids else None
-        operands = Operands(*arrays, q_segments=ids, kv_segments=ids)
+        given = dict(zip(("query", "key", "value"), arrays, strict=True))
+        given["segment_ids"] = jnp.zeros((1, t), jnp.int32) if has_ids else None
+        given["mask"] = mask and jnp.ones(mask, bool)
+        config, operands, *_ = reduce_arguments(DEFAULTS | options | given)
+        operands = with_examined_array(config, operands)
         outputs = blank_outputs(operands)
         plans.append(forward.plan(gpu, config, operands))
         plans.extend(backward.plans(gpu, config, operands, outputs, Cotangents(*outputs[:2])))
+        if mask:
+            plans.append(masks.packing_plan(operands.mask))
+        if config.mask_mod:
+            plans.append(
+                masks.classifying_plan(gpu, config.mask_mod, operands.mask_mod_source, (t, t))
+            )
 
     jax.eval_shape(trace, shapes(t=t, n=32, d=d, dv=dv, dtype=dtype))
     return plans
@@ -29,7 +41,7 @@ def plans_of(gpu, t=4096, d=128, dv=None, dtype=jnp.bfloat16, has_ids=False, **o
 
 def with_layout_checks(plan, gpu):
     """Appends assertions that each kernel's struct has its members where the launcher puts them."""
-    if "stats" not in plan.outputs:
+    if "query" in plan.inputs and "stats" not in plan.outputs:
         plan = plan._replace(inputs={**plan.inputs, "stats": plan.inputs["query"]})
     description = launches.describe("forward", plan, b"cubin", gpu.sm)
     lines, all_places = [], extension.native.check_launches(description, b"cubin", gpu.sm)
@@ -51,20 +63,21 @@ def with_layout_checks(plan, gpu):
 # Each feature, each way to share out the gradients, and those that are shortest of registers.
 COVER = [
     {},
-    {"has_ids": True, "soft_cap": 30.0, "dtype": jnp.float16},
-    {"d": 64, "deterministic": True},
+    {"has_ids": True, "logits_soft_cap": 30.0, "dtype": jnp.float16},
+    {"d": 64, "deterministic_grad": True},
     {"d": 64, "t": 192},
     {"d": 192, "dv": 128, "has_ids": True},
     {"d": 256},
+    {"mask": (32, 4096, 4096), "mask_mod": COMPILED["a table"]},
 ]
 
 
-@pytest.mark.parametrize("problem", COVER, ids=str)
+@pytest.mark.parametrize("problem", COVER, ids=", ".join)
 def test_variants_compile_well_and_take_their_arguments(compiler, problem):
     for plan in plans_of(compiler, **problem):
         cubin, log = nvrtc.compile_with_log(with_layout_checks(plan, compiler), compiler)
         assert not complaints(log)
-        assert not overwritten_operands(cubin)
+        assert "query" not in plan.inputs or not overwritten_operands(cubin)
 
 
 def test_arguments_out_of_order_would_show(compiler):
@@ -87,7 +100,9 @@ def test_an_overwritten_operand_would_show(compiler):
     if nvrtc.version(compiler) >= (13, 3):
         pytest.skip("this ptxas does not have the fault")
     program = plans_of(compiler, d=64, t=192)[-1].program
-    cubin, _ = compile_changed(program, compiler, "let_go(a.members == 0)", "let_go(false)")
+    cubin, _ = compile_changed(
+        program, compiler, "let_go(a.schedule.members == 0)", "let_go(false)"
+    )
     assert overwritten_operands(cubin)
 
 

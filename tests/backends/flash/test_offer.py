@@ -14,6 +14,7 @@ import jax_cudnn_fmha as fmha
 from jax_cudnn_fmha._runtime import extension, gpus
 from tests.support.compare import draw
 from tests.support.jaxprs import shapes, training_step
+from tests.support.predicates import COMPILED, NOT_COMPILED
 
 SIZES = {"b": 2, "t": 512, "n": 8, "k": 2, "d": 128}
 IDS, KEPT = jax.ShapeDtypeStruct((2, 512), jnp.int32), jax.ShapeDtypeStruct((512, 512), bool)
@@ -31,8 +32,9 @@ def implementations(explanation):
         {"local_window_size": (9, 3), "logits_soft_cap": 30.0, "sinks": np.zeros(8, "f")},
         {"mask": np.tri(512, dtype=bool)},
         {"segment_ids": IDS, "query_seq_lengths": [9, 9], "deterministic_grad": True},
+        {"mask": KEPT, "mask_mod": COMPILED["spans"]},
     ],
-    ids=["plain", "causal", "window, cap and sinks", "a constant causal mask", "padding"],
+    ids=["plain", "causal", "window, cap and sinks", "a constant causal mask", "padding", "masks"],
 )
 def test_it_is_the_default_where_it_serves(hopper, options):
     explanation = fmha.explain(*shapes(**SIZES), **options)
@@ -47,7 +49,6 @@ def test_it_is_the_default_where_it_serves(hopper, options):
 
 REFUSED = {
     "no bias": ({}, {"bias": jax.ShapeDtypeStruct((512, 512), jnp.bfloat16)}),
-    "no dense mask": ({}, {"mask": KEPT, "segment_ids": IDS}),
     "no score_mod": ({}, {"score_mod": lambda score, *_: 2 * score}),
     "takes no dropout": ({}, {"dropout_rate": 0.5, "dropout_mask": KEPT}),
     "no dropout": ({}, {"dropout_rate": 0.5, "dropout_rng": np.uint32([0, 1])}),
@@ -63,6 +64,23 @@ def test_the_rest_goes_to_cudnn_with_the_reason(hopper, cause):
     assert re.search(f"not flash: .*{cause}", str(explanation))
     asked = fmha.explain(*shapes(**SIZES | sizes), **options, implementation="flash")
     assert asked.implementation == "xla" and cause in asked.forward.reason
+
+
+def test_a_predicate_that_cannot_be_compiled_becomes_an_array_while_that_is_small(hopper):
+    small, large = (
+        fmha.explain(*shapes(t=t), mask_mod=NOT_COMPILED["cumsum"]) for t in (2**15, 2**16)
+    )
+    assert (small.implementation, large.implementation) == ("flash", "xla")
+    assert "mask_mod_as_array: flash cannot compile cumsum in mask_mod" in str(small)
+    assert "not flash: flash cannot compile cumsum in mask_mod, and as an array" in str(large)
+
+
+def test_a_call_that_flash_refuses_holds_none_of_its_kernels(hopper):
+    """Users export such calls without allowing our custom calls."""
+    for dtype, implementation in (jnp.float32, None), (jnp.bfloat16, "xla"):
+        step = training_step(implementation=implementation)
+        arrays = shapes(**SIZES, dtype=dtype)
+        assert "jax_cudnn_fmha_" not in step.lower(arrays, arrays[0], mask=KEPT).as_text()
 
 
 def test_asking_for_it_raises_instead(hopper):
@@ -93,12 +111,13 @@ def test_where_cudnn_is_faster_it_stays_unless_flash_is_asked_for(hopper, sizes,
     assert fmha.explain(*arrays, implementation="flash").implementation == "flash"
 
 
-def test_few_queries_stay_on_flash_if_they_fill_the_gpu_or_have_ids(hopper):
+def test_few_queries_stay_on_flash_if_they_fill_the_gpu_or_are_masked(hopper):
     assert fmha.explain(*shapes(**SIZES | {"b": 32, "t": 128, "s": 4096})).implementation == "flash"
     assert fmha.explain(*shapes(**SIZES | {"t": 128, "s": 2048})).implementation == "flash"
     ids = jax.ShapeDtypeStruct((2, 4), jnp.int32), IDS
     arrays = shapes(**SIZES | {"t": 4, "s": 512})
     assert fmha.explain(*arrays, segment_ids=ids).implementation == "flash"
+    assert fmha.explain(*arrays, mask=jax.ShapeDtypeStruct((512,), bool)).implementation == "flash"
 
 
 def test_other_gpus_are_refused(hopper, monkeypatch):

@@ -7,12 +7,14 @@ import numpy as np
 import pytest
 
 from jax_cudnn_fmha._api.attention import DEFAULTS, reduce_arguments
+from jax_cudnn_fmha._api.masks import with_examined_array
 from jax_cudnn_fmha._backends.flash import tables
 from jax_cudnn_fmha._backends.flash.blocks import choose_blocks
 from jax_cudnn_fmha._backends.flash.choice import backward_variants
 from jax_cudnn_fmha._backends.flash.schedule import Band, Schedule, band_of
 from jax_cudnn_fmha._backends.flash.tiling import Tile
 from jax_cudnn_fmha._core.problem import Config, Operands, Sizes
+from tests.backends.flash.test_masks import patchy
 from tests.support.compare import draw
 from tests.support.jaxprs import shapes
 from tests.support.oracle import keep_mask
@@ -44,14 +46,24 @@ def test_the_band_keeps_what_the_oracle_does_and_counts_its_tiles(t, s, alignmen
             np.testing.assert_array_equal(own.tile_counts(Tile(4, 3)), seen)
 
 
-def built(options, tile, owns_keys):
+def built(options, tile, owns_keys, members=1, **sizes):
     @jax.jit
-    def build(arrays, ids):
-        given = dict(zip(("query", "key", "value"), arrays, strict=True), segment_ids=ids)
+    def build(arrays, run_time):
+        given = dict(zip(("query", "key", "value"), arrays, strict=True), **run_time)
         config, operands, *_ = reduce_arguments(DEFAULTS | options | given)
-        return tables.build(config, operands, tile, owns_keys)
+        operands, band = with_examined_array(config, operands), band_of(config, operands.sizes)
+        band, heads = band.transposed() if owns_keys else band, operands.sizes.n // members
+        schedule = Schedule(band, tile, operands.sizes.b, heads, 1, 1, members=members)
+        return tables.build(8, config, operands, schedule, owns_keys)
 
-    return jax.device_get(build(draw(b=3, t=90, s=130, n=1, d=1), options["segment_ids"]))
+    run_time = {name: options[name] for name in ("segment_ids", "mask") if name in options}
+    return jax.device_get(build(draw(**sizes, d=1), run_time))
+
+
+def unpacked(words, count):
+    """The three flags, each [..., count]."""
+    columns = np.arange(count)
+    return np.moveaxis(np.int64(words[..., columns // 32, :]) >> columns[:, None] % 32 & 1, -1, 0)
 
 
 @pytest.mark.parametrize(("owns_keys", "dtype"), [(False, "i1"), (True, "i4"), (False, "u4")])
@@ -63,15 +75,13 @@ def test_the_tables_skip_no_score_and_trust_no_mixed_tile(owns_keys, dtype):
         "query_seq_lengths": np.int32([90, 55, 90]),
         "local_window_size": (50, 3),
     }
-    found = built(options, tile, owns_keys)
+    found = built(options, tile, owns_keys, b=3, t=90, s=130, n=1)
     masks = keep_mask((3,), 90, 130, options)[:, 0]
     for example, mask in enumerate(masks.swapaxes(1, 2) if owns_keys else masks):
         needed = tiles_of(mask, tile).any(axis=-1)
-        columns = np.arange(needed.shape[1])
-        bits = np.int64(found["bits"][example][:, columns // 32]) >> columns[:, None] % 32 & 1
-        visited, mixed, padded = bits.transpose(2, 0, 1)
+        visited, mixed, padded = unpacked(found["bits"][example, 0], needed.shape[1])
         assert (visited >= needed).all() and (example > 0 or visited.sum() <= needed.sum() + 9)
-        np.testing.assert_array_equal(visited.sum(axis=1), found["counts"][example])
+        np.testing.assert_array_equal(visited.sum(axis=1), found["counts"][example, 0])
 
         row_ids, column_ids = (found[x][example] for x in ("row_ids", "column_ids"))
         same = row_ids.reshape(-1, 1) == column_ids.ravel()
@@ -84,6 +94,34 @@ def test_the_tables_skip_no_score_and_trust_no_mixed_tile(owns_keys, dtype):
     assert sorted(found["ranked"]) == [*range(found["counts"].size)]
     counts = found["counts"].ravel()[found["ranked"]]
     assert (counts < 2 * np.minimum.accumulate(counts) + (counts == 0)).all()
+
+
+@pytest.mark.parametrize(
+    ("owns_keys", "members", "tile"), [(False, 1, Tile(192, 128)), (True, 2, Tile(128, 32))]
+)
+def test_the_tables_visit_what_a_mask_keeps(owns_keys, members, tile):
+    mask = patchy((2, 4, 700, 640))
+    found = built({"mask": mask}, tile, owns_keys, members, b=2, t=700, s=640, n=4)
+    for example, head in np.ndindex(2, 4):
+        own = mask[example, head].T if owns_keys else mask[example, head]
+        keeps, hides = (tiles_of(x, tile).any(axis=-1) for x in (own, ~own))
+        flags = unpacked(found["bits"][example, head // members], keeps.shape[1] * members)
+        visited, mixed, _ = flags[..., head % members :: members]
+        # Half a cell counts as the whole.
+        assert (visited >= keeps).all() and visited.sum() <= keeps.sum() * 1.2**owns_keys
+        assert (mixed >= hides).all() and mixed.sum() <= hides.sum() * 1.2**owns_keys
+        assert (flags[0].sum(axis=1) == found["counts"][example, head // members]).all()
+
+
+def test_heads_stay_together_but_long_tasks_start_in_time():
+    counts = np.ones((1, 40, 10), np.int32)
+    counts[..., 0] = 30
+    order = np.array(tables._by_deadline(counts, sms=8))
+    assert order[:200].tolist() == [*range(200)] and sorted(order) == [*range(400)]
+    ends = np.zeros(8)
+    for task in order:
+        ends[ends.argmin()] += counts.ravel()[task] + 1
+    assert np.ptp(ends) <= 2
 
 
 @pytest.mark.parametrize("section_heads", [1, 4, 20])

@@ -9,22 +9,22 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jax_cudnn_fmha._backends.cudnn.pointwise.translation import (
-    BATCH,
-    FIRST_CAPTURE,
-    HEAD,
-    KEY,
-    ROW,
-    SCORE,
-    Input,
-    translate,
-)
+from jax_cudnn_fmha._backends.cudnn.pointwise.translation import Input, translate
 from jax_cudnn_fmha._backends.cudnn.problem import Config, Operands, Program
 from jax_cudnn_fmha._backends.shared.rewriting import rewriting
 from jax_cudnn_fmha._core import jaxprs
 from jax_cudnn_fmha._core.errors import UnsupportedError
-from jax_cudnn_fmha._core.problem import COARSE_LSE, Backend, Cotangents, Gradients, Outputs
-from jax_cudnn_fmha._core.score_mod.grid import over_grid
+from jax_cudnn_fmha._core.modifiers.grid import over_grid, varying_axes
+from jax_cudnn_fmha._core.problem import (
+    COARSE_LSE,
+    FIRST_CAPTURE,
+    KEY,
+    SCORE,
+    Backend,
+    Cotangents,
+    Gradients,
+    Outputs,
+)
 from jax_cudnn_fmha._core.visibility import indices
 
 # Of a float32 value that is computed ahead. Beyond, the blockwise backend is the better way.
@@ -98,10 +98,7 @@ def causes_of_inputs(config: Config, operands: Operands) -> list[str]:
 def _ahead(
     function: Callable[..., Array], sources: Iterable[int], operands: Operands, cause: str | None
 ) -> Array:
-    assert operands.captures is not None
-    b, t, s, n, *_ = operands.sizes
-    copied = {FIRST_CAPTURE + i for i, x in enumerate(operands.captures) if len(x) > 1}
-    varies = [not axis.isdisjoint(sources) for axis in ({BATCH, *copied}, {HEAD}, {ROW}, {KEY})]
+    (b, t, s, n, *_), varies = operands.sizes, varying_axes({*sources}, operands)
     count = math.prod(size for size, moves in zip((b, n, t, s), varies, strict=True) if moves)
     if count > MOST_ELEMENTS:
         raise UnsupportedError(f"score_mod needs {cause}, which is too large to compute ahead")

@@ -19,9 +19,7 @@ from jax_cudnn_fmha._backends.cudnn.pointwise.steps import FLOAT, INT, Term, Wri
 from jax_cudnn_fmha._backends.cudnn.problem import Program
 from jax_cudnn_fmha._core import jaxprs
 from jax_cudnn_fmha._core.errors import UnsupportedError
-
-# Positions among the inputs of a modifier's jaxpr. The arrays that it closes over follow.
-SCORE, BATCH, HEAD, ROW, KEY, FIRST_CAPTURE = range(6)
+from jax_cudnn_fmha._core.problem import KEY, ROW, SCORE
 
 # Added to a score, this leaves it about as many digits as a bfloat16 has.
 _HUGE = 2.0**16

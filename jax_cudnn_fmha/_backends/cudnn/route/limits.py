@@ -16,6 +16,7 @@ from jax_cudnn_fmha._backends.cudnn.route.rule import (
     PRECAUTION,
     Rule,
 )
+from jax_cudnn_fmha._backends.shared import dense_mask
 from jax_cudnn_fmha._backends.shared.alignment import ALIGNMENT
 from jax_cudnn_fmha._core.problem import LARGEST_HEAD
 
@@ -69,6 +70,15 @@ PAGED_QUERIES = Rule(
     lambda call: call.is_paged and conditions.too_many_rows(call),
     None,
     MEASURED,
+)
+
+LARGE_MASK_MOD = Rule(
+    f"cuDNN cannot run a mask_mod, and {dense_mask.TOO_LARGE}",
+    lambda call: (
+        call.config.mask_mod is not None and dense_mask.is_too_large(call.config, call.operands)
+    ),
+    None,
+    FRONTEND,
 )
 
 SCORE_MOD_OFF_HOPPER = Rule(

@@ -21,7 +21,15 @@ from jax_cudnn_fmha._backends.cudnn.route.rule import (
     PRECAUTION,
     Rule,
 )
+from jax_cudnn_fmha._backends.shared.dense_mask import mask_mod_as_array
 from jax_cudnn_fmha._core.kv_cache import page_size
+
+MASK_MOD = Rule(
+    "cuDNN cannot run a mask_mod, so it becomes a dense mask",
+    lambda call: call.config.mask_mod is not None,
+    mask_mod_as_array,
+    FRONTEND,
+)
 
 RUN_TIME_WINDOW = Rule(
     "a graph fixes its band, so a traced window becomes a dense mask",

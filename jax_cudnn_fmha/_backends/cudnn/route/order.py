@@ -19,6 +19,8 @@ RULES = (
     limits.PAGED_HEAD_SIZE,
     limits.PAGED_QUERIES,
     limits.PAGED_WINDOW,
+    limits.LARGE_MASK_MOD,
+    lowerings.MASK_MOD,
     lowerings.RUN_TIME_WINDOW,
     lowerings.ODD_PAGES,
     lowerings.LARGE_PAGES,

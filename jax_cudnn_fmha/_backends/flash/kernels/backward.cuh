@@ -37,7 +37,6 @@ struct BackwardArguments {
   // So many of the schedule's heads share a key head. With a group of query heads split among
   // several blocks, dK and dV have a head for each split.
   int sharing;
-  int members;  // The heads that pass by in a task.
   int query_tiles;
   float scale;
   Variant::ScoreHook hook;
@@ -69,7 +68,7 @@ struct Shared {
 };
 
 DEVICE u32 in_workspace(const BackwardArguments& a, Corner queries) {
-  const u32 head = queries.batch * a.schedule.heads * a.members + queries.head;
+  const u32 head = queries.batch * a.schedule.heads * a.schedule.members + queries.head;
   return head * a.query_tiles + u32(queries.token) / kQueries;
 }
 
@@ -103,18 +102,20 @@ DEVICE void produce(const BackwardArguments& a, Shared& shared) {
     const int key_head = u32(task.corner.head) / a.sharing;
     const Corner own = {task.corner.batch, task.corner.token,
                         kOwnsKeys ? key_head : task.corner.head};
-    const int first_head = kOwnsKeys ? task.corner.head * a.members : key_head;
+    const int first_head = kOwnsKeys ? task.corner.head * a.schedule.members : key_head;
     shared.own[0].qk.prefetch(a.own.qk, own);
     if (kGivesQk) shared.own[0].vo.prefetch(a.own.vo, own);
-    task.steps *= a.members;
+    if (!kWalksHeads) task.steps *= a.schedule.members;
     Step step = walk.next();
-    load_passing(a, shared, turn++, step, {own.batch, step.column, first_head});
+    int member = walk.member();
+    load_passing(a, shared, turn++, step, {own.batch, step.column, first_head + member});
     // Only now, since the consumers may still be using this slot.
     load_own(a, shared, round++, task, own);
-    int member = 0;
 #pragma unroll 1
     for (const u32 end = turn + task.steps - 1; turn != end; ++turn) {
-      if (!kOwnsKeys || ++member == a.members) member = 0, step = walk.next();
+      if (!kOwnsKeys || kWalksHeads || ++member == a.schedule.members) {
+        step = walk.next(), member = walk.member();
+      }
       load_passing(a, shared, turn, step, {own.batch, step.column, first_head + member});
     }
   });
@@ -128,10 +129,11 @@ DEVICE void add_in_turns(const BackwardArguments& a, Shared& shared, int warpgro
     if (task.steps < 0) return;
     const auto [batch, key, head] = task.corner;
     // Each tile of keys starts from the last query.
-    const u32 first_head = in_workspace(a, {batch, 0, head * a.members});
+    const u32 first_head = in_workspace(a, {batch, 0, head * a.schedule.members});
 #pragma unroll 1
     for (u32 i = 0; i < task.steps; ++i) {
-      const u32 place = first_head + (i % a.members + 1) * a.query_tiles - 1 - i / a.members;
+      const u32 place =
+          first_head + (i % a.schedule.members + 1) * a.query_tiles - 1 - i / a.schedule.members;
       shared.handovers[warpgroup].add(turn++, a.sums[place].warps + 4 * warpgroup,
                                       shared.staging + 4 * warpgroup,
                                       a.stats[place].turns + warpgroup, u32(key) / kRows);
@@ -184,7 +186,7 @@ struct Rows {
   Tokens<kRows>& own;
   const int warp;
 
-  const TileMask<kSumsQueries> mask{a.schedule, task, warp};
+  TileMask<kSumsQueries> mask{a.schedule, task, warp};
   OwnRows<kRows, kHeadSize, Variant::kHeld> own_qk{own.qk, warp};
   OwnRows<kRows, kValueSize, Variant::kHeldValues> own_vo{own.vo, warp};
   // One that the launch does not give takes no registers.
@@ -215,11 +217,15 @@ struct Rows {
     own_qk.hold(), own_vo.hold();
   }
 
+  DEVICE int query_head(const Passing& note) const {
+    return kOwnsKeys ? note.head : task.corner.head;
+  }
+
   DEVICE void clear_padding(Tokens<kColumns>& passing, const Passing& note) const {
     const int row = threadIdx.x % 128;
     if (kOwnsKeys && Variant::kHasDeadRows && note.stats.has_dead_rows) {
       clear_rows(row, row < kColumns && note.stats.lse[row] == infinity(), passing.qk, passing.vo);
-    } else if (!kOwnsKeys && kHasIds && note.step.is_padded) {
+    } else if (!kOwnsKeys && kHasTable && note.step.is_padded) {
       clear_rows(row, mask.is_padding(note.step, row), passing.qk, passing.vo);
     }
   }
@@ -260,7 +266,7 @@ struct Rows {
     own_qk.start_product(scores, passing.qk);
     if (kGivesQk) own_vo.start_product(d_weights, passing.vo);
     const bool is_full = mask.is_full(step);
-    const Kept kept = is_full ? Kept{} : mask.kept(step);
+    const Kept kept = is_full ? Kept{} : mask.kept(step, query_head(note));
     const float unit_log2 = a.hook.unit * kLog2E;
     const auto fine = [&](float score, int i) { return score * unit_log2 - shift(i); };
     mma_wait<kGivesQk>();
@@ -313,6 +319,7 @@ struct Rows {
       return shared.steps.release(turn);
     }
     clear_padding(passing, note);
+    mask.look_ahead(note.step, query_head(note));
     u32 weights[kCount / 2], d_scores[kCount / 2];
     float d_query[kShareColumns / 2];
     differentiate(passing, note, weights, d_scores);
@@ -360,7 +367,7 @@ DEVICE void consume(const BackwardArguments& a, Shared& shared, int warp) {
       if (kSumsQueries) rows.step<false>(turn++, place);
 #pragma unroll 1
       for (; turn != end; ++turn) rows.step<kSumsQueries>(turn, place);
-      rows.own_qk.let_go(a.members == 0), rows.own_vo.let_go(a.members == 0);
+      rows.own_qk.let_go(a.schedule.members == 0), rows.own_vo.let_go(a.schedule.members == 0);
       if (kSumsQueries) {
         float d_query[kShareColumns / 2];
         rows.start_d_query(d_query, turn - 1);

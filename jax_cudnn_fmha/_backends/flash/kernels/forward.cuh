@@ -68,13 +68,14 @@ struct Rows {
   const QueryTile& query_tile;
   const int warp;
 
-  const TileMask<false> mask{a.schedule, task, warp};
+  TileMask<false> mask{a.schedule, task, warp};
   Queries queries{query_tile, warp};
   OnlineSoftmax softmax{a.hook.unit};
   float out[kValueSize / 2] = {};
 
   DEVICE Step start_scores(float (&scores)[kColumns / 2], u32 turn) {
     const u32 stage = shared.key_ring.wait(turn);
+    mask.look_ahead(shared.key_ring.notes[stage], task.corner.head);
     mma_fence();
     queries.start_product(scores, shared.keys[stage]);
     return shared.key_ring.notes[stage];
@@ -84,7 +85,7 @@ struct Rows {
   template <int kStillRunning>
   DEVICE void weigh(float (&scores)[kColumns / 2], u32 turn, Step step) {
     const bool is_full = mask.is_full(step);
-    const Kept kept = is_full ? Kept{} : mask.kept(step);
+    const Kept kept = is_full ? Kept{} : mask.kept(step, task.corner.head);
     mma_wait<kStillRunning>();
     pin(scores);
     shared.key_ring.release(turn);
@@ -104,7 +105,7 @@ struct Rows {
 
   DEVICE void start_output(u32 (&weights)[kColumns / 4], u32 turn, Step step) {
     auto& values = shared.values[shared.value_ring.wait(turn)];
-    if (kHasIds && step.is_padded) {
+    if (kHasTable && step.is_padded) {
       clear_rows(threadIdx.x % 128, mask.is_padding(step, threadIdx.x % 128), values);
     }
     pin(out, weights);

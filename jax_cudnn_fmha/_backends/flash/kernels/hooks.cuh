@@ -5,10 +5,7 @@
 #pragma once
 
 #include "ptx/basics.cuh"
-
-struct Position {
-  int batch, head, query, key;
-};
+#include "scalar.cuh"
 
 struct Score {
   // Times the hook's `unit`, this is the logit. The softmax folds that factor into its own.

@@ -8,7 +8,8 @@ struct Kept {
   static_assert(kColumns <= 128);
   u32 bits[2] = {~0u, ~0u};
 
-  DEVICE bool operator()(int i) const { return bits[half_of(i)] >> (i / 4 * 2 + i % 2) & 1; }
+  DEVICE bool operator()(int i) const { return bits[half_of(i)] >> bit_in_half(i) & 1; }
+  DEVICE void operator&=(Kept other) { bits[0] &= other.bits[0], bits[1] &= other.bits[1]; }
 };
 
 // For a warp's 16 rows. A full tile costs two comparisons. A row of padding need not be hidden
@@ -31,11 +32,12 @@ class TileMask {
   }
 
   DEVICE bool is_padding(Step step, int column) const {
-    return column < kColumns && __ldg(column_ids(step) + column) < 0;
+    return column < kColumns &&
+           (kHasIds ? __ldg(column_ids(step) + column) < 0 : step.column + column >= band_.columns);
   }
 
   DEVICE bool is_full(Step step) const {
-    return first_full_ <= step.column && step.column <= last_full_ && !(kHasIds && step.is_mixed);
+    return first_full_ <= step.column && step.column <= last_full_ && !(kHasTable && step.is_mixed);
   }
 
   // For the whole warpgroup.
@@ -45,7 +47,17 @@ class TileMask {
            bottom + band_.high < step.column;
   }
 
-  DEVICE Kept kept(Step step) const {
+  // Before a step's products start. Their results leave no registers for arbitrary code, and a
+  // call in it would make ptxas serialise them.
+  DEVICE void look_ahead(const Step& step, int head) {
+    if (!kHasMaskMod) return;
+    by_mask_mod_ = {};
+    if (step.is_mixed) {
+      by_mask_mod_ = by_cells<1>(step, [&](u32 cell) { return mask_mod_word(cell, head); });
+    }
+  }
+
+  DEVICE Kept kept(Step step, int head) const {
     const int origin = step.column + lane_column();
     Kept kept;
 #pragma unroll
@@ -54,6 +66,10 @@ class TileMask {
           before(last_seen(row(half)) + 1 - origin) & ~before(first_seen(row(half)) - origin);
     }
     if (kHasIds && step.is_mixed) hide_other_segments(kept, step);
+    if (kHasBits && step.is_mixed) {
+      kept &= by_cells<2>(step, [&](u32 cell) { return stored_word(cell, head); });
+    }
+    if (kHasMaskMod) kept &= by_mask_mod_;
     return kept;
   }
 
@@ -92,7 +108,42 @@ class TileMask {
     }
   }
 
+  // From the words of the one or two cells that the tile touches.
+  template <int kUnrolled, typename Word>
+  DEVICE static Kept by_cells(Step step, Word word_in) {
+    const u32 first = u32(step.column) / kCell;
+    const u32 offset = kColumns % kCell == 0 ? 0 : u32(step.column) % kCell;
+    u32 bits[2] = {};
+#pragma unroll kUnrolled
+    for (u32 i = 0; i < 2 && i * kCell < offset + kColumns; ++i) {
+      const u32 word = word_in(first + i);
+      bits[0] |= (word & 0xFFFF) << 16 * i, bits[1] |= word >> 16 << 16 * i;
+    }
+    return {{bits[0] >> offset / 4, bits[1] >> offset / 4}};
+  }
+
+  DEVICE u32 stored_word(u32 cell, int head) const {
+    const CellBits* const bits = s_.masks.bits.at(batch_, head, u32(row_) / kCell, cell);
+    return __ldg(&bits->words[u32(row_) % kCell / kWarpRows][lane_index()]);
+  }
+
+  // Terms end with the last cell, so nothing is evaluated beyond it.
+  DEVICE u32 mask_mod_word(u32 cell, int head) const {
+    const int column = cell * kCell;
+    if (row_ >= band_.rows || column >= band_.columns) return 0;
+    const auto position = [&](int own, int other) {
+      return kOwnsKeys ? Position{batch_, head, other, own} : Position{batch_, head, own, other};
+    };
+    const Position at = position(u32(row_) / kCell, cell);
+    const i8 kind = __ldg(s_.masks.kinds.at(batch_, head, at.query, at.key));
+    if (kind != kPartial) return kind == kFull ? ~0u : 0;
+    return word_of([&](int own, int other) {
+      return mask_mod(s_.masks.terms, position(row_ + own, column + other));
+    });
+  }
+
   const Schedule& s_;
   const Band band_;
   const int batch_, row_, first_full_, last_full_;
+  Kept by_mask_mod_;
 };

@@ -4,19 +4,27 @@
 // they take turns, and then only for an earlier task, which a running block has taken.
 #pragma once
 
+#include "cells.cuh"
 #include "pipeline.cuh"
 
 constexpr bool kOwnsKeys = Variant::kOwnsKeys;
 // Whether each example has its own band, and whether there are segment ids besides.
 constexpr bool kHasBands = Variant::kHasBands, kHasIds = Variant::kHasIds;
+// Whether there is a mask array or a mask_mod, and whether the heads differ under them.
+constexpr bool kHasBits = Variant::kHasBits, kHasMaskMod = Variant::kHasMaskMod;
+constexpr bool kMasksByHead = Variant::kMasksByHead;
+// Whether a table names the tiles to visit. It then has a bit for each head that passes by, or one
+// for all.
+constexpr bool kHasTable = kHasIds || kHasBits || kHasMaskMod;
+constexpr bool kWalksHeads = kOwnsKeys && kMasksByHead;
 
 // Row r sees the columns from r + low to r + high. Rows and columns past their count are padding.
 struct Band {
   int rows, columns, low, high;
 };
 
-// For 32 tiles of a row of tiles: those that are not empty, those in which the ids hide something,
-// and those with a negative id in a column.
+// For 32 tiles of a row of tiles: those that are not empty, those in which the ids or a mask hide
+// something, and those with padding in a column.
 struct TileBits {
   u32 visited, mixed, padded;
 };
@@ -24,21 +32,23 @@ struct TileBits {
 struct Schedule {
   // How much work was handed out. Unless they take turns, blocks have their first without it.
   u32* taken;
-  // With kHasBands: [B], and all rows of tiles in the order in which to take them.
+  // With kHasBands: [B], and all rows of tiles in the order in which to take them. Under a mask
+  // that order is for each head.
   const Band* bands;
   const int* ranked;
-  // With kHasIds. The ids fill whole tiles, and padding has another id in rows than in columns.
-  const int* counts;     // [B, row_tiles]
-  const TileBits* bits;  // [B, row_tiles, words]
+  // With kHasTable.
+  const int* counts;     // [B, heads or 1, row_tiles]
+  const TileBits* bits;  // [B, heads or 1, row_tiles, words]
+  // The ids fill whole tiles, and padding has another id in rows than in columns.
   const int *row_ids, *column_ids;
+  Masks masks;
   Band band;
   int batch, heads, row_tiles, column_tiles;
   // A head has a piece of work for each row of tiles, or for each two.
   int pieces;
   // The last section takes all heads that are left.
   int section_heads, last_section;
-  // How many of the ranked rows a head goes through before the next head does.
-  int run;
+  int members;  // The heads that pass by in a task.
 };
 
 // What the producer tells the consumers about their rows, and about each tile.
@@ -87,8 +97,15 @@ DEVICE Piece by_sections(const Schedule& s, u32 index) {
 
 // Here the rank is the row of tiles itself.
 DEVICE Piece by_ranking(const Schedule& s, u32 index) {
-  const u32 first = index / u32(s.run * s.heads) * s.run, within = index - first * s.heads;
-  const u32 size = min(s.batch * s.pieces - first, u32(s.run));
+  if (kHasBits || kHasMaskMod) {
+    const u32 row = __ldg(s.ranked + index), head = row / s.pieces;
+    return {int(head / s.heads), int(head % s.heads), int(row % s.pieces)};
+  }
+  // Neighbouring rows of one head share most of their columns, and so the L2 cache. So a head goes
+  // through this many before the next does.
+  constexpr u32 kRun = 16;
+  const u32 first = index / (kRun * s.heads) * kRun, within = index - first * s.heads;
+  const u32 size = min(s.batch * s.pieces - first, kRun);
   const u32 row = __ldg(s.ranked + first + within % size);
   return {int(row / s.pieces), int(within / size), int(row % s.pieces)};
 }
@@ -100,20 +117,22 @@ DEVICE Piece by_ranking(const Schedule& s, u32 index) {
 class Walk {
  public:
   DEVICE Walk(const Schedule& s, const Band& band, Corner corner, bool upward)
-      : direction_(upward ? 1 : -1) {
+      : direction_(upward ? 1 : -1), members_(kWalksHeads ? s.members : 1) {
     const int end = min(corner.token + kRows, band.rows);
     const int first = max(corner.token + band.low, 0);
     const int last = min(end - 1 + band.high, band.columns - 1);
     // Where nothing ties tiles to a grid, they end with the band. That needs the fewest, and
     // loads no padding.
-    if (!kOwnsKeys && !kHasIds) origin_ = int(u32(last) % kColumns) + 1 - kColumns;
+    if (!kOwnsKeys && !kHasTable) origin_ = int(u32(last) % kColumns) + 1 - kColumns;
     first_ = u32(first - origin_) / kColumns, last_ = u32(last - origin_) / kColumns;
     count_ = corner.token < end && first <= last ? last_ - first_ + 1 : 0;
     tile_ = upward ? first_ : last_;
-    if (kOwnsKeys && !upward && count_ > 0) rotate(s, band);
-    if (kHasIds) {
-      const u32 row = corner.batch * s.row_tiles + u32(corner.token) / kRows;
-      bits_ = s.bits + u64{row} * ceil_div(s.column_tiles, 32);
+    if (kOwnsKeys && !kWalksHeads && !upward && count_ > 0) rotate(s, band);
+    if (kWalksHeads) first_ *= members_, last_ = (last_ + 1) * members_ - 1, tile_ = last_;
+    if (kHasTable) {
+      const u32 head = kMasksByHead ? corner.batch * s.heads + corner.head : corner.batch;
+      const u32 row = head * s.row_tiles + u32(corner.token) / kRows;
+      bits_ = s.bits + u64{row} * ceil_div(s.column_tiles * members_, 32);
       count_ = __ldg(s.counts + row);
     }
   }
@@ -123,14 +142,17 @@ class Walk {
   // At most `count` times.
   DEVICE Step next() {
     if (tile_ < first_) tile_ = last_;
-    if (kHasIds) skip_empty_tiles();
+    if (kHasTable) skip_empty_tiles();
     const int tile = tile_;
     tile_ += direction_;
-    if (!kHasIds) return {origin_ + tile * kColumns};
+    if (!kHasTable) return {origin_ + tile * kColumns};
     const TileBits& bits = bits_[u32(tile) / 32];
-    return {tile * kColumns, short(__ldg(&bits.mixed) >> (tile & 31) & 1),
+    return {int(u32(tile) / members_) * kColumns, short(__ldg(&bits.mixed) >> (tile & 31) & 1),
             short(__ldg(&bits.padded) >> (tile & 31) & 1)};
   }
+
+  // Which head the last step is for, or the first that it is for.
+  DEVICE int member() const { return u32(tile_ + 1) % members_; }
 
  private:
   DEVICE void rotate(const Schedule& s, const Band& band) {
@@ -150,7 +172,7 @@ class Walk {
   }
 
   const TileBits* bits_;
-  const int direction_;
+  const int direction_, members_;
   int origin_ = 0, first_, last_, count_, tile_;
 };
 

@@ -1,17 +1,18 @@
 """Evaluates a function of one score's place for many places at once."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
 from jax import Array
 
-from jax_cudnn_fmha._core.problem import Operands
+from jax_cudnn_fmha._core import jaxprs
+from jax_cudnn_fmha._core.problem import BATCH, FIRST_CAPTURE, MaskSource, Modifier, Operands
 
 
 def over_grid(
     function: Callable[..., Array],
-    operands: Operands,
+    operands: Operands | MaskSource,
     scores: Array | None,
     rows: Array,
     keys: Array,
@@ -40,4 +41,23 @@ def over_grid(
             place if moves else jax.tree.map(lambda index: index[:1], place)
             for place, moves in zip(places, varies, strict=True)
         ),
+    )
+
+
+def inputs_read(modifier: Modifier) -> frozenset[int]:
+    return jaxprs.sources(modifier.jaxpr)(modifier.jaxpr.outvars[0])
+
+
+def varying_axes(reads: Collection[int], source: Operands | MaskSource) -> list[bool]:
+    """Along which of [B, N, T, S] a value may vary that reads these inputs of its modifier."""
+    batch, *others = (place in reads for place in range(BATCH, FIRST_CAPTURE))
+    captures = enumerate(source.captures or (), FIRST_CAPTURE)
+    return [batch or any(place in reads and len(x) > 1 for place, x in captures), *others]
+
+
+def kept_by(mask_mod: Modifier, source: MaskSource, rows: Array, keys: Array) -> Array:
+    """[B, N, rows, keys], with size 1 wherever that will do."""
+    predicate = jaxprs.function_for(mask_mod.jaxpr, mask_mod.jaxpr.outvars[0])
+    return over_grid(
+        predicate, source, None, rows, keys, varying_axes(inputs_read(mask_mod), source)
     )

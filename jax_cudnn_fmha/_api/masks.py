@@ -1,0 +1,133 @@
+"""Brings a `BlockMask` and a `mask_mod` into a call, and has its mask array examined."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jax_cudnn_fmha._api.arrays import broadcasts, scores_shape, with_indices
+from jax_cudnn_fmha._api.block_masks import BlockMask
+from jax_cudnn_fmha._api.predicates import kinds_under, trace_for
+from jax_cudnn_fmha._core import jaxprs
+from jax_cudnn_fmha._core.cells import Pair
+from jax_cudnn_fmha._core.modifiers.grid import inputs_read
+from jax_cudnn_fmha._core.modifiers.tracing import Traced, conjunction, trace_mask_mod
+from jax_cudnn_fmha._core.problem import (
+    BATCH,
+    FIRST_CAPTURE,
+    HEAD,
+    KEY,
+    ROW,
+    Cells,
+    Config,
+    Modifier,
+    Operands,
+)
+from jax_cudnn_fmha._core.sharding import replicated
+from jax_cudnn_fmha._dispatch import may_read_bits
+from jax_cudnn_fmha._ops.examination import examine_array
+
+Problem = tuple[Config, Operands]
+
+
+def _with_cells(operands: Operands, cells: Cells) -> Operands:
+    kinds = cells.cell_kinds
+    if operands.cell_kinds is not None:
+        kinds = jnp.minimum(kinds, operands.cell_kinds)
+    bits = {} if cells.query_bits is None else cells._asdict()
+    return operands._replace(**bits | {"cell_kinds": kinds})
+
+
+def _with_predicate(config: Config, operands: Operands, traced: Traced) -> Problem:
+    if config.mask_mod is not None:
+        earlier = tuple(x.squeeze(0) for x in operands.mask_captures or ())
+        traced = conjunction((config.mask_mod, earlier), traced)
+    mask_mod, captures = traced
+    operands = with_indices(operands)._replace(mask_captures=tuple(x[None] for x in captures))
+    return config.replace(mask_mod=mask_mod), operands
+
+
+def with_mask_mod(config: Config, operands: Operands, function: Any) -> Problem:
+    shape, sharding = scores_shape(operands), jax.typeof(operands.query).sharding
+    traced = trace_for(function, shape)
+    kinds = kinds_under(*traced, shape, config.implementation, sharding)
+    return _with_predicate(config, _with_cells(operands, Cells(kinds)), traced)
+
+
+def _check_predicate(
+    mask_mod: Modifier,
+    captures: tuple[Array, ...],
+    made_for: tuple[int, ...],
+    shape: tuple[int, ...],
+) -> None:
+    """Its cells hold only for the indices that they were examined at."""
+    own, full = ((math.prod(x[:-3]), *x[-3:]) for x in (made_for, shape))
+    names = {BATCH: "batch", HEAD: "head", ROW: "q_index", KEY: "kv_index"}
+    for (place, name), size, wanted in zip(names.items(), own, full, strict=True):
+        if place in inputs_read(mask_mod) and size != wanted:
+            raise ValueError(
+                f"this BlockMask was made for shape {made_for}, and its mask_mod reads {name}, so "
+                f"it does not serve [..., N, T, S] = {shape}."
+            )
+    traced_with = [jaxprs.type_of(x).shape for x in mask_mod.jaxpr.invars[FIRST_CAPTURE:]]
+    if traced_with != [x.shape for x in captures]:
+        raise ValueError(
+            "the arrays that this BlockMask's mask_mod reads have other shapes than it was made "
+            "for. Call block_mask inside the vmap or shard_map that holds the attention."
+        )
+
+
+def _block_predicate(blocks: Array, block_size: Pair, batch: tuple[int, ...]) -> Traced:
+    own, table = blocks.shape[:-3], replicated(blocks)
+    example = np.broadcast_to(np.arange(math.prod(own), dtype=np.int32).reshape(own), batch)
+    table = table.reshape(math.prod(own), *table.shape[-3:])
+    examples = jax.device_put(example.ravel()) if len(table) > 1 else None
+
+    def keeps(batch: Array, head: Array, q_index: Array, kv_index: Array) -> Array:
+        indices = head, q_index // block_size[0], kv_index // block_size[1]
+        # An axis that broadcasts is not read, so that the kernels treat its entries alike.
+        rest = (x if size > 1 else 0 for x, size in zip(indices, table.shape[1:], strict=True))
+        return table[0 if examples is None else examples[batch], *rest]
+
+    return trace_mask_mod(keeps)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _with_leading_axes(arrays: Any, own: int, wanted: int) -> Any:
+    """Adds or drops axes of size 1 in front."""
+    ones = (1,) * (wanted - own)
+    return jax.tree.map(lambda x: x.reshape(ones + x.shape[max(own - wanted, 0) :]), arrays)
+
+
+def with_block_mask(config: Config, operands: Operands, mask: BlockMask) -> Problem:
+    (cells, array, captures), (_, block_size, mask_mod) = mask.tree_flatten()
+    shape = scores_shape(operands)
+    if not broadcasts(mask.shape, shape):
+        raise ValueError(
+            f"this BlockMask was made for shape {mask.shape}, which does not broadcast to "
+            f"[..., N, T, S] = {shape}."
+        )
+    if mask_mod is not None:
+        _check_predicate(mask_mod, captures, mask.shape, shape)
+    if 0 in shape:
+        return config, operands
+    cells, array = _with_leading_axes((cells, array), cells.cell_kinds.ndim, len(shape))
+    operands = _with_cells(operands, cells)
+    if mask_mod is not None:
+        return _with_predicate(config, operands, (mask_mod, tuple(map(jnp.asarray, captures))))
+    if block_size == (1, 1):
+        return config, operands._replace(mask=array)
+    return _with_predicate(config, operands, _block_predicate(array, block_size, shape[:-3]))
+
+
+def with_examined_array(config: Config, operands: Operands) -> Operands:
+    """Call this under jit, which drops the work where the backend has no use for it."""
+    if operands.mask is None or operands.query_bits is not None:
+        return operands
+    if not may_read_bits(config, operands):
+        return operands
+    return _with_cells(operands, examine_array(operands.mask))

@@ -1,0 +1,1 @@
+"""Turns the jaxpr of a modifier into scalar C++."""

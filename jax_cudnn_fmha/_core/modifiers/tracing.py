@@ -1,0 +1,162 @@
+"""Traces a `score_mod` or a `mask_mod` on scalars, and checks that it is elementwise."""
+
+import hashlib
+from collections.abc import Callable, Container, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.extend.core import Jaxpr, Literal
+
+from jax_cudnn_fmha._core import jaxprs
+from jax_cudnn_fmha._core.problem import FIRST_CAPTURE, SCORE, Modifier
+from jax_cudnn_fmha._core.symbolic import require_static
+
+# With the arrays that it closes over.
+Traced = tuple[Modifier, tuple[Array, ...]]
+
+
+class _Role(NamedTuple):
+    name: str
+    advice: str
+    # What it must return, in words and as an abstract dtype.
+    result: str
+    kind: Any
+    # The calls to inline.
+    calls: Container[str]
+
+
+_SCORE_MOD = _Role(
+    "score_mod",
+    "score_mod(score, batch, head, q_index, kv_index) must be elementwise jax.numpy code: it gets "
+    "one score and four integers, all scalars, and returns one score",
+    "a float",
+    jnp.floating,
+    jaxprs.PLAIN_CALLS,
+)
+_MASK_MOD = _Role(
+    "mask_mod",
+    "mask_mod(batch, head, q_index, kv_index) must be jax.numpy code, with &, | and ~ for its "
+    "logic: it gets four integers, all scalars, and returns whether to keep that score",
+    "a boolean",
+    jnp.bool_,
+    jaxprs.ALL_CALLS,
+)
+
+
+def _types(arrays: Any) -> list[jax.ShapeDtypeStruct]:
+    return [jax.ShapeDtypeStruct(np.shape(array), jnp.result_type(array)) for array in arrays]
+
+
+def _check_elementwise(role: _Role, jaxpr: Jaxpr) -> None:
+    """On a scalar, `score.max()` or a softmax over all axes runs, and means something else."""
+    sources = jaxprs.sources(jaxpr)
+    for equation in jaxpr.eqns:
+        name = equation.primitive.name
+        reduces = name.startswith("reduce_") and "axes" in equation.params
+        if reduces and not equation.params["axes"] and SCORE in sources(equation.invars[0]):
+            raise ValueError(f"{role.advice}. This one takes {name} over the scores.")
+    if jaxpr.effects:
+        raise ValueError(f"{role.advice}. This one has side effects: {set(jaxpr.effects)}.")
+
+
+def _check_static(role: _Role, jaxpr: Jaxpr) -> None:
+    for var in (*jaxpr.invars, *(var for equation in jaxpr.eqns for var in equation.outvars)):
+        require_static(f"an array that {role.name} reads", jaxprs.type_of(var).shape)
+    for equation in jaxpr.eqns:
+        if equation.primitive.name == "dim_as_value":
+            require_static(f"a number that {role.name} reads", (equation.params["dim"],))
+
+
+def _hidden_constants(value: Any) -> Iterator[Any]:
+    """The values that a jaxpr's text may leave out."""
+    if isinstance(value, tuple | list):
+        for item in value:
+            yield from _hidden_constants(item)
+    elif hasattr(value, "eqns"):
+        yield from getattr(value, "consts", ())
+        for equation in value.eqns:
+            yield from (atom.val for atom in equation.invars if isinstance(atom, Literal))
+            yield from _hidden_constants([*equation.params.values()])
+
+
+def _digest(jaxpr: Jaxpr, types: list[jax.ShapeDtypeStruct]) -> str:
+    """The same for functions with the same meaning, so that a new closure does not recompile."""
+    parts: list[Any] = [jaxpr]
+    if any(equation.primitive.name in jaxprs.ALL_CALLS for equation in jaxpr.eqns):
+        # A custom derivative shows only once it is used.
+        floats = [i for i, x in enumerate(types) if jaxprs.is_float(x.dtype)]
+        gradient = jax.grad(jaxprs.function_for(jaxpr, jaxpr.outvars[0]), floats)
+        parts.append(jax.make_jaxpr(gradient)(*types))
+    digest = hashlib.sha256(str([str(part) for part in parts]).encode())
+    for constant in _hidden_constants(parts):
+        digest.update(np.asarray(jax.device_get(constant)).tobytes())
+    return digest.hexdigest()
+
+
+def _trace(role: _Role, function: Callable[..., Any], dtype: Any) -> Traced:
+    """All floats take `dtype`, unless that is None."""
+    scalars = [jax.ShapeDtypeStruct((), kind) for kind in (dtype or jnp.float32, *[jnp.int32] * 4)]
+
+    def checked(*inputs: Array) -> Array:
+        try:
+            result = function(*inputs)
+        except (TypeError, ValueError, IndexError) as error:
+            raise ValueError(f"{role.advice}. Calling it so raised: {error}") from error
+        is_number = isinstance(result, jax.Array | np.ndarray | np.generic | float | bool)
+        if not (
+            is_number
+            and np.shape(result) == ()
+            and jnp.issubdtype(jnp.result_type(result), role.kind)
+        ):
+            got = jax.typeof(result).str_short() if is_number else repr(result)
+            raise ValueError(f"{role.advice}, as {role.result}. This one returns {got}.")
+        return result
+
+    written, captures = jaxprs.trace_without_constants(checked, *scalars)
+    _check_elementwise(role, written)
+
+    def plain(*inputs: Array) -> Array:
+        return jnp.asarray(jaxprs.simplified(written, inputs, role.calls, dtype)[0], dtype)
+
+    with jaxprs.without_mesh():
+        jaxpr, nested = jaxprs.trace_without_constants(plain, *scalars, *_types(captures))
+        _check_elementwise(role, jaxpr)
+        _check_static(role, jaxpr)
+        captures = [*captures, *nested]
+        digest = _digest(jaxpr, [*scalars, *_types(captures)])
+    traced = tuple(i for i, x in enumerate(captures) if isinstance(x, jax.core.Tracer))
+    return Modifier(jaxpr, digest, traced), tuple(map(jnp.asarray, captures))
+
+
+def _check_callable(role: _Role, function: Any) -> None:
+    if not callable(function):
+        raise TypeError(f"{role.name} must be a function or None; got {function!r}.")
+
+
+def trace_score_mod(function: Any, dtype: Any) -> Traced:
+    _check_callable(_SCORE_MOD, function)
+    return _trace(_SCORE_MOD, function, dtype)
+
+
+def trace_mask_mod(function: Any) -> Traced:
+    _check_callable(_MASK_MOD, function)
+    mask_mod, captures = _trace(_MASK_MOD, lambda _, *place: function(*place), None)
+    return mask_mod.replace(traced=()), jax.lax.stop_gradient(captures)
+
+
+def conjunction(first: Traced, second: Traced) -> Traced:
+    """Of two `mask_mod`s."""
+    (one, captures), (other, more) = first, second
+    keeps, also_keeps = (jaxprs.function_for(x.jaxpr, x.jaxpr.outvars[0]) for x in (one, other))
+    split = len(one.jaxpr.invars)
+
+    def both(*inputs: Array) -> Array:
+        return keeps(*inputs[:split]) & also_keeps(*inputs[:FIRST_CAPTURE], *inputs[split:])
+
+    inputs = *one.jaxpr.invars, *other.jaxpr.invars[FIRST_CAPTURE:]
+    with jaxprs.without_mesh():
+        jaxpr, nested = jaxprs.trace_without_constants(both, *map(jaxprs.type_of, inputs))
+    return Modifier(jaxpr, f"{one.digest} {other.digest}"), (*captures, *more, *nested)

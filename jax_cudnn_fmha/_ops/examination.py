@@ -1,0 +1,125 @@
+"""The primitive that examines a mask.
+
+It stands outside the passes and takes nothing of theirs. So XLA runs it once for all layers, JAX
+lifts it out of a differentiated `scan`, and where no backend reads its results it does not run.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from jax.core import ShapedArray
+from jax.interpreters import ad, mlir
+from jax.sharding import PartitionSpec
+from jax.tree_util import PyTreeDef
+
+from jax_cudnn_fmha import _dispatch
+from jax_cudnn_fmha._core.cells import CELL_WORDS, Pair, cell_counts
+from jax_cudnn_fmha._core.problem import Cells, Config, Implementation, MaskSource, Modifier
+from jax_cudnn_fmha._ops import partitioning
+from jax_cudnn_fmha._ops.batching import flatten, with_mapped_axis
+from jax_cudnn_fmha._ops.defining import define
+from jax_cudnn_fmha._ops.manual_axes import vary_together
+
+
+def examine_array(mask: Array) -> Cells:
+    """The mask is [..., N, T, S]."""
+    return _bind(Config(1.0), (mask.shape[-2], mask.shape[-1]), MaskSource(mask))
+
+
+def examine_mask_mod(
+    mask_mod: Modifier, source: MaskSource, size: Pair, implementation: Implementation
+) -> Array:
+    """The kinds of its cells. Under "xla" no kernel of ours runs."""
+    config = Config(
+        1.0, mask_mod=mask_mod, implementation="xla" if implementation == "xla" else None
+    )
+    return _bind(config, size, *vary_together(source)).cell_kinds
+
+
+def _bind(config: Config, size: Pair, source: MaskSource) -> Cells:
+    arrays, tree = jax.tree.flatten(source)
+    return Cells(*_PRIMITIVE.bind(*arrays, config=config, size=size, tree=tree))
+
+
+def _result_types(size: Pair, source: Any) -> Cells:
+    model, (rows, columns) = jax.tree.leaves(source)[0], cell_counts(size)
+    shape, spec = (source.along_heads(of) for of in (lambda x: x.shape, lambda x: x.sharding.spec))
+    sharding = model.sharding.update(spec=PartitionSpec(*spec))
+
+    def typed(dtype: Any, *cells: int) -> Any:
+        return model.update(
+            shape=(*shape, *cells), dtype=np.dtype(dtype), weak_type=False, sharding=sharding
+        )
+
+    kinds = typed(np.int8, rows, columns)
+    if source.mask is None:
+        return Cells(kinds)
+    return Cells(
+        kinds,
+        typed(np.uint32, rows, columns, CELL_WORDS),
+        typed(np.uint32, columns, rows, CELL_WORDS),
+    )
+
+
+def _abstract_eval(
+    *avals: ShapedArray, config: Config, size: Pair, tree: PyTreeDef
+) -> list[ShapedArray]:
+    return jax.tree.leaves(_result_types(size, tree.unflatten(avals)))
+
+
+def _batch(
+    arrays: Sequence[Array],
+    mapped_axes: Sequence[int | None],
+    *,
+    config: Config,
+    size: Pair,
+    tree: PyTreeDef,
+) -> tuple[Sequence[Array], list[int]]:
+    (source,) = with_mapped_axis(config, [tree.unflatten(arrays)], [tree.unflatten(mapped_axes)])
+    results = jax.tree.leaves(_bind(config, size, source))
+    return results, [0] * len(results)
+
+
+def _jvp(primals: Sequence[Array], _: Any, **params: Any) -> tuple[Any, Any]:
+    results = _PRIMITIVE.bind(*primals, **params)
+    return results, [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results]
+
+
+def _run(platform: str, config: Config, size: Pair, source: MaskSource) -> Cells:
+    """On one device."""
+    *batch, heads = source.along_heads(lambda x: x.shape)
+    cells = _dispatch.examine(platform, config, flatten(source, tuple(batch)), size)
+
+    def restored(array: Array) -> Array:
+        array = jax.numpy.broadcast_to(array, (math.prod(batch), heads, *array.shape[2:]))
+        return array.reshape(*batch, *array.shape[1:])
+
+    return jax.tree.map(restored, cells)
+
+
+def _lower(
+    platform: str,
+    context: mlir.LoweringRuleContext,
+    *values: Any,
+    config: Config,
+    size: Pair,
+    tree: PyTreeDef,
+) -> Any:
+    source = tree.unflatten(context.avals_in)
+    call = partitioning.Pass(
+        functools.partial(_run, platform, config, size),
+        (source,),
+        _result_types(size, source),
+        f"examine {config} {size} {tree}",
+    )
+    return partitioning.lower(context, call, functools.partial(_bind, config, size), values)
+
+
+_PRIMITIVE = define(
+    "fmha_examine", ("config", "size", "tree"), _jvp, _abstract_eval, _batch, _lower
+)

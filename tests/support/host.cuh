@@ -1,0 +1,23 @@
+// Lets the host's compiler build generated code.
+#include <math.h>
+#include <string.h>
+
+#define DEVICE inline
+#define __ldg(from) *(from)
+#define __fmul_rn(x, y) (x) * (y)
+#define __dmul_rn(x, y) (x) * (y)
+#define __popcll(x) __builtin_popcountll(x)
+#define __clzll(x) ((x) ? __builtin_clzll(x) : 64)
+
+#include "scalar.cuh"
+
+template <typename Result, typename Function>
+void over_grid(Function function, const Term* terms, const int* shape, Result* results) {
+  for (Position at = {}; at.batch < shape[0]; ++at.batch) {
+    for (at.head = 0; at.head < shape[1]; ++at.head) {
+      for (at.query = 0; at.query < shape[2]; ++at.query) {
+        for (at.key = 0; at.key < shape[3]; ++at.key) *results++ = function(terms, at);
+      }
+    }
+  }
+}

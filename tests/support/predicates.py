@@ -1,0 +1,99 @@
+"""Functions for `mask_mod`, written and drawn."""
+
+import operator
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+
+def _table(*shape, high=2, dtype=np.int32):
+    return jnp.asarray(np.random.default_rng(shape).integers(high, size=shape).astype(dtype))
+
+
+def _in_one_span(b, h, q, kv):
+    starts, ends = _table(2, 5, high=200)[b], _table(2, 5, high=200)[b] + 40
+    return ((starts <= q) & (q < ends) & (starts <= kv) & (kv < ends)).any()
+
+
+def _near_in_space(b, h, q, kv):
+    points = _table(100, 3, high=8, dtype=np.float32)
+    return ((points[q % 100] - points[kv % 100]) ** 2).sum() < 20.5
+
+
+def _by_searching(b, h, q, kv):
+    ends = jnp.array([30, 64, 129, 131])
+    return jnp.searchsorted(ends, q) == jnp.searchsorted(ends, kv)
+
+
+# Their arrays are smaller than most calls, so indices also run out of range.
+COMPILED = {
+    "causal": lambda b, h, q, kv: q >= kv,
+    "all": lambda b, h, q, kv: True,
+    "keys alone": lambda b, h, q, kv: kv < 70 + 60 * b,
+    "queries alone": lambda b, h, q, kv: q % 100 > 70,
+    "dilated by head": lambda b, h, q, kv: (q - kv) % (h + 2) == 1,
+    "floor division": lambda b, h, q, kv: (kv - q) // 50 % -3 == -1,
+    "by distance": lambda b, h, q, kv: _table(90, dtype=bool)[q - kv],
+    "a table": lambda b, h, q, kv: _table(2, 3, 5, 4, dtype=bool)[b, h, q // 40, kv // 64 - 1],
+    "chained indices": lambda b, h, q, kv: _table(2, 70, 80, dtype=np.int8)[b][q][kv] > 0,
+    "filled": lambda b, h, q, kv: _table(90).at[q - kv].get(mode="fill", fill_value=1) == 1,
+    "take": lambda b, h, q, kv: jnp.isnan(jnp.take(_table(90, dtype=np.float16), q + kv)),
+    "clipped": lambda b, h, q, kv: jnp.take(_table(90), kv - q, mode="clip") == 0,
+    "chosen blocks": lambda b, h, q, kv: (_table(4, 9, 3, high=6)[h, q // 32] == kv // 64).any(),
+    "spans": _in_one_span,
+    "points": _near_in_space,
+    "a search on each side": _by_searching,
+}
+
+# By the operation that keeps each from being compiled.
+NOT_COMPILED = {
+    "cond": lambda b, h, q, kv: lax.cond(q > kv, lambda: (q - kv) % 3 == 0, lambda: kv < 9),
+    "cumsum": lambda b, h, q, kv: jnp.cumsum(jnp.array([q, -kv]))[1] >= 0,
+    "work on an array of shape (40,)": lambda b, h, q, kv: (jnp.arange(40) * 3 == q - kv).any(),
+    "rounding to bfloat16": lambda b, h, q, kv: (q + kv).astype(jnp.bfloat16) < 99,
+}
+
+_ARITHMETIC = (
+    operator.add,
+    operator.sub,
+    operator.mul,
+    operator.floordiv,
+    operator.mod,
+    operator.xor,
+)
+_COMPARISONS = operator.lt, operator.le, operator.eq, operator.ne, operator.ge
+
+
+def _number(dice, depth):
+    """A function of (b, h, q, kv)."""
+    if depth == 0:
+        place, constant = dice.pick(0, 1, 2, 2, 3, 3, None), dice.pick(-7, 0, 3, 16, 64, 100)
+        return lambda *x: jnp.int32(constant) if place is None else x[place]
+    first, second = _number(dice, depth - 1), _number(dice, dice.integer(0, depth - 1))
+    size = dice.pick(5, 64, 300)
+    function = dice.pick(
+        *_ARITHMETIC,
+        operator.sub,
+        jnp.minimum,
+        lambda x, _: abs(x) // size,
+        lambda x, y: _table(size, high=size)[x] - y,
+        lambda x, y: _table(7, size, high=size)[x // 32, y],
+    )
+    return lambda *x: function(first(*x), second(*x))
+
+
+def drawn_predicate(dice, depth=2):
+    if depth == 0:
+        sides, compare = (
+            [_number(dice, dice.integer(0, 2)) for _ in range(2)],
+            dice.pick(*_COMPARISONS),
+        )
+        return lambda *x: compare(*(side(*x) for side in sides))
+    first, second = (drawn_predicate(dice, dice.integer(0, depth - 1)) for _ in range(2))
+    join = dice.pick(operator.and_, operator.or_, operator.xor, lambda x, y: x & ~y)
+    # Most of these are noise, so this one adds empty and full tiles.
+    reach = dice.pick(0, 70, 200, 1000)
+    return lambda b, h, q, kv: (
+        (join(first(b, h, q, kv), second(b, h, q, kv)) | (kv < q - reach)) & (kv <= q + reach)
+    )
