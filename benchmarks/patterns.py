@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jax_cudnn_fmha import mask_mods
@@ -35,10 +36,11 @@ def _same(ids: Array) -> Array:
 
 
 def _nearest_tiles(tiles: Array) -> Array:
-    keep = jnp.ones((1, 1, 1), bool)
-    for place, size in zip(jnp.unravel_index(tiles, _VIDEO), _VIDEO, strict=True):
-        keep &= abs(jnp.clip(place, 1, size - 2)[:, :, None] - place[:, None, :]) <= 1
-    return keep
+    """In NumPy, since on a GPU XLA loses an `abs` among these comparisons."""
+    places = np.stack(np.unravel_index(np.arange(np.prod(_VIDEO)), _VIDEO), axis=-1)
+    centres = np.clip(places, 1, np.subtract(_VIDEO, 2)[None])
+    is_near = jnp.asarray((abs(centres[:, None] - places) <= 1).all(axis=-1))
+    return is_near[tiles[:, :, None], tiles[:, None, :]]
 
 
 PATTERNS = {

@@ -158,9 +158,7 @@ def mask(workload: Workload, *, band: bool = True) -> Array:
     """[B, 1, T, S]: a pattern, or the documents and, if asked, causality and the window."""
     if workload.pattern:
         pattern = PATTERNS[workload.pattern]
-        return jax.jit(
-            lambda: pattern.array(pattern.ids(workload.batch, workload.queries))[:, None]
-        )()
+        return jax.jit(pattern.array)(pattern.ids(workload.batch, workload.queries))[:, None]
 
     @jax.jit
     def build(ids: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Draws docs/masks.svg from real attention weights: `python docs/draw_masks.py [output]`."""
+"""Draws the pictures of masks from real attention weights: `python docs/draw_masks.py [folder]`."""
 
 import itertools
 import sys
@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_cudnn_fmha as fmha
-from jax_cudnn_fmha import score_mods
+from jax_cudnn_fmha import mask_mods, score_mods
 
 TOKENS, CELL, GAP, COLUMNS = 24, 7, 28, 4
 SHADES = "#eef1f5", "#c6dbef", "#8fbbdd", "#4f93c6", "#1b5a9b"
 
-PICTURES: dict[str, dict[str, Any]] = {
+MODIFIERS: dict[str, dict[str, Any]] = {
     "causal": {"is_causal": True},
     "window (5, 2)": {"local_window_size": (5, 2)},
     "packed, causal": {"is_causal": True, "segment_ids": np.repeat([0, 1, 2], [9, 5, 10])},
@@ -27,6 +27,21 @@ PICTURES: dict[str, dict[str, Any]] = {
     "chunks and global keys": {
         "score_mod": lambda s, b, h, q, kv: jnp.where((q // 6 == kv // 6) | (kv < 2), s, -jnp.inf)
     },
+}
+_CHUNKS, _FIRST = mask_mods.chunked(8), lambda b, h, q, kv: kv < 2
+MASK_MODS = {
+    "prefix_lm": mask_mods.prefix_lm(8),
+    "chunked": _CHUNKS,
+    "shared_prefix": mask_mods.shared_prefix(np.arange(TOKENS) // 6),
+    "bidirectional_spans": mask_mods.bidirectional_spans(np.arange(TOKENS) % 12 // 3 % 3 > 0),
+    "neighbourhood": mask_mods.neighbourhood((4, 6), 3),
+    "sliding_tile": mask_mods.sliding_tile(6, 3, 4),
+    "all_of: chunks, causal": mask_mods.all_of(_CHUNKS, mask_mods.prefix_lm(0)),
+    "any_of: chunks, first keys": mask_mods.any_of(_CHUNKS, _FIRST),
+}
+PICTURES = {
+    "masks.svg": MODIFIERS,
+    "mask_mods.svg": {title: {"mask_mod": function} for title, function in MASK_MODS.items()},
 }
 
 
@@ -54,17 +69,22 @@ def panel(index: int, title: str, options: dict[str, Any]) -> str:
     )
 
 
-def main() -> None:
-    width, height = (GAP + (TOKENS * CELL + GAP) * n for n in (COLUMNS, len(PICTURES) // COLUMNS))
+def picture(panels: dict[str, Any]) -> str:
+    width, height = (GAP + (TOKENS * CELL + GAP) * n for n in (COLUMNS, len(panels) // COLUMNS))
     lines = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
         'font-family="sans-serif" font-size="13" shape-rendering="crispEdges">',
         '<rect width="100%" height="100%" fill="white"/>',
-        *(panel(index, *picture) for index, picture in enumerate(PICTURES.items())),
+        *(panel(index, *entry) for index, entry in enumerate(panels.items())),
         "</svg>\n",
     ]
-    output = Path(sys.argv[1]) if sys.argv[1:] else Path(__file__).with_name("masks.svg")
-    output.write_text("\n".join(lines))
+    return "\n".join(lines)
+
+
+def main() -> None:
+    folder = Path(sys.argv[1]) if sys.argv[1:] else Path(__file__).parent
+    for name, panels in PICTURES.items():
+        (folder / name).write_text(picture(panels))
 
 
 if __name__ == "__main__":

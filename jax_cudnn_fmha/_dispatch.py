@@ -53,15 +53,21 @@ _CUDNN_IS_FASTER: dict[str, Callable[[Sizes], bool]] = {
         lambda x: _reads_long_cache(x) and x.n > x.k and x.t <= _TILE_ROWS // 4
     ),
 }
+# cuDNN's route for caches takes no mask, but its kernel for one query splits the keys by itself.
+_CUDNN_IS_FASTER_UNDER_A_MASK: dict[str, Callable[[Sizes], bool]] = {
+    "for one query of few heads over a long KV cache, cuDNN splits the keys among the SMs": (
+        lambda x: x.t == 1 and x.b * x.n <= _FEW_TILES and x.s >= 4096
+    ),
+}
 
 
 def _cudnn_is_faster(call: Call) -> str | None:
     operands = call.operands
-    # cuDNN's route for caches takes none of these.
-    masks = operands.q_segments, operands.window, operands.mask, call.config.mask_mod
-    if call.pass_name != "forward" or any(x is not None for x in masks):
+    others = operands.q_segments, operands.window, call.config.mask_mod
+    if call.pass_name != "forward" or any(x is not None for x in others):
         return None
-    return next((why for why, holds in _CUDNN_IS_FASTER.items() if holds(operands.sizes)), None)
+    table = _CUDNN_IS_FASTER if operands.mask is None else _CUDNN_IS_FASTER_UNDER_A_MASK
+    return next((why for why, holds in table.items() if holds(operands.sizes)), None)
 
 
 def _both_passes(call: Call) -> list[Call]:

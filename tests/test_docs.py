@@ -29,9 +29,10 @@ def test_links(page):
         assert not anchor or anchor in anchors, f"{path}#{anchor}"
 
 
-def test_the_picture_of_masks_is_what_its_script_draws(tmp_path):
-    python(ROOT / "docs/draw_masks.py", tmp_path / "picture", JAX_PLATFORMS="cpu")
-    assert (tmp_path / "picture").read_text() == (ROOT / "docs/masks.svg").read_text()
+def test_the_pictures_of_masks_are_what_their_script_draws(tmp_path):
+    python(ROOT / "docs/draw_masks.py", tmp_path, **QUICK_ON_CPU)
+    for name in "masks.svg", "mask_mods.svg":
+        assert (tmp_path / name).read_text() == (ROOT / "docs" / name).read_text()
 
 
 def test_the_tables_and_the_chart_show_the_benchmarks_results():

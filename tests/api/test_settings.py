@@ -9,7 +9,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import jax_cudnn_fmha as fmha
-from jax_cudnn_fmha import score_mods
+from jax_cudnn_fmha import mask_mods, score_mods
 from tests.support.compare import draw, normal
 from tests.support.meshes import make_mesh
 
@@ -18,6 +18,7 @@ DATA = {
     "bias": normal((4, T, T)),
     "row_bias": normal((4, T, 1)),
     "mask": np.tri(T, dtype=bool),
+    "blocks": np.ones((2, 1, T // 2, T // 2), bool),
     "lengths": np.int32([T, 9]),
     "ids": np.arange(T, dtype=np.int32) // 6,
     "per_head": normal((4,), np.float32),
@@ -57,6 +58,11 @@ CALLS = {
     ),
     "prefix from the host": lambda xs, d: attend(*xs, score_mod=score_mods.prefix_lm(5)),
     "prefix": lambda xs, d: attend(*xs, score_mod=score_mods.prefix_lm(d["lengths"])),
+    "mask_mod": lambda xs, d: attend(
+        *xs,
+        mask=fmha.block_mask(d["blocks"], block_size=2),
+        mask_mod=mask_mods.any_of(mask_mods.prefix_lm(5), mask_mods.bidirectional_spans(d["ids"])),
+    ),
     "fp8": lambda xs, d: fmha.fp8_attention(*xs, query_seq_lengths=d["lengths"]),
     "paged": lambda xs, d: fmha.paged_attention(*xs, d["pages"], d["lengths"]),
 }
@@ -142,8 +148,9 @@ def test_symbolic_shapes_are_refused(name, shape):
         lambda table: {"score_mod": lambda s, *_: s / jnp.float32(table.shape[0])},
         lambda table: {"score_mod": score_mods.t5_relative_bias(table)},
         lambda table: {"local_window_size": table.shape[0]},
+        lambda table: {"mask_mod": lambda b, h, q, kv: table[kv, h] > 0},
     ],
-    ids=["captured array", "captured size", "ready-made modifier", "window"],
+    ids=["captured array", "captured size", "ready-made modifier", "window", "mask_mod"],
 )
 def test_symbolic_sizes_in_options_are_refused(options):
     with pytest.raises(fmha.UnsupportedError, match="symbolic shapes, such as the size"):

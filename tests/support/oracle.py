@@ -41,7 +41,7 @@ def kept_by(mask_mod, shape):
     """[..., N, T, S], as JAX itself evaluates the predicate."""
     *batch, n, t, s = shape
     places = np.ix_(*(np.arange(x, dtype=np.int32) for x in (np.prod(batch, dtype=int), n, t, s)))
-    with lenient(), jax.set_mesh(None):
+    with lenient(), jax.set_mesh(None), jax.default_device(jax.devices("cpu")[0]):
         return np.asarray(jax.jit(jnp.vectorize(mask_mod))(*places)).reshape(shape)
 
 

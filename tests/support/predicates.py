@@ -21,6 +21,13 @@ def _near_in_space(b, h, q, kv):
     return ((points[q % 100] - points[kv % 100]) ** 2).sum() < 20.5
 
 
+def _negated_maxima(b, h, q, kv):
+    """ptxas gets these wrong if it sees them."""
+    across, down = q % 20 ^ kv % 20, q // 20 - kv // 20
+    reach = jnp.maximum(jnp.maximum(-across, down), jnp.where(down > -down, down, -down))
+    return (reach <= 2) & (abs(across) <= 9) & (abs(down) <= 9) & (abs(q - kv) <= 99)
+
+
 def _by_searching(b, h, q, kv):
     ends = jnp.array([30, 64, 129, 131])
     return jnp.searchsorted(ends, q) == jnp.searchsorted(ends, kv)
@@ -34,8 +41,13 @@ COMPILED = {
     "queries alone": lambda b, h, q, kv: q % 100 > 70,
     "dilated by head": lambda b, h, q, kv: (q - kv) % (h + 2) == 1,
     "floor division": lambda b, h, q, kv: (kv - q) // 50 % -3 == -1,
+    "near a clipped place": lambda b, h, q, kv: abs(jnp.clip(q - kv // 3, 1, 60) - kv % 128) <= 9,
+    "neighbours": lambda b, h, q, kv: abs(jnp.clip(q // 16 % 8, 1, 6) - kv // 16 % 8) <= 1,
+    "negated maxima": _negated_maxima,
     "by distance": lambda b, h, q, kv: _table(90, dtype=bool)[q - kv],
     "a table": lambda b, h, q, kv: _table(2, 3, 5, 4, dtype=bool)[b, h, q // 40, kv // 64 - 1],
+    "large blocks": lambda b, h, q, kv: _table(3, 9, dtype=bool)[q // 96, kv // 48],
+    "signs of zero": lambda b, h, q, kv: jnp.float32(kv + 1) / jnp.where(q % 9 > 0, 0.0, -0.0) > 0,
     "chained indices": lambda b, h, q, kv: _table(2, 70, 80, dtype=np.int8)[b][q][kv] > 0,
     "filled": lambda b, h, q, kv: _table(90).at[q - kv].get(mode="fill", fill_value=1) == 1,
     "take": lambda b, h, q, kv: jnp.isnan(jnp.take(_table(90, dtype=np.float16), q + kv)),

@@ -41,7 +41,7 @@ def _main_plan(
     else:
         schedule = schedule_of_queries(config, operands, tile)
     arrays = masks.arrays(config, operands, gives.owns_keys)
-    if variant.has_bands:
+    if variant.has_tables:
         arrays |= tables.build(gpu.sms, config, operands, schedule, gives.owns_keys)
     shapes = {
         "d_query": (b, t, n, d),

@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jax_cudnn_fmha._backends.flash.schedule import Schedule, band_of
+from jax_cudnn_fmha._backends.flash.schedule import Band, Schedule, band_of
+from jax_cudnn_fmha._backends.flash.tiling import Tile
 from jax_cudnn_fmha._backends.flash.variant import Variant
-from jax_cudnn_fmha._core.problem import Config, Operands
+from jax_cudnn_fmha._core.problem import Config, Operands, Sizes
 
 # In steps: what a tile of keys costs besides its own, and what summing its dK and dV adds.
 _TILE_STEPS, _SUM_STEPS = 3, 3
@@ -60,13 +61,23 @@ def choose_blocks(
     return min(itertools.starmap(Blocks, itertools.product(splits, foldings)), key=duration)
 
 
+def _under_a_mask(sms: int, sizes: Sizes, band: Band, tile: Tile) -> Schedule:
+    b, t, _, n, k, *_ = sizes
+    counts = np.sort(band.tile_counts(tile))
+    sparse = np.append(counts[-1], np.ceil(counts[:-1] * _MASK_DENSITY))
+    heads = k * choose_blocks(b * k, n // k, sparse, sms, may_fold=False).splits
+    ramp = np.linspace(t / tile.columns, 0, len(counts), endpoint=False)
+    folds = choose_blocks(b * heads, 1, ramp * (n // heads), sms, may_fold=True).folded
+    return Schedule(band, tile, b, heads, 1, 1, members=n // heads, may_fold=folds)
+
+
 def schedule_of_keys(sms: int, config: Config, operands: Operands, variant: Variant) -> Schedule:
     """Its heads are the splits."""
     (b, _, _, n, k, *_), band = operands.sizes, band_of(config, operands.sizes).transposed()
-    counts = band.tile_counts(variant.tile)
     if variant.has_mask:
-        counts = np.append(counts.max(), np.ceil(np.sort(counts)[:-1] * _MASK_DENSITY))
-    may_fold, in_turns = not variant.has_bands, variant.takes_turns
+        return _under_a_mask(sms, operands.sizes, band, variant.tile)
+    counts = band.tile_counts(variant.tile)
+    may_fold, in_turns = not variant.has_tables, variant.takes_turns
     splits, folded = choose_blocks(b * k, n // k, counts, sms, may_fold, in_turns)
     # Only unequal blocks need a last section, which then spans two waves.
     last_heads = 2 * sms // len(counts) if _is_ramp(counts) and not folded else 1

@@ -4,6 +4,7 @@ import dataclasses
 
 import numpy as np
 
+from jax_cudnn_fmha._backends.flash import tables
 from jax_cudnn_fmha._backends.flash.schedule import Band, band_of
 from jax_cudnn_fmha._backends.flash.tiling import PANEL_COLUMNS, WARPGROUP_ROWS, Gives, Tile
 from jax_cudnn_fmha._backends.flash.variant import Variant, score_hook
@@ -48,13 +49,8 @@ def _with_best_tile(variant: Variant, band: Band) -> Variant:
         widths = [x for x in range(32, 129, 16) if x != 112 or not variant.has_mask]
         tiles = [Tile(rows, x) for rows in (128, *[192] * is_narrow) for x in widths]
     narrowest, *others = (dataclasses.replace(variant, tile=tile) for tile in tiles)
-    fitting = [x for x in others if x.spare_registers >= 0 and x.budget.stages >= 2]
+    fitting = [x for x in others if x.spare_registers >= 0 and x.fits_shared_memory]
     return min([narrowest, *fitting], key=lambda x: _duration(x, band))
-
-
-def _has_bands(operands: Operands) -> bool:
-    arrays = operands.q_segments, operands.q_lengths, operands.window, operands.cell_kinds
-    return any(x is not None for x in arrays)
 
 
 def _variant(gives: Gives, config: Config, operands: Operands) -> Variant:
@@ -68,7 +64,7 @@ def _variant(gives: Gives, config: Config, operands: Operands) -> Variant:
         aligned(e, 16),
         Tile(0, 0),
         score_hook(config).name,
-        has_bands=_has_bands(operands),
+        has_bands=tables.has_bands(operands),
         has_ids=has_ids,
         has_dead_rows=gives is not Gives.OUT and may_hide_rows,
         takes_turns=gives is Gives.ALL_GRADIENTS and config.deterministic,
@@ -93,7 +89,8 @@ def sums_pay(config: Config, operands: Operands) -> bool:
 def _can_take_turns(config: Config, operands: Operands) -> bool:
     """The tasks must come in the order of their keys, and all start from the last query."""
     band = band_of(config, operands.sizes)
-    return not _has_bands(operands) and band.rows + band.low <= 1
+    is_static = operands.q_segments is None and operands.cell_kinds is None
+    return is_static and not tables.has_bands(operands) and band.rows + band.low <= 1
 
 
 def _parts(config: Config, operands: Operands) -> tuple[Gives, ...]:

@@ -27,7 +27,7 @@ def plan(gpu: Gpu, config: Config, operands: Operands) -> Plan:
     variant, (b, t, _, n, k, _, e) = forward_variant(config, operands), operands.sizes
     tile = variant.tile
     schedule = schedule_of_queries(config, operands, tile)
-    arrays = tables.build(gpu.sms, config, operands, schedule, False) if variant.has_bands else {}
+    arrays = tables.build(gpu.sms, config, operands, schedule, False) if variant.has_tables else {}
     arrays |= masks.arrays(config, operands, owns_keys=False)
     arguments = {
         "query": panels_of("query", tile.rows),

@@ -20,7 +20,7 @@ from jax_cudnn_fmha._runtime.nvrtc import Program
 # As in kernels/examine.cuh.
 _WARPS = 4
 # So many warps fill an SM several times over. With fewer, each reuses its keys' terms for longer.
-_WARPS_PER_SM = 256
+_WARPS_PER_SM = 64
 
 
 def _grid(name: str, arrays: Mapping[str, Any]) -> dict[str, Any]:

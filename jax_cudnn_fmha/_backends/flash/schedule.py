@@ -66,6 +66,8 @@ class Schedule(NamedTuple):
     takes_turns: bool = False
     # The query heads that pass by in a task that owns keys.
     members: int = 1
+    # Whether a head is folded if its mask turns out to be like a causal one.
+    may_fold: bool = False
 
     @property
     def row_tiles(self) -> int:

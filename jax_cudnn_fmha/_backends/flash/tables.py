@@ -13,7 +13,9 @@ from jax_cudnn_fmha._core.visibility import band_edges, indices, lengths
 
 _WORD = 32
 # A task starts early enough to end in time, even if it takes this much longer than counted.
-_MARGIN = 1.25
+_MARGIN = 1.4
+# Folding serves a head if it evens its rows out to within this factor.
+_EVEN = 1.1
 
 
 class _Flags(NamedTuple):
@@ -26,6 +28,11 @@ class _Flags(NamedTuple):
     def together(self, other: "_Flags") -> "_Flags":
         visited = self.visited & other.visited
         return _Flags(visited, self.mixed | other.mixed, self.padded | other.padded)
+
+
+def has_bands(operands: Operands) -> bool:
+    """Whether each example has a band of its own."""
+    return operands.q_lengths is not None or operands.window is not None
 
 
 def _bands(config: Config, operands: Operands) -> Band:
@@ -92,20 +99,38 @@ def _as_words(flags: _Flags) -> Array:
     return (bits << lax.broadcasted_iota(jnp.uint32, bits.shape, 5)).sum(5, dtype=jnp.uint32)
 
 
-def _ordered(keys: Array) -> Array:
-    return lax.sort_key_val(keys.ravel(), indices(keys.size))[1]
-
-
 def _by_length(counts: Array) -> Array:
     """Long rows first, so that short ones fill the gaps. Within a factor of two, order stays."""
-    return _ordered(lax.clz(counts))
+    return lax.sort_key_val(lax.clz(counts).ravel(), indices(counts.size))[1]
 
 
-def _by_deadline(counts: Array, sms: int) -> Array:
-    """Head by head, which shares the most in the L2 cache, but a long task starts in time."""
-    steps = counts.ravel().astype(jnp.float32) + 1
+def _folds(counts: Array) -> Array:
+    """[B, heads, 1]: whether the rows form a ramp, as under a mask that is nearly causal."""
+
+    def is_even(steps: Array) -> Array:
+        return steps.max(axis=-1, keepdims=True) <= _EVEN * steps.mean(axis=-1, keepdims=True)
+
+    return is_even(counts + counts[..., ::-1]) & ~is_even(counts)
+
+
+def _by_deadline(counts: Array, schedule: Schedule, sms: int) -> Array:
+    """Head by head, which shares the most in the L2 cache, but a long piece starts in time."""
+    counts, shape = (
+        counts.astype(jnp.float32) + 1,
+        (schedule.batch, schedule.heads, schedule.row_tiles),
+    )
+    rows, mirror = indices(shape[-1])[None, None], indices(shape[-1])[None, None, ::-1]
+    is_folded = _folds(counts) if schedule.may_fold else jnp.zeros((1, 1, 1), bool)
+    steps = counts + jnp.where(is_folded & (rows < mirror), counts[..., ::-1], 0)
+    steps = jnp.broadcast_to(jnp.where(is_folded & (rows > mirror), 0, steps), shape).ravel()
     done = jnp.cumsum(steps)
-    return _ordered(jnp.minimum(done - steps, done[-1] - _MARGIN * sms * steps))
+    # Pieces of about one length share a deadline, and so stay in the order of their heads.
+    rounded = jnp.exp2(jnp.ceil(jnp.log2(steps)))
+    starts = jnp.where(
+        steps > 0, jnp.minimum(done - steps, done[-1] - _MARGIN * sms * rounded), jnp.inf
+    )
+    entries = 2 * indices(steps.size) + jnp.broadcast_to(is_folded, shape).ravel().astype(jnp.int32)
+    return lax.sort_key_val(starts, jnp.where(steps > 0, entries, -1))[1]
 
 
 def build(
@@ -115,7 +140,8 @@ def build(
     band, tile, kinds = _bands(config, operands), schedule.tile, operands.cell_kinds
     band = band.transposed() if owns_keys else band
     first, end = band.tile_range(tile, tile.rows * indices(schedule.row_tiles)[None], jnp)
-    tables, sources = {"bands": jnp.concatenate(band, axis=1)}, []
+    tables = {"bands": jnp.concatenate(band, axis=1)} if has_bands(operands) else {}
+    sources = []
     if operands.q_segments is not None and operands.kv_segments is not None:
         ids = _in_32_bits(operands.q_segments, operands.kv_segments)[:: -1 if owns_keys else 1]
         tables["row_ids"] = _in_tiles(ids[0], band.rows, tile.rows, -1)
@@ -128,9 +154,6 @@ def build(
     in_band = _by_band(band, first, end, schedule, operands.kv_lengths is not None)
     flags = functools.reduce(_Flags.together, sources, in_band)
     counts = flags.visited.sum(axis=(3, 4), dtype=jnp.int32)
-    if kinds is None:
-        ranked = _by_length(counts)
-    else:
-        tasks = schedule.batch, schedule.heads, schedule.row_tiles
-        ranked = _by_deadline(jnp.broadcast_to(counts, tasks), sms)
+    ranks_heads = kinds is not None and (owns_keys or kinds.shape[1] > 1)
+    ranked = _by_deadline(counts, schedule, sms) if ranks_heads else _by_length(counts)
     return tables | {"ranked": ranked, "counts": counts, "bits": _as_words(flags)}

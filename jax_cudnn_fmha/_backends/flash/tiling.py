@@ -66,14 +66,14 @@ def _live_registers(gives: Gives, d: int, e: int, columns: int) -> int:
     return sums // 2 + (columns if gives.needs_d_weights else columns * 3 // 4)
 
 
-def _stages(gives: Gives, d: int, e: int, tile: Tile) -> tuple[int, int, int]:
+def _stages(gives: Gives, d: int, e: int, tile: Tile, note_bytes: int) -> tuple[int, int, int]:
     """Staging comes first, since it frees the block's own slot early."""
     both = (panels(d) + panels(e)) * _ROW_BYTES
     own = tile.rows * (panels(d) * _ROW_BYTES if gives is Gives.OUT else both)
     exchange = 3 * tile.rows * panels(tile.columns) * _ROW_BYTES * (gives is Gives.ALL_GRADIENTS)
 
     def fits(stages: int, own_stages: int, staging_panels: int) -> bool:
-        notes = 256 + stages * (64 + 8 * tile.columns * gives.owns_keys)
+        notes = 256 + stages * (64 + note_bytes + 8 * tile.columns * gives.owns_keys)
         tiles = stages * tile.columns * both + own_stages * own + exchange
         return notes + tiles + staging_panels * tile.rows * _ROW_BYTES <= SHARED_BYTES
 
@@ -90,9 +90,10 @@ def spare_registers(gives: Gives, d: int, e: int, tile: Tile, reserved: int) -> 
     return registers - reserved - _live_registers(gives, d, e, tile.columns)
 
 
-def budget(gives: Gives, d: int, e: int, tile: Tile, spare: int) -> Budget:
+def budget(gives: Gives, d: int, e: int, tile: Tile, spare: int, note_bytes: int) -> Budget:
+    """Each stage has `note_bytes` more for a mask."""
     reads_ahead = gives.owns_keys and spare >= tile.columns // 4
     spare = max(spare - tile.columns // 4 * reads_ahead, 0)
     held = min(spare // 4, d // 16)
     held_values = min(spare // 4 - held, e // 16) * gives.needs_d_weights
-    return Budget(*_stages(gives, d, e, tile), held, held_values, reads_ahead)
+    return Budget(*_stages(gives, d, e, tile, note_bytes), held, held_values, reads_ahead)

@@ -8,6 +8,7 @@ from jax_cudnn_fmha._backends.flash import tiling
 from jax_cudnn_fmha._backends.flash.generator.functions import generate
 from jax_cudnn_fmha._backends.flash.products import products
 from jax_cudnn_fmha._backends.flash.tiling import PANEL_COLUMNS, WARPGROUP_ROWS, Gives, Tile
+from jax_cudnn_fmha._core.cells import CELL, CELL_WORDS
 from jax_cudnn_fmha._core.problem import Config, Modifier
 from jax_cudnn_fmha._runtime.launches import TensorMap
 from jax_cudnn_fmha._runtime.nvrtc import Program
@@ -32,12 +33,16 @@ def score_hook(config: Config) -> Hook:
 
 
 def mask_mod_lines(mask_mod: Modifier | None) -> list[str]:
-    body, terms = ("return true;", ()) if mask_mod is None else generate(mask_mod)
+    body, terms, same_query = (
+        ("return true;", (), "true") if mask_mod is None else generate(mask_mod)
+    )
     return [
         '#include "ptx/basics.cuh"',
         '#include "scalar.cuh"',
         f"constexpr int kMaskTerms = {max(len(terms), 1)};",
         f"DEVICE bool mask_mod(const Term* terms, Position at) {{\n{body}\n}}",
+        "DEVICE bool same_query(const Term* terms, Position at, int other)",
+        f"{{ return {same_query}; }}",
     ]
 
 
@@ -50,7 +55,7 @@ class Variant:
     value_size: int
     tile: Tile
     hook: str
-    # Whether each example has a band of its own, which segment ids and masks imply.
+    # Whether each example has a band of its own.
     has_bands: bool
     has_ids: bool
     has_dead_rows: bool
@@ -66,6 +71,11 @@ class Variant:
     @property
     def has_mask(self) -> bool:
         return self.has_bits or self.mask_mod is not None
+
+    @property
+    def has_tables(self) -> bool:
+        """Whether a part of its schedule is built on the device."""
+        return self.has_bands or self.has_ids or self.has_mask
 
     @property
     def threads(self) -> int:
@@ -84,7 +94,7 @@ class Variant:
         """The reserves come from ptxas's log: with less, it spills or serialises the products."""
         columns, gives = self.tile.columns, self.gives
         for_slopes = columns // 2 * (self.hook != "Scaled" and Gives.KEY_GRADIENTS in gives)
-        for_masks = 8 * self.has_bands + 8 * self.has_ids + 4 * self.has_mask
+        for_masks = 8 * self.has_bands + 8 * self.has_ids
         # With whole panels throughout, addresses take fewer registers.
         is_lean = Gives.KEY_GRADIENTS in gives and self.tile == (128, 64)
         is_lean &= self.head_size == self.value_size == 2 * PANEL_COLUMNS
@@ -93,9 +103,21 @@ class Variant:
         return tiling.spare_registers(gives, self.head_size, self.value_size, self.tile, reserved)
 
     @property
+    def _note_bytes(self) -> int:
+        """Of a MaskNote."""
+        cells = self.tile.rows // CELL * (1 if self.tile.columns in (32, CELL) else 2)
+        return cells * 4 * CELL_WORDS * self.has_bits + 16 * self.has_mask
+
+    @property
     def budget(self) -> tiling.Budget:
         sizes = self.head_size, self.value_size
-        return tiling.budget(self.gives, *sizes, self.tile, self.spare_registers)
+        return tiling.budget(self.gives, *sizes, self.tile, self.spare_registers, self._note_bytes)
+
+    @property
+    def fits_shared_memory(self) -> bool:
+        """The sums of dQ leave through the staging."""
+        budget, sums = self.budget, self.gives is Gives.ALL_GRADIENTS
+        return budget.stages >= 2 and (budget.staging_panels > 0 or not sums)
 
     @property
     def _constants(self) -> dict[str, int]:

@@ -24,6 +24,7 @@ from jax_cudnn_fmha._core.modifiers.tracing import trace_mask_mod
 from jax_cudnn_fmha._core.problem import MaskSource, Modifier
 from jax_cudnn_fmha._runtime import nvrtc
 from tests.api.test_random import Dice
+from tests.support.machine_code import disassemble
 from tests.support.oracle import kept_by
 from tests.support.predicates import COMPILED, NOT_COMPILED, drawn_predicate
 from tests.support.processes import ROOT
@@ -35,7 +36,7 @@ class Term(ctypes.Structure):
 
 def on_the_host(folder, traced, shape):
     """For each (modifier, captures), its values over [B, N, T, S]."""
-    lines = [f'#include "{ROOT / "tests/support/host.cuh"}"']
+    lines = [f'#include "{ROOT / "tests/support/host.h"}"']
     dtypes = [scalars.held_as(x.jaxpr.outvars[0].aval.dtype) for x, _ in traced]
     for i, ((modifier, _), dtype) in enumerate(zip(traced, dtypes, strict=True)):
         lines += [
@@ -168,6 +169,19 @@ def test_each_operation_at_the_edges(dtype, tmp_path, compiler):
     assert nvrtc.compile_with_log(nvrtc.Program(source, KERNELS), compiler)[0]
 
 
+def machine_code_of(predicate, gpu, old="", new=""):
+    kernel = "__global__ void f(Term* x, Position at, bool* to) { *to = mask_mod(x, at); }"
+    lines = '#define FMHA_ELEMENT "bf16"', *mask_mod_lines(trace_mask_mod(predicate)[0]), kernel
+    program = nvrtc.Program("\n".join(lines).replace(old, new), KERNELS)
+    return disassemble(nvrtc.compile_with_log(program, gpu)[0])
+
+
+def test_ptxas_fuses_no_maxima(compiler):
+    predicate = COMPILED["negated maxima"]
+    assert "VIMNMX3" not in machine_code_of(predicate, compiler)
+    assert "VIMNMX3" in machine_code_of(predicate, compiler, "maximum(", "max(")
+
+
 @pytest.mark.parametrize("cause", NOT_COMPILED)
 def test_what_cannot_be_compiled_is_named(cause):
     assert obstacle(trace_mask_mod(NOT_COMPILED[cause])[0]) == cause
@@ -178,5 +192,6 @@ def test_only_what_reads_both_sides_is_generated():
     assert len(function.terms) == 2 and len(function.body.splitlines()) == 4
 
 
-def test_a_constant_divisor_stays_one():
-    assert not generate(trace_mask_mod(COMPILED["floor division"])[0]).terms
+def test_only_a_divisor_that_is_not_constant_takes_a_reciprocal(compiler):
+    assert "MUFU.RCP" not in machine_code_of(COMPILED["floor division"], compiler)
+    assert "MUFU.RCP" in machine_code_of(COMPILED["dilated by head"], compiler)

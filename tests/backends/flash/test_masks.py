@@ -9,7 +9,7 @@ import pytest
 
 import jax_cudnn_fmha as fmha
 from jax_cudnn_fmha._backends.blockwise.cells import examine
-from jax_cudnn_fmha._backends.flash import blocks, masks
+from jax_cudnn_fmha._backends.flash import blocks, masks, tables
 from jax_cudnn_fmha._core.problem import Config, MaskSource
 from tests.api.test_attention import BOTTOM_RIGHT
 from tests.backends.flash.test_kernels import CAUSAL, check, draw
@@ -98,6 +98,16 @@ def test_a_mask_for_each_head_of_a_split_group(splits, monkeypatch):
     monkeypatch.setattr(blocks, "choose_blocks", lambda *_, **__: blocks.Blocks(splits, False))
     jax.clear_caches()
     check(*draw(b=1, t=900, n=12, k=2), mask=patchy((12, 900, 900)), local_window_size=(600, 90))
+
+
+@pytest.mark.sanitized
+@pytest.mark.parametrize("by_head", [False, True])
+@pytest.mark.parametrize("t", [640, 768, 4400])
+def test_rows_that_are_folded_at_run_time(t, by_head, parts, monkeypatch):
+    monkeypatch.setattr(blocks, "choose_blocks", lambda *_, **__: blocks.Blocks(1, True))
+    monkeypatch.setattr(tables, "_folds", lambda counts: jnp.arange(2).reshape(2, 1, 1) == 0)
+    mask = patchy((2, 2 if by_head else 1, t, 300 if t > 1000 else t))
+    check(*draw(t=t, s=mask.shape[-1], n=2, k=1, d=64), mask=mask, excuse_rounding=True)
 
 
 @pytest.mark.parametrize("name", ["dilated by head", "by distance", "chosen blocks", "points"])

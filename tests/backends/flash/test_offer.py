@@ -120,6 +120,13 @@ def test_few_queries_stay_on_flash_if_they_fill_the_gpu_or_are_masked(hopper):
     assert fmha.explain(*arrays, mask=jax.ShapeDtypeStruct((512,), bool)).implementation == "flash"
 
 
+@pytest.mark.parametrize(("b", "expected"), [(2, "cudnn"), (16, "flash")])
+def test_one_query_under_a_mask_needs_enough_heads_for_flash(hopper, b, expected):
+    arrays = shapes(**SIZES | {"b": b, "t": 1, "s": 8192})
+    explanation = fmha.explain(*arrays, mask=jax.ShapeDtypeStruct((8192,), bool))
+    assert explanation.forward.implementation == expected
+
+
 def test_other_gpus_are_refused(hopper, monkeypatch):
     monkeypatch.setattr(gpus, "find", lambda *_: hopper._replace(name="NVIDIA A100", sm=80))
     route = fmha.explain(*shapes(**SIZES), implementation="flash").forward

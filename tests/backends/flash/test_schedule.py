@@ -3,6 +3,7 @@
 import itertools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -10,9 +11,9 @@ from jax_cudnn_fmha._api.attention import DEFAULTS, reduce_arguments
 from jax_cudnn_fmha._api.masks import with_examined_array
 from jax_cudnn_fmha._backends.flash import tables
 from jax_cudnn_fmha._backends.flash.blocks import choose_blocks
-from jax_cudnn_fmha._backends.flash.choice import backward_variants
+from jax_cudnn_fmha._backends.flash.choice import backward_variants, forward_variant
 from jax_cudnn_fmha._backends.flash.schedule import Band, Schedule, band_of
-from jax_cudnn_fmha._backends.flash.tiling import Tile
+from jax_cudnn_fmha._backends.flash.tiling import Gives, Tile
 from jax_cudnn_fmha._core.problem import Config, Operands, Sizes
 from tests.backends.flash.test_masks import patchy
 from tests.support.compare import draw
@@ -113,15 +114,28 @@ def test_the_tables_visit_what_a_mask_keeps(owns_keys, members, tile):
         assert (flags[0].sum(axis=1) == found["counts"][example, head // members]).all()
 
 
+def ranked(counts, **options):
+    batch, heads, rows = counts.shape
+    schedule = Schedule(Band(rows, 1, 0, 0), Tile(1, 1), batch, heads, 1, 1, **options)
+    return np.array(tables._by_deadline(jnp.asarray(counts), schedule, sms=8))
+
+
 def test_heads_stay_together_but_long_tasks_start_in_time():
     counts = np.ones((1, 40, 10), np.int32)
     counts[..., 0] = 30
-    order = np.array(tables._by_deadline(counts, sms=8))
+    order = ranked(counts, may_fold=True) / 2
     assert order[:200].tolist() == [*range(200)] and sorted(order) == [*range(400)]
     ends = np.zeros(8)
-    for task in order:
+    for task in np.int32(order):
         ends[ends.argmin()] += counts.ravel()[task] + 1
     assert np.ptp(ends) <= 2
+
+
+def test_only_heads_whose_rows_form_a_ramp_are_folded():
+    counts = np.int32([[[9, 7, 5, 3, 1], [4, 4, 4, 4, 4], [9, 1, 1, 1, 1]]])
+    entries = ranked(counts, may_fold=True)
+    assert sorted(entries[:-2]) == [1, 3, 5, *range(10, 30, 2)] and (entries[-2:] == -1).all()
+    assert sorted(ranked(counts)) == [*range(0, 30, 2)]
 
 
 @pytest.mark.parametrize("section_heads", [1, 4, 20])
@@ -161,3 +175,16 @@ def test_sums_are_deterministic_only_in_turns(options, has_lengths, takes_turns)
     operands = Operands(*shapes(b=1, t=8192), q_lengths=lengths, kv_lengths=lengths)
     first, *rest = backward_variants(Config(0.1, deterministic=True, **options), operands)
     assert first.takes_turns == takes_turns == (not rest)
+
+
+@pytest.mark.parametrize("has_bits", [False, True])
+def test_every_chosen_variant_fits_shared_memory(has_bits):
+    cells = np.zeros((1, 1, 1, 1))
+    masks = {"cell_kinds": cells, "query_bits": cells} if has_bits else {}
+    for d, dv, t in itertools.product(
+        [16, 64, 128, 192, 256], [16, 64, 128, 192, 256], [192, 4096]
+    ):
+        problem = Config(0.1), Operands(*shapes(t=t, d=d, dv=dv), **masks)
+        for variant in forward_variant(*problem), *backward_variants(*problem):
+            assert variant.fits_shared_memory, variant
+            assert variant.gives is not Gives.ALL_GRADIENTS or variant.budget.staging_panels == 2

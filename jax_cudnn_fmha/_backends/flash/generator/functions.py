@@ -39,6 +39,8 @@ class Function(NamedTuple):
 
     body: str
     terms: tuple[Term, ...]
+    # An expression: whether the query `int other` is sure to give the same as `at.query`.
+    same_query: str
 
 
 def _in_the_kernel(jaxpr: Jaxpr) -> list[JaxprEqn]:
@@ -79,18 +81,24 @@ def _view_of(var: Var, number: int, reads: frozenset[int]) -> View:
 @functools.lru_cache(256)
 def generate(modifier: Modifier) -> Function:
     """Raises NotCompiled. The code depends on no size of the call and no array's values."""
-    jaxpr, writer, terms = modifier.jaxpr, Writer(), list[Term]()
-    sources = jaxprs.sources(jaxpr)
+    jaxpr, sources = modifier.jaxpr, jaxprs.sources(modifier.jaxpr)
+    writer, terms = Writer(sources), list[Term]()
     values: dict[Var, Value] = {
         jaxpr.invars[place]: np.array(name, object) for place, name in _SCALARS.items()
     }
 
+    same_query = ["true"]
+
     def read(atom: Any) -> Value:
+        if atom is jaxpr.invars[ROW]:
+            same_query.append("false")
         if isinstance(atom, Literal):
             dtype = jaxprs.type_of(atom).dtype
             return np.array(writer.define(dtype, scalars.literal(atom.val, dtype)), object)
         if atom not in values:
-            values[atom] = _view_of(atom, len(terms), sources(atom))
+            values[atom] = view = _view_of(atom, len(terms), sources(atom))
+            if ROW in sources(atom):
+                same_query.append(f"same_bits<{atom.aval.size}>({view.pointer}, at.query, other)")
             terms.append(Term(jaxprs.function_for(jaxpr, atom), sources(atom)))
         return values[atom]
 
@@ -98,7 +106,8 @@ def generate(modifier: Modifier) -> Function:
         results = writer.apply(equation, [*map(read, equation.invars)])
         values.update(zip(equation.outvars, results, strict=True))
     result = writer.entries(read(jaxpr.outvars[0]), jaxpr.outvars[0].aval.dtype).item()
-    return Function("\n".join([*writer.lines, f"return {result};"]), tuple(terms))
+    body = "\n".join([*writer.lines, f"return {result};"])
+    return Function(body, tuple(terms), " & ".join(dict.fromkeys(same_query)))
 
 
 def obstacle(modifier: Modifier) -> str | None:

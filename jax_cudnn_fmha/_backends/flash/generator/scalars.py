@@ -102,9 +102,13 @@ def _table(dtype: Any) -> dict[str, str]:
     return _OF_BOOLEANS if dtype == np.bool_ else _OF_INTEGERS
 
 
-def _selection(cases: int) -> str:
-    later = "".join(f"int({{0}}) > {i - 2} ? {{{i}}} : " for i in range(cases, 1, -1))
-    return later + "{1}"
+def _selection(cases: int, is_constant: bool) -> str:
+    """The compiler cannot fold `choose`, and a divisor that it does not know is slow."""
+    pick = "({} ? {} : {})" if is_constant else "choose({}, {}, {})"
+    code = "{1}"
+    for case in range(1, cases):
+        code = pick.format(f"int({{0}}) >= {case}", f"{{{case + 1}}}", code)
+    return code
 
 
 def _conversion(old: Any, new: Any) -> str:
@@ -114,11 +118,13 @@ def _conversion(old: Any, new: Any) -> str:
     return f"saturated<{type_name(new)}>({{}})" if is_truncated else "{}"
 
 
-def form(name: str, params: Mapping[str, Any], dtypes: list[Any], result: Any) -> str:
+def form(
+    name: str, params: Mapping[str, Any], dtypes: list[Any], result: Any, is_constant: bool
+) -> str:
     """The expression, with a field for each operand. It is converted to the result's type."""
     dtype = dtypes[0]
     if name == "select_n":
-        return _selection(len(dtypes) - 1)
+        return _selection(len(dtypes) - 1, is_constant)
     if name == "convert_element_type":
         return _conversion(dtype, result)
     if name == "bitcast_convert_type" and held_as(dtype) == dtype and held_as(result) == result:

@@ -6,7 +6,7 @@ more than a view of an array in memory, from which single entries are loaded.
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -66,7 +66,8 @@ def _names(function: Any, *arrays: Any) -> np.ndarray:
 class Writer:
     """Collects statements, of which each defines one scalar."""
 
-    def __init__(self) -> None:
+    def __init__(self, sources: Callable[[Any], Collection[int]]) -> None:
+        self._sources = sources
         self._defined: dict[tuple[str, str], str] = {}
 
     @property
@@ -110,7 +111,8 @@ class Writer:
 
     def _elementwise(self, name: str, equation: JaxprEqn, dtypes: list[Any]) -> Any:
         result = type_of(equation.outvars[0]).dtype
-        form = scalars.form(name, equation.params, dtypes, result)
+        is_constant = not self._sources(equation.outvars[0])
+        form = scalars.form(name, equation.params, dtypes, result, is_constant)
         return lambda *operands: self.define(result, form.format(*operands))
 
     def apply(self, equation: JaxprEqn, arguments: Sequence[Value]) -> Sequence[Value]:

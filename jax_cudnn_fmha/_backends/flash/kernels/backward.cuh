@@ -47,6 +47,7 @@ struct Passing {
   Step step;
   int head;
   u32 in_workspace;
+  MaskNote<> mask;
 };
 
 struct Shared {
@@ -73,12 +74,15 @@ DEVICE u32 in_workspace(const BackwardArguments& a, Corner queries) {
 }
 
 DEVICE void load_passing(const BackwardArguments& a, Shared& shared, u32 turn, Step step,
-                         Corner at) {
+                         const Task& task, int head) {
+  const Corner at = {task.corner.batch, step.column, head};
   const u32 stage = shared.steps.acquire(turn), place = kOwnsKeys ? in_workspace(a, at) : 0;
   Passing& note = shared.steps.notes[stage];
   Barrier& done = shared.steps.filled[stage];
   note.step = step, note.head = at.head, note.in_workspace = place;
-  done.arrive_expecting(sizeof(Tokens<kColumns>) + kOwnsKeys * sizeof(note.stats));
+  const int mask_bytes = note.mask.load(a.schedule.masks, task.corner, step,
+                                        kOwnsKeys ? head : task.corner.head, done);
+  done.arrive_expecting(sizeof(Tokens<kColumns>) + kOwnsKeys * sizeof(note.stats) + mask_bytes);
   shared.passing[stage].qk.load(a.passing.qk, at, done);
   shared.passing[stage].vo.load(a.passing.vo, at, done);
   if (kOwnsKeys) bulk_load(note.stats, a.stats + place, done);
@@ -108,7 +112,7 @@ DEVICE void produce(const BackwardArguments& a, Shared& shared) {
     if (!kWalksHeads) task.steps *= a.schedule.members;
     Step step = walk.next();
     int member = walk.member();
-    load_passing(a, shared, turn++, step, {own.batch, step.column, first_head + member});
+    load_passing(a, shared, turn++, step, task, first_head + member);
     // Only now, since the consumers may still be using this slot.
     load_own(a, shared, round++, task, own);
 #pragma unroll 1
@@ -116,7 +120,7 @@ DEVICE void produce(const BackwardArguments& a, Shared& shared) {
       if (!kOwnsKeys || kWalksHeads || ++member == a.schedule.members) {
         step = walk.next(), member = walk.member();
       }
-      load_passing(a, shared, turn, step, {own.batch, step.column, first_head + member});
+      load_passing(a, shared, turn, step, task, first_head + member);
     }
   });
   announce(shared.tasks, round, {{}, -1});
@@ -209,16 +213,12 @@ struct Rows {
 
   DEVICE void begin() {
     if (!kOwnsKeys) read_own_stats();
-    if (kSumsQueries && kHasBands) {
+    if (kSumsQueries && (kHasBands || kHasIds)) {
       const int row = warp * kWarpRows + lane_index() % kWarpRows;
       clear_rows(row, lane_index() < kWarpRows && mask.is_padding(task.corner.token + row), own.qk,
                  own.vo);
     }
     own_qk.hold(), own_vo.hold();
-  }
-
-  DEVICE int query_head(const Passing& note) const {
-    return kOwnsKeys ? note.head : task.corner.head;
   }
 
   DEVICE void clear_padding(Tokens<kColumns>& passing, const Passing& note) const {
@@ -266,7 +266,7 @@ struct Rows {
     own_qk.start_product(scores, passing.qk);
     if (kGivesQk) own_vo.start_product(d_weights, passing.vo);
     const bool is_full = mask.is_full(step);
-    const Kept kept = is_full ? Kept{} : mask.kept(step, query_head(note));
+    const Kept kept = is_full ? Kept{} : mask.kept(step, note.mask);
     const float unit_log2 = a.hook.unit * kLog2E;
     const auto fine = [&](float score, int i) { return score * unit_log2 - shift(i); };
     mma_wait<kGivesQk>();
@@ -319,7 +319,7 @@ struct Rows {
       return shared.steps.release(turn);
     }
     clear_padding(passing, note);
-    mask.look_ahead(note.step, query_head(note));
+    mask.look_ahead(note.step, note.mask, kOwnsKeys ? note.head : task.corner.head);
     u32 weights[kCount / 2], d_scores[kCount / 2];
     float d_query[kShareColumns / 2];
     differentiate(passing, note, weights, d_scores);

@@ -109,18 +109,30 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps)
   const int column = take_digit(number, a.kinds.columns), split = take_digit(number, a.splits);
   const int head = take_digit(number, a.kinds.heads), batch = number;
   if (batch >= a.kinds.batch) return;
+  const auto place = [&](int query, int key) {
+    return Position{batch, head, min(query, a.queries - 1), min(column * kCell + key, a.keys - 1)};
+  };
   int row = split;
   do {
+    const int top = row * kCell, lane = lane_index();
+    const bool rows_agree = same_query(a.terms, place(top + lane, 0), top) &
+                            same_query(a.terms, place(top + 32 + lane, 0), top);
     bool keeps_any = false, keeps_all = true;
+    if (__all_sync(kWholeWarp, rows_agree)) {
+      // As under any mask that is made of blocks.
+      const bool left = mask_mod(a.terms, place(top, lane));
+      const bool right = mask_mod(a.terms, place(top, 32 + lane));
+      keeps_any = left | right, keeps_all = left & right;
+    } else {
 #pragma unroll 1
-    for (int warp = 0; warp < kCellWarps; ++warp) {
-      const u32 word = word_of([&](int query, int key) {
-        return mask_mod(a.terms, {batch, head, min(row * kCell + 16 * warp + query, a.queries - 1),
-                                  min(column * kCell + key, a.keys - 1)});
-      });
-      keeps_any |= word != 0, keeps_all &= word == ~0u;
+      for (int warp = 0; warp < kCellWarps; ++warp) {
+        const u32 word = word_of([&](int query, int key) {
+          return mask_mod(a.terms, place(top + 16 * warp + query, key));
+        });
+        keeps_any |= word != 0, keeps_all &= word == ~0u;
+      }
     }
     const Kind kind = kind_of(keeps_any, keeps_all);
-    if (lane_index() == 0) *a.kinds.at(batch, head, row, column) = kind;
+    if (lane == 0) *a.kinds.at(batch, head, row, column) = kind;
   } while ((row += a.splits) < a.kinds.rows);
 }

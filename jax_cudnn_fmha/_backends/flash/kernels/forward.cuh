@@ -22,6 +22,7 @@ using QueryTile = Tile<kRows, kHeadSize>;
 struct Shared {
   Ring<Task, Variant::kOwnStages> tasks;
   Ring<Step, Variant::kStages> key_ring, value_ring;
+  MaskNote<> mask_notes[Variant::kStages];  // These belong to the keys' ring.
   QueryTile queries[Variant::kOwnStages];
   Tile<kColumns, kHeadSize> keys[Variant::kStages];
   Tile<kColumns, kValueSize> values[Variant::kStages];
@@ -31,12 +32,12 @@ struct Shared {
   DEVICE void init() { tasks.init(), key_ring.init(), value_ring.init(); }
 };
 
+// Into a slot that has been acquired.
 template <typename Note, typename Slot, int kStages>
-DEVICE void load(Ring<Note, kStages>& ring, Slot (&slots)[kStages], u32 turn, const Note& note,
-                 const TensorMap& map, Corner at) {
-  const u32 stage = ring.acquire(turn);
+DEVICE void load(Ring<Note, kStages>& ring, Slot (&slots)[kStages], u32 stage, const Note& note,
+                 const TensorMap& map, Corner at, int more_bytes = 0) {
   ring.notes[stage] = note;
-  ring.filled[stage].arrive_expecting(sizeof(Slot));
+  ring.filled[stage].arrive_expecting(sizeof(Slot) + more_bytes);
   slots[stage].load(map, at, ring.filled[stage]);
 }
 
@@ -45,14 +46,17 @@ DEVICE void produce(const ForwardArguments& a, Shared& shared) {
   for_each_task(a.schedule, [&](const Task& task, Walk& walk) {
     if (task.steps == 0) return announce(shared.tasks, round++, task);
     QueryTile::prefetch(a.query, task.corner);
-    load(shared.tasks, shared.queries, round++, task, a.query, task.corner);
+    load(shared.tasks, shared.queries, shared.tasks.acquire(round++), task, a.query, task.corner);
     const int key_head = u32(task.corner.head) / a.group;
 #pragma unroll 1
     for (const u32 end = turn + task.steps; turn != end; ++turn) {
       const Step step = walk.next();
       const Corner at = {task.corner.batch, step.column, key_head};
-      load(shared.key_ring, shared.keys, turn, step, a.key, at);
-      load(shared.value_ring, shared.values, turn, step, a.value, at);
+      const u32 stage = shared.key_ring.acquire(turn);
+      const int mask_bytes = shared.mask_notes[stage].load(
+          a.schedule.masks, task.corner, step, task.corner.head, shared.key_ring.filled[stage]);
+      load(shared.key_ring, shared.keys, stage, step, a.key, at, mask_bytes);
+      load(shared.value_ring, shared.values, shared.value_ring.acquire(turn), step, a.value, at);
     }
   });
   announce(shared.tasks, round, {{}, -1});
@@ -75,7 +79,7 @@ struct Rows {
 
   DEVICE Step start_scores(float (&scores)[kColumns / 2], u32 turn) {
     const u32 stage = shared.key_ring.wait(turn);
-    mask.look_ahead(shared.key_ring.notes[stage], task.corner.head);
+    mask.look_ahead(shared.key_ring.notes[stage], shared.mask_notes[stage], task.corner.head);
     mma_fence();
     queries.start_product(scores, shared.keys[stage]);
     return shared.key_ring.notes[stage];
@@ -85,7 +89,8 @@ struct Rows {
   template <int kStillRunning>
   DEVICE void weigh(float (&scores)[kColumns / 2], u32 turn, Step step) {
     const bool is_full = mask.is_full(step);
-    const Kept kept = is_full ? Kept{} : mask.kept(step, task.corner.head);
+    const Kept kept =
+        is_full ? Kept{} : mask.kept(step, shared.mask_notes[turn % Variant::kStages]);
     mma_wait<kStillRunning>();
     pin(scores);
     shared.key_ring.release(turn);

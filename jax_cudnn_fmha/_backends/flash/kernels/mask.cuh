@@ -12,6 +12,38 @@ struct Kept {
   DEVICE void operator&=(Kept other) { bits[0] &= other.bits[0], bits[1] &= other.bits[1]; }
 };
 
+// The cells that a tile may touch.
+constexpr int kRowCells = kRows / kCell, kColumnCells = kCell % kColumns == 0 ? 1 : 2;
+
+// What the producer fetches for a mixed tile, since a consumer would wait for global memory.
+template <bool kIsUsed = kHasBits || kHasMaskMod>
+struct MaskNote {
+  alignas(16) char bits[kHasBits ? kRowCells : 1][kColumnCells][kHasBits ? sizeof(CellBits) : 1];
+  i8 kinds[kRowCells][kColumnCells];
+
+  // Before the arrival on the barrier, which must expect the bytes that this returns.
+  DEVICE int load(const Masks& masks, Corner own, Step step, int head, Barrier& done) {
+    if (!step.is_mixed) return 0;
+#pragma unroll
+    for (int i = 0; i < kRowCells; ++i) {
+#pragma unroll
+      for (int j = 0; j < kColumnCells; ++j) {
+        const int row = u32(own.token) / kCell + i, column = u32(step.column) / kCell + j;
+        if (kHasBits) bulk_load(bits[i][j], masks.bits.at(own.batch, head, row, column), done);
+        if (!kHasMaskMod) continue;
+        kinds[i][j] = __ldg(kOwnsKeys ? masks.kinds.at(own.batch, head, column, row)
+                                      : masks.kinds.at(own.batch, head, row, column));
+      }
+    }
+    return kHasBits * sizeof(bits);
+  }
+};
+
+template <>
+struct MaskNote<false> {
+  DEVICE int load(const Masks&, Corner, Step, int, Barrier&) { return 0; }
+};
+
 // For a warp's 16 rows. A full tile costs two comparisons. A row of padding need not be hidden
 // unless it would reach other rows' results.
 template <bool kHidesPadding>
@@ -20,6 +52,7 @@ class TileMask {
   DEVICE TileMask(const Schedule& s, const Task& task, int warp)
       : s_(s),
         band_(kHasBands ? task.band : s.band),
+        warp_(warp),
         batch_(task.corner.batch),
         row_(task.corner.token + warp * kWarpRows),
         first_full_(first_seen(row_ + kWarpRows - 1)),
@@ -37,7 +70,7 @@ class TileMask {
   }
 
   DEVICE bool is_full(Step step) const {
-    return first_full_ <= step.column && step.column <= last_full_ && !(kHasTable && step.is_mixed);
+    return is_inside_band(step) && !(kHasTable && step.is_mixed);
   }
 
   // For the whole warpgroup.
@@ -49,15 +82,41 @@ class TileMask {
 
   // Before a step's products start. Their results leave no registers for arbitrary code, and a
   // call in it would make ptxas serialise them.
-  DEVICE void look_ahead(const Step& step, int head) {
-    if (!kHasMaskMod) return;
-    by_mask_mod_ = {};
-    if (step.is_mixed) {
-      by_mask_mod_ = by_cells<1>(step, [&](u32 cell) { return mask_mod_word(cell, head); });
+  template <typename Note>
+  DEVICE void look_ahead(const Step& step, const Note& note, int head) {
+    if constexpr (kHasMaskMod) {
+      by_mask_mod_ = {};
+      if (!step.is_mixed) return;
+      by_mask_mod_ = by_cells<1>(step, [&](u32 i) {
+        return mask_mod_word(u32(step.column) / kCell + i, note.kinds[warp_ / kCellWarps][i], head);
+      });
     }
   }
 
-  DEVICE Kept kept(Step step, int head) const {
+  template <typename Note>
+  DEVICE Kept kept(Step step, const Note& note) const {
+    Kept kept;
+    if (!kHasTable || !is_inside_band(step)) kept = by_band(step);
+    if (kHasIds && step.is_mixed) hide_other_segments(kept, step);
+    if constexpr (kHasBits) {
+      if (step.is_mixed) {
+        kept &= by_cells<2>(step, [&](u32 i) {
+          const CellBits& cell =
+              reinterpret_cast<const CellBits&>(note.bits[warp_ / kCellWarps][i]);
+          return cell.words[warp_ % kCellWarps][lane_index()];
+        });
+      }
+    }
+    if (kHasMaskMod) kept &= by_mask_mod_;
+    return kept;
+  }
+
+ private:
+  DEVICE bool is_inside_band(Step step) const {
+    return first_full_ <= step.column && step.column <= last_full_;
+  }
+
+  DEVICE Kept by_band(Step step) const {
     const int origin = step.column + lane_column();
     Kept kept;
 #pragma unroll
@@ -65,15 +124,9 @@ class TileMask {
       kept.bits[half] =
           before(last_seen(row(half)) + 1 - origin) & ~before(first_seen(row(half)) - origin);
     }
-    if (kHasIds && step.is_mixed) hide_other_segments(kept, step);
-    if (kHasBits && step.is_mixed) {
-      kept &= by_cells<2>(step, [&](u32 cell) { return stored_word(cell, head); });
-    }
-    if (kHasMaskMod) kept &= by_mask_mod_;
     return kept;
   }
 
- private:
   // The bits of a thread's entries that lie less than so many columns after its first.
   DEVICE static u32 before(int columns) {
     columns = max(columns, 0);
@@ -111,32 +164,24 @@ class TileMask {
   // From the words of the one or two cells that the tile touches.
   template <int kUnrolled, typename Word>
   DEVICE static Kept by_cells(Step step, Word word_in) {
-    const u32 first = u32(step.column) / kCell;
     const u32 offset = kColumns % kCell == 0 ? 0 : u32(step.column) % kCell;
     u32 bits[2] = {};
 #pragma unroll kUnrolled
-    for (u32 i = 0; i < 2 && i * kCell < offset + kColumns; ++i) {
-      const u32 word = word_in(first + i);
+    for (u32 i = 0; i < kColumnCells && i * kCell < offset + kColumns; ++i) {
+      const u32 word = word_in(i);
       bits[0] |= (word & 0xFFFF) << 16 * i, bits[1] |= word >> 16 << 16 * i;
     }
     return {{bits[0] >> offset / 4, bits[1] >> offset / 4}};
   }
 
-  DEVICE u32 stored_word(u32 cell, int head) const {
-    const CellBits* const bits = s_.masks.bits.at(batch_, head, u32(row_) / kCell, cell);
-    return __ldg(&bits->words[u32(row_) % kCell / kWarpRows][lane_index()]);
-  }
-
   // Terms end with the last cell, so nothing is evaluated beyond it.
-  DEVICE u32 mask_mod_word(u32 cell, int head) const {
+  DEVICE u32 mask_mod_word(u32 cell, i8 kind, int head) const {
     const int column = cell * kCell;
     if (row_ >= band_.rows || column >= band_.columns) return 0;
+    if (kind != kPartial) return kind == kFull ? ~0u : 0;
     const auto position = [&](int own, int other) {
       return kOwnsKeys ? Position{batch_, head, other, own} : Position{batch_, head, own, other};
     };
-    const Position at = position(u32(row_) / kCell, cell);
-    const i8 kind = __ldg(s_.masks.kinds.at(batch_, head, at.query, at.key));
-    if (kind != kPartial) return kind == kFull ? ~0u : 0;
     return word_of([&](int own, int other) {
       return mask_mod(s_.masks.terms, position(row_ + own, column + other));
     });
@@ -144,6 +189,6 @@ class TileMask {
 
   const Schedule& s_;
   const Band band_;
-  const int batch_, row_, first_full_, last_full_;
+  const int warp_, batch_, row_, first_full_, last_full_;
   Kept by_mask_mod_;
 };

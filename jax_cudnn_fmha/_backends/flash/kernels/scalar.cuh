@@ -1,6 +1,7 @@
 // What generated code calls: the scalar operations of `lax`, with XLA's results where C++ has none.
 //
-// The tests also compile this for the host, so it holds no PTX. The includer defines DEVICE.
+// The tests also compile this for the host, so it holds no PTX. The includer defines DEVICE and
+// `opaque_select`.
 #pragma once
 
 using i8 = signed char;
@@ -58,15 +59,37 @@ DEVICE auto wrapping(T x) {
   }
 }
 
+// Of two tokens' entries in a term. Floats may compare as equal and differ in the sign of zero.
+template <int kEntries, typename T>
+DEVICE bool same_bits(const T* term, int token, int other) {
+  bool same = true;
+  for (int i = 0; i < kEntries; ++i) {
+    const T x = load(term + token * kEntries + i), y = load(term + other * kEntries + i);
+    same &= x == y && signbit(float(x)) == signbit(float(y));
+  }
+  return same;
+}
+
+// ptxas drops a negation when it fuses integer minima or maxima: max(max(-x, y), z) comes out as
+// max(max(x, y), z). So the compiler must not see that a choice among integers is one of those.
+template <typename T>
+DEVICE T choose(bool condition, T x, T y) {
+  if constexpr (T(0.5) == T(0)) {
+    return T(opaque_select(condition, wrapping(x), wrapping(y)));
+  } else {
+    return condition ? x : y;
+  }
+}
+
 // NaN wins.
 template <typename T>
 DEVICE T maximum(T x, T y) {
-  return x > y || x != x ? x : y;
+  return choose(x > y || x != x, x, y);
 }
 
 template <typename T>
 DEVICE T minimum(T x, T y) {
-  return x < y || x != x ? x : y;
+  return choose(x < y || x != x, x, y);
 }
 
 template <typename T>
@@ -145,5 +168,5 @@ DEVICE bool is_within(T index, int last) {
 
 template <typename T>
 DEVICE int clamped(T index, int last) {
-  return index < T(0) ? 0 : wrapping(index) > u32(last) ? last : int(index);
+  return choose(is_within(index, last), int(index), index < T(0) ? 0 : last);
 }

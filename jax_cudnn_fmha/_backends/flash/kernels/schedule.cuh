@@ -8,7 +8,7 @@
 #include "pipeline.cuh"
 
 constexpr bool kOwnsKeys = Variant::kOwnsKeys;
-// Whether each example has its own band, and whether there are segment ids besides.
+// Whether each example has its own band, and whether there are segment ids.
 constexpr bool kHasBands = Variant::kHasBands, kHasIds = Variant::kHasIds;
 // Whether there is a mask array or a mask_mod, and whether the heads differ under them.
 constexpr bool kHasBits = Variant::kHasBits, kHasMaskMod = Variant::kHasMaskMod;
@@ -17,6 +17,9 @@ constexpr bool kMasksByHead = Variant::kMasksByHead;
 // for all.
 constexpr bool kHasTable = kHasIds || kHasBits || kHasMaskMod;
 constexpr bool kWalksHeads = kOwnsKeys && kMasksByHead;
+// Whether a table gives the order of work, and whether that is one for each head's rows.
+constexpr bool kIsRanked = kHasBands || kHasTable;
+constexpr bool kRanksHeads = (kHasBits || kHasMaskMod) && (kOwnsKeys || kMasksByHead);
 
 // Row r sees the columns from r + low to r + high. Rows and columns past their count are padding.
 struct Band {
@@ -32,9 +35,9 @@ struct TileBits {
 struct Schedule {
   // How much work was handed out. Unless they take turns, blocks have their first without it.
   u32* taken;
-  // With kHasBands: [B], and all rows of tiles in the order in which to take them. Under a mask
-  // that order is for each head.
-  const Band* bands;
+  const Band* bands;  // [B], with kHasBands.
+  // All rows of tiles in the order in which to take them. With kRanksHeads an entry is twice its
+  // row's number, plus 1 if that is folded; or -1 past the last piece.
   const int* ranked;
   // With kHasTable.
   const int* counts;     // [B, heads or 1, row_tiles]
@@ -82,7 +85,9 @@ DEVICE Corner corner_of(const Task& task, int warp) {
 }
 
 struct Piece {
-  int batch, head, rank;  // Rank 0 has the most work.
+  int batch, head,
+      rank;  // Rank 0 has the most work. A negative one has none, nor have later pieces.
+  bool is_folded;
 };
 
 // Heads, counted through the batch, go in sections that share the L2 cache. Within a section, long
@@ -92,14 +97,17 @@ DEVICE Piece by_sections(const Schedule& s, u32 index) {
   const u32 first_head = section * s.section_heads, within = index - first_head * s.pieces;
   const u32 size = section == s.last_section ? s.batch * s.heads - first_head : s.section_heads;
   const u32 head = first_head + within % size;
-  return {int(head / s.heads), int(head % s.heads), int(within / size)};
+  return {int(head / s.heads), int(head % s.heads), int(within / size),
+          kOwnsKeys && !kTakesTurns && s.pieces < s.row_tiles};
 }
 
 // Here the rank is the row of tiles itself.
 DEVICE Piece by_ranking(const Schedule& s, u32 index) {
-  if (kHasBits || kHasMaskMod) {
-    const u32 row = __ldg(s.ranked + index), head = row / s.pieces;
-    return {int(head / s.heads), int(head % s.heads), int(row % s.pieces)};
+  if (kRanksHeads) {
+    const int entry = __ldg(s.ranked + index);
+    const u32 row = u32(entry) / 2, head = row / s.pieces;
+    return {int(head / s.heads), int(head % s.heads), entry < 0 ? -1 : int(row % s.pieces),
+            kOwnsKeys && entry % 2 == 1};
   }
   // Neighbouring rows of one head share most of their columns, and so the L2 cache. So a head goes
   // through this many before the next does.
@@ -128,7 +136,8 @@ class Walk {
     count_ = corner.token < end && first <= last ? last_ - first_ + 1 : 0;
     tile_ = upward ? first_ : last_;
     if (kOwnsKeys && !kWalksHeads && !upward && count_ > 0) rotate(s, band);
-    if (kWalksHeads) first_ *= members_, last_ = (last_ + 1) * members_ - 1, tile_ = last_;
+    if (kWalksHeads)
+      first_ *= members_, last_ = (last_ + 1) * members_ - 1, tile_ = upward ? first_ : last_;
     if (kHasTable) {
       const u32 head = kMasksByHead ? corner.batch * s.heads + corner.head : corner.batch;
       const u32 row = head * s.row_tiles + u32(corner.token) / kRows;
@@ -152,7 +161,7 @@ class Walk {
   }
 
   // Which head the last step is for, or the first that it is for.
-  DEVICE int member() const { return u32(tile_ + 1) % members_; }
+  DEVICE int member() const { return u32(tile_ - direction_) % members_; }
 
  private:
   DEVICE void rotate(const Schedule& s, const Band& band) {
@@ -163,6 +172,11 @@ class Walk {
   }
 
   DEVICE void skip_empty_tiles() {
+    for (u32 word; kOwnsKeys && kRanksHeads && direction_ > 0;) {
+      word = __ldg(&bits_[u32(tile_) / 32].visited) >> (tile_ & 31);
+      tile_ += word == 0 ? 32 - (tile_ & 31) : __ffs(word) - 1;
+      if (word != 0) return;
+    }
     for (u32 word; true;) {
       word = __ldg(&bits_[u32(tile_) / 32].visited) << (31 - (tile_ & 31));
       tile_ -= word == 0 ? (tile_ & 31) + 1 : __clz(word);
@@ -183,19 +197,19 @@ class Walk {
 template <typename Visit>
 DEVICE void for_each_task(const Schedule& s, Visit visit) {
   const u32 total = s.batch * s.heads * s.pieces;
-  const bool is_folded = kOwnsKeys && !kHasBands && !kTakesTurns && s.pieces < s.row_tiles;
   const u32 given = kTakesTurns ? 0 : gridDim.x;
   const auto take = [&] { return given + atomicAdd(s.taken, 1); };
   bool is_second = false;
 #pragma unroll 1
   for (u32 index = kTakesTurns ? take() : blockIdx.x; index < total;) {
-    const Piece piece = kHasBands ? by_ranking(s, index) : by_sections(s, index);
-    const bool from_end = is_folded ? !is_second : !kOwnsKeys && !kHasBands;
+    const Piece piece = kIsRanked ? by_ranking(s, index) : by_sections(s, index);
+    if (kRanksHeads && piece.rank < 0) return;
+    const bool from_end = piece.is_folded ? !is_second : !kOwnsKeys && !kIsRanked;
     const int row_tile = from_end ? s.row_tiles - 1 - piece.rank : piece.rank;
     const Corner corner = {piece.batch, row_tile * kRows, piece.head};
     const Band band = kHasBands ? s.bands[piece.batch] : s.band;
     Walk walk(s, band, corner, is_second);
-    is_second = is_folded && row_tile > piece.rank;
+    is_second = piece.is_folded && row_tile > piece.rank;
     visit(Task{corner, walk.count(), band}, walk);
     if (!is_second) index = total > given ? take() : total;
   }

@@ -41,6 +41,19 @@ DEVICE float fast_tanh(float x) {
   return x;
 }
 
+// See `choose` in scalar.cuh.
+DEVICE u32 opaque_select(bool condition, u32 x, u32 y) {
+  asm("{ .reg .pred p; setp.ne.u32 p, %2, 0; selp.b32 %0, %0, %1, p; }"
+      : "+r"(x)
+      : "r"(y), "r"(u32{condition}));
+  return x;
+}
+
+DEVICE u64 opaque_select(bool condition, u64 x, u64 y) {
+  return u64{opaque_select(condition, u32(x >> 32), u32(y >> 32))} << 32 |
+         opaque_select(condition, u32(x), u32(y));
+}
+
 // Rounds two neighbouring elements into one register.
 DEVICE u32 pack(float first, float second) {
   u32 pair;

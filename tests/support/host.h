@@ -6,6 +6,7 @@
 #define __ldg(from) *(from)
 #define __fmul_rn(x, y) (x) * (y)
 #define __dmul_rn(x, y) (x) * (y)
+#define opaque_select(condition, x, y) ((condition) ? (x) : (y))
 #define __popcll(x) __builtin_popcountll(x)
 #define __clzll(x) ((x) ? __builtin_clzll(x) : 64)
 
