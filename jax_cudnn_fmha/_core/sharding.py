@@ -6,7 +6,7 @@ from jax.sharding import PartitionSpec
 
 
 def replicated(array: Array) -> Array:
-    """JAX refuses to index along an axis that explicit mesh axes split."""
+    """JAX may refuse to index along an axis that explicit mesh axes split."""
     sharding = jax.typeof(array).sharding
     if not any(sharding.spec):
         return array

@@ -212,6 +212,7 @@ ERRORS = {
     r"This one returns bool\[2\]": lambda: attend(mask_mod=lambda *x: jnp.array(x[2:]) > 0),
     "with &, | and ~": lambda: attend(mask_mod=lambda b, h, q, kv: q > kv and kv > 0),
     "gets four integers": lambda: attend(mask_mod=lambda score, b, h, q, kv: q > kv),
+    "make it a jax.numpy array": lambda: attend(mask_mod=lambda *x: np.ones(64, bool)[x[3]]),
     "mask_mod must be a function": lambda: attend(mask_mod=np.tri(64, dtype=bool)),
     "Pass a function as mask_mod": lambda: attend(mask=CAUSAL),
     r"made for shape \(1, 64, 60\)": lambda: attend(mask=fmha.block_mask(np.ones((64, 60), bool))),

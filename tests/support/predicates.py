@@ -18,7 +18,8 @@ def _in_one_span(b, h, q, kv):
 
 def _near_in_space(b, h, q, kv):
     points = _table(100, 3, high=8, dtype=np.float32)
-    return ((points[q % 100] - points[kv % 100]) ** 2).sum() < 20.5
+    x, y, z = offset = points[q % 100] - points[kv % 100]
+    return ((offset**2).sum() < 20.5) & (x + y > z)
 
 
 def _negated_maxima(b, h, q, kv):

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.errors import TracerArrayConversionError, TracerIntegerConversionError
 from jax.extend.core import Jaxpr, Literal
 
 from jax_cudnn_fmha._core import jaxprs
@@ -103,6 +104,9 @@ def _trace(role: _Role, function: Callable[..., Any], dtype: Any) -> Traced:
     def checked(*inputs: Array) -> Array:
         try:
             result = function(*inputs)
+        except (TracerArrayConversionError, TracerIntegerConversionError) as error:
+            hint = "To index a NumPy array or a list, make it a jax.numpy array first"
+            raise ValueError(f"{role.advice}. {hint}. Calling it so raised: {error}") from error
         except (TypeError, ValueError, IndexError) as error:
             raise ValueError(f"{role.advice}. Calling it so raised: {error}") from error
         is_number = isinstance(result, jax.Array | np.ndarray | np.generic | float | bool)

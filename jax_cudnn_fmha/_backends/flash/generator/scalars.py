@@ -83,7 +83,7 @@ _OF_NARROW_FLOATS = {
 _OF_FLOATS = {
     **_OF_NARROW_FLOATS,
     **_infix(add="+", sub="-", div="/"),
-    **_calls("sqrt cbrt exp exp2 expm1 log log1p erf erfc", 1),
+    **_calls("sqrt cbrt exp exp2 expm1 log log2 log1p erf erfc", 1),
     **_calls("sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh", 1),
     **_calls("pow atan2", 2),
     "mul": "product({}, {})",

@@ -120,6 +120,9 @@ class Writer:
         if is_view(equation) and isinstance(arguments[0], View):
             indices = [*map(self.entries, arguments[1:], dtypes[1:])]
             return [self._view(equation, arguments[0], indices)]
+        if name == "unstack":
+            array = self.entries(arguments[0], dtypes[0])
+            return [np.asarray(x, object) for x in np.moveaxis(array, equation.params["axis"], 0)]
         if name not in (*scalars.PRIMITIVES, *_REARRANGING, *map("reduce_{}".format, _REDUCTIONS)):
             raise NotCompiled(name)
         arrays, shape = [*map(self.entries, arguments, dtypes)], type_of(equation.outvars[0]).shape
