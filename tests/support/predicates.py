@@ -71,8 +71,9 @@ _ARITHMETIC = (
     operator.add,
     operator.sub,
     operator.mul,
-    operator.floordiv,
-    operator.mod,
+    # XLA in jax 0.10 crashes as it folds a division by zero.
+    lambda x, y: x // (y | 1),
+    lambda x, y: x % (y | 1),
     operator.xor,
 )
 _COMPARISONS = operator.lt, operator.le, operator.eq, operator.ne, operator.ge

@@ -154,7 +154,7 @@ def test_each_operation_at_the_edges(dtype, tmp_path, compiler):
         modifiers = [*map(traced, named.values())]
         results = [*on_the_host(tmp_path, modifiers, (1, 1, 12, 12))]
         pairs = jnp.meshgrid(values, values, indexing="ij")
-        expected = jax.jit(lambda: [jnp.vectorize(f)(*pairs) for f in named.values()])()
+        expected = jax.jit(lambda *xs: [jnp.vectorize(f)(*xs) for f in named.values()])(*pairs)
     for name, actual, wanted in zip(named, results, expected, strict=True):
         wanted = np.asarray(wanted).astype(actual.dtype)
         if actual.dtype.kind == "f":
