@@ -20,6 +20,10 @@ from tests.support.predicates import COMPILED, NOT_COMPILED
 SIZES = {"t": 150, "s": 270, "n": 3, "k": 1, "d": 16}
 SHAPE = 2, 3, 150, 270
 BY_HEAD, CAUSAL = COMPILED["a table"], COMPILED["causal"]
+# cuDNN makes an array of every form, which a few tests show well enough.
+SKIPPING = pytest.mark.parametrize(
+    "implementation", [pytest.param("flash", marks=pytest.mark.gpu), "xla"]
+)
 
 
 def through(make):
@@ -64,6 +68,7 @@ def test_a_predicate_that_cannot_be_compiled(implementation):
 
 
 @pytest.mark.parametrize("kind", ["array", "predicate", "blocks", "blocks of 64 for one example"])
+@SKIPPING
 def test_a_block_mask_alone_and_beside_a_predicate(kind, implementation):
     size = (40, 100) if kind == "blocks" else (64, 64)
     blocks = random_mask((2, 1, 4, 3) if kind == "blocks" else (3, 3, 5))
@@ -85,6 +90,7 @@ def test_blocks_shared_along_one_of_two_batch_dimensions(implementation):
 
 
 @pytest.mark.parametrize("form", ["mask_mod", "BlockMask", "array", "blocks"])
+@SKIPPING
 def test_vmap_over_the_mask_under_scan_and_checkpoint(form, implementation):
     reach = np.int32([3, 70, 140])
     blocks = np.arange(19)[:, None] - np.arange(19) <= reach[:, None, None] // 8
@@ -113,9 +119,8 @@ def test_vmap_over_the_mask_under_scan_and_checkpoint(form, implementation):
 
 
 @pytest.mark.parametrize("form", ["mask", "mask_mod"])
+@SKIPPING
 def test_nan_in_a_key_stays_out_of_the_rows_that_hide_it(form, implementation):
-    if implementation == "cudnn":
-        pytest.skip("cuDNN adds its mask")
     query, key, value = draw(**SIZES)
     options = {form: CAUSAL if form == "mask_mod" else jnp.tri(150, 270, dtype=bool)}
     attention = functools.partial(fmha.dot_product_attention, implementation=implementation)

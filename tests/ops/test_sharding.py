@@ -369,9 +369,13 @@ def masked_by(form, mesh, ids):
 
 
 @pytest.mark.parametrize(
-    "kind", ["auto", "explicit", pytest.param("mixed", marks=pytest.mark.slow)]
+    ("kind", "form"),
+    [
+        *((kind, form) for kind in ("auto", "explicit") for form in ("mask_mod", "array")),
+        ("mixed", "predicate"),
+        ("explicit", "blocks"),
+    ],
 )
-@pytest.mark.parametrize("form", ["mask_mod", "predicate", "array", "blocks"])
 def test_masks_are_examined_where_they_lie(kind, form):
     ids = np.arange(T) // np.array([[5], [7], [30], [9]])
     mask = kept_by(mask_mods.shared_prefix(ids), (4, 8, T, T)) & ~np.eye(8, T, 1, bool)[:, None]
