@@ -85,8 +85,8 @@ DEVICE Corner corner_of(const Task& task, int warp) {
 }
 
 struct Piece {
-  int batch, head,
-      rank;  // Rank 0 has the most work. A negative one has none, nor have later pieces.
+  int batch, head;
+  int rank;  // Rank 0 has the most work. A negative one has none, nor have later pieces.
   bool is_folded;
 };
 
@@ -136,8 +136,10 @@ class Walk {
     count_ = corner.token < end && first <= last ? last_ - first_ + 1 : 0;
     tile_ = upward ? first_ : last_;
     if (kOwnsKeys && !kWalksHeads && !upward && count_ > 0) rotate(s, band);
-    if (kWalksHeads)
-      first_ *= members_, last_ = (last_ + 1) * members_ - 1, tile_ = upward ? first_ : last_;
+    if (kWalksHeads) {
+      first_ *= members_, last_ = (last_ + 1) * members_ - 1;
+      tile_ = upward ? first_ : last_;
+    }
     if (kHasTable) {
       const u32 head = kMasksByHead ? corner.batch * s.heads + corner.head : corner.batch;
       const u32 row = head * s.row_tiles + u32(corner.token) / kRows;
