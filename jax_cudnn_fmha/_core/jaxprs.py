@@ -60,12 +60,17 @@ def evaluate(
     return [read(atom) for atom in wanted]
 
 
-def needed_for(jaxpr: Jaxpr, atoms: Sequence[Any]) -> list[JaxprEqn]:
+def needed_for(
+    jaxpr: Jaxpr, atoms: Sequence[Any], passes: Callable[[JaxprEqn], bool] = lambda _: True
+) -> list[JaxprEqn]:
+    """The results of an equation that does not pass count as given."""
+
     def variables(atoms: Sequence[Any]) -> list[Var]:
         return [atom for atom in atoms if isinstance(atom, Var)]
 
+    equations = [x for x in jaxpr.eqns if x.outvars and passes(x)]
     return needed_parts(
-        jaxpr.eqns, variables(atoms), lambda x: variables(x.invars), lambda x: x.outvars
+        equations, variables(atoms), lambda x: variables(x.invars), lambda x: x.outvars
     )
 
 

@@ -6,7 +6,7 @@ array that is linear in the length, made with any operation at all, which the co
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -17,9 +17,9 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 from jax_cudnn_fmha._backends.flash.generator import scalars
 from jax_cudnn_fmha._backends.flash.generator.scalars import NotCompiled
 from jax_cudnn_fmha._backends.flash.generator.values import Value, View, Writer, is_small, is_view
+from jax_cudnn_fmha._backends.shared.alignment import aligned
 from jax_cudnn_fmha._core import jaxprs
 from jax_cudnn_fmha._core.cells import CELL, Pair
-from jax_cudnn_fmha._core.liveness import needed_parts
 from jax_cudnn_fmha._core.modifiers.grid import over_grid, varying_axes
 from jax_cudnn_fmha._core.problem import KEY, ROW, MaskSource, Modifier
 from jax_cudnn_fmha._core.visibility import indices
@@ -59,12 +59,7 @@ def _in_the_kernel(jaxpr: Jaxpr) -> list[JaxprEqn]:
             return True
         return is_view(equation)
 
-    def variables(atoms: Sequence[Any]) -> list[Var]:
-        return [atom for atom in atoms if isinstance(atom, Var)]
-
-    candidates = [x for x in jaxpr.eqns if x.outvars and belongs(x)]
-    wanted = variables(jaxpr.outvars)
-    return needed_parts(candidates, wanted, lambda x: variables(x.invars), lambda x: x.outvars)
+    return jaxprs.needed_for(jaxpr, jaxpr.outvars, belongs)
 
 
 def _view_of(var: Var, number: int, reads: frozenset[int]) -> View:
@@ -121,7 +116,7 @@ def obstacle(modifier: Modifier) -> str | None:
 
 def term_arrays(function: Function, source: MaskSource, size: Pair) -> dict[str, Array]:
     """[B or 1, N or 1, entries]. The last token is repeated to fill its cell."""
-    rows, keys = (jnp.minimum(indices(x + -x % CELL), x - 1) for x in size)
+    rows, keys = (jnp.minimum(indices(aligned(x, CELL)), x - 1) for x in size)
 
     def computed(term: Term) -> Array:
         array = over_grid(term.function, source, None, rows, keys, varying_axes(term.reads, source))
