@@ -22,6 +22,7 @@ from benchmarks.results import Result
 from benchmarks.workloads import (
     BF16,
     COPY,
+    DROPOUT_RATE,
     JAX_XLA,
     MASK_MOD,
     OURS,
@@ -29,9 +30,12 @@ from benchmarks.workloads import (
     PLAIN,
     Workload,
     attention_shapes,
+    key_mask,
     mask,
+    random_mask,
     segment_ids,
 )
+from jax_cudnn_fmha import score_mods
 
 Entry = tuple[Callable[..., Array], dict[str, Any]]
 
@@ -42,8 +46,12 @@ def _lengths(workload: Workload) -> dict[str, Array]:
 
 def _like_jax_nn(attention: Callable[..., Array], workload: Workload) -> Entry:
     static = {"logits_soft_cap": workload.soft_cap} if workload.soft_cap else {}
+    if workload.score_mod or workload.dropout:
+        raise NotImplementedError("no score modifier or dropout")
     if workload.lengths:
         return attention, _lengths(workload)
+    if workload.triangle:
+        return attention, {"mask": key_mask(workload)}
     if workload.dense_mask or workload.pattern or workload.queries != workload.kv_length:
         return functools.partial(attention, **static), {"mask": mask(workload)}
     static |= {"is_causal": workload.causal, "local_window_size": workload.window}
@@ -83,7 +91,34 @@ def _with_mask_mod(attention: Callable[..., Any], workload: Workload) -> Entry:
     return lambda *primals, ids: attention(*primals, mask_mod=mask_mod(ids)), arrays
 
 
+def _with_score_options(attention: Callable[..., Any], w: Workload) -> Entry:
+    attention = functools.partial(attention, is_causal=w.causal)
+    if w.score_mod == "t5":
+        return lambda *xs: attention(*xs[:3], score_mod=score_mods.t5_relative_bias(xs[3])), {}
+    if w.score_mod == "alibi":
+        arrays = {"slopes": jnp.asarray(score_mods.alibi_slopes(w.heads))}
+        return lambda *xs, slopes: attention(*xs, score_mod=score_mods.alibi(slopes)), arrays
+    attention = functools.partial(attention, dropout_rate=DROPOUT_RATE)
+    if w.dropout == "dropout_rng":
+        return attention, {"dropout_rng": jax.random.key(0)}
+    return attention, {"dropout_mask": random_mask((w.queries, w.kv_length), DROPOUT_RATE)}
+
+
+def _in_two_dimensions(attention: Callable[..., Any], workload: Workload) -> Entry:
+    def triangle(*primals: Array, mask: Array) -> Any:
+        result = attention(*(x[None] for x in primals), mask=mask[None])
+        return result if isinstance(result, fmha.Explanation) else result[0]
+
+    return triangle, {"mask": key_mask(workload)}
+
+
 def _like_ours(name: str, attention: Callable[..., Any], workload: Workload) -> Entry:
+    if name == PLAIN:
+        workload = dataclasses.replace(workload, score_mod=None, dropout=None)
+    if workload.score_mod or workload.dropout:
+        return _with_score_options(attention, workload)
+    if workload.triangle:
+        return _in_two_dimensions(attention, workload)
     if workload.pattern and (name == MASK_MOD or not workload.dense_mask):
         return _with_mask_mod(attention, workload)
     if workload.page_size:
@@ -153,6 +188,8 @@ def flash_attention_3(workload: Workload) -> Entry:
 
     if workload.bias or workload.dense_mask or workload.pattern or workload.soft_cap:
         raise NotImplementedError("no bias, dense mask or soft cap")
+    if workload.score_mod or workload.dropout:
+        raise NotImplementedError("no score modifier or dropout")
     options = {"is_causal": workload.causal, "window_size": workload.window or (-1, -1)}
     if workload.queries != workload.kv_length:
         # Left alone it does not split the keys. This many splits give each of 132 SMs one.

@@ -17,7 +17,7 @@ from benchmarks import contenders
 from benchmarks.profile import kernel_milliseconds
 from benchmarks.results import Result
 from benchmarks.timing import race
-from benchmarks.workloads import COPY, Workload, draw_inputs, inputs, scan_layers
+from benchmarks.workloads import Workload, computes_the_same, draw_inputs, inputs, scan_layers
 
 
 class Program(NamedTuple):
@@ -126,7 +126,9 @@ def measure(
         results[name] = dataclasses.replace(
             program.result,
             temporary_bytes=program.step.memory_analysis().temp_size_in_bytes,
-            difference=None if name == COPY else float(_difference(values, reference)),
+            difference=float(_difference(values, reference))
+            if computes_the_same(name, workload)
+            else None,
         )
     for name, milliseconds in race(functions, rounds).items():
         kernels = kernel_milliseconds(functions[name]) if profile else {}

@@ -22,6 +22,8 @@ _MOST_SCORES_FOR_XLA = 2**28
 def _default_peers(w: Workload) -> list[str]:
     if w.fp8 or MASK_MOD in w.floors:
         return []
+    if w.score_mod or w.dropout:
+        return [OURS_ON_CUDNN]
     if w.lengths:
         return [OURS_ON_CUDNN, "jax-cudnn", "fa3"]
     small = w.batch * w.heads * w.queries * w.kv_length <= _MOST_SCORES_FOR_XLA

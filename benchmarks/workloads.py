@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -18,8 +18,9 @@ OURS, OURS_ON_CUDNN, JAX_XLA = "fmha", "fmha-cudnn", "jax-xla"
 # no fused kernel, so it need not run, but it counts if it does.
 BEST_PEER, RIVALS = "best peer", ("jax-cudnn", "tokamax-mosaic", "tokamax-triton", "fa3")
 # Yardsticks: a copy that moves as many bytes as the KV cache holds, our own 16-bit attention, our
-# own call without `deterministic_grad`, and with a `mask_mod` in place of an array.
+# own call without `deterministic_grad`, a modifier or dropout, and with a `mask_mod` for an array.
 COPY, BF16, PLAIN, MASK_MOD = "copy", "fmha-bf16", "fmha-plain", "fmha-mask-mod"
+DROPOUT_RATE, T5_BUCKETS = 0.1, 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +38,12 @@ class Workload:
     causal: bool = False
     window: tuple[int, int] | None = None
     bias: bool = False
+    # As in a protein model: each example hides a tenth of its keys, and ours gets the batch as the
+    # second of two dimensions.
+    triangle: bool = False
+    # T5's table gets a gradient.
+    score_mod: Literal["alibi", "t5"] | None = None
+    dropout: Literal["dropout_rng", "dropout_mask"] | None = None
     # The lengths of the documents packed into each row.
     documents: tuple[tuple[int, ...], ...] | None = None
     # A key of PATTERNS. Ours gets it as a `mask_mod`, and the peers as an array.
@@ -72,6 +79,11 @@ class Workload:
             "bottom-right causal" if self.inference else "causal": self.causal,
             f"window {self.window}": self.window,
             "bias `[1, N, T, S]` and its gradient": self.bias,
+            "a mask `[B, 1, 1, S]`": self.triangle,
+            "ALiBi": self.score_mod == "alibi",
+            "a T5 table and its gradient": self.score_mod == "t5",
+            "`dropout_rng`": self.dropout == "dropout_rng",
+            "`dropout_mask` `[T, S]`": self.dropout == "dropout_mask",
             "packed": self.documents,
             PATTERNS[self.pattern].summary if self.pattern else "": self.pattern,
             "as a run-time mask": self.dense_mask,
@@ -91,7 +103,7 @@ class Workload:
 
 
 _DOCUMENTS = ((3000, 200, 1500, 492, 1000, 2000), (700, 4096, 96, 1300, 1000, 1000))
-_LLAMA, _WIDE = (2, 8192, 32, 8, 128), (2, 8192, 16, 8, 256)
+_LLAMA, _WIDE, _GPT2 = (2, 8192, 32, 8, 128), (2, 8192, 16, 8, 256), (32, 1024, 12, 12, 64)
 _DECODING = (
     Workload(
         f"{f'paged{page_size}' if page_size else 'decode'}-{name}",
@@ -121,14 +133,19 @@ WORKLOADS = (
     Workload("llama-2k", 8, 2048, 16, 16, 128, {"fa3": 1.12}, causal=True),
     Workload("dit", 2, 8192, 24, 24, 128, {"fa3": 1.0}),
     Workload("mqa", 1, 8192, 16, 1, 128, {"fa3": 1.0}, causal=True),
-    Workload("gpt2", 32, 1024, 12, 12, 64, {BEST_PEER: 1.12}, causal=True),
+    Workload("gpt2", *_GPT2, {BEST_PEER: 1.12}, causal=True),
     Workload("head256", *_WIDE, {"jax-cudnn": 0.98, OURS_ON_CUDNN: 1.0}, causal=True),
     Workload("mla-train", 1, 8192, 32, 32, 192, {OURS_ON_CUDNN: 1.05}, causal=True, value_size=128),
     Workload("vit", 256, 197, 12, 12, 64, {BEST_PEER: 1.15, OURS_ON_CUDNN: 1.15}),
     Workload("vit-147", 256, 147, 12, 12, 64, {OURS_ON_CUDNN: 1.15}),
     Workload("window", *_LLAMA, {"jax-cudnn": 1.0, "fa3": 1.12}, causal=True, window=(1023, 0)),
     Workload("band", 4, 8192, 12, 12, 64, {"fa3": 1.15}, window=(64, 64)),
-    Workload("bias", 8, 2048, 16, 16, 64, {"jax-cudnn": 1.0}, bias=True),
+    Workload("bias", 8, 2048, 16, 16, 64, {BEST_PEER: 1.15}, bias=True),
+    Workload("triangle", 384, 384, 4, 4, 32, {JAX_XLA: 4}, bias=True, triangle=True),
+    Workload("alibi", *_LLAMA, {PLAIN: 1 / 1.08}, causal=True, score_mod="alibi"),
+    Workload("t5", 8, 2048, 16, 16, 64, {OURS_ON_CUDNN: 1.8}, score_mod="t5"),
+    Workload("dropout", *_LLAMA, {PLAIN: 1 / 1.35}, causal=True, dropout="dropout_rng"),
+    Workload("flax-dropout", *_GPT2, {PLAIN: 1 / 1.2}, causal=True, dropout="dropout_mask"),
     Workload("packed", *_LLAMA, {"jax-cudnn": 5, "fa3": 1.08}, causal=True, documents=_DOCUMENTS),
     Workload("mask-causal", 2, 4096, 32, 8, 128, {BEST_PEER: 2.2}, causal=True, dense_mask=True),
     Workload(
@@ -146,6 +163,13 @@ WORKLOADS = (
     *_DECODING,
     Workload("fp8", *_LLAMA, {}, causal=True, inference=True, fp8=True),
 )
+
+
+def computes_the_same(name: str, workload: Workload) -> bool:
+    """As ours, so that their results must agree. cuDNN draws a dropout mask of its own."""
+    if name == PLAIN:
+        return not (workload.score_mod or workload.dropout)
+    return name != COPY and (name, workload.dropout) != (OURS_ON_CUDNN, "dropout_rng")
 
 
 def segment_ids(workload: Workload) -> np.ndarray:
@@ -177,11 +201,21 @@ def mask(workload: Workload, *, band: bool = True) -> Array:
     return build(segment_ids(workload))
 
 
+def random_mask(shape: tuple[int, ...], hidden: float) -> Array:
+    return jnp.asarray(np.random.default_rng(0).random(shape) >= hidden)
+
+
+def key_mask(workload: Workload) -> Array:
+    return random_mask((workload.batch, 1, 1, workload.kv_length), 0.1)
+
+
 def kept_scores(workload: Workload) -> int:
     """For one head: how many entries of `mask` are true, counted by rows."""
     w, total = workload, 0
     if w.pattern:
         return int(np.count_nonzero(mask(w)))
+    if w.triangle:
+        return int(np.count_nonzero(key_mask(w))) * w.queries
     position = np.arange(w.queries) + w.kv_length - w.queries
     left, right = w.window or (w.kv_length, w.kv_length)
     for lengths in w.documents or [(w.kv_length,)] * w.batch:
@@ -205,11 +239,12 @@ def flops(workload: Workload) -> float:
 
 
 def attention_shapes(workload: Workload) -> list[tuple[int, ...]]:
-    """Of the query, key, value and any bias."""
+    """Of the query, key, value and any bias or table."""
     b, t, s, d = workload.batch, workload.queries, workload.kv_length, workload.head_size
     query, key = (b, t, workload.heads, d), (b, s, workload.kv_heads, d)
     value = *key[:-1], workload.value_size or d
-    return [query, key, value, *[(1, workload.heads, t, s)] * workload.bias]
+    table = [(T5_BUCKETS, workload.heads)] * (workload.score_mod == "t5")
+    return [query, key, value, *[(1, workload.heads, t, s)] * workload.bias, *table]
 
 
 @functools.partial(jax.jit, static_argnums=0)

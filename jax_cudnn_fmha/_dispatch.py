@@ -12,7 +12,6 @@ from jax_cudnn_fmha._backends.blockwise import cells as plain_cells
 from jax_cudnn_fmha._backends.blockwise import offer as blockwise
 from jax_cudnn_fmha._backends.cudnn import offer as cudnn
 from jax_cudnn_fmha._backends.flash import offer as flash
-from jax_cudnn_fmha._backends.shared.slices import first_seeds_part, one_seed_at_a_time
 from jax_cudnn_fmha._core.cells import Pair
 from jax_cudnn_fmha._core.errors import UnsupportedError
 from jax_cudnn_fmha._core.offers import Call, Offer, Route
@@ -53,7 +52,7 @@ _CUDNN_IS_FASTER: dict[str, Callable[[Sizes], bool]] = {
         lambda x: _reads_long_cache(x) and x.n > x.k and x.t <= _TILE_ROWS // 4
     ),
 }
-# cuDNN's route for caches takes no mask, but its kernel for one query splits the keys by itself.
+# cuDNN's route for caches takes no mask, bias or modifier. Its one-query kernel splits the keys.
 _CUDNN_IS_FASTER_UNDER_A_MASK: dict[str, Callable[[Sizes], bool]] = {
     "for one query of few heads over a long KV cache, cuDNN splits the keys among the SMs": (
         lambda x: x.t == 1 and x.b * x.n <= _FEW_TILES and x.s >= 4096
@@ -63,10 +62,11 @@ _CUDNN_IS_FASTER_UNDER_A_MASK: dict[str, Callable[[Sizes], bool]] = {
 
 def _cudnn_is_faster(call: Call) -> str | None:
     operands = call.operands
-    others = operands.q_segments, operands.window, call.config.mask_mod
+    others = operands.q_segments, operands.window, call.config.mask_mod, operands.dropout_seed
     if call.pass_name != "forward" or any(x is not None for x in others):
         return None
-    table = _CUDNN_IS_FASTER if operands.mask is None else _CUDNN_IS_FASTER_UNDER_A_MASK
+    dense = operands.mask, operands.bias, operands.dropout_mask, call.config.score_mod
+    table = _CUDNN_IS_FASTER if all(x is None for x in dense) else _CUDNN_IS_FASTER_UNDER_A_MASK
     return next((why for why, holds in table.items() if holds(operands.sizes)), None)
 
 
@@ -83,9 +83,12 @@ def _with(offer: Offer, **changes: Any) -> Offer:
 
 def _offer_of(name: str, call: Call) -> Offer | str:
     """Or the reason for its refusal."""
-    draws = call.operands.dropout_seed is not None
+    # cuDNN draws a dropout mask of its own, so it serves both passes or neither.
+    draws = name == "cudnn" and call.operands.dropout_seed is not None
+    may_follow_flash = draws and call.pass_name == "backward" and not call.config.implementation
+    if may_follow_flash and isinstance(_offer_of("flash", _both_passes(call)[0]), Offer):
+        return "cuDNN cannot repeat the dropout mask that flash drew in the forward pass"
     try:
-        # The backends draw different dropout masks, so one serves both passes or neither.
         offers = [_FUSED[name].offer(x) for x in (_both_passes(call) if draws else [call])]
     except UnsupportedError as refusal:
         return str(refusal)
@@ -119,10 +122,7 @@ def choose(call: Call) -> Offer:
         return Offer(Route("none", "an array is empty"), _NOTHING)
     if call.pass_name == "backward" and operands.page_table is not None:
         return Offer(Route("none", "paged_attention has no derivatives"), _NOTHING)
-    if operands.dropout_seed is None or len(operands.dropout_seed) == 1:
-        return _best_offer(call)
-    route, backend = _best_offer(Call(call.platform, call.config, *first_seeds_part(*call.arrays)))
-    return Offer(route, one_seed_at_a_time(backend))
+    return _best_offer(call)
 
 
 def lasting_refusal(call: Call) -> Route | None:

@@ -108,7 +108,11 @@ def _distance(query_offset: ArrayLike) -> Callable[[Array, Array, Array], Array]
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _t5_by_distance(table: Array, bidirectional: bool, max_distance: int) -> Array:
-    return table[_t5_buckets(len(table), bidirectional, max_distance)]
+    """Indexing would have a GPU add up the table's gradient atomically, in no fixed order."""
+    buckets = _t5_buckets(len(table), bidirectional, max_distance)
+    is_own = (buckets[:, None] == np.arange(len(table)))[..., None]
+    wide = table.astype(jnp.promote_types(table.dtype, jnp.float32))
+    return jnp.where(is_own, wide[None], 0).sum(axis=1)
 
 
 def _t5_buckets(buckets: int, bidirectional: bool, max_distance: int) -> np.ndarray:

@@ -17,7 +17,7 @@ from jax_cudnn_fmha._api.masks import with_block_mask, with_examined_array, with
 from jax_cudnn_fmha._api.options import flag, make_config, simplest_band
 from jax_cudnn_fmha._core.modifiers.tracing import trace_score_mod
 from jax_cudnn_fmha._core.problem import Config, Implementation, Operands, stats_dtype
-from jax_cudnn_fmha._ops.autodiff import attend
+from jax_cudnn_fmha._ops.attend import attend
 
 
 def dot_product_attention(

@@ -9,6 +9,7 @@ import jax
 
 from jax_cudnn_fmha._api import attention, fp8, paged
 from jax_cudnn_fmha._api.masks import with_examined_array
+from jax_cudnn_fmha._core.dropout import with_dropout_keys
 from jax_cudnn_fmha._core.offers import Call, Route
 from jax_cudnn_fmha._core.problem import Cotangents, blank_outputs
 from jax_cudnn_fmha._dispatch import choose
@@ -99,7 +100,8 @@ def explain(
         config, operands, sinks, with_lse = _REDUCERS[of](
             jax.tree.unflatten(tree, [abstract.get(i, leaf) for i, leaf in enumerate(leaves)])
         )
-        operands = flatten(with_examined_array(config, operands), operands.query.shape[:-3])
+        operands = with_dropout_keys(with_examined_array(config, operands))
+        operands = flatten(operands, operands.query.shape[:-3])
         outputs = blank_outputs(operands)
         cotangents = Cotangents(outputs.out, outputs.lse if with_lse or sinks is not None else None)
         traced = config.score_mod.traced if config.score_mod else ()

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_cudnn_fmha._context.tokens import TOKENS, Run, add, placed
+from jax_cudnn_fmha._core.dropout import with_dropout_keys
 from jax_cudnn_fmha._core.partials import Partial, by_head, merge
 from jax_cudnn_fmha._core.problem import Config, Cotangents, Operands, stats_dtype
 from jax_cudnn_fmha._core.seeds import derive
@@ -68,7 +69,8 @@ class Blocks(NamedTuple):
         q_lengths, kv_lengths, seed = self.shared
         operands = Operands(query, *keys.arrays)
         if seed is not None:
-            operands = operands._replace(dropout_seed=derive(seed, rows.start, keys.start))
+            seed = derive(seed, rows.start, keys.start)
+            operands = with_dropout_keys(operands._replace(dropout_seed=seed))
         if rows.ids is not None and keys.ids is not None:
             q_ids, kv_ids = rows.ids[..., 0, 0], keys.ids[..., 0, 0]
             operands = operands._replace(q_segments=q_ids, kv_segments=kv_ids)

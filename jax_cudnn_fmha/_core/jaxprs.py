@@ -17,6 +17,9 @@ ALL_CALLS = PLAIN_CALLS | {"custom_jvp_call": "call_jaxpr", "custom_vjp_call": "
 # These change only how an array is laid out on a mesh, which no longer matters on one device.
 LAYOUT_ONLY = {"pvary", "reshard", "sharding_constraint"}
 
+# What stands for an equation: it takes that and its arguments, and gives its results.
+Apply = Callable[[JaxprEqn, Sequence[Any]], Sequence[Any]]
+
 
 def type_of(atom: Any) -> ShapedArray:
     return atom.aval
@@ -47,7 +50,7 @@ def evaluate(
     equations: Iterable[JaxprEqn],
     given: dict[Var, Any],
     wanted: Sequence[Any],
-    apply: Callable[[JaxprEqn, Sequence[Any]], Sequence[Any]] = bind,
+    apply: Apply = bind,
 ) -> list[Any]:
     values = dict(given)
 
@@ -58,6 +61,14 @@ def evaluate(
         results = apply(equation, [read(atom) for atom in equation.invars])
         values.update(zip(equation.outvars, results, strict=True))
     return [read(atom) for atom in wanted]
+
+
+def run(closed: Any, inputs: Sequence[Any], apply: Apply) -> list[Any]:
+    """Takes a jaxpr with or without constants."""
+    jaxpr = getattr(closed, "jaxpr", closed)
+    values = [*getattr(closed, "consts", ()), *inputs]
+    given = dict(zip([*jaxpr.constvars, *jaxpr.invars], values, strict=True))
+    return evaluate(needed_for(jaxpr, jaxpr.outvars), given, jaxpr.outvars, apply)
 
 
 def needed_for(
@@ -74,13 +85,13 @@ def needed_for(
     )
 
 
-def function_for(jaxpr: Jaxpr, atom: Any) -> Callable[..., Array]:
+def function_for(jaxpr: Jaxpr, atom: Any, apply: Apply = bind) -> Callable[..., Array]:
     """One value of the jaxpr, as a function of all its inputs."""
     equations = needed_for(jaxpr, [atom])
 
     def function(*inputs: Any) -> Array:
         given = dict(zip(jaxpr.invars, inputs, strict=True))
-        return jnp.asarray(evaluate(equations, given, [atom])[0], atom.aval.dtype)
+        return jnp.asarray(evaluate(equations, given, [atom], apply)[0], atom.aval.dtype)
 
     return function
 
@@ -157,10 +168,7 @@ def simplified(closed: Any, inputs: Sequence[Any], calls: Container[str], dtype:
                 changes["new_dtype"] = jnp.dtype(dtype)
         return [widened(x) for x in bind_without_mesh(equation, arguments, **changes)]
 
-    jaxpr = getattr(closed, "jaxpr", closed)
-    values = [*getattr(closed, "consts", ()), *inputs]
-    given = dict(zip([*jaxpr.constvars, *jaxpr.invars], values, strict=True))
-    return evaluate(needed_for(jaxpr, jaxpr.outvars), given, jaxpr.outvars, apply)
+    return run(closed, inputs, apply)
 
 
 def trace_without_constants(function: Callable[..., Any], *types: Any) -> tuple[Jaxpr, list[Any]]:

@@ -12,6 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jax_cudnn_fmha._core.sharing import Sharing
+
 Implementation = Literal["flash", "cudnn", "xla"] | None
 PassName = Literal["forward", "backward"]
 
@@ -103,14 +105,15 @@ class Sizes(NamedTuple):
 # "g" counts seeds, each of which serves an equal part of the batch.
 _OPERAND_AXES = {
     "query": "btnd",
-    "key": "bskd",
-    "value": "bske",
+    "key": "Bskd",
+    "value": "Bske",
     **dict.fromkeys(("bias", "mask", "dropout_mask"), "BNTS"),
     **dict.fromkeys(("q_lengths", "kv_lengths", "batch_index", "capture_index"), "b"),
     "window": "B.",
     "q_segments": "bt",
     "kv_segments": "bs",
     "dropout_seed": "g.",
+    "dropout_keys": "bn.",
     "head_index": "Bn",
     "page_table": "b.",
     "cell_kinds": "BN..",
@@ -181,6 +184,12 @@ class Operands:
     # Within range. Key and value are then pools of pages, [pages, page size, K, D or Dv], behind
     # batch dimensions that broadcast.
     page_table: Array | None = None
+    # With the seed, which serves cuDNN. See dropout.py.
+    dropout_keys: Array | None = None
+    # Below the lowering: for a bias that has neither one copy nor one for each example, and for
+    # keys and values that have not one for each.
+    bias_sharing: Sharing | None = None
+    key_sharing: Sharing | None = None
 
     def _replace(self, **changes: Any) -> Self:
         """As for the tuples below. This class is none, so that a backend can add fields."""
@@ -221,7 +230,7 @@ class Outputs(NamedTuple):
     # the small part, from which the backward pass recovers the probabilities.
     lse: Array
     offset: Array | None = None
-    # With a dropout seed: how the forward pass was split among devices. No backend sees it.
+    # With a dropout seed: what besides it the drawn mask depends on. No backend sees it.
     draw_size: Array | None = None
 
     @property
@@ -249,7 +258,7 @@ class Gradients(NamedTuple):
     captures: dict[int, Array] | None = None
 
     def axes(self) -> dict[str, str]:
-        return {"query": "btnd", "key": "bskd", "value": "bske", "bias": "BNTS"}
+        return {"query": "btnd", "key": "Bskd", "value": "Bske", "bias": "BNTS"}
 
 
 class Backend(NamedTuple):

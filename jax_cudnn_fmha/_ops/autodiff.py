@@ -11,7 +11,6 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from jax_cudnn_fmha._core.problem import Config, Cotangents, Operands, Outputs
 from jax_cudnn_fmha._ops import primitives
-from jax_cudnn_fmha._ops.manual_axes import vary_together
 from jax_cudnn_fmha._ops.reverse_only import reverse_only
 from jax_cudnn_fmha._ops.sinks import (
     sink_gradient_by_row,
@@ -25,9 +24,10 @@ Result = tuple[Array, Array | None]
 Residuals = tuple[Config, Operands, Outputs, Array | None]
 
 
-def attend(config: Config, operands: Operands, sinks: Array | None, with_lse: bool) -> Result:
-    """Returns the output and, if asked, the logsumexp as [..., N, T]."""
-    return _attend(config, with_lse, *jax.tree.map(reverse_only, vary_together(operands, sinks)))
+def differentiable(
+    config: Config, with_lse: bool, operands: Operands, sinks: Array | None
+) -> Result:
+    return _attend(config, with_lse, *jax.tree.map(reverse_only, (operands, sinks)))
 
 
 def _result(outputs: Outputs, sinks: Array | None, with_lse: bool) -> Result:

@@ -10,6 +10,7 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec
 
 from jax_cudnn_fmha._core.problem import Arrays, Config, Gradients, Operands, map_arrays
+from jax_cudnn_fmha._core.sharing import Sharing
 from jax_cudnn_fmha._core.symbolic import require_static
 
 
@@ -37,10 +38,19 @@ def with_mapped_axis(config: Config, groups: Any, mapped_axes: Any) -> list[Any]
         return array[None] if _broadcasts(axes) else repeated(array)
 
     operands, *rest = (map_arrays(lead, *pair) for pair in zip(groups, mapped_axes, strict=True))
-    if config.bias_grad and mapped_axes[0].bias is None:
-        # Each mapped example has a gradient of its own, even for a shared bias.
-        operands = operands._replace(bias=repeated(groups[0].bias))
+    names = _needing_copies(config, groups, mapped_axes[0])
+    operands = operands._replace(**{name: repeated(getattr(groups[0], name)) for name in names})
     return [_with_more_copies(config, operands, mapped_axes[0], repeated), *rest]
+
+
+def _needing_copies(config: Config, groups: Any, mapped_axes: Any) -> list[str]:
+    """Under vmap of grad, each mapped example has a gradient of its own for what they share."""
+    if not isinstance(groups[0], Operands) or groups[0].page_table is not None:
+        return []
+    names = [name for name in ("key", "value") if getattr(mapped_axes, name) is None]
+    # Keys and values are shared alike. In 8 bits, their scales depend on each example's padding.
+    may_share = len(groups) == 1 and len(names) == 2 and not config.fp8
+    return names * (not may_share) + ["bias"] * (config.bias_grad and mapped_axes.bias is None)
 
 
 def _with_more_copies(
@@ -97,6 +107,22 @@ def _with_one_pool(operands: Operands) -> Operands:
     return operands._replace(key=key, value=value, page_table=table)
 
 
+def _with_sharing(flat: Operands, operands: Operands, batch: tuple[int, ...]) -> Operands:
+    """Leaves the largest arrays as they are, however they are shared."""
+
+    def kept(array: Array) -> Array:
+        return lax.collapse(array, 0, len(batch))
+
+    own = operands.key.shape[: len(batch)]
+    if operands.page_table is None and own != batch:
+        key, value = kept(operands.key), kept(operands.value)
+        flat = flat._replace(key=key, value=value, key_sharing=Sharing(batch, own))
+    if operands.bias is not None and flat.bias is not None and operands.bias.size != flat.bias.size:
+        sharing = Sharing(batch, operands.bias.shape[: len(batch)])
+        flat = flat._replace(bias=kept(operands.bias), bias_sharing=sharing)
+    return flat
+
+
 def flatten(arrays: Arrays, batch: tuple[int, ...]) -> Arrays:
     if isinstance(arrays, Operands) and arrays.page_table is not None:
         arrays = cast(Arrays, _with_one_pool(arrays))
@@ -107,21 +133,14 @@ def flatten(arrays: Arrays, batch: tuple[int, ...]) -> Arrays:
             return array.reshape(math.prod(own), *trailing)
         return jnp.broadcast_to(array, batch + trailing).reshape(math.prod(batch), *trailing)
 
-    return map_arrays(merge, arrays)
+    flat = map_arrays(merge, arrays)
+    if isinstance(arrays, Operands) and isinstance(flat, Operands):
+        return cast(Arrays, _with_sharing(flat, arrays, batch))
+    return flat
 
 
 def unflatten(arrays: Arrays, operands: Operands) -> Arrays:
-    """Restores the batch dimensions, summing the bias's gradient over those that it shares."""
-    batch = operands.query.shape[:-3]
-
-    def split(array: Array, axes: str) -> Array:
-        if not _broadcasts(axes):
-            return array.reshape(batch + array.shape[1:])
-        assert isinstance(arrays, Gradients) and operands.bias is not None
-        shape = operands.bias.shape
-        if array.size == math.prod(shape):
-            return array.reshape(shape)
-        shared = tuple(axis for axis in range(len(batch)) if shape[axis] == 1)
-        return array.reshape(batch + array.shape[1:]).sum(axis=shared, keepdims=True)
-
-    return map_arrays(split, arrays)
+    """Restores the batch dimensions."""
+    if isinstance(arrays, Gradients):
+        return map_arrays(lambda x, _, primal: x.reshape(primal.shape), arrays, operands)
+    return map_arrays(lambda x, _: x.reshape(operands.query.shape[:-3] + x.shape[1:]), arrays)

@@ -132,7 +132,8 @@ def on_shard(
         if own is not None:
             wide = jnp.zeros(primal.shape, wide_dtype(primal.dtype))
             gradient = wide.at[..., own, :].add(gradient.astype(wide.dtype))
-        return _summed(gradient, layout.heads[len(layout.kv_heads) :], primal.dtype)
+        sharing = *layout.broadcast_axes(whole.key, "Bskd"), *layout.heads[len(layout.kv_heads) :]
+        return _summed(gradient, sharing, primal.dtype)
 
     result = result._replace(
         key=over_copies(result.key, shard.key),

@@ -54,11 +54,11 @@ def backward(
 def _bind(pass_name: PassName, config: Config, *groups: Any) -> Any:
     arrays, tree = jax.tree.flatten(groups)
     results = _PRIMITIVES[pass_name].bind(*arrays, config=config, tree=tree)
-    types = _result_types(pass_name, config, jax.tree.map(jax.typeof, groups[0]))
+    types = result_types(pass_name, config, jax.tree.map(jax.typeof, groups[0]))
     return jax.tree.unflatten(jax.tree.structure(types), results)
 
 
-def _result_types(pass_name: PassName, config: Config, operands: Any) -> Any:
+def result_types(pass_name: PassName, config: Config, operands: Any) -> Any:
     """Derived from the operands' types, which keeps their shardings and varying axes."""
     if pass_name == "backward":
         return differentiated(config, operands)
@@ -82,7 +82,7 @@ def _result_types(pass_name: PassName, config: Config, operands: Any) -> Any:
 def _abstract_eval(
     pass_name: PassName, *avals: ShapedArray, config: Config, tree: PyTreeDef
 ) -> list[ShapedArray]:
-    return jax.tree.leaves(_result_types(pass_name, config, tree.unflatten(avals)[0]))
+    return jax.tree.leaves(result_types(pass_name, config, tree.unflatten(avals)[0]))
 
 
 def _batch(
@@ -117,28 +117,29 @@ def _announce(platform: str, pass_name: PassName, config: Config, route: Route) 
         )
 
 
-def _draw_size(operands: Operands) -> int:
-    """The examples and heads that share a seed, as one number. A drawn mask depends on them."""
+def _draw_size(route: Route, operands: Operands) -> int:
+    """cuDNN's mask depends on the examples and heads that share a seed. This stands for them."""
     assert operands.dropout_seed is not None
     examples = operands.sizes.b // max(len(operands.dropout_seed), 1)
-    return hash((examples, operands.sizes.n)) % 2**31
+    return hash((examples, operands.sizes.n)) % 2**31 if route.implementation == "cudnn" else -1
 
 
 def _run(pass_name: PassName, platform: str, config: Config, *groups: Any) -> Any:
     """The pass on one device."""
     operands, *rest = (flatten(group, groups[0].query.shape[:-3]) for group in groups)
-    draws = operands.dropout_seed is not None
-    if pass_name == "backward" and rest[0].draw_size is not None:
-        # Another program may have run the forward pass, and split it otherwise among the devices.
-        # Its mask cannot be drawn again here, and NaN is better than wrong gradients.
-        out, lse, offset, draw_size = rest[0]
-        same = (draw_size == _draw_size(operands))[..., None]
-        rest[0] = Outputs(out, jnp.where(same, lse, jnp.nan), offset)
+    draws, draw_size = operands.dropout_seed is not None, None
+    if pass_name == "backward":
+        draw_size, rest[0] = rest[0].draw_size, rest[0]._replace(draw_size=None)
     route, backend = choose(Call(platform, config, operands, *rest))
     _announce(platform, pass_name, config, route)
+    if draw_size is not None:
+        # Another program may have run the forward pass, and split it otherwise among the devices.
+        # Its mask cannot be drawn again here, and NaN is better than wrong gradients.
+        same = (draw_size == _draw_size(route, operands))[..., None]
+        rest[0] = rest[0]._replace(lse=jnp.where(same, rest[0].lse, jnp.nan))
     result = getattr(backend, pass_name)(config, operands, *rest)
     if draws and pass_name == "forward":
-        draw_size = jnp.full(result.lse.shape[:2], _draw_size(operands), jnp.int32)
+        draw_size = jnp.full(result.lse.shape[:2], _draw_size(route, operands), jnp.int32)
         result = result._replace(draw_size=draw_size)
     return unflatten(result, groups[0])
 
@@ -161,7 +162,7 @@ def _lower(
     call = partitioning.Pass(
         functools.partial(_run, pass_name, platform, config),
         groups,
-        _result_types(pass_name, config, operands),
+        result_types(pass_name, config, operands),
         f"{pass_name} {config} {tree}",
         token,
     )

@@ -19,6 +19,8 @@ Shapes = Mapping[str, jax.ShapeDtypeStruct]
 
 class Pointer(NamedTuple):
     buffer: str
+    # In bytes.
+    offset: int = 0
 
 
 class TensorMap(NamedTuple):
@@ -74,7 +76,7 @@ def _argument(value: Any, buffers: Mapping[str, Any]) -> dict[str, Any]:
         return {"type": "float32", "value": value}
     place = {"buffer": list(buffers).index(value.buffer), "offset": 0}
     if isinstance(value, Pointer):
-        return {"type": "pointer", **place}
+        return {"type": "pointer", **place, "offset": value.offset}
     # The description lists the innermost axis first.
     dims, element_bytes = buffers[value.buffer].shape[::-1], buffers[value.buffer].dtype.itemsize
     return {

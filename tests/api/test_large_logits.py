@@ -22,7 +22,7 @@ OPTIONS = {
 }
 
 
-ON_FLASH = {name: OPTIONS[name] for name in OPTIONS if name not in ("a bias", "dropout")} | {
+ON_FLASH = OPTIONS | {
     "deterministic_grad": (300, {"is_causal": True, "deterministic_grad": True}),
     "segments": (300, {"segment_ids": np.arange(300) // 110 - 1, "return_residual": True}),
 }

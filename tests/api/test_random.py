@@ -12,14 +12,30 @@ import jax_cudnn_fmha as fmha
 from jax_cudnn_fmha._backends.cudnn.adapters import masks
 from tests.support.caches import NEWEST, check_decoding, check_paged
 from tests.support.compare import EXACT_RATE, check, draw, normal, random_mask
-from tests.support.modifiers import SLOPES
+from tests.support.modifiers import LEARNED, SLOPES
 from tests.support.oracle import keep_mask
 from tests.support.predicates import drawn_predicate
 from tests.support.processes import python
 
-QUICK = {"flash": 4, "flash_masks": 2, "cudnn": 4, "xla": 1, "caches": 1, "one_query": 1}
+QUICK = {
+    "flash": 4,
+    "flash_masks": 2,
+    "flash_scores": 2,
+    "cudnn": 4,
+    "xla": 1,
+    "caches": 1,
+    "one_query": 1,
+}
 # A single query runs on another of cuDNN's forward kernels, and few of the other cases have one.
-LONG = {"flash": 24, "flash_masks": 16, "cudnn": 27, "xla": 1, "caches": 4, "one_query": 4}
+LONG = {
+    "flash": 24,
+    "flash_masks": 16,
+    "flash_scores": 24,
+    "cudnn": 27,
+    "xla": 1,
+    "caches": 4,
+    "one_query": 4,
+}
 CASES_PER_SHARD = 12
 
 
@@ -81,6 +97,20 @@ def score_shape(dice, full):
     return tuple(dice.pick(size, size, 1) for size in full)
 
 
+def drawn_bias(dice, scores, dtype):
+    bias = normal(score_shape(dice, scores), dtype)
+    bias[~random_mask(bias.shape, seed=1)] = dice.pick(1.0, -np.inf, jnp.finfo(dtype).min)
+    return {"bias": bias, "bias_grad": dice.either()}
+
+
+def drawn_dropout(dice, kind, sizes, scores):
+    if kind == "dropout_mask":
+        return {"dropout_rate": EXACT_RATE, kind: random_mask(score_shape(dice, scores))}
+    if kind and sizes["dv"] * 16 >= sizes["s"]:
+        return {"dropout_rate": EXACT_RATE, kind: np.uint32([0, sizes["seed"]])}
+    return {}
+
+
 def attention_case(dice, queries=None):
     batch = dice.pick((2,), (), (1,), (3,), (2, 2))
     k, group = dice.integer(1, 2), dice.integer(1, 3)
@@ -121,11 +151,7 @@ def attention_case(dice, queries=None):
             }
             options["mask"] = keep_mask(batch, *scores[-2:], structure)
     if dice.sometimes():
-        dtype = dice.pick(sizes["dtype"], jnp.float32)
-        bias = normal(score_shape(dice, scores), dtype)
-        fill = dice.pick(1.0, -np.inf, jnp.finfo(dtype).min)
-        bias[~random_mask(bias.shape, seed=1)] = fill
-        options |= {"bias": bias, "bias_grad": dice.either()}
+        options |= drawn_bias(dice, scores, dice.pick(sizes["dtype"], jnp.float32))
     if dice.sometimes():
         documents = dice.pick(3, 1, 12, 200)
         ids = generator.integers(-1, documents, (*batch, max(t, sizes["s"])), np.int32)
@@ -141,21 +167,14 @@ def attention_case(dice, queries=None):
     if dice.sometimes():
         options["score_mod"] = score_mod
     dropout = dice.pick(None, "dropout_rng", None, "dropout_mask", None)
-    if dropout == "dropout_mask":
-        options |= {
-            "dropout_rate": EXACT_RATE,
-            dropout: random_mask(score_shape(dice, scores)),
-        }
-    elif dropout and sizes["dv"] * 16 >= sizes["s"]:
-        options |= {"dropout_rate": EXACT_RATE, dropout: np.uint32([0, sizes["seed"]])}
-    return sizes, options
+    return sizes, options | drawn_dropout(dice, dropout, sizes, scores)
 
 
 def flash_case(dice):
-    """Without what flash refuses, and without masks."""
+    """Without masks, and without what `flash_score_case` adds."""
     sizes, options = attention_case(dice)
-    refused = "mask", "bias", "score_mod", "dropout"
-    options = {name: x for name, x in options.items() if not name.startswith(refused)}
+    left_out = "mask", "bias", "score_mod", "dropout"
+    options = {name: x for name, x in options.items() if not name.startswith(left_out)}
     if options["local_window_size"] and dice.sometimes():
         sides = options["local_window_size"]
         options["local_window_size"] = tuple(np.array(x or 0, np.int32) for x in sides)
@@ -183,6 +202,24 @@ def flash_mask_case(dice):
     if has_array:
         options["mask"] = drawn_mask(dice, *(sizes[x] for x in "bnts"))
     return sizes, options | {"mask_mod": drawn_predicate(dice) if has_predicate else None}
+
+
+def flash_score_case(dice):
+    """A bias, a modifier and dropout, at least one of them, beside any of the other options."""
+    sizes, options = dice.pick(flash_case, flash_mask_case)(dice)
+    has_bias, has_modifier, drops = (dice.pick(*range(1, 8)) & np.array([1, 2, 4])).tolist()
+    if has_bias and dice.either() and not options.keys() & {"mask", "segment_ids"}:
+        # Such rows suit TMA.
+        sizes["s"] = min(sizes["s"] + -sizes["s"] % 8, 696)
+    scores = (*sizes["b"], sizes["n"], sizes["t"], sizes["s"])
+    if has_bias:
+        options |= drawn_bias(dice, scores, dice.pick(jnp.bfloat16, jnp.float16, jnp.float32))
+    if has_modifier:
+        name = dice.pick(None, None, *LEARNED)
+        options |= LEARNED[name] if name else {"score_mod": score_mod}
+        options["deterministic_grad"] &= name in (None, "slopes", "a temperature", "a gate by key")
+    dropout = dice.pick("dropout_rng", "dropout_mask") if drops else None
+    return sizes, options | drawn_dropout(dice, dropout, sizes, scores)
 
 
 def cache_case(dice):
@@ -229,6 +266,7 @@ check_training = functools.partial(check, excuse_rounding=True)
 KINDS = {
     "flash": (flash_case, functools.partial(check_training, implementation="flash")),
     "flash_masks": (flash_mask_case, functools.partial(check_training, implementation="flash")),
+    "flash_scores": (flash_score_case, functools.partial(check_training, implementation="flash")),
     "cudnn": (attention_case, functools.partial(check_training, implementation="cudnn")),
     "xla": (attention_case, functools.partial(check_training, implementation="xla")),
     "caches": (cache_case, check_cache),

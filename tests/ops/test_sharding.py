@@ -11,6 +11,8 @@ from jax.sharding import PartitionSpec as P
 
 import jax_cudnn_fmha as fmha
 from jax_cudnn_fmha import _dispatch, mask_mods
+from jax_cudnn_fmha._core.problem import Config, Cotangents, Operands
+from jax_cudnn_fmha._ops import primitives
 from tests.support.compare import (
     EXACT_RATE,
     as_tuple,
@@ -276,14 +278,25 @@ def test_dropout_is_split_alike_when_the_backward_pass_finds_another_layout():
         )
 
 
-def test_dropout_that_another_program_split_otherwise_gives_nan_gradients():
-    mesh, primals = make_mesh("auto"), arrays()
+def test_our_own_dropout_mask_does_not_depend_on_the_split():
+    mesh, primals = make_mesh("auto"), arrays(dtype=np.float32)
     attention = functools.partial(
         fmha.dot_product_attention, **OPTIONS["dropout"], implementation="xla"
     )
     out, pull_back = jax.vjp(attention, *jax.device_put(primals, NamedSharding(mesh, TOKENS)))
-    assert np.isfinite(np.float32(pull_back(out))).all()
-    assert np.isnan(np.float32(jax.jit(lambda f, x: f(x))(*jax.device_get((pull_back, out))))).all()
+    np.testing.assert_allclose(out, attention(*primals), atol=1e-5)
+    whole = jax.jit(lambda f, x: f(x))(*jax.device_get((pull_back, out)))
+    np.testing.assert_allclose(np.float32(pull_back(out)), np.float32(whole), atol=1e-4)
+
+
+def test_dropout_that_cudnn_drew_on_another_split_gives_nan_gradients():
+    config = Config(0.1, dropout_rate=0.5, implementation="cudnn")
+    operands = Operands(*map(jnp.asarray, arrays(b=2)), dropout_seed=jnp.uint32([[0, 1]]))
+    outputs = primitives.forward(config, operands)
+    whole = operands, outputs, Cotangents(outputs.out)
+    first = jax.tree.map(lambda x: x[:1], whole)
+    assert np.isfinite(np.float32(primitives.backward(config, *whole).value)).all()
+    assert np.isnan(np.float32(primitives.backward(config, *first).value)).all()
 
 
 @pytest.mark.parametrize("kind", ["auto", "explicit"])

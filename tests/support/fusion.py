@@ -56,7 +56,7 @@ def check_fused(
         assert {*report.fused[0].recognised} - {"scale"} == {*recognised}, str(report)
     fused = fmha.fuse_attention(function, implementation=implementation, strict=True)
     names = [equation.primitive.name for equation in equations(fused, *arguments)]
-    assert names.count("fmha_forward") == sites
+    assert names.count("fmha_attend") == sites
     # The branch that recomputes rows beside a bias is no new site.
     assert not fmha.fusion_report(fused, *arguments).fused
 

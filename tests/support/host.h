@@ -6,11 +6,22 @@
 #define __ldg(from) *(from)
 #define __fmul_rn(x, y) (x) * (y)
 #define __dmul_rn(x, y) (x) * (y)
+#define __fadd_rn(x, y) (x) + (y)
+#define __dadd_rn(x, y) (x) + (y)
+#define __umul64hi(x, y) u64(static_cast<unsigned __int128>(u64(x)) * u64(y) >> 64)
 #define opaque_select(condition, x, y) ((condition) ? (x) : (y))
 #define __popcll(x) __builtin_popcountll(x)
 #define __clzll(x) ((x) ? __builtin_clzll(x) : 64)
 
-#include "scalar.cuh"
+#include "special.cuh"
+
+// By bisection.
+inline double erfinv(double y) {
+  if (!(fabs(y) < 1)) return fabs(y) == 1 ? y * INFINITY : NAN;
+  double x = 0;
+  for (double step = 4; step > 1e-17 && erf(x) != y; step /= 2) x += erf(x) < y ? step : -step;
+  return x;
+}
 
 template <typename Result, typename Function>
 void over_grid(Function function, const Term* terms, const int* shape, Result* results) {

@@ -1,5 +1,7 @@
 """Score modifiers for the tests: one for each operation, and drawn ones."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -44,6 +46,35 @@ def of_distance(name):
 @lenient()
 def all_indices(score, b, h, q, kv):
     return score * (1 + b / 4) - SLOPES[h] * abs(q - kv) / 4 + (kv < LIMITS[b]) + (q % 5 == kv % 3)
+
+
+def _filled(w, *index):
+    return w.at[index].get(mode="fill", fill_value=0.5)
+
+
+# The shape of a learned array, and a modifier that takes it first. There is one for each way in
+# which flash sums a gradient. They serve up to 4 examples, 6 heads and 700 tokens.
+_LEARNED = {
+    "slopes": ((6,), lambda w, s, b, h, q, kv: s - w[h] / 256 * abs(q - kv)),
+    "a temperature": ((4, 6), lambda w, s, b, h, q, kv: jax.nn.softplus(s * w[b, h])),
+    "a gate by key": ((4, 700), lambda w, s, b, h, q, kv: s * jax.nn.sigmoid(w[b, kv])),
+    "a gate by query": ((6, 700), lambda w, s, b, h, q, kv: s * jnp.tanh(w[h, q])),
+    "a vector by token": ((700, 2), lambda w, s, b, h, q, kv: s + (w[q] * w[kv]).sum(-1) / 2),
+    "a table by distance": ((40, 6), lambda w, s, b, h, q, kv: s + w[(q + b - kv) // 3 % 40, h]),
+    "a factor by distance": (
+        (99,),
+        lambda w, s, b, h, q, kv: s * jnp.tanh(w[jnp.clip(kv - q + 50, 0, 98)]),
+    ),
+    "a table by both": ((6, 13, 7), lambda w, s, b, h, q, kv: s + w[h, q % 13, (kv + q) % 7]),
+    "indices out of range": ((16,), lambda w, s, b, h, q, kv: s + _filled(w, q * kv % 23 - 3)),
+}
+LEARNED = {
+    name: {
+        "learned": np.random.default_rng(0).standard_normal(shape, np.float32),
+        "score_mod": lambda w, f=function: lenient()(functools.partial(f, w)),
+    }
+    for name, (shape, function) in _LEARNED.items()
+}
 
 
 def drawn(seed, depth=3):

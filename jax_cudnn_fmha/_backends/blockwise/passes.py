@@ -16,8 +16,10 @@ from jax_cudnn_fmha._backends.blockwise.tiles import (
     for_row_blocks,
     for_visible_key_blocks,
 )
+from jax_cudnn_fmha._core.dropout import drawn_mask, with_dropout_keys
 from jax_cudnn_fmha._core.jaxprs import function_for
 from jax_cudnn_fmha._core.kv_cache import read_tokens
+from jax_cudnn_fmha._core.modifiers.derivatives import guarded, pulled_back
 from jax_cudnn_fmha._core.modifiers.grid import kept_by, over_grid
 from jax_cudnn_fmha._core.problem import (
     Backend,
@@ -32,7 +34,7 @@ from jax_cudnn_fmha._core.problem import (
     stats_dtype,
     with_primals,
 )
-from jax_cudnn_fmha._core.seeds import as_key
+from jax_cudnn_fmha._core.sharing import spread, summed
 from jax_cudnn_fmha._core.visibility import (
     reach,
     same_segment,
@@ -96,7 +98,9 @@ def _read_keys(config: Config, operands: Operands, keys: Block) -> tuple[Array, 
         positions = keys.positions[None]
         return read_tokens(operands, positions, (first <= positions) & (positions < end))
     key, value = (
-        zero_padding(keys.read(array, 1), operands.kv_lengths, keys.start)
+        zero_padding(
+            spread(keys.read(array, 1), operands.key_sharing), operands.kv_lengths, keys.start
+        )
         for array in (operands.key, operands.value)
     )
     if operands.kv_segments is not None:
@@ -109,14 +113,16 @@ def _modified(config: Config, operands: Operands, scores: Array, rows: Block, ke
         scores = config.soft_cap * jnp.tanh(scores / config.soft_cap)
     if config.score_mod is None:
         return scores
-    function = function_for(config.score_mod.jaxpr, config.score_mod.jaxpr.outvars[0])
+    jaxpr = config.score_mod.jaxpr
+    function = (guarded if config.capture_grads else function_for)(jaxpr, jaxpr.outvars[0])
     return over_grid(function, operands, scores, rows.positions, keys.positions)
 
 
 def _masked(config: Config, operands: Operands, scores: Array, rows: Block, keys: Block) -> Array:
     keep = visible(config, operands, rows.positions, keys.positions) & keys.fresh[None, None, None]
     if operands.bias is not None:
-        scores += keys.read(rows.read(operands.bias, 2), 3).astype(scores.dtype)
+        bias = keys.read(rows.read(operands.bias, 2), 3)
+        scores += spread(bias, operands.bias_sharing).astype(scores.dtype)
     if operands.mask is not None:
         keep &= keys.read(rows.read(operands.mask, 2), 3)
     if config.mask_mod is not None:
@@ -135,9 +141,10 @@ def _dropout(
     if operands.dropout_mask is not None:
         keep = keys.read(rows.read(operands.dropout_mask, 2), 3)
     elif operands.dropout_seed is not None:
-        shape = operands.sizes.b, operands.sizes.n, rows.positions.size, keys.positions.size
-        key = as_key(operands.dropout_seed, rows.start, keys.start)
-        keep = jax.random.bernoulli(key, jnp.float32(kept_share), shape)
+        # As cuDNN's fallback, it gets only the seed.
+        streams = with_dropout_keys(operands).dropout_keys
+        assert streams is not None
+        keep = drawn_mask(streams, config.dropout_rate, rows.positions, keys.positions)
     else:
         return lambda tile: tile
     return lambda tile: jnp.where(keep, tile / kept_share, 0)
@@ -261,26 +268,30 @@ def _backward(
             key, value = map(_swapped, _read_keys(config, operands, keys))
             logits = products.tile(query, key) * config.scale
 
-            def modify(logits: Array, captures: Any) -> Array:
-                given = with_primals(operands, Gradients(*operands.qkv, captures=captures))
-                return _modified(config, given, logits, rows, keys)
+            def modify(inputs: tuple[Array, Any]) -> Array:
+                given = with_primals(operands, Gradients(*operands.qkv, captures=inputs[1]))
+                return _modified(config, given, inputs[0], rows, keys)
 
-            modified, pull_back_modifiers = jax.vjp(modify, logits, primals.captures)
+            modified, pull_back_modifiers = jax.vjp(modify, (logits, primals.captures))
             scores = _masked(config, operands, modified, rows, keys)
             weights = jnp.exp(scores - offset[..., None] - lse[..., None])
             drop = _dropout(config, operands, rows, keys)
             d_scores = weights * (drop(products.tile(d_out, value)) - mean[..., None])
-            d_logits, d_captures = pull_back_modifiers(d_scores)
+            d_logits, d_captures = pulled_back(config, pull_back_modifiers, d_scores)
             if config.score_mod is not None:
                 # Where a score is hidden, the modifier's derivative need not be finite.
                 d_logits = jnp.where(d_scores == 0, 0, d_logits)
             d_logits *= config.scale
-            d_value = products.per_key(drop(weights), d_out)
+            d_key, d_value = (
+                _swapped(summed(products.per_key(*pair), operands.key_sharing))
+                for pair in ((d_logits, query), (drop(weights), d_out))
+            )
+            d_bias = summed(d_scores, operands.bias_sharing)
             return Gradients(
                 sums.query + products.per_row(d_logits, key),
-                keys.add(sums.key, _swapped(products.per_key(d_logits, query)), 1),
-                keys.add(sums.value, _swapped(d_value), 1),
-                None if sums.bias is None else _add_bias_gradient(sums.bias, d_scores, rows, keys),
+                keys.add(sums.key, d_key, 1),
+                keys.add(sums.value, d_value, 1),
+                None if sums.bias is None else _add_bias_gradient(sums.bias, d_bias, rows, keys),
                 jax.tree.map(jnp.add, sums.captures, d_captures),
             )
 

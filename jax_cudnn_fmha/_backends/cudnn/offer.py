@@ -1,18 +1,21 @@
 """Offers a call to cuDNN, through the adapters that the route's rules ask for."""
 
+import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jax_cudnn_fmha._backends.cudnn import kernel, library
+from jax_cudnn_fmha._backends.cudnn.adapters import sharing
 from jax_cudnn_fmha._backends.cudnn.problem import Config, Operands
 from jax_cudnn_fmha._backends.cudnn.route.call import Call
 from jax_cudnn_fmha._backends.cudnn.route.order import LASTING_LIMITS, RULES
 from jax_cudnn_fmha._backends.cudnn.route.rule import Rule
 from jax_cudnn_fmha._backends.shared.dense_mask import without_cells
+from jax_cudnn_fmha._backends.shared.slices import first_seeds_part, one_seed_at_a_time
 from jax_cudnn_fmha._core import offers, problem
 from jax_cudnn_fmha._core.errors import UnsupportedError
 from jax_cudnn_fmha._core.offers import Offer, Route
@@ -45,7 +48,9 @@ def _applying(
 def _in_own_types(
     config: problem.Config, operands: problem.Operands, **more: Any
 ) -> tuple[Config, Operands]:
-    return Config(**vars(config), **more), Operands(**vars(without_cells(operands)))
+    return Config(**vars(config), **more), Operands(
+        **vars(without_cells(operands)._replace(dropout_keys=None))
+    )
 
 
 def _entering(inner: Backend, **more: Any) -> Backend:
@@ -66,7 +71,24 @@ def _entering(inner: Backend, **more: Any) -> Backend:
     return Backend(forward, backward)
 
 
+def _offer_for(arrays: Sequence[Any], call: offers.Call) -> Offer:
+    return offer(offers.Call(call.platform, call.config, *arrays)._replace(fallback=call.fallback))
+
+
 def offer(call: offers.Call) -> Offer:
+    operands, *rest = call.arrays
+    if operands.key_sharing or operands.bias_sharing:
+        route, backend = _offer_for([sharing.repeated(operands), *rest], call)
+        adapter = sharing.repeat_shared_arrays
+        adapters = (adapter.__name__, sharing.REASON), *route.adapters
+        return Offer(dataclasses.replace(route, adapters=adapters), adapter(backend))
+    if operands.dropout_seed is not None and len(operands.dropout_seed) > 1:
+        route, backend = _offer_for(first_seeds_part(*call.arrays), call)
+        return Offer(route, one_seed_at_a_time(backend))
+    return _traced_offer(call)
+
+
+def _traced_offer(call: offers.Call) -> Offer:
     """Traces the pass through the adapters, which shows whether cuDNN can end it."""
     cudnn = library.find(call.platform)
     adapters: dict[tuple[str, str], None] = {}

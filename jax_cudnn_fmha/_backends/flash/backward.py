@@ -7,14 +7,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jax_cudnn_fmha._backends.flash import masks, tables
+from jax_cudnn_fmha._backends.flash import bias_gradient, masks, scores, tables, term_sums
+from jax_cudnn_fmha._backends.flash.bias import with_sharers_together
 from jax_cudnn_fmha._backends.flash.blocks import schedule_of_keys
 from jax_cudnn_fmha._backends.flash.choice import backward_variants
 from jax_cudnn_fmha._backends.flash.forward import schedule_of_queries
 from jax_cudnn_fmha._backends.flash.schedule import WORKSPACES
 from jax_cudnn_fmha._backends.flash.tiling import SHARED_BYTES, WARP_ROWS, Gives
-from jax_cudnn_fmha._backends.flash.variant import Variant, panels_of, score_hook
+from jax_cudnn_fmha._backends.flash.variant import Variant, panels_of
 from jax_cudnn_fmha._core.problem import Config, Cotangents, Gradients, Operands, Outputs
+from jax_cudnn_fmha._core.sharing import Sharing, summed
 from jax_cudnn_fmha._runtime import launches, nvrtc
 from jax_cudnn_fmha._runtime.gpus import Gpu
 from jax_cudnn_fmha._runtime.launches import Launch, Plan, Pointer
@@ -37,10 +39,14 @@ def _main_plan(
     own, passing = ("query", "d_out"), ("key", "value")
     if gives.owns_keys:
         own, passing = passing, own
-        schedule = schedule_of_keys(gpu.sms, config, operands, variant)
+        schedule = with_sharers_together(
+            schedule_of_keys(gpu.sms, config, operands, variant), operands
+        )
     else:
         schedule = schedule_of_queries(config, operands, tile)
-    arrays = masks.arrays(config, operands, gives.owns_keys)
+    arrays = masks.arrays(config, operands, gives.owns_keys) | tables.copies(operands)
+    arrays |= scores.arrays(gpu, variant, operands)
+    sums = term_sums.buffers(variant, operands)
     if variant.has_tables:
         arrays |= tables.build(gpu.sms, config, operands, schedule, gives.owns_keys)
     shapes = {
@@ -65,10 +71,11 @@ def _main_plan(
         "sharing": schedule.heads // k,
         "query_tiles": math.ceil(t / variant.queries),
         "scale": config.scale,
-        "hook": score_hook(config).members,
+        **term_sums.arguments(variant, operands, sums),
+        **scores.arguments(variant, config, operands, arrays),
     }
     tokens = dict(zip(("query", "key", "value", "d_out"), (*operands.qkv, d_out), strict=True))
-    return Plan(
+    plan = Plan(
         variant.program,
         inputs=tokens | arrays,
         outputs={name: jax.ShapeDtypeStruct(shapes[name], d_out.dtype) for name in results},
@@ -77,6 +84,7 @@ def _main_plan(
             Launch("flash_backward", gpu.sms, variant.threads, arguments, SHARED_BYTES)
         ),
     )
+    return term_sums.with_cleared(plan, sums)
 
 
 def _query_blocks(stats: jax.ShapeDtypeStruct, tokens: Array) -> dict[str, int]:
@@ -123,18 +131,24 @@ def plans(
 ) -> list[Plan]:
     """The first gives the statistics, which the others take as one more input."""
     variants = backward_variants(config, operands)
-    first, *rest = (_main_plan(gpu, x, config, operands, cotangents.out) for x in variants)
+    planners = (bias_gradient.plan if x.gives is Gives.D_BIAS else _main_plan for x in variants)
+    first, *rest = (
+        plan(gpu, x, config, operands, cotangents.out)
+        for plan, x in zip(planners, variants, strict=True)
+    )
     stats = _stats(variants[0], operands)
     first = _with_prepare(first, variants[0], stats, outputs, cotangents.lse)
-    return [first, *rest] if rest else [_with_sums(first, variants[0], config.scale)]
+    if variants[0].gives is Gives.ALL_GRADIENTS:
+        first = _with_sums(first, variants[0], config.scale)
+    return [first, *rest]
 
 
-def _summed(parts: Array, primal: Array) -> Array:
-    """Over the blocks among which a group of query heads was split."""
+def _summed(parts: Array, primal: Array, sharing: Sharing | None) -> Array:
+    """Over the blocks among which a group of query heads was split, and the examples that share."""
     if parts.shape == primal.shape:
         return parts
-    parts = parts.reshape(*primal.shape[:-1], -1, primal.shape[-1])
-    return parts.sum(axis=-2, dtype=jnp.float32).astype(primal.dtype)
+    parts = parts.reshape(len(parts), *primal.shape[1:-1], -1, primal.shape[-1])
+    return summed(parts.sum(axis=-2, dtype=jnp.float32), sharing).astype(primal.dtype)
 
 
 def run(
@@ -146,5 +160,17 @@ def run(
         inputs = {**plan.inputs, **({"stats": results["stats"]} if results else {})}
         arrays = launches.run("backward", plan._replace(inputs=inputs), gpu)
         results.update(zip(plan.outputs, arrays, strict=True))
-    d_query, d_key, d_value = (results[name] for name in _NAMES.values())
-    return Gradients(d_query, _summed(d_key, operands.key), _summed(d_value, operands.value))
+    gradients = Gradients(
+        results["d_query"],
+        _summed(results["d_key"], operands.key, operands.key_sharing),
+        _summed(results["d_value"], operands.value, operands.key_sharing),
+    )
+    summing = backward_variants(config, operands)[0]
+    if config.capture_grads:
+        captures = term_sums.capture_gradients(summing, config, operands, results)
+        gradients = gradients._replace(captures=captures)
+    if summing.sums_bias:
+        return gradients._replace(bias=term_sums.bias_gradient(operands, results))
+    if operands.bias is not None and config.bias_grad:
+        return gradients._replace(bias=bias_gradient.finished(results["d_bias"], operands.bias))
+    return gradients

@@ -4,11 +4,12 @@ import dataclasses
 
 import numpy as np
 
-from jax_cudnn_fmha._backends.flash import tables
+from jax_cudnn_fmha._backends.flash import bias, tables
 from jax_cudnn_fmha._backends.flash.schedule import Band, band_of
 from jax_cudnn_fmha._backends.flash.tiling import PANEL_COLUMNS, WARPGROUP_ROWS, Gives, Tile
 from jax_cudnn_fmha._backends.flash.variant import Variant, score_hook
 from jax_cudnn_fmha._backends.shared.alignment import aligned
+from jax_cudnn_fmha._core.dropout import kept_of_65536
 from jax_cudnn_fmha._core.problem import Config, Operands
 from jax_cudnn_fmha._core.visibility import may_have_empty_rows
 
@@ -22,8 +23,8 @@ def _duration(variant: Variant, band: Band) -> float:
     """In no unit. It counts the columns that each row goes through, hidden ones too."""
     tile, gives = variant.tile, variant.gives
     # Without an exchange or a lagging product, a warpgroup skips the tiles that it does not see.
-    skips = gives not in (Gives.OUT, Gives.ALL_GRADIENTS)
-    if gives.owns_keys or variant.has_ids or variant.has_mask:
+    skips = gives not in (Gives.OUT, Gives.ALL_GRADIENTS, Gives.D_BIAS)
+    if variant.is_on_grid:
         steps = band.tile_counts(tile)
     else:
         columns = band.tile_counts(tile._replace(columns=1))
@@ -36,7 +37,10 @@ def _duration(variant: Variant, band: Band) -> float:
     total = work * (tile.columns + _STEP_COLUMNS) + len(steps) * tile.rows * _TASK_COLUMNS
     # A third warpgroup hides the waits of a backward step. In the forward pass two do better.
     factor = 1.0 if tile.rows == 128 else 0.85 if skips else 1.1
-    return float(total * factor * (1 if variant.budget.staging_panels else 1.08))
+    factor *= (1 if variant.budget.staging_panels else 1.08) * (
+        1.1 if variant.budget.bias_stages == 1 else 1
+    )
+    return float(total * factor)
 
 
 def _with_best_tile(variant: Variant, band: Band) -> Variant:
@@ -46,8 +50,10 @@ def _with_best_tile(variant: Variant, band: Band) -> Variant:
         tiles = [Tile(128, 64), *[Tile(128, 128)] * is_narrow]
     else:
         # At that width, a tile may touch three of a mask's cells.
-        widths = [x for x in range(32, 129, 16) if x != 112 or not variant.has_mask]
-        tiles = [Tile(rows, x) for rows in (128, *[192] * is_narrow) for x in widths]
+        has_cells = variant.has_mask or variant.has_dropout_mask
+        widths = [x for x in range(32, 129, 16) if x != 112 or not has_cells]
+        may_be_tall = is_narrow and variant.gives is not Gives.D_BIAS
+        tiles = [Tile(rows, x) for rows in (128, *[192] * may_be_tall) for x in widths]
     narrowest, *others = (dataclasses.replace(variant, tile=tile) for tile in tiles)
     fitting = [x for x in others if x.spare_registers >= 0 and x.fits_shared_memory]
     return min([narrowest, *fitting], key=lambda x: _duration(x, band))
@@ -57,6 +63,8 @@ def _variant(gives: Gives, config: Config, operands: Operands) -> Variant:
     (*_, d, e), band = operands.sizes, band_of(config, operands.sizes)
     has_ids, kinds = operands.q_segments is not None, operands.cell_kinds
     may_hide_rows = has_ids or kinds is not None or may_have_empty_rows(config, operands)
+    may_hide_rows |= operands.bias is not None or config.score_mod is not None
+    form, gives_sums = bias.form_of(operands), Gives.D_KEY in gives
     variant = Variant(
         gives,
         operands.query.dtype.name,
@@ -71,6 +79,13 @@ def _variant(gives: Gives, config: Config, operands: Operands) -> Variant:
         has_bits=operands.query_bits is not None,
         mask_mod=config.mask_mod,
         masks_by_head=kinds is not None and kinds.shape[1] > 1,
+        shares_keys=operands.key_sharing is not None,
+        score_mod=config.score_mod,
+        capture_grads=config.capture_grads * gives_sums,
+        sums_bias=gives_sums and config.bias_grad and form is not None and not form.by_query,
+        bias=form,
+        kept=None if operands.dropout_keys is None else kept_of_65536(config.dropout_rate),
+        has_dropout_mask=operands.dropout_mask is not None,
     )
     return _with_best_tile(variant, band.transposed() if gives.owns_keys else band)
 
@@ -98,14 +113,18 @@ def _parts(config: Config, operands: Operands) -> tuple[Gives, ...]:
     if aligned(d, 16) + aligned(e, 16) > _WIDEST_PAIR:
         return Gives.D_KEY, Gives.D_VALUE, Gives.D_QUERY
     may_sum = not config.deterministic or _can_take_turns(config, operands)
-    if max(d, e) <= 2 * PANEL_COLUMNS and may_sum and sums_pay(config, operands):
+    may_sum = may_sum and max(d, e) <= 2 * PANEL_COLUMNS and sums_pay(config, operands)
+    if may_sum and _variant(Gives.ALL_GRADIENTS, config, operands).fits_shared_memory:
         return (Gives.ALL_GRADIENTS,)
     return Gives.KEY_GRADIENTS, Gives.D_QUERY
 
 
 def backward_variants(config: Config, operands: Operands) -> list[Variant]:
     """One for each launch. Those that own keys come first, and set the statistics' tile."""
-    variants = [_variant(gives, config, operands) for gives in _parts(config, operands)]
+    parts = [*_parts(config, operands)]
+    if config.bias_grad and operands.bias is not None and operands.bias.shape[2] > 1:
+        parts.append(Gives.D_BIAS)
+    variants = [_variant(gives, config, operands) for gives in parts]
     tile = min(x.tile for x in variants if x.gives.owns_keys)
     return [
         dataclasses.replace(x, tile=tile if x.gives.owns_keys else x.tile, queries=tile.columns)

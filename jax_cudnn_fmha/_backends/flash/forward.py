@@ -3,11 +3,12 @@
 import jax
 import jax.numpy as jnp
 
-from jax_cudnn_fmha._backends.flash import masks, tables
+from jax_cudnn_fmha._backends.flash import masks, scores, tables
+from jax_cudnn_fmha._backends.flash.bias import with_sharers_together
 from jax_cudnn_fmha._backends.flash.choice import forward_variant
 from jax_cudnn_fmha._backends.flash.schedule import WORKSPACES, Schedule, band_of
 from jax_cudnn_fmha._backends.flash.tiling import SHARED_BYTES, WARP_ROWS, Tile
-from jax_cudnn_fmha._backends.flash.variant import panels_of, score_hook
+from jax_cudnn_fmha._backends.flash.variant import panels_of
 from jax_cudnn_fmha._core.problem import Config, Operands, Outputs
 from jax_cudnn_fmha._runtime import launches
 from jax_cudnn_fmha._runtime.gpus import Gpu
@@ -20,7 +21,9 @@ _LAST_SECTION_BYTES = 2**24
 def schedule_of_queries(config: Config, operands: Operands, tile: Tile) -> Schedule:
     b, _, s, n, k, d, e = operands.sizes
     last_key_heads = _LAST_SECTION_BYTES // (s * (d + e) * operands.key.dtype.itemsize)
-    return Schedule(band_of(config, operands.sizes), tile, b, n, n // k, last_key_heads * n // k)
+    sections = n // k, last_key_heads * n // k
+    schedule = Schedule(band_of(config, operands.sizes), tile, b, n, *sections)
+    return with_sharers_together(schedule, operands)
 
 
 def plan(gpu: Gpu, config: Config, operands: Operands) -> Plan:
@@ -28,7 +31,8 @@ def plan(gpu: Gpu, config: Config, operands: Operands) -> Plan:
     tile = variant.tile
     schedule = schedule_of_queries(config, operands, tile)
     arrays = tables.build(gpu.sms, config, operands, schedule, False) if variant.has_tables else {}
-    arrays |= masks.arrays(config, operands, owns_keys=False)
+    arrays |= masks.arrays(config, operands, owns_keys=False) | tables.copies(operands)
+    arrays |= scores.arrays(gpu, variant, operands)
     arguments = {
         "query": panels_of("query", tile.rows),
         "key": panels_of("key", tile.columns),
@@ -38,7 +42,7 @@ def plan(gpu: Gpu, config: Config, operands: Operands) -> Plan:
         "offset": Pointer("offset"),
         "schedule": schedule.arguments(arrays, masks.arguments(arrays)),
         "group": n // k,
-        "hook": score_hook(config).members,
+        **scores.arguments(variant, config, operands, arrays),
     }
     stats = jax.ShapeDtypeStruct((b, n, t), jnp.float32)
     return Plan(

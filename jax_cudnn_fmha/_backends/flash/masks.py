@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jax_cudnn_fmha._backends.flash.generator.functions import generate, term_arguments, term_arrays
-from jax_cudnn_fmha._backends.flash.variant import KERNELS, mask_mod_lines
+from jax_cudnn_fmha._backends.flash.generator import mask_mod as generator
+from jax_cudnn_fmha._backends.flash.generator import terms
+from jax_cudnn_fmha._backends.flash.variant import KERNELS
 from jax_cudnn_fmha._core.cells import CELL_WORDS, Pair, cell_counts
 from jax_cudnn_fmha._core.problem import Cells, Config, MaskSource, Modifier, Operands
 from jax_cudnn_fmha._runtime import launches
@@ -23,7 +24,7 @@ _WARPS = 4
 _WARPS_PER_SM = 64
 
 
-def _grid(name: str, arrays: Mapping[str, Any]) -> dict[str, Any]:
+def grid(name: str, arrays: Mapping[str, Any]) -> dict[str, Any]:
     """The members of a Grid."""
     data, shape = (Pointer(name), arrays[name].shape) if name in arrays else (None, (0,) * 4)
     return {
@@ -32,8 +33,12 @@ def _grid(name: str, arrays: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
+def _term_arguments(given: Mapping[str, Array]) -> dict[str, Any]:
+    return terms.named("terms", terms.arguments("terms", given))
+
+
 def _program(mask_mod: Modifier | None) -> Program:
-    lines = ['#define FMHA_ELEMENT "bf16"', *mask_mod_lines(mask_mod), '#include "examine.cuh"']
+    lines = ['#define FMHA_ELEMENT "bf16"', *generator.lines(mask_mod), '#include "examine.cuh"']
     return Program("\n".join(lines), KERNELS)
 
 
@@ -46,20 +51,20 @@ def packing_plan(mask: Array) -> Plan:
         "key_bits": jax.ShapeDtypeStruct((b, n, columns, rows, CELL_WORDS), jnp.uint32),
     }
     inputs = {"mask": mask}
-    arguments = {"mask": _grid("mask", inputs), **{name: _grid(name, outputs) for name in outputs}}
+    arguments = {"mask": grid("mask", inputs), **{name: grid(name, outputs) for name in outputs}}
     blocks = math.ceil(outputs["kinds"].size / _WARPS)
     launch = Launch("flash_pack", blocks, 32 * _WARPS, arguments)
     return Plan(_program(None), inputs, outputs, {}, [launch])
 
 
 def classifying_plan(gpu: Gpu, mask_mod: Modifier, source: MaskSource, size: Pair) -> Plan:
-    terms, (rows, columns) = term_arrays(generate(mask_mod), source, size), cell_counts(size)
+    inputs, (rows, columns) = generator.term_arrays(mask_mod, source, size), cell_counts(size)
     b, n = source.along_heads(jnp.shape)
     outputs = {"kinds": jax.ShapeDtypeStruct((b, n, rows, columns), jnp.int8)}
     splits = min(math.ceil(gpu.sms * _WARPS_PER_SM / (b * n * columns)), rows)
     arguments = {
-        "kinds": _grid("kinds", outputs),
-        **term_arguments(terms),
+        "kinds": grid("kinds", outputs),
+        **_term_arguments(inputs),
         "queries": size[0],
         "keys": size[1],
         "splits": splits,
@@ -67,7 +72,7 @@ def classifying_plan(gpu: Gpu, mask_mod: Modifier, source: MaskSource, size: Pai
     launch = Launch(
         "flash_classify", math.ceil(b * n * columns * splits / _WARPS), 32 * _WARPS, arguments
     )
-    return Plan(_program(mask_mod), terms, outputs, {}, [launch])
+    return Plan(_program(mask_mod), inputs, outputs, {}, [launch])
 
 
 def pack(gpu: Gpu, mask: Array) -> Cells:
@@ -85,15 +90,14 @@ def arrays(config: Config, operands: Operands, owns_keys: bool) -> dict[str, Arr
     if config.mask_mod is None or operands.cell_kinds is None:
         return found
     _, t, s, *_ = operands.sizes
-    terms = term_arrays(generate(config.mask_mod), operands.mask_mod_source, (t, s))
-    return {**found, "kinds": operands.cell_kinds, **terms}
+    found["kinds"] = operands.cell_kinds
+    return found | generator.term_arrays(config.mask_mod, operands.mask_mod_source, (t, s))
 
 
 def arguments(given: Mapping[str, Array]) -> dict[str, Any]:
     """The members of Masks."""
-    terms = {name: x for name, x in given.items() if name.startswith("terms")}
     return {
-        "kinds": _grid("kinds", given),
-        "bits": _grid("cell_bits", given),
-        **term_arguments(terms),
+        "kinds": grid("kinds", given),
+        "bits": grid("cell_bits", given),
+        **_term_arguments(given),
     }

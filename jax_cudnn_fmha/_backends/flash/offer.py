@@ -6,10 +6,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jax_cudnn_fmha._backends.flash import backward, forward, masks
-from jax_cudnn_fmha._backends.flash.generator.functions import obstacle
+from jax_cudnn_fmha._backends.flash import backward, bias, forward, masks
+from jax_cudnn_fmha._backends.flash.generator import score_mod
+from jax_cudnn_fmha._backends.flash.generator.mask_mod import obstacle
 from jax_cudnn_fmha._backends.flash.variant import ELEMENTS, score_hook
 from jax_cudnn_fmha._backends.shared import dense_mask
 from jax_cudnn_fmha._backends.shared.alignment import ALIGNMENT, with_aligned_heads
@@ -41,14 +43,20 @@ _MOST_TOKENS, _MOST_ROWS = 2**29, 2**31 - 1
 _LARGEST_FACTOR = float(np.finfo(np.float32).max) / 2
 
 
-def _missing_features(config: Config, operands: Operands) -> list[str]:
-    wanted = {
-        "paged KV cache": operands.page_table is not None,
-        "bias": operands.bias is not None,
-        "score_mod": config.score_mod is not None,
-        "dropout": operands.dropout_seed is not None or operands.dropout_mask is not None,
-    }
-    return [feature for feature, is_wanted in wanted.items() if is_wanted]
+def _score_mod_refusal(call: Call) -> str | None:
+    config, is_backward = call.config, call.pass_name == "backward"
+    if config.score_mod is None:
+        return None
+    if cause := score_mod.obstacle(config.score_mod):
+        return f"flash cannot compile {cause} in score_mod"
+    if not is_backward:
+        return None
+    if cause := score_mod.obstacle(config.score_mod, config.capture_grads):
+        return f"flash cannot compile {cause} in score_mod's derivative"
+    partials = score_mod.generate(config.score_mod, config.capture_grads).partials
+    if config.deterministic and any(x.along != "key" for x in partials):
+        return "flash has no fixed order for the gradient of what score_mod reads by query"
+    return None
 
 
 def _usable_gpu(platform: str) -> gpus.Gpu:
@@ -66,8 +74,8 @@ def refusal(config: Config, operands: Operands) -> str | None:
         return f"flash takes only bfloat16 and float16, not {dtype}"
     if (size := max(d, e)) > _LARGEST_HEAD:
         return f"flash takes head sizes up to {_LARGEST_HEAD}, not {size}"
-    if missing := _missing_features(config, operands):
-        return f"flash takes no {' and no '.join(missing)}"
+    if operands.page_table is not None:
+        return "flash takes no paged KV cache"
     if max(t, s) > _MOST_TOKENS:
         return "flash takes sequences of at most 2^29 tokens"
     if max(map(abs, score_hook(config).members.values())) > _LARGEST_FACTOR:
@@ -78,7 +86,7 @@ def refusal(config: Config, operands: Operands) -> str | None:
 def check_limits(call: Call) -> None:
     """Refuses what `offer` would, however the batch and the heads were split."""
     _usable_gpu(call.platform)
-    if reason := refusal(call.config, call.operands):
+    if reason := refusal(call.config, call.operands) or _score_mod_refusal(call):
         raise UnsupportedError(reason)
 
 
@@ -95,6 +103,12 @@ def examine(platform: str, config: Config, source: MaskSource, size: Pair) -> Ce
 @rewriting
 def align_head_sizes(config: Config, operands: Operands) -> tuple[Config, Operands]:
     return config, with_aligned_heads(operands)
+
+
+@rewriting
+def widen_bias(config: Config, operands: Operands) -> tuple[Config, Operands]:
+    assert operands.bias is not None
+    return config, operands._replace(bias=operands.bias.astype(jnp.bfloat16))
 
 
 def _packing(gpu: gpus.Gpu) -> Adapter:
@@ -114,6 +128,8 @@ def _adapters(gpu: gpus.Gpu, call: Call) -> Iterator[tuple[Adapter, str]]:
             raise UnsupportedError(f"{reason}, and {dense_mask.TOO_LARGE}")
         yield dense_mask.mask_mod_as_array, reason
         yield _packing(gpu), "the kernels read that array as bits"
+    if (given := call.operands.bias) is not None and given.dtype.name not in bias.ELEMENTS:
+        yield widen_bias, f"Hopper has no instruction that reads {given.dtype}"
     if call.config.fp8:
         yield round_inputs, "there is no 8-bit kernel, so this pass runs in 16 bits"
     if call.config.scale <= 0:

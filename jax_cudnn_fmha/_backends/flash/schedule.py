@@ -13,7 +13,7 @@ from jax_cudnn_fmha._core.problem import Config, Sizes
 from jax_cudnn_fmha._runtime.launches import Launch, Pointer
 
 # The arrays that tables.py builds on the device.
-TABLES = "bands", "ranked", "counts", "bits", "row_ids", "column_ids"
+TABLES = "bands", "ranked", "counts", "bits", "row_ids", "column_ids", "key_copies", "bias_copies"
 WORKSPACES = {"taken": jax.ShapeDtypeStruct((1,), jnp.uint32)}
 
 

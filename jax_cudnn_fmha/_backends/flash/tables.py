@@ -35,6 +35,12 @@ def has_bands(operands: Operands) -> bool:
     return operands.q_lengths is not None or operands.window is not None
 
 
+def copies(operands: Operands) -> dict[str, Array]:
+    """Those two tables of kernels/schedule.cuh that are constants."""
+    given = {"key_copies": operands.key_sharing, "bias_copies": operands.bias_sharing}
+    return {name: jnp.asarray(x.copies) for name, x in given.items() if x is not None}
+
+
 def _bands(config: Config, operands: Operands) -> Band:
     b, t, s, *_ = operands.sizes
     low, high = band_edges(config, operands)

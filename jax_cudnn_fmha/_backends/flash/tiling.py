@@ -6,11 +6,9 @@ from typing import NamedTuple
 
 # As in kernels/tile.cuh.
 WARP_ROWS, WARPGROUP_ROWS, PANEL_COLUMNS = 16, 64, 64
-_ROW_BYTES = 2 * PANEL_COLUMNS
+ROW_BYTES = 2 * PANEL_COLUMNS
 # All that Hopper gives a block. The registers allow only one block on an SM anyway.
 SHARED_BYTES = 227 * 1024
-# A thread's, for the producer and for a consumer, by the number of consumer warpgroups.
-REGISTERS = {2: (24, 240), 3: (32, 160)}
 # More stages than these hide no more latency.
 _MOST_STAGES, _MOST_OWN_STAGES = 4, 2
 
@@ -22,6 +20,7 @@ class Gives(enum.Flag):
     D_QUERY = enum.auto()
     D_KEY = enum.auto()
     D_VALUE = enum.auto()
+    D_BIAS = enum.auto()
     KEY_GRADIENTS = D_KEY | D_VALUE
     ALL_GRADIENTS = D_QUERY | D_KEY | D_VALUE
 
@@ -48,6 +47,7 @@ class Budget(NamedTuple):
     own_stages: int
     # For each warp's results on their way out.
     staging_panels: int
+    bias_stages: int
     # How many times 16 columns of its own queries or keys a warp holds in registers, and of their
     # values or cotangents.
     held: int
@@ -62,38 +62,56 @@ def panels(size: int) -> int:
 
 def _live_registers(gives: Gives, d: int, e: int, columns: int) -> int:
     """Those of the accumulators and the tile."""
+    if gives is Gives.D_BIAS:
+        return columns * 3 // 2
     sums = d * gives.needs_d_weights + e * bool(gives & (Gives.OUT | Gives.D_VALUE))
     return sums // 2 + (columns if gives.needs_d_weights else columns * 3 // 4)
 
 
-def _stages(gives: Gives, d: int, e: int, tile: Tile, note_bytes: int) -> tuple[int, int, int]:
-    """Staging comes first, since it frees the block's own slot early."""
-    both = (panels(d) + panels(e)) * _ROW_BYTES
-    own = tile.rows * (panels(d) * _ROW_BYTES if gives is Gives.OUT else both)
-    exchange = 3 * tile.rows * panels(tile.columns) * _ROW_BYTES * (gives is Gives.ALL_GRADIENTS)
+class Extras(NamedTuple):
+    """In bytes: what each stage takes for a mask, and a slot for the bias."""
 
-    def fits(stages: int, own_stages: int, staging_panels: int) -> bool:
-        notes = 256 + stages * (64 + note_bytes + 8 * tile.columns * gives.owns_keys)
-        tiles = stages * tile.columns * both + own_stages * own + exchange
-        return notes + tiles + staging_panels * tile.rows * _ROW_BYTES <= SHARED_BYTES
+    note: int = 0
+    bias: int = 0
+
+
+def _stages(gives: Gives, d: int, e: int, tile: Tile, extras: Extras) -> tuple[int, int, int, int]:
+    """Staging comes first, since it frees the block's own slot early."""
+    both = (panels(d) + panels(e)) * ROW_BYTES
+    own = tile.rows * (panels(d) * ROW_BYTES if gives is Gives.OUT else both)
+    passing = tile.columns * both
+    if gives is Gives.D_BIAS:
+        own, passing = 0, own + passing
+    exchange = 3 * tile.rows * panels(tile.columns) * ROW_BYTES * (gives is Gives.ALL_GRADIENTS)
+
+    def fits(stages: int, own_stages: int, staging_panels: int, bias_stages: int) -> bool:
+        notes = 256 + stages * (64 + extras.note + 8 * tile.columns * gives.owns_keys)
+        tiles = stages * passing + own_stages * own + exchange + bias_stages * extras.bias
+        return notes + tiles + staging_panels * tile.rows * ROW_BYTES <= SHARED_BYTES
 
     staging = 2 if gives is not Gives.OUT or e > PANEL_COLUMNS else 1
-    staging *= fits(2, 1, staging)
-    own_stages = _MOST_OWN_STAGES if fits(3, _MOST_OWN_STAGES, staging) else 1
-    stages = sum(fits(1 + x, own_stages, staging) for x in range(_MOST_STAGES))
-    return stages, own_stages, staging
+    staging *= gives is not Gives.D_BIAS and fits(2, 1, staging, 1)
+    bias = (1 + fits(2, 1, staging, 2)) * bool(extras.bias)
+    own_stages = _MOST_OWN_STAGES if fits(3, _MOST_OWN_STAGES, staging, bias) else 1
+    stages = sum(fits(1 + x, own_stages, staging, bias) for x in range(_MOST_STAGES))
+    return stages, own_stages, staging, bias
+
+
+def registers(gives: Gives, tile: Tile) -> tuple[int, int]:
+    """A thread's, for the producer and for a consumer."""
+    if gives is Gives.D_BIAS:
+        return 40, 232
+    return {2: (24, 240), 3: (32, 160)}[tile.rows // WARPGROUP_ROWS]
 
 
 def spare_registers(gives: Gives, d: int, e: int, tile: Tile, reserved: int) -> int:
     """`reserved` counts those for addresses, masks and hooks."""
-    registers = REGISTERS[tile.rows // WARPGROUP_ROWS][1]
-    return registers - reserved - _live_registers(gives, d, e, tile.columns)
+    return registers(gives, tile)[1] - reserved - _live_registers(gives, d, e, tile.columns)
 
 
-def budget(gives: Gives, d: int, e: int, tile: Tile, spare: int, note_bytes: int) -> Budget:
-    """Each stage has `note_bytes` more for a mask."""
+def budget(gives: Gives, d: int, e: int, tile: Tile, spare: int, extras: Extras) -> Budget:
     reads_ahead = gives.owns_keys and spare >= tile.columns // 4
     spare = max(spare - tile.columns // 4 * reads_ahead, 0)
     held = min(spare // 4, d // 16)
     held_values = min(spare // 4 - held, e // 16) * gives.needs_d_weights
-    return Budget(*_stages(gives, d, e, tile, note_bytes), held, held_values, reads_ahead)
+    return Budget(*_stages(gives, d, e, tile, extras), held, held_values, reads_ahead)

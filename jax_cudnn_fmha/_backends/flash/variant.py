@@ -4,8 +4,11 @@ import dataclasses
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from jax_cudnn_fmha._backends.flash import tiling
-from jax_cudnn_fmha._backends.flash.generator.functions import generate
+from jax_cudnn_fmha._backends.flash import bias, tiling
+from jax_cudnn_fmha._backends.flash.bias import BiasForm
+from jax_cudnn_fmha._backends.flash.generator import mask_mod, score_mod
+from jax_cudnn_fmha._backends.flash.generator.score_mod import Function, Partial
+from jax_cudnn_fmha._backends.flash.generator.terms import Term
 from jax_cudnn_fmha._backends.flash.products import products
 from jax_cudnn_fmha._backends.flash.tiling import PANEL_COLUMNS, WARPGROUP_ROWS, Gives, Tile
 from jax_cudnn_fmha._core.cells import CELL, CELL_WORDS
@@ -32,20 +35,6 @@ def score_hook(config: Config) -> Hook:
     return Hook("SoftCapped", {"unit": cap, "scale_over_cap": config.scale / cap})
 
 
-def mask_mod_lines(mask_mod: Modifier | None) -> list[str]:
-    body, terms, same_query = (
-        ("return true;", (), "true") if mask_mod is None else generate(mask_mod)
-    )
-    return [
-        '#include "ptx/basics.cuh"',
-        '#include "scalar.cuh"',
-        f"constexpr int kMaskTerms = {max(len(terms), 1)};",
-        f"DEVICE bool mask_mod(const Term* terms, Position at) {{\n{body}\n}}",
-        "DEVICE bool same_query(const Term* terms, Position at, int other)",
-        f"{{ return {same_query}; }}",
-    ]
-
-
 @dataclasses.dataclass(frozen=True)
 class Variant:
     gives: Gives
@@ -67,6 +56,57 @@ class Variant:
     has_bits: bool = False
     mask_mod: Modifier | None = None
     masks_by_head: bool = False
+    # Whether a table names the keys and values that each example reads.
+    shares_keys: bool = False
+    score_mod: Modifier | None = None
+    # The modifier's arrays whose gradients this launch sums, and whether it does a bias's by key.
+    capture_grads: tuple[int, ...] = ()
+    sums_bias: bool = False
+    bias: BiasForm | None = None
+    # The dtype in which D_BIAS is written.
+    bias_result: str = "float32"
+    # Under `dropout_rng`, how many of 65536 weights are kept.
+    kept: int | None = None
+    has_dropout_mask: bool = False
+
+    @property
+    def function(self) -> Function | None:
+        """Of the score_mod."""
+        derivatives = self.capture_grads if self.gives.needs_d_weights else None
+        return score_mod.generate(self.score_mod, derivatives) if self.score_mod else None
+
+    @property
+    def terms(self) -> tuple[Term, ...]:
+        return self.function.terms if self.function else ()
+
+    @property
+    def partials(self) -> tuple[Partial, ...]:
+        return self.function.partials if self.function else ()
+
+    @property
+    def adds_only(self) -> bool:
+        return self.hook == "Scaled" and (self.function is None or self.function.adds_only)
+
+    @property
+    def is_modified(self) -> bool:
+        return self.score_mod is not None or self.bias is not None
+
+    @property
+    def in_one_loop(self) -> bool:
+        """See kernels/backward.cuh."""
+        needs_more = not self.adds_only or bool(self.partials) or self.sums_bias
+        return self.gives.needs_d_weights and self.is_modified and needs_more
+
+    @property
+    def drops(self) -> bool:
+        return self.kept is not None or self.has_dropout_mask
+
+    @property
+    def is_on_grid(self) -> bool:
+        """Whether its tiles must start at multiples of their width."""
+        return (
+            self.gives.owns_keys or self.has_ids or self.has_mask or self.is_modified or self.drops
+        )
 
     @property
     def has_mask(self) -> bool:
@@ -94,12 +134,16 @@ class Variant:
         """The reserves come from ptxas's log: with less, it spills or serialises the products."""
         columns, gives = self.tile.columns, self.gives
         for_slopes = columns // 2 * (self.hook != "Scaled" and Gives.KEY_GRADIENTS in gives)
+        for_slopes *= not self.is_modified
+        for_scores = 8 * (self.bias is not None) + 8 * self.drops + 8 * (self.kept is not None)
+        for_scores += 8 * (self.score_mod is not None) + columns // 8 * self.in_one_loop
+        for_scores += columns // 4 * max(len(self.partials) - 1, 0)
         for_masks = 8 * self.has_bands + 8 * self.has_ids
         # With whole panels throughout, addresses take fewer registers.
         is_lean = Gives.KEY_GRADIENTS in gives and self.tile == (128, 64)
         is_lean &= self.head_size == self.value_size == 2 * PANEL_COLUMNS
-        for_the_rest = 20 if is_lean else 24 + columns // 8
-        reserved = for_slopes + for_masks + for_the_rest
+        for_the_rest = 20 if is_lean else 24 + columns // 8 * (gives is not Gives.D_BIAS)
+        reserved = for_slopes + for_scores + for_masks + for_the_rest
         return tiling.spare_registers(gives, self.head_size, self.value_size, self.tile, reserved)
 
     @property
@@ -111,7 +155,9 @@ class Variant:
     @property
     def budget(self) -> tiling.Budget:
         sizes = self.head_size, self.value_size
-        return tiling.budget(self.gives, *sizes, self.tile, self.spare_registers, self._note_bytes)
+        slot_bytes = self.bias.slot_bytes(self.tile, self.gives.owns_keys) if self.bias else 0
+        extras = tiling.Extras(self._note_bytes, slot_bytes)
+        return tiling.budget(self.gives, *sizes, self.tile, self.spare_registers, extras)
 
     @property
     def fits_shared_memory(self) -> bool:
@@ -121,12 +167,12 @@ class Variant:
 
     @property
     def _constants(self) -> dict[str, int]:
-        warpgroups = self.tile.rows // WARPGROUP_ROWS
-        producer, consumer = tiling.REGISTERS[warpgroups]
+        producer, consumer = tiling.registers(self.gives, self.tile)
+        form = self.bias or BiasForm("", False, False, 0, False, False)
         return {
             "head_size": self.head_size,
             "value_size": self.value_size,
-            "warpgroups": warpgroups,
+            "warpgroups": self.tile.rows // WARPGROUP_ROWS,
             "columns": self.tile.columns,
             "queries": self.queries,
             "share_columns": self.share_columns,
@@ -141,6 +187,20 @@ class Variant:
             "has_mask_mod": self.mask_mod is not None,
             "masks_by_head": self.masks_by_head,
             "has_dead_rows": self.has_dead_rows,
+            "is_on_grid": self.is_on_grid,
+            "shares_keys": self.shares_keys,
+            "has_score_mod": self.score_mod is not None,
+            "adds_only": self.adds_only,
+            "in_one_loop": self.in_one_loop,
+            "has_bias": self.bias is not None,
+            "bias_by_query": form.by_query,
+            "bias_by_key": form.by_key,
+            "shares_bias": form.is_partly_shared,
+            "goes_by_head": form.goes_by_head,
+            "sums_bias": self.sums_bias,
+            "draws": self.kept is not None,
+            "kept": self.kept or 0,
+            "has_dropout_mask": self.has_dropout_mask,
             "shared_bytes": tiling.SHARED_BYTES,
             "producer_registers": producer,
             "consumer_registers": consumer,
@@ -153,17 +213,24 @@ class Variant:
             name = name.title().replace("_", "")
             return f"  static constexpr {type(value).__name__} k{name} = {int(value)};"
 
+        element = self.bias.dtype if self.bias else "float32"
+        kernel = {Gives.OUT: "forward", Gives.D_BIAS: "bias_gradient"}.get(self.gives, "backward")
         lines = [
             f'#define FMHA_ELEMENT "{ELEMENTS[self.dtype]}"',
-            *mask_mod_lines(self.mask_mod),
-            '#include "hooks.cuh"',
+            *mask_mod.lines(self.mask_mod),
+            *score_mod.lines(self.function),
+            *(f'#include "{name}.cuh"' for name in ("hooks", "ptx/floats", "ptx/tma")),
             '#include "ptx/wgmma.cuh"',
             *products((self.tile.columns, self.head_size, self.value_size, self.share_columns)),
             "struct Variant {",
             *(declaration(*constant) for constant in self._constants.items()),
             f"  using ScoreHook = {self.hook};",
+            f"  using BiasElement = {element};",
+            f"  using BiasBits = {bias.ELEMENTS[element]};",
+            f"  using BiasMap = {'TensorMap' if self.budget.bias_stages else 'const void*'};",
+            f"  using BiasResult = {self.bias_result};",
             "};",
-            f'#include "{"forward" if self.gives is Gives.OUT else "backward"}.cuh"',
+            f'#include "{kernel}.cuh"',
         ]
         return Program("\n".join(lines), KERNELS)
 

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 from jax import Array, lax
 
+from jax_cudnn_fmha._core.modifiers.derivatives import pulled_back
 from jax_cudnn_fmha._core.problem import (
     Adapter,
     Arrays,
@@ -63,12 +64,10 @@ def rewriting(rewrite: Rewrite) -> Adapter:
                 traced, differentiated(config, operands), has_aux=True
             )
             sizes = operands.sizes, rewritten.sizes
-            (gradients,) = pull_back(
-                inner.backward(
-                    new_config, rewritten, resize(outputs, *sizes), resize(cotangents, *sizes)
-                )
+            gradients = inner.backward(
+                new_config, rewritten, resize(outputs, *sizes), resize(cotangents, *sizes)
             )
-            return gradients
+            return pulled_back(config, pull_back, gradients)
 
         return Backend(forward, backward)
 

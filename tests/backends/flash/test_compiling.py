@@ -2,12 +2,16 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
+from jax_cudnn_fmha import score_mods
 from jax_cudnn_fmha._api.attention import DEFAULTS, reduce_arguments
 from jax_cudnn_fmha._api.masks import with_examined_array
 from jax_cudnn_fmha._backends.flash import backward, forward, masks
+from jax_cudnn_fmha._core.dropout import with_dropout_keys
 from jax_cudnn_fmha._core.problem import Cotangents, blank_outputs
+from jax_cudnn_fmha._ops.autodiff import for_gradients
 from jax_cudnn_fmha._runtime import extension, launches, nvrtc
 from tests.support.compile_logs import complaints
 from tests.support.jaxprs import shapes
@@ -16,15 +20,20 @@ from tests.support.predicates import COMPILED
 
 
 def plans_of(gpu, t=4096, d=128, dv=None, dtype=jnp.bfloat16, has_ids=False, mask=None, **options):
-    """Of both passes. `mask` is the shape of one."""
-    plans = []
+    """Of both passes. `mask` is the shape of one. A bias and a modifier's arrays are learned."""
+    plans, sizes = [], {name: options.pop(name) for name in ("b", "n", "k") if name in options}
+    arrays = {name: x for name, x in options.items() if isinstance(x, jax.ShapeDtypeStruct)}
+    learns = options.pop("learns", True)
 
-    def trace(arrays):
-        given = dict(zip(("query", "key", "value"), arrays, strict=True))
+    def trace(qkv, arrays):
+        given = dict(zip(("query", "key", "value"), qkv, strict=True)) | arrays
         given["segment_ids"] = jnp.zeros((1, t), jnp.int32) if has_ids else None
         given["mask"] = mask and jnp.ones(mask, bool)
         config, operands, *_ = reduce_arguments(DEFAULTS | options | given)
-        operands = with_examined_array(config, operands)
+        operands = with_dropout_keys(with_examined_array(config, operands))
+        config = for_gradients(
+            config, operands, learns, range(len(operands.captures or ()) * learns)
+        )
         outputs = blank_outputs(operands)
         plans.append(forward.plan(gpu, config, operands))
         plans.extend(backward.plans(gpu, config, operands, outputs, Cotangents(*outputs[:2])))
@@ -35,7 +44,7 @@ def plans_of(gpu, t=4096, d=128, dv=None, dtype=jnp.bfloat16, has_ids=False, mas
                 masks.classifying_plan(gpu, config.mask_mod, operands.mask_mod_source, (t, t))
             )
 
-    jax.eval_shape(trace, shapes(t=t, n=32, d=d, dv=dv, dtype=dtype))
+    jax.eval_shape(trace, shapes(t=t, d=d, dv=dv, dtype=dtype, **{"n": 32} | sizes), arrays)
     return plans
 
 
@@ -46,7 +55,7 @@ def with_layout_checks(plan, gpu):
     description = launches.describe("forward", plan, b"cubin", gpu.sm)
     lines, all_places = [], extension.native.check_launches(description, b"cubin", gpu.sm)
     for launch, places in zip(plan.launches, all_places, strict=True):
-        struct = f"{launch.kernel.removeprefix('flash_').title()}Arguments"
+        struct = f"{launch.kernel.removeprefix('flash_').title().replace('_', '')}Arguments"
         for (name, value), place in zip(launches.members(launch.arguments), places, strict=True):
             member = f"((({struct}*)0)->{name})"
             kind = {int: "int", bool: "int", float: "float"}.get(type(value))
@@ -60,6 +69,7 @@ def with_layout_checks(plan, gpu):
     return plan.program._replace(source="\n".join([plan.program.source, *lines]))
 
 
+BIAS = jax.ShapeDtypeStruct((32, 4096, 4096), jnp.bfloat16)
 # Each feature, each way to share out the gradients, and those that are shortest of registers.
 COVER = [
     {},
@@ -69,6 +79,8 @@ COVER = [
     {"d": 192, "dv": 128, "has_ids": True},
     {"d": 256},
     {"mask": (32, 4096, 4096), "mask_mod": COMPILED["a table"]},
+    {"bias": BIAS, "dropout_rate": 0.1, "dropout_rng": np.uint32([0, 1])},
+    {"d": 64, "score_mod": score_mods.t5_relative_bias(np.zeros((32, 32), "f"))},
 ]
 
 

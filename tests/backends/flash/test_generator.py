@@ -1,8 +1,6 @@
 """Generated code against JAX. The host's compiler builds it, and traps on undefined behaviour."""
 
-import ctypes
 import functools
-import subprocess
 
 import jax
 import jax.numpy as jnp
@@ -11,32 +9,24 @@ import pytest
 from jax import lax
 
 from jax_cudnn_fmha._api.arrays import grid_indices
-from jax_cudnn_fmha._backends.flash.generator import scalars
-from jax_cudnn_fmha._backends.flash.generator.functions import (
-    generate,
-    obstacle,
-    term_arguments,
-    term_arrays,
-)
-from jax_cudnn_fmha._backends.flash.variant import KERNELS, mask_mod_lines
+from jax_cudnn_fmha._backends.flash.generator import scalars, terms
+from jax_cudnn_fmha._backends.flash.generator.mask_mod import generate, obstacle, term_arrays
+from jax_cudnn_fmha._backends.flash.generator.mask_mod import lines as mask_mod_lines
+from jax_cudnn_fmha._backends.flash.variant import KERNELS
 from jax_cudnn_fmha._core import jaxprs
 from jax_cudnn_fmha._core.modifiers.tracing import trace_mask_mod
 from jax_cudnn_fmha._core.problem import MaskSource, Modifier
 from jax_cudnn_fmha._runtime import nvrtc
 from tests.api.test_random import Dice
+from tests.support import host
 from tests.support.machine_code import disassemble
 from tests.support.oracle import kept_by
 from tests.support.predicates import COMPILED, NOT_COMPILED, drawn_predicate
-from tests.support.processes import ROOT
-
-
-class Term(ctypes.Structure):
-    _fields_ = [("data", ctypes.c_void_p), ("batch", ctypes.c_int), ("head", ctypes.c_int)]
 
 
 def on_the_host(folder, traced, shape):
     """For each (modifier, captures), its values over [B, N, T, S]."""
-    lines = [f'#include "{ROOT / "tests/support/host.h"}"']
+    lines = []
     dtypes = [scalars.held_as(x.jaxpr.outvars[0].aval.dtype) for x, _ in traced]
     for i, ((modifier, _), dtype) in enumerate(zip(traced, dtypes, strict=True)):
         lines += [
@@ -44,18 +34,14 @@ def on_the_host(folder, traced, shape):
             f"over_grid([](const Term* terms, Position at) {{ {generate(modifier).body} }},",
             "all, shape, results); }",
         ]
-    (folder / "code.cc").write_text("\n".join(lines))
-    checks = "-fsanitize=undefined,float-cast-overflow", "-fsanitize-undefined-trap-on-error"
-    command = "c++", "-std=c++17", "-shared", "-fPIC", *checks, f"-I{KERNELS}", "code.cc"
-    subprocess.run([*command, "-o", "code.so"], cwd=folder, check=True)
-    library = ctypes.CDLL(folder / "code.so")
+    library = host.build(folder, lines)
 
     @jax.jit
     def all_terms(all_captures):
         examples, heads, copies = grid_indices(shape[:1], shape[1])
         return [
             term_arrays(
-                generate(modifier),
+                modifier,
                 MaskSource(None, examples, heads, tuple(x[None] for x in captures), copies),
                 shape[2:],
             )
@@ -67,12 +53,9 @@ def on_the_host(folder, traced, shape):
         arrays = {
             f"terms[{j}]": np.ascontiguousarray(arrays[f"terms[{j}]"]) for j in range(len(arrays))
         }
-        terms = [
-            Term(array.ctypes.data, x["batch_stride"], x["head_stride"])
-            for array, x in zip(arrays.values(), term_arguments(arrays).values(), strict=False)
-        ]
+        given = host.terms(terms.arguments("terms", arrays), arrays)
         results = np.empty(shape, dtypes[i])
-        library[f"f{i}"]((Term * len(terms))(*terms), np.int32(shape).ctypes, results.ctypes)
+        library[f"f{i}"](given, np.int32(shape).ctypes, results.ctypes)
         yield results
 
 
@@ -119,6 +102,9 @@ def operations(dtype):
         yield "modulo", operator_of(jnp.remainder, dtype)
         yield "bits", unary(lambda x: lax.bitcast_convert_type(x, f"u{x.dtype.itemsize}"))
     if dtype in ("float32", "float64"):
+        yield "integer power", lambda x, y: lax.pow(x, jnp.int32(y > 1) * 3)
+        yield "to 16 bits", unary(lambda x: lax.reduce_precision(x, 5, 10))
+        yield "to 8 bits", unary(lambda x: lax.reduce_precision(x * 1.125, 4, 2))
         yield "inverse square", unary(lambda x: lax.integer_pow(x, -2))
         yield from {"round": unary(lax.round), "round to even": unary(jnp.round)}.items()
 
@@ -157,7 +143,13 @@ def test_each_operation_at_the_edges(dtype, tmp_path, compiler):
         expected = jax.jit(lambda *xs: [jnp.vectorize(f)(*xs) for f in named.values()])(*pairs)
     for name, actual, wanted in zip(named, results, expected, strict=True):
         wanted = np.asarray(wanted).astype(actual.dtype)
-        if actual.dtype.kind == "f":
+        if name in ("lgamma", "digamma", "zeta", "polygamma"):
+            # XLA's lgamma(1) is 5e-7, and its values at the poles differ among releases.
+            is_regular = np.isfinite(wanted)
+            np.testing.assert_allclose(
+                actual[0, 0][is_regular], wanted[is_regular], 2e-6, 1e-6, err_msg=name
+            )
+        elif actual.dtype.kind == "f":
             np.testing.assert_allclose(actual[0, 0], wanted, 2e-6, 1e-30, err_msg=name)
         else:
             np.testing.assert_array_equal(actual[0, 0], wanted, name)

@@ -14,10 +14,12 @@ import jax_cudnn_fmha as fmha
 from jax_cudnn_fmha._runtime import extension, gpus
 from tests.support.compare import draw
 from tests.support.jaxprs import shapes, training_step
+from tests.support.modifiers import LEARNED
 from tests.support.predicates import COMPILED, NOT_COMPILED
 
 SIZES = {"b": 2, "t": 512, "n": 8, "k": 2, "d": 128}
 IDS, KEPT = jax.ShapeDtypeStruct((2, 512), jnp.int32), jax.ShapeDtypeStruct((512, 512), bool)
+DRAWN = {"dropout_rate": 0.5, "dropout_rng": np.uint32([0, 1])}
 
 
 def implementations(explanation):
@@ -33,8 +35,10 @@ def implementations(explanation):
         {"mask": np.tri(512, dtype=bool)},
         {"segment_ids": IDS, "query_seq_lengths": [9, 9], "deterministic_grad": True},
         {"mask": KEPT, "mask_mod": COMPILED["spans"]},
+        {"bias": KEPT.update(dtype=jnp.float32), "dropout_rate": 0.5, "dropout_mask": KEPT},
+        {"score_mod": lambda score, *_: 2 * score, **DRAWN},
     ],
-    ids=["plain", "causal", "window, cap and sinks", "a constant causal mask", "padding", "masks"],
+    ids=", ".join,
 )
 def test_it_is_the_default_where_it_serves(hopper, options):
     explanation = fmha.explain(*shapes(**SIZES), **options)
@@ -47,11 +51,12 @@ def test_it_is_the_default_where_it_serves(hopper, options):
     )
 
 
+def with_a_branch(score, b, h, q, kv):
+    return score + jax.lax.cond(q + kv > 9, lambda: 1.0, lambda: 0.0)
+
+
 REFUSED = {
-    "no bias": ({}, {"bias": jax.ShapeDtypeStruct((512, 512), jnp.bfloat16)}),
-    "no score_mod": ({}, {"score_mod": lambda score, *_: 2 * score}),
-    "takes no dropout": ({}, {"dropout_rate": 0.5, "dropout_mask": KEPT}),
-    "no dropout": ({}, {"dropout_rate": 0.5, "dropout_rng": np.uint32([0, 1])}),
+    "cannot compile cond in score_mod": ({}, {"score_mod": with_a_branch}),
     "beyond 1.7e38": ({}, {"scale": 3e38}),
 }
 
@@ -64,6 +69,29 @@ def test_the_rest_goes_to_cudnn_with_the_reason(hopper, cause):
     assert re.search(f"not flash: .*{cause}", str(explanation))
     asked = fmha.explain(*shapes(**SIZES | sizes), **options, implementation="flash")
     assert asked.implementation == "xla" and cause in asked.forward.reason
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "backward"),
+    [
+        ("slopes", {}, "flash"),
+        ("a table by distance", {}, "cudnn"),
+        ("a table by distance", DRAWN, "xla"),
+    ],
+)
+def test_deterministic_gradients_of_what_a_modifier_reads(hopper, name, options, backward):
+    @jax.jit
+    def explained(learned):
+        score_mod = LEARNED[name]["score_mod"](learned)
+        found = fmha.explain(*shapes(), score_mod=score_mod, deterministic_grad=True, **options)
+        assert implementations(found) == ("flash", backward)
+        assert ("no fixed order" in str(found)) == (backward != "flash")
+
+    explained(LEARNED[name]["learned"])
+
+
+def test_cudnn_never_goes_first_under_dropout_rng(hopper):
+    assert fmha.explain(*shapes(t=1, s=8192), **DRAWN).implementation == "flash"
 
 
 def test_a_predicate_that_cannot_be_compiled_becomes_an_array_while_that_is_small(hopper):

@@ -1,4 +1,4 @@
-"""C++ for the scalars and elementwise primitives of `lax`. kernels/scalar.cuh has the helpers."""
+"""C++ for the scalars and elementwise primitives of `lax`. See kernels/scalar.cuh."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -66,6 +66,7 @@ _OF_INTEGERS = {
     **_infix("wrapping({{}}) {} wrapping({{}})", add="+", sub="-", mul="*"),
     **_calls("shift_left shift_right_logical shift_right_arithmetic", 2),
     **_calls("population_count clz", 1),
+    **_calls("mulhi", 2),
     "not": "~{}",
     "neg": "0 - wrapping({})",
     "abs": "{0} < 0 ? 0 - wrapping({0}) : wrapping({0})",
@@ -82,10 +83,16 @@ _OF_NARROW_FLOATS = {
 }
 _OF_FLOATS = {
     **_OF_NARROW_FLOATS,
-    **_infix(add="+", sub="-", div="/"),
-    **_calls("sqrt cbrt exp exp2 expm1 log log2 log1p erf erfc", 1),
+    **dict.fromkeys(("add", "add_any"), "sum_of({}, {})"),
+    **_calls("sqrt cbrt exp exp2 expm1 log log2 log1p erf erfc lgamma digamma", 1),
     **_calls("sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh", 1),
-    **_calls("pow atan2", 2),
+    **_calls("pow atan2 nextafter zeta polygamma", 2),
+    "sub": "sum_of({}, -{})",
+    "div": "{} / {}",
+    "one_minus_square": "product(1 + {0}, 1 - {0})",
+    "erf_inv": "erfinv({})",
+    "bessel_i0e": "scaled_bessel<0>({})",
+    "bessel_i1e": "scaled_bessel<1>({})",
     "mul": "product({}, {})",
     "square": "product({0}, {0})",
     "rem": "fmod({}, {})",
@@ -93,7 +100,7 @@ _OF_FLOATS = {
     "logistic": "1 / (1 + exp(-{}))",
 }
 PRIMITIVES = {*_OF_INTEGERS, *_OF_FLOATS, "select_n", "round", "integer_pow"}
-PRIMITIVES |= {"convert_element_type", "bitcast_convert_type"}
+PRIMITIVES |= {"convert_element_type", "bitcast_convert_type", "reduce_precision"}
 
 
 def _table(dtype: Any) -> dict[str, str]:
@@ -133,6 +140,10 @@ def form(
         return "rint({})" if params["rounding_method"] else "round({})"
     if name == "integer_pow" and "mul" in _table(dtype):
         return f"power<{params['y']}>({{}})"
+    if name == "reduce_precision":
+        return f"reduce_precision<{params['exponent_bits']}, {params['mantissa_bits']}>({{}})"
+    if name == "pow" and name in _table(dtype):
+        return f"pow({{}}, {type_name(dtype)}({{}}))"
     if name not in _table(dtype) or len(set(dtypes)) > 1:
         raise NotCompiled(f"{name} of {' and '.join(dict.fromkeys(map(str, dtypes)))}")
     return _table(dtype)[name]

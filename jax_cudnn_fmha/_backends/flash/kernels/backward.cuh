@@ -9,13 +9,15 @@
 // queries. That costs two more products, but needs no sums and fewer registers.
 #pragma once
 
-#include "hooks.cuh"
-#include "mask.cuh"
 #include "query_rows.cuh"
+#include "term_sums.cuh"
 #include "turns.cuh"
 
 // Which gradients of the block's own rows it computes.
 constexpr bool kGivesQk = Variant::kGivesQk, kGivesValues = Variant::kGivesValues;
+// Whether the logit's derivative by the scaled product is 1. If it takes more than the hook's to
+// find it, or there are sums to add to, one loop does all for an entry once both products are in.
+constexpr bool kAddsOnly = Variant::kAddsOnly, kInOneLoop = Variant::kInOneLoop;
 static_assert(!kOwnsKeys || kQueries == kColumns);
 
 // Of either side: the queries or keys, and the values or the output's cotangent.
@@ -39,7 +41,9 @@ struct BackwardArguments {
   int sharing;
   int query_tiles;
   float scale;
-  Variant::ScoreHook hook;
+  Term term_sums[kSums > 0 ? kSums : 1];
+  ScoreArguments scores;
+  Variant::BiasMap bias;
 };
 
 struct Passing {
@@ -55,6 +59,7 @@ struct Shared {
   Ring<Task, Variant::kOwnStages> tasks;
   Exchange exchange;
   Handover handovers[2];
+  BiasRing<> bias;
   Tokens<kRows> own[Variant::kOwnStages];
   Tokens<kColumns> passing[Variant::kStages];
   Staging staging[kConsumerWarps];
@@ -63,7 +68,7 @@ struct Shared {
       (kHasStaging ? 0 : sizeof(staging)) + (kSumsQueries ? 0 : sizeof(d_scores));
 
   DEVICE void init() {
-    steps.init(), tasks.init(kConsumerWarps + kAdderWarps), exchange.init();
+    steps.init(), tasks.init(kConsumerWarps + kAdderWarps), exchange.init(), bias.init();
     for (int i = 0; i < kAdderWarps; ++i) handovers[i].init();
   }
 };
@@ -75,7 +80,8 @@ DEVICE u32 in_workspace(const BackwardArguments& a, Corner queries) {
 
 DEVICE void load_passing(const BackwardArguments& a, Shared& shared, u32 turn, Step step,
                          const Task& task, int head) {
-  const Corner at = {task.corner.batch, step.column, head};
+  const int batch = task.corner.batch;
+  const Corner at = {kOwnsKeys ? batch : key_copy(a.schedule, batch), step.column, head};
   const u32 stage = shared.steps.acquire(turn), place = kOwnsKeys ? in_workspace(a, at) : 0;
   Passing& note = shared.steps.notes[stage];
   Barrier& done = shared.steps.filled[stage];
@@ -86,6 +92,11 @@ DEVICE void load_passing(const BackwardArguments& a, Shared& shared, u32 turn, S
   shared.passing[stage].qk.load(a.passing.qk, at, done);
   shared.passing[stage].vo.load(a.passing.vo, at, done);
   if (kOwnsKeys) bulk_load(note.stats, a.stats + place, done);
+  if (kBiasStages == 0) return;
+  const Position tile = kOwnsKeys
+                            ? Position{batch, head, step.column, task.corner.token}
+                            : Position{batch, task.corner.head, task.corner.token, step.column};
+  shared.bias.load(turn, a.bias, in_bias(a.schedule, a.scores.bias, tile));
 }
 
 DEVICE void load_own(const BackwardArguments& a, Shared& shared, u32 round, const Task& task,
@@ -104,8 +115,8 @@ DEVICE void produce(const BackwardArguments& a, Shared& shared) {
   for_each_task(a.schedule, [&](Task task, Walk& walk) {
     if (task.steps == 0) return announce(shared.tasks, round++, task);
     const int key_head = u32(task.corner.head) / a.sharing;
-    const Corner own = {task.corner.batch, task.corner.token,
-                        kOwnsKeys ? key_head : task.corner.head};
+    const Corner own = {kOwnsKeys ? key_copy(a.schedule, task.corner.batch) : task.corner.batch,
+                        task.corner.token, kOwnsKeys ? key_head : task.corner.head};
     const int first_head = kOwnsKeys ? task.corner.head * a.schedule.members : key_head;
     shared.own[0].qk.prefetch(a.own.qk, own);
     if (kGivesQk) shared.own[0].vo.prefetch(a.own.vo, own);
@@ -145,31 +156,6 @@ DEVICE void add_in_turns(const BackwardArguments& a, Shared& shared, int warpgro
   }
 }
 
-// A statistic for each of a thread's entries, where queries are rows.
-struct ByRow {
-  float values[2];
-
-  DEVICE float operator()(int i) const { return values[half_of(i)]; }
-};
-
-// And where they are columns, of which a thread has two in every eight.
-template <bool kReadsAhead>
-struct ByColumn {
-  const float2* const pairs;
-  float2 ahead[kColumns / 8];
-
-  DEVICE explicit ByColumn(const float* values)
-      : pairs(reinterpret_cast<const float2*>(values + lane_column())) {
-#pragma unroll
-    for (int i = 0; i < kColumns / 8 * kReadsAhead; ++i) ahead[i] = pairs[4 * i];
-  }
-
-  DEVICE float operator()(int i) const {
-    const float2 pair = kReadsAhead ? ahead[i / 4] : pairs[i / 4 * 4];
-    return i % 2 ? pair.y : pair.x;
-  }
-};
-
 template <bool kFirst, typename First, typename Second>
 DEVICE auto either(First first, Second second) {
   if constexpr (kFirst) {
@@ -182,7 +168,7 @@ DEVICE auto either(First first, Second second) {
 // One warp's share of a task.
 struct Rows {
   static constexpr int kCount = kColumns / 2;
-  static constexpr bool kIsLinear = Variant::ScoreHook::kIsLinear;
+  static constexpr bool kIsLinear = kIsModified || Variant::ScoreHook::kIsLinear;
 
   const BackwardArguments& a;
   Shared& shared;
@@ -190,29 +176,22 @@ struct Rows {
   Tokens<kRows>& own;
   const int warp;
 
-  TileMask<kSumsQueries> mask{a.schedule, task, warp};
+  TileMask<(kSumsQueries || kSums > 0)> mask{a.schedule, task, warp};
   OwnRows<kRows, kHeadSize, Variant::kHeld> own_qk{own.qk, warp};
   OwnRows<kRows, kValueSize, Variant::kHeldValues> own_vo{own.vo, warp};
   // One that the launch does not give takes no registers.
   float d_qk[kHeadSize / 2] = {}, d_value[kValueSize / 2] = {};
-  // Of the rows, if they are queries.
-  ByRow lse = {infinity(), infinity()}, delta = {}, offset = {};
+  OwnStats stats;  // If the rows are queries.
 
-  DEVICE void read_own_stats() {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int token = mask.row(half), row = u32(token) % kQueries;
-      if (token >= a.schedule.band.rows) continue;
-      const TileStats& stats =
-          a.stats[in_workspace(a, {task.corner.batch, token, task.corner.head})];
-      lse.values[half] = __ldg(stats.rows.lse + row);
-      delta.values[half] = __ldg(stats.rows.delta + row);
-      offset.values[half] = __ldg(stats.offset + row);
-    }
+  DEVICE int query_head(const Passing& note) const {
+    return kOwnsKeys ? note.head : task.corner.head;
   }
 
   DEVICE void begin() {
-    if (!kOwnsKeys) read_own_stats();
+    if (!kOwnsKeys) {
+      stats.read(a.stats + in_workspace(a, {task.corner.batch, 0, task.corner.head}),
+                 corner_of(task, warp).token, a.schedule.band.rows);
+    }
     if (kSumsQueries && (kHasBands || kHasIds)) {
       const int row = warp * kWarpRows + lane_index() % kWarpRows;
       clear_rows(row, lane_index() < kWarpRows && mask.is_padding(task.corner.token + row), own.qk,
@@ -225,41 +204,48 @@ struct Rows {
     const int row = threadIdx.x % 128;
     if (kOwnsKeys && Variant::kHasDeadRows && note.stats.has_dead_rows) {
       clear_rows(row, row < kColumns && note.stats.lse[row] == infinity(), passing.qk, passing.vo);
-    } else if (!kOwnsKeys && kHasTable && note.step.is_padded) {
+    } else if (!kOwnsKeys && mask.has_padding(note.step)) {
       clear_rows(row, mask.is_padding(note.step, row), passing.qk, passing.vo);
     }
   }
 
   // Leaves P times the hook's slope in place of the scores. Unless that is P, also rounds P.
   template <typename Keeps, typename Exponent>
-  DEVICE void weigh(float (&scores)[kCount], u32 (&weights)[kCount / 2], const Passing& note,
+  DEVICE void weigh(float (&scores)[kCount], u32 (&weights)[kCount / 2], Kept survivors,
                     Keeps keeps, Exponent exponent) const {
     float wide[kCount];
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      const int row = mask.row(half_of(i));
-      const int column = note.step.column + lane_column() + column_step(i);
-      const Position at = kOwnsKeys ? Position{task.corner.batch, note.head, column, row}
-                                    : Position{task.corner.batch, task.corner.head, row, column};
-      const Score score = a.hook(scores[i], at);
+      const Score score = kIsModified ? Score{scores[i], 1} : a.scores.hook(scores[i]);
       const float power = exponent(score.value, i);
       wide[i] = fast_exp2(keeps(i) ? power : -infinity());
       scores[i] = wide[i] * score.slope;
     }
-    if (!kIsLinear) pack(weights, wide);
+    if (!kIsLinear) round_weights(weights, wide, survivors);
   }
 
-  // P, and dS without the scale.
-  DEVICE void differentiate(const Tokens<kColumns>& passing, const Passing& note,
+  DEVICE static void round_weights(u32 (&weights)[kCount / 2], const float (&x)[kCount],
+                                   Kept survivors) {
+    float kept[kCount];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) kept[i] = x[i];
+    drop(kept, survivors);
+    pack(weights, kept);
+  }
+
+  // P after dropout but without its factor, and dS without the scale.
+  DEVICE void differentiate(const Tokens<kColumns>& passing, const Passing& note, u32 turn,
                             u32 (&weights)[kCount / 2], u32 (&d_scores)[kCount / 2]) const {
     using Column = ByColumn<Variant::kReadsAhead>;
     // First, since these loads would queue behind the products' reads of shared memory.
     const Step step = note.step;
-    const bool has_coarse_rows = kOwnsKeys
-                                     ? note.stats.has_coarse_rows
-                                     : __any_sync(kWholeWarp, offset(0) != 0 || offset(2) != 0);
+    const bool has_coarse_rows =
+        kOwnsKeys ? note.stats.has_coarse_rows
+                  : __any_sync(kWholeWarp, stats.offset(0) != 0 || stats.offset(2) != 0);
     const auto shift =
-        either<kOwnsKeys>([&] { return Column(note.stats.lse); }, [&] { return lse; });
+        either<kOwnsKeys>([&] { return Column(note.stats.lse); }, [&] { return stats.lse; });
+    const Corner own = {task.corner.batch, task.corner.token, query_head(note)};
+    const Scores tile(a.scores, a.schedule, own, warp, step);
 
     float scores[kCount], d_weights[kCount];
     mma_fence();
@@ -267,34 +253,63 @@ struct Rows {
     if (kGivesQk) own_vo.start_product(d_weights, passing.vo);
     const bool is_full = mask.is_full(step);
     const Kept kept = is_full ? Kept{} : mask.kept(step, note.mask);
-    const float unit_log2 = a.hook.unit * kLog2E;
-    const auto fine = [&](float score, int i) { return score * unit_log2 - shift(i); };
-    mma_wait<kGivesQk>();
+    Kept survivors = tile.survivors();
+    if (kDraws) pin(survivors.bits);
+    const auto peaks = [&] {
+      return either<kOwnsKeys>([&] { return ByColumn<false>(a.stats[note.in_workspace].offset); },
+                               [&] { return stats.offset; });
+    };
+    const u32 bias_stage = shared.bias.wait(turn);
+    mma_wait<kGivesQk && !kInOneLoop>();
     pin(scores);
 
-    if (has_coarse_rows) {
-      const auto peak =
-          either<kOwnsKeys>([&] { return ByColumn<false>(a.stats[note.in_workspace].offset); },
-                            [&] { return offset; });
-      weigh(scores, weights, note, kept, [&](float score, int i) {
-        return above(score, a.hook.unit, peak(i)) * kLog2E - shift(i);
+    if constexpr (kInOneLoop) {
+      pin(d_weights);
+      const auto peak = peaks();
+      const auto mean = either<kOwnsKeys>([&] { return ByColumn<false>(note.stats.delta); },
+                                          [&] { return stats.delta; });
+      TermSums sums(a.term_sums, tile.position(0));
+      tile.modify(scores, bias_stage, [&](int i, const Modified& x) {
+        const float power = (x.value - (has_coarse_rows ? peak(i) : 0)) * kLog2E - shift(i);
+        const float weight = fast_exp2(kept(i) ? power : -infinity());
+        const float d_score =
+            weight * centred(d_weights[i], mean(i), a.scores.dropout, survivors(i));
+        // Where there is no weight, a derivative may be anything.
+        sums.add(i, x, d_score, weight != 0);
+        scores[i] = weight, d_weights[i] = kAddsOnly     ? d_score
+                                           : weight != 0 ? d_score * x.slope
+                                                         : 0;
       });
+      shared.bias.release(turn);
+      round_weights(weights, scores, survivors), pack(d_scores, d_weights);
+      return sums.finish();
+    }
+
+    if (kIsModified) tile.modify(scores, bias_stage), shared.bias.release(turn);
+    const float unit = a.scores.unit(), unit_log2 = unit * kLog2E;
+    const auto fine = [&](float score, int i) { return score * unit_log2 - shift(i); };
+    if (has_coarse_rows) {
+      const auto peak = peaks();
+      weigh(scores, weights, survivors, kept,
+            [&](float score, int i) { return above(score, unit, peak(i)) * kLog2E - shift(i); });
     } else if (is_full) {
-      weigh(scores, weights, note, [](int) { return true; }, fine);
+      weigh(scores, weights, survivors, [](int) { return true; }, fine);
     } else {
-      weigh(scores, weights, note, kept, fine);
+      weigh(scores, weights, survivors, kept, fine);
     }
     const auto mean =
-        either<kOwnsKeys>([&] { return Column(note.stats.delta); }, [&] { return delta; });
+        either<kOwnsKeys>([&] { return Column(note.stats.delta); }, [&] { return stats.delta; });
     if (kGivesQk) {
       pin(scores);
       mma_wait<0>();
       pin(d_weights);
     }
-    if (kIsLinear) pack(weights, scores);
+    if (kIsLinear) round_weights(weights, scores, survivors);
     if (kGivesQk) {
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) scores[i] *= d_weights[i] - mean(i);
+      for (int i = 0; i < kCount; ++i) {
+        scores[i] *= centred(d_weights[i], mean(i), a.scores.dropout, survivors(i));
+      }
       pack(d_scores, scores);
     }
   }
@@ -316,13 +331,14 @@ struct Rows {
     Tokens<kColumns>& passing = shared.passing[stage];
     const Passing& note = shared.steps.notes[stage];
     if (!kSumsQueries && __all_sync(kWholeWarp, mask.is_empty(note.step))) {
+      shared.bias.wait(turn), shared.bias.release(turn);
       return shared.steps.release(turn);
     }
     clear_padding(passing, note);
-    mask.look_ahead(note.step, note.mask, kOwnsKeys ? note.head : task.corner.head);
+    mask.look_ahead(note.step, note.mask, query_head(note));
     u32 weights[kCount / 2], d_scores[kCount / 2];
     float d_query[kShareColumns / 2];
-    differentiate(passing, note, weights, d_scores);
+    differentiate(passing, note, turn, weights, d_scores);
 
     const auto pin_operands = [&] {
       if (kGivesValues) pin(weights, d_value);
@@ -346,7 +362,7 @@ struct Rows {
                     const TensorMap& map) const {
     const auto is_live = [&](int half) {
       return kOwnsKeys ? !mask.is_padding(mask.row(half))
-                       : !Variant::kHasDeadRows || lse.values[half] != infinity();
+                       : !Variant::kHasDeadRows || stats.lse.values[half] != infinity();
     };
     u32 rounded[kCount / 2];
     pack(rounded, gradient, {factor, factor}, {is_live(0), is_live(1)});
@@ -379,7 +395,9 @@ DEVICE void consume(const BackwardArguments& a, Shared& shared, int warp) {
     }
     if (kHasStaging && !(kSumsQueries && task.steps > 0)) shared.tasks.release(round);
     if (kGivesQk) rows.store(rows.d_qk, a.scale, rows.own.qk, a.gradients.qk);
-    if (kGivesValues) rows.store(rows.d_value, 1, rows.own.vo, a.gradients.vo);
+    if (kGivesValues) {
+      rows.store(rows.d_value, a.scores.survivors_factor(), rows.own.vo, a.gradients.vo);
+    }
     if (!kHasStaging) wait_until_stores_have_read(), shared.tasks.release(round);
   }
 }

@@ -5,8 +5,7 @@
 // out one tile's softmax, the tensor cores multiply the weights of the tile before by its values.
 #pragma once
 
-#include "hooks.cuh"
-#include "mask.cuh"
+#include "scores.cuh"
 #include "softmax.cuh"
 
 struct ForwardArguments {
@@ -14,7 +13,8 @@ struct ForwardArguments {
   float *lse, *offset;  // [B, N, T]
   Schedule schedule;
   int group;
-  Variant::ScoreHook hook;
+  ScoreArguments scores;
+  Variant::BiasMap bias;
 };
 
 using QueryTile = Tile<kRows, kHeadSize>;
@@ -23,13 +23,14 @@ struct Shared {
   Ring<Task, Variant::kOwnStages> tasks;
   Ring<Step, Variant::kStages> key_ring, value_ring;
   MaskNote<> mask_notes[Variant::kStages];  // These belong to the keys' ring.
+  BiasRing<> bias;
   QueryTile queries[Variant::kOwnStages];
   Tile<kColumns, kHeadSize> keys[Variant::kStages];
   Tile<kColumns, kValueSize> values[Variant::kStages];
   Staging staging[kConsumerWarps];
   static constexpr int kUnusedBytes = kHasStaging ? 0 : sizeof(staging);
 
-  DEVICE void init() { tasks.init(), key_ring.init(), value_ring.init(); }
+  DEVICE void init() { tasks.init(), key_ring.init(), value_ring.init(), bias.init(); }
 };
 
 // Into a slot that has been acquired.
@@ -51,11 +52,15 @@ DEVICE void produce(const ForwardArguments& a, Shared& shared) {
 #pragma unroll 1
     for (const u32 end = turn + task.steps; turn != end; ++turn) {
       const Step step = walk.next();
-      const Corner at = {task.corner.batch, step.column, key_head};
+      const Corner at = {key_copy(a.schedule, task.corner.batch), step.column, key_head};
       const u32 stage = shared.key_ring.acquire(turn);
       const int mask_bytes = shared.mask_notes[stage].load(
           a.schedule.masks, task.corner, step, task.corner.head, shared.key_ring.filled[stage]);
       load(shared.key_ring, shared.keys, stage, step, a.key, at, mask_bytes);
+      if (kBiasStages > 0) {
+        const Position tile = {task.corner.batch, task.corner.head, task.corner.token, step.column};
+        shared.bias.load(turn, a.bias, in_bias(a.schedule, a.scores.bias, tile));
+      }
       load(shared.value_ring, shared.values, shared.value_ring.acquire(turn), step, a.value, at);
     }
   });
@@ -74,7 +79,7 @@ struct Rows {
 
   TileMask<false> mask{a.schedule, task, warp};
   Queries queries{query_tile, warp};
-  OnlineSoftmax softmax{a.hook.unit};
+  OnlineSoftmax softmax{a.scores.unit()};
   float out[kValueSize / 2] = {};
 
   DEVICE Step start_scores(float (&scores)[kColumns / 2], u32 turn) {
@@ -91,26 +96,26 @@ struct Rows {
     const bool is_full = mask.is_full(step);
     const Kept kept =
         is_full ? Kept{} : mask.kept(step, shared.mask_notes[turn % Variant::kStages]);
+    const Scores tile(a.scores, a.schedule, task.corner, warp, step);
+    Kept survivors = tile.survivors();
+    if (kDraws) pin(survivors.bits);
     mma_wait<kStillRunning>();
     pin(scores);
     shared.key_ring.release(turn);
-#pragma unroll
-    for (int i = 0; i < kColumns / 2; ++i) {
-      const Position at = {task.corner.batch, task.corner.head, mask.row(half_of(i)),
-                           step.column + lane_column() + column_step(i)};
-      scores[i] = a.hook(scores[i], at).value;
-    }
+    tile.modify(scores, shared.bias.wait(turn));
+    shared.bias.release(turn);
     if (!is_full) {
 #pragma unroll
       for (int i = 0; i < kColumns / 2; ++i) scores[i] = kept(i) ? scores[i] : -infinity();
     }
     softmax.absorb(scores);
+    drop(scores, survivors);
     pin(scores);
   }
 
   DEVICE void start_output(u32 (&weights)[kColumns / 4], u32 turn, Step step) {
     auto& values = shared.values[shared.value_ring.wait(turn)];
-    if (kHasTable && step.is_padded) {
+    if (mask.has_padding(step)) {
       clear_rows(threadIdx.x % 128, mask.is_padding(step, threadIdx.x % 128), values);
     }
     pin(out, weights);
@@ -165,7 +170,7 @@ struct Rows {
 
   DEVICE void store_output() {
     u32 rounded[kValueSize / 4];
-    softmax.normalize(rounded, out);
+    softmax.normalize(rounded, out, a.scores.survivors_factor());
     outlet(shared.staging, query_tile, warp).send(rounded, a.out, corner_of(task, warp));
   }
 };

@@ -1,11 +1,10 @@
-// What happens to a product of a query and a key before the mask and the softmax.
+// What happens to a product of a query and a key first.
 //
 // The variant names one of these as ScoreHook. Its members are part of the kernel's arguments. A
 // linear one has a slope of 1 throughout, which saves the backward pass registers.
 #pragma once
 
 #include "ptx/basics.cuh"
-#include "scalar.cuh"
 
 struct Score {
   // Times the hook's `unit`, this is the logit. The softmax folds that factor into its own.
@@ -18,14 +17,14 @@ struct Scaled {
   static constexpr bool kIsLinear = true;
   float unit;
 
-  DEVICE Score operator()(float product, Position) const { return {product, 1}; }
+  DEVICE Score operator()(float product) const { return {product, 1}; }
 };
 
 struct SoftCapped {
   static constexpr bool kIsLinear = false;
   float unit, scale_over_cap;
 
-  DEVICE Score operator()(float product, Position) const {
+  DEVICE Score operator()(float product) const {
     const float value = fast_tanh(product * scale_over_cap);
     return {value, 1 - value * value};
   }

@@ -10,10 +10,27 @@ struct Kept {
 
   DEVICE bool operator()(int i) const { return bits[half_of(i)] >> bit_in_half(i) & 1; }
   DEVICE void operator&=(Kept other) { bits[0] &= other.bits[0], bits[1] &= other.bits[1]; }
+
+  // Sets the bits of the i-th 64 columns from a word of CellBits.
+  DEVICE void add_cell(u32 i, u32 word) {
+    bits[0] |= (word & 0xFFFF) << 16 * i, bits[1] |= word >> 16 << 16 * i;
+  }
 };
 
 // The cells that a tile may touch.
 constexpr int kRowCells = kRows / kCell, kColumnCells = kCell % kColumns == 0 ? 1 : 2;
+
+// From the words of those cells.
+template <int kUnrolled, typename Word>
+DEVICE Kept by_cells(Step step, Word word_in) {
+  const u32 offset = kColumns % kCell == 0 ? 0 : u32(step.column) % kCell;
+  Kept kept = {{0, 0}};
+#pragma unroll kUnrolled
+  for (u32 i = 0; i < kColumnCells && i * kCell < offset + kColumns; ++i) {
+    kept.add_cell(i, word_in(i));
+  }
+  return {{kept.bits[0] >> offset / 4, kept.bits[1] >> offset / 4}};
+}
 
 // What the producer fetches for a mixed tile, since a consumer would wait for global memory.
 template <bool kIsUsed = kHasBits || kHasMaskMod>
@@ -67,6 +84,10 @@ class TileMask {
   DEVICE bool is_padding(Step step, int column) const {
     return column < kColumns &&
            (kHasIds ? __ldg(column_ids(step) + column) < 0 : step.column + column >= band_.columns);
+  }
+
+  DEVICE bool has_padding(Step step) const {
+    return kMayLoadPadding && (kHasTable ? step.is_padded : step.column + kColumns > band_.columns);
   }
 
   DEVICE bool is_full(Step step) const {
@@ -159,19 +180,6 @@ class TileMask {
         if (ids.y != own[half]) kept.bits[half] &= ~(2u << 2 * i);
       }
     }
-  }
-
-  // From the words of the one or two cells that the tile touches.
-  template <int kUnrolled, typename Word>
-  DEVICE static Kept by_cells(Step step, Word word_in) {
-    const u32 offset = kColumns % kCell == 0 ? 0 : u32(step.column) % kCell;
-    u32 bits[2] = {};
-#pragma unroll kUnrolled
-    for (u32 i = 0; i < kColumnCells && i * kCell < offset + kColumns; ++i) {
-      const u32 word = word_in(i);
-      bits[0] |= (word & 0xFFFF) << 16 * i, bits[1] |= word >> 16 << 16 * i;
-    }
-    return {{bits[0] >> offset / 4, bits[1] >> offset / 4}};
   }
 
   // Terms end with the last cell, so nothing is evaluated beyond it.

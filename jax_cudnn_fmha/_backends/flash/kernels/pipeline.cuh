@@ -61,13 +61,18 @@ DEVICE auto outlet(const Staging (&staging)[kConsumerWarps], const Own& own, int
   }
 }
 
+DEVICE char* shared_memory() {
+  extern __shared__ __align__(1024) char memory[];
+  return memory;
+}
+
 // Gives each warp of the block its role. A variant has no memory for the last members of `Shared`
-// if it does not use them.
+// if it does not use them. The slots of its ring for the bias follow.
 template <typename Shared, typename Arguments>
 DEVICE void run_block(const Arguments& a) {
-  static_assert(sizeof(Shared) - Shared::kUnusedBytes <= Variant::kSharedBytes);
-  extern __shared__ __align__(1024) char memory[];
-  Shared& shared = *reinterpret_cast<Shared*>(memory);
+  constexpr int kBiasBytes = decltype(Shared::bias)::kSlotBytes;
+  static_assert(sizeof(Shared) - Shared::kUnusedBytes + kBiasBytes <= Variant::kSharedBytes);
+  Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
   if (threadIdx.x == 0) {
     shared.init();
     fence_async_proxy();

@@ -1,25 +1,10 @@
-// The kernels before and after the backward one, and the statistics that it needs of each query.
+// The kernels before and after the backward one.
 //
 // A block of each takes one tile of queries of one head. Both are bound by memory.
 #pragma once
 
 #include "query_sums.cuh"
 #include "softmax.cuh"
-
-// P is exp2(log2(e) (logit - offset) - lse). The offset is 0 unless the row is coarse.
-template <int kCount>
-struct alignas(16) RowStats {
-  float lse[kCount];    // It is +inf, which leaves no weight, in a row without keys.
-  float delta[kCount];  // The row's sum of dO * O, less the logsumexp's cotangent.
-  int has_coarse_rows, has_dead_rows;
-};
-
-// The workspace is [B, N, tiles of queries] of these. The offsets are too rare to be loaded always.
-struct TileStats {
-  RowStats<kQueries> rows;
-  float offset[kQueries];
-  u32 turns[2];  // For each share of the sums, the tile of keys that adds next.
-};
 
 // Neighbouring blocks take neighbouring heads, which lie side by side in memory.
 struct QueryBlocks {

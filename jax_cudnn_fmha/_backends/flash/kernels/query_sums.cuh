@@ -1,10 +1,8 @@
 // The float32 sums of dQ in global memory, to which blocks that own keys add.
 #pragma once
 
-#include "pipeline.cuh"
+#include "row_stats.cuh"
 
-// The workspaces have an entry for each tile of so many queries.
-constexpr int kQueries = Variant::kQueries;
 constexpr bool kSumsQueries = Variant::kSumsQueries;
 
 // Two warpgroups share a tile of dQ: 64 queries by their columns, or 128 of one panel by their

@@ -133,13 +133,24 @@ DEVICE T clz(T x) {
   return __clzll(wrapping(x)) - (64 - kBitsOf<T>);
 }
 
-// Never fused with an addition, so that every kernel rounds alike and keeps the same scores.
+// These are never fused, so that every kernel rounds alike and gets the same scores.
+DEVICE float sum_of(float x, float y) { return __fadd_rn(x, y); }
+DEVICE double sum_of(double x, double y) { return __dadd_rn(x, y); }
 DEVICE float product(float x, float y) { return __fmul_rn(x, y); }
 DEVICE double product(double x, double y) { return __dmul_rn(x, y); }
 
 template <typename T>
 DEVICE T product(T x, T y) {
   return T(wrapping(x) * wrapping(y));
+}
+
+template <typename T>
+DEVICE T mulhi(T x, T y) {
+  if constexpr (sizeof(T) < 8) {
+    return T(u64(x) * u64(y) >> kBitsOf<T>);
+  } else {
+    return T(__umul64hi(x, y) - (x < 0 ? u64(y) : 0) - (y < 0 ? u64(x) : 0));
+  }
 }
 
 template <int kExponent, typename T>

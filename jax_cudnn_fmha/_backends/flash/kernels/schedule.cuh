@@ -21,6 +21,11 @@ constexpr bool kWalksHeads = kOwnsKeys && kMasksByHead;
 constexpr bool kIsRanked = kHasBands || kHasTable;
 constexpr bool kRanksHeads = (kHasBits || kHasMaskMod) && (kOwnsKeys || kMasksByHead);
 
+// Whether the tiles start at multiples of their width. Others end with the band, which needs the
+// fewest and loads no padding.
+constexpr bool kIsOnGrid = Variant::kIsOnGrid;
+constexpr bool kMayLoadPadding = kHasTable || (kIsOnGrid && kHasBands);
+
 // Row r sees the columns from r + low to r + high. Rows and columns past their count are padding.
 struct Band {
   int rows, columns, low, high;
@@ -44,6 +49,8 @@ struct Schedule {
   const TileBits* bits;  // [B, heads or 1, row_tiles, words]
   // The ids fill whole tiles, and padding has another id in rows than in columns.
   const int *row_ids, *column_ids;
+  // [B]: whose keys and values an example reads, and whose bias, if they are partly shared.
+  const int *key_copies, *bias_copies;
   Masks masks;
   Band band;
   int batch, heads, row_tiles, column_tiles;
@@ -65,6 +72,39 @@ struct Step {
   int column;
   short is_mixed, is_padded;
 };
+
+DEVICE Band band_of(const Schedule& s, int example) {
+  return kHasBands ? s.bands[example] : s.band;
+}
+
+DEVICE int key_copy(const Schedule& s, int example) {
+  return Variant::kSharesKeys ? __ldg(s.key_copies + example) : example;
+}
+
+// In the tables of counts and bits.
+DEVICE u32 row_of(const Schedule& s, Corner corner) {
+  const u32 head = kMasksByHead ? corner.batch * s.heads + corner.head : corner.batch;
+  return head * s.row_tiles + u32(corner.token) / kRows;
+}
+
+DEVICE short bit_of(const u32& word, u32 tile) { return __ldg(&word) >> tile % 32 & 1; }
+
+// For a block that owns queries and picks its own tiles. False if that one is empty.
+DEVICE bool find_step(Step& step, const Schedule& s, Corner corner, int column) {
+  step = {column};
+  if constexpr (kHasTable) {
+    const u32 tile = u32(column) / kColumns;
+    const TileBits& bits =
+        s.bits[u64{row_of(s, corner)} * ceil_div(s.column_tiles, 32) + tile / 32];
+    step.is_mixed = bit_of(bits.mixed, tile);
+    return bit_of(bits.visited, tile);
+  } else {
+    const Band band = band_of(s, corner.batch);
+    const int bottom = min(corner.token + kRows, band.rows) - 1;
+    return corner.token <= bottom && corner.token + band.low < column + kColumns &&
+           column <= min(bottom + band.high, band.columns - 1);
+  }
+}
 
 // For a task that loads nothing.
 template <int kStages>
@@ -91,14 +131,17 @@ struct Piece {
 };
 
 // Heads, counted through the batch, go in sections that share the L2 cache. Within a section, long
-// rows come first, so that short ones fill the gaps.
+// rows come first, so that short ones fill the gaps. Examples that share a bias are neighbours.
 DEVICE Piece by_sections(const Schedule& s, u32 index) {
   const u32 section = min(index / u32(s.section_heads * s.pieces), u32(s.last_section));
   const u32 first_head = section * s.section_heads, within = index - first_head * s.pieces;
   const u32 size = section == s.last_section ? s.batch * s.heads - first_head : s.section_heads;
   const u32 head = first_head + within % size;
-  return {int(head / s.heads), int(head % s.heads), int(within / size),
-          kOwnsKeys && !kTakesTurns && s.pieces < s.row_tiles};
+  const bool is_folded = kOwnsKeys && !kTakesTurns && s.pieces < s.row_tiles;
+  if (Variant::kGoesByHead) {
+    return {int(head % s.batch), int(head / s.batch), int(within / size), is_folded};
+  }
+  return {int(head / s.heads), int(head % s.heads), int(within / size), is_folded};
 }
 
 // Here the rank is the row of tiles itself.
@@ -129,9 +172,7 @@ class Walk {
     const int end = min(corner.token + kRows, band.rows);
     const int first = max(corner.token + band.low, 0);
     const int last = min(end - 1 + band.high, band.columns - 1);
-    // Where nothing ties tiles to a grid, they end with the band. That needs the fewest, and
-    // loads no padding.
-    if (!kOwnsKeys && !kHasTable) origin_ = int(u32(last) % kColumns) + 1 - kColumns;
+    if (!kIsOnGrid) origin_ = int(u32(last) % kColumns) + 1 - kColumns;
     first_ = u32(first - origin_) / kColumns, last_ = u32(last - origin_) / kColumns;
     count_ = corner.token < end && first <= last ? last_ - first_ + 1 : 0;
     tile_ = upward ? first_ : last_;
@@ -141,8 +182,7 @@ class Walk {
       tile_ = upward ? first_ : last_;
     }
     if (kHasTable) {
-      const u32 head = kMasksByHead ? corner.batch * s.heads + corner.head : corner.batch;
-      const u32 row = head * s.row_tiles + u32(corner.token) / kRows;
+      const u32 row = row_of(s, corner);
       bits_ = s.bits + u64{row} * ceil_div(s.column_tiles * members_, 32);
       count_ = __ldg(s.counts + row);
     }
@@ -158,8 +198,8 @@ class Walk {
     tile_ += direction_;
     if (!kHasTable) return {origin_ + tile * kColumns};
     const TileBits& bits = bits_[u32(tile) / 32];
-    return {int(u32(tile) / members_) * kColumns, short(__ldg(&bits.mixed) >> (tile & 31) & 1),
-            short(__ldg(&bits.padded) >> (tile & 31) & 1)};
+    return {int(u32(tile) / members_) * kColumns, bit_of(bits.mixed, tile),
+            bit_of(bits.padded, tile)};
   }
 
   // Which head the last step is for, or the first that it is for.
@@ -209,7 +249,7 @@ DEVICE void for_each_task(const Schedule& s, Visit visit) {
     const bool from_end = piece.is_folded ? !is_second : !kOwnsKeys && !kIsRanked;
     const int row_tile = from_end ? s.row_tiles - 1 - piece.rank : piece.rank;
     const Corner corner = {piece.batch, row_tile * kRows, piece.head};
-    const Band band = kHasBands ? s.bands[piece.batch] : s.band;
+    const Band band = band_of(s, piece.batch);
     Walk walk(s, band, corner, is_second);
     is_second = piece.is_folded && row_tile > piece.rank;
     visit(Task{corner, walk.count(), band}, walk);

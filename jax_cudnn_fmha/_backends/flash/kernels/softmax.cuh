@@ -28,11 +28,12 @@ class OnlineSoftmax {
       }
       peak = fmaxf(peak, __shfl_xor_sync(kWholeWarp, peak, 1));
       peak = fmaxf(peak, __shfl_xor_sync(kWholeWarp, peak, 2));
+      const bool is_hidden = peak == -infinity();
       peak = fmaxf(peak_[half], __fmul_rn(peak, unit_));
       decay_[half] = fast_exp2((peak_[half] - peak) * kLog2E);
       sum_[half] *= decay_[half];
       peak_[half] = peak;
-      shift[half] = peak == kLowest ? 0 : peak;
+      shift[half] = is_hidden ? 0 : peak;
     }
     if (__any_sync(kWholeWarp, is_coarse(fmaxf(fabsf(shift[0]), fabsf(shift[1]))))) {
 #pragma unroll
@@ -68,8 +69,8 @@ class OnlineSoftmax {
 
   // A row without keys gives zeros, whatever the hidden values held.
   template <int kCount>
-  DEVICE void normalize(u32 (&pairs)[kCount], const float (&out)[2 * kCount]) const {
-    pack(pairs, out, {__fdividef(1, sum_[0]), __fdividef(1, sum_[1])},
+  DEVICE void normalize(u32 (&pairs)[kCount], const float (&out)[2 * kCount], float factor) const {
+    pack(pairs, out, {__fdividef(factor, sum_[0]), __fdividef(factor, sum_[1])},
          {sum_[0] != 0, sum_[1] != 0});
   }
 

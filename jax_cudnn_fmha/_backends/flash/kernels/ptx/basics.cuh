@@ -69,6 +69,13 @@ DEVICE void load_matrices(u32 row_address, u32* x) {
                : "memory");
 }
 
+DEVICE void load_transposed_matrices(u32 row_address, u32* x) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
+               : "r"(row_address)
+               : "memory");
+}
+
 DEVICE void store_matrices(u32 row_address, const u32* x) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
                :

@@ -1,0 +1,77 @@
+"""C++ for a `mask_mod`."""
+
+import functools
+from typing import NamedTuple
+
+from jax import Array
+
+from jax_cudnn_fmha._backends.flash.generator import terms
+from jax_cudnn_fmha._backends.flash.generator.scalars import NotCompiled
+from jax_cudnn_fmha._backends.flash.generator.splitting import Split
+from jax_cudnn_fmha._backends.flash.generator.values import View
+from jax_cudnn_fmha._backends.shared.alignment import aligned
+from jax_cudnn_fmha._core.cells import CELL, Pair
+from jax_cudnn_fmha._core.problem import ROW, MaskSource, Modifier
+
+
+class Function(NamedTuple):
+    """Its code reads `Position at` and `const Term* terms`, and ends in a return."""
+
+    body: str
+    terms: tuple[terms.Term, ...]
+    # An expression: whether the query `int other` is sure to give the same as `at.query`.
+    same_query: str
+
+
+def _same_query(split: Split) -> str:
+    if any(x is split.jaxpr.invars[ROW] for equation in split.equations for x in equation.invars):
+        return "false"
+    views = ((term, split.values[var]) for var, term in split.terms.items())
+    checks = [
+        f"same_bits<{term.entries}>({view.pointer}, at.query, other)"
+        for term, view in views
+        if term.side == "query" and isinstance(view, View)
+    ]
+    return " & ".join(checks) or "true"
+
+
+@functools.lru_cache(256)
+def generate(modifier: Modifier) -> Function:
+    """Raises NotCompiled."""
+    split = Split(modifier.jaxpr)
+    for equation in split.equations:
+        split.write(equation)
+    end = f"return {split.result()};"
+    return Function(
+        "\n".join([*split.writer.lines, end]), (*split.terms.values(),), _same_query(split)
+    )
+
+
+def obstacle(modifier: Modifier) -> str | None:
+    """What keeps it from being compiled."""
+    try:
+        generate(modifier)
+    except NotCompiled as cause:
+        return str(cause)
+    return None
+
+
+def lines(modifier: Modifier | None) -> list[str]:
+    """What kernels/cells.cuh and those that include it need."""
+    body, own, same_query = ("return true;", (), "true") if modifier is None else generate(modifier)
+    return [
+        '#include "ptx/basics.cuh"',
+        '#include "special.cuh"',
+        f"constexpr int kMaskTerms = {max(len(own), 1)};",
+        f"DEVICE bool mask_mod(const Term* terms, Position at) {{\n{body}\n}}",
+        "DEVICE bool same_query(const Term* terms, Position at, int other)",
+        f"{{ return {same_query}; }}",
+    ]
+
+
+def term_arrays(modifier: Modifier, source: MaskSource, size: Pair) -> dict[str, Array]:
+    """They fill whole cells."""
+    reach = aligned(size[0], CELL), aligned(size[1], CELL)
+    return terms.named(
+        "terms", [terms.computed(x, source, size, reach) for x in generate(modifier).terms]
+    )

@@ -1,0 +1,97 @@
+"""What the gradients of a `score_mod`'s arrays need beyond JAX's own rules."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend.core import Jaxpr, JaxprEqn
+
+from jax_cudnn_fmha._core import jaxprs
+from jax_cudnn_fmha._core.problem import Config
+
+# Their derivatives hold no value that could be NaN.
+_LINEAR = {"add", "sub", "neg", "select_n", "convert_element_type", "broadcast_in_dim", "squeeze"}
+_LINEAR |= {"gather", "dynamic_slice", "slice", "reshape", "concatenate"}
+# A guard keeps an operand's cotangent for each score, so it suits no table.
+_MOST_GUARDED_ENTRIES = 16
+
+
+def _bind_guarded(equation: JaxprEqn, arguments: Sequence[Any]) -> Sequence[Array]:
+    types = [*map(jaxprs.type_of, equation.invars)]
+    floats = [i for i, x in enumerate(types) if jaxprs.is_float(x.dtype)]
+    is_small = all(x.size <= _MOST_GUARDED_ENTRIES for x in types)
+    if equation.primitive.name in _LINEAR or not (
+        floats and is_small and jaxprs.carries_gradients(equation)
+    ):
+        return jaxprs.bind(equation, arguments)
+
+    def plain(*inputs: Array) -> list[Array]:
+        return [*jaxprs.bind(equation, inputs)]
+
+    def backward(inputs: tuple[Array, ...], cotangents: list[Array]) -> tuple[Array | None, ...]:
+        matter = [(x != 0).any() for x in cotangents if jaxprs.is_float(x.dtype)]
+        gradients = enumerate(jax.vjp(plain, *inputs)[1](cotangents))
+        return tuple(
+            jnp.where(jnp.stack(matter).any(), x, 0) if i in floats else None for i, x in gradients
+        )
+
+    function = jax.custom_vjp(plain)
+    function.defvjp(lambda *inputs: (plain(*inputs), inputs), backward)
+    return function(*(jnp.asarray(x, kind.dtype) for x, kind in zip(arguments, types, strict=True)))
+
+
+def guarded(jaxpr: Jaxpr, atom: Any) -> Callable[..., Array]:
+    """One value as a function of all inputs, in which a cotangent of zero stays zero.
+
+    So NaN that the modifier computes at a hidden position reaches no gradient.
+    """
+    return jaxprs.function_for(jaxpr, atom, _bind_guarded)
+
+
+def _places(equation: JaxprEqn, operand: Array, indices: Array, updates: Array) -> Array:
+    """For each update of a scatter, its flat index, or one past the end if it is dropped."""
+    numbers = equation.params["dimension_numbers"]
+    collapsed = *numbers.inserted_window_dims, *numbers.operand_batching_dims
+    window = (updates.shape[axis] for axis in numbers.update_window_dims)
+    return lax.gather(
+        jnp.arange(operand.size, dtype=jnp.int32).reshape(operand.shape),
+        indices,
+        lax.GatherDimensionNumbers(*numbers),
+        [1 if axis in collapsed else next(window) for axis in range(operand.ndim)],
+        mode="clip" if equation.params["mode"] == lax.GatherScatterMode.CLIP else "fill",
+        fill_value=operand.size,
+    )
+
+
+def _sorted_scatter_add(operand: Array, places: Array, updates: Array) -> Array:
+    def add_within_runs(left: Any, right: Any) -> tuple[Array, Array]:
+        return right[0], right[1] + jnp.where(left[0] == right[0], left[1], 0)
+
+    places, sums = lax.associative_scan(add_within_runs, lax.sort_key_val(places, updates))
+    ends = jnp.where(jnp.diff(places, append=-1) != 0, places, operand.size)
+    return operand.ravel().at[ends].add(sums, mode="drop").reshape(operand.shape)
+
+
+def _bind_in_order(equation: JaxprEqn, arguments: Sequence[Any]) -> Sequence[Any]:
+    name = equation.primitive.name
+    if name in jaxprs.ALL_CALLS:
+        return jaxprs.run(equation.params[jaxprs.ALL_CALLS[name]], arguments, _bind_in_order)
+    if name != "scatter-add":
+        return jaxprs.bind(equation, arguments)
+    operand, indices, updates = map(jnp.asarray, arguments)
+    places = _places(equation, operand, indices, updates)
+    return [_sorted_scatter_add(operand, places.ravel(), updates.ravel())]
+
+
+def pulled_back(config: Config, pull_back: Callable[[Any], Any], cotangents: Any) -> Any:
+    """For a function of one argument.
+
+    A GPU adds up a look-up's gradients atomically. For `deterministic_grad` they are sorted first.
+    """
+    if not (config.deterministic and config.capture_grads):
+        return pull_back(cotangents)[0]
+    closed, shapes = jax.make_jaxpr(lambda: pull_back(cotangents)[0], return_shape=True)()
+    results = map(jnp.asarray, jaxprs.run(closed, (), _bind_in_order))
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)

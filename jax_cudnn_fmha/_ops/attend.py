@@ -1,0 +1,76 @@
+"""The whole differentiable call as one primitive, so that vmap meets it before its derivative.
+
+JAX would map a custom_vjp's backward rule, which gives each example a gradient of its own for a
+shared bias, and sums those afterwards. Here the mapped axis becomes one more batch dimension, along
+which the bias broadcasts, and the kernels do the sum.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.interpreters import ad, mlir
+
+from jax_cudnn_fmha._core.dropout import with_dropout_keys
+from jax_cudnn_fmha._core.problem import Config, Operands
+from jax_cudnn_fmha._ops.autodiff import Result, differentiable
+from jax_cudnn_fmha._ops.batching import with_mapped_axis
+from jax_cudnn_fmha._ops.defining import define
+from jax_cudnn_fmha._ops.manual_axes import vary_together
+from jax_cudnn_fmha._ops.primitives import result_types
+
+
+def attend(config: Config, operands: Operands, sinks: Array | None, with_lse: bool) -> Result:
+    """Returns the output and, if asked, the logsumexp as [..., N, T]."""
+    operands, sinks = vary_together(operands, sinks)
+    out, *lse = _bind(config, with_lse, with_dropout_keys(operands), sinks)
+    return out, lse[0] if with_lse else None
+
+
+def _bind(config: Config, with_lse: bool, *groups: Any) -> Sequence[Array]:
+    arrays, tree = jax.tree.flatten(groups)
+    return _PRIMITIVE.bind(*arrays, config=config, with_lse=with_lse, tree=tree)
+
+
+def _expanded(*arrays: Array, config: Config, with_lse: bool, tree: Any) -> list[Array]:
+    return jax.tree.leaves(differentiable(config, with_lse, *tree.unflatten(arrays)))
+
+
+def _abstract_eval(*avals: Any, config: Config, with_lse: bool, tree: Any) -> list[Any]:
+    return [*result_types("forward", config, tree.unflatten(avals)[0])[: 1 + with_lse]]
+
+
+def _jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
+    """The rule must see which operands are not differentiated."""
+    moving = {i: x for i, x in enumerate(tangents) if type(x) is not ad.Zero}
+
+    def of_moving(arrays: dict[int, Array]) -> list[Array]:
+        return _expanded(*(arrays.get(*x) for x in enumerate(primals)), **params)
+
+    return jax.jvp(of_moving, ({i: jnp.asarray(primals[i]) for i in moving},), (moving,))
+
+
+def _batch(
+    arrays: Sequence[Array], mapped_axes: Sequence[int | None], **params: Any
+) -> tuple[Sequence[Array], list[int]]:
+    config, tree = params["config"], params["tree"]
+    (operands, sinks), (axes, sinks_axis) = tree.unflatten(arrays), tree.unflatten(mapped_axes)
+    if sinks_axis is None:
+        operands = with_mapped_axis(config, [operands], [axes])[0]
+        results = _bind(config, params["with_lse"], operands, sinks)
+    else:
+        # Sinks have no batch dimensions.
+        results = jax.vmap(functools.partial(_expanded, **params), tuple(mapped_axes))(*arrays)
+    return results, [0] * len(results)
+
+
+def _lower(_: str, context: mlir.LoweringRuleContext, *values: Any, **params: Any) -> Any:
+    return mlir.lower_fun(_expanded, multiple_results=True)(context, *values, **params)
+
+
+_PRIMITIVE = define(
+    "fmha_attend", ("config", "with_lse", "tree"), _jvp, _abstract_eval, _batch, _lower
+)
