@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array
 
 import jax_cudnn_fmha as fmha
-from benchmarks import compiling, inference, rewriter
+from benchmarks import compiling, inference, rewriter, scores
 from benchmarks.models import StockBlock
 from benchmarks.ranks import on_emulated_ranks
 from benchmarks.timing import race
@@ -157,6 +157,7 @@ REPORTS = {
     "flax": report_flax,
     "context": report_context,
     "modifiers": report_modifiers,
+    "scores": scores.report,
     "caches": inference.report_caches,
     "fp8": inference.report_fp8,
     "compiling": compiling.report,

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax.numpy as jnp
 from jax import Array
 
 from jax_cudnn_fmha._backends.flash.schedule import Schedule
@@ -18,6 +19,8 @@ ELEMENTS = {
 }
 # So many of those who share a tile run at a time. More would crowd their keys out of the L2 cache.
 _NEIGHBOURS = 8
+# With so many sharers, a copy with aligned rows is small beside the scores, and is read faster.
+_SHARERS_FOR_PADDING = 8
 
 
 class BiasForm(NamedTuple):
@@ -26,6 +29,7 @@ class BiasForm(NamedTuple):
     by_key: bool
     # Of an entry, if TMA brings tiles. Otherwise 0.
     tile_entry_bytes: int
+    has_aligned_rows: bool
     # Whether a table names each example's copy.
     is_partly_shared: bool
     # Whether examples share what heads do not, so that a head goes through the batch.
@@ -46,9 +50,22 @@ class BiasForm(NamedTuple):
         return TensorMap("bias", box, ROW_BYTES)
 
 
-def suits_tma(bias: Array) -> bool:
-    *_, t, s = bias.shape
-    return min(t, s) > 1 and bias.dtype.itemsize in (2, 4) and s * bias.dtype.itemsize % 16 == 0
+def _missing_keys(bias: Array) -> int:
+    """TMA needs rows that start at multiples of 16 bytes."""
+    return -bias.shape[-1] % (16 // bias.dtype.itemsize)
+
+
+def _comes_in_tiles(bias: Array, operands: Operands) -> bool:
+    b, n, t, s = bias.shape
+    is_worth_padding = operands.sizes.b * operands.sizes.n >= _SHARERS_FOR_PADDING * b * n
+    is_matrix = min(t, s) > 1 and bias.dtype.itemsize in (2, 4)
+    return is_matrix and (is_worth_padding or not _missing_keys(bias))
+
+
+def as_read(operands: Operands) -> Array | None:
+    if (bias := operands.bias) is None or not _comes_in_tiles(bias, operands):
+        return bias
+    return jnp.pad(bias, [(0, 0)] * 3 + [(0, _missing_keys(bias))]) if _missing_keys(bias) else bias
 
 
 def form_of(operands: Operands) -> BiasForm | None:
@@ -59,7 +76,8 @@ def form_of(operands: Operands) -> BiasForm | None:
         bias.dtype.name,
         t > 1,
         s > 1,
-        bias.dtype.itemsize * suits_tma(bias),
+        bias.dtype.itemsize * _comes_in_tiles(bias, operands),
+        not _missing_keys(bias),
         operands.bias_sharing is not None,
         min(n, t, s) > 1 and b < operands.sizes.b,
     )

@@ -5,7 +5,7 @@ from typing import Any
 
 from jax import Array
 
-from jax_cudnn_fmha._backends.flash import masks
+from jax_cudnn_fmha._backends.flash import bias, masks
 from jax_cudnn_fmha._backends.flash.generator import terms
 from jax_cudnn_fmha._backends.flash.variant import Variant, score_hook
 from jax_cudnn_fmha._core.cells import Pair
@@ -27,7 +27,7 @@ def term_arrays(variant: Variant, operands: Operands) -> list[Array]:
 
 
 def arrays(gpu: Gpu, variant: Variant, operands: Operands) -> dict[str, Array]:
-    found = {"bias": operands.bias, "dropout_keys": operands.dropout_keys}
+    found = {"bias": bias.as_read(operands), "dropout_keys": operands.dropout_keys}
     if operands.dropout_mask is not None:
         cells = masks.pack(gpu, operands.dropout_mask)
         found["dropout_bits"] = cells.key_bits if variant.gives.owns_keys else cells.query_bits

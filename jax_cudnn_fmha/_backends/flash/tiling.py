@@ -60,7 +60,7 @@ def panels(size: int) -> int:
     return math.ceil(size / PANEL_COLUMNS)
 
 
-def _live_registers(gives: Gives, d: int, e: int, columns: int) -> int:
+def live_registers(gives: Gives, d: int, e: int, columns: int) -> int:
     """Those of the accumulators and the tile."""
     if gives is Gives.D_BIAS:
         return columns * 3 // 2
@@ -69,10 +69,11 @@ def _live_registers(gives: Gives, d: int, e: int, columns: int) -> int:
 
 
 class Extras(NamedTuple):
-    """In bytes: what each stage takes for a mask, and a slot for the bias."""
+    """In bytes: what each stage takes for a mask, and a slot for the bias, and dropout's bits."""
 
     note: int = 0
     bias: int = 0
+    drawn: int = 0
 
 
 def _stages(gives: Gives, d: int, e: int, tile: Tile, extras: Extras) -> tuple[int, int, int, int]:
@@ -85,7 +86,9 @@ def _stages(gives: Gives, d: int, e: int, tile: Tile, extras: Extras) -> tuple[i
     exchange = 3 * tile.rows * panels(tile.columns) * ROW_BYTES * (gives is Gives.ALL_GRADIENTS)
 
     def fits(stages: int, own_stages: int, staging_panels: int, bias_stages: int) -> bool:
-        notes = 256 + stages * (64 + extras.note + 8 * tile.columns * gives.owns_keys)
+        notes = (
+            256 + extras.drawn + stages * (64 + extras.note + 8 * tile.columns * gives.owns_keys)
+        )
         tiles = stages * passing + own_stages * own + exchange + bias_stages * extras.bias
         return notes + tiles + staging_panels * tile.rows * ROW_BYTES <= SHARED_BYTES
 
@@ -97,16 +100,11 @@ def _stages(gives: Gives, d: int, e: int, tile: Tile, extras: Extras) -> tuple[i
     return stages, own_stages, staging, bias
 
 
-def registers(gives: Gives, tile: Tile) -> tuple[int, int]:
+def registers(tile: Tile, has_busy_producer: bool) -> tuple[int, int]:
     """A thread's, for the producer and for a consumer."""
-    if gives is Gives.D_BIAS:
-        return 40, 232
-    return {2: (24, 240), 3: (32, 160)}[tile.rows // WARPGROUP_ROWS]
-
-
-def spare_registers(gives: Gives, d: int, e: int, tile: Tile, reserved: int) -> int:
-    """`reserved` counts those for addresses, masks and hooks."""
-    return registers(gives, tile)[1] - reserved - _live_registers(gives, d, e, tile.columns)
+    if tile.rows == 3 * WARPGROUP_ROWS:
+        return 32, 160
+    return (40, 232) if has_busy_producer else (24, 240)
 
 
 def budget(gives: Gives, d: int, e: int, tile: Tile, spare: int, extras: Extras) -> Budget:

@@ -130,12 +130,17 @@ class Variant:
         return self.head_size if self.tile.columns == 128 else self.head_size // 2
 
     @property
+    def registers(self) -> tuple[int, int]:
+        draws_much = self.kept is not None and self.gives is Gives.OUT
+        return tiling.registers(self.tile, draws_much or self.gives is Gives.D_BIAS)
+
+    @property
     def spare_registers(self) -> int:
         """The reserves come from ptxas's log: with less, it spills or serialises the products."""
         columns, gives = self.tile.columns, self.gives
         for_slopes = columns // 2 * (self.hook != "Scaled" and Gives.KEY_GRADIENTS in gives)
         for_slopes *= not self.is_modified
-        for_scores = 8 * (self.bias is not None) + 8 * self.drops + 8 * (self.kept is not None)
+        for_scores = 8 * (self.bias is not None) + 8 * self.drops
         for_scores += 8 * (self.score_mod is not None) + columns // 8 * self.in_one_loop
         for_scores += columns // 4 * max(len(self.partials) - 1, 0)
         for_masks = 8 * self.has_bands + 8 * self.has_ids
@@ -144,7 +149,8 @@ class Variant:
         is_lean &= self.head_size == self.value_size == 2 * PANEL_COLUMNS
         for_the_rest = 20 if is_lean else 24 + columns // 8 * (gives is not Gives.D_BIAS)
         reserved = for_slopes + for_scores + for_masks + for_the_rest
-        return tiling.spare_registers(gives, self.head_size, self.value_size, self.tile, reserved)
+        live = tiling.live_registers(gives, self.head_size, self.value_size, columns)
+        return self.registers[1] - reserved - live
 
     @property
     def _note_bytes(self) -> int:
@@ -156,7 +162,9 @@ class Variant:
     def budget(self) -> tiling.Budget:
         sizes = self.head_size, self.value_size
         slot_bytes = self.bias.slot_bytes(self.tile, self.gives.owns_keys) if self.bias else 0
-        extras = tiling.Extras(self._note_bytes, slot_bytes)
+        cells = self.tile.rows // CELL * -(-self.tile.columns // CELL)
+        drawn_bytes = 0 if self.kept is None else 128 + 3 * cells * 4 * CELL_WORDS
+        extras = tiling.Extras(self._note_bytes, slot_bytes, drawn_bytes)
         return tiling.budget(self.gives, *sizes, self.tile, self.spare_registers, extras)
 
     @property
@@ -167,8 +175,8 @@ class Variant:
 
     @property
     def _constants(self) -> dict[str, int]:
-        producer, consumer = tiling.registers(self.gives, self.tile)
-        form = self.bias or BiasForm("", False, False, 0, False, False)
+        producer, consumer = self.registers
+        form = self.bias or BiasForm("", False, False, 0, False, False, False)
         return {
             "head_size": self.head_size,
             "value_size": self.value_size,
@@ -195,6 +203,7 @@ class Variant:
             "has_bias": self.bias is not None,
             "bias_by_query": form.by_query,
             "bias_by_key": form.by_key,
+            "bias_is_aligned": form.has_aligned_rows,
             "shares_bias": form.is_partly_shared,
             "goes_by_head": form.goes_by_head,
             "sums_bias": self.sums_bias,

@@ -88,6 +88,12 @@ def test_each_broadcast_of_a_bias(pattern, s):
     check(*arrays(s=s), normal(shape, jnp.float16), **options)
 
 
+@pytest.mark.sanitized
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32])
+def test_a_much_shared_bias_with_odd_rows(dtype):
+    check(*arrays(b=9, t=197, s=197, n=2), normal((2, 197, 197), dtype))
+
+
 @pytest.mark.parametrize("beside", BESIDE)
 @pytest.mark.parametrize("count", [1, 3])
 def test_a_bias_gradient_in_parts_beside_masks(beside, count, monkeypatch):
@@ -129,6 +135,12 @@ def test_a_bias_gradient_is_rounded_once():
 def test_dropout(kind, d, parts):
     given = KEY if kind == "dropout_rng" else random_mask((4, 200, 264))
     check(*arrays(d=d), **{kind: given}, dropout_rate=EXACT_RATE, **LENGTHS, excuse_rounding=True)
+
+
+@pytest.mark.parametrize("parts", ["summed"], indirect=True)
+def test_one_warp_draws_beside_those_that_add_in_turns(parts):
+    options = {"dropout_rng": KEY, "dropout_rate": EXACT_RATE, "deterministic_grad": True}
+    check(*arrays(b=9, t=260, n=8), **options, **CAUSAL, excuse_rounding=True)
 
 
 @pytest.mark.parametrize("sizes", [{}, {"t": 77, "s": 333, "d": 128}, {"b": (3, 2)}], ids=label)

@@ -60,6 +60,7 @@ struct Shared {
   Exchange exchange;
   Handover handovers[2];
   BiasRing<> bias;
+  Survivors<> survivors;
   Tokens<kRows> own[Variant::kOwnStages];
   Tokens<kColumns> passing[Variant::kStages];
   Staging staging[kConsumerWarps];
@@ -68,7 +69,8 @@ struct Shared {
       (kHasStaging ? 0 : sizeof(staging)) + (kSumsQueries ? 0 : sizeof(d_scores));
 
   DEVICE void init() {
-    steps.init(), tasks.init(kConsumerWarps + kAdderWarps), exchange.init(), bias.init();
+    steps.init(), tasks.init(kConsumerWarps + kAdderWarps), exchange.init(), bias.init(),
+        survivors.init();
     for (int i = 0; i < kAdderWarps; ++i) handovers[i].init();
   }
 };
@@ -81,6 +83,7 @@ DEVICE u32 in_workspace(const BackwardArguments& a, Corner queries) {
 DEVICE void load_passing(const BackwardArguments& a, Shared& shared, u32 turn, Step step,
                          const Task& task, int head) {
   const int batch = task.corner.batch;
+  shared.survivors.ask(turn, {batch, task.corner.token, kOwnsKeys ? head : task.corner.head}, step);
   const Corner at = {kOwnsKeys ? batch : key_copy(a.schedule, batch), step.column, head};
   const u32 stage = shared.steps.acquire(turn), place = kOwnsKeys ? in_workspace(a, at) : 0;
   Passing& note = shared.steps.notes[stage];
@@ -135,6 +138,7 @@ DEVICE void produce(const BackwardArguments& a, Shared& shared) {
     }
   });
   announce(shared.tasks, round, {{}, -1});
+  shared.survivors.end(turn);
 }
 
 DEVICE void add_in_turns(const BackwardArguments& a, Shared& shared, int warpgroup) {
@@ -246,6 +250,7 @@ struct Rows {
         either<kOwnsKeys>([&] { return Column(note.stats.lse); }, [&] { return stats.lse; });
     const Corner own = {task.corner.batch, task.corner.token, query_head(note)};
     const Scores tile(a.scores, a.schedule, own, warp, step);
+    const Kept survivors = shared.survivors.take(turn, a.scores.dropout, own, warp, step);
 
     float scores[kCount], d_weights[kCount];
     mma_fence();
@@ -253,8 +258,6 @@ struct Rows {
     if (kGivesQk) own_vo.start_product(d_weights, passing.vo);
     const bool is_full = mask.is_full(step);
     const Kept kept = is_full ? Kept{} : mask.kept(step, note.mask);
-    Kept survivors = tile.survivors();
-    if (kDraws) pin(survivors.bits);
     const auto peaks = [&] {
       return either<kOwnsKeys>([&] { return ByColumn<false>(a.stats[note.in_workspace].offset); },
                                [&] { return stats.offset; });
@@ -332,6 +335,7 @@ struct Rows {
     const Passing& note = shared.steps.notes[stage];
     if (!kSumsQueries && __all_sync(kWholeWarp, mask.is_empty(note.step))) {
       shared.bias.wait(turn), shared.bias.release(turn);
+      shared.survivors.take(turn, a.scores.dropout, task.corner, warp, note.step);
       return shared.steps.release(turn);
     }
     clear_padding(passing, note);

@@ -30,6 +30,7 @@ struct Member {
 struct Shared {
   Ring<Member, Variant::kStages> members;
   BiasRing<> bias;
+  Survivors<> survivors;
   struct {
     Tile<kRows, kHeadSize> query;
     Tile<kRows, kValueSize> d_out;
@@ -38,7 +39,7 @@ struct Shared {
   } tokens[Variant::kStages];
   static constexpr int kUnusedBytes = 0;
 
-  DEVICE void init() { members.init(), bias.init(); }
+  DEVICE void init() { members.init(), bias.init(), survivors.init(); }
 };
 
 // Calls `visit` with the corner of each tile of the result that this block gets.
@@ -94,8 +95,9 @@ class Sharers {
   Step step_;
 };
 
+// A tile that nobody sees takes a turn, but no round and no step.
 DEVICE void produce(const BiasGradientArguments& a, Shared& shared) {
-  u32 round = 0, turn = 0;
+  u32 round = 0, turn = 0, steps = 0;
   for_each_tile(a, [&](Position tile) {
     Sharers sharers(a, tile);
     if (sharers.is_done()) {
@@ -108,6 +110,7 @@ DEVICE void produce(const BiasGradientArguments& a, Shared& shared) {
       const Corner rows = sharers.corner();
       const Step step = sharers.step();
       sharers.advance();
+      shared.survivors.ask(steps++, rows, step);
       const Corner columns = {key_copy(a.schedule, rows.batch), step.column,
                               int(u32(rows.head) / a.group)};
       const u32 stage = shared.members.acquire(turn++);
@@ -123,11 +126,12 @@ DEVICE void produce(const BiasGradientArguments& a, Shared& shared) {
       if (is_first) shared.bias.load(round++, a.bias, sharers.tile());
     }
   });
+  shared.survivors.end(steps);
 }
 
 // Adds one member's dS. Nothing here sums over tokens, so padding need not be cleared.
 DEVICE void add_member(float (&sums)[kColumns / 2], const BiasGradientArguments& a, Shared& shared,
-                       u32 round, u32 turn, int warp) {
+                       u32 round, u32 turn, u32 steps, int warp) {
   const Member& note = shared.members.notes[turn % Variant::kStages];
   const auto& tokens = shared.tokens[turn % Variant::kStages];
   const Corner own = note.task.corner;
@@ -139,7 +143,7 @@ DEVICE void add_member(float (&sums)[kColumns / 2], const BiasGradientArguments&
              own.token + warp * kWarpRows, a.schedule.band.rows);
   mask.look_ahead(step, note.mask, own.head);
   Kept kept = mask.is_full(step) ? Kept{} : mask.kept(step, note.mask);
-  const Kept survivors = tile.survivors();
+  const Kept survivors = shared.survivors.take(steps, a.scores.dropout, own, warp, step);
 
   float products[kColumns / 2], d_weights[kColumns / 2];
   mma_fence();
@@ -183,8 +187,7 @@ DEVICE void store(const float (&sums)[kColumns / 2], const Grid<Result>& result,
         narrow(four.entries[2 + j], is_odd ? right : theirs);
       }
       if (row >= result.rows || column >= result.columns) continue;
-      if (kBiasStages > 0) {
-        // Rows that suit TMA are aligned.
+      if (Variant::kBiasIsAligned && sizeof(BiasElement) <= 4) {
         *reinterpret_cast<Four*>(to + column) = four;
       } else {
 #pragma unroll
@@ -197,7 +200,7 @@ DEVICE void store(const float (&sums)[kColumns / 2], const Grid<Result>& result,
 }
 
 DEVICE void consume(const BiasGradientArguments& a, Shared& shared, int warp) {
-  u32 round = 0, turn = 0;
+  u32 round = 0, turn = 0, steps = 0;
   for_each_tile(a, [&](Position tile) {
     float sums[kColumns / 2] = {};
     if (__all_sync(kWholeWarp, shared.members.notes[shared.members.wait(turn)].task.steps == 0)) {
@@ -206,7 +209,7 @@ DEVICE void consume(const BiasGradientArguments& a, Shared& shared, int warp) {
 #pragma unroll 1
       for (bool is_last = false; !is_last; ++turn) {
         is_last = __all_sync(kWholeWarp, shared.members.notes[shared.members.wait(turn)].is_last);
-        add_member(sums, a, shared, round, turn, warp);
+        add_member(sums, a, shared, round, turn, steps++, warp);
       }
       shared.bias.release(round++);
     }

@@ -4,12 +4,12 @@
 #include "mask.cuh"
 #include "philox.cuh"
 
-constexpr bool kDraws = Variant::kDraws, kHasDropoutMask = Variant::kHasDropoutMask;
+constexpr bool kHasDropoutMask = Variant::kHasDropoutMask;
 constexpr bool kDrops = kDraws || kHasDropoutMask;
 
 struct Dropout {
   Grid<const CellBits> bits;  // With the block's own side as rows.
-  const DropoutKey* keys;     // [B, N]
+  const u64* keys;            // [B, N]
   int heads;
   float factor;  // For the survivors.
 };
@@ -39,28 +39,84 @@ DEVICE u32 draw_cell(DropoutKey key, int row, int column) {
   }
 }
 
-// `rows` has the warp's first row and the query's head.
-DEVICE Kept survivors_of(const Dropout& dropout, Corner rows, Step step) {
-  if constexpr (kHasDropoutMask) {
-    return by_cells<2>(step, [&](u32 i) {
-      const CellBits& cell = *dropout.bits.at(rows.batch, rows.head, u32(rows.token) / kCell,
-                                              u32(step.column) / kCell + i);
-      return __ldg(&cell.words[u32(rows.token) / kWarpRows % kCellWarps][lane_index()]);
-    });
-  } else if constexpr (kDraws) {
-    const u32 stream = rows.batch * dropout.heads + rows.head;
-    const auto key =
-        bit_cast<DropoutKey>(__ldg(reinterpret_cast<const u64*>(dropout.keys) + stream));
+// The producer's idle warps draw each step's bits ahead, as the consumers have no registers for it.
+template <bool kIsUsed = kDraws>
+class Survivors {
+ public:
+  DEVICE void init() {
+    ring_.init();
+    for (Barrier& barrier : drawn_) barrier.init(kDrawingWarps);
+  }
+
+  // For the producer, before it waits for a slot of the step. `own` has the query's head.
+  DEVICE void ask(u32 turn, Corner own, Step step) {
+    const u32 stage = ring_.acquire(turn);
+    ring_.notes[stage] = {own, step.column};
+    ring_.filled[stage].arrive();
+  }
+
+  DEVICE void end(u32 turn) { ask(turn, {-1}, {}); }
+
+  // For each drawing warp. They take the consumers' words in rotation, through all steps.
+  DEVICE void draw(const Dropout& dropout, u32 word) {
+    for (u32 turn = 0;; ++turn, word -= kConsumerWarps * kCells) {
+      const u32 stage = ring_.wait(turn);
+      const auto [own, column] = ring_.notes[stage];
+      if (__any_sync(kWholeWarp, own.batch < 0)) return;
+      const u32 stream = own.batch * dropout.heads + own.head;
+      const u64 key = __shfl_sync(kWholeWarp, __ldg(dropout.keys + stream), 0);
+#pragma unroll 1
+      for (; word < kConsumerWarps * kCells; word += kDrawingWarps) {
+        words_[stage][word][lane_index()] =
+            draw_cell(bit_cast<DropoutKey>(key), own.token + word / kCells * kWarpRows,
+                      column + word % kCells * kCell);
+      }
+      __syncwarp();
+      if (lane_index() == 0) drawn_[stage].arrive();
+    }
+  }
+
+  // For each consumer warp, once in every step.
+  DEVICE Kept take(u32 turn, const Dropout&, Corner, int warp, Step) {
+    drawn_[turn % kStages].wait(turn / kStages);
     Kept kept = {{0, 0}};
 #pragma unroll
-    for (int i = 0; i < ceil_div(kColumns, kCell); ++i) {
-      kept.add_cell(i, draw_cell(key, rows.token, step.column + i * kCell));
+    for (int i = 0; i < kCells; ++i) {
+      kept.add_cell(i, words_[turn % kStages][warp * kCells + i][lane_index()]);
     }
+    ring_.release(turn);
     return kept;
-  } else {
-    return {};
   }
-}
+
+ private:
+  static constexpr int kStages = 3, kCells = ceil_div(kColumns, kCell);
+
+  struct Request {
+    Corner own;
+    int column;
+  };
+
+  Ring<Request, kStages> ring_;
+  Barrier drawn_[kStages];
+  u32 words_[kStages][kConsumerWarps * kCells][32];
+};
+
+// A mask's bits are needed late enough for a load from global memory.
+template <>
+struct Survivors<false> {
+  DEVICE void init() {}
+  DEVICE void ask(u32, Corner, Step) {}
+  DEVICE void end(u32) {}
+
+  DEVICE Kept take(u32, const Dropout& dropout, Corner own, int warp, Step step) {
+    if (!kHasDropoutMask) return {};
+    const int row = u32(own.token) / kCell + warp / kCellWarps, column = u32(step.column) / kCell;
+    return by_cells<2>(step, [&](u32 i) {
+      const CellBits& cell = *dropout.bits.at(own.batch, own.head, row, column + i);
+      return __ldg(&cell.words[warp % kCellWarps][lane_index()]);
+    });
+  }
+};
 
 // Zero for the entries that are dropped.
 template <int kCount>

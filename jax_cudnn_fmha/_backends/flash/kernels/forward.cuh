@@ -24,13 +24,16 @@ struct Shared {
   Ring<Step, Variant::kStages> key_ring, value_ring;
   MaskNote<> mask_notes[Variant::kStages];  // These belong to the keys' ring.
   BiasRing<> bias;
+  Survivors<> survivors;
   QueryTile queries[Variant::kOwnStages];
   Tile<kColumns, kHeadSize> keys[Variant::kStages];
   Tile<kColumns, kValueSize> values[Variant::kStages];
   Staging staging[kConsumerWarps];
   static constexpr int kUnusedBytes = kHasStaging ? 0 : sizeof(staging);
 
-  DEVICE void init() { tasks.init(), key_ring.init(), value_ring.init(), bias.init(); }
+  DEVICE void init() {
+    tasks.init(), key_ring.init(), value_ring.init(), bias.init(), survivors.init();
+  }
 };
 
 // Into a slot that has been acquired.
@@ -52,6 +55,7 @@ DEVICE void produce(const ForwardArguments& a, Shared& shared) {
 #pragma unroll 1
     for (const u32 end = turn + task.steps; turn != end; ++turn) {
       const Step step = walk.next();
+      shared.survivors.ask(turn, task.corner, step);
       const Corner at = {key_copy(a.schedule, task.corner.batch), step.column, key_head};
       const u32 stage = shared.key_ring.acquire(turn);
       const int mask_bytes = shared.mask_notes[stage].load(
@@ -65,6 +69,7 @@ DEVICE void produce(const ForwardArguments& a, Shared& shared) {
     }
   });
   announce(shared.tasks, round, {{}, -1});
+  shared.survivors.end(turn);
 }
 
 // One warp's share of a task.
@@ -97,8 +102,7 @@ struct Rows {
     const Kept kept =
         is_full ? Kept{} : mask.kept(step, shared.mask_notes[turn % Variant::kStages]);
     const Scores tile(a.scores, a.schedule, task.corner, warp, step);
-    Kept survivors = tile.survivors();
-    if (kDraws) pin(survivors.bits);
+    const Kept survivors = shared.survivors.take(turn, a.scores.dropout, task.corner, warp, step);
     mma_wait<kStillRunning>();
     pin(scores);
     shared.key_ring.release(turn);

@@ -13,6 +13,9 @@ constexpr int kHeadSize = Variant::kHeadSize, kValueSize = Variant::kValueSize;
 // If blocks take turns at the sums of dQ, some of the producer's warps do that. See turns.cuh.
 constexpr bool kTakesTurns = Variant::kTakesTurns;
 constexpr int kAdderWarps = kTakesTurns * Variant::kWarpgroups;
+// Under `dropout_rng`, the rest of them draw its bits. See dropout.cuh.
+constexpr bool kDraws = Variant::kDraws;
+constexpr int kDrawingWarps = kProducerWarps - 1 - kAdderWarps;
 
 // Guards kStages slots in shared memory, and has a note on what each holds. Both sides number their
 // turns from 0, and take them in order.
@@ -83,8 +86,10 @@ DEVICE void run_block(const Arguments& a) {
     shrink_registers<Variant::kProducerRegisters>();
     if (warp == 0) {
       if (is_leader()) produce(a, shared);
-    } else if constexpr (kTakesTurns) {
-      if (warp <= kAdderWarps) add_in_turns(a, shared, warp - 1);
+    } else if (warp <= kAdderWarps) {
+      if constexpr (kTakesTurns) add_in_turns(a, shared, warp - 1);
+    } else if constexpr (kDraws) {
+      shared.survivors.draw(a.scores.dropout, warp - 1 - kAdderWarps);
     }
   } else {
     grow_registers<Variant::kConsumerRegisters>();

@@ -37,8 +37,6 @@ class Scores {
                      : Position{rows_.batch, rows_.head, row, column};
   }
 
-  DEVICE Kept survivors() const { return survivors_of(a_.dropout, rows_, step_); }
-
   // Calls `take(i, modified)` for each entry, also for hidden ones, where it may be anything.
   template <typename Take>
   DEVICE void modify(const float (&products)[kColumns / 2], u32 bias_stage, Take take) const {
