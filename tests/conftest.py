@@ -25,6 +25,7 @@ import pytest
 from jax_cudnn_fmha import UnsupportedError
 from jax_cudnn_fmha._backends.cudnn import library
 from jax_cudnn_fmha._backends.flash import choice
+from jax_cudnn_fmha._backends.flash import offer as flash
 from jax_cudnn_fmha._ops import primitives
 from tests.support import deviceless, double
 
@@ -157,9 +158,16 @@ def finding(find):
             jax.clear_caches()
 
 
+@contextlib.contextmanager
 def routed_for(sm, version=91900, support_check=None):
-    """Takes another GPU's route, over the kernels at hand."""
+    """Takes cuDNN's route for that GPU, over the kernels at hand. Flash refuses every call."""
     target = library.Target(sm, version)
-    if ON_GPU:
-        return finding(lambda platform: REAL_FIND(platform)._replace(target=target))
-    return finding(lambda platform: double.cudnn(target, support_check))
+
+    def find(platform):
+        if ON_GPU:
+            return REAL_FIND(platform)._replace(target=target)
+        return double.cudnn(target, support_check)
+
+    with finding(find), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(flash, "_HOPPER", None)
+        yield

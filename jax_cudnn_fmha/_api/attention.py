@@ -79,7 +79,8 @@ def dot_product_attention(
         those get gradients. -inf masks. `jax_cudnn_fmha.score_mods` has ready-made ones.
       dropout_rate: the share of the weights to drop after the softmax. The rest is divided by
         `1 - dropout_rate`. It needs one of the next two.
-      dropout_rng: a JAX random key. The same key and inputs give the same result.
+      dropout_rng: a JAX random key. The same key and inputs give the same result. Flash and
+        blockwise draw the same mask from it, and cuDNN another.
       dropout_mask: booleans that broadcast like `mask`, true for the weights to keep.
       deterministic_grad: give the same bits in the gradients run after run, at some cost in time.
       mask_mod: `(batch, head, q_index, kv_index) -> bool`, `jax.numpy` code on scalars. True keeps.

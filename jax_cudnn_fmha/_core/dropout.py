@@ -1,8 +1,9 @@
 """Which weights `dropout_rng` keeps under flash and blockwise: a function of the key and indices.
 
 Each example and head has a key of its own. A word of 32 bits serves the queries q and q + 8, for q
-below 8 among each 16, and 16 keys. It comes from 16 random words, whose bits at one place form a
-number below 65536 that is compared with the share to keep.
+below 8 among each 16, and 16 keys. Each of those weights has a number below 65536 that is compared
+with the share to keep. Its high byte is its own bit of 8 random words, and its low byte the XOR of
+two other weights' high bytes. docs/architecture.md says why.
 """
 
 import math
@@ -37,6 +38,10 @@ def philox(counter: list[Array], key: Array) -> list[Array]:
     return x
 
 
+def _rotated(x: Array, by: int) -> Array:
+    return x << by | x >> 32 - by
+
+
 def kept_of_65536(rate: float) -> int:
     return min(round((1 - rate) * 2**16), 2**16 - 1)
 
@@ -56,7 +61,7 @@ def with_dropout_keys(operands: Operands) -> Operands:
 def drawn_mask(keys: Array, rate: float, rows: Array, columns: Array) -> Array:
     """[B, N, rows, columns], from keys [B, N, 2]. The columns are consecutive."""
     blocks = columns[0] // _BLOCK + jnp.arange((len(columns) + 2 * _BLOCK - 2) // _BLOCK)
-    shape = *keys.shape[:2], len(rows), len(blocks), 4
+    shape = *keys.shape[:2], len(rows), len(blocks), 2
     query, first_key = (
         lax.broadcast_in_dim(x, shape, [axis]) for axis, x in ((2, rows & ~8), (3, blocks * _BLOCK))
     )
@@ -65,7 +70,9 @@ def drawn_mask(keys: Array, rate: float, rows: Array, columns: Array) -> Array:
     # Here and below, XLA would otherwise draw again for each use.
     drawn, words = lax.optimization_barrier(drawn), jnp.zeros(shape[:-1], jnp.uint32)
     for bit in range(16):
-        random = drawn[bit % 4][..., bit // 4]
+        random = drawn[bit % 4][..., bit % 8 // 4]
+        random = random ^ _rotated(random, 7) if bit < 8 else random
+        words = _rotated(words, 11) if bit == 8 else words
         words = words | random if kept_of_65536(rate) >> bit & 1 else words & random
     half = lax.broadcast_in_dim(jnp.uint32(rows & 8), words.shape, [2])
     words = lax.optimization_barrier(words >> 2 * half)

@@ -37,7 +37,9 @@ def arrays(**sizes):
 
 
 def in_kernel(score_mod, **options):
-    route = fmha.explain(*shapes(t=T), score_mod=score_mod, **options).backward
+    route = fmha.explain(
+        *shapes(t=T), score_mod=score_mod, implementation="cudnn", **options
+    ).backward
     return route.backend == "cudnn" and "ahead" not in str(route.adapters)
 
 
@@ -203,7 +205,7 @@ AHEAD = {
 def test_what_cudnn_cannot_compute_from_positions_is_computed_ahead(name):
     function, cause = AHEAD[name]
     score_mod = lenient()(function)
-    assert cause in str(fmha.explain(*arrays(), score_mod=score_mod))
+    assert cause in str(fmha.explain(*arrays(), score_mod=score_mod, implementation="cudnn"))
     check(*arrays(), score_mod=score_mod, segment_ids=PADDED[::-1], implementation="cudnn")
 
 
@@ -219,7 +221,7 @@ def test_what_cudnn_cannot_compute_from_positions_is_computed_ahead(name):
     ids=["sine", "gather", "constants", "size"],
 )
 def test_the_rest_runs_blockwise_and_says_why(score_mod, sizes, cause):
-    route = fmha.explain(*shapes(**sizes), score_mod=score_mod).forward
+    route = fmha.explain(*shapes(**sizes), score_mod=score_mod, implementation="cudnn").forward
     assert route.backend == "blockwise" and cause in route.reason
     check(*arrays(t=40), score_mod=score_mod, implementation="xla")
 
@@ -240,6 +242,43 @@ def test_values_that_a_mask_hides_need_not_be_finite(implementation):
     check(*arrays(t=150), score_mod=score_mod, mask=mask, implementation=implementation)
 
 
+@pytest.mark.parametrize("by_distance", [True, False])
+def test_nan_at_hidden_positions_reaches_no_learned_array(implementation, by_distance):
+    def logarithmic(weights, distance=abs):
+        def score_mod(s, b, h, q, kv):
+            steps = distance(q - kv) if by_distance else distance(jnp.float32(q) - kv)
+            return s - weights[h] * jnp.log(steps + 1.0)
+
+        return lenient()(score_mod)
+
+    def attention(*xs, score_mod, **options):
+        return fmha.dot_product_attention(*xs, score_mod=score_mod.unsafe, **options)
+
+    def both(weights):
+        safe = logarithmic(weights)
+        safe.unsafe = logarithmic(weights, lambda x: x)
+        return safe
+
+    options = {"score_mod": both, "learned": SLOPES[:4], "implementation": implementation}
+    check(*arrays(t=150), attention=attention, **options, **CAUSAL)
+
+
+@pytest.mark.parametrize("name", ["a table by distance", "indices out of range"])
+@pytest.mark.parametrize("implementation", ["cudnn", "xla"])
+def test_a_deterministic_look_up_adds_nothing_atomically(implementation, name):
+    options = {"deterministic_grad": True, "implementation": implementation}
+    check(*arrays(t=40), **modifiers.LEARNED[name], **options)
+
+    def loss(learned):
+        score_mod = modifiers.LEARNED[name]["score_mod"](learned)
+        return fmha.dot_product_attention(*arrays(t=40), score_mod=score_mod, **options).sum()
+
+    assert (
+        "stablehlo.sort"
+        in jax.jit(jax.grad(loss)).lower(modifiers.LEARNED[name]["learned"]).as_text()
+    )
+
+
 @pytest.mark.parametrize(
     "fill", [-np.inf, -1e9, np.finfo(np.float32).min, jnp.float32([-1e9])], ids=str
 )
@@ -256,12 +295,15 @@ def unforeseen_fill(fill):
 
 @pytest.mark.filterwarnings("ignore::jax_cudnn_fmha.FallbackWarning")
 def test_a_blockwise_backward_pass_is_right_after_a_huge_fill_that_cudnn_missed():
-    check(*arrays(t=40), score_mod=unforeseen_fill, learned=np.float32(-1e9))
+    with routed_for(90):
+        check(*arrays(t=40), score_mod=unforeseen_fill, learned=np.float32(-1e9))
 
 
 def test_a_huge_fill_that_cannot_be_foreseen_gives_nan_gradients_not_wrong_ones():
     def loss(query, key, value, fill):
-        out = fmha.dot_product_attention(query, key, value, score_mod=unforeseen_fill(fill))
+        out = fmha.dot_product_attention(
+            query, key, value, score_mod=unforeseen_fill(fill), implementation="cudnn"
+        )
         return jnp.float32(out).sum()
 
     gradients = jax.jit(jax.grad(loss, (2,)))
@@ -297,8 +339,9 @@ def test_any_other_gradient_comes_from_the_blockwise_backend(dropout):
         assert report.backend == ("blockwise" if dropout else "mixed")
         assert "no gradient for an array that score_mod closes over" in report.backward.reason
 
-    explained(factors)
-    check(*arrays(), score_mod=learned_temperature, learned=factors, **options)
+    with routed_for(90):
+        explained(factors)
+        check(*arrays(), score_mod=learned_temperature, learned=factors, **options)
 
 
 @pytest.mark.slow

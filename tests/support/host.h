@@ -10,6 +10,10 @@
 #define __dadd_rn(x, y) (x) + (y)
 #define __umul64hi(x, y) u64(static_cast<unsigned __int128>(u64(x)) * u64(y) >> 64)
 #define opaque_select(condition, x, y) ((condition) ? (x) : (y))
+#define fast_exp2(x) exp2f(x)
+#define fast_quotient(x, y) ((x) / (y))
+#define fast_reciprocal(x) (1 / (x))
+#define fast_sqrt(x) sqrtf(x)
 #define __popcll(x) __builtin_popcountll(x)
 #define __clzll(x) ((x) ? __builtin_clzll(x) : 64)
 

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_cudnn_fmha._backends.flash.schedule import Schedule
-from jax_cudnn_fmha._backends.flash.tiling import ROW_BYTES, Tile
+from jax_cudnn_fmha._backends.flash.tiling import PANEL_COLUMNS, ROW_BYTES, Tile
 from jax_cudnn_fmha._core.problem import Operands
 from jax_cudnn_fmha._runtime.launches import TensorMap
 
@@ -20,6 +20,7 @@ ELEMENTS = {
 # So many of those who share a tile run at a time. More would crowd their keys out of the L2 cache.
 _NEIGHBOURS = 8
 # With so many sharers, a copy with aligned rows is small beside the scores, and is read faster.
+# Rows within one panel are not.
 _SHARERS_FOR_PADDING = 8
 
 
@@ -58,6 +59,7 @@ def _missing_keys(bias: Array) -> int:
 def _comes_in_tiles(bias: Array, operands: Operands) -> bool:
     b, n, t, s = bias.shape
     is_worth_padding = operands.sizes.b * operands.sizes.n >= _SHARERS_FOR_PADDING * b * n
+    is_worth_padding &= s > PANEL_COLUMNS
     is_matrix = min(t, s) > 1 and bias.dtype.itemsize in (2, 4)
     return is_matrix and (is_worth_padding or not _missing_keys(bias))
 

@@ -9,8 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_cudnn_fmha._backends.flash import backward, bias, forward, masks
-from jax_cudnn_fmha._backends.flash.generator import score_mod
+from jax_cudnn_fmha._backends.flash import backward, bias, forward, masks, score_mods
 from jax_cudnn_fmha._backends.flash.generator.mask_mod import obstacle
 from jax_cudnn_fmha._backends.flash.variant import ELEMENTS, score_hook
 from jax_cudnn_fmha._backends.shared import dense_mask
@@ -43,22 +42,6 @@ _MOST_TOKENS, _MOST_ROWS = 2**29, 2**31 - 1
 _LARGEST_FACTOR = float(np.finfo(np.float32).max) / 2
 
 
-def _score_mod_refusal(call: Call) -> str | None:
-    config, is_backward = call.config, call.pass_name == "backward"
-    if config.score_mod is None:
-        return None
-    if cause := score_mod.obstacle(config.score_mod):
-        return f"flash cannot compile {cause} in score_mod"
-    if not is_backward:
-        return None
-    if cause := score_mod.obstacle(config.score_mod, config.capture_grads):
-        return f"flash cannot compile {cause} in score_mod's derivative"
-    partials = score_mod.generate(config.score_mod, config.capture_grads).partials
-    if config.deterministic and any(x.along != "key" for x in partials):
-        return "flash has no fixed order for the gradient of what score_mod reads by query"
-    return None
-
-
 def _usable_gpu(platform: str) -> gpus.Gpu:
     gpu = gpus.find(platform, "flash")
     if gpu.sm != _HOPPER:
@@ -86,7 +69,7 @@ def refusal(config: Config, operands: Operands) -> str | None:
 def check_limits(call: Call) -> None:
     """Refuses what `offer` would, however the batch and the heads were split."""
     _usable_gpu(call.platform)
-    if reason := refusal(call.config, call.operands) or _score_mod_refusal(call):
+    if reason := refusal(call.config, call.operands) or score_mods.refusal(call):
         raise UnsupportedError(reason)
 
 
@@ -128,6 +111,12 @@ def _adapters(gpu: gpus.Gpu, call: Call) -> Iterator[tuple[Adapter, str]]:
             raise UnsupportedError(f"{reason}, and {dense_mask.TOO_LARGE}")
         yield dense_mask.mask_mod_as_array, reason
         yield _packing(gpu), "the kernels read that array as bits"
+    if score_mods.is_faster_as_a_bias(call.config, call.operands):
+        yield score_mods.score_mod_as_bias, "many examples share what score_mod looks up and adds"
+    elif call.config.deterministic and score_mods.has_no_fixed_order(call.config):
+        raise UnsupportedError(
+            "flash has no fixed order for the gradient of what score_mod reads by query"
+        )
     if (given := call.operands.bias) is not None and given.dtype.name not in bias.ELEMENTS:
         yield widen_bias, f"Hopper has no instruction that reads {given.dtype}"
     if call.config.fp8:

@@ -141,7 +141,7 @@ class Variant:
         for_slopes = columns // 2 * (self.hook != "Scaled" and Gives.KEY_GRADIENTS in gives)
         for_slopes *= not self.is_modified
         for_scores = 8 * (self.bias is not None) + 8 * self.drops
-        for_scores += 8 * (self.score_mod is not None) + columns // 8 * self.in_one_loop
+        for_scores += 8 * (self.score_mod is not None) + (columns // 2 - 16) * self.in_one_loop
         for_scores += columns // 4 * max(len(self.partials) - 1, 0)
         for_masks = 8 * self.has_bands + 8 * self.has_ids
         # With whole panels throughout, addresses take fewer registers.

@@ -50,6 +50,17 @@ def test_the_rate_is_met(rate):
     assert abs(mask.mean() - share) < 4 * np.sqrt(share * (1 - share) / mask.size)
 
 
+def test_low_bytes_that_come_from_other_weights_leave_pairs_independent():
+    """At this rate they decide for every weight that is dropped."""
+    dropped = ~drawn(2**-9, rows=range(2048), keys=range(2048))[1]
+    words = dropped.reshape(-1, 2, 8, 128, 16).transpose(0, 2, 3, 1, 4).reshape(-1, 32)
+    together = np.float32(words).T @ np.float32(words)
+    by_shift = [np.trace(np.roll(together, shift, 1)) for shift in range(1, 32)]
+    expected = dropped.size * 2**-18
+    assert np.abs(np.subtract(by_shift, expected)).max() < 5 * np.sqrt(2 * expected)
+    assert np.triu(together, 1).max() < 15
+
+
 def test_masks_are_independent():
     """No correlation is five standard errors from zero, also under a shift of either axis."""
     masks = np.concatenate(
@@ -58,6 +69,6 @@ def test_masks_are_independent():
     centred = (masks.reshape(-1, 256, 1024) - 0.7) / np.sqrt(0.21)
     spectra, error = np.fft.rfft2(centred), 1 / np.sqrt(centred[0].size)
     for i, j in itertools.combinations_with_replacement(range(len(spectra)), 2):
-        near = np.fft.irfft2(spectra[i] * spectra[j].conj())[:17, :65] * error**2
-        near[0, 0] *= i != j
+        near = np.fft.irfft2(spectra[i] * spectra[j].conj())[:17, np.arange(-32, 33)] * error**2
+        near[0, 32] *= i != j
         assert abs(near).max() < 5 * error, (i, j)

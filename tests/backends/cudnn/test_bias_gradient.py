@@ -33,7 +33,8 @@ def whole_sums(monkeypatch):
 
 
 def uses_own_kernel(*arrays, **options):
-    return "sum_in_own_kernel" in dict(fmha.explain(*arrays, **options).backward.adapters)
+    route = fmha.explain(*arrays, **options | {"implementation": "cudnn"}).backward
+    return "sum_in_own_kernel" in dict(route.adapters)
 
 
 def check_rounded_once(query, key, value, bias, **options):
@@ -115,8 +116,9 @@ def test_a_mask_is_examined_first(monkeypatch, branch):
     band = oracle.keep_mask((), 200, 200, {"is_causal": True})
     mask = band if branch == "band" else band & random_mask(band.shape)
     arrays = *draw(t=200, d=16), normal((4, 200, 200))
+    unknown = jax.ShapeDtypeStruct(mask.shape, bool)
     order = list(
-        dict(fmha.explain(*arrays, mask=jax.ShapeDtypeStruct(mask.shape, bool)).backward.adapters)
+        dict(fmha.explain(*arrays, mask=unknown, implementation="cudnn").backward.adapters)
     )
     assert order.index("recognise_band") < order.index("sum_in_own_kernel")
     taken, inputs = set(), kernel._bias_gradient_inputs

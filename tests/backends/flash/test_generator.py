@@ -90,7 +90,7 @@ def operations(dtype):
         function = getattr(lax, names.get(name, name), None)
         if name == "clamp":
             yield name, lambda x, y: lax.clamp(x, y, jnp.ones_like(x))
-        elif function is None or name in ("copy", "stop_gradient"):
+        elif function is None or name in ("copy", "stop_gradient", "igamma", "igammac"):
             continue
         elif not (name == "abs" and dtype.startswith("u")):
             yield name, function if form.count("{}") == 2 else unary(function)

@@ -54,6 +54,10 @@ MODIFIERS = {
     "a reverse rule": lambda s, b, h, q, kv: doubled_gradient(s * TABLE[0, h]),
     "a small array": lambda s, *_: jnp.stack([s, s * s, jnp.sin(s)])[1:].sum(),
     "special functions": lambda s, *_: lax.lgamma(s * s + 1) + lax.bessel_i0e(s) + lax.erf(s),
+    "incomplete gamma": lambda s, b, h, *_: (
+        lax.igamma(0.7 + jnp.float32(h), 3 * s * s) - lax.igammac(2.5, abs(s))
+    ),
+    "incomplete beta": lambda s, b, h, *_: lax.betainc(0.7 + jnp.float32(h), 2.5, lax.logistic(s)),
 }
 SLOW = {
     **{name: modifiers.of_distance(name) for name in modifiers.OPERATIONS},

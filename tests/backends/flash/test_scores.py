@@ -9,6 +9,7 @@ import jax_cudnn_fmha as fmha
 from jax_cudnn_fmha import score_mods
 from jax_cudnn_fmha._backends.flash import bias_gradient
 from tests.api.test_attention import label
+from tests.api.test_score_mod import unforeseen_fill
 from tests.backends.flash.test_kernels import CAUSAL, check, draw
 from tests.support import modifiers
 from tests.support.compare import (
@@ -51,7 +52,7 @@ def test_each_operation(name):
     [
         lambda s: jnp.expm1(s * 1e-7) * 1e7 + jnp.log1p(s * 1e-7) * 1e7,
         lambda s: jnp.sin(s + 1000) + jax.lax.erf(s) + jax.lax.erf_inv(jnp.tanh(s) / 2),
-        lambda s: jax.lax.digamma(s * s + 1) + jax.lax.bessel_i0e(s),
+        lambda s: jax.lax.digamma(s * s + 1) + jax.lax.bessel_i0e(s) + jax.lax.igamma(2.0, s * s),
     ],
     ids=["small arguments", "sin and erf", "special"],
 )
@@ -59,10 +60,23 @@ def test_accurate_functions(function):
     check(*arrays(b=1, t=60, s=32), score_mod=lambda s, *_: function(s), error_cap=0.01)
 
 
+def test_a_huge_fill_that_is_known_only_at_run_time():
+    check(*arrays(), score_mod=unforeseen_fill, learned=np.float32(-1e9))
+
+
 @pytest.mark.sanitized
 @pytest.mark.parametrize("name", LEARNED)
 def test_gradients_of_learned_arrays(name, parts):
-    check(*arrays(), **LEARNED[name], **LENGTHS, return_residual=True, excuse_rounding=True)
+    # With wider heads, a look-up would become a bias.
+    primals = arrays(d=32 if name in ("a table by both", "indices out of range") else 64, dv=8)
+    check(*primals, **LEARNED[name], **LENGTHS, return_residual=True, excuse_rounding=True)
+
+
+def test_a_look_up_that_many_examples_share_becomes_a_bias():
+    primals, table = arrays(b=4, t=49, s=49), LEARNED["a table by both"]
+    route = fmha.explain(*primals, score_mod=table["score_mod"](jnp.asarray(table["learned"])))
+    assert "score_mod_as_bias" in dict(route.backward.adapters)
+    check(*primals, **table, deterministic_grad=True, mask_mod=BESIDE["masks"]["mask_mod"])
 
 
 @pytest.mark.parametrize("d", [32, 128, 256])
@@ -168,6 +182,27 @@ def test_everything_together(beside, parts):
         LEARNED["a gate by key"] | dropout | BESIDE[beside] | {"sinks": np.float32([0, 1, 2, 3])}
     )
     check(*arrays(), normal((4, 200, 264)), **options, excuse_rounding=True)
+
+
+@pytest.mark.parametrize("implementation", [None, "xla"])
+@pytest.mark.parametrize("name", ["slopes", "t5", "a bias", "a bias by key"])
+def test_deterministic_gradients_repeat_their_bits(name, implementation):
+    shape, options_from = {
+        "slopes": ((6,), lambda x: {"score_mod": LEARNED["slopes"]["score_mod"](x)}),
+        "t5": ((32, 4), lambda x: {"score_mod": score_mods.t5_relative_bias(x)}),
+        "a bias": ((1024, 1024), lambda x: {"bias": x}),
+        "a bias by key": ((1024,), lambda x: {"bias": x}),
+    }[name]
+    attention = attention_with(implementation, deterministic_grad=True)
+
+    @jax.jit
+    def gradient(learned, primals):
+        out, pull_back = jax.vjp(lambda x: attention(*primals, **options_from(x)), learned)
+        return pull_back(out)[0]
+
+    given = jax.device_put((normal(shape, np.float32), arrays(b=4, t=1024, s=1024)))
+    results = [np.asarray(gradient(*given)) for _ in range(20)]
+    assert results[0].all() and len({x.tobytes() for x in results}) == 1
 
 
 @pytest.mark.large

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,21 +11,19 @@ from jax import Array
 
 from jax_cudnn_fmha._backends.cudnn.pointwise.translation import Input, translate
 from jax_cudnn_fmha._backends.cudnn.problem import Config, Operands, Program
+from jax_cudnn_fmha._backends.shared.added_terms import added_terms, dense, dense_size, their_sum
 from jax_cudnn_fmha._backends.shared.rewriting import rewriting
 from jax_cudnn_fmha._core import jaxprs
 from jax_cudnn_fmha._core.errors import UnsupportedError
-from jax_cudnn_fmha._core.modifiers.grid import over_grid, varying_axes
 from jax_cudnn_fmha._core.problem import (
     COARSE_LSE,
     FIRST_CAPTURE,
-    KEY,
     SCORE,
     Backend,
     Cotangents,
     Gradients,
     Outputs,
 )
-from jax_cudnn_fmha._core.visibility import indices
 
 # Of a float32 value that is computed ahead. Beyond, the blockwise backend is the better way.
 MOST_ELEMENTS = 2**30
@@ -61,28 +59,11 @@ def _learned(config: Config, operands: Operands) -> Callable[[Any], bool]:
     return lambda atom: not floats.isdisjoint(sources(atom))
 
 
-def _added_terms(config: Config) -> tuple[Any, list[tuple[int, Any]]]:
-    """Splits the result into a value, and signed terms that depend on the key but not the score."""
-    assert config.score_mod is not None
-    jaxpr, terms = config.score_mod.jaxpr, list[tuple[int, Any]]()
-    sources, rest = jaxprs.sources(jaxpr), jaxpr.outvars[0]
-    for equation in reversed(jaxpr.eqns):
-        if equation.outvars[0] is not rest or equation.primitive.name not in ("add", "sub"):
-            continue
-        sign, (kept, term) = 1 if equation.primitive.name == "add" else -1, equation.invars
-        if sign > 0 and SCORE in sources(term):
-            kept, term = term, kept
-        if SCORE in sources(term) or KEY not in sources(term):
-            break
-        rest, terms = kept, [*terms, (sign, term)]
-    return rest, terms
-
-
 def causes_of_a_bias(config: Config, operands: Operands) -> list[str]:
     """Why the terms that the modifier adds last must be computed ahead. Empty if they need not."""
     assert config.score_mod is not None
     causes, is_learned = [], _learned(config, operands)
-    for _, term in _added_terms(config)[1]:
+    for _, term in added_terms(config)[1]:
         _, inputs = _translated(config, operands, term)
         causes += [x.cause for x in inputs.values() if x.cause]
         causes += ["the gradient of an array that it closes over"] * is_learned(term)
@@ -96,28 +77,21 @@ def causes_of_inputs(config: Config, operands: Operands) -> list[str]:
 
 
 def _ahead(
-    function: Callable[..., Array], sources: Iterable[int], operands: Operands, cause: str | None
+    function: Callable[..., Array], sources: frozenset[int], operands: Operands, cause: str | None
 ) -> Array:
-    (b, t, s, n, *_), varies = operands.sizes, varying_axes({*sources}, operands)
-    count = math.prod(size for size, moves in zip((b, n, t, s), varies, strict=True) if moves)
-    if count > MOST_ELEMENTS:
+    if dense_size(sources, operands) > MOST_ELEMENTS:
         raise UnsupportedError(f"score_mod needs {cause}, which is too large to compute ahead")
-    return over_grid(function, operands, None, indices(t), indices(s), varies)
+    return dense(function, sources, operands)
 
 
 @rewriting
 def added_terms_as_bias(config: Config, operands: Operands) -> tuple[Config, Operands]:
     assert config.score_mod is not None
-    mod, (rest, terms) = config.score_mod, _added_terms(config)
+    mod, (rest, _) = config.score_mod, added_terms(config)
     jaxpr = mod.jaxpr
     if _learned(config, operands)(rest):
         return config, operands
-    sources, cause = jaxprs.sources(jaxpr), " and ".join(causes_of_a_bias(config, operands))
-
-    def total(*arguments: Array) -> Any:
-        return sum(sign * jaxprs.function_for(jaxpr, x)(*arguments) for sign, x in terms)
-
-    bias = _ahead(total, frozenset[int]().union(*(sources(x) for _, x in terms)), operands, cause)
+    bias = _ahead(*their_sum(config), operands, " and ".join(causes_of_a_bias(config, operands)))
     if operands.bias is not None:
         bias += operands.bias.astype(bias.dtype)
     operands = operands._replace(bias=bias)

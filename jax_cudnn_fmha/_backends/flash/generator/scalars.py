@@ -91,6 +91,9 @@ _OF_FLOATS = {
     "div": "{} / {}",
     "one_minus_square": "product(1 + {0}, 1 - {0})",
     "erf_inv": "erfinv({})",
+    "igamma": "incomplete_gamma<false>({}, {})",
+    "igammac": "incomplete_gamma<true>({}, {})",
+    "regularized_incomplete_beta": "incomplete_beta({}, {}, {})",
     "bessel_i0e": "scaled_bessel<0>({})",
     "bessel_i1e": "scaled_bessel<1>({})",
     "mul": "product({}, {})",
@@ -98,6 +101,14 @@ _OF_FLOATS = {
     "rem": "fmod({}, {})",
     "rsqrt": "1 / sqrt({})",
     "logistic": "1 / (1 + exp(-{}))",
+}
+# For what depends on the score, whose own last places are noise. A position must stay exact.
+_OF_SCORES = {
+    "div": "fast_quotient({}, {})",
+    "sqrt": "fast_sqrt({})",
+    "rsqrt": "fast_quotient(1.f, fast_sqrt({}))",
+    "logistic": "fast_quotient(1.f, 1 + exp(-{}))",
+    "tanh": "tanh_of_score({})",
 }
 PRIMITIVES = {*_OF_INTEGERS, *_OF_FLOATS, "select_n", "round", "integer_pow"}
 PRIMITIVES |= {"convert_element_type", "bitcast_convert_type", "reduce_precision"}
@@ -123,6 +134,13 @@ def _conversion(old: Any, new: Any) -> str:
         raise NotCompiled(f"rounding to {new}")
     is_truncated = jnp.issubdtype(old, jnp.floating) and jnp.issubdtype(new, jnp.integer)
     return f"saturated<{type_name(new)}>({{}})" if is_truncated else "{}"
+
+
+def form_for_scores(name: str, dtype: Any, is_by_constant: bool) -> str | None:
+    """A faster one than `form`, if there is any."""
+    if dtype != np.float32:
+        return None
+    return "product({}, 1 / {})" if name == "div" and is_by_constant else _OF_SCORES.get(name)
 
 
 def form(

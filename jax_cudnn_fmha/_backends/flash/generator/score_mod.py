@@ -63,7 +63,9 @@ def _written(modifier: Modifier) -> Split:
     split = Split(modifier.jaxpr, worth_a_vector(modifier.jaxpr), "indices")
 
     def define(var: Any, code: str) -> None:
-        split.values[var] = np.array(split.writer.define(var.aval.dtype, code), object)
+        name = split.writer.define(var.aval.dtype, code)
+        split.values[var] = np.array(name, object)
+        split.writer.of_scores.update([name] * jaxprs.is_float(var.aval.dtype))
 
     define(modifier.jaxpr.invars[SCORE], "product(score, unit)")
     for equation in split.equations:
@@ -142,6 +144,13 @@ def generate(modifier: Modifier, capture_grads: tuple[int, ...] | None = None) -
     adds_only = slope.item() == split.writer.constant(1, np.dtype("f4")).item()
     body = _body(split, value, slope.item(), partials)
     return Function(body, terms, (*(x[0] for x in partials),), adds_only)
+
+
+@functools.lru_cache(256)
+def has_look_up(modifier: Modifier) -> bool:
+    """Whether it works out an address for each score."""
+    split = _written(modifier)
+    return any(isinstance(split.values[x.outvars[0]], View) for x in split.equations)
 
 
 def obstacle(modifier: Modifier, capture_grads: tuple[int, ...] | None = None) -> str | None:

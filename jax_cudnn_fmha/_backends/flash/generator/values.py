@@ -100,6 +100,8 @@ class Writer:
 
     def __init__(self) -> None:
         self._constants: set[str] = set()
+        # The names of what depends on a score.
+        self.of_scores: set[str] = set()
         self._defined: dict[tuple[str, str], str] = {}
 
     @property
@@ -143,7 +145,12 @@ class Writer:
         def step(*operands: str) -> str:
             is_constant = self._constants.issuperset(operands)
             form = scalars.form(name, equation.params, dtypes, result, is_constant)
+            if is_of_score := not self.of_scores.isdisjoint(operands):
+                form = (
+                    scalars.form_for_scores(name, result, operands[-1] in self._constants) or form
+                )
             defined = self.define(result, form.format(*operands))
+            self.of_scores.update([defined] * is_of_score)
             self._constants.update([defined] * is_constant)
             return defined
 

@@ -20,15 +20,17 @@ DEVICE void philox(u32 (&x)[4], DropoutKey key) {
   }
 }
 
+DEVICE u32 rotated(u32 x, int by) { return x << by | x >> (32 - by); }
+
 // For a query and the one eight after it, over 16 keys. Each bit is set in `kept` of 65536 cases.
 DEVICE u32 drawn_word(DropoutKey key, u32 kept, u32 query, u32 first_key) {
-  u32 word = 0;
+  u32 x[2][4] = {{query, first_key, 0, 0}, {query, first_key, 1, 0}}, word = 0;
+  philox(x[0], key), philox(x[1], key);
 #pragma unroll
-  for (u32 call = 0; call < 4; ++call) {
-    u32 x[4] = {query, first_key, call, 0};
-    philox(x, key);
-#pragma unroll
-    for (int i = 0; i < 4; ++i) word = kept >> (4 * call + i) & 1 ? word | x[i] : word & x[i];
+  for (int bit = 0; bit < 16; ++bit) {
+    const u32 drawn = x[bit % 8 / 4][bit % 4], random = bit < 8 ? drawn ^ rotated(drawn, 7) : drawn;
+    if (bit == 8) word = rotated(word, 11);
+    word = kept >> bit & 1 ? word | random : word & random;
   }
   return word;
 }

@@ -1,7 +1,7 @@
 // What generated code calls: the scalar operations of `lax`, with XLA's results where C++ has none.
 //
-// The tests also compile this for the host, so it holds no PTX. The includer defines DEVICE and
-// `opaque_select`.
+// The tests also compile this for the host, so it holds no PTX. The includer defines DEVICE, and
+// what this and special.cuh use of ptx/basics.cuh.
 #pragma once
 
 using i8 = signed char;

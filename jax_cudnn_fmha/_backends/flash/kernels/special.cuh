@@ -1,4 +1,5 @@
-// The special functions of `lax` that C++ lacks. The tests also compile this for the host.
+// The special functions of `lax` that C++ lacks, or has too slow. The tests also compile this for
+// the host.
 #pragma once
 
 #include "scalar.cuh"
@@ -6,6 +7,13 @@
 template <typename T>
 DEVICE T not_a_number() {
   return bit_cast<float>(0x7FC00000);
+}
+
+// Within 1e-6 of the result. The library's has a branch, which keeps scores from overlapping.
+DEVICE float tanh_of_score(float x) {
+  const float z = x * x, far = fmaf(fast_reciprocal(fast_exp2(fabsf(x) * 2.88539008f) + 1), -2, 1);
+  const float series = fmaf(z, fmaf(z, fmaf(z, 62.f / 2835, -17.f / 315), 2.f / 15), -1.f / 3);
+  return fabsf(x) < 0.3f ? fmaf(x * z, series, x) : copysignf(far, x);
 }
 
 // Hurwitz's, by the Euler-Maclaurin formula after nine terms.
@@ -47,6 +55,57 @@ DEVICE T polygamma(T n, T x) {
   if (n == 0) return digamma(x);
   if (n < 0 || n != floor(n)) return not_a_number<T>();
   return (2 * fmod(n, T(2)) - 1) * exp(lgamma(n + 1)) * zeta(n + 1, x);
+}
+
+// 1 / (first + a(1) / (b(1) + a(2) / (b(2) + ...))) by Lentz's method. `step` gives a(k) and b(k).
+template <typename T, typename Step>
+DEVICE T continued_fraction(T first, Step step) {
+  constexpr T kTiny = T(1e-30), kEpsilon = T(sizeof(T) == 8 ? 3e-16 : 1.2e-7);
+  const auto nonzero = [&](T x) { return fabs(x) < kTiny ? kTiny : x; };
+  T above = 1 / kTiny, below = 1 / nonzero(first), result = below;
+#pragma unroll 1
+  for (int k = 1; k < 2000; ++k) {
+    T a, b;
+    step(k, a, b);
+    below = 1 / nonzero(b + a * below), above = nonzero(b + a / above);
+    result *= above * below;
+    if (!(fabs(above * below - 1) > kEpsilon)) break;
+  }
+  return result;
+}
+
+// The regularised incomplete gamma function, below x or above it.
+template <bool kIsUpper, typename T>
+DEVICE T incomplete_gamma(T a, T x) {
+  if (!(a >= 0 && x >= 0) || a + x == 0) return not_a_number<T>();
+  if (x == 0 || x - x != 0) return (x == 0) == kIsUpper;
+  const T factor = exp(a * log(x) - x - lgamma(a));
+  if (x > 1 && x > a) {
+    const T upper = factor * continued_fraction(x + 1 - a, [&](int k, T& top, T& bottom) {
+                      top = k * (a - k), bottom = x + 1 - a + 2 * k;
+                    });
+    return kIsUpper ? upper : 1 - upper;
+  }
+  T term = 1 / a, sum = term;
+#pragma unroll 1
+  for (int k = 1; k < 2000 && sum + term > sum; ++k) term *= x / (a + k), sum += term;
+  const T lower = a == 0 ? 1 : factor * sum;
+  return kIsUpper ? 1 - lower : lower;
+}
+
+template <typename T>
+DEVICE T incomplete_beta(T a, T b, T x) {
+  if (!(a > 0 && b > 0 && x >= 0 && x <= 1)) return not_a_number<T>();
+  const bool is_mirrored = x > (a + 1) / (a + b + 2);
+  const T factor = exp(a * log(x) + b * log1p(-x) + lgamma(a + b) - lgamma(a) - lgamma(b));
+  const T p = is_mirrored ? b : a, q = is_mirrored ? a : b, y = is_mirrored ? 1 - x : x;
+  const T part = factor / p * continued_fraction(T(1), [&](int k, T& top, T& bottom) {
+                   const int m = k / 2;
+                   top =
+                       (k % 2 ? -(p + m) * (p + q + m) : m * (q - m)) * y / ((p + k - 1) * (p + k)),
+                   bottom = 1;
+                 });
+  return is_mirrored ? 1 - part : part;
 }
 
 // exp(-|x|) times the modified Bessel function of order 0 or 1, by its series near 0 or far from

@@ -41,6 +41,22 @@ DEVICE float fast_tanh(float x) {
   return x;
 }
 
+// These three are within two units in the last place, and have no branch.
+DEVICE float fast_quotient(float x, float y) {
+  asm("div.full.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
+  return x;
+}
+
+DEVICE float fast_sqrt(float x) {
+  asm("sqrt.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+DEVICE float fast_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 // See `choose` in scalar.cuh.
 DEVICE u32 opaque_select(bool condition, u32 x, u32 y) {
   asm("{ .reg .pred p; setp.ne.u32 p, %2, 0; selp.b32 %0, %0, %1, p; }"

@@ -1,0 +1,52 @@
+"""The terms that a `score_mod` adds last, which can be computed ahead into a bias."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from jax import Array
+
+from jax_cudnn_fmha._core import jaxprs
+from jax_cudnn_fmha._core.modifiers.derivatives import guarded
+from jax_cudnn_fmha._core.modifiers.grid import over_grid, varying_axes
+from jax_cudnn_fmha._core.problem import KEY, SCORE, Config, Operands
+from jax_cudnn_fmha._core.visibility import indices
+
+
+def added_terms(config: Config) -> tuple[Any, list[tuple[int, Any]]]:
+    """Splits the result into a value, and signed terms that depend on the key but not the score."""
+    assert config.score_mod is not None
+    jaxpr, terms = config.score_mod.jaxpr, list[tuple[int, Any]]()
+    sources, rest = jaxprs.sources(jaxpr), jaxpr.outvars[0]
+    for equation in reversed(jaxpr.eqns):
+        if equation.outvars[0] is not rest or equation.primitive.name not in ("add", "sub"):
+            continue
+        sign, (kept, term) = 1 if equation.primitive.name == "add" else -1, equation.invars
+        if sign > 0 and SCORE in sources(term):
+            kept, term = term, kept
+        if SCORE in sources(term) or KEY not in sources(term):
+            break
+        rest, terms = kept, [*terms, (sign, term)]
+    return rest, terms
+
+
+def their_sum(config: Config) -> tuple[Callable[..., Array], frozenset[int]]:
+    """As a function of the modifier's inputs, and those that it reads."""
+    assert config.score_mod is not None
+    jaxpr, terms = config.score_mod.jaxpr, added_terms(config)[1]
+
+    def total(*arguments: Array) -> Any:
+        return sum(sign * guarded(jaxpr, x)(*arguments) for sign, x in terms)
+
+    return total, frozenset[int]().union(*(jaxprs.sources(jaxpr)(x) for _, x in terms))
+
+
+def dense_size(reads: frozenset[int], operands: Operands) -> int:
+    b, t, s, n, *_ = operands.sizes
+    sizes = zip((b, n, t, s), varying_axes(reads, operands), strict=True)
+    return math.prod(size for size, moves in sizes if moves)
+
+
+def dense(function: Callable[..., Array], reads: frozenset[int], operands: Operands) -> Array:
+    rows, keys = indices(operands.sizes.t), indices(operands.sizes.s)
+    return over_grid(function, operands, None, rows, keys, varying_axes(reads, operands))
