@@ -208,6 +208,10 @@ def check_function(
         gradients, others = gradients[: len(primals)], gradients[len(plain_primals) :]
         if to_primals:
             gradients = map(rounded, jax.device_get(to_primals(tuple(gradients))))
+        gradients = [*gradients]
+        if grid and primals[3:] and jnp.finfo(primals[3].dtype).nmant < jnp.finfo(dtype).nmant:
+            # Plain attention too would give a bias's gradient in the bias's dtype.
+            gradients[3] = _round(gradients[3], grid, primals[3].dtype)
         return out, *[lse] * with_lse, *gradients, *(others if extras else ())
 
     exact_lse = oracle.attention(plain_primals, cotangents, options)[1] if excuse_rounding else None

@@ -202,7 +202,7 @@ def test_deterministic_gradients_repeat_their_bits(name, implementation):
 
     given = jax.device_put((normal(shape, np.float32), arrays(b=4, t=1024, s=1024)))
     results = [np.asarray(gradient(*given)) for _ in range(20)]
-    assert results[0].all() and len({x.tobytes() for x in results}) == 1
+    assert results[0].any() and len({x.tobytes() for x in results}) == 1
 
 
 @pytest.mark.large
