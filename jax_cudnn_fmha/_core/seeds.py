@@ -1,4 +1,4 @@
-"""Dropout seeds: two uint32 words, which serve cuDNN and `jax.random` alike."""
+"""Dropout seeds: two uint32 words. cuDNN takes them as they are, and dropout.py makes keys."""
 
 import jax
 import jax.numpy as jnp
@@ -9,13 +9,9 @@ def seed_from(key: Array) -> Array:
     return jax.random.bits(key, (2,), jnp.uint32)
 
 
-def as_key(seed: Array, *path: int | Array) -> Array:
+def derive(seed: Array, *path: int | Array) -> Array:
+    """An independent seed for each path."""
     key = jax.random.wrap_key_data(seed.reshape(2), impl="threefry2x32")
     for step in path:
         key = jax.random.fold_in(key, step)
-    return key
-
-
-def derive(seed: Array, *path: int | Array) -> Array:
-    """An independent seed for each path."""
-    return jax.random.key_data(as_key(seed, *path)).reshape(seed.shape)
+    return jax.random.key_data(key).reshape(seed.shape)
