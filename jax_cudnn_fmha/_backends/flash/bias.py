@@ -7,6 +7,7 @@ from jax import Array
 
 from jax_cudnn_fmha._backends.flash.schedule import Schedule
 from jax_cudnn_fmha._backends.flash.tiling import PANEL_COLUMNS, ROW_BYTES, Tile
+from jax_cudnn_fmha._backends.shared.alignment import aligned
 from jax_cudnn_fmha._core.problem import Operands
 from jax_cudnn_fmha._runtime.launches import TensorMap
 
@@ -42,7 +43,7 @@ class BiasForm(NamedTuple):
 
     def slot_bytes(self, tile: Tile, owns_keys: bool) -> int:
         queries, keys = tile[::-1] if owns_keys else tile
-        return queries * -(-keys * self.tile_entry_bytes // ROW_BYTES) * ROW_BYTES
+        return queries * aligned(keys * self.tile_entry_bytes, ROW_BYTES)
 
     def map(self, tile: Tile, owns_keys: bool) -> TensorMap | None:
         if not self.tile_entry_bytes:

@@ -8,6 +8,7 @@ from jax import Array
 from jax_cudnn_fmha._backends.flash import bias, masks
 from jax_cudnn_fmha._backends.flash.generator import terms
 from jax_cudnn_fmha._backends.flash.variant import Variant, score_hook
+from jax_cudnn_fmha._backends.shared.alignment import aligned
 from jax_cudnn_fmha._core.cells import Pair
 from jax_cudnn_fmha._core.problem import Config, Operands
 from jax_cudnn_fmha._runtime.gpus import Gpu
@@ -17,7 +18,7 @@ from jax_cudnn_fmha._runtime.launches import Pointer
 def reach(variant: Variant, operands: Operands) -> Pair:
     """Of the queries and the keys that the tiles hold."""
     tile = variant.tile[:: -1 if variant.gives.owns_keys else 1]
-    queries, keys = (x + -x % side for x, side in zip(operands.sizes[1:3], tile, strict=True))
+    queries, keys = map(aligned, (operands.sizes.t, operands.sizes.s), tile)
     return queries, keys
 
 
