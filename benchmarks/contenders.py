@@ -79,7 +79,8 @@ def _own_call(name: str, workload: Workload) -> functools.partial[Any]:
         function = fmha.paged_attention
     elif workload.fp8 and name != BF16:
         function = fmha.fp8_attention
-    options = {"deterministic_grad": True} if workload.deterministic and name != PLAIN else {}
+    options: dict[str, Any] = {workload.flag: True} if workload.flag and name != PLAIN else {}
+    options |= {"precision": workload.precision} if workload.precision else {}
     implementation = "cudnn" if name == OURS_ON_CUDNN else workload.implementation
     return functools.partial(function, implementation=implementation, **options)
 
@@ -139,13 +140,12 @@ def ours(name: str, workload: Workload) -> Entry:
 def _explain(name: str, call: functools.partial[Any], workload: Workload) -> fmha.Explanation:
     explain = functools.partial(fmha.explain, of=call.func, **call.keywords)
     attention, arrays = _like_ours(name, explain, workload)
-    primals = [jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in attention_shapes(workload)]
+    primals = [jax.ShapeDtypeStruct(shape, workload.dtype) for shape in attention_shapes(workload)]
     found: list[Any] = []
     jax.eval_shape(lambda x, arrays: found.append(attention(*x, **arrays)), primals, arrays)
     # Only the passes that are timed count.
-    return (
-        dataclasses.replace(found[0], backward=found[0].forward) if workload.inference else found[0]
-    )
+    second = "forward" if workload.inference else "tangent" if workload.forward_mode else "backward"
+    return dataclasses.replace(found[0], backward=getattr(found[0], second))
 
 
 def what_runs(name: str, workload: Workload) -> Result:
@@ -190,6 +190,8 @@ def flash_attention_3(workload: Workload) -> Entry:
         raise NotImplementedError("no bias, dense mask or soft cap")
     if workload.score_mod or workload.dropout:
         raise NotImplementedError("no score modifier or dropout")
+    if workload.forward_mode or workload.dtype == "float32":
+        raise NotImplementedError("no forward mode or float32")
     options = {"is_causal": workload.causal, "window_size": workload.window or (-1, -1)}
     if workload.queries != workload.kv_length:
         # Left alone it does not split the keys. This many splits give each of 132 SMs one.

@@ -17,7 +17,17 @@ from benchmarks import contenders
 from benchmarks.profile import kernel_milliseconds
 from benchmarks.results import Result
 from benchmarks.timing import race
-from benchmarks.workloads import Workload, computes_the_same, draw_inputs, inputs, scan_layers
+from benchmarks.workloads import (
+    OURS,
+    OURS_ON_CUDNN,
+    PLAIN,
+    Workload,
+    computes_the_same,
+    draw_inputs,
+    in_a_row,
+    inputs,
+    scan_layers,
+)
 
 
 class Program(NamedTuple):
@@ -38,7 +48,8 @@ def _difference(results: list[Array], references: list[Array]) -> Array:
         a, b = a.astype(jnp.float32), b.astype(jnp.float32)
         return jnp.sqrt(((a - b) ** 2).sum() / (b**2).sum())
 
-    return jnp.stack(jax.tree.map(relative, results, references)).max()
+    # Ours may give the largest logits too.
+    return jnp.stack([*map(relative, results, references)]).max()
 
 
 def _refusal(error: Exception) -> Result:
@@ -53,12 +64,18 @@ def _refusal(error: Exception) -> Result:
 def _lower(name: str, workload: Workload) -> Program:
     attention, arrays = (contenders.CONTENDERS | contenders.YARDSTICKS)[name](workload)
     function = functools.partial(scan_layers, attention) if workload.layers else attention
+    if workload.checkpointed:
+        function = functools.partial(in_a_row, attention, workload.checkpointed, name != PLAIN)
+    has_logits = workload.flag == "return_max_logits" and name in (OURS, OURS_ON_CUDNN)
 
     def step(primals: list[Array], d_out: Array, arrays: dict[str, Array]) -> list[Array]:
         if workload.inference:
             return [function(*primals, **arrays)]
-        out, pull_back = jax.vjp(functools.partial(function, **arrays), *primals)
-        return [out, *pull_back(d_out)]
+        if workload.forward_mode:
+            return [*jax.jvp(functools.partial(function, **arrays), primals[:3], primals[3:])]
+        call: Any = functools.partial(function, **arrays)
+        out, pull_back, *logits = jax.vjp(call, *primals, has_aux=has_logits)
+        return [out, *pull_back(d_out), *logits]
 
     lowered = jax.jit(step).lower(*draw_inputs.eval_shape(workload, 0), arrays)
     return Program(lowered, arrays, contenders.what_runs(name, workload))
@@ -88,7 +105,7 @@ def _finish(started: Future[Program] | Result) -> Program | Result:
 def _compile_helpers(workload: Workload) -> None:
     """Fills JAX's cache, so that no workload starts by compiling these."""
     primals, d_out = draw_inputs.eval_shape(workload, 0)
-    values = [d_out] if workload.inference else [d_out, *primals]
+    values = [d_out, *([] if workload.inference else [d_out] if workload.forward_mode else primals)]
     draw_inputs.lower(workload, 0).compile()
     _difference.lower(values, values).compile()
 

@@ -18,7 +18,7 @@ OURS, OURS_ON_CUDNN, JAX_XLA = "fmha", "fmha-cudnn", "jax-xla"
 # no fused kernel, so it need not run, but it counts if it does.
 BEST_PEER, RIVALS = "best peer", ("jax-cudnn", "tokamax-mosaic", "tokamax-triton", "fa3")
 # Yardsticks: a copy that moves as many bytes as the KV cache holds, our own 16-bit attention, our
-# own call without `deterministic_grad`, a modifier or dropout, and with a `mask_mod` for an array.
+# own call without the option that the row is about, and with a `mask_mod` for an array.
 COPY, BF16, PLAIN, MASK_MOD = "copy", "fmha-bf16", "fmha-plain", "fmha-mask-mod"
 DROPOUT_RATE, T5_BUCKETS = 0.1, 32
 
@@ -51,7 +51,15 @@ class Workload:
     # Causality, documents and a pattern arrive only as a boolean array, at run time.
     dense_mask: bool = False
     soft_cap: float | None = None
-    deterministic: bool = False
+    # An option that only our own call gets.
+    flag: Literal["deterministic_grad", "accurate_grad", "return_max_logits"] | None = None
+    dtype: str = "bfloat16"
+    # For our own call. XLA's products take TF32 by default.
+    precision: str | None = None
+    # One `jax.jvp` in query, key and value, instead of forward and backward.
+    forward_mode: bool = False
+    # So many calls in a row, each under a `jax.checkpoint` that saves our residuals.
+    checkpointed: int = 0
     # One forward call with bottom-right alignment, instead of forward and backward.
     inference: bool = False
     # The length of each example's cache arrives at run time.
@@ -88,7 +96,11 @@ class Workload:
             PATTERNS[self.pattern].summary if self.pattern else "": self.pattern,
             "as a run-time mask": self.dense_mask,
             f"soft cap {self.soft_cap or 0:g}": self.soft_cap,
-            "`deterministic_grad`": self.deterministic,
+            f"`{self.flag}`": self.flag,
+            self.dtype: self.dtype != "bfloat16",
+            f'`precision="{self.precision}"`': self.precision,
+            "`jax.jvp`": self.forward_mode,
+            f"{self.checkpointed} calls under `jax.checkpoint`": self.checkpointed,
             "forward": self.inference,
         }
         return ", ".join(text for text, applies in options.items() if applies) or "none"
@@ -104,6 +116,7 @@ class Workload:
 
 _DOCUMENTS = ((3000, 200, 1500, 492, 1000, 2000), (700, 4096, 96, 1300, 1000, 1000))
 _LLAMA, _WIDE, _GPT2 = (2, 8192, 32, 8, 128), (2, 8192, 16, 8, 256), (32, 1024, 12, 12, 64)
+_VIT = 256, 197, 12, 12, 64
 _DECODING = (
     Workload(
         f"{f'paged{page_size}' if page_size else 'decode'}-{name}",
@@ -136,7 +149,7 @@ WORKLOADS = (
     Workload("gpt2", *_GPT2, {BEST_PEER: 1.12}, causal=True),
     Workload("head256", *_WIDE, {"jax-cudnn": 0.98, OURS_ON_CUDNN: 1.0}, causal=True),
     Workload("mla-train", 1, 8192, 32, 32, 192, {OURS_ON_CUDNN: 1.05}, causal=True, value_size=128),
-    Workload("vit", 256, 197, 12, 12, 64, {BEST_PEER: 1.15, OURS_ON_CUDNN: 1.15}),
+    Workload("vit", *_VIT, {BEST_PEER: 1.15, OURS_ON_CUDNN: 1.15}),
     Workload("vit-147", 256, 147, 12, 12, 64, {OURS_ON_CUDNN: 1.15}),
     Workload("window", *_LLAMA, {"jax-cudnn": 1.0, "fa3": 1.12}, causal=True, window=(1023, 0)),
     Workload("band", 4, 8192, 12, 12, 64, {"fa3": 1.15}, window=(64, 64)),
@@ -157,7 +170,13 @@ WORKLOADS = (
         "random-mask", 4, 4096, 16, 16, 128, {"jax-cudnn": 1.6}, pattern="random", dense_mask=True
     ),
     Workload("softcap", *_LLAMA, {BEST_PEER: 1.1, OURS_ON_CUDNN: 1.15}, causal=True, soft_cap=50.0),
-    Workload("deterministic", *_LLAMA, {PLAIN: 1 / 1.1}, causal=True, deterministic=True),
+    Workload("deterministic", *_LLAMA, {PLAIN: 1 / 1.1}, causal=True, flag="deterministic_grad"),
+    Workload("accurate", *_LLAMA, {PLAIN: 1 / 1.08}, causal=True, flag="accurate_grad"),
+    Workload("max-logits", *_LLAMA, {PLAIN: 1 / 1.02}, causal=True, flag="return_max_logits"),
+    Workload("remat", *_LLAMA, {PLAIN: 1 / 1.03}, causal=True, checkpointed=4),
+    Workload("jvp", 16, 2048, 16, 16, 64, {JAX_XLA: 6}, forward_mode=True),
+    Workload("vit-f32", *_VIT, {JAX_XLA: 1.4}, dtype="float32"),
+    Workload("vit-tf32", *_VIT, {JAX_XLA: 2.3}, dtype="float32", precision="tensorfloat32"),
     Workload("head512", 1, 4096, 16, 4, 512, {JAX_XLA: 1.2}, causal=True, implementation="xla"),
     Workload("draft4", 1, 4, 32, 8, 128, {"fa3": 0.95}, keys=131072, causal=True, inference=True),
     *_DECODING,
@@ -228,10 +247,13 @@ def kept_scores(workload: Workload) -> int:
 
 
 def flops(workload: Workload) -> float:
-    """Counts only the kept scores. The forward pass has two products, the backward five."""
+    """Counts only the kept scores. The forward pass has two products, the backward five, and
+    the tangent four.
+    """
     w = workload
     d, e = w.head_size, w.value_size or w.head_size
-    attention = 2 * kept_scores(w) * w.heads * (d + e if w.inference else 4 * d + 3 * e)
+    products = d + e if w.inference else 3 * (d + e) if w.forward_mode else 4 * d + 3 * e
+    attention = 2 * kept_scores(w) * w.heads * products * (w.checkpointed or 1)
     if not w.layers:
         return attention
     weights = 2 * w.width * (w.heads + w.kv_heads) * w.head_size
@@ -252,12 +274,12 @@ def draw_inputs(workload: Workload, seed: int) -> tuple[list[Array], Array]:
     w = workload
 
     def normal(index: int, shape: tuple[int, ...]) -> Array:
-        return jax.random.normal(jax.random.key(seed + index), shape, jnp.bfloat16)
+        return jax.random.normal(jax.random.key(seed + index), shape, w.dtype)
 
     if not w.layers:
         shapes = attention_shapes(w)
         d_out = normal(0, (*shapes[0][:-1], shapes[2][-1]))
-        return [normal(i, shape) for i, shape in enumerate(shapes, 1)], d_out
+        return [normal(i, shape) for i, shape in enumerate(shapes * (1 + w.forward_mode), 1)], d_out
     d_out, x = (normal(i, (w.batch, w.queries, w.width)) for i in (0, 1))
     # Scaled as in a fresh GPT: by the fan-in, and on the way back by the depth too.
     to_heads = (
@@ -269,8 +291,19 @@ def draw_inputs(workload: Workload, seed: int) -> tuple[list[Array], Array]:
 
 
 def inputs(workload: Workload) -> tuple[list[Array], Array]:
-    """The differentiated arrays and the output's cotangent."""
+    """The differentiated arrays, with any tangents after them, and the output's cotangent."""
     return draw_inputs(workload, 0)
+
+
+def in_a_row(
+    attention: Callable[..., Array], calls: int, checkpointed: bool, *primals: Array, **arrays: Any
+) -> Array:
+    """Each call's output is the query of the next."""
+    call, (query, *rest) = functools.partial(attention, **arrays), primals
+    policy = jax.checkpoint_policies.save_only_these_names("fmha_residuals")
+    for _ in range(calls):
+        query = (jax.checkpoint(call, policy=policy) if checkpointed else call)(query, *rest)
+    return query
 
 
 def scan_layers(attention: Callable[..., Array], x: Array, *weights: Array, **arrays: Any) -> Array:

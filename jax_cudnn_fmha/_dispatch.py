@@ -33,8 +33,9 @@ _FUSED = {"flash": flash, "cudnn": cudnn}
 _TILE_ROWS, _FEW_TILES = 128, 66
 
 _NOTHING = Backend(
-    lambda _, operands: blank_outputs(operands),
+    lambda config, operands: blank_outputs(operands, config.accurate),
     lambda config, operands, *_: jax.tree.map(jnp.zeros_like, differentiated(config, operands)),
+    lambda _, __, outputs, ___: Cotangents(*map(jnp.zeros_like, outputs[:2])),
 )
 
 
@@ -72,9 +73,9 @@ def _cudnn_is_faster(call: Call) -> str | None:
 
 def _both_passes(call: Call) -> list[Call]:
     """In a form that is the same whichever of them `call` is."""
-    outputs = blank_outputs(call.operands)
-    forward = call._replace(config=call.config.for_forward(), outputs=None, cotangents=None)
-    return [forward, forward._replace(outputs=outputs, cotangents=Cotangents(outputs.out))]
+    outputs = blank_outputs(call.operands, call.config.accurate)
+    forward = call._replace(config=call.config.for_forward(), outputs=None, vector=None)
+    return [forward, forward._replace(outputs=outputs, vector=Cotangents(outputs.out))]
 
 
 def _with(offer: Offer, **changes: Any) -> Offer:
@@ -115,14 +116,41 @@ def _best_offer(call: Call) -> Offer:
     return _with(fallback, reason=reason, passed_over=tuple(passed_over.items()))
 
 
+def check_repeatable(call: Call) -> None:
+    """For a derivative other than the backward pass, which cuDNN lacks."""
+    if call.operands.dropout_seed is None or 0 in call.operands.sizes:
+        return
+    if _best_offer(_both_passes(call)[0]).route.implementation == "cudnn":
+        raise UnsupportedError(
+            "cuDNN draws this call's dropout mask, which nothing else can repeat, so the call has "
+            'no forward mode and no second derivatives. Pass implementation="flash" or "xla", or '
+            "a dropout_mask."
+        )
+
+
+def _tangent_offer(call: Call) -> Offer:
+    check_repeatable(call)
+    fallback = blockwise.offer(call)
+    if (asked := call.config.implementation) == "xla":
+        return fallback
+    offer = "cuDNN has no kernel for tangents" if asked == "cudnn" else _offer_of("flash", call)
+    return _with(fallback, reason=offer) if isinstance(offer, str) else offer
+
+
+def choose_differentiable(call: Call) -> Offer:
+    """For a tangent or backward pass that is differentiated in turn."""
+    check_repeatable(call)
+    return choose(call) if 0 in call.operands.sizes else blockwise.differentiable_offer(call)
+
+
 def choose(call: Call) -> Offer:
     """Takes arrays with one batch dimension. Where all that were asked refuse, blockwise offers."""
     operands = call.operands
     if 0 in operands.sizes:
         return Offer(Route("none", "an array is empty"), _NOTHING)
-    if call.pass_name == "backward" and operands.page_table is not None:
+    if call.pass_name != "forward" and operands.page_table is not None:
         return Offer(Route("none", "paged_attention has no derivatives"), _NOTHING)
-    return _best_offer(call)
+    return _tangent_offer(call) if call.pass_name == "tangent" else _best_offer(call)
 
 
 def lasting_refusal(call: Call) -> Route | None:

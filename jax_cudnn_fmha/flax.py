@@ -52,8 +52,8 @@ def attention_fn(
 
     As in Flax, a nonzero `mask` entry keeps, and a row that `mask` hides entirely averages the
     values. With `broadcast_dropout` the dropout mask is the one that Flax would draw. Without it,
-    the kernel draws its own, which is much faster. The softmax always runs in float32 and the
-    products at full precision, which meets any `force_fp32_for_softmax` and `precision`.
+    the kernel draws its own, which is much faster. The softmax always runs in float32, which
+    meets any `force_fp32_for_softmax`. A float32 module's products follow its `precision`.
     """
     call = dict(locals())
     is_bound_causal, decoding = _inspect_calling_module()
@@ -83,8 +83,10 @@ def make_attention_fn(**options: Any) -> Callable[..., Array]:
     def with_options(*args: Any, **kwargs: Any) -> Array:
         call = signature.bind(*args, **held | kwargs)
         call.apply_defaults()
-        if call.arguments["bias"] is None:
-            call.arguments["bias"] = options.get("bias")
+        # A module passes None for what it leaves open.
+        for name in ("bias", "precision"):
+            if call.arguments[name] is None:
+                call.arguments[name] = options.get(name)
         if not is_told:
             _refuse_to_guess_the_position(call.arguments, options)
         return _attend(call.arguments, is_causal, decode)
@@ -131,6 +133,7 @@ def _attend(call: Mapping[str, Any], is_causal: bool, decode: bool) -> Array:
             **call["options"],
             **_arrays(call),
             "is_causal": call["is_causal"] or is_causal,
+            "precision": call["precision"],
         }
         if decode:
             arguments = _at_the_end_of_the_mask(arguments)
@@ -177,8 +180,9 @@ def _refuse(module: Any, einsum: Any, input_positions: Any, options: Mapping[str
             "input_positions has no meaning to attention itself. Apply the position encoding to "
             "query and key in a function of your own, and call attention_fn from there."
         )
-    if options.get("return_residual"):
-        raise ValueError("return_residual cannot be bound: a Flax module expects one array.")
+    for name in ("return_residual", "return_max_logits"):
+        if options.get(name):
+            raise ValueError(f"{name} cannot be bound: a Flax module expects one array.")
 
 
 def _inspect_calling_module() -> tuple[bool, bool]:

@@ -26,7 +26,7 @@ from jax_cudnn_fmha import UnsupportedError
 from jax_cudnn_fmha._backends.cudnn import library
 from jax_cudnn_fmha._backends.flash import choice
 from jax_cudnn_fmha._backends.flash import offer as flash
-from jax_cudnn_fmha._ops import primitives
+from jax_cudnn_fmha._ops import on_device
 from tests.support import deviceless, double
 
 jax.config.update("jax_num_cpu_devices", 8)
@@ -104,6 +104,12 @@ def pytest_runtest_call(item):
         raise
 
 
+@pytest.fixture(params=[pytest.param("flash", marks=pytest.mark.gpu), "xla"])
+def own(request):
+    """The backends that have what cuDNN lacks: forward mode, float32 and more."""
+    return request.param
+
+
 @pytest.fixture(params=["flash", "cudnn"])
 def fused(request):
     """For tests on a GPU that both must pass."""
@@ -150,7 +156,7 @@ def finding(find):
     """Replaces the search for cuDNN, and forgets what was lowered or warned about before."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(library, "find", find)
-        patch.setattr(primitives, "_warned_causes", set())
+        patch.setattr(on_device, "_warned_causes", set())
         jax.clear_caches()
         try:
             yield

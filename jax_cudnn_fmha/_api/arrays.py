@@ -6,7 +6,6 @@ What needs a constant is jitted: an eager call would send it to the device every
 
 import functools
 import itertools
-import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -274,21 +273,6 @@ def make_sinks(arguments: Mapping[str, Any], operands: Operands) -> Array | None
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def grid_indices(batch: tuple[int, ...], heads: int) -> tuple[Array, Array, Array]:
-    """Of the examples, the heads and the copies. Several batch dimensions count as one."""
-    return (
-        jnp.arange(math.prod(batch), dtype=jnp.int32).reshape(batch),
-        jnp.arange(heads, dtype=jnp.int32).reshape(*[1] * len(batch), heads),
-        jnp.zeros(batch, jnp.int32),
-    )
-
-
-def with_indices(operands: Operands) -> Operands:
-    """Adds those that a modifier reads."""
-    examples, heads, copies = grid_indices(operands.query.shape[:-3], operands.sizes.n)
-    return operands._replace(batch_index=examples, head_index=heads, capture_index=copies)
-
-
 @functools.partial(jax.jit, static_argnums=2)
 def _scaled(query: Array, scale: Array, dtype: Any) -> Array:
     """NaN in the padding stays out of the scale's gradient, where its cotangent of 0 would keep it.

@@ -8,13 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.lax import PrecisionLike
 from jax.typing import ArrayLike
 
-from jax_cudnn_fmha._api.arrays import make_operands, make_sinks, with_indices, with_traced_scale
+from jax_cudnn_fmha._api.arrays import make_operands, make_sinks, with_traced_scale
 from jax_cudnn_fmha._api.block_masks import BlockMask
 from jax_cudnn_fmha._api.constant_masks import simplify_mask
 from jax_cudnn_fmha._api.masks import with_block_mask, with_examined_array, with_mask_mod
 from jax_cudnn_fmha._api.options import flag, make_config, simplest_band
+from jax_cudnn_fmha._core.modifiers.grid import with_indices
 from jax_cudnn_fmha._core.modifiers.tracing import trace_score_mod
 from jax_cudnn_fmha._core.problem import Config, Implementation, Operands, stats_dtype
 from jax_cudnn_fmha._ops.attend import attend
@@ -44,6 +46,10 @@ def dot_product_attention(
     dropout_mask: ArrayLike | None = None,
     deterministic_grad: bool = False,
     mask_mod: Callable[[Array, Array, Array, Array], ArrayLike] | None = None,
+    precision: PrecisionLike = None,
+    accurate_grad: bool = False,
+    return_max_logits: bool = False,
+    checkpoint_name: str = "fmha_residuals",
 ) -> Any:
     """Computes `softmax(scale * query @ key.T + bias) @ value` without storing the scores.
 
@@ -85,9 +91,19 @@ def dot_product_attention(
       deterministic_grad: give the same bits in the gradients run after run, at some cost in time.
       mask_mod: `(batch, head, q_index, kv_index) -> bool`, `jax.numpy` code on scalars. True keeps.
         It may index arrays that it closes over. `jax_cudnn_fmha.mask_mods` has ready-made ones.
+      precision: for float32 inputs, as `jnp.einsum` takes it. None follows
+        `jax_default_matmul_precision`, and keeps float32's accuracy where that is unset.
+        "tensorfloat32" is faster.
+      accurate_grad: keep 16-bit gradients within about 1% of float32's, also where one key
+        dominates or the keys share a large mean. It saves one more array of the output's size.
+      return_max_logits: also return each head's largest kept logit, float32 `[..., N]`, without the
+        sinks. It is -inf if there is none, and has no gradient.
+      checkpoint_name: the `jax.ad_checkpoint.checkpoint_name` of what the backward pass needs from
+        the forward pass. A policy that saves it keeps `jax.checkpoint` from running that again.
 
     Returns:
-      The output `[..., T, N, Dv]`, or the pair of output and logsumexp.
+      The output `[..., T, N, Dv]`. If asked for, the logsumexp and then the largest logits follow
+      it in a tuple.
     """
     return run(*reduce_arguments(locals()))
 
@@ -140,6 +156,8 @@ def reduce_arguments(arguments: Mapping[str, Any]) -> Reduced:
 @functools.partial(jax.jit, static_argnums=(0, 3))
 def run(
     config: Config, operands: Operands, sinks: Array | None, with_lse: bool
-) -> Array | tuple[Array, Array]:
-    out, lse = attend(config, with_examined_array(config, operands), sinks, with_lse)
-    return out if lse is None else (out, lse.swapaxes(-1, -2).astype(jnp.float32))
+) -> Array | tuple[Array, ...]:
+    out, lse, peaks = attend(config, with_examined_array(config, operands), sinks, with_lse)
+    more = [] if lse is None else [lse.swapaxes(-1, -2)]
+    more += [] if peaks is None else [peaks.max(axis=-1, initial=-jnp.inf)]
+    return (out, *(x.astype(jnp.float32) for x in more)) if more else out

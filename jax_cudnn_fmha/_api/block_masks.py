@@ -13,10 +13,10 @@ from jax.typing import ArrayLike
 
 from jax_cudnn_fmha._api.arrays import mask_array
 from jax_cudnn_fmha._api.options import static_integers
-from jax_cudnn_fmha._api.predicates import kinds_under, trace_for
 from jax_cudnn_fmha._core.cells import CELL, EMPTY, Pair, kinds_of, regridded
+from jax_cudnn_fmha._core.modifiers.tracing import trace_for
 from jax_cudnn_fmha._core.problem import Cells, Modifier
-from jax_cudnn_fmha._ops.examination import examine_array
+from jax_cudnn_fmha._ops.examination import examine_array, kinds_under
 
 # For the empty, partial and full cells of a picture, and its most rows or columns.
 _SHADES, _PICTURE_SIZE = ("· ", "░░", "██"), 32

@@ -1,17 +1,20 @@
 """The public call for a sequence that is split among devices."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, Literal
 
 import jax
-from jax import lax
+from jax import Array, lax
+from jax.lax import PrecisionLike
 from jax.typing import ArrayLike
 
-from jax_cudnn_fmha._api.arrays import make_operands, make_sinks, with_traced_scale
+from jax_cudnn_fmha._api.arrays import make_operands, make_sinks, scores_shape, with_traced_scale
 from jax_cudnn_fmha._api.attention import DEFAULTS
 from jax_cudnn_fmha._api.options import choice, flag, make_config
 from jax_cudnn_fmha._context.attend import attend_across
-from jax_cudnn_fmha._core.problem import Config, Implementation, Operands
+from jax_cudnn_fmha._context.modifiers import Captures
+from jax_cudnn_fmha._core.modifiers.tracing import trace_for, trace_score_mod
+from jax_cudnn_fmha._core.problem import Config, Implementation, Operands, stats_dtype
 from jax_cudnn_fmha._core.symbolic import symbolic_size
 
 
@@ -21,7 +24,7 @@ def context_parallel_attention(
     value: ArrayLike,
     *,
     axis_name: Hashable,
-    strategy: Literal["ring", "all_gather"] = "ring",
+    strategy: Literal["ring", "all_gather", "all_to_all"] = "ring",
     scale: ArrayLike | None = None,
     is_causal: bool = False,
     query_seq_lengths: ArrayLike | None = None,
@@ -35,31 +38,48 @@ def context_parallel_attention(
     dropout_rate: float = 0.0,
     dropout_rng: ArrayLike | None = None,
     deterministic_grad: bool = False,
+    score_mod: Callable[[Array, Array, Array, Array, Array], ArrayLike] | None = None,
+    mask_mod: Callable[[Array, Array, Array, Array], ArrayLike] | None = None,
+    precision: PrecisionLike = None,
+    checkpoint_name: str = "fmha_residuals",
 ) -> Any:
     """`dot_product_attention` over a sequence that is split along a mesh axis.
 
     Call it inside `jax.shard_map`. Each device passes its contiguous shard of the tokens, in their
     natural order, and gets the output for that shard. `segment_ids` are sharded like the tokens.
-    Lengths, causality and windows are those of the whole sequence.
+    Lengths, causality, windows and the indices that `score_mod` and `mask_mod` get are those of the
+    whole sequence.
 
     Args:
       axis_name: the mesh axis that splits the sequence.
       strategy: "ring" passes the keys and values from device to device, so that memory falls with
         their number. "all_gather" gives each device all of them, in fewer and larger steps. With a
-        window, both fetch only the keys in reach.
+        window, both fetch only the keys in reach. "all_to_all" trades the shards of the sequence
+        for shares of the heads, whose numbers the devices must divide. Its work is even under any
+        mask.
 
     The other arguments, and the result, are as in `dot_product_attention`.
     """
     arguments = DEFAULTS | locals()
-    operands = make_operands(arguments, shards=_axis_size(axis_name))
-    config = _whole_band(make_config(arguments, operands), operands, lax.axis_size(axis_name))
+    devices = _axis_size(axis_name)
+    operands = make_operands(arguments, shards=devices)
+    config = _whole_band(make_config(arguments, operands), operands, devices)
+    captures = Captures()
+    if score_mod is not None:
+        modifier, arrays = trace_score_mod(score_mod, stats_dtype(operands))
+        config, captures = config.replace(score_mod=modifier), captures._replace(of_scores=arrays)
+    if mask_mod is not None:
+        *heads, t, s = scores_shape(operands)
+        modifier, arrays = trace_for(mask_mod, (*heads, devices * t, devices * s))
+        config, captures = config.replace(mask_mod=modifier), captures._replace(of_mask=arrays)
     return attend_across(
         config,
         with_traced_scale(operands, scale),
+        captures,
         make_sinks(arguments, operands),
         flag(arguments, "return_residual"),
         axis_name,
-        choice(arguments, "strategy", "ring", "all_gather"),
+        choice(arguments, "strategy", "ring", "all_gather", "all_to_all"),
     )
 
 

@@ -10,20 +10,21 @@ import jax
 from jax_cudnn_fmha._api import attention, fp8, paged
 from jax_cudnn_fmha._api.masks import with_examined_array
 from jax_cudnn_fmha._core.dropout import with_dropout_keys
+from jax_cudnn_fmha._core.errors import UnsupportedError
 from jax_cudnn_fmha._core.offers import Call, Route
-from jax_cudnn_fmha._core.problem import Cotangents, blank_outputs
+from jax_cudnn_fmha._core.problem import Cotangents, blank_outputs, differentiated, for_gradients
 from jax_cudnn_fmha._dispatch import choose
-from jax_cudnn_fmha._ops.autodiff import for_gradients
 from jax_cudnn_fmha._ops.batching import flatten
 from jax_cudnn_fmha._runtime import gpus
 
 
 @dataclasses.dataclass(frozen=True)
 class Explanation:
-    """The routes of a call's two passes. `print` it for a report."""
+    """The routes of a call's two passes, and of forward mode. `print` it for a report."""
 
     forward: Route
     backward: Route
+    tangent: Route | None = dataclasses.field(default=None, compare=False, repr=False)
 
     def _of_both(self, field: str) -> str:
         forward, backward = getattr(self.forward, field), getattr(self.backward, field)
@@ -102,12 +103,17 @@ def explain(
         )
         operands = with_dropout_keys(with_examined_array(config, operands))
         operands = flatten(operands, operands.query.shape[:-3])
-        outputs = blank_outputs(operands)
+        outputs = blank_outputs(operands, config.accurate)
         cotangents = Cotangents(outputs.out, outputs.lse if with_lse or sinks is not None else None)
         traced = config.score_mod.traced if config.score_mod else ()
         training = for_gradients(config, operands, of_bias=True, of_captures=traced)
         routes.append(choose(Call(platform, config.for_forward(), operands)).route)
         routes.append(choose(Call(platform, training, operands, outputs, cotangents)).route)
+        try:
+            call = Call(platform, training, operands, outputs, differentiated(training, operands))
+            routes.append(choose(call).route)
+        except UnsupportedError as refusal:
+            routes.append(Route("none", str(refusal)))
 
     jax.eval_shape(trace, shapes)
     return Explanation(*routes)

@@ -9,13 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_cudnn_fmha._api.arrays import broadcasts, scores_shape, with_indices
+from jax_cudnn_fmha._api.arrays import broadcasts, scores_shape
 from jax_cudnn_fmha._api.block_masks import BlockMask
-from jax_cudnn_fmha._api.predicates import kinds_under, trace_for
 from jax_cudnn_fmha._core import jaxprs
 from jax_cudnn_fmha._core.cells import Pair
-from jax_cudnn_fmha._core.modifiers.grid import inputs_read
-from jax_cudnn_fmha._core.modifiers.tracing import Traced, conjunction, trace_mask_mod
+from jax_cudnn_fmha._core.modifiers.grid import inputs_read, with_indices
+from jax_cudnn_fmha._core.modifiers.tracing import Traced, conjunction, trace_for, trace_mask_mod
 from jax_cudnn_fmha._core.problem import (
     BATCH,
     FIRST_CAPTURE,
@@ -29,7 +28,7 @@ from jax_cudnn_fmha._core.problem import (
 )
 from jax_cudnn_fmha._core.sharding import replicated
 from jax_cudnn_fmha._dispatch import may_read_bits
-from jax_cudnn_fmha._ops.examination import examine_array
+from jax_cudnn_fmha._ops.examination import examine_array, kinds_under
 
 Problem = tuple[Config, Operands]
 
@@ -130,4 +129,4 @@ def with_examined_array(config: Config, operands: Operands) -> Operands:
         return operands
     if not may_read_bits(config, operands):
         return operands
-    return _with_cells(operands, examine_array(operands.mask))
+    return _with_cells(operands, examine_array(operands.mask, config.exports_in_plain_jax))

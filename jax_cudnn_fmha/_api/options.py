@@ -1,5 +1,6 @@
 """Checks the static arguments and reduces them to a Config."""
 
+import functools
 import math
 import numbers
 from collections.abc import Container, Mapping
@@ -8,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jax_cudnn_fmha._core.problem import Config, Implementation, Operands
 from jax_cudnn_fmha._core.symbolic import require_static
@@ -116,6 +118,44 @@ def _soft_cap(cap: Any) -> float | None:
     return float(cap)
 
 
+def is_coarse_precision(resolved: Any) -> bool:
+    """Whether this parameter of a `dot_general` lets it round to 11 bits or fewer."""
+    if isinstance(resolved, tuple):
+        return lax.Precision.HIGHEST not in resolved
+    if isinstance(resolved, lax.DotAlgorithmPreset):
+        return not resolved.name.startswith(("F32", "F64")) and "_X" not in resolved.name
+    # An algorithm that is spelled out counts by its operands.
+    return resolved is not None and (
+        resolved.num_primitive_operations == 1
+        and jnp.finfo(resolved.lhs_precision_type).nmant < jnp.finfo(jnp.float32).nmant
+    )
+
+
+@functools.lru_cache(64)
+def _resolved(precision: Any, _default: Any) -> Any:
+    x = jax.ShapeDtypeStruct((1,), jnp.float32)
+    traced = jax.make_jaxpr(lambda x: lax.dot_general(x, x, (((0,), (0,)), ((), ())), precision))(x)
+    return traced.eqns[-1].params["precision"]
+
+
+def _allows_tf32(precision: Any) -> bool:
+    """None follows `jax_default_matmul_precision`, and is full accuracy if that is unset."""
+    try:
+        precision = tuple(precision) if isinstance(precision, list) else precision
+        return is_coarse_precision(_resolved(precision, jax.default_matmul_precision.value))
+    except (TypeError, ValueError):
+        raise ValueError(
+            'precision must be what jnp.einsum takes, such as None, "highest", "tensorfloat32" or '
+            f"a jax.lax.Precision, and known at trace time; got {precision!r}."
+        ) from None
+
+
+def _checkpoint_name(name: Any) -> str:
+    if not isinstance(name, str):
+        raise TypeError(f"checkpoint_name must be a string; got {name!r}.")
+    return name
+
+
 def simplest_band(config: Config, operands: Operands) -> Config:
     """Drops the bounds that hide nothing, and an alignment that changes nothing."""
     _, t, s, *_ = operands.sizes
@@ -131,6 +171,8 @@ def make_config(arguments: Mapping[str, Any], operands: Operands) -> Config:
     sides = window_sides(arguments["local_window_size"])
     left, right = (side if isinstance(side, int) else None for side in sides)
     alignment = choice(arguments, "causal_alignment", "top_left", "bottom_right")
+    accurate, dtype = flag(arguments, "accurate_grad"), operands.query.dtype
+    implementation = implementation_of(arguments)
     return Config(
         scale=_scale(arguments["scale"], operands.sizes.d),
         left=left,
@@ -139,5 +181,10 @@ def make_config(arguments: Mapping[str, Any], operands: Operands) -> Config:
         soft_cap=_soft_cap(arguments["logits_soft_cap"]),
         dropout_rate=dropout_rate(arguments),
         deterministic=flag(arguments, "deterministic_grad"),
-        implementation=implementation_of(arguments),
+        tf32=_allows_tf32(arguments["precision"]) and dtype == jnp.float32 and not accurate,
+        accurate=accurate and dtype.itemsize == 2,
+        max_logits=flag(arguments, "return_max_logits"),
+        checkpoint_name=_checkpoint_name(arguments["checkpoint_name"]),
+        implementation=implementation,
+        exports_in_plain_jax=implementation is None and dtype == jnp.float32,
     )

@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jax_cudnn_fmha._context.modifiers import Captures, with_modifiers
 from jax_cudnn_fmha._context.tokens import TOKENS, Run, add, placed
 from jax_cudnn_fmha._core.dropout import with_dropout_keys
 from jax_cudnn_fmha._core.partials import Partial, by_head, merge
-from jax_cudnn_fmha._core.problem import Config, Cotangents, Operands, stats_dtype
+from jax_cudnn_fmha._core.problem import KEY, ROW, Config, Cotangents, Operands, stats_dtype
 from jax_cudnn_fmha._core.seeds import derive
 from jax_cudnn_fmha._ops import primitives
 from jax_cudnn_fmha._ops.sinks import for_backward
@@ -21,6 +22,7 @@ class Shared(NamedTuple):
     q_lengths: Array | None
     kv_lengths: Array | None
     dropout_seed: Array | None
+    captures: Captures
 
 
 class Returning(NamedTuple):
@@ -39,7 +41,8 @@ class Returning(NamedTuple):
 class Blocks(NamedTuple):
     """One pass. A block gives a result for its queries and one for its keys.
 
-    Forward they are a `Partial` and nothing. Backward they are the gradients. All are float32.
+    Forward they are a `Partial` and nothing. Backward they are the gradients, and those of the
+    score_mod's arrays go with the queries'. All are float32.
     """
 
     config: Config
@@ -53,8 +56,11 @@ class Blocks(NamedTuple):
     ) -> tuple[Any, Any]:
         """The band counts from the block's corner."""
         query = rows.arrays.query if self.is_backward else rows.arrays
-        operands = self._operands(query, rows, keys)
-        config = self.config.replace(
+        corner = {ROW: rows.start, KEY: keys.start}
+        config, operands = with_modifiers(
+            self.config, self._operands(query, rows, keys), self.shared.captures, corner
+        )
+        config = config.replace(
             left=left if left is not None and left < rows.size - 1 else None,
             right=right if right is not None and right < keys.size - 1 else None,
         )
@@ -63,10 +69,11 @@ class Blocks(NamedTuple):
         side, wide = rows.arrays, stats_dtype(operands)
         config, outputs = config.replace(part_of_softmax=True), for_backward(side.result.outputs)
         gradients = primitives.backward(config, operands, outputs, side.cotangents)
-        return gradients.query.astype(wide), tuple(x.astype(wide) for x in gradients[1:3])
+        gradients = jax.tree.map(lambda x: x.astype(wide), gradients)
+        return (gradients.query, gradients.captures), (gradients.key, gradients.value)
 
     def _operands(self, query: Array, rows: Run, keys: Run) -> Operands:
-        q_lengths, kv_lengths, seed = self.shared
+        q_lengths, kv_lengths, seed, _ = self.shared
         operands = Operands(query, *keys.arrays)
         if seed is not None:
             seed = derive(seed, rows.start, keys.start)
@@ -92,13 +99,13 @@ class Blocks(NamedTuple):
     def only_if(self, condition: Array, result: Any) -> Any:
         """The queries' result, or that of no keys at all."""
         if self.is_backward:
-            return jnp.where(condition, result, 0)
+            return jax.tree.map(lambda x: jnp.where(condition, x, 0), result)
         return Partial(*(jnp.where(condition, x, y) for x, y in zip(result, _NOTHING, strict=True)))
 
     def placed(self, result: Any, first: int, size: int) -> Any:
         """The result of some queries, among others that had no keys."""
         if self.is_backward:
-            return placed(result, first, size)
+            return placed(result[0], first, size), result[1]
         return Partial(
             *jax.tree.map(lambda x, y: placed(x, first, size, y), tuple(result), _NOTHING)
         )

@@ -3,7 +3,15 @@
 import dataclasses
 from typing import Any, Literal, NamedTuple
 
-from jax_cudnn_fmha._core.problem import Backend, Config, Cotangents, Operands, Outputs, PassName
+from jax_cudnn_fmha._core.problem import (
+    Backend,
+    Config,
+    Cotangents,
+    Gradients,
+    Operands,
+    Outputs,
+    PassName,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,20 +48,26 @@ class Call(NamedTuple):
     platform: str
     config: Config
     operands: Operands
-    # Both, for the backward pass.
+    # For a derivative: the outputs, and their cotangents or the operands' tangents.
     outputs: Outputs | None = None
-    cotangents: Cotangents | None = None
+    vector: Cotangents | Gradients | None = None
     # It serves every call. A backend may branch to it at run time.
     fallback: Backend | None = None
 
     @property
     def pass_name(self) -> PassName:
-        return "forward" if self.cotangents is None else "backward"
+        if self.vector is None:
+            return "forward"
+        return "tangent" if self.cotangents is None else "backward"
+
+    @property
+    def cotangents(self) -> Cotangents | None:
+        return self.vector if isinstance(self.vector, Cotangents) else None
 
     @property
     def arrays(self) -> tuple[Any, ...]:
         """What the pass takes after the config."""
-        rest = () if self.cotangents is None else (self.outputs, self.cotangents)
+        rest = () if self.vector is None else (self.outputs, self.vector)
         return self.operands, *rest
 
 

@@ -26,7 +26,7 @@ class Partial(NamedTuple):
 
     @staticmethod
     def of(outputs: Outputs) -> "Partial":
-        out, lse, offset, _ = outputs
+        out, lse, offset, *_ = outputs
         offset = jnp.zeros_like(lse) if offset is None else offset
         return Partial(out.astype(lse.dtype), _by_token(lse), _by_token(offset))
 
@@ -39,7 +39,10 @@ def merge(first: Partial, second: Partial) -> Partial:
     leads = first.lse + first.offset >= second.lse + second.offset
     offset = jnp.where(leads, first.offset, second.offset)
     ours, theirs = (part.lse + (part.offset - offset) for part in (first, second))
-    lse = jnp.logaddexp(ours, theirs)
+    # A row without keys stays out of the sum, whose derivatives would be NaN there.
+    live = (ours != -jnp.inf) | (theirs != -jnp.inf)
+    ours, theirs = jnp.where(live, ours, 0), jnp.where(live, theirs, 0)
+    lse = jnp.where(live, jnp.logaddexp(ours, theirs), -jnp.inf)
     # Taken against a large, rounded logsumexp, the shares would not add up to 1.
-    lead = jnp.where(lse == -jnp.inf, 0, ours - theirs)
+    lead = ours - theirs
     return Partial(first.out * lax.logistic(lead) + second.out * lax.logistic(-lead), lse, offset)

@@ -5,7 +5,7 @@ backends, they have exactly one.
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Literal, NamedTuple, Self, TypeVar, cast
 
 import jax
@@ -15,7 +15,7 @@ from jax import Array
 from jax_cudnn_fmha._core.sharing import Sharing
 
 Implementation = Literal["flash", "cudnn", "xla"] | None
-PassName = Literal["forward", "backward"]
+PassName = Literal["forward", "backward", "tangent"]
 
 # A bound that leaves its side open. Positions can be added to it within int32.
 UNBOUNDED = 2**30
@@ -68,13 +68,26 @@ class Config:
     # Whether the logsumexp that the backward pass gets also counts a sink, or other keys.
     part_of_softmax: bool = False
     fp8: bool = False
+    # Whether products of float32 may round their operands to 11 bits.
+    tf32: bool = False
+    # For `accurate_grad` in 16 bits.
+    accurate: bool = False
+    # Whether `Outputs.offset` must be each row's largest logit.
+    max_logits: bool = False
+    checkpoint_name: str = ""
     implementation: Implementation = None
+    # For float32 by default. Programs written for 0.1.0 export it without allowing custom calls.
+    exports_in_plain_jax: bool = False
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
 
     def unbanded(self) -> Self:
         return self.replace(left=None, right=None, bottom_right=False)
+
+    def for_lowering(self, is_exported: bool) -> Self:
+        is_plain = is_exported and self.exports_in_plain_jax
+        return self.replace(implementation="xla") if is_plain else self
 
     def for_forward(self) -> Self:
         """Without the options of the backward pass, so that equal forward passes are the same.
@@ -86,6 +99,7 @@ class Config:
             bias_grad=False,
             capture_grads=(),
             part_of_softmax=False,
+            checkpoint_name="",
         )
 
 
@@ -232,24 +246,33 @@ class Outputs(NamedTuple):
     offset: Array | None = None
     # With a dropout seed: what besides it the drawn mask depends on. No backend sees it.
     draw_size: Array | None = None
+    # With `Config.accurate`: what rounding took from the output.
+    remainder: Array | None = None
 
     @property
     def whole_lse(self) -> Array:
         return self.lse if self.offset is None else self.lse + self.offset
 
     def axes(self) -> dict[str, str]:
-        return {"out": "btne", "lse": "bnt", "offset": "bnt", "draw_size": "bn"}
+        rows = {"out": "btne", "lse": "bnt", "offset": "bnt", "remainder": "btne"}
+        return rows | {"draw_size": "bn"}
 
 
 class Cotangents(NamedTuple):
+    """Or the outputs' tangents."""
+
     out: Array
     lse: Array | None = None
+    # With `Config.accurate` and sinks: the weight that they leave to the keys.
+    share: Array | None = None
 
     def axes(self) -> dict[str, str]:
-        return {"out": "btne", "lse": "bnt"}
+        return {"out": "btne", "lse": "bnt", "share": "bnt"}
 
 
 class Gradients(NamedTuple):
+    """Or the operands' tangents."""
+
     query: Array
     key: Array
     value: Array
@@ -262,10 +285,12 @@ class Gradients(NamedTuple):
 
 
 class Backend(NamedTuple):
-    """Both take a Config and Operands first. Inside a backend, those may be its subclasses."""
+    """All take a Config and Operands first. Inside a backend, those may be its subclasses."""
 
     forward: Callable[[Any, Any], Outputs]
     backward: Callable[[Any, Any, Outputs, Cotangents], Gradients]
+    # Forward mode. cuDNN has none.
+    tangent: Any = None
 
 
 # Turns a problem that a backend refuses, gets wrong or runs slowly into one that it runs well.
@@ -295,6 +320,19 @@ def differentiated(config: Config, operands: Operands) -> Gradients:
     return Gradients(*operands.qkv, bias, captures or None)
 
 
+def for_gradients(
+    config: Config, operands: Operands, of_bias: bool, of_captures: Iterable[int]
+) -> Config:
+    """For a pass that differentiates. A bias that is constant along the keys needs none."""
+    captures = operands.captures or ()
+    return config.replace(
+        bias_grad=of_bias and operands.bias is not None and operands.bias.shape[-1] != 1,
+        capture_grads=tuple(
+            i for i in of_captures if jnp.issubdtype(captures[i].dtype, jnp.floating)
+        ),
+    )
+
+
 def with_primals(operands: Operands, primals: Gradients) -> Operands:
     """The inverse of `differentiated`."""
     given = {name: x for name, x in primals._asdict().items() if x is not None}
@@ -313,9 +351,10 @@ def stats_dtype(operands: Operands) -> jnp.dtype:
     return wide_dtype(operands.query.dtype)
 
 
-def blank_outputs(operands: Operands) -> Outputs:
+def blank_outputs(operands: Operands, with_remainder: bool = False) -> Outputs:
     """The outputs of a problem in which no row sees a key."""
     *batch, t, n, _ = operands.query.shape
     out = jnp.zeros((*batch, t, n, operands.sizes.e), operands.query.dtype)
     lse = jnp.full((*batch, n, t), -jnp.inf, stats_dtype(operands))
-    return Outputs(out, lse, jnp.zeros_like(lse) if operands.needs_offset else None)
+    offset = jnp.zeros_like(lse) if operands.needs_offset else None
+    return Outputs(out, lse, offset, remainder=out if with_remainder else None)

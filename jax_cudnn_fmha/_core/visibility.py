@@ -124,4 +124,4 @@ def zero_padding(tokens: Array, length: Array | None, start: Any = 0) -> Array:
 
 def zero_rows(tokens: Array, keep: Array) -> Array:
     """Clears the rows of [B, T, N, size] where `keep`, which broadcasts to [B, N, T], is false."""
-    return jnp.where(keep.swapaxes(1, 2)[..., None], tokens, 0)
+    return jnp.where(keep.swapaxes(-1, -2)[..., None], tokens, 0)

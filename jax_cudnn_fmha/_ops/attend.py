@@ -10,24 +10,22 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import Array
-from jax.interpreters import ad, mlir
+from jax.interpreters import mlir
 
 from jax_cudnn_fmha._core.dropout import with_dropout_keys
 from jax_cudnn_fmha._core.problem import Config, Operands
 from jax_cudnn_fmha._ops.autodiff import Result, differentiable
 from jax_cudnn_fmha._ops.batching import with_mapped_axis
-from jax_cudnn_fmha._ops.defining import define
+from jax_cudnn_fmha._ops.defining import define, jvp_by_expanding
 from jax_cudnn_fmha._ops.manual_axes import vary_together
 from jax_cudnn_fmha._ops.primitives import result_types
 
 
 def attend(config: Config, operands: Operands, sinks: Array | None, with_lse: bool) -> Result:
-    """Returns the output and, if asked, the logsumexp as [..., N, T]."""
     operands, sinks = vary_together(operands, sinks)
-    out, *lse = _bind(config, with_lse, with_dropout_keys(operands), sinks)
-    return out, lse[0] if with_lse else None
+    out, *rows = _bind(config, with_lse, with_dropout_keys(operands), sinks)
+    return Result(out, rows[0] if with_lse else None, rows[-1] if config.max_logits else None)
 
 
 def _bind(config: Config, with_lse: bool, *groups: Any) -> Sequence[Array]:
@@ -40,17 +38,11 @@ def _expanded(*arrays: Array, config: Config, with_lse: bool, tree: Any) -> list
 
 
 def _abstract_eval(*avals: Any, config: Config, with_lse: bool, tree: Any) -> list[Any]:
-    return [*result_types("forward", config, tree.unflatten(avals)[0])[: 1 + with_lse]]
-
-
-def _jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
-    """The rule must see which operands are not differentiated."""
-    moving = {i: x for i, x in enumerate(tangents) if type(x) is not ad.Zero}
-
-    def of_moving(arrays: dict[int, Array]) -> list[Array]:
-        return _expanded(*(arrays.get(*x) for x in enumerate(primals)), **params)
-
-    return jax.jvp(of_moving, ({i: jnp.asarray(primals[i]) for i in moving},), (moving,))
+    return [
+        *result_types("forward", config, tree.unflatten(avals)[0])[
+            : 1 + with_lse + config.max_logits
+        ]
+    ]
 
 
 def _batch(
@@ -72,5 +64,10 @@ def _lower(_: str, context: mlir.LoweringRuleContext, *values: Any, **params: An
 
 
 _PRIMITIVE = define(
-    "fmha_attend", ("config", "with_lse", "tree"), _jvp, _abstract_eval, _batch, _lower
+    "fmha_attend",
+    ("config", "with_lse", "tree"),
+    jvp_by_expanding(_expanded),
+    _abstract_eval,
+    _batch,
+    _lower,
 )

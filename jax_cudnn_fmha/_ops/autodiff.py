@@ -1,17 +1,17 @@
-"""Ties the forward and backward primitives into one differentiable function."""
+"""Ties the primitives of the passes into one differentiable function."""
 
 import functools
-from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
+from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
-from jax_cudnn_fmha._core.problem import Config, Cotangents, Operands, Outputs
+from jax_cudnn_fmha._core.problem import Config, Cotangents, Operands, Outputs, for_gradients
 from jax_cudnn_fmha._ops import primitives
-from jax_cudnn_fmha._ops.reverse_only import reverse_only
+from jax_cudnn_fmha._ops.forward_mode import with_forward_mode
 from jax_cudnn_fmha._ops.sinks import (
     sink_gradient_by_row,
     sinks_gradient,
@@ -20,40 +20,65 @@ from jax_cudnn_fmha._ops.sinks import (
     with_sinks,
 )
 
-Result = tuple[Array, Array | None]
 Residuals = tuple[Config, Operands, Outputs, Array | None]
+
+
+class Result(NamedTuple):
+    """The last two are [..., N, T]. Unless asked for they are None, and so have no cotangent."""
+
+    out: Array
+    lse: Array | None
+    # Each row's largest logit.
+    peaks: Array | None
 
 
 def differentiable(
     config: Config, with_lse: bool, operands: Operands, sinks: Array | None
 ) -> Result:
-    return _attend(config, with_lse, *jax.tree.map(reverse_only, (operands, sinks)))
+    def plain(arguments: tuple[Operands, Array | None]) -> Result:
+        return _result(config, with_lse, primitives.forward(config, arguments[0]), arguments[1])
+
+    def reverse(arguments: tuple[Operands, Array | None]) -> tuple[Result, Any]:
+        result, outputs = _attend(config, with_lse, *arguments)
+        return result, (*arguments, outputs)
+
+    push = functools.partial(_tangent, config, with_lse)
+    return with_forward_mode(plain, reverse, push)((operands, sinks))
 
 
-def _result(outputs: Outputs, sinks: Array | None, with_lse: bool) -> Result:
+def _peaks(outputs: Outputs) -> Array:
+    """A row without keys has -inf, and one with a logit that is not finite has NaN."""
+    assert outputs.offset is not None
+    return lax.stop_gradient(jnp.where(jnp.isfinite(outputs.lse), outputs.offset, outputs.lse))
+
+
+def _result(config: Config, with_lse: bool, outputs: Outputs, sinks: Array | None) -> Result:
+    peaks = _peaks(outputs) if config.max_logits else None
     outputs = outputs if sinks is None else with_sinks(outputs, sinks)
-    # Left out unless asked for, so that the backward pass knows it has no cotangent.
-    if not with_lse:
-        return outputs.out, None
-    return outputs.out, outputs.whole_lse
+    return Result(outputs.out, outputs.whole_lse if with_lse else None, peaks)
+
+
+def _tangent(config: Config, with_lse: bool, needed: Any, changes: Any) -> Result:
+    (operands, sinks, outputs), (of_operands, of_sinks) = needed, changes
+    of_rows = Cotangents(*map(jnp.zeros_like, outputs[:2]))
+    if jax.tree.leaves(of_operands):
+        of_rows = primitives.tangent(config.for_forward(), operands, outputs, of_operands)
+    if sinks is not None and of_sinks is None:
+        of_sinks = jnp.zeros_like(sinks)
+
+    def finished(out: Array, lse: Array, sinks: Array | None) -> Result:
+        return _result(config, with_lse, outputs._replace(out=out, lse=lse), sinks)
+
+    return jax.jvp(finished, (*outputs[:2], sinks), (*of_rows[:2], of_sinks))[1]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _attend(config: Config, with_lse: bool, operands: Operands, sinks: Array | None) -> Result:
-    return _result(primitives.forward(config, operands), sinks, with_lse)
-
-
-def for_gradients(
-    config: Config, operands: Operands, of_bias: bool, of_captures: Iterable[int]
-) -> Config:
-    """The backward pass's config. A bias that is constant along the keys needs no help from it."""
-    captures = operands.captures or ()
-    return config.replace(
-        bias_grad=of_bias and operands.bias is not None and operands.bias.shape[-1] != 1,
-        capture_grads=tuple(
-            i for i in of_captures if jnp.issubdtype(captures[i].dtype, jnp.floating)
-        ),
-    )
+def _attend(
+    config: Config, with_lse: bool, operands: Operands, sinks: Array | None
+) -> tuple[Result, Outputs]:
+    """The outputs serve forward mode, and get no cotangent."""
+    outputs = primitives.forward(config, operands)
+    return _result(config, with_lse, outputs, sinks), outputs
 
 
 def _row_bias_gradient(
@@ -70,25 +95,25 @@ def _row_bias_gradient(
 
 def _attend_forward(
     config: Config, with_lse: bool, primals: Any, sinks: Any
-) -> tuple[Result, Residuals]:
+) -> tuple[tuple[Result, Outputs], Residuals]:
     operands, sinks = custom_vjp_primal_tree_values((primals, sinks))
     of_captures = (i for i, x in enumerate(primals.captures or ()) if x.perturbed)
     of_bias = primals.bias is not None and primals.bias.perturbed
     config = for_gradients(config, operands, of_bias, of_captures)
-    outputs = primitives.forward(config, operands)
-    return _result(outputs, sinks, with_lse), (config, operands, outputs, sinks)
+    outputs = checkpoint_name(primitives.forward(config, operands), config.checkpoint_name)
+    return (_result(config, with_lse, outputs, sinks), outputs), (config, operands, outputs, sinks)
 
 
 def _attend_backward(
     _: Config, __: bool, residuals: Residuals, given: Any
 ) -> tuple[Operands, Array | None]:
     config, operands, outputs, sinks = residuals
-    d_out, d_lse = (None if isinstance(x, SymbolicZero) else x for x in given)
+    d_out, d_lse = (None if isinstance(x, SymbolicZero) else x for x in given[0][:2])
     cotangents = Cotangents(jnp.zeros_like(outputs.out) if d_out is None else d_out, d_lse)
     for_kernel = outputs, cotangents
     if sinks is not None:
         config = config.replace(part_of_softmax=True)
-        outputs, for_kernel = through_sinks(outputs, cotangents, sinks)
+        outputs, for_kernel = through_sinks(outputs, cotangents, sinks, config.accurate)
     gradients = primitives.backward(config, operands, *for_kernel)
     d_bias, d_captures = gradients.bias, gradients.captures
     if operands.bias is not None and operands.bias.shape[-1] == 1:

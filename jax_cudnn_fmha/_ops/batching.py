@@ -9,7 +9,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import PartitionSpec
 
-from jax_cudnn_fmha._core.problem import Arrays, Config, Gradients, Operands, map_arrays
+from jax_cudnn_fmha._core.problem import (
+    Arrays,
+    Config,
+    Gradients,
+    Operands,
+    differentiated,
+    map_arrays,
+    with_primals,
+)
 from jax_cudnn_fmha._core.sharing import Sharing
 from jax_cudnn_fmha._core.symbolic import require_static
 
@@ -37,14 +45,38 @@ def with_mapped_axis(config: Config, groups: Any, mapped_axes: Any) -> list[Any]
             return jnp.moveaxis(array, mapped_axis, 0)
         return array[None] if _broadcasts(axes) else repeated(array)
 
-    operands, *rest = (map_arrays(lead, *pair) for pair in zip(groups, mapped_axes, strict=True))
+    def own(array: Array, mapped_axis: int | None) -> Array:
+        return lead(array, "b", mapped_axis)
+
+    def with_axis(group: Any, axes: Any) -> Any:
+        is_tangent = isinstance(group, Gradients)
+        return jax.tree.map(own, group, axes) if is_tangent else map_arrays(lead, group, axes)
+
+    operands, *rest = map(with_axis, groups, mapped_axes)
     names = _needing_copies(config, groups, mapped_axes[0])
     operands = operands._replace(**{name: repeated(getattr(groups[0], name)) for name in names})
-    return [_with_more_copies(config, operands, mapped_axes[0], repeated), *rest]
+    operands = _with_more_copies(config, operands, mapped_axes[0], repeated)
+    return [operands, *(_with_copies_of(operands, x) for x in rest)]
+
+
+def _with_copies_of(operands: Any, group: Any) -> Any:
+    """A captured array's tangent has as many copies as the array."""
+    if not isinstance(group, Gradients) or group.captures is None:
+        return group
+    captures = {
+        i: _as_copies(x, len(operands.captures[i]) // max(len(x), 1))
+        for i, x in group.captures.items()
+    }
+    return group._replace(captures=captures)
+
+
+def _as_copies(array: Array, copies: int) -> Array:
+    """From [mapped, 1 or copies, ...]."""
+    return lax.collapse(jnp.repeat(array, copies // array.shape[1], axis=1), 0, 2)
 
 
 def _needing_copies(config: Config, groups: Any, mapped_axes: Any) -> list[str]:
-    """Under vmap of grad, each mapped example has a gradient of its own for what they share."""
+    """Under vmap of grad, each mapped example has a derivative of its own for what they share."""
     if not isinstance(groups[0], Operands) or groups[0].page_table is not None:
         return []
     names = [name for name in ("key", "value") if getattr(mapped_axes, name) is None]
@@ -68,10 +100,7 @@ def _with_more_copies(
                 own[name, i] = repeated(x)
     if not (copies := max((x.shape[1] for x in own.values()), default=0)):
         return operands
-    own = {
-        place: lax.collapse(jnp.repeat(x, copies // x.shape[1], axis=1), 0, 2)
-        for place, x in own.items()
-    }
+    own = {place: _as_copies(x, copies) for place, x in own.items()}
     changes = {
         name: tuple(own.get((name, i), x) for i, x in enumerate(getattr(operands, name)))
         for name in names
@@ -81,15 +110,18 @@ def _with_more_copies(
     return operands._replace(**changes, capture_index=example * copies + index)
 
 
-def with_mapped_captures(results: Any) -> Any:
+def with_mapped_captures(results: Any, operands: Any, mapped_axes: Any) -> Any:
     """Takes the mapped axis back out of the copies of the captured arrays' gradients."""
-    if not isinstance(results, Gradients):
+    if not isinstance(results, Gradients) or results.captures is None:
         return results
     size = len(results.query)
-    split = jax.tree.map(
-        lambda x: x.reshape(size, len(x) // max(size, 1), *x.shape[1:]), results.captures
-    )
-    return results._replace(captures=split)
+
+    def split(i: int, gradient: Array) -> Array:
+        gradient = gradient.reshape(size, len(gradient) // max(size, 1), *gradient.shape[1:])
+        was_shared = operands.captures[i].shape[mapped_axes.captures[i] == 0] == 1
+        return gradient.sum(axis=1, keepdims=True) if was_shared else gradient
+
+    return results._replace(captures={i: split(i, x) for i, x in results.captures.items()})
 
 
 def _with_one_pool(operands: Operands) -> Operands:
@@ -137,6 +169,18 @@ def flatten(arrays: Arrays, batch: tuple[int, ...]) -> Arrays:
     if isinstance(arrays, Operands) and isinstance(flat, Operands):
         return cast(Arrays, _with_sharing(flat, arrays, batch))
     return flat
+
+
+def flatten_groups(config: Config, operands: Operands, *rest: Any) -> list[Any]:
+    """All that a pass takes. Tangents are shared as their operands are."""
+    batch = operands.query.shape[:-3]
+
+    def flat(group: Any) -> Any:
+        if isinstance(group, Gradients):
+            return differentiated(config, flatten(with_primals(operands, group), batch))
+        return flatten(group, batch)
+
+    return [*map(flat, (operands, *rest))]
 
 
 def unflatten(arrays: Arrays, operands: Operands) -> Arrays:

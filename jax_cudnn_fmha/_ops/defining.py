@@ -1,15 +1,52 @@
 """Registers the rules of a primitive that chooses its kernels when it is lowered."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 Rule = Callable[..., Any]
+
+
+def nonzero(vector: Sequence[Any] | Mapping[int, Any]) -> dict[int, Array]:
+    """The tangents or cotangents that are no symbolic zeros, by their place."""
+    entries = vector.items() if isinstance(vector, Mapping) else enumerate(vector)
+    return {place: x for place, x in entries if type(x) is not ad.Zero}
+
+
+def restricted(function: Rule, primals: Any, changes: Any) -> tuple[Rule, list[Array], list[Array]]:
+    """A function of just the arrays whose change is not None, those arrays, and their changes.
+
+    The rules inside it then see which operands are not differentiated.
+    """
+    arrays, tree = jax.tree.flatten(primals)
+    moves = jax.tree.leaves(jax.tree.map(lambda _, x: x is not None, primals, changes))
+    places = [i for i, x in enumerate(moves) if x]
+
+    def of_moving(moving: Sequence[Array]) -> Any:
+        given = dict(zip(places, moving, strict=True))
+        return function(jax.tree.unflatten(tree, [given.get(*x) for x in enumerate(arrays)]))
+
+    return of_moving, [jnp.asarray(arrays[i]) for i in places], jax.tree.leaves(changes)
+
+
+def partial_jvp(function: Rule, primals: Any, changes: Any) -> tuple[Any, Any]:
+    """`jax.jvp` for a function of one pytree, with None for a tangent of zero."""
+    of_moving, points, moving = restricted(function, primals, changes)
+    return jax.jvp(of_moving, (points,), (moving,))
+
+
+def jvp_by_expanding(expanded: Rule) -> Rule:
+    def jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
+        changes = [*map(nonzero(tangents).get, range(len(primals)))]
+        return partial_jvp(lambda arrays: expanded(*arrays, **params), [*primals], changes)
+
+    return jvp
 
 
 def _with_jit(function: Any, *arrays: Array, **params: Any) -> Any:

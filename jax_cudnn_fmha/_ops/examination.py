@@ -14,31 +14,65 @@ import numpy as np
 from jax import Array
 from jax.core import ShapedArray
 from jax.interpreters import ad, mlir
-from jax.sharding import PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 from jax.tree_util import PyTreeDef
 
 from jax_cudnn_fmha import _dispatch
 from jax_cudnn_fmha._core.cells import CELL_WORDS, Pair, cell_counts
-from jax_cudnn_fmha._core.problem import Cells, Config, Implementation, MaskSource, Modifier
+from jax_cudnn_fmha._core.modifiers.grid import grid_indices, inputs_read
+from jax_cudnn_fmha._core.problem import (
+    BATCH,
+    HEAD,
+    KEY,
+    ROW,
+    Cells,
+    Config,
+    Implementation,
+    MaskSource,
+    Modifier,
+)
 from jax_cudnn_fmha._ops import partitioning
 from jax_cudnn_fmha._ops.batching import flatten, with_mapped_axis
 from jax_cudnn_fmha._ops.defining import define
 from jax_cudnn_fmha._ops.manual_axes import vary_together
 
 
-def examine_array(mask: Array) -> Cells:
+def examine_array(mask: Array, exports_in_plain_jax: bool = False) -> Cells:
     """The mask is [..., N, T, S]."""
-    return _bind(Config(1.0), (mask.shape[-2], mask.shape[-1]), MaskSource(mask))
+    config = Config(1.0, exports_in_plain_jax=exports_in_plain_jax)
+    return _bind(config, (mask.shape[-2], mask.shape[-1]), MaskSource(mask))
 
 
-def examine_mask_mod(
-    mask_mod: Modifier, source: MaskSource, size: Pair, implementation: Implementation
+def _split(indices: Array, split: NamedSharding, axes: slice) -> Array:
+    """Under explicit mesh axes, each device examines only its own examples and heads."""
+    spec = [*[None] * indices.ndim, *split.spec[axes]][len(split.spec[axes]) :]
+    spec = [names if size > 1 else None for names, size in zip(spec, indices.shape, strict=True)]
+    if not any(spec):
+        return indices
+    return jax.sharding.reshard(indices, split.update(spec=PartitionSpec(*spec)))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 2, 3, 4))
+def kinds_under(
+    mask_mod: Modifier,
+    captures: tuple[Array, ...],
+    shape: tuple[int, ...],
+    implementation: Implementation = None,
+    query_sharding: NamedSharding | None = None,
 ) -> Array:
-    """The kinds of its cells. Under "xla" no kernel of ours runs."""
+    """The kinds of its cells, only along the axes of [..., N, T, S] that it reads."""
+    reads, places = inputs_read(mask_mod), (*[BATCH] * (len(shape) - 3), HEAD, ROW, KEY)
+    *batch, n, t, s = (x if i in reads else min(x, 1) for x, i in zip(shape, places, strict=True))
+    examples, heads, copies = grid_indices(tuple(batch), n)
+    if query_sharding is not None:
+        examples, copies = (_split(x, query_sharding, slice(-3)) for x in (examples, copies))
+        heads = _split(heads, query_sharding, slice(-2, -1))
+    source = MaskSource(None, examples, heads, tuple(x[None] for x in captures), copies)
+    # Under "xla" no kernel of ours runs.
     config = Config(
         1.0, mask_mod=mask_mod, implementation="xla" if implementation == "xla" else None
     )
-    return _bind(config, size, *vary_together(source)).cell_kinds
+    return _bind(config, (t, s), *vary_together(source)).cell_kinds
 
 
 def _bind(config: Config, size: Pair, source: MaskSource) -> Cells:
@@ -110,6 +144,7 @@ def _lower(
     size: Pair,
     tree: PyTreeDef,
 ) -> Any:
+    config = config.for_lowering(context.module_context.lowering_parameters.for_export)
     source = tree.unflatten(context.avals_in)
     call = partitioning.Pass(
         functools.partial(_run, platform, config, size),

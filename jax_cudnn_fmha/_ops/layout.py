@@ -116,15 +116,19 @@ def on_shard(
     if isinstance(whole, MaskSource):
         return run(shard)
     own, part = _own_kv_heads(layout, whole, shard), shard
-    if own is not None:
-        key, value = (jnp.take(x, own, axis=-2, mode="clip") for x in (shard.key, shard.value))
-        part = part._replace(key=key, value=value)
+
+    def with_own_heads(group: Any) -> Any:
+        if own is None or not isinstance(group, Operands | Gradients):
+            return group
+        key, value = (jnp.take(x, own, axis=-2, mode="clip") for x in (group.key, group.value))
+        return group._replace(key=key, value=value)
+
     if shard.dropout_seed is not None:
         sharing = (*layout.broadcast_axes(whole.dropout_seed, "g."), *layout.heads)
         if sharing:
             part = part._replace(dropout_seed=derive(shard.dropout_seed, lax.axis_index(sharing)))
 
-    result = run(part, *rest)
+    result = run(*map(with_own_heads, (part, *rest)))
     if not isinstance(result, Gradients):
         return result
 

@@ -14,7 +14,7 @@ def _varying(array: Array) -> frozenset[str]:
     return jax.typeof(array).manual_axis_type.varying
 
 
-def vary_together(operands: Operands | MaskSource, *others: Array | None) -> tuple[Any, ...]:
+def vary_together(operands: Operands | MaskSource, *others: Any) -> tuple[Any, ...]:
     """Marks every argument as varying over the mesh axes that any does.
 
     Autodiff then sums the gradient of a replicated operand over them.

@@ -8,6 +8,7 @@ show in the types, so `shard_map` serves. Auto axes are settled only inside XLA,
 import functools
 import hashlib
 import itertools
+import re
 from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -42,7 +43,7 @@ def _flat(call: Pass, function: Callable[..., Any]) -> Callable[..., list[Array]
     return lambda *arrays: jax.tree.leaves(function(*jax.tree.unflatten(tree, arrays)))
 
 
-def _lower_plain(
+def lower_plain(
     context: mlir.LoweringRuleContext, function: Callable[..., Any], values: Sequence[Any]
 ) -> Any:
     def plain(avals: Sequence[Any]) -> list[ShapedArray]:
@@ -126,7 +127,7 @@ def _splits_on(mesh: Mesh, array: jax.ShapeDtypeStruct) -> list[MeshAxes]:
 
 def _sharding_rule(call: Pass) -> tuple[str, tuple[str, ...]]:
     """Tells Shardy which dimensions go together, and which it should not try to split."""
-    first, unsplit = call.groups[0], []
+    first = call.groups[0]
     is_mha = isinstance(first, Operands) and first.sizes.k == first.sizes.n
     counter = itertools.count()
 
@@ -137,8 +138,7 @@ def _sharding_rule(call: Pass) -> tuple[str, tuple[str, ...]]:
         names = [*batch, *map(heads.get, axes[1:].lower())]
         for dimension, size in enumerate(array.shape):
             if names[dimension] is None or size == 1:
-                unsplit.append(f"x{next(counter)}")
-                names[dimension] = unsplit[-1]
+                names[dimension] = f"x{next(counter)}"
         return " ".join(map(str, names))
 
     def whole(array: Any) -> str:
@@ -150,7 +150,9 @@ def _sharding_rule(call: Pass) -> tuple[str, tuple[str, ...]]:
         ", ".join(map(whole, jax.tree.leaves([map_arrays(factors, group) for group in groups])))
         for groups in (call.groups, [call.result])
     )
-    return ", fingerprint -> ".join(sides), tuple(unsplit)
+    rule = ", fingerprint -> ".join(sides)
+    # Shardy needs them in the order in which the rule has them.
+    return rule, tuple(re.findall(r"x\d+", rule))
 
 
 class _Layouts(dict[Hashable, Layout]):
@@ -224,7 +226,7 @@ def _lower_auto(
         axis_context=mlir.ShardingContext(len(devices), tuple(devices))
     )
     context = context.replace(module_context=module)
-    return _lower_plain(context, lambda *arrays: divided(*arrays, _fingerprint(call)), values)
+    return lower_plain(context, lambda *arrays: divided(*arrays, _fingerprint(call)), values)
 
 
 def _devices_for_auto(module: mlir.ModuleContext) -> Sequence[jax.Device]:
@@ -248,4 +250,4 @@ def lower(
         return _lower_auto(context, call, devices, values)
     if (layout := _explicit_layout(call, mesh)).mesh_axes:
         return _lower_explicit(context, call, layout, bind, values)
-    return _lower_plain(context, _flat(call, call.run), values)
+    return lower_plain(context, _flat(call, call.run), values)

@@ -1,23 +1,22 @@
-"""The forward and backward primitives: abstract evaluation, batching and lowering."""
+"""The primitives of the three passes: types, batching, lowering and derivatives."""
 
+import dataclasses
 import functools
-import warnings
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any, get_args
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from absl import logging
 from jax import Array
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
-from jax.interpreters import mlir
+from jax.interpreters import ad, mlir
 from jax.sharding import PartitionSpec
 from jax.tree_util import PyTreeDef
 
-from jax_cudnn_fmha._core.errors import FallbackWarning, UnsupportedError
-from jax_cudnn_fmha._core.offers import Call, Route
+from jax_cudnn_fmha._core.jaxprs import without_mesh
+from jax_cudnn_fmha._core.offers import Call
 from jax_cudnn_fmha._core.problem import (
     Config,
     Cotangents,
@@ -26,19 +25,18 @@ from jax_cudnn_fmha._core.problem import (
     Outputs,
     PassName,
     differentiated,
+    for_gradients,
     stats_dtype,
 )
-from jax_cudnn_fmha._dispatch import choose, lasting_refusal
-from jax_cudnn_fmha._ops import partitioning
+from jax_cudnn_fmha._dispatch import check_repeatable, lasting_refusal
+from jax_cudnn_fmha._ops import on_device, partitioning
 from jax_cudnn_fmha._ops.batching import (
-    flatten,
-    unflatten,
+    flatten_groups,
     with_mapped_axis,
     with_mapped_captures,
 )
-from jax_cudnn_fmha._ops.defining import define
-
-_warned_causes: set[str] = set()
+from jax_cudnn_fmha._ops.defining import define, nonzero
+from jax_cudnn_fmha._ops.higher_order import Point, transposed
 
 
 def forward(config: Config, operands: Operands) -> Outputs:
@@ -49,6 +47,21 @@ def backward(
     config: Config, operands: Operands, outputs: Outputs, cotangents: Cotangents
 ) -> Gradients:
     return _bind("backward", config, operands, outputs, cotangents)
+
+
+def tangent(config: Config, operands: Operands, outputs: Outputs, changes: Any) -> Cotangents:
+    """`changes` has the operands' tangents, and None for zero."""
+    captures = {i: x for i, x in enumerate(changes.captures or ()) if x is not None}
+    config = for_gradients(config, operands, changes.bias is not None, captures)
+    pairs = zip(operands.qkv, changes.qkv, strict=True)
+    query, key, value = (jnp.zeros_like(primal) if x is None else x for primal, x in pairs)
+    tangents = differentiated(config, changes._replace(query=query, key=key, value=value))
+    result = _bind("tangent", config, operands, outputs, tangents)
+    if changes.bias is None or config.bias_grad:
+        return result
+    # A bias that is constant along the keys moves only the logsumexp.
+    shift = changes.bias[..., 0].astype(outputs.lse.dtype)
+    return result._replace(lse=result.lse + jnp.where(outputs.lse != -jnp.inf, shift, 0))
 
 
 def _bind(pass_name: PassName, config: Config, *groups: Any) -> Any:
@@ -71,11 +84,15 @@ def result_types(pass_name: PassName, config: Config, operands: Any) -> Any:
         return query.update(shape=(*batch, *shape), dtype=dtype, weak_type=False, sharding=sharding)
 
     stats = like_query((n, t), stats_dtype(operands), n_spec, t_spec)
+    out = like_query((t, n, operands.sizes.e), query.dtype, t_spec, n_spec, None)
+    if pass_name == "tangent":
+        return Cotangents(out, stats)
     return Outputs(
-        like_query((t, n, operands.sizes.e), query.dtype, t_spec, n_spec, None),
+        out,
         stats,
         stats,
         None if operands.dropout_seed is None else like_query((n,), np.dtype(np.int32), n_spec),
+        out if config.accurate else None,
     )
 
 
@@ -93,55 +110,10 @@ def _batch(
     config: Config,
     tree: PyTreeDef,
 ) -> tuple[Sequence[Array], list[int]]:
-    groups = with_mapped_axis(config, tree.unflatten(arrays), tree.unflatten(mapped_axes))
-    results = jax.tree.leaves(with_mapped_captures(_bind(pass_name, config, *groups)))
+    given, axes = tree.unflatten(arrays), tree.unflatten(mapped_axes)
+    result = _bind(pass_name, config, *with_mapped_axis(config, given, axes))
+    results = jax.tree.leaves(with_mapped_captures(result, given[0], axes[0]))
     return results, [0] * len(results)
-
-
-def _announce(platform: str, pass_name: PassName, config: Config, route: Route) -> None:
-    logging.vlog(1, "jax_cudnn_fmha %s pass: %s", pass_name, route)
-    if route.backend != "blockwise" or config.implementation == "xla":
-        return
-    if config.implementation is not None:
-        raise UnsupportedError(
-            f'implementation="{config.implementation}" cannot run the {pass_name} pass: '
-            f"{route.reason}."
-        )
-    if platform == "cuda" and route.reason not in _warned_causes:
-        _warned_causes.add(route.reason)
-        warnings.warn(
-            f"jax_cudnn_fmha uses its slower blockwise backend: {route.reason}. "
-            'Pass implementation="xla" to choose that backend without this warning.',
-            FallbackWarning,
-            stacklevel=1,
-        )
-
-
-def _draw_size(route: Route, operands: Operands) -> int:
-    """cuDNN's mask depends on the examples and heads that share a seed. This stands for them."""
-    assert operands.dropout_seed is not None
-    examples = operands.sizes.b // max(len(operands.dropout_seed), 1)
-    return hash((examples, operands.sizes.n)) % 2**31 if route.implementation == "cudnn" else -1
-
-
-def _run(pass_name: PassName, platform: str, config: Config, *groups: Any) -> Any:
-    """The pass on one device."""
-    operands, *rest = (flatten(group, groups[0].query.shape[:-3]) for group in groups)
-    draws, draw_size = operands.dropout_seed is not None, None
-    if pass_name == "backward":
-        draw_size, rest[0] = rest[0].draw_size, rest[0]._replace(draw_size=None)
-    route, backend = choose(Call(platform, config, operands, *rest))
-    _announce(platform, pass_name, config, route)
-    if draw_size is not None:
-        # Another program may have run the forward pass, and split it otherwise among the devices.
-        # Its mask cannot be drawn again here, and NaN is better than wrong gradients.
-        same = (draw_size == _draw_size(route, operands))[..., None]
-        rest[0] = rest[0]._replace(lse=jnp.where(same, rest[0].lse, jnp.nan))
-    result = getattr(backend, pass_name)(config, operands, *rest)
-    if draws and pass_name == "forward":
-        draw_size = jnp.full(result.lse.shape[:2], _draw_size(route, operands), jnp.int32)
-        result = result._replace(draw_size=draw_size)
-    return unflatten(result, groups[0])
 
 
 def _lower(
@@ -152,15 +124,22 @@ def _lower(
     config: Config,
     tree: PyTreeDef,
 ) -> Any:
+    config = config.for_lowering(context.module_context.lowering_parameters.for_export)
     groups = tree.unflatten(context.avals_in)
     operands, token = groups[0], None
     if operands.dropout_seed is not None:
         token = config.for_forward(), operands.query.shape, operands.key.shape
-    if refusal := lasting_refusal(Call(platform, config, *groups)):
-        # Under Auto axes XLA's compiler asks for the route, and would hide the error's type.
-        _announce(platform, pass_name, config, refusal)
+    # Under Auto axes XLA's compiler asks for the route, and would hide an error's type.
+    if pass_name == "tangent":
+        with without_mesh():
+            jax.eval_shape(
+                lambda x: check_repeatable(Call(platform, config, *flatten_groups(config, x))),
+                jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), operands),
+            )
+    elif refusal := lasting_refusal(Call(platform, config, *groups)):
+        on_device.announce(platform, pass_name, config, refusal)
     call = partitioning.Pass(
-        functools.partial(_run, pass_name, platform, config),
+        functools.partial(on_device.run, pass_name, platform, config),
         groups,
         result_types(pass_name, config, operands),
         f"{pass_name} {config} {tree}",
@@ -169,16 +148,60 @@ def _lower(
     return partitioning.lower(context, call, functools.partial(_bind, pass_name, config), values)
 
 
-def _no_second_derivative(*_: Any, **__: Any) -> NoReturn:
-    raise TypeError(
-        "jax_cudnn_fmha has no second derivatives. "
-        'For those, use jax.nn.dot_product_attention(..., implementation="xla").'
-    )
+def _forward_jvp(
+    primals: Sequence[Array], tangents: Sequence[Any], *, config: Config, tree: PyTreeDef
+) -> tuple[Any, Any]:
+    """The logsumexp's tangent goes to `lse`, and the offset counts as a constant."""
+    (operands,), moving = tree.unflatten(primals), nonzero(tangents)
+    (changes,) = tree.unflatten(map(moving.get, range(len(primals))))
+    outputs = _bind("forward", config, operands)
+    results = jax.tree.leaves(outputs)
+    constants = (ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results[2:])
+    return results, [*tangent(config, operands, outputs, changes)[:2], *constants]
+
+
+@dataclasses.dataclass(frozen=True)
+class _InPlainJax:
+    """A pass as a function for higher_order.py."""
+
+    pass_name: PassName
+    config: Config
+    tree: PyTreeDef
+
+    def __call__(self, platform: str, *arrays: Array) -> list[Array]:
+        groups = self.tree.unflatten(arrays)
+        return jax.tree.leaves(
+            on_device.run(self.pass_name, platform, self.config, *groups, differentiable=True)
+        )
+
+
+def _second_jvp(
+    pass_name: PassName, primals: Sequence[Array], tangents: Sequence[Any], **params: Any
+) -> tuple[Any, Any]:
+    results = _PRIMITIVES[pass_name].bind(*primals, **params)
+    return results, Point(_InPlainJax(pass_name, **params), primals, results).pushed(tangents)
+
+
+def _transpose_backward(cotangents: Sequence[Any], *arrays: Any, **params: Any) -> Any:
+    results = differentiated(params["config"], params["tree"].unflatten(arrays)[0])
+    point = Point(_InPlainJax("backward", **params), arrays, jax.tree.leaves(results))
+    return transposed(point, cotangents)
+
+
+def _transpose_tangent(given: Sequence[Any], *arrays: Any, config: Config, tree: PyTreeDef) -> Any:
+    operands, outputs, _ = tree.unflatten(arrays)
+    cotangents = Cotangents(ad.instantiate_zeros(given[0]), nonzero(given).get(1))
+    gradients = jax.tree.leaves(backward(config, operands, outputs, cotangents))
+    pairs = zip(arrays, [None] * (len(arrays) - len(gradients)) + gradients, strict=True)
+    return [gradient if ad.is_undefined_primal(x) else None for x, gradient in pairs]
 
 
 def _define(pass_name: PassName) -> Primitive:
     rules = (functools.partial(rule, pass_name) for rule in (_abstract_eval, _batch, _lower))
-    return define(f"fmha_{pass_name}", ("config", "tree"), _no_second_derivative, *rules)
+    jvp = _forward_jvp if pass_name == "forward" else functools.partial(_second_jvp, pass_name)
+    return define(f"fmha_{pass_name}", ("config", "tree"), jvp, *rules)
 
 
-_PRIMITIVES = {"forward": _define("forward"), "backward": _define("backward")}
+_PRIMITIVES = {name: _define(name) for name in get_args(PassName)}
+ad.primitive_transposes[_PRIMITIVES["backward"]] = _transpose_backward
+ad.primitive_transposes[_PRIMITIVES["tangent"]] = _transpose_tangent

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_cudnn_fmha._core.problem import UNREACHABLE_LSE, Cotangents, Outputs
+from jax_cudnn_fmha._core.visibility import zero_rows
 
 
 def _by_row(sinks: Array, outputs: Outputs) -> Array:
@@ -21,17 +22,25 @@ def _logits(sinks: Array, outputs: Outputs) -> Array:
     return _by_row(sinks, outputs) - outputs.offset
 
 
+def _share(outputs: Outputs, sinks: Array) -> Array:
+    """The weight that is left to the keys."""
+    live = outputs.lse != -jnp.inf
+    return jax.nn.sigmoid(jnp.where(live, outputs.lse - _logits(sinks, outputs), -jnp.inf))
+
+
 def with_sinks(outputs: Outputs, sinks: Array) -> Outputs:
     logits, live = _logits(sinks, outputs), outputs.lse != -jnp.inf
-    share = jnp.where(live, jax.nn.sigmoid(outputs.lse - logits), 0).swapaxes(-1, -2)[..., None]
-    lse = jnp.where(live, jnp.logaddexp(outputs.lse, logits), -jnp.inf)
+    share = _share(outputs, sinks).swapaxes(-1, -2)[..., None]
+    # Rows without keys stay out of the sums, whose derivatives would be NaN there.
+    own = jnp.where(live, outputs.lse, 0)
+    lse = jnp.where(live, jnp.logaddexp(own, logits), -jnp.inf)
     out = (outputs.out.astype(share.dtype) * share).astype(outputs.out.dtype)
     assert outputs.offset is not None
     # Where the sink outweighs the keys, their offset would swallow it. An infinite one leaves them
     # their offset, from which `for_backward` counts.
     outweighs = live & (logits > outputs.lse) & (_by_row(sinks, outputs) != jnp.inf)
     offset = jnp.where(outweighs, 0, outputs.offset)
-    plain = jnp.logaddexp(outputs.whole_lse, _by_row(sinks, outputs))
+    plain = jnp.logaddexp(own + outputs.offset, _by_row(sinks, outputs))
     return outputs._replace(
         out=out, lse=jnp.where(offset == outputs.offset, lse, plain), offset=offset
     )
@@ -42,8 +51,14 @@ def for_backward(outputs: Outputs) -> Outputs:
     return outputs._replace(lse=jnp.where(outputs.lse == jnp.inf, UNREACHABLE_LSE, outputs.lse))
 
 
+def _row_products(d_out: Array, out: Array, outputs: Outputs) -> Array:
+    """[..., N, T]. In a row without keys, the cotangent may be NaN."""
+    d_out = zero_rows(d_out, outputs.lse != -jnp.inf).astype(outputs.lse.dtype)
+    return (d_out * out.astype(d_out.dtype)).sum(axis=-1).swapaxes(-1, -2)
+
+
 def through_sinks(
-    outputs: Outputs, cotangents: Cotangents, sinks: Array
+    outputs: Outputs, cotangents: Cotangents, sinks: Array, with_share: bool
 ) -> tuple[Outputs, tuple[Outputs, Cotangents]]:
     """The unrounded outputs with sinks, and the arguments of the backward pass.
 
@@ -52,18 +67,18 @@ def through_sinks(
     """
     own = outputs.out.astype(outputs.lse.dtype)
     exact = with_sinks(outputs._replace(out=own), sinks)
-    d_lse = (cotangents.out.astype(own.dtype) * (own - exact.out)).sum(axis=-1).swapaxes(-1, -2)
+    d_lse = _row_products(cotangents.out, own - exact.out, outputs)
     d_lse = d_lse if cotangents.lse is None else d_lse + cotangents.lse
-    return exact, (for_backward(exact)._replace(out=outputs.out), cotangents._replace(lse=d_lse))
+    cotangents = Cotangents(cotangents.out, d_lse, _share(outputs, sinks) if with_share else None)
+    return exact, (for_backward(exact)._replace(out=outputs.out), cotangents)
 
 
 def sink_gradient_by_row(outputs: Outputs, cotangents: Cotangents, sinks: Array) -> Array:
     """[..., N, T], from the outputs that `with_sinks` gave."""
-    dtype = outputs.lse.dtype
-    mean = (cotangents.out.astype(dtype) * outputs.out.astype(dtype)).sum(axis=-1).swapaxes(-1, -2)
+    mean, live = _row_products(cotangents.out, outputs.out, outputs), outputs.lse != -jnp.inf
     d_weights = -mean if cotangents.lse is None else cotangents.lse - mean
-    weights = jnp.where(outputs.lse == jnp.inf, 1, jnp.exp(_logits(sinks, outputs) - outputs.lse))
-    return jnp.where(outputs.lse != -jnp.inf, weights * d_weights, 0)
+    lead = jnp.where(jnp.isinf(outputs.lse), 0, _logits(sinks, outputs) - outputs.lse)
+    return jnp.where(live, jnp.exp(lead) * d_weights, 0)
 
 
 def summed_like(primal: Array, gradient: Array) -> Array:

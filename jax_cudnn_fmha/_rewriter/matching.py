@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
+from jax_cudnn_fmha._api.options import is_coarse_precision
 from jax_cudnn_fmha._rewriter import axes, chains
 from jax_cudnn_fmha._rewriter.axes import Axis, Group, Layout, NearMiss
 from jax_cudnn_fmha._rewriter.chains import Link
@@ -52,6 +53,8 @@ class Match:
     result: View
     # Of query, key and value in the fused call.
     dtype: Any
+    # The finer of the two products'.
+    precision: str
 
     def inputs(self) -> list[Value]:
         factors = (factor.expr for factor in (*self.logits.factors, *self.weights.factors))
@@ -192,4 +195,6 @@ def match(
     masking = plan_masking(reader, logits, weights, roles.scores)
     result = View(second.node.outputs[0], result_layout)
     dtype = _dtype((query, key, value), [first, *(x.node for x in (*before, *after, second))])
-    return Match(roles, query, key, value, logits, weights, masking, result, dtype)
+    is_coarse = all(is_coarse_precision(x.params["precision"]) for x in (first, second.node))
+    precision = "tensorfloat32" if is_coarse else "highest"
+    return Match(roles, query, key, value, logits, weights, masking, result, dtype, precision)

@@ -158,6 +158,7 @@ def fused(match: Match, read: Read, dtype: Any, implementation: Implementation) 
         "dropout_mask": dropout_mask,
         "dropout_rate": rate,
         "implementation": implementation,
+        "precision": match.precision,
         **_band_options(masking.band),
     }
     if terms := masking.masked_logits:

@@ -10,7 +10,7 @@ import pytest
 import jax_cudnn_fmha as fmha
 from jax_cudnn_fmha import mask_mods
 from jax_cudnn_fmha._api.attention import run
-from jax_cudnn_fmha._api.predicates import kinds_under
+from jax_cudnn_fmha._ops.examination import kinds_under
 from tests.support.compare import check, check_function, draw, normal, random_mask
 from tests.support.jaxprs import equations, shapes, total_bytes, training_step
 from tests.support.modifiers import all_indices

@@ -16,11 +16,15 @@ from tests.support.modifiers import LEARNED, SLOPES
 from tests.support.oracle import keep_mask
 from tests.support.predicates import drawn_predicate
 from tests.support.processes import python
+from tests.support.smooth import TOLERANCES, check_derivative, jvp
 
 QUICK = {
     "flash": 4,
     "flash_masks": 2,
     "flash_scores": 2,
+    "flash_float32": 2,
+    "flash_accurate": 1,
+    "flash_tangents": 2,
     "cudnn": 4,
     "xla": 1,
     "caches": 1,
@@ -31,6 +35,9 @@ LONG = {
     "flash": 24,
     "flash_masks": 16,
     "flash_scores": 24,
+    "flash_float32": 12,
+    "flash_accurate": 4,
+    "flash_tangents": 12,
     "cudnn": 27,
     "xla": 1,
     "caches": 4,
@@ -222,6 +229,26 @@ def flash_score_case(dice):
     return sizes, options | drawn_dropout(dice, dropout, sizes, scores)
 
 
+def any_flash_case(dice):
+    return dice.pick(flash_case, flash_mask_case, flash_score_case, flash_score_case)(dice)
+
+
+def float32_case(dice):
+    sizes, options = any_flash_case(dice)
+    return sizes | {"dtype": np.float32}, options
+
+
+def tangent_case(dice):
+    """Flash takes no tangent of what a modifier reads."""
+    sizes, options = dice.pick(any_flash_case, any_flash_case, float32_case)(dice)
+    if "learned" in options:
+        options["score_mod"] = options["score_mod"](jnp.asarray(options.pop("learned")))
+    options.pop("bias_grad", None)
+    if sizes["dtype"] is np.float32 and dice.either():
+        options |= {"precision": "tensorfloat32", "tolerance": TOLERANCES["float16"]}
+    return sizes, options
+
+
 def cache_case(dice):
     """For a dense cache, or a paged one."""
     page_size = dice.pick(None, 16, 128, 4, 48, 256)
@@ -267,6 +294,16 @@ KINDS = {
     "flash": (flash_case, functools.partial(check_training, implementation="flash")),
     "flash_masks": (flash_mask_case, functools.partial(check_training, implementation="flash")),
     "flash_scores": (flash_score_case, functools.partial(check_training, implementation="flash")),
+    "flash_float32": (float32_case, functools.partial(check, implementation="flash")),
+    "flash_accurate": (
+        any_flash_case,
+        functools.partial(check_training, implementation="flash", accurate_grad=True),
+    ),
+    # A few entries may all happen to be small.
+    "flash_tangents": (
+        tangent_case,
+        functools.partial(check_derivative, jvp, floor=0.05, implementation="flash"),
+    ),
     "cudnn": (attention_case, functools.partial(check_training, implementation="cudnn")),
     "xla": (attention_case, functools.partial(check_training, implementation="xla")),
     "caches": (cache_case, check_cache),

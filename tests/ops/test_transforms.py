@@ -120,23 +120,3 @@ def test_the_bias_gradient_is_computed_only_when_asked_for(wrap, argnums, gradie
     found = equations(loss, *draw(), normal((2, 4, 64, 64)))
     (backward,) = (equation for equation in found if equation.primitive.name == "fmha_backward")
     assert len(backward.outvars) == gradients
-
-
-@pytest.mark.parametrize(
-    "differentiate",
-    [
-        lambda f, x: jax.jvp(f, (x,), (x,)),
-        lambda f, x: jax.jit(lambda x: jax.jvp(f, (x,), (x,)))(x),
-        lambda f, x: jax.jvp(jax.vmap(f), (x,), (x,)),
-        lambda f, x: jax.jacfwd(f)(x),
-        lambda f, x: jax.hessian(f)(x),
-        lambda f, x: jax.grad(lambda y: jax.grad(f)(y).sum())(x),
-    ],
-    ids=["jvp", "jitted jvp", "jvp of vmap", "jacfwd", "hessian", "grad of grad"],
-)
-def test_forward_mode_and_second_derivatives_say_what_to_use(differentiate):
-    def function(x):
-        return fmha.dot_product_attention(x, x, x).sum()
-
-    with pytest.raises(TypeError, match=r"jax_cudnn_fmha .* jax\.nn\.dot_product_attention"):
-        differentiate(function, jnp.asarray(normal((1, 4, 1, 8))))

@@ -1,11 +1,25 @@
 """Blockwise attention serves every call."""
 
-from jax_cudnn_fmha._backends.blockwise import passes
+import functools
+
+from jax_cudnn_fmha._backends.blockwise import passes, strips
 from jax_cudnn_fmha._backends.shared import fp8
 from jax_cudnn_fmha._core.offers import Call, Offer, Route
+from jax_cudnn_fmha._core.problem import Backend
+
+
+def _offer(call: Call, backend: Backend, reason: str) -> Offer:
+    backend = fp8.round_inputs(backend) if call.config.fp8 else backend
+    return Offer(Route("blockwise", reason), backend)
 
 
 def offer(call: Call) -> Offer:
-    backend = passes.backend(call.platform)
-    backend = fp8.round_inputs(backend) if call.config.fp8 else backend
-    return Offer(Route("blockwise", 'implementation="xla" asks for it'), backend)
+    return _offer(call, passes.backend(call.platform), 'implementation="xla" asks for it')
+
+
+def differentiable_offer(call: Call) -> Offer:
+    backend = passes.backend(call.platform)._replace(
+        backward=functools.partial(strips.backward, call.platform),
+        tangent=functools.partial(strips.tangent, call.platform),
+    )
+    return _offer(call, backend, "no kernel gives higher derivatives")

@@ -30,7 +30,9 @@ def _row_sums(first: Array, second: Array, dtype: jnp.dtype) -> Array:
 
 def given_stats(outputs: Outputs, d_out: Array) -> RowStats:
     offset = jnp.zeros_like(outputs.lse) if outputs.offset is None else outputs.offset
-    return RowStats(offset, outputs.lse, _row_sums(d_out, outputs.out, outputs.lse.dtype))
+    out = outputs.out.astype(offset.dtype)
+    out = out if outputs.remainder is None else out + outputs.remainder.astype(out.dtype)
+    return RowStats(offset, outputs.lse, _row_sums(d_out, out, out.dtype))
 
 
 def is_coarse(stats: RowStats) -> Array:

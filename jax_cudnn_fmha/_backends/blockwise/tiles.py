@@ -47,7 +47,7 @@ def _block(index: Array, block_size: int, length: int) -> Block:
     return Block(start, positions, positions >= index * size)
 
 
-def _fixed_block(start: int, stop: int) -> Block:
+def fixed_block(start: int, stop: int) -> Block:
     return Block(np.int32(start), start + indices(stop - start), jnp.ones(stop - start, bool))
 
 
@@ -97,7 +97,7 @@ def for_row_blocks(
     count = -(-queries // tiling.rows)
     if tiling.keys is None:
         for start in range(0, queries, tiling.rows):
-            carry = body(_fixed_block(start, min(start + tiling.rows, queries)), carry)
+            carry = body(fixed_block(start, min(start + tiling.rows, queries)), carry)
         return carry
 
     def step(index: Array, carry: Carry) -> Carry:
@@ -149,7 +149,7 @@ def for_visible_key_blocks(
     keys, block_size = operands.sizes.s, tiling.keys
     if block_size is None:
         start, stop = _strip(config, operands, rows)
-        return body(_fixed_block(start, stop), carry) if start < stop else carry
+        return body(fixed_block(start, stop), carry) if start < stop else carry
     if keys <= block_size:
         return body(_block(jnp.int32(0), block_size, keys), carry)
     in_sight = jnp.pad(_keys_in_sight(config, operands, rows), (0, -keys % block_size))

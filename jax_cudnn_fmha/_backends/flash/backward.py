@@ -7,14 +7,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jax_cudnn_fmha._backends.flash import bias_gradient, masks, scores, tables, term_sums
+from jax_cudnn_fmha._backends.flash import bias_gradient, masks, scores, tables, term_sums, tokens
 from jax_cudnn_fmha._backends.flash.bias import with_sharers_together
 from jax_cudnn_fmha._backends.flash.blocks import schedule_of_keys
 from jax_cudnn_fmha._backends.flash.choice import backward_variants
 from jax_cudnn_fmha._backends.flash.forward import schedule_of_queries
 from jax_cudnn_fmha._backends.flash.schedule import WORKSPACES
-from jax_cudnn_fmha._backends.flash.tiling import SHARED_BYTES, WARP_ROWS, Gives
+from jax_cudnn_fmha._backends.flash.tiling import SHARED_BYTES, Gives
 from jax_cudnn_fmha._backends.flash.variant import Variant, panels_of
+from jax_cudnn_fmha._backends.shared.alignment import aligned
+from jax_cudnn_fmha._backends.shared.row_sums import RowSums, corrected
 from jax_cudnn_fmha._core.problem import Config, Cotangents, Gradients, Operands, Outputs
 from jax_cudnn_fmha._core.sharing import Sharing, summed
 from jax_cudnn_fmha._runtime import launches, nvrtc
@@ -31,6 +33,15 @@ def _stats(variant: Variant, operands: Operands) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, jnp.float32)
 
 
+def _row_sums(variant: Variant, operands: Operands) -> dict[str, jax.ShapeDtypeStruct]:
+    """The buffer of kernels/row_sums.cuh, if this launch fills it."""
+    if not (variant.is_accurate and Gives.D_QUERY in variant.gives):
+        return {}
+    b, t, _, n, *_ = operands.sizes
+    shape = b, n, aligned(t, variant.queries), 1 if variant.adds_only else 3
+    return {"row_sums": jax.ShapeDtypeStruct(shape, jnp.float32)}
+
+
 def _main_plan(
     gpu: Gpu, variant: Variant, config: Config, operands: Operands, d_out: Array
 ) -> Plan:
@@ -44,7 +55,8 @@ def _main_plan(
         )
     else:
         schedule = schedule_of_queries(config, operands, tile)
-    arrays = masks.arrays(config, operands, gives.owns_keys) | tables.copies(operands)
+    arrays = tokens.with_cotangent(gpu, variant, operands, d_out)
+    arrays |= masks.arrays(config, operands, gives.owns_keys) | tables.copies(operands)
     arrays |= scores.arrays(gpu, variant, operands)
     sums = term_sums.buffers(variant, operands)
     if variant.has_tables:
@@ -56,17 +68,23 @@ def _main_plan(
     }
     results = [name for flag, name in _NAMES.items() if flag in gives]
     # A map that the launch does not use may be of any buffer.
-    of_own_rows = results[-2:][0], results[-1]
+    of_own_rows = {"qk": results[-2:][0], "vo": results[-1]}
+    row_sums = _row_sums(variant, operands)
 
-    def maps(names: tuple[str, str], tokens: int) -> dict[str, Any]:
-        return {"qk": panels_of(names[0], tokens), "vo": panels_of(names[1], tokens)}
+    def maps(names: tuple[str, str], count: int) -> dict[str, Any]:
+        return {"qk": panels_of(names[0], count), "vo": panels_of(names[1], count)}
 
     arguments = {
         "own": maps(own, tile.rows),
         "passing": maps(passing, tile.columns),
-        "gradients": maps(of_own_rows, WARP_ROWS),
+        "gradients": {
+            side: tokens.result_map(variant, name, shapes[name])
+            for side, name in of_own_rows.items()
+        },
         "stats": Pointer("stats"),
         "sums": Pointer("sums") if gives is Gives.ALL_GRADIENTS else None,
+        "row_sums": Pointer("row_sums") if row_sums else None,
+        "scales": tokens.all_scales(arrays),
         "schedule": schedule.arguments(arrays, masks.arguments(arrays)),
         "sharing": schedule.heads // k,
         "query_tiles": math.ceil(t / variant.queries),
@@ -74,38 +92,51 @@ def _main_plan(
         **term_sums.arguments(variant, operands, sums),
         **scores.arguments(variant, config, operands, arrays),
     }
-    tokens = dict(zip(("query", "key", "value", "d_out"), (*operands.qkv, d_out), strict=True))
     plan = Plan(
         variant.program,
-        inputs=tokens | arrays,
-        outputs={name: jax.ShapeDtypeStruct(shapes[name], d_out.dtype) for name in results},
+        inputs=arrays,
+        outputs={name: jax.ShapeDtypeStruct(shapes[name], d_out.dtype) for name in results}
+        | row_sums,
         workspaces=WORKSPACES,
         launches=schedule.launches(
             Launch("flash_backward", gpu.sms, variant.threads, arguments, SHARED_BYTES)
         ),
     )
-    return term_sums.with_cleared(plan, sums)
+    return term_sums.with_cleared(plan, sums | row_sums if gives.owns_keys else sums)
 
 
-def _query_blocks(stats: jax.ShapeDtypeStruct, tokens: Array) -> dict[str, int]:
-    _, t, n, size = tokens.shape
+def _query_blocks(stats: jax.ShapeDtypeStruct, rows: Array) -> dict[str, int]:
+    _, t, n, size = rows.shape
     return {"tokens": t, "heads": n, "tiles": stats.shape[2], "parts": size // 8}
 
 
 def _with_prepare(
-    plan: Plan, variant: Variant, stats: jax.ShapeDtypeStruct, outputs: Outputs, d_lse: Array | None
+    gpu: Gpu,
+    plan: Plan,
+    variant: Variant,
+    stats: jax.ShapeDtypeStruct,
+    outputs: Outputs,
+    d_lse: Array | None,
 ) -> Plan:
-    given = {"out": outputs.out, "lse": outputs.lse, "offset": outputs.offset, "d_lse": d_lse}
+    given = {
+        "remainder": outputs.remainder,
+        "lse": outputs.lse,
+        "offset": outputs.offset,
+        "d_lse": d_lse,
+    }
+    inputs = {**plan.inputs, **tokens.as_read(gpu, variant, out=outputs.out)}
+    inputs |= {name: x for name, x in given.items() if x is not None}
+    names = "out", "remainder", "d_out", "lse", "offset", "d_lse"
     arguments = {
-        **{name: Pointer(name) for name in ("out", "d_out", "lse", "offset")},
-        "d_lse": None if d_lse is None else Pointer("d_lse"),
+        **{name: Pointer(name) if name in inputs else None for name in names},
+        **{f"{name}_scales": tokens.scales(name, inputs) for name in ("out", "d_out")},
         "stats": Pointer("stats"),
         "sums": Pointer("sums") if variant.gives is Gives.ALL_GRADIENTS else None,
-        "blocks": _query_blocks(stats, outputs.out),
+        "blocks": _query_blocks(stats, inputs["out"]),
     }
     prepare = Launch("flash_prepare", math.prod(stats.shape[:3]), 2 * variant.queries, arguments)
     return plan._replace(
-        inputs={**plan.inputs, **{name: x for name, x in given.items() if x is not None}},
+        inputs=inputs,
         outputs={**plan.outputs, "stats": stats},
         launches=[prepare, *plan.launches],
     )
@@ -137,7 +168,7 @@ def plans(
         for plan, x in zip(planners, variants, strict=True)
     )
     stats = _stats(variants[0], operands)
-    first = _with_prepare(first, variants[0], stats, outputs, cotangents.lse)
+    first = _with_prepare(gpu, first, variants[0], stats, outputs, cotangents.lse)
     if variants[0].gives is Gives.ALL_GRADIENTS:
         first = _with_sums(first, variants[0], config.scale)
     return [first, *rest]
@@ -160,8 +191,12 @@ def run(
         inputs = {**plan.inputs, **({"stats": results["stats"]} if results else {})}
         arrays = launches.run("backward", plan._replace(inputs=inputs), gpu)
         results.update(zip(plan.outputs, arrays, strict=True))
+    d_query = results["d_query"]
+    if config.accurate:
+        sums = RowSums(*jnp.unstack(results["row_sums"][:, :, : operands.sizes.t], axis=-1))
+        d_query = corrected(d_query, sums, config, operands, outputs, cotangents)
     gradients = Gradients(
-        results["d_query"],
+        d_query,
         _summed(results["d_key"], operands.key, operands.key_sharing),
         _summed(results["d_value"], operands.value, operands.key_sharing),
     )

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jax_cudnn_fmha._backends.flash import masks, scores, tables
+from jax_cudnn_fmha._backends.flash import masks, scores, tables, tokens
 from jax_cudnn_fmha._backends.flash.schedule import Schedule, band_of
 from jax_cudnn_fmha._backends.flash.tiling import SHARED_BYTES
 from jax_cudnn_fmha._backends.flash.variant import Variant, panels_of
@@ -42,7 +42,8 @@ def plan(gpu: Gpu, variant: Variant, config: Config, operands: Operands, d_out: 
     dtype = bias.dtype if is_final else jnp.dtype(jnp.float32)
     outputs = {"d_bias": jax.ShapeDtypeStruct((parts * copies, heads, t, s), dtype)}
 
-    arrays = masks.arrays(config, operands, False) | scores.arrays(gpu, variant, operands)
+    arrays = tokens.with_cotangent(gpu, variant, operands, d_out)
+    arrays |= masks.arrays(config, operands, False) | scores.arrays(gpu, variant, operands)
     arrays |= tables.copies(operands)
     if variant.has_tables:
         built = tables.build(gpu.sms, config, operands, schedule._replace(members=1), False)
@@ -55,17 +56,17 @@ def plan(gpu: Gpu, variant: Variant, config: Config, operands: Operands, d_out: 
         "stats": Pointer("stats"),
         "result": masks.grid("d_bias", outputs),
         "sharers": Pointer("sharers") if "sharers" in arrays else None,
+        "scales": tokens.all_scales(arrays),
         "schedule": schedule.arguments(arrays, masks.arguments(arrays)) | {"taken": None},
         "group": n // k,
         "query_tiles": math.ceil(t / variant.queries),
         **scores.arguments(variant, config, operands, arrays),
     }
     blocks = min(tiles * parts, gpu.sms)
-    tokens = dict(zip(("query", "key", "value", "d_out"), (*operands.qkv, d_out), strict=True))
     launch = Launch("flash_bias_gradient", blocks, variant.threads, arguments, SHARED_BYTES)
     return Plan(
         dataclasses.replace(variant, bias_result=dtype.name).program,
-        tokens | arrays,
+        arrays,
         outputs,
         {},
         [launch],

@@ -6,7 +6,13 @@ import numpy as np
 
 from jax_cudnn_fmha._backends.flash import bias, tables
 from jax_cudnn_fmha._backends.flash.schedule import Band, band_of
-from jax_cudnn_fmha._backends.flash.tiling import PANEL_COLUMNS, WARPGROUP_ROWS, Gives, Tile
+from jax_cudnn_fmha._backends.flash.tiling import (
+    PANEL_COLUMNS,
+    SPLIT_COLUMNS,
+    WARPGROUP_ROWS,
+    Gives,
+    Tile,
+)
 from jax_cudnn_fmha._backends.flash.variant import Variant, score_hook
 from jax_cudnn_fmha._backends.shared.alignment import aligned
 from jax_cudnn_fmha._core.dropout import kept_of_65536
@@ -16,14 +22,16 @@ from jax_cudnn_fmha._core.visibility import may_have_empty_rows
 # In columns: what a step and a task cost besides their products.
 _STEP_COLUMNS, _TASK_COLUMNS = 32, 64
 # Up to this sum of the head sizes, a warpgroup's registers hold both dK and dV.
-_WIDEST_PAIR = 320
+_WIDEST_PAIR, _WIDEST_SPLIT_PAIR = 320, 256
+# For wide heads in float32 or with tangents, from the best to the one that takes the least memory.
+_CRAMPED_TILES = Tile(128, 16), Tile(64, 32), Tile(64, 16)
 
 
 def _duration(variant: Variant, band: Band) -> float:
     """In no unit. It counts the columns that each row goes through, hidden ones too."""
     tile, gives = variant.tile, variant.gives
     # Without an exchange or a lagging product, a warpgroup skips the tiles that it does not see.
-    skips = gives not in (Gives.OUT, Gives.ALL_GRADIENTS, Gives.D_BIAS)
+    skips = gives not in (Gives.OUT, Gives.ALL_GRADIENTS, Gives.D_BIAS, Gives.TANGENT)
     if variant.is_on_grid:
         steps = band.tile_counts(tile)
     else:
@@ -55,12 +63,24 @@ def _with_best_tile(variant: Variant, band: Band) -> Variant:
         may_be_tall = is_narrow and variant.gives is not Gives.D_BIAS
         tiles = [Tile(rows, x) for rows in (128, *[192] * may_be_tall) for x in widths]
     narrowest, *others = (dataclasses.replace(variant, tile=tile) for tile in tiles)
+    if not narrowest.fits_shared_memory and variant.gives is not Gives.ALL_GRADIENTS:
+        cramped = [dataclasses.replace(variant, tile=tile) for tile in _CRAMPED_TILES]
+        return next((x for x in cramped if x.fits_shared_memory), cramped[-1])
     fitting = [x for x in others if x.spare_registers >= 0 and x.fits_shared_memory]
     return min([narrowest, *fitting], key=lambda x: _duration(x, band))
 
 
+def _parts_of_a_float(config: Config, operands: Operands) -> int:
+    return 0 if operands.query.dtype.itemsize == 2 else 1 if config.tf32 else 2
+
+
+def _head_sizes(config: Config, operands: Operands) -> tuple[int, int]:
+    multiple = SPLIT_COLUMNS if _parts_of_a_float(config, operands) else 16
+    return aligned(operands.sizes.d, multiple), aligned(operands.sizes.e, multiple)
+
+
 def _variant(gives: Gives, config: Config, operands: Operands) -> Variant:
-    (*_, d, e), band = operands.sizes, band_of(config, operands.sizes)
+    band = band_of(config, operands.sizes)
     has_ids, kinds = operands.q_segments is not None, operands.cell_kinds
     may_hide_rows = has_ids or kinds is not None or may_have_empty_rows(config, operands)
     may_hide_rows |= operands.bias is not None or config.score_mod is not None
@@ -68,10 +88,9 @@ def _variant(gives: Gives, config: Config, operands: Operands) -> Variant:
     variant = Variant(
         gives,
         operands.query.dtype.name,
-        aligned(d, 16),
-        aligned(e, 16),
+        *_head_sizes(config, operands),
         Tile(0, 0),
-        score_hook(config).name,
+        score_hook(config, operands).name,
         has_bands=tables.has_bands(operands),
         has_ids=has_ids,
         has_dead_rows=gives is not Gives.OUT and may_hide_rows,
@@ -86,12 +105,19 @@ def _variant(gives: Gives, config: Config, operands: Operands) -> Variant:
         bias=form,
         kept=None if operands.dropout_keys is None else kept_of_65536(config.dropout_rate),
         has_dropout_mask=operands.dropout_mask is not None,
+        parts=_parts_of_a_float(config, operands),
+        is_accurate=config.accurate and gives not in (Gives.D_BIAS, Gives.TANGENT),
+        moves_bias=gives is Gives.TANGENT and config.bias_grad,
     )
     return _with_best_tile(variant, band.transposed() if gives.owns_keys else band)
 
 
 def forward_variant(config: Config, operands: Operands) -> Variant:
     return _variant(Gives.OUT, config, operands)
+
+
+def tangent_variant(config: Config, operands: Operands) -> Variant:
+    return _variant(Gives.TANGENT, config, operands)
 
 
 def sums_pay(config: Config, operands: Operands) -> bool:
@@ -108,13 +134,21 @@ def _can_take_turns(config: Config, operands: Operands) -> bool:
     return is_static and not tables.has_bands(operands) and band.rows + band.low <= 1
 
 
+def _may_sum(config: Config, operands: Operands) -> bool:
+    """Whether one launch can give all gradients. Its row sums have no order and know no slopes."""
+    if _parts_of_a_float(config, operands) or max(operands.sizes[-2:]) > 2 * PANEL_COLUMNS:
+        return False
+    if config.deterministic and (config.accurate or not _can_take_turns(config, operands)):
+        return False
+    variant = _variant(Gives.ALL_GRADIENTS, config, operands)
+    return variant.fits_shared_memory and (variant.adds_only or not config.accurate)
+
+
 def _parts(config: Config, operands: Operands) -> tuple[Gives, ...]:
-    *_, d, e = operands.sizes
-    if aligned(d, 16) + aligned(e, 16) > _WIDEST_PAIR:
+    widest = _WIDEST_SPLIT_PAIR if _parts_of_a_float(config, operands) else _WIDEST_PAIR
+    if sum(_head_sizes(config, operands)) > widest:
         return Gives.D_KEY, Gives.D_VALUE, Gives.D_QUERY
-    may_sum = not config.deterministic or _can_take_turns(config, operands)
-    may_sum = may_sum and max(d, e) <= 2 * PANEL_COLUMNS and sums_pay(config, operands)
-    if may_sum and _variant(Gives.ALL_GRADIENTS, config, operands).fits_shared_memory:
+    if sums_pay(config, operands) and _may_sum(config, operands):
         return (Gives.ALL_GRADIENTS,)
     return Gives.KEY_GRADIENTS, Gives.D_QUERY
 

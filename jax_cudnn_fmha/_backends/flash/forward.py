@@ -2,13 +2,14 @@
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
-from jax_cudnn_fmha._backends.flash import masks, scores, tables
+from jax_cudnn_fmha._backends.flash import masks, scores, tables, tokens
 from jax_cudnn_fmha._backends.flash.bias import with_sharers_together
 from jax_cudnn_fmha._backends.flash.choice import forward_variant
 from jax_cudnn_fmha._backends.flash.schedule import WORKSPACES, Schedule, band_of
 from jax_cudnn_fmha._backends.flash.tiling import SHARED_BYTES, WARP_ROWS, Tile
-from jax_cudnn_fmha._backends.flash.variant import panels_of
+from jax_cudnn_fmha._backends.flash.variant import Variant, panels_of
 from jax_cudnn_fmha._core.problem import Config, Operands, Outputs
 from jax_cudnn_fmha._runtime import launches
 from jax_cudnn_fmha._runtime.gpus import Gpu
@@ -26,39 +27,44 @@ def schedule_of_queries(config: Config, operands: Operands, tile: Tile) -> Sched
     return with_sharers_together(schedule, operands)
 
 
+def arrays_for_queries(
+    gpu: Gpu, variant: Variant, config: Config, operands: Operands, schedule: Schedule
+) -> dict[str, Array]:
+    """All that a block which owns queries reads of the operands."""
+    arrays = tokens.as_read(
+        gpu, variant, query=operands.query, key=operands.key, value=operands.value
+    )
+    if variant.has_tables:
+        arrays |= tables.build(gpu.sms, config, operands, schedule, False)
+    arrays |= masks.arrays(config, operands, owns_keys=False) | tables.copies(operands)
+    return arrays | scores.arrays(gpu, variant, operands)
+
+
 def plan(gpu: Gpu, config: Config, operands: Operands) -> Plan:
     variant, (b, t, _, n, k, _, e) = forward_variant(config, operands), operands.sizes
-    tile = variant.tile
+    tile, out = variant.tile, jax.ShapeDtypeStruct((b, t, n, e), operands.query.dtype)
     schedule = schedule_of_queries(config, operands, tile)
-    arrays = tables.build(gpu.sms, config, operands, schedule, False) if variant.has_tables else {}
-    arrays |= masks.arrays(config, operands, owns_keys=False) | tables.copies(operands)
-    arrays |= scores.arrays(gpu, variant, operands)
+    arrays = arrays_for_queries(gpu, variant, config, operands, schedule)
     arguments = {
         "query": panels_of("query", tile.rows),
         "key": panels_of("key", tile.columns),
         "value": panels_of("value", tile.columns),
-        "out": panels_of("out", WARP_ROWS),
+        "out": tokens.result_map(variant, "out", out.shape),
+        "remainder": panels_of("remainder", WARP_ROWS) if config.accurate else None,
         "lse": Pointer("lse"),
         "offset": Pointer("offset"),
+        "scales": tokens.all_scales(arrays),
         "schedule": schedule.arguments(arrays, masks.arguments(arrays)),
         "group": n // k,
         **scores.arguments(variant, config, operands, arrays),
     }
     stats = jax.ShapeDtypeStruct((b, n, t), jnp.float32)
-    return Plan(
-        variant.program,
-        inputs={"query": operands.query, "key": operands.key, "value": operands.value, **arrays},
-        outputs={
-            "out": jax.ShapeDtypeStruct((b, t, n, e), operands.query.dtype),
-            "lse": stats,
-            "offset": stats,
-        },
-        workspaces=WORKSPACES,
-        launches=schedule.launches(
-            Launch("flash_forward", gpu.sms, variant.threads, arguments, SHARED_BYTES)
-        ),
-    )
+    outputs = {"out": out, "lse": stats, "offset": stats}
+    outputs |= {"remainder": out} if config.accurate else {}
+    launch = Launch("flash_forward", gpu.sms, variant.threads, arguments, SHARED_BYTES)
+    return Plan(variant.program, arrays, outputs, WORKSPACES, schedule.launches(launch))
 
 
 def run(gpu: Gpu, config: Config, operands: Operands) -> Outputs:
-    return Outputs(*launches.run("forward", plan(gpu, config, operands), gpu))
+    planned = plan(gpu, config, operands)
+    return Outputs(**dict(zip(planned.outputs, launches.run("forward", planned, gpu), strict=True)))

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_cudnn_fmha._backends.flash import backward, bias, forward, masks, score_mods
+from jax_cudnn_fmha._backends.flash import backward, bias, forward, masks, score_mods, tangent
 from jax_cudnn_fmha._backends.flash.generator.mask_mod import obstacle
 from jax_cudnn_fmha._backends.flash.variant import ELEMENTS, score_hook
 from jax_cudnn_fmha._backends.shared import dense_mask
@@ -25,6 +25,7 @@ from jax_cudnn_fmha._core.problem import (
     Backend,
     Cells,
     Config,
+    Cotangents,
     Gradients,
     MaskSource,
     Operands,
@@ -54,14 +55,14 @@ def refusal(config: Config, operands: Operands) -> str | None:
     """One that holds on any GPU, however the batch and the heads are split."""
     (_, t, s, _, _, d, e), dtype = operands.sizes, operands.query.dtype.name
     if dtype not in ELEMENTS:
-        return f"flash takes only bfloat16 and float16, not {dtype}"
+        return f"flash takes only bfloat16, float16 and float32, not {dtype}"
     if (size := max(d, e)) > _LARGEST_HEAD:
         return f"flash takes head sizes up to {_LARGEST_HEAD}, not {size}"
     if operands.page_table is not None:
         return "flash takes no paged KV cache"
     if max(t, s) > _MOST_TOKENS:
         return "flash takes sequences of at most 2^29 tokens"
-    if max(map(abs, score_hook(config).members.values())) > _LARGEST_FACTOR:
+    if max(map(abs, score_hook(config, operands).members.values())) > _LARGEST_FACTOR:
         return "flash takes no scale, or scale over soft cap, beyond 1.7e38"
     return None
 
@@ -113,6 +114,8 @@ def _adapters(gpu: gpus.Gpu, call: Call) -> Iterator[tuple[Adapter, str]]:
         yield _packing(gpu), "the kernels read that array as bits"
     if score_mods.is_faster_as_a_bias(call.config, call.operands):
         yield score_mods.score_mod_as_bias, "many examples share what score_mod looks up and adds"
+    elif call.pass_name == "tangent" and call.config.capture_grads:
+        raise UnsupportedError("flash takes no tangent of an array that score_mod reads")
     elif call.config.deterministic and score_mods.has_no_fixed_order(call.config):
         raise UnsupportedError(
             "flash has no fixed order for the gradient of what score_mod reads by query"
@@ -138,13 +141,18 @@ def _workspace_bytes(gpu: gpus.Gpu, call: Call, adapters: Sequence[tuple[Adapter
 
     def of_forward(config: Config, operands: Operands) -> Outputs:
         sizes.append(forward.plan(gpu, config, operands).workspace_bytes)
-        return blank_outputs(operands)
+        return blank_outputs(operands, config.accurate)
 
     def of_backward(config: Config, operands: Operands, *rest: Any) -> Gradients:
         sizes.extend(x.workspace_bytes for x in backward.plans(gpu, config, operands, *rest))
         return differentiated(config, operands)
 
-    measure = getattr(_wrapped(Backend(of_forward, of_backward), adapters), call.pass_name)
+    def of_tangent(config: Config, operands: Operands, *rest: Any) -> Cotangents:
+        sizes.append(tangent.plan(gpu, config, operands, *rest).workspace_bytes)
+        return Cotangents(*rest[0][:2])
+
+    measures = _wrapped(Backend(of_forward, of_backward, of_tangent), adapters)
+    measure = getattr(measures, call.pass_name)
     jax.eval_shape(functools.partial(measure, call.config), *call.arrays)
     return max(sizes)
 
@@ -156,7 +164,7 @@ def offer(call: Call) -> Offer:
         raise UnsupportedError("flash takes fewer than 2^31 tokens, counted over batch and heads")
     assert call.operands.mask is None or call.operands.query_bits is not None, "it was examined"
 
-    kernels = Backend(functools.partial(forward.run, gpu), functools.partial(backward.run, gpu))
+    kernels = Backend(*(functools.partial(x.run, gpu) for x in (forward, backward, tangent)))
     adapters = [*_adapters(gpu, call)]
     route = Route(
         "cudnn",

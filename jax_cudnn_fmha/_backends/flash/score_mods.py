@@ -9,12 +9,12 @@ from jax_cudnn_fmha._core.problem import SCORE, Config, Operands
 
 def refusal(call: Call) -> str | None:
     """One that holds for all sizes."""
-    modifier, is_backward = call.config.score_mod, call.pass_name == "backward"
-    if modifier is None:
+    if (modifier := call.config.score_mod) is None:
         return None
     if cause := score_mod.obstacle(modifier):
         return f"flash cannot compile {cause} in score_mod"
-    if is_backward and (cause := score_mod.obstacle(modifier, call.config.capture_grads)):
+    learned = call.config.capture_grads if call.pass_name == "backward" else ()
+    if call.pass_name != "forward" and (cause := score_mod.obstacle(modifier, learned)):
         return f"flash cannot compile {cause} in score_mod's derivative"
     return None
 

@@ -52,7 +52,7 @@ def arguments(
             **terms.named("terms", terms.arguments("score_terms", given, starts)),
             "bias": masks.grid("bias", given),
             "dropout": dropout,
-            "hook": score_hook(config).members,
+            "hook": score_hook(config, operands).members,
         },
         "bias": variant.bias and variant.bias.map(variant.tile, variant.gives.owns_keys),
     }

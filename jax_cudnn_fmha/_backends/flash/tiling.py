@@ -7,6 +7,8 @@ from typing import NamedTuple
 # As in kernels/tile.cuh.
 WARP_ROWS, WARPGROUP_ROWS, PANEL_COLUMNS = 16, 64, 64
 ROW_BYTES = 2 * PANEL_COLUMNS
+# The head sizes of float32 are padded to a multiple of this, at which each part starts.
+SPLIT_COLUMNS = 32
 # All that Hopper gives a block. The registers allow only one block on an SM anyway.
 SHARED_BYTES = 227 * 1024
 # More stages than these hide no more latency.
@@ -21,6 +23,7 @@ class Gives(enum.Flag):
     D_KEY = enum.auto()
     D_VALUE = enum.auto()
     D_BIAS = enum.auto()
+    TANGENT = enum.auto()
     KEY_GRADIENTS = D_KEY | D_VALUE
     ALL_GRADIENTS = D_QUERY | D_KEY | D_VALUE
 
@@ -32,6 +35,10 @@ class Gives(enum.Flag):
     @property
     def needs_d_weights(self) -> bool:
         return bool(self & (Gives.D_QUERY | Gives.D_KEY))
+
+    @property
+    def needs_slopes(self) -> bool:
+        return self.needs_d_weights or self is Gives.TANGENT
 
 
 class Tile(NamedTuple):
@@ -60,40 +67,47 @@ def panels(size: int) -> int:
     return math.ceil(size / PANEL_COLUMNS)
 
 
-def live_registers(gives: Gives, d: int, e: int, columns: int) -> int:
-    """Those of the accumulators and the tile."""
+def live_registers(gives: Gives, d: int, e: int, columns: int, parts: int) -> int:
+    """Those of the accumulators and the tile. Float32 adds scales, and a sum for each product."""
     if gives is Gives.D_BIAS:
-        return columns * 3 // 2
-    sums = d * gives.needs_d_weights + e * bool(gives & (Gives.OUT | Gives.D_VALUE))
-    return sums // 2 + (columns if gives.needs_d_weights else columns * 3 // 4)
+        return columns * 3 // 2 + columns // 4 * bool(parts)
+    sums = d * gives.needs_d_weights + e * bool(gives & (Gives.OUT | Gives.D_VALUE | Gives.TANGENT))
+    tile = columns if gives.needs_slopes else columns * 3 // 4
+    if parts:
+        tile = columns * (7 if gives is Gives.TANGENT else 5) // 4 + PANEL_COLUMNS // 2
+    return sums // 2 + tile
 
 
 class Extras(NamedTuple):
-    """In bytes: what each stage takes for a mask, and a slot for the bias, and dropout's bits."""
+    """In bytes: what each stage takes for a mask, and a slot for the bias, and the rest."""
 
     note: int = 0
     bias: int = 0
-    drawn: int = 0
+    # For dropout's bits, and the ones that sum dS.
+    fixed: int = 0
+    # The 16-bit parts of a float32, or 0.
+    parts: int = 0
 
 
 def _stages(gives: Gives, d: int, e: int, tile: Tile, extras: Extras) -> tuple[int, int, int, int]:
     """Staging comes first, since it frees the block's own slot early."""
-    both = (panels(d) + panels(e)) * ROW_BYTES
-    own = tile.rows * (panels(d) * ROW_BYTES if gives is Gives.OUT else both)
-    passing = tile.columns * both
+    copies = 1 + (gives is Gives.TANGENT)
+    qk, vo = (copies * panels(size * max(extras.parts, 1)) * ROW_BYTES for size in (d, e))
+    own = tile.rows * (qk if gives in (Gives.OUT, Gives.TANGENT) else qk + vo)
+    passing = tile.columns * (qk + vo)
     if gives is Gives.D_BIAS:
         own, passing = 0, own + passing
     exchange = 3 * tile.rows * panels(tile.columns) * ROW_BYTES * (gives is Gives.ALL_GRADIENTS)
 
     def fits(stages: int, own_stages: int, staging_panels: int, bias_stages: int) -> bool:
         notes = (
-            256 + extras.drawn + stages * (64 + extras.note + 8 * tile.columns * gives.owns_keys)
+            256 + extras.fixed + stages * (64 + extras.note + 8 * tile.columns * gives.owns_keys)
         )
         tiles = stages * passing + own_stages * own + exchange + bias_stages * extras.bias
         return notes + tiles + staging_panels * tile.rows * ROW_BYTES <= SHARED_BYTES
 
-    staging = 2 if gives is not Gives.OUT or e > PANEL_COLUMNS else 1
-    staging *= gives is not Gives.D_BIAS and fits(2, 1, staging, 1)
+    staging = 2 if gives not in (Gives.OUT, Gives.TANGENT) or e > PANEL_COLUMNS else 1
+    staging *= gives is not Gives.D_BIAS and not extras.parts and fits(2, 1, staging, 1)
     bias = (1 + fits(2, 1, staging, 2)) * bool(extras.bias)
     own_stages = _MOST_OWN_STAGES if fits(3, _MOST_OWN_STAGES, staging, bias) else 1
     stages = sum(fits(1 + x, own_stages, staging, bias) for x in range(_MOST_STAGES))

@@ -12,27 +12,31 @@ from jax_cudnn_fmha._backends.flash.generator.terms import Term
 from jax_cudnn_fmha._backends.flash.products import products
 from jax_cudnn_fmha._backends.flash.tiling import PANEL_COLUMNS, WARPGROUP_ROWS, Gives, Tile
 from jax_cudnn_fmha._core.cells import CELL, CELL_WORDS
-from jax_cudnn_fmha._core.problem import Config, Modifier
+from jax_cudnn_fmha._core.problem import Config, Modifier, Operands
 from jax_cudnn_fmha._runtime.launches import TensorMap
 from jax_cudnn_fmha._runtime.nvrtc import Program
 
-# By dtype, PTX's name.
-ELEMENTS = {"bfloat16": "bf16", "float16": "f16"}
+# By dtype, PTX's name of what the tensor cores take.
+ELEMENTS = {"bfloat16": "bf16", "float16": "f16", "float32": "f16"}
 KERNELS = Path(__file__).parent / "kernels"
+_FILES = {Gives.OUT: "forward", Gives.D_BIAS: "bias_gradient", Gives.TANGENT: "tangent"}
 
 
 class Hook(NamedTuple):
     """A struct of kernels/hooks.cuh, and the values of its members."""
 
-    name: Literal["Scaled", "SoftCapped"]
+    name: Literal["Scaled", "SoftCapped", "FinelyCapped"]
     members: dict[str, float]
 
 
-def score_hook(config: Config) -> Hook:
+def score_hook(config: Config, operands: Operands) -> Hook:
     if config.soft_cap is None:
         return Hook("Scaled", {"unit": config.scale})
-    cap = config.soft_cap
-    return Hook("SoftCapped", {"unit": cap, "scale_over_cap": config.scale / cap})
+    cap, is_narrow = config.soft_cap, operands.query.dtype.itemsize == 2
+    return Hook(
+        "SoftCapped" if is_narrow else "FinelyCapped",
+        {"unit": cap, "scale_over_cap": config.scale / cap},
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,11 +72,17 @@ class Variant:
     # Under `dropout_rng`, how many of 65536 weights are kept.
     kept: int | None = None
     has_dropout_mask: bool = False
+    # The float16s that stand for a float32, or 0.
+    parts: int = 0
+    # Whether this launch has a part in `accurate_grad`.
+    is_accurate: bool = False
+    # Whether the bias has a tangent.
+    moves_bias: bool = False
 
     @property
     def function(self) -> Function | None:
         """Of the score_mod."""
-        derivatives = self.capture_grads if self.gives.needs_d_weights else None
+        derivatives = self.capture_grads if self.gives.needs_slopes else None
         return score_mod.generate(self.score_mod, derivatives) if self.score_mod else None
 
     @property
@@ -95,7 +105,8 @@ class Variant:
     def in_one_loop(self) -> bool:
         """See kernels/backward.cuh."""
         needs_more = not self.adds_only or bool(self.partials) or self.sums_bias
-        return self.gives.needs_d_weights and self.is_modified and needs_more
+        sums_slopes = self.is_accurate and self.gives is Gives.D_QUERY
+        return self.gives.needs_d_weights and (self.is_modified or sums_slopes) and needs_more
 
     @property
     def drops(self) -> bool:
@@ -104,9 +115,8 @@ class Variant:
     @property
     def is_on_grid(self) -> bool:
         """Whether its tiles must start at multiples of their width."""
-        return (
-            self.gives.owns_keys or self.has_ids or self.has_mask or self.is_modified or self.drops
-        )
+        reads_more = self.has_ids or self.has_mask or self.is_modified or self.drops
+        return self.gives.owns_keys or reads_more or self.parts > 0
 
     @property
     def has_mask(self) -> bool:
@@ -140,22 +150,28 @@ class Variant:
         columns, gives = self.tile.columns, self.gives
         for_slopes = columns // 2 * (self.hook != "Scaled" and Gives.KEY_GRADIENTS in gives)
         for_slopes *= not self.is_modified
+        for_slopes += columns // 2 * (gives is Gives.TANGENT and not self.adds_only)
         for_scores = 8 * (self.bias is not None) + 8 * self.drops
         for_scores += 8 * (self.score_mod is not None) + (columns // 2 - 16) * self.in_one_loop
         for_scores += columns // 4 * max(len(self.partials) - 1, 0)
+        for_scores += 8 * (self.is_accurate and gives.needs_d_weights) + 8 * (
+            gives is Gives.TANGENT
+        )
+        for_scores += columns // 4 * self.moves_bias
+        for_scores += 16 * (self.parts > 0 and Gives.KEY_GRADIENTS in gives)
         for_masks = 8 * self.has_bands + 8 * self.has_ids
         # With whole panels throughout, addresses take fewer registers.
         is_lean = Gives.KEY_GRADIENTS in gives and self.tile == (128, 64)
-        is_lean &= self.head_size == self.value_size == 2 * PANEL_COLUMNS
+        is_lean &= self.head_size == self.value_size == 2 * PANEL_COLUMNS and not self.parts
         for_the_rest = 20 if is_lean else 24 + columns // 8 * (gives is not Gives.D_BIAS)
         reserved = for_slopes + for_scores + for_masks + for_the_rest
-        live = tiling.live_registers(gives, self.head_size, self.value_size, columns)
+        live = tiling.live_registers(gives, self.head_size, self.value_size, columns, self.parts)
         return self.registers[1] - reserved - live
 
     @property
     def _note_bytes(self) -> int:
         """Of a MaskNote."""
-        cells = self.tile.rows // CELL * (1 if self.tile.columns in (32, CELL) else 2)
+        cells = self.tile.rows // CELL * (1 if CELL % self.tile.columns == 0 else 2)
         return cells * 4 * CELL_WORDS * self.has_bits + 16 * self.has_mask
 
     @property
@@ -164,7 +180,8 @@ class Variant:
         slot_bytes = self.bias.slot_bytes(self.tile, self.gives.owns_keys) if self.bias else 0
         cells = self.tile.rows // CELL * -(-self.tile.columns // CELL)
         drawn_bytes = 0 if self.kept is None else 128 + 3 * cells * 4 * CELL_WORDS
-        extras = tiling.Extras(self._note_bytes, slot_bytes, drawn_bytes)
+        ones_bytes = 1024 * (self.is_accurate and self.gives is Gives.ALL_GRADIENTS)
+        extras = tiling.Extras(self._note_bytes, slot_bytes, drawn_bytes + ones_bytes, self.parts)
         return tiling.budget(self.gives, *sizes, self.tile, self.spare_registers, extras)
 
     @property
@@ -210,6 +227,9 @@ class Variant:
             "draws": self.kept is not None,
             "kept": self.kept or 0,
             "has_dropout_mask": self.has_dropout_mask,
+            "parts": self.parts,
+            "is_accurate": self.is_accurate,
+            "moves_bias": self.moves_bias,
             "shared_bytes": tiling.SHARED_BYTES,
             "producer_registers": producer,
             "consumer_registers": consumer,
@@ -223,16 +243,23 @@ class Variant:
             return f"  static constexpr {type(value).__name__} k{name} = {int(value)};"
 
         element = self.bias.dtype if self.bias else "float32"
-        kernel = {Gives.OUT: "forward", Gives.D_BIAS: "bias_gradient"}.get(self.gives, "backward")
+        kernel = _FILES.get(self.gives, "backward")
+        widths = [self.tile.columns, self.share_columns, 8]
+        widths += (
+            [tiling.SPLIT_COLUMNS, PANEL_COLUMNS]
+            if self.parts
+            else [self.head_size, self.value_size]
+        )
         lines = [
             f'#define FMHA_ELEMENT "{ELEMENTS[self.dtype]}"',
             *mask_mod.lines(self.mask_mod),
             *score_mod.lines(self.function),
             *(f'#include "{name}.cuh"' for name in ("hooks", "ptx/floats", "ptx/tma")),
             '#include "ptx/wgmma.cuh"',
-            *products((self.tile.columns, self.head_size, self.value_size, self.share_columns)),
+            *products(widths),
             "struct Variant {",
             *(declaration(*constant) for constant in self._constants.items()),
+            f"  using Element = {'float16' if self.parts else self.dtype};",
             f"  using ScoreHook = {self.hook};",
             f"  using BiasElement = {element};",
             f"  using BiasBits = {bias.ELEMENTS[element]};",

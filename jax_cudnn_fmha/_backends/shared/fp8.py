@@ -2,11 +2,12 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jax_cudnn_fmha._core import fp8
-from jax_cudnn_fmha._core.problem import Backend, Config, Gradients, Operands, Outputs
+from jax_cudnn_fmha._core.problem import Backend, Config, Cotangents, Gradients, Operands, Outputs
 from jax_cudnn_fmha._core.visibility import zero_padding
 
 
@@ -18,10 +19,15 @@ def _lengths(operands: Operands) -> tuple[Array | None, ...]:
     return operands.q_lengths, kv_lengths, kv_lengths
 
 
+@jax.custom_jvp
 def _rounded(array: Array) -> Array:
     # Rounding may carry float16's largest numbers out of its range.
     largest = float(jnp.finfo(array.dtype).max)
     return jnp.clip(fp8.rounded(array, fp8.scale_for(array)), -largest, largest).astype(array.dtype)
+
+
+# Derivatives pass straight through the rounding.
+_rounded.defjvps(lambda tangent, *_: tangent)
 
 
 def _rounded_inputs(operands: Operands) -> Operands:
@@ -39,4 +45,7 @@ def round_inputs(inner: Backend) -> Backend:
     def backward(config: Config, operands: Operands, *rest: Any) -> Gradients:
         return inner.backward(config.replace(fp8=False), _rounded_inputs(operands), *rest)
 
-    return Backend(forward, backward)
+    def tangent(config: Config, operands: Operands, *rest: Any) -> Cotangents:
+        return inner.tangent(config.replace(fp8=False), _rounded_inputs(operands), *rest)
+
+    return Backend(forward, backward, tangent)

@@ -44,7 +44,7 @@ def resize(arrays: Arrays, old: Sizes, new: Sizes) -> Arrays:
 def rewriting(rewrite: Rewrite) -> Adapter:
     """Decorates a rewrite that keeps the result, apart from padding at the end of an axis.
 
-    The gradients flow back through the rewrite by JAX's own autodiff.
+    Derivatives flow through the rewrite by JAX's own autodiff.
     """
 
     @functools.wraps(rewrite)
@@ -53,15 +53,16 @@ def rewriting(rewrite: Rewrite) -> Adapter:
             config, rewritten = rewrite(config, operands)
             return resize(inner.forward(config, rewritten), rewritten.sizes, operands.sizes)
 
+        def traced(config: Config, operands: Operands, primals: Gradients) -> tuple[Any, Any]:
+            problem = rewrite(config, with_primals(operands, primals))
+            return differentiated(*problem), problem
+
         def backward(
             config: Config, operands: Operands, outputs: Outputs, cotangents: Cotangents
         ) -> Gradients:
-            def traced(primals: Gradients) -> tuple[Any, Any]:
-                problem = rewrite(config, with_primals(operands, primals))
-                return differentiated(*problem), problem
-
+            function = functools.partial(traced, config, operands)
             _, pull_back, (new_config, rewritten) = jax.vjp(
-                traced, differentiated(config, operands), has_aux=True
+                function, differentiated(config, operands), has_aux=True
             )
             sizes = operands.sizes, rewritten.sizes
             gradients = inner.backward(
@@ -69,6 +70,17 @@ def rewriting(rewrite: Rewrite) -> Adapter:
             )
             return pulled_back(config, pull_back, gradients)
 
-        return Backend(forward, backward)
+        def tangent(
+            config: Config, operands: Operands, outputs: Outputs, tangents: Gradients
+        ) -> Cotangents:
+            function = functools.partial(traced, config, operands)
+            _, tangents, (new_config, rewritten) = jax.jvp(
+                function, (differentiated(config, operands),), (tangents,), has_aux=True
+            )
+            sizes = operands.sizes, rewritten.sizes
+            result = inner.tangent(new_config, rewritten, resize(outputs, *sizes), tangents)
+            return resize(result, *sizes[::-1])
+
+        return Backend(forward, backward, tangent)
 
     return adapter

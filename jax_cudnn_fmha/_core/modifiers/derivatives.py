@@ -18,13 +18,18 @@ _LINEAR |= {"gather", "dynamic_slice", "slice", "reshape", "concatenate"}
 _MOST_GUARDED_ENTRIES = 16
 
 
+def _needing_a_guard(equation: JaxprEqn) -> list[int]:
+    """The places of those operands."""
+    types = [*map(jaxprs.type_of, equation.invars)]
+    is_small = all(x.size <= _MOST_GUARDED_ENTRIES for x in types)
+    if equation.primitive.name in _LINEAR or not (is_small and jaxprs.carries_gradients(equation)):
+        return []
+    return [i for i, x in enumerate(types) if jaxprs.is_float(x.dtype)]
+
+
 def _bind_guarded(equation: JaxprEqn, arguments: Sequence[Any]) -> Sequence[Array]:
     types = [*map(jaxprs.type_of, equation.invars)]
-    floats = [i for i, x in enumerate(types) if jaxprs.is_float(x.dtype)]
-    is_small = all(x.size <= _MOST_GUARDED_ENTRIES for x in types)
-    if equation.primitive.name in _LINEAR or not (
-        floats and is_small and jaxprs.carries_gradients(equation)
-    ):
+    if not (floats := _needing_a_guard(equation)):
         return jaxprs.bind(equation, arguments)
 
     def plain(*inputs: Array) -> list[Array]:
@@ -48,6 +53,26 @@ def guarded(jaxpr: Jaxpr, atom: Any) -> Callable[..., Array]:
     So NaN that the modifier computes at a hidden position reaches no gradient.
     """
     return jaxprs.function_for(jaxpr, atom, _bind_guarded)
+
+
+def guarded_where(jaxpr: Jaxpr) -> Callable[..., Array]:
+    """The modifier, whose first argument is now the score and whether that is kept.
+
+    Unlike `guarded`, this holds for derivatives of any order and mode.
+    """
+
+    def function(score: tuple[Array, Array], *inputs: Array) -> Array:
+        def apply(equation: JaxprEqn, arguments: Sequence[Any]) -> Sequence[Array]:
+            floats = _needing_a_guard(equation)
+            arguments = [
+                jnp.where(score[1], x, lax.stop_gradient(x)) if i in floats else x
+                for i, x in enumerate(arguments)
+            ]
+            return jaxprs.bind(equation, arguments)
+
+        return jaxprs.function_for(jaxpr, jaxpr.outvars[0], apply)(score[0], *inputs)
+
+    return function
 
 
 def _places(equation: JaxprEqn, operand: Array, indices: Array, updates: Array) -> Array:

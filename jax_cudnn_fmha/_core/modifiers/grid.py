@@ -1,9 +1,11 @@
 """Evaluates a function of one score's place for many places at once."""
 
+import math
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from jax_cudnn_fmha._core import jaxprs
@@ -13,7 +15,7 @@ from jax_cudnn_fmha._core.problem import BATCH, FIRST_CAPTURE, MaskSource, Modif
 def over_grid(
     function: Callable[..., Array],
     operands: Operands | MaskSource,
-    scores: Array | None,
+    scores: Any,
     rows: Array,
     keys: Array,
     varies: Sequence[bool] = (True,) * 4,
@@ -61,3 +63,18 @@ def kept_by(mask_mod: Modifier, source: MaskSource, rows: Array, keys: Array) ->
     return over_grid(
         predicate, source, None, rows, keys, varying_axes(inputs_read(mask_mod), source)
     )
+
+
+def grid_indices(batch: tuple[int, ...], heads: int) -> tuple[Array, Array, Array]:
+    """Of the examples, the heads and the copies. Several batch dimensions count as one."""
+    return (
+        jnp.arange(math.prod(batch), dtype=jnp.int32).reshape(batch),
+        jnp.arange(heads, dtype=jnp.int32).reshape(*[1] * len(batch), heads),
+        jnp.zeros(batch, jnp.int32),
+    )
+
+
+def with_indices(operands: Operands) -> Operands:
+    """Adds those that a modifier reads."""
+    examples, heads, copies = grid_indices(operands.query.shape[:-3], operands.sizes.n)
+    return operands._replace(batch_index=examples, head_index=heads, capture_index=copies)

@@ -1,7 +1,7 @@
 """Traces a `score_mod` or a `mask_mod` on scalars, and checks that it is elementwise."""
 
 import hashlib
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -164,3 +164,25 @@ def conjunction(first: Traced, second: Traced) -> Traced:
     with jaxprs.without_mesh():
         jaxpr, nested = jaxprs.trace_without_constants(both, *map(jaxprs.type_of, inputs))
     return Modifier(jaxpr, f"{one.digest} {other.digest}"), (*captures, *more, *nested)
+
+
+def trace_for(function: Any, shape: tuple[int, ...]) -> Traced:
+    """The shape is [..., N, T, S]. Those of `mask_mods` know which shapes their arrays fit."""
+    getattr(function, "check_shape", lambda _: None)(shape)
+    return trace_mask_mod(function)
+
+
+def shifted(modifier: Modifier, places: Sequence[int]) -> Modifier:
+    """It closes over one more int32 for each of those indices, and adds that to the index."""
+    function = jaxprs.function_for(modifier.jaxpr, modifier.jaxpr.outvars[0])
+    types = [*map(jaxprs.type_of, modifier.jaxpr.invars)]
+
+    def moved(*inputs: Array) -> Array:
+        shifts = dict(zip(places, inputs[len(types) :], strict=True))
+        own = enumerate(inputs[: len(types)])
+        return function(*(x + shifts[i] if i in shifts else x for i, x in own))
+
+    with jaxprs.without_mesh():
+        jaxpr, nested = jaxprs.trace_without_constants(moved, *types, *(types[i] for i in places))
+    assert not nested, "a traced modifier takes all its arrays as inputs"
+    return modifier.replace(jaxpr=jaxpr, digest=f"{modifier.digest} shifted at {places}")

@@ -8,10 +8,9 @@ import pytest
 from jax_cudnn_fmha import score_mods
 from jax_cudnn_fmha._api.attention import DEFAULTS, reduce_arguments
 from jax_cudnn_fmha._api.masks import with_examined_array
-from jax_cudnn_fmha._backends.flash import backward, forward, masks
+from jax_cudnn_fmha._backends.flash import backward, forward, masks, tangent, tokens
 from jax_cudnn_fmha._core.dropout import with_dropout_keys
-from jax_cudnn_fmha._core.problem import Cotangents, blank_outputs
-from jax_cudnn_fmha._ops.autodiff import for_gradients
+from jax_cudnn_fmha._core.problem import Cotangents, blank_outputs, differentiated, for_gradients
 from jax_cudnn_fmha._runtime import extension, launches, nvrtc
 from tests.support.compile_logs import complaints
 from tests.support.jaxprs import shapes
@@ -23,7 +22,7 @@ def plans_of(gpu, t=4096, d=128, dv=None, dtype=jnp.bfloat16, has_ids=False, mas
     """Of both passes. `mask` is the shape of one. A bias and a modifier's arrays are learned."""
     plans, sizes = [], {name: options.pop(name) for name in ("b", "n", "k") if name in options}
     arrays = {name: x for name, x in options.items() if isinstance(x, jax.ShapeDtypeStruct)}
-    learns = options.pop("learns", True)
+    learns, has_tangent = options.pop("learns", True), options.pop("has_tangent", False)
 
     def trace(qkv, arrays):
         given = dict(zip(("query", "key", "value"), qkv, strict=True)) | arrays
@@ -34,9 +33,15 @@ def plans_of(gpu, t=4096, d=128, dv=None, dtype=jnp.bfloat16, has_ids=False, mas
         config = for_gradients(
             config, operands, learns, range(len(operands.captures or ()) * learns)
         )
-        outputs = blank_outputs(operands)
+        outputs = blank_outputs(operands, config.accurate)
         plans.append(forward.plan(gpu, config, operands))
         plans.extend(backward.plans(gpu, config, operands, outputs, Cotangents(*outputs[:2])))
+        if has_tangent:
+            plans.append(
+                tangent.plan(gpu, config, operands, outputs, differentiated(config, operands))
+            )
+        if dtype == jnp.float32:
+            plans.append(tokens.plan(operands.query, 1 if config.tf32 else 2))
         if mask:
             plans.append(masks.packing_plan(operands.mask))
         if config.mask_mod:
@@ -75,7 +80,9 @@ COVER = [
     {},
     {"has_ids": True, "logits_soft_cap": 30.0, "dtype": jnp.float16},
     {"d": 64, "deterministic_grad": True},
-    {"d": 64, "t": 192},
+    {"d": 64, "t": 192, "has_tangent": True},
+    {"d": 64, "dtype": jnp.float32, "has_tangent": True},
+    {"accurate_grad": True},
     {"d": 192, "dv": 128, "has_ids": True},
     {"d": 256},
     {"mask": (32, 4096, 4096), "mask_mod": COMPILED["a table"]},

@@ -51,6 +51,13 @@ def test_it_is_the_default_where_it_serves(hopper, options):
     )
 
 
+def test_float32_and_forward_mode_run_on_flash(hopper):
+    explanation = fmha.explain(*shapes(**SIZES, dtype=jnp.float32), mask=KEPT, **DRAWN)
+    assert explanation.implementation == explanation.tangent.implementation == "flash"
+    tangent = fmha.explain(*shapes(**SIZES), implementation="cudnn").tangent
+    assert (tangent.implementation, tangent.reason) == ("xla", "cuDNN has no kernel for tangents")
+
+
 def with_a_branch(score, b, h, q, kv):
     return score + jax.lax.cond(q + kv > 9, lambda: 1.0, lambda: 0.0)
 
@@ -105,17 +112,16 @@ def test_a_predicate_that_cannot_be_compiled_becomes_an_array_while_that_is_smal
 
 def test_a_call_that_flash_refuses_holds_none_of_its_kernels(hopper):
     """Users export such calls without allowing our custom calls."""
-    for dtype, implementation in (jnp.float32, None), (jnp.bfloat16, "xla"):
+    for d, implementation in (512, None), (128, "xla"):
         step = training_step(implementation=implementation)
-        arrays = shapes(**SIZES, dtype=dtype)
+        arrays = shapes(**SIZES | {"d": d})
         assert "jax_cudnn_fmha_" not in step.lower(arrays, arrays[0], mask=KEPT).as_text()
 
 
 def test_asking_for_it_raises_instead(hopper):
-    with pytest.raises(
-        fmha.UnsupportedError, match=r'"flash" cannot run the forward .* not float32'
-    ):
-        fmha.dot_product_attention(*draw(d=128, dtype="f"), implementation="flash")
+    refusal = r'"flash" cannot run the forward .* not float64'
+    with jax.enable_x64(), pytest.raises(fmha.UnsupportedError, match=refusal):
+        fmha.dot_product_attention(*draw(d=128, dtype="d"), implementation="flash")
     with pytest.raises(fmha.UnsupportedError, match="head sizes up to 256, not 264"):
         fmha.dot_product_attention(*draw(dv=264), implementation="flash")
     query, key, value = draw(t=16, d=128)

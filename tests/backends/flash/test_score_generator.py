@@ -14,7 +14,7 @@ from jax_cudnn_fmha._backends.flash.generator import score_mod as generator
 from jax_cudnn_fmha._core.jaxprs import function_for
 from jax_cudnn_fmha._core.modifiers.grid import over_grid
 from jax_cudnn_fmha._core.modifiers.tracing import trace_score_mod
-from jax_cudnn_fmha._ops.autodiff import for_gradients
+from jax_cudnn_fmha._core.problem import for_gradients
 from tests.support import host, modifiers
 from tests.support.compare import draw, normal
 from tests.support.settings import lenient

@@ -48,7 +48,7 @@ def define_rows(inner: Backend, is_live: Callable[[Config, Operands], Array]) ->
 
     def forward(config: Config, operands: Operands) -> Outputs:
         live = is_live(config, operands)
-        out, lse, offset, _ = inner.forward(config, operands)
+        out, lse, offset, *_ = inner.forward(config, operands)
         return Outputs(zero_rows(out, live), jnp.where(live, lse, -jnp.inf), offset)
 
     return inner._replace(forward=forward)

@@ -28,6 +28,20 @@ DTYPE = Rule(
     MEASURED,
 )
 
+MAX_LOGITS = Rule(
+    "cuDNN does not give the largest logits, for return_max_logits",
+    lambda call: call.config.max_logits and not call.is_backward,
+    None,
+    PRECAUTION,
+)
+
+ACCURATE_GRAD = Rule(
+    "cuDNN's kernels cannot keep the digits that accurate_grad needs",
+    lambda call: call.config.accurate,
+    None,
+    MEASURED,
+)
+
 UNTESTED_HEAD_SIZE = Rule(
     f"head sizes above {LARGEST_HEAD} are not supported: cuDNN takes up to 256, and the "
     f"blockwise backend is tuned and tested only up to {LARGEST_HEAD}",

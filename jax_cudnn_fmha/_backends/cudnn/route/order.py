@@ -5,9 +5,11 @@ Each condition sees the problem as the adapters before it have left it.
 
 from jax_cudnn_fmha._backends.cudnn.route import limits, lowerings, speedups, workarounds
 
-# These hold whatever the batch, the heads and the options.
+# These hold whatever the batch and the heads.
 LASTING_LIMITS = (
     limits.DTYPE,
+    limits.MAX_LOGITS,
+    limits.ACCURATE_GRAD,
     limits.UNTESTED_HEAD_SIZE,
     limits.HEAD_SIZE,
     limits.BACKWARD_HEAD_SIZE,

@@ -10,6 +10,7 @@
 #pragma once
 
 #include "query_rows.cuh"
+#include "row_sums.cuh"
 #include "term_sums.cuh"
 #include "turns.cuh"
 
@@ -18,23 +19,28 @@ constexpr bool kGivesQk = Variant::kGivesQk, kGivesValues = Variant::kGivesValue
 // Whether the logit's derivative by the scaled product is 1. If it takes more than the hook's to
 // find it, or there are sums to add to, one loop does all for an entry once both products are in.
 constexpr bool kAddsOnly = Variant::kAddsOnly, kInOneLoop = Variant::kInOneLoop;
+constexpr bool kSumsOwnRows = kIsAccurate && !kOwnsKeys;
 static_assert(!kOwnsKeys || kQueries == kColumns);
 
 // Of either side: the queries or keys, and the values or the output's cotangent.
+template <typename Map>
 struct Maps {
-  TensorMap qk, vo;
+  Map qk, vo;
 };
 
 template <int kCount>
 struct Tokens {
-  Tile<kCount, kHeadSize> qk;
-  Tile<kCount, kValueSize> vo;
+  TokenTile<kCount, kHeadSize> qk;
+  TokenTile<kCount, kValueSize> vo;
 };
 
 struct BackwardArguments {
-  Maps own, passing, gradients;
+  Maps<TensorMap> own, passing;
+  Maps<ResultMap> gradients;
   TileStats* stats;
   QuerySums* sums;
+  float* row_sums;  // [B, N, query_tiles * kQueries, kRowSums]
+  AllScales scales;
   Schedule schedule;
   // So many of the schedule's heads share a key head. With a group of query heads split among
   // several blocks, dK and dV have a head for each split.
@@ -65,13 +71,16 @@ struct Shared {
   Tokens<kColumns> passing[Variant::kStages];
   Staging staging[kConsumerWarps];
   Exchange::Tiles d_scores;
-  static constexpr int kUnusedBytes =
-      (kHasStaging ? 0 : sizeof(staging)) + (kSumsQueries ? 0 : sizeof(d_scores));
+  Ones ones;
+  static constexpr int kUnusedBytes = (kHasStaging ? 0 : sizeof(staging)) +
+                                      (kSumsQueries ? 0 : sizeof(d_scores)) +
+                                      (kSumsQueries && kIsAccurate ? 0 : sizeof(ones));
 
   DEVICE void init() {
     steps.init(), tasks.init(kConsumerWarps + kAdderWarps), exchange.init(), bias.init(),
         survivors.init();
     for (int i = 0; i < kAdderWarps; ++i) handovers[i].init();
+    if (kSumsQueries && kIsAccurate) ones.init();
   }
 };
 
@@ -181,11 +190,12 @@ struct Rows {
   const int warp;
 
   TileMask<(kSumsQueries || kSums > 0)> mask{a.schedule, task, warp};
-  OwnRows<kRows, kHeadSize, Variant::kHeld> own_qk{own.qk, warp};
-  OwnRows<kRows, kValueSize, Variant::kHeldValues> own_vo{own.vo, warp};
+  OwnRows<kHeadSize, Variant::kHeld> own_qk{own.qk, warp};
+  OwnRows<kValueSize, Variant::kHeldValues> own_vo{own.vo, warp};
   // One that the launch does not give takes no registers.
   float d_qk[kHeadSize / 2] = {}, d_value[kValueSize / 2] = {};
   OwnStats stats;  // If the rows are queries.
+  RowSums row_sums;
 
   DEVICE int query_head(const Passing& note) const {
     return kOwnsKeys ? note.head : task.corner.head;
@@ -214,9 +224,9 @@ struct Rows {
   }
 
   // Leaves P times the hook's slope in place of the scores. Unless that is P, also rounds P.
-  template <typename Keeps, typename Exponent>
-  DEVICE void weigh(float (&scores)[kCount], u32 (&weights)[kCount / 2], Kept survivors,
-                    Keeps keeps, Exponent exponent) const {
+  template <typename Round, typename Keeps, typename Exponent>
+  DEVICE void weigh(float (&scores)[kCount], Round round_weights, Keeps keeps,
+                    Exponent exponent) const {
     float wide[kCount];
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
@@ -225,21 +235,12 @@ struct Rows {
       wide[i] = fast_exp2(keeps(i) ? power : -infinity());
       scores[i] = wide[i] * score.slope;
     }
-    if (!kIsLinear) round_weights(weights, wide, survivors);
-  }
-
-  DEVICE static void round_weights(u32 (&weights)[kCount / 2], const float (&x)[kCount],
-                                   Kept survivors) {
-    float kept[kCount];
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) kept[i] = x[i];
-    drop(kept, survivors);
-    pack(weights, kept);
+    if (!kIsLinear) round_weights(wide);
   }
 
   // P after dropout but without its factor, and dS without the scale.
   DEVICE void differentiate(const Tokens<kColumns>& passing, const Passing& note, u32 turn,
-                            u32 (&weights)[kCount / 2], u32 (&d_scores)[kCount / 2]) const {
+                            Left& weights, Left& d_scores) {
     using Column = ByColumn<Variant::kReadsAhead>;
     // First, since these loads would queue behind the products' reads of shared memory.
     const Step step = note.step;
@@ -251,6 +252,15 @@ struct Rows {
     const Corner own = {task.corner.batch, task.corner.token, query_head(note)};
     const Scores tile(a.scores, a.schedule, own, warp, step);
     const Kept survivors = shared.survivors.take(turn, a.scores.dropout, own, warp, step);
+    const Scales of_qk(a.scales.query, a.scales.key, a.schedule, own, warp, step);
+    const Scales of_vo(a.scales.d_out, a.scales.value, a.schedule, own, warp, step);
+    const auto round_weights = [&](const float (&x)[kCount]) {
+      float kept[kCount];
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) kept[i] = x[i];
+      drop(kept, survivors);
+      if (kGivesValues) weights.round(kept, of_vo);
+    };
 
     float scores[kCount], d_weights[kCount];
     mma_fence();
@@ -265,15 +275,18 @@ struct Rows {
     const u32 bias_stage = shared.bias.wait(turn);
     mma_wait<kGivesQk && !kInOneLoop>();
     pin(scores);
+    of_qk.apply(scores);
 
     if constexpr (kInOneLoop) {
       pin(d_weights);
+      of_vo.apply(d_weights);
       const auto peak = peaks();
       const auto mean = either<kOwnsKeys>([&] { return ByColumn<false>(note.stats.delta); },
                                           [&] { return stats.delta; });
       TermSums sums(a.term_sums, tile.position(0));
       tile.modify(scores, bias_stage, [&](int i, const Modified& x) {
-        const float power = (x.value - (has_coarse_rows ? peak(i) : 0)) * kLog2E - shift(i);
+        const float logit = kIsModified ? x.value : __fmul_rn(x.value, a.scores.unit());
+        const float power = (logit - (has_coarse_rows ? peak(i) : 0)) * kLog2E - shift(i);
         const float weight = fast_exp2(kept(i) ? power : -infinity());
         const float d_score =
             weight * centred(d_weights[i], mean(i), a.scores.dropout, survivors(i));
@@ -282,9 +295,11 @@ struct Rows {
         scores[i] = weight, d_weights[i] = kAddsOnly     ? d_score
                                            : weight != 0 ? d_score * x.slope
                                                          : 0;
+        if (kSumsOwnRows)
+          row_sums.add(i, d_score, d_weights[i], weight != 0 ? weight * x.slope : 0);
       });
       shared.bias.release(turn);
-      round_weights(weights, scores, survivors), pack(d_scores, d_weights);
+      round_weights(scores), d_scores.round(d_weights, of_qk);
       return sums.finish();
     }
 
@@ -293,12 +308,12 @@ struct Rows {
     const auto fine = [&](float score, int i) { return score * unit_log2 - shift(i); };
     if (has_coarse_rows) {
       const auto peak = peaks();
-      weigh(scores, weights, survivors, kept,
+      weigh(scores, round_weights, kept,
             [&](float score, int i) { return above(score, unit, peak(i)) * kLog2E - shift(i); });
     } else if (is_full) {
-      weigh(scores, weights, survivors, [](int) { return true; }, fine);
+      weigh(scores, round_weights, [](int) { return true; }, fine);
     } else {
-      weigh(scores, weights, survivors, kept, fine);
+      weigh(scores, round_weights, kept, fine);
     }
     const auto mean =
         either<kOwnsKeys>([&] { return Column(note.stats.delta); }, [&] { return stats.delta; });
@@ -306,25 +321,41 @@ struct Rows {
       pin(scores);
       mma_wait<0>();
       pin(d_weights);
+      of_vo.apply(d_weights);
     }
-    if (kIsLinear) round_weights(weights, scores, survivors);
+    if (kIsLinear) round_weights(scores);
     if (kGivesQk) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
         scores[i] *= centred(d_weights[i], mean(i), a.scores.dropout, survivors(i));
       }
-      pack(d_scores, scores);
+      d_scores.round(scores, of_qk);
     }
   }
 
-  DEVICE void start_d_query(float (&d_query)[kShareColumns / 2], u32 turn) const {
-    shared.exchange.start_product(d_query, shared.d_scores, turn, own.qk, Share(warp / 4));
+  DEVICE void start_d_query(QueryShare& share, u32 turn) const {
+    shared.exchange.start_product(share, shared.d_scores, turn, own.qk, shared.ones,
+                                  Share(warp / 4));
   }
 
-  DEVICE void add_d_query(float (&d_query)[kShareColumns / 2], u32 turn, u32 in_workspace) const {
-    pin(d_query);
-    if (kTakesTurns) return shared.handovers[warp / 4].give(turn, d_query, shared.staging[warp]);
-    a.sums[in_workspace].warps[warp].add(d_query, shared.staging[warp]);
+  DEVICE void add_d_query(QueryShare& share, u32 turn, u32 in_workspace) const {
+    pin(share.d_query);
+    if (kTakesTurns)
+      return shared.handovers[warp / 4].give(turn, share.d_query, shared.staging[warp]);
+    a.sums[in_workspace].warps[warp].add(share.d_query, shared.staging[warp]);
+    if (!kIsAccurate) return;
+    pin(share.row_sums);
+    const int half = lane_index() % 4,
+              row = Share(warp / 4).row + warp % 4 * kWarpRows + lane_row(half);
+    if (half >= 2) return;
+    add_atomically(a.row_sums + u64{in_workspace} * kQueries + row,
+                   half ? share.row_sums[2] : share.row_sums[0]);
+  }
+
+  DEVICE void store_row_sums() const {
+    const auto [batch, first, head] = corner_of(task, warp);
+    const u64 row = u64{in_workspace(a, {batch, 0, head})} * kQueries + first;
+    row_sums.store(a.row_sums + row * kRowSums, a.schedule.band.rows - first);
   }
 
   // With kLags, also adds dQ of the step before at `place`. Leaves this step's place there.
@@ -340,20 +371,21 @@ struct Rows {
     }
     clear_padding(passing, note);
     mask.look_ahead(note.step, note.mask, query_head(note));
-    u32 weights[kCount / 2], d_scores[kCount / 2];
-    float d_query[kShareColumns / 2];
+    Left weights, d_scores;
+    QueryShare d_query;
     differentiate(passing, note, turn, weights, d_scores);
+    if (kSumsOwnRows) d_scores.add_rows(row_sums.rounded);
 
     const auto pin_operands = [&] {
-      if (kGivesValues) pin(weights, d_value);
-      if (kGivesQk) pin(d_scores, d_qk);
+      if (kGivesValues) weights.pin_registers(), pin(d_value);
+      if (kGivesQk) d_scores.pin_registers(), pin(d_qk);
     };
     pin_operands();
     kLags ? start_d_query(d_query, turn - 1) : mma_fence();
-    if (kGivesValues) start_adding(d_value, weights, passing.vo);
-    if (kGivesQk) start_adding(d_qk, d_scores, passing.qk);
+    if (kGivesValues) weights.start_adding(d_value, passing.vo);
+    if (kGivesQk) d_scores.start_adding(d_qk, passing.qk);
     mma_commit();
-    if (kSumsQueries) shared.exchange.write(shared.d_scores, turn, warp, d_scores);
+    if (kSumsQueries) shared.exchange.write(shared.d_scores, turn, warp, d_scores.pairs);
     if (kLags) mma_wait<1>(), add_d_query(d_query, turn - 1, place);
     place = note.in_workspace;
     mma_wait<0>();
@@ -363,14 +395,13 @@ struct Rows {
 
   template <int kCount, typename Own>
   DEVICE void store(const float (&gradient)[kCount], float factor, const Own& tile,
-                    const TensorMap& map) const {
+                    const ResultMap& map) const {
     const auto is_live = [&](int half) {
       return kOwnsKeys ? !mask.is_padding(mask.row(half))
                        : !Variant::kHasDeadRows || stats.lse.values[half] != infinity();
     };
-    u32 rounded[kCount / 2];
-    pack(rounded, gradient, {factor, factor}, {is_live(0), is_live(1)});
-    outlet(shared.staging, tile, warp).send(rounded, map, corner_of(task, warp));
+    const RowFactors factors = {{factor, factor}, {is_live(0), is_live(1)}};
+    send(gradient, factors, map, task, warp, shared.staging, tile);
   }
 };
 
@@ -389,7 +420,7 @@ DEVICE void consume(const BackwardArguments& a, Shared& shared, int warp) {
       for (; turn != end; ++turn) rows.step<kSumsQueries>(turn, place);
       rows.own_qk.let_go(a.schedule.members == 0), rows.own_vo.let_go(a.schedule.members == 0);
       if (kSumsQueries) {
-        float d_query[kShareColumns / 2];
+        QueryShare d_query;
         rows.start_d_query(d_query, turn - 1);
         mma_wait<0>();
         shared.tasks.release(round);
@@ -397,12 +428,13 @@ DEVICE void consume(const BackwardArguments& a, Shared& shared, int warp) {
         if (kTakesTurns) shared.handovers[warp / 4].wait_until_free(turn);
       }
     }
-    if (kHasStaging && !(kSumsQueries && task.steps > 0)) shared.tasks.release(round);
+    if (kFreesRowsEarly && !(kSumsQueries && task.steps > 0)) shared.tasks.release(round);
     if (kGivesQk) rows.store(rows.d_qk, a.scale, rows.own.qk, a.gradients.qk);
     if (kGivesValues) {
       rows.store(rows.d_value, a.scores.survivors_factor(), rows.own.vo, a.gradients.vo);
     }
-    if (!kHasStaging) wait_until_stores_have_read(), shared.tasks.release(round);
+    if (kSumsOwnRows) rows.store_row_sums();
+    if (!kFreesRowsEarly) wait_until_stores_have_read(), shared.tasks.release(round);
   }
 }
 

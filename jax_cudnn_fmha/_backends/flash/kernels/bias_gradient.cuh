@@ -4,6 +4,7 @@
 // stays in float32 registers, has a fixed order, and is rounded and written once.
 #pragma once
 
+#include "operands.cuh"
 #include "row_stats.cuh"
 #include "scores.cuh"
 
@@ -14,7 +15,8 @@ struct BiasGradientArguments {
   const TileStats* stats;
   Grid<Result> result;  // The parts of its sum come before the bias's copies.
   const int* sharers;   // [copies, examples of each], if not in order.
-  Schedule schedule;    // Its members are the pairs of an example and a head that share a tile.
+  AllScales scales;
+  Schedule schedule;  // Its members are the pairs of an example and a head that share a tile.
   int group, query_tiles;
   ScoreArguments scores;
   Variant::BiasMap bias;
@@ -32,10 +34,10 @@ struct Shared {
   BiasRing<> bias;
   Survivors<> survivors;
   struct {
-    Tile<kRows, kHeadSize> query;
-    Tile<kRows, kValueSize> d_out;
-    Tile<kColumns, kHeadSize> key;
-    Tile<kColumns, kValueSize> value;
+    TokenTile<kRows, kHeadSize> query;
+    TokenTile<kRows, kValueSize> d_out;
+    TokenTile<kColumns, kHeadSize> key;
+    TokenTile<kColumns, kValueSize> value;
   } tokens[Variant::kStages];
   static constexpr int kUnusedBytes = 0;
 
@@ -144,15 +146,18 @@ DEVICE void add_member(float (&sums)[kColumns / 2], const BiasGradientArguments&
   mask.look_ahead(step, note.mask, own.head);
   Kept kept = mask.is_full(step) ? Kept{} : mask.kept(step, note.mask);
   const Kept survivors = shared.survivors.take(steps, a.scores.dropout, own, warp, step);
+  const Scales of_qk(a.scales.query, a.scales.key, a.schedule, own, warp, step);
+  const Scales of_vo(a.scales.d_out, a.scales.value, a.schedule, own, warp, step);
 
   float products[kColumns / 2], d_weights[kColumns / 2];
   mma_fence();
-  OwnRows<kRows, kHeadSize, 0>(tokens.query, warp).start_product(products, tokens.key);
-  OwnRows<kRows, kValueSize, 0>(tokens.d_out, warp).start_product(d_weights, tokens.value);
+  OwnRows<kHeadSize, 0>(tokens.query, warp).start_product(products, tokens.key);
+  OwnRows<kValueSize, 0>(tokens.d_out, warp).start_product(d_weights, tokens.value);
   const u32 bias_stage = shared.bias.wait(round);
   mma_wait<0>();
   pin(products, d_weights);
   shared.members.release(turn);
+  of_qk.apply(products), of_vo.apply(d_weights);
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     if (stats.lse.values[half] == infinity()) kept.bits[half] = 0;

@@ -9,15 +9,18 @@
 #include "softmax.cuh"
 
 struct ForwardArguments {
-  TensorMap query, key, value, out;
-  float *lse, *offset;  // [B, N, T]
+  TensorMap query, key, value;
+  ResultMap out;
+  Either<kIsAccurate, TensorMap, const void*> remainder;  // What rounding takes from the output.
+  float *lse, *offset;                                    // [B, N, T]
+  AllScales scales;
   Schedule schedule;
   int group;
   ScoreArguments scores;
   Variant::BiasMap bias;
 };
 
-using QueryTile = Tile<kRows, kHeadSize>;
+using QueryTile = TokenTile<kRows, kHeadSize>;
 
 struct Shared {
   Ring<Task, Variant::kOwnStages> tasks;
@@ -26,8 +29,8 @@ struct Shared {
   BiasRing<> bias;
   Survivors<> survivors;
   QueryTile queries[Variant::kOwnStages];
-  Tile<kColumns, kHeadSize> keys[Variant::kStages];
-  Tile<kColumns, kValueSize> values[Variant::kStages];
+  TokenTile<kColumns, kHeadSize> keys[Variant::kStages];
+  TokenTile<kColumns, kValueSize> values[Variant::kStages];
   Staging staging[kConsumerWarps];
   static constexpr int kUnusedBytes = kHasStaging ? 0 : sizeof(staging);
 
@@ -74,7 +77,7 @@ DEVICE void produce(const ForwardArguments& a, Shared& shared) {
 
 // One warp's share of a task.
 struct Rows {
-  using Queries = OwnRows<kRows, kHeadSize, Variant::kHeld>;
+  using Queries = OwnRows<kHeadSize, Variant::kHeld>;
 
   const ForwardArguments& a;
   Shared& shared;
@@ -95,9 +98,13 @@ struct Rows {
     return shared.key_ring.notes[stage];
   }
 
+  DEVICE Scales scales(const TokenScales& of_keys, Step step) const {
+    return Scales(a.scales.query, of_keys, a.schedule, task.corner, warp, step);
+  }
+
   // Waits for the scores, and turns them into weights.
   template <int kStillRunning>
-  DEVICE void weigh(float (&scores)[kColumns / 2], u32 turn, Step step) {
+  DEVICE void weigh(float (&scores)[kColumns / 2], u32 turn, Step step, const Scales& of_scores) {
     const bool is_full = mask.is_full(step);
     const Kept kept =
         is_full ? Kept{} : mask.kept(step, shared.mask_notes[turn % Variant::kStages]);
@@ -106,6 +113,7 @@ struct Rows {
     mma_wait<kStillRunning>();
     pin(scores);
     shared.key_ring.release(turn);
+    of_scores.apply(scores);
     tile.modify(scores, shared.bias.wait(turn));
     shared.bias.release(turn);
     if (!is_full) {
@@ -117,43 +125,45 @@ struct Rows {
     pin(scores);
   }
 
-  DEVICE void start_output(u32 (&weights)[kColumns / 4], u32 turn, Step step) {
+  DEVICE void start_output(Left& weights, u32 turn, Step step) {
     auto& values = shared.values[shared.value_ring.wait(turn)];
     if (mask.has_padding(step)) {
       clear_rows(threadIdx.x % 128, mask.is_padding(step, threadIdx.x % 128), values);
     }
-    pin(out, weights);
+    pin(out), weights.pin_registers();
     mma_fence();
-    start_adding(out, weights, values);
+    weights.start_adding(out, values);
     mma_commit();
   }
 
-  DEVICE void finish_output(u32 (&weights)[kColumns / 4], u32 turn) {
+  DEVICE void finish_output(Left& weights, u32 turn) {
     mma_wait<0>();
-    pin(out, weights);
+    pin(out), weights.pin_registers();
     shared.value_ring.release(turn);
   }
 
   // The queries' slot is free once the last product has read it.
   DEVICE void attend(u32 round, u32 turn) {
     float scores[kColumns / 2];
-    u32 weights[kColumns / 4];
+    Left weights;
     queries.hold();
     Step step = start_scores(scores, turn);
-    weigh<0>(scores, turn, step);
-    if (kHasStaging && Queries::kIsAllHeld) shared.tasks.release(round);
-    pack(weights, scores);
+    const Scales of_first_values = scales(a.scales.value, step);
+    weigh<0>(scores, turn, step, scales(a.scales.key, step));
+    if (kFreesRowsEarly && Queries::kIsAllHeld) shared.tasks.release(round);
+    weights.round(scores, of_first_values);
 #pragma unroll 1
     for (const u32 last = turn + task.steps - 1; turn != last; ++turn) {
       const Step next = start_scores(scores, turn + 1);
+      const Scales of_scores = scales(a.scales.key, next), of_values = scales(a.scales.value, next);
       start_output(weights, turn, step);
-      weigh<1>(scores, turn + 1, step = next);
+      weigh<1>(scores, turn + 1, step = next, of_scores);
       finish_output(weights, turn);
-      pack(weights, scores);
+      weights.round(scores, of_values);
       softmax.rescale(out);
     }
     queries.let_go(a.group == 0);
-    if (kHasStaging && !Queries::kIsAllHeld) shared.tasks.release(round);
+    if (kFreesRowsEarly && !Queries::kIsAllHeld) shared.tasks.release(round);
     start_output(weights, turn, step);
     store_logsumexp();
     finish_output(weights, turn);
@@ -173,9 +183,23 @@ struct Rows {
   }
 
   DEVICE void store_output() {
-    u32 rounded[kValueSize / 4];
-    softmax.normalize(rounded, out, a.scores.survivors_factor());
-    outlet(shared.staging, query_tile, warp).send(rounded, a.out, corner_of(task, warp));
+    const RowFactors factors = softmax.normalizers(a.scores.survivors_factor());
+    send(out, factors, a.out, task, warp, shared.staging, query_tile);
+    store_remainder(factors, a.remainder);
+  }
+
+  DEVICE void store_remainder(const RowFactors&, const void*) {}
+
+  DEVICE void store_remainder(const RowFactors& factors, const TensorMap& map) {
+#pragma unroll
+    for (int i = 0; i < kValueSize / 2; i += 2) {
+      const float factor = factors.values[half_of(i)];
+      const float2 exact = {__fmul_rn(out[i], factor), __fmul_rn(out[i + 1], factor)};
+      const float2 rounded = unpack(pack(exact.x, exact.y), Variant::Element{});
+      out[i] = exact.x - rounded.x, out[i + 1] = exact.y - rounded.y;
+    }
+    const RowFactors live = {{1, 1}, {factors.is_live[0], factors.is_live[1]}};
+    send(out, live, map, task, warp, shared.staging, query_tile);
   }
 };
 
@@ -188,12 +212,12 @@ DEVICE void consume(const ForwardArguments& a, Shared& shared, int warp) {
     if (task.steps > 0) {
       rows.attend(round, turn);
     } else {
-      if (kHasStaging) shared.tasks.release(round);
+      if (kFreesRowsEarly) shared.tasks.release(round);
       rows.store_logsumexp();
     }
     turn += task.steps;
     rows.store_output();
-    if (!kHasStaging) wait_until_stores_have_read(), shared.tasks.release(round);
+    if (!kFreesRowsEarly) wait_until_stores_have_read(), shared.tasks.release(round);
   }
 }
 

@@ -20,12 +20,18 @@ struct Scaled {
   DEVICE Score operator()(float product) const { return {product, 1}; }
 };
 
-struct SoftCapped {
+// The fast tanh has 11 bits.
+template <bool kIsFast>
+struct Capped {
   static constexpr bool kIsLinear = false;
   float unit, scale_over_cap;
 
   DEVICE Score operator()(float product) const {
-    const float value = fast_tanh(product * scale_over_cap);
+    const float value =
+        kIsFast ? fast_tanh(product * scale_over_cap) : tanhf(product * scale_over_cap);
     return {value, 1 - value * value};
   }
 };
+
+using SoftCapped = Capped<true>;
+using FinelyCapped = Capped<false>;

@@ -10,6 +10,10 @@ constexpr int kProducerWarps = 4, kConsumerWarps = 4 * Variant::kWarpgroups;
 constexpr int kThreads = 32 * (kProducerWarps + kConsumerWarps);
 constexpr int kRows = kConsumerWarps * kWarpRows, kColumns = Variant::kColumns;
 constexpr int kHeadSize = Variant::kHeadSize, kValueSize = Variant::kValueSize;
+// With one consumer, each thread has all the registers that it can name.
+constexpr bool kTradesRegisters = Variant::kWarpgroups > 1;
+// For `accurate_grad`.
+constexpr bool kIsAccurate = Variant::kIsAccurate;
 // If blocks take turns at the sums of dQ, some of the producer's warps do that. See turns.cuh.
 constexpr bool kTakesTurns = Variant::kTakesTurns;
 constexpr int kAdderWarps = kTakesTurns * Variant::kWarpgroups;
@@ -49,20 +53,11 @@ struct Ring {
   }
 };
 
-// Where a warp's results wait for their store. Without room for it, they take the place of the
-// warp's own rows, and the next ones are loaded later.
+// Where a warp's results wait for their store. See results.cuh.
 constexpr bool kHasStaging = Variant::kStagingPanels > 0;
+// Whether the slot of a block's own rows is free before their results are stored.
+constexpr bool kFreesRowsEarly = kHasStaging || Variant::kParts > 0;
 using Staging = Tile<kWarpRows, kPanelColumns*(kHasStaging ? Variant::kStagingPanels : 1)>;
-
-template <typename Own>
-DEVICE auto outlet(const Staging (&staging)[kConsumerWarps], const Own& own, int warp) {
-  if constexpr (kHasStaging) {
-    return staging[warp].strip(0);
-  } else {
-    sync_warpgroup();
-    return own.strip(warp * kWarpRows);
-  }
-}
 
 DEVICE char* shared_memory() {
   extern __shared__ __align__(1024) char memory[];
@@ -83,7 +78,7 @@ DEVICE void run_block(const Arguments& a) {
   __syncthreads();
   const int warp = warp_index();
   if (warp < kProducerWarps) {
-    shrink_registers<Variant::kProducerRegisters>();
+    if constexpr (kTradesRegisters) shrink_registers<Variant::kProducerRegisters>();
     if (warp == 0) {
       if (is_leader()) produce(a, shared);
     } else if (warp <= kAdderWarps) {
@@ -92,7 +87,7 @@ DEVICE void run_block(const Arguments& a) {
       shared.survivors.draw(a.scores.dropout, warp - 1 - kAdderWarps);
     }
   } else {
-    grow_registers<Variant::kConsumerRegisters>();
+    if constexpr (kTradesRegisters) grow_registers<Variant::kConsumerRegisters>();
     // Knowing the warp's range, the compiler keeps addresses in uniform registers.
     consume(a, shared, (warp - kProducerWarps) & 15);
     wait_until_stores_have_read();

@@ -26,8 +26,9 @@ struct QueryBlocks {
 };
 
 struct PrepareArguments {
-  const uint4 *out, *d_out;
+  const uint4 *out, *remainder, *d_out;
   const float *lse, *offset, *d_lse;  // The last may be null.
+  TokenScales out_scales, d_out_scales;
   TileStats* stats;
   QuerySums* sums;
   QueryBlocks blocks;
@@ -42,21 +43,18 @@ DEVICE void deal(uint4 x, uint2 (&sixteens)[2]) {
   sixteens[1] = is_low ? theirs : uint2{x.z, x.w};
 }
 
-// The sums of dO * O for a quad's two rows, in the lane that holds the products' diagonal.
-//
-// They come from the tensor cores, 16 columns at a time, as dP does. Where one key has all the
-// weight, the two then cancel exactly. Huge queries and keys would magnify any remainder.
-DEVICE float2 row_sums(const PrepareArguments& a, int first_token) {
+// Adds the products of a warp's rows of two arrays.
+DEVICE void add_products(float (&upper)[4], float (&lower)[4], const QueryBlocks& blocks,
+                         int first_token, const uint4* outs, const uint4* d_outs) {
   constexpr int kLoads = ceil_div(kValueSize, 32);
   uint4 out[kLoads][2] = {}, d_out[kLoads][2] = {};
 #pragma unroll
   for (int i = 0; i < 2 * kLoads; ++i) {
     const int token = first_token + lane_row(i % 2), part = i / 2 * 4 + lane_index() % 4;
-    if (!a.blocks.exists(token, part)) continue;
-    out[i / 2][i % 2] = __ldg(a.out + a.blocks.in_tokens(token, part));
-    d_out[i / 2][i % 2] = __ldg(a.d_out + a.blocks.in_tokens(token, part));
+    if (!blocks.exists(token, part)) continue;
+    out[i / 2][i % 2] = __ldg(outs + blocks.in_tokens(token, part));
+    d_out[i / 2][i % 2] = __ldg(d_outs + blocks.in_tokens(token, part));
   }
-  float upper[4] = {}, lower[4] = {};
 #pragma unroll
   for (int i = 0; i < kLoads; ++i) {
     uint2 x[2][2], y[2][2];
@@ -67,6 +65,20 @@ DEVICE float2 row_sums(const PrepareArguments& a, int first_token) {
       warp_mma(lower, x[0][k], x[1][k], y[1][k]);
     }
   }
+}
+
+// The sums of dO * O for a quad's two rows, in the lane that holds the products' diagonal.
+//
+// They come from the tensor cores, 16 columns at a time, as dP does. Where one key has all the
+// weight, the two then cancel exactly. Huge queries and keys would magnify any remainder.
+DEVICE float2 row_sums(const PrepareArguments& a, int first_token) {
+  float upper[4] = {}, lower[4] = {};
+  const auto add = [&](const uint4* out, const uint4* d_out) {
+    add_products(upper, lower, a.blocks, first_token, out, d_out);
+  };
+  if (kParts == 2) add(a.out + kValueSize / 8, a.d_out), add(a.out, a.d_out + kValueSize / 8);
+  add(a.out, a.d_out);
+  if (kIsAccurate) add(a.remainder, a.d_out);
   return lane_row(0) % 2 ? float2{upper[1], lower[3]} : float2{upper[0], lower[2]};
 }
 
@@ -75,7 +87,7 @@ extern "C" __global__ void __launch_bounds__(2 * kQueries) flash_prepare(const P
   const QueryBlocks& blocks = a.blocks;
   const int first_row = threadIdx.x / 32 * kWarpRows;
   const bool has_diagonal = lane_row(0) / 2 == lane_index() % 4;
-  float lse[2] = {-infinity(), -infinity()}, offset[2] = {}, d_lse[2] = {};
+  float lse[2] = {-infinity(), -infinity()}, offset[2] = {}, d_lse[2] = {}, unit[2] = {1, 1};
   bool has_coarse_rows = false, has_dead_rows = false;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
@@ -84,6 +96,9 @@ extern "C" __global__ void __launch_bounds__(2 * kQueries) flash_prepare(const P
     const u64 place = blocks.in_stats(token);
     lse[half] = a.lse[place], offset[half] = a.offset[place];
     if (a.d_lse) d_lse[half] = a.d_lse[place];
+    if (!kIsSplit) continue;
+    unit[half] = widen(bfloat16(*a.out_scales.at(blocks.batch(), blocks.head(), token))) *
+                 widen(bfloat16(*a.d_out_scales.at(blocks.batch(), blocks.head(), token)));
   }
   if (kSumsQueries) a.sums[blocks.in_workspace()].clear();
   const float2 sums = row_sums(a, blocks.first_token() + first_row);
@@ -96,7 +111,7 @@ extern "C" __global__ void __launch_bounds__(2 * kQueries) flash_prepare(const P
     const bool is_live = lse[half] != -infinity(), splits = is_live && is_coarse(whole);
     stats.offset[row] = splits ? whole : 0;
     stats.rows.lse[row] = is_live ? (splits ? rest : whole) * kLog2E : infinity();
-    stats.rows.delta[row] = is_live ? (half ? sums.y : sums.x) - d_lse[half] : 0;
+    stats.rows.delta[row] = is_live ? (half ? sums.y : sums.x) * unit[half] - d_lse[half] : 0;
     has_coarse_rows |= splits;
     has_dead_rows |= !is_live && blocks.exists(blocks.first_token() + row, 0);
   }
@@ -116,7 +131,7 @@ struct FinishArguments {
 // Scales and rounds the sums of dQ, and brings them from the order of the registers into rows.
 extern "C" __global__ void __launch_bounds__(32 * kSummingWarps)
     flash_finish(const FinishArguments a) {
-  constexpr int kParts = kShareColumns / 8;
+  constexpr int kRowParts = kShareColumns / 8;
   // The padding spreads a warp's eight rows over the banks.
   __shared__ __align__(16) u32 pairs[kSummingWarps][kWarpRows][kShareColumns / 2 + 4];
   const QueryBlocks& blocks = a.blocks;
@@ -124,20 +139,22 @@ extern "C" __global__ void __launch_bounds__(32 * kSummingWarps)
   const Share share(warp / 4);
   const int first_row = share.row + warp % 4 * kWarpRows;
   const float* const lse = a.stats[blocks.in_workspace()].rows.lse + first_row;
-  const bool is_live[] = {!Variant::kHasDeadRows || lse[lane_row(0)] != infinity(),
-                          !Variant::kHasDeadRows || lse[lane_row(1)] != infinity()};
+  const auto is_live = [&](int half) {
+    return !Variant::kHasDeadRows || lse[lane_row(half)] != infinity();
+  };
+  const RowFactors factors = {{a.scale, a.scale}, {is_live(0), is_live(1)}};
   float sums[kShareColumns / 2];
   u32 rounded[kShareColumns / 4];
   a.sums[blocks.in_workspace()].warps[warp].read(sums);
-  pack(rounded, sums, {a.scale, a.scale}, is_live);
+  pack(rounded, sums, factors);
 #pragma unroll
-  for (int i = 0; i < 2 * kParts; ++i) {
+  for (int i = 0; i < 2 * kRowParts; ++i) {
     pairs[warp][lane_row(i % 2)][i / 2 * 4 + lane_index() % 4] = rounded[i];
   }
   __syncwarp();
 #pragma unroll
-  for (int i = 0; i < ceil_div(kParts, 2); ++i) {
-    const int row = (32 * i + lane_index()) / kParts, part = (32 * i + lane_index()) % kParts;
+  for (int i = 0; i < ceil_div(kRowParts, 2); ++i) {
+    const int row = (32 * i + lane_index()) / kRowParts, part = (32 * i + lane_index()) % kRowParts;
     const int token = blocks.first_token() + first_row + row, place = share.column / 8 + part;
     if (row >= kWarpRows || !blocks.exists(token, place)) continue;
     a.d_query[blocks.in_tokens(token, place)] = reinterpret_cast<uint4*>(pairs[warp][row])[part];

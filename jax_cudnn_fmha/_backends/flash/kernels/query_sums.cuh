@@ -1,6 +1,7 @@
 // The float32 sums of dQ in global memory, to which blocks that own keys add.
 #pragma once
 
+#include "results.cuh"
 #include "row_stats.cuh"
 
 constexpr bool kSumsQueries = Variant::kSumsQueries;
@@ -71,6 +72,19 @@ struct QuerySums {
   }
 };
 
+// A right operand whose product with dS has the sums of its rows in each of 8 columns.
+struct Ones {
+  Tile<8, kPanelColumns> tile;
+
+  DEVICE void init() {
+    for (u32& pair : reinterpret_cast<u32(&)[sizeof(tile) / 4]>(tile)) pair = pack(1, 1);
+  }
+};
+
+struct QueryShare {
+  float d_query[kShareColumns / 2], row_sums[4];
+};
+
 // dQ needs the dS of both warpgroups, which they exchange here.
 //
 // A warpgroup writes a step's dS only after the other has written the one before, and so has read
@@ -89,14 +103,25 @@ struct Exchange {
     if (lane_index() == 0) filled[turn % kStages].arrive();
   }
 
-  // Starts a warpgroup's share of dS K.
-  DEVICE void start_product(float (&d_query)[kShareColumns / 2], const Tiles& tiles, u32 turn,
-                            const Tile<kRows, kHeadSize>& keys, Share share) {
+  // Starts a warpgroup's share of dS K, and for `accurate_grad` of the sums of dS's rows.
+  DEVICE void start_product(QueryShare& result, const Tiles& tiles, u32 turn,
+                            const TokenTile<kRows, kHeadSize>& keys, const Ones& ones,
+                            Share share) {
     filled[turn % kStages].wait(turn / kStages);
     mma_fence();
 #pragma unroll
     for (int k = 0; k < kRows / 16; ++k) {
-      mma(d_query, tiles[turn % kStages].rows(k, share.row), keys.rows(k, share.column), k > 0);
+      mma(result.d_query, tiles[turn % kStages].rows(k, share.row), keys.rows(k, share.column),
+          k > 0);
+    }
+    // Warpgroups that have the same queries take half of the keys each.
+    constexpr int kSteps = kQueries == 128 ? kRows / 16 : kRows / 32;
+    auto d_scores = tiles[turn % kStages].rows(0, share.row);
+    if (share.column > 0) d_scores.base += kSteps * kRowBytes;
+#pragma unroll
+    for (int k = 0; k < kSteps * kIsAccurate; ++k) {
+      mma(result.row_sums, d_scores, ones.tile.columns(0), k > 0);
+      d_scores.constant += kRowBytes;
     }
     mma_commit();
   }

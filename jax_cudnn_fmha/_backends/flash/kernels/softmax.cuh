@@ -1,7 +1,7 @@
 // The online softmax of a thread's two rows. The four lanes of a quad share each row.
 #pragma once
 
-#include "tile.cuh"
+#include "results.cuh"
 
 // One fused multiply-add scales and shifts a score. But the shift is rounded, and from here on that
 // would show in the weights, until at last they overflow.
@@ -26,8 +26,7 @@ class OnlineSoftmax {
       for (int i = 2 * half + 4; i < kCount; i += 4) {
         peak = fmaxf(peak, fmaxf(scores[i], scores[i + 1]));
       }
-      peak = fmaxf(peak, __shfl_xor_sync(kWholeWarp, peak, 1));
-      peak = fmaxf(peak, __shfl_xor_sync(kWholeWarp, peak, 2));
+      peak = quad_max(peak);
       const bool is_hidden = peak == -infinity();
       peak = fmaxf(peak_[half], __fmul_rn(peak, unit_));
       decay_[half] = fast_exp2((peak_[half] - peak) * kLog2E);
@@ -58,20 +57,18 @@ class OnlineSoftmax {
 
   // After the last tile, and before the next three.
   DEVICE void finish(int half, bool is_padding) {
-    sum_[half] += __shfl_xor_sync(kWholeWarp, sum_[half], 1);
-    sum_[half] += __shfl_xor_sync(kWholeWarp, sum_[half], 2);
+    sum_[half] = quad_sum(sum_[half]);
     if (is_padding) sum_[half] = 0;
   }
 
   // These two add up to the logsumexp.
   DEVICE float offset(int half) const { return sum_[half] == 0 ? 0 : peak_[half]; }
-  DEVICE float log_sum(int half) const { return __logf(sum_[half]); }
+  DEVICE float log_sum(int half) const { return kIsSplit ? logf(sum_[half]) : __logf(sum_[half]); }
 
   // A row without keys gives zeros, whatever the hidden values held.
-  template <int kCount>
-  DEVICE void normalize(u32 (&pairs)[kCount], const float (&out)[2 * kCount], float factor) const {
-    pack(pairs, out, {__fdividef(factor, sum_[0]), __fdividef(factor, sum_[1])},
-         {sum_[0] != 0, sum_[1] != 0});
+  DEVICE RowFactors normalizers(float factor) const {
+    return {{__fdividef(factor, sum_[0]), __fdividef(factor, sum_[1])},
+            {sum_[0] != 0, sum_[1] != 0}};
   }
 
  private:

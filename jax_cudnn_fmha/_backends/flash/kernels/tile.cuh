@@ -105,69 +105,9 @@ DEVICE void clear_rows(int row, bool is_padding, Tiles&... tiles) {
   sync_warpgroup();
 }
 
-// A warpgroup's rows of a tile as the left operand of many products. Shared memory's bandwidth
-// bounds those, so spare registers hold the first kHeld times 16 columns.
-template <int kRows, int kColumns, int kHeld>
-class OwnRows {
- public:
-  static constexpr bool kIsAllHeld = 16 * kHeld == kColumns;
-
-  DEVICE OwnRows(const Tile<kRows, kColumns>& tile, int warp) : tile_(tile), warp_(warp) {}
-
-  DEVICE void hold() {
-    if constexpr (kHeld > 0) tile_.strip(warp_ * kWarpRows).read(held_), pin(held_);
-  }
-
-  // After the last product. Before CUDA 13.3, ptxas takes registers that only one product reads for
-  // dead after it, even in a loop, and gives them to the next product of that shape. So it must see
-  // another use, which `never` keeps from running.
-  DEVICE void let_go(bool never) const {
-    if (never) tile_.strip(0).template write<16 * kHeld>(held_);
-  }
-
-  // Starts the product with all rows of another tile.
-  template <int kOtherRows>
-  DEVICE void start_product(float (&result)[kOtherRows / 2],
-                            const Tile<kOtherRows, kColumns>& other) const {
-#pragma unroll
-    for (int k = 0; k < kColumns / 16; ++k) {
-      if (k < kHeld) {
-        mma(result, held_ + 4 * k, other.columns(k), k > 0);
-      } else {
-        mma(result, tile_.columns(k, warp_ / 4 * kWarpgroupRows), other.columns(k), k > 0);
-      }
-    }
-    mma_commit();
-  }
-
- private:
-  const Tile<kRows, kColumns>& tile_;
-  const int warp_;
-  u32 held_[kHeld > 0 ? 4 * kHeld : 1];
-};
-
-// Starts adding the product of a left operand in registers with a tile.
-template <int kRows, int kColumns>
-DEVICE void start_adding(float (&sum)[kColumns / 2], const u32 (&left)[kRows / 4],
-                         const Tile<kRows, kColumns>& tile) {
-#pragma unroll
-  for (int k = 0; k < kRows / 16; ++k) mma(sum, left + 4 * k, tile.rows(k), true);
-}
-
 // Rounds an accumulator into a left operand.
 template <int kCount>
 DEVICE void pack(u32 (&pairs)[kCount], const float (&x)[2 * kCount]) {
 #pragma unroll
   for (int i = 0; i < kCount; ++i) pairs[i] = pack(x[2 * i], x[2 * i + 1]);
-}
-
-// Scales and rounds a thread's two rows of a result. A row that is not live gives exact zeros.
-template <int kCount>
-DEVICE void pack(u32 (&pairs)[kCount], const float (&x)[2 * kCount], const float (&factor)[2],
-                 const bool (&is_live)[2]) {
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) {
-    const u32 pair = pack(x[2 * i] * factor[i % 2], x[2 * i + 1] * factor[i % 2]);
-    pairs[i] = is_live[i % 2] ? pair : 0;
-  }
 }

@@ -14,6 +14,19 @@ DEVICE float infinity() { return __uint_as_float(0x7F800000); }
 
 __host__ __device__ constexpr int ceil_div(int x, int y) { return (x + y - 1) / y; }
 
+template <bool kFirst, typename First, typename Second>
+struct Choice {
+  using Type = First;
+};
+
+template <typename First, typename Second>
+struct Choice<false, First, Second> {
+  using Type = Second;
+};
+
+template <bool kFirst, typename First, typename Second>
+using Either = typename Choice<kFirst, First, Second>::Type;
+
 DEVICE int lane_index() { return threadIdx.x % 32; }
 
 // The shuffle tells the compiler that branches on the result are uniform.
@@ -25,6 +38,17 @@ DEVICE bool is_leader() {
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.s32 %0, 1, 0, p; }"
                : "=r"(elected));
   return elected;
+}
+
+// Over the four lanes that share a row of an accumulator.
+DEVICE float quad_sum(float x) {
+  x += __shfl_xor_sync(kWholeWarp, x, 1);
+  return x + __shfl_xor_sync(kWholeWarp, x, 2);
+}
+
+DEVICE float quad_max(float x) {
+  x = fmaxf(x, __shfl_xor_sync(kWholeWarp, x, 1));
+  return fmaxf(x, __shfl_xor_sync(kWholeWarp, x, 2));
 }
 
 DEVICE u32 shared_address(const void* pointer) {

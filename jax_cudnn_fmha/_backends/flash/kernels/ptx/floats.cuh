@@ -1,4 +1,4 @@
-// The floats in which a bias may come, under NumPy's names.
+// The floats in which arrays may come, under NumPy's names.
 #pragma once
 
 #include "ptx/basics.cuh"
@@ -35,6 +35,23 @@ DEVICE float2 unpack(u32 pair, bfloat16) {
 
 DEVICE float2 unpack(u32 pair, float16) {
   return {widen(float16(pair & 0xFFFF)), widen(float16(pair >> 16))};
+}
+
+// A power of two, in units of which numbers up to `peak` fill float16's range. It is always finite.
+struct Scale {
+  float unit, inverse;
+
+  DEVICE explicit Scale(float peak) {
+    const u32 exponent = max(__float_as_uint(peak) >> 23, 15u) - 14;
+    unit = __uint_as_float(exponent << 23), inverse = __uint_as_float((254 - exponent) << 23);
+  }
+};
+
+// Two neighbours as a pair of float16s, and a pair with what that rounding took from them.
+DEVICE uint2 in_two_parts(float first, float second) {
+  const u32 high = pack(first, second);
+  const float2 rounded = unpack(high, float16{});
+  return {high, pack(first - rounded.x, second - rounded.y)};
 }
 
 DEVICE void narrow(float32& to, float x) { to = x; }

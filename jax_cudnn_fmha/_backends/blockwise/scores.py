@@ -1,0 +1,103 @@
+"""From a tile's products to its logits, and which weights dropout keeps."""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jax_cudnn_fmha._backends.blockwise.tiles import (
+    Block,
+)
+from jax_cudnn_fmha._core.dropout import drawn_mask, with_dropout_keys
+from jax_cudnn_fmha._core.jaxprs import function_for
+from jax_cudnn_fmha._core.kv_cache import read_tokens
+from jax_cudnn_fmha._core.modifiers.derivatives import guarded, guarded_where
+from jax_cudnn_fmha._core.modifiers.grid import kept_by, over_grid
+from jax_cudnn_fmha._core.problem import (
+    Config,
+    Operands,
+)
+from jax_cudnn_fmha._core.sharing import spread
+from jax_cudnn_fmha._core.visibility import (
+    reach,
+    same_segment,
+    visible,
+    zero_padding,
+    zero_tokens,
+)
+
+
+def read_keys(config: Config, operands: Operands, keys: Block) -> tuple[Array, Array]:
+    if operands.page_table is not None:
+        first, *_, end = (edge[:, None] for edge in reach(config, operands))
+        positions = keys.positions[None]
+        return read_tokens(operands, positions, (first <= positions) & (positions < end))
+    key, value = (
+        zero_padding(
+            spread(keys.read(array, 1), operands.key_sharing), operands.kv_lengths, keys.start
+        )
+        for array in (operands.key, operands.value)
+    )
+    if operands.kv_segments is not None:
+        key, value = (zero_tokens(x, keys.read(operands.kv_segments, 1) >= 0) for x in (key, value))
+    return key, value
+
+
+def modified(config: Config, operands: Operands, scores: Array, rows: Block, keys: Block) -> Array:
+    if config.soft_cap is not None:
+        scores = config.soft_cap * jnp.tanh(scores / config.soft_cap)
+    if config.score_mod is None:
+        return scores
+    jaxpr = config.score_mod.jaxpr
+    function = (guarded if config.capture_grads else function_for)(jaxpr, jaxpr.outvars[0])
+    return over_grid(function, operands, scores, rows.positions, keys.positions)
+
+
+def masked(config: Config, operands: Operands, scores: Array, rows: Block, keys: Block) -> Array:
+    keep = visible(config, operands, rows.positions, keys.positions) & keys.fresh[None, None, None]
+    if operands.bias is not None:
+        bias = keys.read(rows.read(operands.bias, 2), 3)
+        scores += spread(bias, operands.bias_sharing).astype(scores.dtype)
+    if operands.mask is not None:
+        keep &= keys.read(rows.read(operands.mask, 2), 3)
+    if config.mask_mod is not None:
+        keep &= kept_by(config.mask_mod, operands.mask_mod_source, rows.positions, keys.positions)
+    if operands.q_segments is not None and operands.kv_segments is not None:
+        keep &= same_segment(rows.read(operands.q_segments, 1), keys.read(operands.kv_segments, 1))
+    # A hidden score's tangent may be anything.
+    keep &= scores != -jnp.inf
+    # An infinite score makes its row NaN anyway. Saying so here keeps the compiler from fusing the
+    # scale into the subtraction of the peak, where an unrounded score could exceed it by hundreds.
+    return jnp.where(keep, jnp.where(scores == jnp.inf, jnp.nan, scores), -jnp.inf)
+
+
+def shielded(
+    config: Config, operands: Operands, scores: Array, rows: Block, keys: Block, live: Array
+) -> Array:
+    """`masked` of `modified`, in which NaN at a hidden position reaches no derivative at all."""
+    plain = config.replace(capture_grads=())
+    logits = masked(config, operands, modified(plain, operands, scores, rows, keys), rows, keys)
+    if config.score_mod is not None:
+        is_kept = live & (logits != -jnp.inf)
+        scores = jnp.where(is_kept, scores, lax.stop_gradient(scores))
+        scores = modified(config.replace(score_mod=None), operands, scores, rows, keys)
+        function = guarded_where(config.score_mod.jaxpr)
+        scores = over_grid(function, operands, (scores, is_kept), rows.positions, keys.positions)
+        logits = masked(config, operands, scores, rows, keys)
+    return jnp.where(live, logits, -jnp.inf)
+
+
+def dropout(
+    config: Config, operands: Operands, rows: Block, keys: Block
+) -> Callable[[Array], Array]:
+    kept_share = 1 - config.dropout_rate
+    if operands.dropout_mask is not None:
+        keep = keys.read(rows.read(operands.dropout_mask, 2), 3)
+    elif operands.dropout_seed is not None:
+        # As cuDNN's fallback, it gets only the seed.
+        streams = with_dropout_keys(operands).dropout_keys
+        assert streams is not None
+        keep = drawn_mask(streams, config.dropout_rate, rows.positions, keys.positions)
+    else:
+        return lambda tile: tile
+    return lambda tile: jnp.where(keep, tile / kept_share, 0)

@@ -1,0 +1,131 @@
+"""The tangent and the backward pass in a form that JAX can differentiate, for higher derivatives.
+
+A strip is a few rows against all keys. Each is recomputed under `vjp`, which keeps memory linear.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jax_cudnn_fmha._backends.blockwise import scores
+from jax_cudnn_fmha._backends.blockwise.products import Products, swapped
+from jax_cudnn_fmha._backends.blockwise.tiles import Block, Tiling, fixed_block, for_row_blocks
+from jax_cudnn_fmha._core.jaxprs import is_float
+from jax_cudnn_fmha._core.problem import (
+    Config,
+    Cotangents,
+    Gradients,
+    Operands,
+    Outputs,
+    blank_outputs,
+    differentiated,
+    stats_dtype,
+    with_primals,
+)
+from jax_cudnn_fmha._core.visibility import zero_rows
+
+# A strip has at most so many scores, unless that leaves it fewer rows than the least.
+_CPU_SCORES, _ACCELERATOR_SCORES = 2**21, 2**25
+_LEAST_ROWS, _MOST_ROWS = 16, 512
+
+
+def _tiling(platform: str, operands: Operands) -> Tiling:
+    b, _, s, n, *_ = operands.sizes
+    rows = (_CPU_SCORES if platform == "cpu" else _ACCELERATOR_SCORES) // (b * n * s)
+    return Tiling(min(max(rows, _LEAST_ROWS), _MOST_ROWS), s)
+
+
+def _widened(config: Config, dtype: Any, *groups: Any) -> Any:
+    """So that sums over the strips are not rounded to 16 bits. TF32 is finer than those."""
+    config = config.replace(tf32=config.tf32 or groups[0].query.dtype.itemsize == 2)
+    return config, *jax.tree.map(lambda x: x.astype(dtype) if is_float(x.dtype) else x, groups)
+
+
+def _scores_and_values(
+    config: Config, products: Products, operands: Operands, rows: Block, live: Array
+) -> tuple[Array, Array, Any]:
+    """Also the dropout. Rows that are not live may hold NaN."""
+    keys = fixed_block(0, operands.sizes.s)
+    key, value = map(swapped, scores.read_keys(config, operands, keys))
+    query = swapped(zero_rows(rows.read(operands.query, 1), live))
+    logits = products.tile(query, key) * config.scale
+    masked = scores.shielded(config, operands, logits, rows, keys, live[..., None])
+    return masked, value, scores.dropout(config, operands, rows, keys)
+
+
+def tangent(
+    platform: str, config: Config, operands: Operands, outputs: Outputs, tangents: Gradients
+) -> Cotangents:
+    dtype = operands.query.dtype
+    config, operands, tangents = _widened(config, stats_dtype(operands), operands, tangents)
+    products = Products(platform, config, operands)
+    # A row that the forward pass spoiled stays so.
+    factor = lax.stop_gradient(jnp.where(jnp.isnan(outputs.lse), outputs.lse, 1))
+
+    @jax.checkpoint
+    def attend(primals: Gradients, rows: Block) -> Cotangents:
+        live = rows.read(outputs.lse, 2) != -jnp.inf
+        given = with_primals(operands, primals)
+        logits, value, drop = _scores_and_values(config, products, given, rows, live)
+        peak = lax.stop_gradient(jnp.where(live, logits.max(axis=-1), 0))
+        weights = jnp.exp(logits - peak[..., None]) * rows.read(factor, 2)[..., None]
+        total = jnp.where(live, weights.sum(axis=-1), 1)
+        out = products.per_row(drop(weights / total[..., None]), value)
+        return Cotangents(zero_rows(swapped(out), live), jnp.log(total))
+
+    def forward(primals: Gradients) -> Cotangents:
+        def step(rows: Block, whole: Any) -> Cotangents:
+            out, lse = attend(primals, rows)[:2]
+            return Cotangents(rows.write(whole.out, out, 1), rows.write(whole.lse, lse, 2))
+
+        blank = Cotangents(*blank_outputs(operands)[:2])
+        return for_row_blocks(operands, _tiling(platform, operands), step, blank)
+
+    result = jax.jvp(forward, (differentiated(config, operands),), (tangents,))[1]
+    return result._replace(out=result.out.astype(dtype))
+
+
+def _potential(
+    config: Config,
+    products: Products,
+    outputs: Outputs,
+    cotangents: Cotangents,
+    rows: Block,
+    primals: Gradients,
+) -> Array:
+    """The sum of P * (dP - mean). With the outputs held fixed, the pass gives its gradient."""
+    assert outputs.offset is not None
+    live = (rows.read(outputs.lse, 2) != -jnp.inf) & rows.fresh[None, None]
+    offset, lse, d_lse = (
+        0 if x is None else jnp.where(live, rows.read(x, 2), 0)[..., None]
+        for x in (outputs.offset, outputs.lse, cotangents.lse)
+    )
+    out, d_out = (swapped(zero_rows(rows.read(x, 1), live)) for x in (outputs.out, cotangents.out))
+    given = with_primals(products.operands, primals)
+    logits, value, drop = _scores_and_values(config, products, given, rows, live)
+    mean = (out * d_out).sum(axis=-1, keepdims=True) - d_lse
+    return (jnp.exp(logits - offset - lse) * (drop(products.tile(d_out, value)) - mean)).sum()
+
+
+def backward(
+    platform: str, config: Config, operands: Operands, outputs: Outputs, cotangents: Cotangents
+) -> Gradients:
+    narrow = differentiated(config, operands)
+    config, operands, outputs, cotangents = _widened(
+        config, stats_dtype(operands), operands, outputs, cotangents
+    )
+    if outputs.remainder is not None:
+        outputs = outputs._replace(out=outputs.out + outputs.remainder)
+    products, primals = Products(platform, config, operands), differentiated(config, operands)
+    potential = functools.partial(_potential, config, products, outputs, cotangents)
+    pull_back = jax.checkpoint(jax.grad(potential, argnums=1))
+
+    def step(rows: Block, sums: Gradients) -> Gradients:
+        return jax.tree.map(jnp.add, sums, pull_back(rows, primals))
+
+    zeros = jax.tree.map(jnp.zeros_like, primals)
+    sums = for_row_blocks(operands, _tiling(platform, operands), step, zeros)
+    return jax.tree.map(lambda x, primal: x.astype(primal.dtype), sums, narrow)

@@ -1,0 +1,69 @@
+// How a warp's 16 rows of a result reach global memory.
+#pragma once
+
+#include "operands.cuh"
+
+// [B, tokens, heads, size], for threads that move their own entries of an accumulator.
+template <typename T>
+struct TokenArray {
+  T* data;
+  int tokens, heads, size;
+
+  // Of entry i and the next, or null past the array's end. `at` has the warp's first row.
+  DEVICE T* pair(Corner at, int i) const {
+    const int token = at.token + lane_row(half_of(i)), column = lane_column() + column_step(i);
+    if (token >= tokens || column >= size) return nullptr;
+    return data + ((u64(at.batch) * tokens + token) * heads + at.head) * size + column;
+  }
+};
+
+using ResultMap = Either<kIsSplit, TokenArray<float>, TensorMap>;
+
+// A factor for each of a thread's two rows. A row that is not live gives exact zeros.
+struct RowFactors {
+  float values[2];
+  bool is_live[2];
+};
+
+template <int kCount>
+DEVICE void pack(u32 (&pairs)[kCount], const float (&x)[2 * kCount], const RowFactors& factors) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    const u32 pair = pack(x[2 * i] * factors.values[i % 2], x[2 * i + 1] * factors.values[i % 2]);
+    pairs[i] = factors.is_live[i % 2] ? pair : 0;
+  }
+}
+
+// Where a warp's results wait for their store. Without room for it, they take the place of the
+// warp's own rows, and the next ones are loaded later.
+template <typename Own>
+DEVICE auto outlet(const Staging (&staging)[kConsumerWarps], const Own& own, int warp) {
+  if constexpr (kHasStaging) {
+    return staging[warp].strip(0);
+  } else {
+    sync_warpgroup();
+    return own.strip(warp * kWarpRows);
+  }
+}
+
+template <int kCount, typename Own>
+DEVICE void send(const float (&x)[kCount], const RowFactors& factors, const TensorMap& to,
+                 const Task& task, int warp, const Staging (&staging)[kConsumerWarps],
+                 const Own& own) {
+  u32 rounded[kCount / 2];
+  pack(rounded, x, factors);
+  outlet(staging, own, warp).send(rounded, to, corner_of(task, warp));
+}
+
+// In float32, a quad writes a whole sector.
+template <int kCount, typename... Unused>
+DEVICE void send(const float (&x)[kCount], const RowFactors& factors, const TokenArray<float>& to,
+                 const Task& task, int warp, const Unused&...) {
+#pragma unroll
+  for (int i = 0; i < kCount; i += 2) {
+    const float factor = factors.values[half_of(i)];
+    const float2 pair = {x[i] * factor, x[i + 1] * factor};
+    float* const place = to.pair(corner_of(task, warp), i);
+    if (place) *reinterpret_cast<float2*>(place) = factors.is_live[half_of(i)] ? pair : float2{};
+  }
+}

@@ -1,0 +1,61 @@
+// Turns float32 tokens into what the tensor cores take. The variant defines kSize and kParts.
+//
+// Each head of each token gets a power of two as its scale. Under it, a number is the sum of one or
+// two float16s, which hold 11 or 22 of its bits. All first parts lie before all second ones.
+#pragma once
+
+#include "ptx/floats.cuh"
+
+constexpr int kSplitThreads = 256, kRowLanes = 8;
+
+struct SplitArguments {
+  const float4* tokens;    // [B, T, heads, size]
+  uint2* parts;            // [B, T, heads, kParts, kSize]
+  unsigned short* scales;  // [B, heads, even_length] as bfloat16, and a tail.
+  int batch, length, even_length, heads, size, tail;
+};
+
+// A number that is split again then gives the same parts, as the output of a one-hot row must.
+DEVICE uint2 split_pair(float first, float second) {
+  const uint2 parts = in_two_parts(first, second);
+  if (kParts == 1) return parts;
+  const float2 high = unpack(parts.x, float16{}), low = unpack(parts.y, float16{});
+  return in_two_parts(high.x + low.x, high.y + low.y);
+}
+
+extern "C" __global__ void __launch_bounds__(kSplitThreads) flash_split(const SplitArguments a) {
+  constexpr int kLoads = kSize / (4 * kRowLanes);
+  const u32 row = blockIdx.x * (kSplitThreads / kRowLanes) + threadIdx.x / kRowLanes;
+  const u32 lane = threadIdx.x % kRowLanes, head = row % a.heads;
+  const u32 token = row / a.heads % a.even_length, example = row / a.heads / a.even_length;
+  const bool exists = example < a.batch && token < a.length;
+  const u64 place = (u64{example} * a.length + token) * a.heads + head;
+
+  float4 x[kLoads] = {};
+  float peak = 0;
+#pragma unroll
+  for (int i = 0; i < kLoads; ++i) {
+    const int four = i * kRowLanes + lane;
+    if (exists && 4 * four < a.size) x[i] = __ldg(a.tokens + place * (a.size / 4) + four);
+    peak = fmaxf(peak,
+                 fmaxf(fmaxf(fabsf(x[i].x), fabsf(x[i].y)), fmaxf(fabsf(x[i].z), fabsf(x[i].w))));
+  }
+#pragma unroll
+  for (int bit = 1; bit < kRowLanes; bit *= 2) {
+    peak = fmaxf(peak, __shfl_xor_sync(kWholeWarp, peak, bit));
+  }
+  const Scale scale(peak);
+  if (lane == 0 && row < u32(a.batch) * a.even_length * a.heads + a.tail) {
+    const u32 own = example < a.batch ? (example * a.heads + head) * a.even_length + token : row;
+    a.scales[own] = __float_as_uint(scale.unit) >> 16;
+  }
+  if (!exists) return;
+#pragma unroll
+  for (int i = 0; i < kLoads; ++i) {
+    const uint2 left = split_pair(x[i].x * scale.inverse, x[i].y * scale.inverse);
+    const uint2 right = split_pair(x[i].z * scale.inverse, x[i].w * scale.inverse);
+    uint2* const to = a.parts + place * (kParts * kSize / 4) + i * kRowLanes + lane;
+    to[0] = {left.x, right.x};
+    if (kParts == 2) to[kSize / 4] = {left.y, right.y};
+  }
+}

@@ -1,0 +1,39 @@
+"""Trades each device's shard of the sequence for a share of the heads, and back."""
+
+from typing import Any
+
+import jax
+from jax import Array, lax
+
+from jax_cudnn_fmha._context.tokens import TOKENS
+from jax_cudnn_fmha._core.problem import Operands
+from jax_cudnn_fmha._ops.manual_axes import vary_together
+
+
+def _traded(array: Array, axis_name: Any, split: int, joined: int) -> Array:
+    return lax.all_to_all(array, axis_name, array.ndim + split, array.ndim + joined, tiled=True)
+
+
+def by_heads(operands: Operands, axis_name: Any) -> Operands:
+    """With the whole sequence, and this device's heads."""
+    (_, _, _, n, k, *_), devices = operands.sizes, lax.axis_size(axis_name)
+    if n % devices or k % devices:
+        raise ValueError(
+            f'strategy="all_to_all" gives each of the {devices} devices along {axis_name!r} an '
+            f"equal share of the heads, so {devices} must divide both the {n} query heads and the "
+            f'{k} key/value heads. Use strategy="ring", or repeat the key/value heads.'
+        )
+    tokens, _ = vary_together(Operands(*operands.qkv), lax.axis_index(axis_name))
+    query, key, value = (_traded(x, axis_name, TOKENS + 1, TOKENS) for x in tokens.qkv)
+    q_ids, kv_ids = jax.tree.map(
+        lambda ids: lax.all_gather(ids, axis_name, axis=ids.ndim - 1, tiled=True),
+        (operands.q_segments, operands.kv_segments),
+    )
+    return operands._replace(
+        query=query, key=key, value=value, q_segments=q_ids, kv_segments=kv_ids
+    )
+
+
+def by_tokens(array: Array, axis_name: Any) -> Array:
+    """For [..., T, N, size]."""
+    return _traded(array, axis_name, TOKENS, TOKENS + 1)

@@ -1,0 +1,46 @@
+"""Gives a part of the scores the modifiers of the whole."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import jax
+from jax import Array
+
+from jax_cudnn_fmha._core.modifiers.grid import inputs_read, with_indices
+from jax_cudnn_fmha._core.modifiers.tracing import shifted
+from jax_cudnn_fmha._core.problem import Config, Modifier, Operands
+from jax_cudnn_fmha._ops.examination import kinds_under
+
+
+class Captures(NamedTuple):
+    """What the score_mod and the mask_mod close over."""
+
+    of_scores: tuple[Array, ...] = ()
+    of_mask: tuple[Array, ...] = ()
+
+
+def _from(
+    modifier: Modifier, captures: tuple[Array, ...], corner: Mapping[int, Array]
+) -> tuple[Modifier, tuple[Array, ...]]:
+    places = [place for place in corner if place in inputs_read(modifier)]
+    return shifted(modifier, places), (*captures, *(corner[place] for place in places))
+
+
+def with_modifiers(
+    config: Config, operands: Operands, captures: Captures, corner: Mapping[int, Array]
+) -> tuple[Config, Operands]:
+    """`corner` has the part's first head, query or key, by the modifier's input that it goes to."""
+    if config.score_mod is not None:
+        score_mod, arrays = _from(config.score_mod, captures.of_scores, corner)
+        config = config.replace(score_mod=score_mod)
+        operands = with_indices(operands)._replace(captures=tuple(x[None] for x in arrays))
+    if config.mask_mod is not None:
+        mask_mod, arrays = _from(config.mask_mod, captures.of_mask, corner)
+        (_, t, s, n, *_), query = operands.sizes, jax.typeof(operands.query)
+        shape = *query.shape[:-3], n, t, s
+        config = config.replace(mask_mod=mask_mod)
+        operands = with_indices(operands)._replace(
+            mask_captures=tuple(x[None] for x in arrays),
+            cell_kinds=kinds_under(mask_mod, arrays, shape, config.implementation, query.sharding),
+        )
+    return config, operands

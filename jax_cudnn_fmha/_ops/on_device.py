@@ -1,0 +1,70 @@
+"""Runs a pass on one device: picks its backend, and tells the user if that is the slow one."""
+
+import warnings
+from typing import Any
+
+import jax.numpy as jnp
+from absl import logging
+
+from jax_cudnn_fmha._core.errors import FallbackWarning, UnsupportedError
+from jax_cudnn_fmha._core.offers import Call, Route
+from jax_cudnn_fmha._core.problem import Config, Operands, Outputs, PassName
+from jax_cudnn_fmha._dispatch import choose, choose_differentiable
+from jax_cudnn_fmha._ops.batching import flatten_groups, unflatten
+
+_warned_causes: set[str] = set()
+
+
+def announce(platform: str, pass_name: PassName, config: Config, route: Route) -> None:
+    logging.vlog(1, "jax_cudnn_fmha %s pass: %s", pass_name, route)
+    if route.backend != "blockwise" or config.implementation == "xla":
+        return
+    if config.implementation is not None and pass_name != "tangent":
+        raise UnsupportedError(
+            f'implementation="{config.implementation}" cannot run the {pass_name} pass: '
+            f"{route.reason}."
+        )
+    if platform == "cuda" and route.reason not in _warned_causes:
+        _warned_causes.add(route.reason)
+        warnings.warn(
+            f"jax_cudnn_fmha uses its slower blockwise backend: {route.reason}. "
+            'Pass implementation="xla" to choose that backend without this warning.',
+            FallbackWarning,
+            stacklevel=1,
+        )
+
+
+def _draw_size(route: Route, operands: Operands) -> int:
+    """cuDNN's mask depends on the examples and heads that share a seed. This stands for them."""
+    assert operands.dropout_seed is not None
+    examples = operands.sizes.b // max(len(operands.dropout_seed), 1)
+    return hash((examples, operands.sizes.n)) % 2**31 if route.implementation == "cudnn" else -1
+
+
+def _checked(outputs: Outputs, route: Route, operands: Operands) -> Outputs:
+    """Another program may have run the forward pass, and split it otherwise among the devices.
+
+    Its mask cannot be drawn again here, and NaN is better than wrong derivatives.
+    """
+    if outputs.draw_size is None:
+        return outputs
+    same = (outputs.draw_size == _draw_size(route, operands))[..., None]
+    return outputs._replace(lse=jnp.where(same, outputs.lse, jnp.nan), draw_size=None)
+
+
+def run(
+    pass_name: PassName, platform: str, config: Config, *groups: Any, differentiable: bool = False
+) -> Any:
+    """With `differentiable`, JAX can differentiate what this does."""
+    operands, *rest = flatten_groups(config, *groups)
+    call = Call(platform, config, operands, *rest)
+    route, backend = choose_differentiable(call) if differentiable else choose(call)
+    if not differentiable:
+        announce(platform, pass_name, config, route)
+    if rest:
+        rest[0] = _checked(rest[0], route, operands)
+    result = getattr(backend, pass_name)(config, operands, *rest)
+    if operands.dropout_seed is not None and pass_name == "forward":
+        draw_size = jnp.full(result.lse.shape[:2], _draw_size(route, operands), jnp.int32)
+        result = result._replace(draw_size=draw_size)
+    return unflatten(result, groups[0])
