@@ -22,6 +22,10 @@ _MOST_SCORES_FOR_XLA = 2**28
 def _default_peers(w: Workload) -> list[str]:
     if w.fp8 or MASK_MOD in w.floors:
         return []
+    if w.checkpointed or w.flag in ("accurate_grad", "return_max_logits"):
+        return []
+    if w.forward_mode or w.dtype == "float32":
+        return [JAX_XLA]
     if w.score_mod or w.dropout:
         return [OURS_ON_CUDNN]
     if w.lengths:

@@ -272,7 +272,6 @@ def make_sinks(arguments: Mapping[str, Any], operands: Operands) -> Array | None
     return sinks
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
 @functools.partial(jax.jit, static_argnums=2)
 def _scaled(query: Array, scale: Array, dtype: Any) -> Array:
     """NaN in the padding stays out of the scale's gradient, where its cotangent of 0 would keep it.

@@ -20,7 +20,7 @@ from jax.interpreters import ad, mlir
 from jax_cudnn_fmha._ops.defining import define, nonzero
 from jax_cudnn_fmha._ops.partitioning import lower_plain
 
-# It takes the platform and arrays, returns floats, and is hashable.
+# It takes the platform, the derivative's order and arrays. It returns floats, and is hashable.
 Function = Callable[..., Sequence[Array]]
 # Arrays by their place among the function's inputs, or its results, which count on from those.
 Vector = dict[int, Array]
@@ -114,8 +114,8 @@ class _Mapped:
     axes: tuple[int | None, ...]
     size: int
 
-    def __call__(self, platform: str, *arrays: Array) -> Sequence[Array]:
-        function = functools.partial(self.function, platform)
+    def __call__(self, platform: str, order: int, *arrays: Array) -> Sequence[Array]:
+        function = functools.partial(self.function, platform, order)
         return jax.vmap(function, self.axes, axis_size=self.size)(*arrays)
 
 
@@ -139,7 +139,7 @@ def _evaluated(platform: str, form: _Form, *arrays: Array) -> list[Array]:
     inputs = dict(enumerate(point.inputs))
 
     def function(inputs: Vector) -> Vector:
-        results = form.function(platform, *(inputs[i] for i in range(form.inputs)))
+        results = form.function(platform, len(given), *(inputs[i] for i in range(form.inputs)))
         return dict(enumerate(results, form.inputs))
 
     def along(function: Any, direction: Vector) -> Any:

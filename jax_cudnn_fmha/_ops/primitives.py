@@ -168,7 +168,7 @@ class _InPlainJax:
     config: Config
     tree: PyTreeDef
 
-    def __call__(self, platform: str, *arrays: Array) -> list[Array]:
+    def __call__(self, platform: str, _: int, *arrays: Array) -> list[Array]:
         groups = self.tree.unflatten(arrays)
         return jax.tree.leaves(
             on_device.run(self.pass_name, platform, self.config, *groups, differentiable=True)

@@ -13,6 +13,7 @@ from jax_cudnn_fmha._api.finite_fill import FiniteFill, attend_with_fill
 from jax_cudnn_fmha._core.problem import Config, Implementation, Operands, stats_dtype
 from jax_cudnn_fmha._core.visibility import all_visible
 from jax_cudnn_fmha._rewriter import axes
+from jax_cudnn_fmha._rewriter.absorbed import deviation
 from jax_cudnn_fmha._rewriter.axes import Layout
 from jax_cudnn_fmha._rewriter.expressions import Condition, View, computed
 from jax_cudnn_fmha._rewriter.graph import Value
@@ -106,15 +107,6 @@ def _mean(value: Array, heads: int, dropout_mask: Any, rate: float) -> Array:
     )
 
 
-def _score_gradients_of_the_mean(query: Array, key: Array, value: Array, scale: float) -> Array:
-    """Zero, with the derivative that equal weights have in the scores. It takes linear time."""
-    centred = lax.stop_gradient(_wide(value) - _wide(value).mean(axis=-3, keepdims=True))
-    moments = jnp.einsum("...skd,...ske->...kde", _wide(key), centred) * (scale / key.shape[-3])
-    moments = _for_each_head(moments, query.shape[-2], axis=-3)
-    change = jnp.einsum("...tnd,...nde->...tne", _wide(query), moments)
-    return change - lax.stop_gradient(change)
-
-
 def _typed_like(array: Array, aval: Any) -> Array:
     array, own = array.astype(aval.dtype), jax.typeof(array)
     if missing := aval.manual_axis_type.varying - own.manual_axis_type.varying:
@@ -172,7 +164,7 @@ def fused(match: Match, read: Read, dtype: Any, implementation: Implementation) 
         if masking.empty_rows != "nan":
             filler = _mean(value, query.shape[-2], dropout_mask, rate)
         if masking.empty_rows == "mean with score gradients":
-            filler = _sum([filler, _score_gradients_of_the_mean(query, key, value, scale)])
+            filler = _sum([filler, deviation(query, key, value, scale)])
         empty = _sees_nothing(mask, masking.band, Operands(query, key, value))
         out = jnp.where(empty, jnp.asarray(filler, out.dtype), out)
     if not rate and after != 1:

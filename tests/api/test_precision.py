@@ -83,6 +83,18 @@ def test_float32_under_huge_logits(name):
         check(*tied(t, 2.0**9), **options, implementation="flash")
 
 
+@pytest.mark.gpu
+@pytest.mark.sanitized
+@pytest.mark.parametrize("precision", [None, "tensorfloat32"])
+@pytest.mark.parametrize(("d", "dv"), [(24, 40), (128, 128), (256, 200)])
+def test_float32_on_each_kind_of_tile(d, dv, precision):
+    tokens = draw(t=131, s=203, k=2, d=d, dv=dv, dtype=np.float32)
+    options = {"key_value_seq_lengths": np.int32([203, 70]), "bias": normal((4, 131, 203), "f")}
+    options |= {"precision": precision, "tolerance": 1e-3 if precision else BOUND}
+    for derivative in vjp, jvp:
+        check_in_float64(derivative, *tokens, **options, is_causal=True, implementation="flash")
+
+
 def takes_tf32(function, **options):
     found = equations(functools.partial(function, **options), *shapes(dtype=jnp.float32))
     (config,) = (x.params["config"] for x in found if x.primitive.name == "fmha_attend")

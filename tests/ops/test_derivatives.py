@@ -91,6 +91,19 @@ def test_a_second_derivative_over_several_strips_in_16_bits(implementation):
     check_derivative(jvp_of_grad, *tokens, is_causal=True, implementation=implementation)
 
 
+@pytest.mark.gpu
+@pytest.mark.sanitized
+@pytest.mark.parametrize(("d", "dv"), [(16, 40), (64, 64), (128, 128), (256, 256)])
+@pytest.mark.parametrize("with_options", [False, True])
+def test_the_tangent_kernel_on_each_kind_of_tile(d, dv, with_options):
+    options = {"is_causal": True, "causal_alignment": "bottom_right", "return_residual": True}
+    if with_options:
+        options |= {"segment_ids": (np.arange(331) // 150 - 1, np.arange(403) // 150 - 1)}
+        options |= {"bias": normal((4, 331, 403)), "logits_soft_cap": 5.0, **DRAWN}
+    tokens = arrays(jnp.bfloat16, t=331, s=403, d=d, dv=dv)
+    check_derivative(jvp, *tokens, **options, implementation="flash")
+
+
 def linearized(f, x, direction, cotangents):
     results, linear = jax.linearize(f, x)
     return results, linear(direction), jax.linear_transpose(linear, x)(cotangents)

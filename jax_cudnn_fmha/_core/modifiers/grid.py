@@ -1,5 +1,6 @@
 """Evaluates a function of one score's place for many places at once."""
 
+import functools
 import math
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -65,6 +66,7 @@ def kept_by(mask_mod: Modifier, source: MaskSource, rows: Array, keys: Array) ->
     )
 
 
+@functools.partial(jax.jit, static_argnums=(0, 1))
 def grid_indices(batch: tuple[int, ...], heads: int) -> tuple[Array, Array, Array]:
     """Of the examples, the heads and the copies. Several batch dimensions count as one."""
     return (

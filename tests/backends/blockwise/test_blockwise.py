@@ -35,13 +35,13 @@ def test_memory_is_linear_in_length(key_mask):
     ids=lambda value: ",".join(value) if isinstance(value, dict) else None,
 )
 def test_fully_masked_tiles_are_skipped(monkeypatch, options, count):
-    visits, scores = [], blockwise._masked
+    visits, scores = [], blockwise.masked
 
     def counting(config, operands, logits, rows, keys):
         jax.debug.callback(lambda _: visits.append(1), keys.start)
         return scores(config, operands, logits, rows, keys)
 
-    monkeypatch.setattr(blockwise, "_masked", counting)
+    monkeypatch.setattr(blockwise, "masked", counting)
     monkeypatch.setattr(tiles, "_block_size", lambda *_: 16)
     jax.clear_caches()
     arrays = draw(t=64, n=1, d=7, dtype=np.float32)

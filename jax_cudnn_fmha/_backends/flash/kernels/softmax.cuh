@@ -30,7 +30,7 @@ class OnlineSoftmax {
       const bool is_hidden = peak == -infinity();
       peak = fmaxf(peak_[half], __fmul_rn(peak, unit_));
       decay_[half] = fast_exp2((peak_[half] - peak) * kLog2E);
-      sum_[half] *= decay_[half];
+      sum_[half] *= decay_[half], excess_[half] *= decay_[half];
       peak_[half] = peak;
       shift[half] = is_hidden ? 0 : peak;
     }
@@ -40,10 +40,17 @@ class OnlineSoftmax {
       shift[0] = shift[1] = 0, factor = kLog2E;
     }
     shift[0] *= kLog2E, shift[1] *= kLog2E;
+    float of_tile[2] = {-excess_[0], -excess_[1]};
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       scores[i] = fast_exp2(fmaf(scores[i], factor, -shift[half_of(i)]));
-      sum_[half_of(i)] += scores[i];
+      (kParts == 2 ? of_tile : sum_)[half_of(i)] += scores[i];
+    }
+    // Kahan's summation, since the rounding of a long row's sum would show in float32.
+#pragma unroll
+    for (int half = 0; half < 2 * (kParts == 2); ++half) {
+      const float sum = __fadd_rn(sum_[half], of_tile[half]);
+      excess_[half] = __fsub_rn(sum, sum_[half]) - of_tile[half], sum_[half] = sum;
     }
   }
 
@@ -76,5 +83,5 @@ class OnlineSoftmax {
   static constexpr float kLowest = -3.4028234e38f;
 
   const float unit_;
-  float peak_[2] = {kLowest, kLowest}, sum_[2] = {}, decay_[2];
+  float peak_[2] = {kLowest, kLowest}, sum_[2] = {}, excess_[2] = {}, decay_[2];
 };
