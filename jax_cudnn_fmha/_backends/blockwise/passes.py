@@ -37,7 +37,7 @@ from jax_cudnn_fmha._core.visibility import (
     zero_rows,
 )
 
-_Sums = tuple[Gradients, RowSums | None]
+_Sums = tuple[Gradients, tuple[Array, ...] | None]
 
 
 def backend(platform: str) -> Backend:
@@ -155,19 +155,18 @@ def _recomputed_stats(
     return for_row_blocks(operands, tiling, measure, blank)
 
 
+def _has_slopes(config: Config) -> bool:
+    return config.soft_cap is not None or config.score_mod is not None
+
+
 def _row_sums(
-    config: Config,
-    products: Products,
-    d_logits: Array,
-    d_scores: Array,
-    weights: Array,
-    weighted_slopes: Array,
-) -> tuple[Array, RowSums]:
-    """Also gives `d_logits`, which have the scale in them, as the products will round them."""
-    rounded = products.as_operand(d_logits)
+    config: Config, rounded: Array, d_logits: Array, d_scores: Array, weighted_slopes: Array
+) -> tuple[Array, ...]:
+    """The members of RowSums. The first two arrays have the scale in them."""
+    if not _has_slopes(config):
+        return (rounded.sum(axis=-1) / (config.scale or 1),)
     rounding = (rounded - d_logits).sum(axis=-1) / (config.scale or 1)
-    slopes = jnp.where(weights == 0, 0, weighted_slopes).sum(axis=-1)
-    return rounded, RowSums(d_scores.sum(axis=-1), rounding, slopes)
+    return d_scores.sum(axis=-1), rounding, weighted_slopes.sum(axis=-1)
 
 
 def _backward(
@@ -218,10 +217,9 @@ def _backward(
                 d_logits = jnp.where(d_scores == 0, 0, d_logits)
             d_logits *= config.scale
             if row_sums is not None:
-                weighted_slopes = pull_back_modifiers(weights)[0][0]
-                d_logits, own = _row_sums(
-                    config, products, d_logits, d_scores, weights, weighted_slopes
-                )
+                slopes = jnp.where(weights == 0, 0, pull_back_modifiers(weights)[0][0])
+                exact, d_logits = d_logits, products.as_operand(d_logits)
+                own = _row_sums(config, d_logits, exact, d_scores, slopes)
                 row_sums = jax.tree.map(jnp.add, row_sums, own)
             d_key, d_value = (
                 swapped(summed(products.per_key(*pair), operands.key_sharing))
@@ -247,9 +245,13 @@ def _backward(
     zeros = jax.tree.map(lambda primal: jnp.zeros(primal.shape, dtype), primals)
     # Each row of the query's gradient is written once, so it needs no wide accumulator.
     zeros = zeros._replace(query=jnp.zeros_like(operands.query))
-    row_sums = RowSums(*[jnp.zeros_like(stats.lse)] * 3) if config.accurate else None
+    row_sums = (
+        (jnp.zeros_like(stats.lse),) * (1 + 2 * _has_slopes(config)) if config.accurate else None
+    )
     gradients, row_sums = for_row_blocks(operands, tiling, pull_back, (zeros, row_sums))
     if row_sums is not None:
-        d_query = corrected(gradients.query, row_sums, config, operands, outputs, cotangents)
+        d_query = corrected(
+            gradients.query, RowSums(*row_sums), config, operands, outputs, cotangents
+        )
         gradients = gradients._replace(query=d_query)
     return jax.tree.map(lambda gradient, primal: gradient.astype(primal.dtype), gradients, primals)
