@@ -19,15 +19,18 @@ from jax import Array
 import jax_cudnn_fmha as fmha
 from benchmarks.patterns import PATTERNS
 from benchmarks.results import Result
+from benchmarks.serving import Entry, cache_lengths, paged
 from benchmarks.workloads import (
     BF16,
     COPY,
+    DENSE,
     DROPOUT_RATE,
     JAX_XLA,
     MASK_MOD,
     OURS,
     OURS_ON_CUDNN,
     PLAIN,
+    TWO_CALLS,
     Workload,
     attention_shapes,
     key_mask,
@@ -37,20 +40,14 @@ from benchmarks.workloads import (
 )
 from jax_cudnn_fmha import score_mods
 
-Entry = tuple[Callable[..., Array], dict[str, Any]]
-
-
-def _lengths(workload: Workload) -> dict[str, Array]:
-    return {"key_value_seq_lengths": jnp.full(workload.batch, workload.kv_length, jnp.int32)}
-
 
 def _like_jax_nn(attention: Callable[..., Array], workload: Workload) -> Entry:
     static = {"logits_soft_cap": workload.soft_cap} if workload.soft_cap else {}
     if workload.score_mod or workload.dropout:
         raise NotImplementedError("no score modifier or dropout")
     if workload.lengths:
-        return attention, _lengths(workload)
-    if workload.triangle:
+        return attention, cache_lengths(workload)
+    if workload.triangle or workload.left_padded:
         return attention, {"mask": key_mask(workload)}
     if workload.dense_mask or workload.pattern or workload.queries != workload.kv_length:
         return functools.partial(attention, **static), {"mask": mask(workload)}
@@ -59,29 +56,18 @@ def _like_jax_nn(attention: Callable[..., Array], workload: Workload) -> Entry:
     return functools.partial(attention, **static), arrays
 
 
-def _paged(paged_attention: Callable[..., Any], workload: Workload) -> Entry:
-    """Each sequence's pages are shuffled, which leaves the result of one query as it is."""
-    assert workload.page_size and workload.queries == 1
-    pages = np.arange(workload.batch * workload.kv_length // workload.page_size, dtype=np.int32)
-    table = np.random.default_rng(0).permuted(pages.reshape(workload.batch, -1), axis=1)
-
-    def attention(query: Array, *cache: Array, **arrays: Any) -> Array:
-        keys, values = (x.reshape(pages.size, -1, *x.shape[2:]) for x in cache)
-        return paged_attention(query, keys, values, **arrays)
-
-    return attention, _lengths(workload) | {"page_table": jnp.asarray(table)}
-
-
 def _own_call(name: str, workload: Workload) -> functools.partial[Any]:
     """The public function, and the options that no peer gets."""
     function: Callable[..., Any] = fmha.dot_product_attention
-    if workload.page_size:
+    if workload.chunk and name != TWO_CALLS:
+        function = fmha.ragged_paged_attention
+    elif workload.page_size and name != DENSE:
         function = fmha.paged_attention
     elif workload.fp8 and name != BF16:
         function = fmha.fp8_attention
     options: dict[str, Any] = {workload.flag: True} if workload.flag and name != PLAIN else {}
     options |= {"precision": workload.precision} if workload.precision else {}
-    implementation = "cudnn" if name == OURS_ON_CUDNN else workload.implementation
+    implementation = "cudnn" if name in (OURS_ON_CUDNN, TWO_CALLS) else workload.implementation
     return functools.partial(function, implementation=implementation, **options)
 
 
@@ -115,17 +101,17 @@ def _in_two_dimensions(attention: Callable[..., Any], workload: Workload) -> Ent
 
 def _like_ours(name: str, attention: Callable[..., Any], workload: Workload) -> Entry:
     if name == PLAIN:
-        workload = dataclasses.replace(workload, score_mod=None, dropout=None)
+        workload = dataclasses.replace(workload, score_mod=None, dropout=None, tree=False)
     if workload.score_mod or workload.dropout:
         return _with_score_options(attention, workload)
     if workload.triangle:
         return _in_two_dimensions(attention, workload)
     if workload.pattern and (name == MASK_MOD or not workload.dense_mask):
         return _with_mask_mod(attention, workload)
-    if workload.page_size:
-        return _paged(attention, workload)
-    if workload.inference:
-        arrays = _lengths(workload) if workload.lengths else {}
+    if workload.page_size and name != DENSE:
+        return paged(name, attention, workload)
+    if workload.inference and not workload.left_padded:
+        arrays = cache_lengths(workload) if workload.lengths else {}
         return functools.partial(attention, is_causal=True, causal_alignment="bottom_right"), arrays
     if workload.documents and not workload.dense_mask:
         ids = jnp.asarray(segment_ids(workload))
@@ -186,7 +172,13 @@ def tokamax_kernel(implementation: str, workload: Workload) -> Entry:
 def flash_attention_3(workload: Workload) -> Entry:
     import flash_attn3_jax as fa3
 
-    if workload.bias or workload.dense_mask or workload.pattern or workload.soft_cap:
+    if (
+        workload.bias
+        or workload.dense_mask
+        or workload.pattern
+        or workload.soft_cap
+        or workload.left_padded
+    ):
         raise NotImplementedError("no bias, dense mask or soft cap")
     if workload.score_mod or workload.dropout:
         raise NotImplementedError("no score modifier or dropout")
@@ -209,7 +201,7 @@ def flash_attention_3(workload: Workload) -> Entry:
     return packed, {"offsets": jnp.asarray(np.cumsum([0, *lengths]), jnp.int32)}
 
 
-OWN = OURS, OURS_ON_CUDNN, BF16, PLAIN, MASK_MOD
+OWN = OURS, OURS_ON_CUDNN, BF16, PLAIN, MASK_MOD, DENSE, TWO_CALLS
 CONTENDERS: dict[str, Callable[[Workload], Entry]] = {
     OURS: functools.partial(ours, OURS),
     OURS_ON_CUDNN: functools.partial(ours, OURS_ON_CUDNN),
@@ -222,5 +214,5 @@ CONTENDERS: dict[str, Callable[[Workload], Entry]] = {
 YARDSTICKS: dict[str, Callable[[Workload], Entry]] = {
     # It reads the keys and writes as much again.
     COPY: lambda _: (lambda query, key, value: -key, {}),
-    **{name: functools.partial(ours, name) for name in (BF16, PLAIN, MASK_MOD)},
+    **{name: functools.partial(ours, name) for name in OWN[2:]},
 }

@@ -18,6 +18,7 @@ from benchmarks.profile import kernel_milliseconds
 from benchmarks.results import Result
 from benchmarks.timing import race
 from benchmarks.workloads import (
+    COPY,
     OURS,
     OURS_ON_CUDNN,
     PLAIN,
@@ -61,6 +62,15 @@ def _refusal(error: Exception) -> Result:
     )
 
 
+def _chain(function: Any, primals: list[Array], workload: Workload, is_copy: bool) -> list[Array]:
+    """Each call takes the one before as its query, or copies it. Gives the first and last."""
+    primals, results = [*primals], []
+    for _ in range(workload.chained):
+        results.append(function(*primals))
+        primals[is_copy] = jax.lax.optimization_barrier(results[-1]) if is_copy else results[-1]
+    return [results[0], results[-1]]
+
+
 def _lower(name: str, workload: Workload) -> Program:
     attention, arrays = (contenders.CONTENDERS | contenders.YARDSTICKS)[name](workload)
     function = functools.partial(scan_layers, attention) if workload.layers else attention
@@ -70,7 +80,7 @@ def _lower(name: str, workload: Workload) -> Program:
 
     def step(primals: list[Array], d_out: Array, arrays: dict[str, Array]) -> list[Array]:
         if workload.inference:
-            return [function(*primals, **arrays)]
+            return _chain(functools.partial(function, **arrays), primals, workload, name == COPY)
         if workload.forward_mode:
             return [*jax.jvp(functools.partial(function, **arrays), primals[:3], primals[3:])]
         call: Any = functools.partial(function, **arrays)
@@ -105,7 +115,7 @@ def _finish(started: Future[Program] | Result) -> Program | Result:
 def _compile_helpers(workload: Workload) -> None:
     """Fills JAX's cache, so that no workload starts by compiling these."""
     primals, d_out = draw_inputs.eval_shape(workload, 0)
-    values = [d_out, *([] if workload.inference else [d_out] if workload.forward_mode else primals)]
+    values = [d_out, *([d_out] if workload.inference or workload.forward_mode else primals)]
     draw_inputs.lower(workload, 0).compile()
     _difference.lower(values, values).compile()
 
@@ -150,6 +160,8 @@ def measure(
     for name, milliseconds in race(functions, rounds).items():
         kernels = kernel_milliseconds(functions[name]) if profile else {}
         results[name] = dataclasses.replace(
-            results[name], milliseconds=milliseconds, kernels=kernels
+            results[name],
+            milliseconds=milliseconds / workload.chained,
+            kernels={kernel: x / workload.chained for kernel, x in kernels.items()},
         )
     return results

@@ -2,15 +2,14 @@
 
 from collections.abc import Sequence
 
+from benchmarks.contenders import YARDSTICKS
 from benchmarks.measuring import Program, Programs
 from benchmarks.workloads import (
     BF16,
-    COPY,
     JAX_XLA,
     MASK_MOD,
     OURS,
     OURS_ON_CUDNN,
-    PLAIN,
     RIVALS,
     Workload,
 )
@@ -22,6 +21,10 @@ _MOST_SCORES_FOR_XLA = 2**28
 def _default_peers(w: Workload) -> list[str]:
     if w.fp8 or MASK_MOD in w.floors:
         return []
+    if w.left_padded:
+        return [OURS_ON_CUDNN, "jax-cudnn"]
+    if w.page_size and not w.lengths:
+        return [OURS_ON_CUDNN] * (not w.tree and not w.chunk)
     if w.checkpointed or w.flag in ("accurate_grad", "return_max_logits"):
         return []
     if w.forward_mode or w.dtype == "float32":
@@ -36,7 +39,7 @@ def _default_peers(w: Workload) -> list[str]:
 
 def contenders(workload: Workload, peers: Sequence[str] | None) -> list[str]:
     """Ours comes first, as the reference. A floor's peer runs unasked, unless it is a rival."""
-    implied = [name for name in workload.floors if name in (COPY, BF16, PLAIN, MASK_MOD, JAX_XLA)]
+    implied = [name for name in workload.floors if name in (*YARDSTICKS, JAX_XLA)]
     chosen = _default_peers(workload) if peers is None else peers
     return list(dict.fromkeys([OURS, *[BF16] * workload.fp8, *implied, *chosen]))
 

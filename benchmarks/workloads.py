@@ -20,6 +20,8 @@ BEST_PEER, RIVALS = "best peer", ("jax-cudnn", "tokamax-mosaic", "tokamax-triton
 # Yardsticks: a copy that moves as many bytes as the KV cache holds, our own 16-bit attention, our
 # own call without the option that the row is about, and with a `mask_mod` for an array.
 COPY, BF16, PLAIN, MASK_MOD = "copy", "fmha-bf16", "fmha-plain", "fmha-mask-mod"
+# For paged calls: ours over a dense cache, and two of cuDNN's for a chunk and the single tokens.
+DENSE, TWO_CALLS = "fmha-dense", "fmha-two-calls"
 DROPOUT_RATE, T5_BUCKETS = 0.1, 32
 
 
@@ -66,6 +68,12 @@ class Workload:
     lengths: bool = False
     # Ours reads the cache in pages. The peers read the same one whole.
     page_size: int | None = None
+    # The queries are a binary tree of draft tokens.
+    tree: bool = False
+    # The first example has so many queries instead, and ours gets them all as one ragged array.
+    chunk: int = 0
+    # Example b hides the first b / batch of its keys.
+    left_padded: bool = False
     fp8: bool = False
     # So many residual layers of projections around the attention, stacked under `lax.scan`.
     layers: int = 0
@@ -76,6 +84,11 @@ class Workload:
     @property
     def kv_length(self) -> int:
         return self.keys or self.queries
+
+    @property
+    def chained(self) -> int:
+        """A model makes such short calls one after another, inside one program."""
+        return 4 if self.inference and not self.fp8 else 1
 
     @property
     def summary(self) -> str:
@@ -101,6 +114,10 @@ class Workload:
             f'`precision="{self.precision}"`': self.precision,
             "`jax.jvp`": self.forward_mode,
             f"{self.checkpointed} calls under `jax.checkpoint`": self.checkpointed,
+            f"pages of {self.page_size}": self.page_size,
+            "a tree of drafts": self.tree,
+            f"one sequence with {self.chunk} queries": self.chunk,
+            "left padding as a mask": self.left_padded,
             "forward": self.inference,
         }
         return ", ".join(text for text, applies in options.items() if applies) or "none"
@@ -110,18 +127,27 @@ class Workload:
         queries = max(self.queries // factor, min(self.queries, 4))
         documents = self.documents and ((queries // 4, queries - queries // 4),)
         keys = self.keys and self.keys // factor
-        sizes = {"batch": 1, "queries": queries, "keys": keys, "width": self.width // factor}
+        chunk = self.chunk // factor
+        sizes = {
+            "batch": 1 + bool(chunk),
+            "chunk": chunk,
+            "queries": queries,
+            "keys": keys,
+            "width": self.width // factor,
+        }
         return dataclasses.replace(self, documents=documents, **sizes)
 
 
 _DOCUMENTS = ((3000, 200, 1500, 492, 1000, 2000), (700, 4096, 96, 1300, 1000, 1000))
 _LLAMA, _WIDE, _GPT2 = (2, 8192, 32, 8, 128), (2, 8192, 16, 8, 256), (32, 1024, 12, 12, 64)
 _VIT = 256, 197, 12, 12, 64
+_HEADS = 32, 8, 128
+_PAGED: dict[str, Any] = {"causal": True, "inference": True, "page_size": 16}
 _DECODING = (
     Workload(
         f"{f'paged{page_size}' if page_size else 'decode'}-{name}",
         *(batch, 1, 32, 8, 128),
-        {COPY: 0.85},
+        {COPY: 0.95},
         keys=keys,
         inference=True,
         lengths=True,
@@ -178,7 +204,20 @@ WORKLOADS = (
     Workload("vit-f32", *_VIT, {JAX_XLA: 1.4}, dtype="float32"),
     Workload("vit-tf32", *_VIT, {JAX_XLA: 2.3}, dtype="float32", precision="tensorfloat32"),
     Workload("head512", 1, 4096, 16, 4, 512, {JAX_XLA: 1.2}, causal=True, implementation="xla"),
-    Workload("draft4", 1, 4, 32, 8, 128, {"fa3": 0.95}, keys=131072, causal=True, inference=True),
+    Workload("draft4", 1, 4, 32, 8, 128, {"fa3": 1.0}, keys=131072, causal=True, inference=True),
+    Workload("prefill-paged", 4, 512, *_HEADS, {DENSE: 1 / 1.1}, keys=8192, **_PAGED),
+    Workload(
+        "left-padded",
+        32,
+        1,
+        *_HEADS,
+        {"jax-cudnn": 1.6},
+        keys=8192,
+        inference=True,
+        left_padded=True,
+    ),
+    Workload("tree", 32, 16, *_HEADS, {PLAIN: 1 / 1.1}, keys=8192, tree=True, **_PAGED),
+    Workload("mixed", 64, 1, *_HEADS, {TWO_CALLS: 1.2}, keys=4096, chunk=1024, **_PAGED),
     *_DECODING,
     Workload("fp8", *_LLAMA, {}, causal=True, inference=True, fp8=True),
 )
@@ -187,7 +226,7 @@ WORKLOADS = (
 def computes_the_same(name: str, workload: Workload) -> bool:
     """As ours, so that their results must agree. cuDNN draws a dropout mask of its own."""
     if name == PLAIN:
-        return not (workload.score_mod or workload.dropout)
+        return not (workload.score_mod or workload.dropout or workload.tree)
     return name != COPY and (name, workload.dropout) != (OURS_ON_CUDNN, "dropout_rng")
 
 
@@ -225,6 +264,9 @@ def random_mask(shape: tuple[int, ...], hidden: float) -> Array:
 
 
 def key_mask(workload: Workload) -> Array:
+    if workload.left_padded:
+        padding = np.arange(workload.batch) * workload.kv_length // workload.batch
+        return jnp.asarray(np.arange(workload.kv_length) >= padding[:, None, None, None])
     return random_mask((workload.batch, 1, 1, workload.kv_length), 0.1)
 
 
@@ -233,7 +275,9 @@ def kept_scores(workload: Workload) -> int:
     w, total = workload, 0
     if w.pattern:
         return int(np.count_nonzero(mask(w)))
-    if w.triangle:
+    if w.chunk:
+        return w.chunk * (2 * w.kv_length - w.chunk + 1) // 2 + (w.batch - 1) * w.kv_length
+    if w.triangle or w.left_padded:
         return int(np.count_nonzero(key_mask(w))) * w.queries
     position = np.arange(w.queries) + w.kv_length - w.queries
     left, right = w.window or (w.kv_length, w.kv_length)
@@ -263,7 +307,9 @@ def flops(workload: Workload) -> float:
 def attention_shapes(workload: Workload) -> list[tuple[int, ...]]:
     """Of the query, key, value and any bias or table."""
     b, t, s, d = workload.batch, workload.queries, workload.kv_length, workload.head_size
-    query, key = (b, t, workload.heads, d), (b, s, workload.kv_heads, d)
+    query: tuple[int, ...] = b, t, workload.heads, d
+    key = b, s, workload.kv_heads, d
+    query = (workload.chunk + b - 1, *query[2:]) if workload.chunk else query
     value = *key[:-1], workload.value_size or d
     table = [(T5_BUCKETS, workload.heads)] * (workload.score_mod == "t5")
     return [query, key, value, *[(1, workload.heads, t, s)] * workload.bias, *table]

@@ -48,18 +48,20 @@ def with_cache(
 ) -> bytes:
     """Runs it once on the prompt, which must be one document, and then on each new token."""
     size, pages = model.size, -(-length // PAGE_SIZE)
-    # A server would hand out pages from a pool that many sequences share.
-    table = jnp.arange(pages)[::-1]
+    # serve.py hands out pages from a pool that many sequences share.
+    table = jnp.arange(pages)[None, ::-1]
 
     @functools.partial(jax.jit, donate_argnums=1)
     def step(params: Any, cache: Cache, tokens: Array, start: int) -> tuple[Cache, Array]:
-        positions, end, updated = start + jnp.arange(len(tokens)), start + len(tokens), Cache()
-        place = table[positions // PAGE_SIZE], positions % PAGE_SIZE
+        end, updated = start + len(tokens), Cache()
+        append = functools.partial(
+            fmha.append_to_pages, page_table=table, key_value_seq_lengths=end
+        )
 
         def attend(query: Array, key: Array, value: Array, _: Array) -> Array:
             keys, values = cache[len(updated)]
-            updated.append((keys.at[place].set(key[0]), values.at[place].set(value[0])))
-            return attention(query, *updated[-1], table[None], end)
+            updated.append((append(keys, key), append(values, value)))
+            return attention(query, *updated[-1], table, end)
 
         logits = model.clone(attention=attend).apply(params, tokens[None], start)
         return updated, _sample(logits[0, -1], end, seed)[None]

@@ -137,6 +137,14 @@ def train(
     return state, [float(loss) for loss in losses], speed
 
 
+def trained(preset: Preset, text: np.ndarray) -> tuple[Gpt, Any]:
+    """The model and its parameters, for the other examples."""
+    model, optimizer = Gpt(preset.size, fused_attention), make_optimizer(preset)
+    params = jax.jit(model.init)(jax.random.key(0), np.zeros((1, 16), np.int32))
+    state = params, jax.jit(optimizer.init)(params)
+    return model, train(make_step(model, optimizer), state, batches(text, preset, 0), preset)[0][0]
+
+
 def generate(model: Gpt, params: Any, prompt: bytes, length: int, seed: int) -> str:
     sample = sampling.with_cache if model.attention is fused_attention else sampling.without_cache
     text = sample(model, params, prompt[max(prompt.rfind(NEW_DOCUMENT), 0) :], length, seed)

@@ -1,11 +1,13 @@
 """Fast attention for JAX on NVIDIA GPUs: fused kernels of our own, and cuDNN's."""
 
+from jax_cudnn_fmha._api.appending import append_to_pages
 from jax_cudnn_fmha._api.attention import dot_product_attention
 from jax_cudnn_fmha._api.block_masks import BlockMask, block_mask
 from jax_cudnn_fmha._api.context_parallel import context_parallel_attention
 from jax_cudnn_fmha._api.explain import Explanation, explain
 from jax_cudnn_fmha._api.fp8 import fp8_attention
 from jax_cudnn_fmha._api.paged import paged_attention
+from jax_cudnn_fmha._api.ragged import ragged_paged_attention
 from jax_cudnn_fmha._core.errors import (
     FallbackWarning,
     FusionError,
@@ -28,6 +30,7 @@ __all__ = [
     "Route",
     "Site",
     "UnsupportedError",
+    "append_to_pages",
     "block_mask",
     "context_parallel_attention",
     "dot_product_attention",
@@ -36,4 +39,5 @@ __all__ = [
     "fuse_attention",
     "fusion_report",
     "paged_attention",
+    "ragged_paged_attention",
 ]

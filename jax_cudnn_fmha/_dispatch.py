@@ -12,6 +12,7 @@ from jax_cudnn_fmha._backends.blockwise import cells as plain_cells
 from jax_cudnn_fmha._backends.blockwise import offer as blockwise
 from jax_cudnn_fmha._backends.cudnn import offer as cudnn
 from jax_cudnn_fmha._backends.flash import offer as flash
+from jax_cudnn_fmha._backends.shared import chunks
 from jax_cudnn_fmha._core.cells import Pair
 from jax_cudnn_fmha._core.errors import UnsupportedError
 from jax_cudnn_fmha._core.offers import Call, Offer, Route
@@ -22,15 +23,13 @@ from jax_cudnn_fmha._core.problem import (
     Cotangents,
     MaskSource,
     Operands,
-    Sizes,
     blank_outputs,
     differentiated,
 )
 
 # By the value of `implementation`, in the order in which they are asked.
 _FUSED = {"flash": flash, "cudnn": cudnn}
-# The queries in one of flash's tiles, and a number of tiles that leaves half of Hopper's SMs idle.
-_TILE_ROWS, _FEW_TILES = 128, 66
+_SHORT_CACHE = 256
 
 _NOTHING = Backend(
     lambda config, operands: blank_outputs(operands, config.accurate),
@@ -39,36 +38,20 @@ _NOTHING = Backend(
 )
 
 
-def _reads_long_cache(x: Sizes) -> bool:
-    return x.t <= _TILE_ROWS and x.s >= max(256, 16 * x.t)
-
-
-# Forward passes in which cuDNN goes before flash. docs/performance.md has a measurement for each.
-_CUDNN_IS_FASTER: dict[str, Callable[[Sizes], bool]] = {
-    "one query would leave flash's tiles almost empty": lambda x: x.t == 1,
-    "for few queries over a long KV cache, cuDNN's route splits the keys among the SMs": (
-        lambda x: _reads_long_cache(x) and x.b * x.n <= _FEW_TILES and x.s >= 32 * x.t
-    ),
-    "for few queries under GQA, cuDNN's route reads the keys once for the whole group": (
-        lambda x: _reads_long_cache(x) and x.n > x.k and x.t <= _TILE_ROWS // 4
-    ),
-}
-# cuDNN's route for caches takes no mask, bias or modifier. Its one-query kernel splits the keys.
-_CUDNN_IS_FASTER_UNDER_A_MASK: dict[str, Callable[[Sizes], bool]] = {
-    "for one query of few heads over a long KV cache, cuDNN splits the keys among the SMs": (
-        lambda x: x.t == 1 and x.b * x.n <= _FEW_TILES and x.s >= 4096
-    ),
-}
-
-
 def _cudnn_is_faster(call: Call) -> str | None:
-    operands = call.operands
-    others = operands.q_segments, operands.window, call.config.mask_mod, operands.dropout_seed
-    if call.pass_name != "forward" or any(x is not None for x in others):
-        return None
-    dense = operands.mask, operands.bias, operands.dropout_mask, call.config.score_mod
-    table = _CUDNN_IS_FASTER if all(x is None for x in dense) else _CUDNN_IS_FASTER_UNDER_A_MASK
-    return next((why for why, holds in table.items() if holds(operands.sizes)), None)
+    """docs/performance.md has a measurement."""
+    config, operands, sizes = call.config, call.operands, call.operands.sizes
+    options: tuple[Any, ...] = (
+        operands.q_segments,
+        operands.window,
+        operands.dropout_seed,
+        operands.dropout_mask,
+    )
+    options += operands.mask, operands.bias, operands.page_table, config.mask_mod, config.score_mod
+    is_plain = call.pass_name == "forward" and all(x is None for x in options)
+    if is_plain and sizes.t == 1 and sizes.n == sizes.k and sizes.s <= _SHORT_CACHE:
+        return "one query of one head over a short KV cache would leave flash's tiles almost empty"
+    return None
 
 
 def _both_passes(call: Call) -> list[Call]:
@@ -82,6 +65,15 @@ def _with(offer: Offer, **changes: Any) -> Offer:
     return offer._replace(route=dataclasses.replace(offer.route, **changes))
 
 
+def _in_chunks(offer_for: Callable[[Call], Offer], call: Call) -> Offer:
+    """For the backends that know no ragged queries."""
+    if call.operands.q_starts is None:
+        return offer_for(call)
+    route, backend = offer_for(call._replace(operands=chunks.chunks_of(call.operands).operands))
+    adapters = (chunks.ragged_as_chunks.__name__, chunks.REASON), *route.adapters
+    return Offer(dataclasses.replace(route, adapters=adapters), chunks.ragged_as_chunks(backend))
+
+
 def _offer_of(name: str, call: Call) -> Offer | str:
     """Or the reason for its refusal."""
     # cuDNN draws a dropout mask of its own, so it serves both passes or neither.
@@ -90,6 +82,8 @@ def _offer_of(name: str, call: Call) -> Offer | str:
     if may_follow_flash and isinstance(_offer_of("flash", _both_passes(call)[0]), Offer):
         return "cuDNN cannot repeat the dropout mask that flash drew in the forward pass"
     try:
+        if name == "cudnn" and not draws:
+            return _in_chunks(cudnn.offer, call)
         offers = [_FUSED[name].offer(x) for x in (_both_passes(call) if draws else [call])]
     except UnsupportedError as refusal:
         return str(refusal)
@@ -98,7 +92,7 @@ def _offer_of(name: str, call: Call) -> Offer | str:
 
 
 def _best_offer(call: Call) -> Offer:
-    fallback = blockwise.offer(call)
+    fallback = _in_chunks(blockwise.offer, call)
     if (asked := call.config.implementation) == "xla":
         return fallback
     call, passed_over = call._replace(fallback=fallback.backend), dict[str, str]()

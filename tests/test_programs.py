@@ -148,3 +148,12 @@ def test_the_time_to_start_a_sample_does_not_shorten_it(monkeypatch):
     monkeypatch.setattr(timing.jax, "block_until_ready", wait)
     timing.race({"short": call}, rounds=1)
     assert 36 <= samples[-2] <= 40
+
+
+@pytest.mark.slow
+def test_the_engine_gives_the_tokens_of_uncached_generation():
+    report = python(
+        ROOT / "examples/serve.py", "--steps", 20, "--requests", 7, **QUICK_ON_CPU
+    ).stdout
+    assert re.search(r"uncached: (\d{3}) of \1 tokens are the same", report)
+    assert "generated tokens/s" in report

@@ -40,7 +40,7 @@ def _mask_hint(name: str, value: Any) -> str:
     return f" If it holds 1 to keep and 0 to drop, pass `{name} != 0`."
 
 
-def _array(name: str, value: Any, kind: Any, hint: Hint = lambda *_: "") -> Array:
+def checked_array(name: str, value: Any, kind: Any, hint: Hint = lambda *_: "") -> Array:
     if isinstance(value, list | tuple) and any(
         isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value)
     ):
@@ -70,11 +70,11 @@ def _saturate(array: np.ndarray, dtype: Any) -> np.ndarray:
     return np.where(np.isinf(array), array, np.clip(array, -limit, limit)).astype(dtype)
 
 
-def _tokens(name: str, value: Any, axes: str) -> Array:
-    array = _array(name, value, jnp.floating)
+def checked_tokens(name: str, value: Any, axes: str) -> Array:
+    array = checked_array(name, value, jnp.floating)
     if array.dtype not in _FLOATS:
         raise TypeError(f"{name} must be bfloat16, float16, float32 or float64; got {array.dtype}.")
-    fits = array.ndim >= 3 if axes.startswith("...") else array.ndim == 4
+    fits = array.ndim >= 3 if axes.startswith("...") else array.ndim == axes.count(",") + 1
     if not fits or array.shape[-1] == 0:
         raise ValueError(
             f"{name} must have shape [{axes}] with a head size of at least 1; got {array.shape}."
@@ -82,7 +82,7 @@ def _tokens(name: str, value: Any, axes: str) -> Array:
     return array
 
 
-def _matching(
+def matching(
     q: Array, k: Array, v: Array, names: tuple[str, str], leading: tuple[Any, ...]
 ) -> Operands:
     """`leading` is what the key's shape must begin with. A string stands for any size."""
@@ -114,9 +114,12 @@ def _matching(
 
 
 def _query_key_value(query: Any, key: Any, value: Any) -> Operands:
-    q = _tokens("query", query, "..., T, N, D")
-    k, v = _tokens("key", key, "..., S, K, D"), _tokens("value", value, "..., S, K, Dv")
-    return _matching(q, k, v, ("key", "value"), (*q.shape[:-3], "S"))
+    q = checked_tokens("query", query, "..., T, N, D")
+    k, v = (
+        checked_tokens("key", key, "..., S, K, D"),
+        checked_tokens("value", value, "..., S, K, Dv"),
+    )
+    return matching(q, k, v, ("key", "value"), (*q.shape[:-3], "S"))
 
 
 def check_head_size(operands: Operands) -> None:
@@ -130,15 +133,15 @@ def broadcasts(own: tuple[int, ...], shape: tuple[int, ...]) -> bool:
     return all(size in (1, full) for size, full in pairs)
 
 
-def _with_rank(name: str, array: Array, shape: tuple[int, ...], meaning: str) -> Array:
+def with_rank(name: str, array: Array, shape: tuple[int, ...], meaning: str) -> Array:
     """Checks that the array broadcasts to the shape, and gives it that rank."""
     if not broadcasts(array.shape, shape):
         raise ValueError(f"{name} must broadcast to {meaning} = {shape}; got {array.shape}.")
     return array.reshape((*[1] * len(shape), *array.shape)[array.ndim :])
 
 
-def mask_array(value: Any) -> Array:
-    return _array("mask", value, jnp.bool_, _mask_hint)
+def mask_array(value: Any, name: str = "mask") -> Array:
+    return checked_array(name, value, jnp.bool_, _mask_hint)
 
 
 def integer_array(name: str, value: Any) -> Array:
@@ -149,8 +152,8 @@ def integer_array(name: str, value: Any) -> Array:
             raise ValueError(f"{name} must fit int32; got {host.min()} to {host.max()}.")
         value = jax.device_put(host) if host.dtype.kind in "iub" else value
     if getattr(value, "dtype", None) == jnp.bool_:
-        return _array(name, value, jnp.bool_).astype(jnp.int8)
-    return _array(name, value, jnp.integer)
+        return checked_array(name, value, jnp.bool_).astype(jnp.int8)
+    return checked_array(name, value, jnp.integer)
 
 
 def scores_shape(operands: Operands) -> tuple[int, ...]:
@@ -163,8 +166,8 @@ def _over_scores(
 ) -> Array | None:
     if arguments[name] is None:
         return None
-    array = _array(name, arguments[name], kind, hint)
-    return _with_rank(name, array, scores_shape(operands), "[..., N, T, S]")
+    array = checked_array(name, arguments[name], kind, hint)
+    return with_rank(name, array, scores_shape(operands), "[..., N, T, S]")
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -181,18 +184,22 @@ def clamped_side(side: int | Array, largest: int) -> int | Array:
     return min(side, largest) if isinstance(side, int) else clamped(side, largest)
 
 
-def _lengths(arguments: Mapping[str, Any], name: str, batch: tuple[int, ...], size: int) -> Array:
+def make_lengths(
+    arguments: Mapping[str, Any], name: str, batch: tuple[int, ...], size: int
+) -> Array:
     if arguments[name] is None:
         return _filled(batch, size)
-    lengths = _with_rank(name, _array(name, arguments[name], jnp.integer), batch, "the batch shape")
+    lengths = with_rank(
+        name, checked_array(name, arguments[name], jnp.integer), batch, "the batch shape"
+    )
     return jnp.broadcast_to(clamped(lengths, size), batch)
 
 
 def _with_lengths(arguments: Mapping[str, Any], operands: Operands, shards: int = 1) -> Operands:
     batch, sizes = operands.query.shape[:-3], operands.sizes
     return operands._replace(
-        q_lengths=_lengths(arguments, "query_seq_lengths", batch, shards * sizes.t),
-        kv_lengths=_lengths(arguments, "key_value_seq_lengths", batch, shards * sizes.s),
+        q_lengths=make_lengths(arguments, "query_seq_lengths", batch, shards * sizes.t),
+        kv_lengths=make_lengths(arguments, "key_value_seq_lengths", batch, shards * sizes.s),
     )
 
 
@@ -202,7 +209,7 @@ def _run_time_window(sides: list[Array | None], batch_rank: int) -> Array:
     return lax.broadcast_to_rank(jnp.stack(pair), batch_rank + 1)
 
 
-def _with_window(arguments: Mapping[str, Any], operands: Operands) -> Operands:
+def with_window(arguments: Mapping[str, Any], operands: Operands) -> Operands:
     """The config has the static sides."""
     sides = window_sides(arguments["local_window_size"])
     given = [side if isinstance(side, jax.Array) else None for side in sides]
@@ -215,7 +222,7 @@ def _is_listed_pair(value: Any, operands: Operands) -> bool:
     """A list of two is the query and key ids, unless it reads as one [..., T] array."""
     if not isinstance(value, list) or len(value) != 2:
         return False
-    first, second = (_array("segment_ids", item, jnp.integer).shape for item in value)
+    first, second = (checked_array("segment_ids", item, jnp.integer).shape for item in value)
     if not first and not second:
         return False
     is_one_array = first == second and broadcasts((2, *first), operands.query.shape[:-2])
@@ -236,7 +243,7 @@ def _segment_ids(value: Any, operands: Operands) -> tuple[Array, Array]:
         raise ValueError(f"segment_ids must be an array or a tuple of two; got {len(pair)} items.")
 
     def checked(given: Any, length: int, meaning: str) -> Array:
-        ids, shape = _array("segment_ids", given, jnp.integer), (*batch, length)
+        ids, shape = checked_array("segment_ids", given, jnp.integer), (*batch, length)
         # Narrowed to 32 bits, different ids would become one.
         on_host = (leaf for leaf in jax.tree.leaves(given) if not isinstance(leaf, jax.Array))
         largest = max((np.max(leaf, initial=0) for leaf in on_host), default=0)
@@ -244,7 +251,7 @@ def _segment_ids(value: Any, operands: Operands) -> tuple[Array, Array]:
             raise ValueError(f"segment_ids must fit {ids.dtype}; got {largest}.")
         if ids.shape[-1:] != (length,):
             raise ValueError(f"segment_ids must have shape {meaning} = {shape}; got {ids.shape}.")
-        return jnp.broadcast_to(_with_rank("segment_ids", ids, shape, meaning), shape)
+        return jnp.broadcast_to(with_rank("segment_ids", ids, shape, meaning), shape)
 
     q_ids, kv_ids = checked(pair[0], t, "[..., T]"), checked(pair[1], s, "[..., S]")
     if q_ids.dtype != kv_ids.dtype:
@@ -266,7 +273,7 @@ def _dropout_seed(key: Any, operands: Operands) -> Array:
 def make_sinks(arguments: Mapping[str, Any], operands: Operands) -> Array | None:
     if arguments["sinks"] is None:
         return None
-    sinks = _array("sinks", arguments["sinks"], jnp.floating)
+    sinks = checked_array("sinks", arguments["sinks"], jnp.floating)
     if sinks.shape != (operands.sizes.n,):
         raise ValueError(f"sinks must have shape [N] = ({operands.sizes.n},); got {sinks.shape}.")
     return sinks
@@ -293,7 +300,7 @@ def with_traced_scale(operands: Operands, scale: Any) -> Operands:
 def make_operands(arguments: Mapping[str, Any], shards: int = 1) -> Operands:
     """The lengths are those of a sequence of that many shards."""
     operands = _query_key_value(arguments["query"], arguments["key"], arguments["value"])
-    operands = _with_window(arguments, operands)._replace(
+    operands = with_window(arguments, operands)._replace(
         bias=_over_scores(arguments, "bias", operands, jnp.floating, _bias_hint),
         mask=_over_scores(arguments, "mask", operands, jnp.bool_, _mask_hint),
         dropout_mask=_over_scores(arguments, "dropout_mask", operands, jnp.bool_, _mask_hint),
@@ -306,26 +313,3 @@ def make_operands(arguments: Mapping[str, Any], shards: int = 1) -> Operands:
     if arguments["query_seq_lengths"] is None and arguments["key_value_seq_lengths"] is None:
         return operands
     return _with_lengths(arguments, operands, shards)
-
-
-def make_paged_operands(arguments: Mapping[str, Any]) -> Operands:
-    """The pools still lack their batch dimension."""
-    query = _tokens("query", arguments["query"], "B, T, N, D")
-    key = _tokens("key_pages", arguments["key_pages"], "pages, page_size, K, D")
-    value = _tokens("value_pages", arguments["value_pages"], "pages, page_size, K, Dv")
-    check_head_size(
-        _matching(query, key, value, ("key_pages", "value_pages"), ("pages", "page_size"))
-    )
-    if 0 in key.shape[:2]:
-        raise ValueError(f"key_pages must hold at least one token; got shape {key.shape}.")
-    table = _array("page_table", arguments["page_table"], jnp.integer)
-    if table.ndim != 2 or table.shape[0] != query.shape[0]:
-        raise ValueError(
-            f"page_table must have shape ({query.shape[0]}, pages_per_sequence) to match query "
-            f"{query.shape}; got {table.shape}."
-        )
-    if arguments["key_value_seq_lengths"] is None:
-        raise TypeError("key_value_seq_lengths must be an array; got None.")
-    table = clamped(table, len(key) - 1)
-    operands = _with_window(arguments, Operands(query, key, value, page_table=table))
-    return _with_lengths(arguments, operands)

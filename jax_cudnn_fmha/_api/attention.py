@@ -130,6 +130,14 @@ def _is_constant(mask: Any, query: Array) -> bool:
     return isinstance(mask, np.ndarray)
 
 
+def with_score_mod(config: Config, operands: Operands, function: Any) -> tuple[Config, Operands]:
+    if function is None:
+        return config, operands
+    score_mod, captures = trace_score_mod(function, stats_dtype(operands))
+    operands = with_indices(operands)._replace(captures=tuple(x[None] for x in captures))
+    return config.replace(score_mod=score_mod), operands
+
+
 def reduce_arguments(arguments: Mapping[str, Any]) -> Reduced:
     """Takes `dot_product_attention`'s arguments by name."""
     is_examined = isinstance(arguments["mask"], BlockMask)
@@ -144,10 +152,7 @@ def reduce_arguments(arguments: Mapping[str, Any]) -> Reduced:
         config, operands = with_mask_mod(config, operands, arguments["mask_mod"])
     config = simplest_band(config, operands)
     operands = with_traced_scale(operands, arguments["scale"])
-    if arguments["score_mod"] is not None:
-        score_mod, captures = trace_score_mod(arguments["score_mod"], stats_dtype(operands))
-        config = config.replace(score_mod=score_mod)
-        operands = with_indices(operands)._replace(captures=tuple(x[None] for x in captures))
+    config, operands = with_score_mod(config, operands, arguments["score_mod"])
     return Reduced(
         config, operands, make_sinks(arguments, operands), flag(arguments, "return_residual")
     )

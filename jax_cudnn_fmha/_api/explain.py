@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from jax_cudnn_fmha._api import attention, fp8, paged
+from jax_cudnn_fmha._api import attention, fp8, paged, ragged
 from jax_cudnn_fmha._api.masks import with_examined_array
 from jax_cudnn_fmha._core.dropout import with_dropout_keys
 from jax_cudnn_fmha._core.errors import UnsupportedError
@@ -65,6 +65,7 @@ _REDUCERS: dict[Callable[..., Any], Callable[[Mapping[str, Any]], attention.Redu
     attention.dot_product_attention: attention.reduce_arguments,
     fp8.fp8_attention: fp8.reduce_arguments,
     paged.paged_attention: paged.reduce_arguments,
+    ragged.ragged_paged_attention: ragged.reduce_arguments,
 }
 
 
@@ -74,14 +75,15 @@ def explain(
     value: Any,
     bias: Any = None,
     mask: Any = None,
-    *,
+    *rest: Any,
     of: Callable[..., Any] = attention.dot_product_attention,
     **options: Any,
 ) -> Explanation:
     """Reports how a call would run with these arguments, without running it.
 
-    `of` is `dot_product_attention`, `fp8_attention` or `paged_attention`. Pass that function's own
-    arguments, at least the first three by position. Arrays may be given as `jax.ShapeDtypeStruct`.
+    `of` is `dot_product_attention`, `fp8_attention`, `paged_attention` or `ragged_paged_attention`.
+    Pass that function's own arguments, at least the first three by position. Arrays may be given as
+    `jax.ShapeDtypeStruct`.
 
     The backward pass is the one in which everything is differentiated, the bias, a returned
     logsumexp and any tracers that `score_mod` closes over included. Where "flash" or "cudnn"
@@ -91,7 +93,7 @@ def explain(
         names = ", ".join(function.__name__ for function in _REDUCERS)
         raise ValueError(f"of must be one of the functions {names}; got {of!r}.")
     more = [bias, mask] if mask is not None else [bias] * (bias is not None)
-    arguments = inspect.signature(of).bind(query, key, value, *more, **options)
+    arguments = inspect.signature(of).bind(query, key, value, *more, *rest, **options)
     arguments.apply_defaults()
     leaves, tree = jax.tree.flatten(dict(arguments.arguments))
     shapes = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.ShapeDtypeStruct)}

@@ -1,7 +1,7 @@
 """Attention over a paged cache."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 import jax
@@ -9,9 +9,13 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_cudnn_fmha._api import attention
-from jax_cudnn_fmha._api.arrays import make_paged_operands, make_sinks, with_traced_scale
+from jax_cudnn_fmha._api.arrays import make_sinks, with_traced_scale
+from jax_cudnn_fmha._api.caches import make_paged_operands
+from jax_cudnn_fmha._api.drafts import at_positions, with_draft
 from jax_cudnn_fmha._api.options import flag, make_config, simplest_band
-from jax_cudnn_fmha._core.problem import Config, Implementation, Operands
+from jax_cudnn_fmha._core.problem import UNBOUNDED, Config, Implementation, Operands
+
+_NEWEST = {"is_causal": True, "causal_alignment": "bottom_right"}
 
 
 def paged_attention(
@@ -28,6 +32,8 @@ def paged_attention(
     sinks: ArrayLike | None = None,
     implementation: Implementation = None,
     return_residual: bool = False,
+    draft_mask: ArrayLike | None = None,
+    score_mod: Callable[[Array, Array, Array, Array, Array], ArrayLike] | None = None,
 ) -> Any:
     """Causal attention of each sequence's newest tokens over its pages of a cache. No gradients.
 
@@ -42,41 +48,58 @@ def paged_attention(
         tokens there. An entry out of range is read as the nearest page.
       key_value_seq_lengths: `[B]`, each sequence's tokens, the new ones included.
       query_seq_lengths: `[B]`, how many of the T queries, from the first, are real.
+      draft_mask: booleans that broadcast to `[B, T, T]`, for a tree of draft tokens. It replaces
+        causality among the new tokens, which all see the older ones. For a window or a modifier, a
+        new token's position is the number of older tokens plus the entries that its row keeps,
+        less one.
+      score_mod: as in `dot_product_attention`. Its indices are positions in the sequence.
 
     The other options, and the result, are those of `dot_product_attention`.
     """
-    return _attend(*_with_bare_pools(locals()))
+    return attend(*_with_bare_pools(locals()))
 
 
-def _with_bare_pools(arguments: Mapping[str, Any]) -> attention.Reduced:
-    band = {"is_causal": True, "causal_alignment": "bottom_right"}
-    arguments = attention.DEFAULTS | band | dict(arguments)
-    operands = make_paged_operands(arguments)
+def reduced(arguments: Mapping[str, Any], operands: Operands) -> attention.Reduced:
+    """For ragged queries too."""
+    config = make_config({**arguments, **_NEWEST}, operands)
+    if arguments.get("draft_mask") is None:
+        config = simplest_band(config, operands)
+    else:
+        operands = with_draft(operands, arguments["draft_mask"], config.left)
+        config = config.replace(right=None, left=config.left and min(config.left, UNBOUNDED))
+    score_mod = arguments["score_mod"]
+    if callable(score_mod) and operands.q_starts is None:
+        score_mod = at_positions(score_mod, operands)
+    operands = with_traced_scale(operands, arguments["scale"])
     return attention.Reduced(
-        simplest_band(make_config(arguments, operands), operands),
-        with_traced_scale(operands, arguments["scale"]),
+        *attention.with_score_mod(config, operands, score_mod),
         make_sinks(arguments, operands),
         flag(arguments, "return_residual"),
     )
 
 
-def _with_batch_dimension(operands: Operands) -> Operands:
+def _with_bare_pools(arguments: Mapping[str, Any]) -> attention.Reduced:
+    arguments = attention.DEFAULTS | dict(arguments)
+    return reduced(arguments, make_paged_operands(arguments))
+
+
+def with_batch_dimension(operands: Operands) -> Operands:
     return operands._replace(key=operands.key[None], value=operands.value[None])
 
 
 def reduce_arguments(arguments: Mapping[str, Any]) -> attention.Reduced:
-    reduced = _with_bare_pools(arguments)
-    return reduced._replace(operands=_with_batch_dimension(reduced.operands))
+    bare = _with_bare_pools(arguments)
+    return bare._replace(operands=with_batch_dimension(bare.operands))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 3))
 @functools.partial(jax.jit, static_argnums=(0, 3))
-def _attend(config: Config, operands: Operands, sinks: Array | None, with_lse: bool) -> Any:
+def attend(config: Config, operands: Operands, sinks: Array | None, with_lse: bool) -> Any:
     # Outside jit, even this reshape would copy the pools.
-    return attention.run(config, _with_batch_dimension(operands), sinks, with_lse)
+    return attention.run(config, with_batch_dimension(operands), sinks, with_lse)
 
 
-@_attend.defjvp
+@attend.defjvp
 def _refuse(*_: Any) -> NoReturn:
     raise TypeError(
         "paged_attention is for inference and has no derivatives. To train, gather the pages and "

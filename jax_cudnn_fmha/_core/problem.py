@@ -130,6 +130,8 @@ _OPERAND_AXES = {
     "dropout_keys": "bn.",
     "head_index": "Bn",
     "page_table": "b.",
+    "draft_mask": "b..",
+    "draft_depths": "bt",
     "cell_kinds": "BN..",
     **dict.fromkeys(("query_bits", "key_bits"), "BN..."),
 }
@@ -198,6 +200,13 @@ class Operands:
     # Within range. Key and value are then pools of pages, [pages, page size, K, D or Dv], behind
     # batch dimensions that broadcast.
     page_table: Array | None = None
+    # For ragged queries over a paged cache: each sequence's first token. Between them they own all.
+    # These, the lengths and the page table then have an axis for an example's sequences.
+    q_starts: Array | None = None
+    # Both or neither: [..., T, T], which new tokens each sees within any window, and its position
+    # counted from the first of them.
+    draft_mask: Array | None = None
+    draft_depths: Array | None = None
     # With the seed, which serves cuDNN. See dropout.py.
     dropout_keys: Array | None = None
     # Below the lowering: for a bias that has neither one copy nor one for each example, and for
@@ -211,7 +220,11 @@ class Operands:
 
     def axes(self) -> dict[str, str]:
         pools = {} if self.page_table is None else {"key": "B..kd", "value": "B..ke"}
-        return _OPERAND_AXES | pools
+        ragged = {
+            "page_table": "b..",
+            **dict.fromkeys(("q_starts", "q_lengths", "kv_lengths"), "b."),
+        }
+        return _OPERAND_AXES | pools | ({} if self.q_starts is None else ragged)
 
     @property
     def qkv(self) -> tuple[Array, Array, Array]:

@@ -45,8 +45,11 @@ def key_range(config: Config, operands: Operands, rows: Array) -> tuple[Array, A
     q_length, kv_length = (length[:, None] for length in lengths(operands))
     rows = rows[None]
     low, high = (edge[:, None] for edge in band_edges(config, operands))
-    stop = jnp.where(rows < q_length, jnp.minimum(rows + high + 1, kv_length), 0)
-    start, stop = jnp.broadcast_arrays(jnp.maximum(rows + low, 0), stop)
+    start, stop = rows + low, jnp.minimum(rows + high + 1, kv_length)
+    if operands.draft_depths is not None:
+        depths = jnp.take(operands.draft_depths, rows[0], axis=1, mode="clip")
+        start, stop = jnp.minimum(depths + low, kv_length - q_length), kv_length
+    start, stop = jnp.broadcast_arrays(jnp.maximum(start, 0), jnp.where(rows < q_length, stop, 0))
     return start, stop
 
 
@@ -70,6 +73,11 @@ class Reach(NamedTuple):
 def reach(config: Config, operands: Operands, first_row: Any = 0, rows: int | None = None) -> Reach:
     """Of a run of rows, by default all. A reduction over the rows would be one more kernel."""
     (q_length, kv_length), (left, right) = lengths(operands), _sides(config, operands)
+    if operands.draft_depths is not None:
+        start, stop = key_range(config, operands, indices(operands.sizes.t))
+        end = stop.max(axis=1)
+        first = jnp.where(start < stop, start, end[:, None]).min(axis=1)
+        return Reach(first, end, end, end)
     origin = kv_length - q_length if config.bottom_right else 0
     end_row = q_length if rows is None else jnp.minimum(q_length, first_row + rows)
     # The positions of the first and the last row that see a key.
@@ -83,7 +91,14 @@ def visible(config: Config, operands: Operands, rows: Array, keys: Array) -> Arr
     """[B or 1, 1, rows, keys], true where the row sees the key."""
     start, stop = (edge[:, None, :, None] for edge in key_range(config, operands, rows))
     keys = lax.broadcast_to_rank(keys, 4)
-    return (start <= keys) & (keys < stop)
+    in_range = (start <= keys) & (keys < stop)
+    if operands.draft_mask is None:
+        return in_range
+    q_length, kv_length = lengths(operands)
+    new = keys[:, 0] - (kv_length - q_length)[:, None, None]
+    own = jnp.take(operands.draft_mask, rows, axis=1, mode="clip")
+    kept = jnp.take_along_axis(own, jnp.maximum(new, 0), axis=2, mode="clip")
+    return in_range & ((new < 0) | kept)[:, None]
 
 
 def all_visible(config: Config, operands: Operands) -> Array:

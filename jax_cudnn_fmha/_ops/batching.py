@@ -128,7 +128,8 @@ def _with_one_pool(operands: Operands) -> Operands:
     """Joins the pools that vmap maps, so that none is repeated for its examples."""
     assert operands.page_table is not None
     own = jnp.broadcast_shapes(operands.key.shape[:-4], operands.value.shape[:-4])
-    pool = jnp.arange(math.prod(own), dtype=jnp.int32).reshape(*own, 1)
+    pool = jnp.arange(math.prod(own), dtype=jnp.int32)
+    pool = pool.reshape(own + (1,) * (operands.page_table.ndim - len(own)))
     key, value = (
         jnp.broadcast_to(x, own + x.shape[-4:]).reshape(
             *[1] * len(own), pool.size * x.shape[-4], *x.shape[-3:]

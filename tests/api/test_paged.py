@@ -49,9 +49,10 @@ def problem(**sizes):
         for x in CASES
     ],
 )
-def test_agrees_with_the_oracle(case):
+@pytest.mark.parametrize("fused", [pytest.param("flash", marks=pytest.mark.gpu), "cudnn"])
+def test_agrees_with_the_oracle(case, fused):
     page_size, sizes, options = CASES[case]
-    check_paged(*problem(**sizes), page_size, **options, implementation="cudnn")
+    check_paged(*problem(**sizes), page_size, **options, implementation=fused)
 
 
 @pytest.mark.parametrize("case", ["a window", "prefill", "pages of 9", "cap and sinks"])
@@ -124,7 +125,8 @@ def test_sharded_sequences_and_heads_need_no_transfer(kind):
 
 
 def test_explain_names_a_refused_page_size():
-    usual, odd = (fmha.explain(*small(page_size=p), of=fmha.paged_attention) for p in (16, 24))
+    explain = functools.partial(fmha.explain, of=fmha.paged_attention, implementation="cudnn")
+    usual, odd = (explain(*small(page_size=p)) for p in (16, 24))
     assert usual.backend == odd.backend == "cudnn"
     assert "no power of two" in str(odd) and "no power of two" not in str(usual)
     assert usual.backward == fmha.Route("none", "paged_attention has no derivatives")

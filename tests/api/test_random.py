@@ -10,7 +10,7 @@ import pytest
 
 import jax_cudnn_fmha as fmha
 from jax_cudnn_fmha._backends.cudnn.adapters import masks
-from tests.support.caches import NEWEST, check_decoding, check_paged
+from tests.support.caches import NEWEST, check_decoding, check_paged, check_ragged, tree
 from tests.support.compare import EXACT_RATE, check, draw, normal, random_mask
 from tests.support.modifiers import LEARNED, SLOPES
 from tests.support.oracle import keep_mask
@@ -25,6 +25,7 @@ QUICK = {
     "flash_float32": 2,
     "flash_accurate": 1,
     "flash_tangents": 2,
+    "flash_serving": 2,
     "cudnn": 4,
     "xla": 1,
     "caches": 1,
@@ -38,6 +39,7 @@ LONG = {
     "flash_float32": 12,
     "flash_accurate": 4,
     "flash_tangents": 12,
+    "flash_serving": 12,
     "cudnn": 27,
     "xla": 1,
     "caches": 4,
@@ -280,6 +282,38 @@ def cache_case(dice):
     return sizes, options | {"page_size": page_size}
 
 
+def serving_case(dice):
+    """A continuous batch, or a padded one that may be a tree of drafts."""
+    page_size, is_ragged = dice.pick(16, 16, 1, 4, 32, 48, 128, 256, 7), dice.either()
+    b, t = dice.integer(1, dice.pick(4, 40)), dice.integer(1, dice.pick(4, 20, 200))
+    s, k = dice.integer(1, dice.pick(300, 12000 // b)), dice.pick(1, 2, 3, 4)
+    d = dice.pick(64, 128, 8 * dice.integer(1, 32))
+    sizes = {"b": b, "t": t, "s": s + -s % page_size, "n": k * dice.pick(1, 2, 4, 7), "k": k}
+    sizes |= {"d": d, "dv": dice.pick(d, d, 64), "dtype": dice.pick(jnp.bfloat16, jnp.float16)}
+    options = {
+        "page_size": page_size,
+        "is_ragged": is_ragged,
+        "query_seq_lengths": np.int32([dice.pick(1, t, dice.integer(0, t)) for _ in range(b)]),
+        "key_value_seq_lengths": np.int32([dice.pick(s, dice.integer(0, s)) for _ in range(b)]),
+        "local_window_size": dice.pick(None, None, dice.integer(0, s)),
+    }
+    if dice.sometimes():
+        options["logits_soft_cap"] = 2.0
+    if dice.sometimes():
+        options["sinks"] = normal((sizes["n"],), np.float32) * 2
+    if dice.sometimes():
+        options["score_mod"] = lambda score, b, h, *rest: score_mod(score, b % 3, h % 6, *rest)
+    if not is_ragged and dice.either():
+        options["draft_mask"] = dice.pick(tree(t), random_mask((b, t, t), 0.3))
+    return sizes, options
+
+
+def check_serving(*arrays, page_size, is_ragged, **options):
+    (check_ragged if is_ragged else check_paged)(
+        *arrays, page_size, **options, implementation="flash"
+    )
+
+
 def check_cache(*arrays, page_size, **options):
     if page_size:
         check_paged(*arrays, page_size, **options, implementation="cudnn")
@@ -304,6 +338,7 @@ KINDS = {
         tangent_case,
         functools.partial(check_derivative, jvp, floor=0.05, implementation="flash"),
     ),
+    "flash_serving": (serving_case, check_serving),
     "cudnn": (attention_case, functools.partial(check_training, implementation="cudnn")),
     "xla": (attention_case, functools.partial(check_training, implementation="xla")),
     "caches": (cache_case, check_cache),

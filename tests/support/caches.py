@@ -3,6 +3,7 @@
 import functools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import jax_cudnn_fmha as fmha
@@ -16,6 +17,57 @@ NEWEST = {"is_causal": True, "causal_alignment": "bottom_right"}
 def _unseen(query, key, options):
     """[B, S]: the keys that no row sees."""
     return ~keep_mask(key.shape[:1], query.shape[1], key.shape[1], options).any(axis=(1, 2))
+
+
+def tree(tokens, children=2):
+    """A draft mask in which each token sees itself and its ancestors."""
+    kept = np.eye(tokens, dtype=bool)
+    for token in range(1, tokens):
+        kept[token] |= kept[(token - 1) // children]
+    return kept
+
+
+def _positions(b, t, s, options):
+    """Of the queries and the keys, and which keys each query sees but for a window."""
+    q_lengths, kv_lengths = (
+        np.broadcast_to(np.clip(options.get(f"{side}_seq_lengths", size), 0, size), b)
+        for side, size in (("query", t), ("key_value", s))
+    )
+    draft = np.broadcast_to(options.get("draft_mask", np.tri(t, dtype=bool)), (b, t, t))
+    rows, keys = np.zeros((b, t), np.int32), np.tile(np.arange(s, dtype=np.int32), (b, 1))
+    sees = np.zeros((b, t, s), bool)
+    for i, (new, length) in enumerate(zip(q_lengths, kv_lengths, strict=True)):
+        older = length - new
+        rows[i, :new] = older + draft[i, :new, :new].sum(axis=1) - 1
+        sees[i, :new, : max(older, 0)] = True
+        for j in range(max(-older, 0), new):
+            keys[i, older + j], sees[i, :new, older + j] = rows[i, j], draft[i, :new, j]
+    return rows, keys, sees
+
+
+def as_a_dense_call(query, key, options):
+    """The options of `paged_attention` as the oracle takes them."""
+    (b, t, *_), s = query.shape, key.shape[1]
+    rows, keys, sees = _positions(b, t, s, options)
+    window = options.get("local_window_size")
+    left = window[0] if isinstance(window, tuple) else window
+    in_window = rows[..., None] - keys[:, None] <= (t + s if left is None else left)
+    dense = {x: y for x, y in options.items() if x not in ("local_window_size", "draft_mask")}
+    dense["mask"] = (sees & in_window)[:, None]
+    if (score_mod := options.get("score_mod")) is not None:
+        dense["score_mod"] = lambda score, b, h, q, kv: score_mod(
+            score, b, h, jnp.asarray(rows)[b, q], jnp.asarray(keys)[b, kv]
+        )
+    return dense
+
+
+def _unused(query, key, options):
+    """[B, S]: past the length, or before the window of every row and before the new tokens."""
+    if "draft_mask" not in options:
+        return _unseen(query, key, NEWEST | options)
+    is_seen = as_a_dense_call(query, key, options)["mask"].any(axis=(1, 2))
+    is_new = ~_unseen(query, key, NEWEST | options | {"local_window_size": 0})
+    return ~(is_seen | is_new)
 
 
 def _with_nan(tokens, where):
@@ -43,11 +95,45 @@ def _run(function, arrays, options):
 
 
 def check_paged(query, key, value, page_size, **options):
-    cache = paginate(key, value, page_size, _unseen(query, key, NEWEST | options))
-    actual = _run(
-        fmha.paged_attention, (with_nan_padding(query, options, "query"), *cache), options
-    )
-    check_forward(actual, (query, key, value), NEWEST | options)
+    cache = paginate(key, value, page_size, _unused(query, key, options))
+    arrays = with_nan_padding(query, options, "query"), *cache
+    actual = _run(fmha.paged_attention, arrays, options)
+    check_forward(actual, (query, key, value), as_a_dense_call(query, key, options))
+
+
+_BEFORE, _AFTER = 2, 5
+
+
+def _is_new(query, lengths):
+    return np.arange(query.shape[1]) < lengths[:, None]
+
+
+def ragged_batch(query, key, value, page_size, **options):
+    """The arrays of `ragged_paged_attention`, from padded queries. Some rows have no owner."""
+    lengths = options["query_seq_lengths"]
+    rows = query[_is_new(query, lengths)]
+    filler = np.full((_BEFORE + _AFTER, *rows.shape[1:]), np.nan, rows.dtype)
+    cache = paginate(key, value, page_size, _unused(query, key, options))
+    return {
+        "query": np.concatenate([filler[:_BEFORE], rows, filler[_BEFORE:]]),
+        **dict(zip(("key_pages", "value_pages", "page_table"), cache, strict=True)),
+        "key_value_seq_lengths": options["key_value_seq_lengths"],
+        "query_offsets": np.cumsum([_BEFORE, *lengths], dtype=np.int32),
+    }
+
+
+def check_ragged(query, key, value, page_size, **options):
+    arrays = ragged_batch(query, key, value, page_size, **options)
+    own = {name: x for name, x in options.items() if not name.endswith("seq_lengths")}
+    padded = []
+    for result, empty in zip(
+        _run(fmha.ragged_paged_attention, arrays.values(), own), (0, -np.inf), strict=True
+    ):
+        result = np.asarray(result)
+        assert (result[:_BEFORE] == empty).all() and (result[-_AFTER:] == empty).all()
+        padded.append(np.full((*query.shape[:2], *result.shape[1:]), empty, result.dtype))
+        padded[-1][_is_new(query, options["query_seq_lengths"])] = result[_BEFORE:-_AFTER]
+    check_forward(padded, (query, key, value), as_a_dense_call(query, key, options))
 
 
 def check_decoding(query, key, value, **options):

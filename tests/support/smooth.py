@@ -102,7 +102,7 @@ def check_derivative(
     def ours(primals, arrays):
         given = {name: x for name, x in primals.items() if name in ("bias", "sinks")}
         if "learned" in primals:
-            given["score_mod"] = options["score_mod"](jnp.asarray(primals["learned"]))
+            given["score_mod"] = options["score_mod"](jax.tree.map(jnp.asarray, primals["learned"]))
         tokens = (primals[name] for name in DIFFERENTIATED[:3])
         return compare.as_tuple(function(*tokens, **static | arrays | given))
 

@@ -1,6 +1,7 @@
 """Which kernels run a pass, and on which tiles. The rules read only the problem."""
 
 import dataclasses
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from jax_cudnn_fmha._backends.flash.tiling import (
 )
 from jax_cudnn_fmha._backends.flash.variant import Variant, score_hook
 from jax_cudnn_fmha._backends.shared.alignment import aligned
+from jax_cudnn_fmha._core.cells import CELL
 from jax_cudnn_fmha._core.dropout import kept_of_65536
 from jax_cudnn_fmha._core.problem import Config, Operands
 from jax_cudnn_fmha._core.visibility import may_have_empty_rows
@@ -79,13 +81,12 @@ def _head_sizes(config: Config, operands: Operands) -> tuple[int, int]:
     return aligned(operands.sizes.d, multiple), aligned(operands.sizes.e, multiple)
 
 
-def _variant(gives: Gives, config: Config, operands: Operands) -> Variant:
-    band = band_of(config, operands.sizes)
+def _untiled(gives: Gives, config: Config, operands: Operands) -> Variant:
     has_ids, kinds = operands.q_segments is not None, operands.cell_kinds
     may_hide_rows = has_ids or kinds is not None or may_have_empty_rows(config, operands)
     may_hide_rows |= operands.bias is not None or config.score_mod is not None
     form, gives_sums = bias.form_of(operands), Gives.D_KEY in gives
-    variant = Variant(
+    return Variant(
         gives,
         operands.query.dtype.name,
         *_head_sizes(config, operands),
@@ -109,7 +110,37 @@ def _variant(gives: Gives, config: Config, operands: Operands) -> Variant:
         is_accurate=config.accurate and gives not in (Gives.D_BIAS, Gives.TANGENT),
         moves_bias=gives is Gives.TANGENT and config.bias_grad,
     )
-    return _with_best_tile(variant, band.transposed() if gives.owns_keys else band)
+
+
+def _variant(gives: Gives, config: Config, operands: Operands) -> Variant:
+    band = band_of(config, operands.sizes)
+    band = band.transposed() if gives.owns_keys else band
+    return _with_best_tile(_untiled(gives, config, operands), band)
+
+
+def reads_cache(config: Config, operands: Operands) -> bool:
+    """Whether the forward pass takes the kernel for caches, as few queries over many keys do."""
+    if operands.page_table is not None:
+        return True
+    lacks: tuple[Any, ...] = operands.q_segments, operands.dropout_keys, operands.dropout_mask
+    lacks += operands.key_sharing, operands.bias_sharing
+    if any(x is not None for x in lacks) or config.accurate or _parts_of_a_float(config, operands):
+        return False
+    _, t, s, *_ = operands.sizes
+    return t == 1 or (t <= 32 and s >= 8 * t) or (t <= 128 and s >= 16 * t)
+
+
+def cache_variant(config: Config, operands: Operands) -> Variant:
+    (_, t, _, n, k, *_), variant = operands.sizes, _untiled(Gives.FROM_CACHE, config, operands)
+    variant = dataclasses.replace(
+        variant,
+        bias=variant.bias and variant.bias._replace(tile_entry_bytes=0),
+        page_size=None if operands.page_table is None else operands.key.shape[-3],
+        has_draft=operands.draft_mask is not None,
+    )
+    rows = WARPGROUP_ROWS * (1 + (t * n > WARPGROUP_ROWS * k))
+    wide, narrow = (dataclasses.replace(variant, tile=Tile(rows, x)) for x in (2 * CELL, CELL))
+    return wide if wide.spare_registers >= 0 and wide.budget.stages >= 3 else narrow
 
 
 def forward_variant(config: Config, operands: Operands) -> Variant:

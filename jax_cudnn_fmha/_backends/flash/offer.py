@@ -9,7 +9,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_cudnn_fmha._backends.flash import backward, bias, forward, masks, score_mods, tangent
+from jax_cudnn_fmha._backends.flash import (
+    backward,
+    bias,
+    cache,
+    forward,
+    masks,
+    score_mods,
+    tangent,
+)
+from jax_cudnn_fmha._backends.flash.choice import reads_cache
 from jax_cudnn_fmha._backends.flash.generator.mask_mod import obstacle
 from jax_cudnn_fmha._backends.flash.variant import ELEMENTS, score_hook
 from jax_cudnn_fmha._backends.shared import dense_mask
@@ -58,8 +67,10 @@ def refusal(config: Config, operands: Operands) -> str | None:
         return f"flash takes only bfloat16, float16 and float32, not {dtype}"
     if (size := max(d, e)) > _LARGEST_HEAD:
         return f"flash takes head sizes up to {_LARGEST_HEAD}, not {size}"
-    if operands.page_table is not None:
-        return "flash takes no paged KV cache"
+    if operands.page_table is not None and (dtype == "float32" or math.gcd(d, e) % ALIGNMENT):
+        return (
+            f"flash takes paged KV caches of 16 bits, with head sizes in multiples of {ALIGNMENT}"
+        )
     if max(t, s) > _MOST_TOKENS:
         return "flash takes sequences of at most 2^29 tokens"
     if max(map(abs, score_hook(config, operands).members.values())) > _LARGEST_FACTOR:
@@ -130,6 +141,14 @@ def _adapters(gpu: gpus.Gpu, call: Call) -> Iterator[tuple[Adapter, str]]:
         yield align_head_sizes, f"TMA moves head sizes that are multiples of {ALIGNMENT}"
 
 
+def _forward_of(config: Config, operands: Operands) -> Any:
+    return cache if reads_cache(config, operands) else forward
+
+
+def _run_forward(gpu: gpus.Gpu, config: Config, operands: Operands) -> Outputs:
+    return _forward_of(config, operands).run(gpu, config, operands)
+
+
 def _wrapped(backend: Backend, adapters: Sequence[tuple[Adapter, str]]) -> Backend:
     for adapter, _ in reversed(adapters):
         backend = adapter(backend)
@@ -140,7 +159,7 @@ def _workspace_bytes(gpu: gpus.Gpu, call: Call, adapters: Sequence[tuple[Adapter
     sizes: list[int] = []
 
     def of_forward(config: Config, operands: Operands) -> Outputs:
-        sizes.append(forward.plan(gpu, config, operands).workspace_bytes)
+        sizes.append(_forward_of(config, operands).plan(gpu, config, operands).workspace_bytes)
         return blank_outputs(operands, config.accurate)
 
     def of_backward(config: Config, operands: Operands, *rest: Any) -> Gradients:
@@ -160,15 +179,17 @@ def _workspace_bytes(gpu: gpus.Gpu, call: Call, adapters: Sequence[tuple[Adapter
 def offer(call: Call) -> Offer:
     check_limits(call)
     gpu, (b, t, s, n, *_) = _usable_gpu(call.platform), call.operands.sizes
-    if b * n * max(t, s) > _MOST_ROWS:
+    is_cached = call.pass_name == "forward" and reads_cache(call.config, call.operands)
+    if b * n * (t if is_cached else max(t, s)) > _MOST_ROWS:
         raise UnsupportedError("flash takes fewer than 2^31 tokens, counted over batch and heads")
     assert call.operands.mask is None or call.operands.query_bits is not None, "it was examined"
 
-    kernels = Backend(*(functools.partial(x.run, gpu) for x in (forward, backward, tangent)))
+    passes: Any = _run_forward, backward.run, tangent.run
+    kernels = Backend(*(functools.partial(x, gpu) for x in passes))
     adapters = [*_adapters(gpu, call)]
     route = Route(
         "cudnn",
-        f"our own kernels on SM{gpu.sm}",
+        f"our own kernels{' for KV caches' * is_cached} on SM{gpu.sm}",
         tuple((adapter.__name__, reason) for adapter, reason in adapters),
         workspace_bytes=_workspace_bytes(gpu, call, adapters),
         implementation="flash",

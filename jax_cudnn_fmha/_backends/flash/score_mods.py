@@ -32,7 +32,9 @@ def has_no_fixed_order(config: Config) -> bool:
 def is_faster_as_a_bias(config: Config, operands: Operands) -> bool:
     """Many examples then share one look-up. The array is no larger than their tokens."""
     modifier = config.score_mod
-    if modifier is None or operands.bias is not None or not score_mod.has_look_up(modifier):
+    if modifier is None or operands.bias is not None or operands.page_table is not None:
+        return False
+    if not score_mod.has_look_up(modifier):
         return False
     if added_terms(config)[0] is not modifier.jaxpr.invars[SCORE]:
         return False

@@ -28,7 +28,11 @@ def term_arrays(variant: Variant, operands: Operands) -> list[Array]:
 
 
 def arrays(gpu: Gpu, variant: Variant, operands: Operands) -> dict[str, Array]:
-    found = {"bias": bias.as_read(operands), "dropout_keys": operands.dropout_keys}
+    in_tiles = variant.bias is not None and variant.bias.tile_entry_bytes > 0
+    found = {
+        "bias": bias.as_read(operands) if in_tiles else operands.bias,
+        "dropout_keys": operands.dropout_keys,
+    }
     if operands.dropout_mask is not None:
         cells = masks.pack(gpu, operands.dropout_mask)
         found["dropout_bits"] = cells.key_bits if variant.gives.owns_keys else cells.query_bits

@@ -12,7 +12,7 @@ SPLIT_COLUMNS = 32
 # All that Hopper gives a block. The registers allow only one block on an SM anyway.
 SHARED_BYTES = 227 * 1024
 # More stages than these hide no more latency.
-_MOST_STAGES, _MOST_OWN_STAGES = 4, 2
+_MOST_STAGES, _MOST_OWN_STAGES, _MOST_CACHE_STAGES = 4, 2, 8
 
 
 class Gives(enum.Flag):
@@ -24,6 +24,8 @@ class Gives(enum.Flag):
     D_VALUE = enum.auto()
     D_BIAS = enum.auto()
     TANGENT = enum.auto()
+    # The output, with a group's heads packed into the rows.
+    FROM_CACHE = enum.auto()
     KEY_GRADIENTS = D_KEY | D_VALUE
     ALL_GRADIENTS = D_QUERY | D_KEY | D_VALUE
 
@@ -71,7 +73,9 @@ def live_registers(gives: Gives, d: int, e: int, columns: int, parts: int) -> in
     """Those of the accumulators and the tile. Float32 adds scales, and a sum for each product."""
     if gives is Gives.D_BIAS:
         return columns * 3 // 2 + columns // 4 * bool(parts)
-    sums = d * gives.needs_d_weights + e * bool(gives & (Gives.OUT | Gives.D_VALUE | Gives.TANGENT))
+    sums = d * gives.needs_d_weights + e * bool(
+        gives & (Gives.OUT | Gives.D_VALUE | Gives.TANGENT | Gives.FROM_CACHE)
+    )
     tile = columns if gives.needs_slopes else columns * 3 // 4
     if parts:
         tile = columns * (7 if gives is Gives.TANGENT else 5) // 4 + PANEL_COLUMNS // 2
@@ -95,6 +99,8 @@ def _stages(gives: Gives, d: int, e: int, tile: Tile, extras: Extras) -> tuple[i
     qk, vo = (copies * panels(size * max(extras.parts, 1)) * ROW_BYTES for size in (d, e))
     own = tile.rows * (qk if gives in (Gives.OUT, Gives.TANGENT) else qk + vo)
     passing = tile.columns * (qk + vo)
+    if gives is Gives.FROM_CACHE:
+        return min((SHARED_BYTES - 1024 - tile.rows * qk) // passing, _MOST_CACHE_STAGES), 1, 0, 0
     if gives is Gives.D_BIAS:
         own, passing = 0, own + passing
     exchange = 3 * tile.rows * panels(tile.columns) * ROW_BYTES * (gives is Gives.ALL_GRADIENTS)

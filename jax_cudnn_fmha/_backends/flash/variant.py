@@ -1,6 +1,7 @@
 """What a kernel is compiled for. Batch, heads, lengths and the band are run-time arguments."""
 
 import dataclasses
+import math
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -19,7 +20,12 @@ from jax_cudnn_fmha._runtime.nvrtc import Program
 # By dtype, PTX's name of what the tensor cores take.
 ELEMENTS = {"bfloat16": "bf16", "float16": "f16", "float32": "f16"}
 KERNELS = Path(__file__).parent / "kernels"
-_FILES = {Gives.OUT: "forward", Gives.D_BIAS: "bias_gradient", Gives.TANGENT: "tangent"}
+_FILES = {
+    Gives.OUT: "forward",
+    Gives.D_BIAS: "bias_gradient",
+    Gives.TANGENT: "tangent",
+    Gives.FROM_CACHE: "cache",
+}
 
 
 class Hook(NamedTuple):
@@ -78,6 +84,9 @@ class Variant:
     is_accurate: bool = False
     # Whether the bias has a tangent.
     moves_bias: bool = False
+    # Over a KV cache.
+    page_size: int | None = None
+    has_draft: bool = False
 
     @property
     def function(self) -> Function | None:
@@ -128,6 +137,11 @@ class Variant:
         return self.has_bands or self.has_ids or self.has_mask
 
     @property
+    def box_tokens(self) -> int:
+        """How many of a cache's tokens TMA can move at once."""
+        return math.gcd(self.page_size or 0, self.tile.columns)
+
+    @property
     def threads(self) -> int:
         """One more warpgroup loads."""
         return 2 * (self.tile.rows + WARPGROUP_ROWS)
@@ -142,7 +156,9 @@ class Variant:
     @property
     def registers(self) -> tuple[int, int]:
         draws_much = self.kept is not None and self.gives is Gives.OUT
-        return tiling.registers(self.tile, draws_much or self.gives is Gives.D_BIAS)
+        return tiling.registers(
+            self.tile, draws_much or self.gives in (Gives.D_BIAS, Gives.FROM_CACHE)
+        )
 
     @property
     def spare_registers(self) -> int:
@@ -159,6 +175,7 @@ class Variant:
         )
         for_scores += columns // 4 * self.moves_bias
         for_scores += 16 * (self.parts > 0 and Gives.KEY_GRADIENTS in gives)
+        for_scores += (8 + 8 * self.has_draft + 8 * self.has_mask) * (gives is Gives.FROM_CACHE)
         for_masks = 8 * self.has_bands + 8 * self.has_ids
         # With whole panels throughout, addresses take fewer registers.
         is_lean = Gives.KEY_GRADIENTS in gives and self.tile == (128, 64)
@@ -230,6 +247,10 @@ class Variant:
             "parts": self.parts,
             "is_accurate": self.is_accurate,
             "moves_bias": self.moves_bias,
+            "loads_as_warp": self.gives is Gives.FROM_CACHE,
+            "is_paged": self.page_size is not None,
+            "box_tokens": self.box_tokens,
+            "has_draft": self.has_draft,
             "shared_bytes": tiling.SHARED_BYTES,
             "producer_registers": producer,
             "consumer_registers": consumer,

@@ -6,9 +6,11 @@ import numpy as np
 import pytest
 
 from jax_cudnn_fmha import score_mods
+from jax_cudnn_fmha._api import paged, ragged
 from jax_cudnn_fmha._api.attention import DEFAULTS, reduce_arguments
 from jax_cudnn_fmha._api.masks import with_examined_array
-from jax_cudnn_fmha._backends.flash import backward, forward, masks, tangent, tokens
+from jax_cudnn_fmha._backends.flash import backward, cache, forward, masks, tangent, tokens
+from jax_cudnn_fmha._backends.flash.tiling import Tile
 from jax_cudnn_fmha._core.dropout import with_dropout_keys
 from jax_cudnn_fmha._core.problem import Cotangents, blank_outputs, differentiated, for_gradients
 from jax_cudnn_fmha._runtime import extension, launches, nvrtc
@@ -50,6 +52,27 @@ def plans_of(gpu, t=4096, d=128, dv=None, dtype=jnp.bfloat16, has_ids=False, mas
             )
 
     jax.eval_shape(trace, shapes(t=t, d=d, dv=dv, dtype=dtype, **{"n": 32} | sizes), arrays)
+    return plans
+
+
+def cache_plans_of(gpu, t=1, d=128, page_size=16, sequences=None, mask=None, **options):
+    """Dense without a page size, and ragged with `sequences`."""
+    plans = []
+
+    def trace(query, key, value):
+        given = DEFAULTS | options | {"query": query, "key_value_seq_lengths": 9}
+        if page_size:
+            given |= {"key_pages": key, "value_pages": value}
+            given["page_table"] = jnp.zeros((sequences or 1, 64), jnp.int32)
+        if sequences:
+            given |= {"query": query[0], "query_offsets": jnp.zeros(sequences + 1, jnp.int32)}
+        given |= {"key": key, "value": value, "mask": mask and jnp.ones(mask, bool)}
+        api = ragged if sequences else paged
+        config, operands, *_ = (api.reduce_arguments if page_size else reduce_arguments)(given)
+        plans.append(cache.plan(gpu, config, operands := with_examined_array(config, operands)))
+        plans.append(cache.work_plan(gpu, Tile(64, 128), config, operands))
+
+    jax.eval_shape(trace, *shapes(t=t, s=page_size or 4096, n=32, k=8, d=d))
     return plans
 
 
@@ -99,6 +122,27 @@ def test_variants_compile_well_and_take_their_arguments(compiler, problem):
         assert "query" not in plan.inputs or not overwritten_operands(cubin)
 
 
+CACHES = [
+    {"t": 300, "sequences": 9, "score_mod": score_mods.alibi(np.ones(32, "f"))},
+    {"t": 16, "page_size": 3, "draft_mask": np.tri(16, dtype=bool), "logits_soft_cap": 9.0},
+    {"t": 40, "d": 256},
+    {
+        "page_size": None,
+        "mask": (4096,),
+        "mask_mod": COMPILED["a table"],
+        "bias": np.ones(4096, "f"),
+    },
+]
+
+
+@pytest.mark.parametrize("problem", CACHES, ids=", ".join)
+def test_those_for_caches_do_too(compiler, problem):
+    for plan in cache_plans_of(compiler, **problem):
+        cubin, log = nvrtc.compile_with_log(with_layout_checks(plan, compiler), compiler)
+        assert not complaints(log)
+        assert "query" not in plan.inputs or not overwritten_operands(cubin)
+
+
 def test_arguments_out_of_order_would_show(compiler):
     plan = plans_of(compiler)[0]
     arguments = dict(plan.launches[-1].arguments)
@@ -109,8 +153,9 @@ def test_arguments_out_of_order_would_show(compiler):
 
 
 def compile_changed(program, gpu, old, new):
-    include = program.source.splitlines()[-1]
-    source = program.source.replace(include, (program.folder / include.split('"')[1]).read_text())
+    source = program.source
+    for include in source.splitlines()[-1], '#include "attention.cuh"':
+        source = source.replace(include, (program.folder / include.split('"')[1]).read_text())
     assert old in source
     return nvrtc.compile_with_log(program._replace(source=source.replace(old, new)), gpu)
 

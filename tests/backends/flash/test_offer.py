@@ -124,41 +124,28 @@ def test_asking_for_it_raises_instead(hopper):
         fmha.dot_product_attention(*draw(d=128, dtype="d"), implementation="flash")
     with pytest.raises(fmha.UnsupportedError, match="head sizes up to 256, not 264"):
         fmha.dot_product_attention(*draw(dv=264), implementation="flash")
-    query, key, value = draw(t=16, d=128)
-    with pytest.raises(fmha.UnsupportedError, match="no paged KV cache"):
+    query, key, value = draw(t=16, d=20)
+    with pytest.raises(
+        fmha.UnsupportedError, match="paged KV caches of 16 bits, with head sizes in"
+    ):
         fmha.paged_attention(query, key, value, [[0], [1]], [16, 16], implementation="flash")
 
 
-@pytest.mark.parametrize(
-    ("sizes", "cause"),
-    [
-        ({"t": 1, "s": 100}, "one query"),
-        ({"t": 100, "s": 8192}, "splits the keys"),
-        ({"b": 32, "t": 4, "s": 8192}, "under GQA"),
-    ],
-)
-def test_where_cudnn_is_faster_it_stays_unless_flash_is_asked_for(hopper, sizes, cause):
-    arrays = shapes(**SIZES | sizes)
+def test_where_cudnn_is_faster_it_stays_unless_flash_is_asked_for(hopper):
+    arrays = shapes(**SIZES | {"t": 1, "s": 100, "k": 8})
     assert implementations(explanation := fmha.explain(*arrays)) == ("cudnn", "flash")
     assert (explanation.implementation, explanation.backend) == ("mixed", "cudnn")
-    assert re.search(f"not flash: .*{cause}", str(explanation))
+    assert re.search("not flash: one query", str(explanation))
     assert fmha.explain(*arrays, implementation="flash").implementation == "flash"
 
 
-def test_few_queries_stay_on_flash_if_they_fill_the_gpu_or_are_masked(hopper):
-    assert fmha.explain(*shapes(**SIZES | {"b": 32, "t": 128, "s": 4096})).implementation == "flash"
-    assert fmha.explain(*shapes(**SIZES | {"t": 128, "s": 2048})).implementation == "flash"
-    ids = jax.ShapeDtypeStruct((2, 4), jnp.int32), IDS
-    arrays = shapes(**SIZES | {"t": 4, "s": 512})
-    assert fmha.explain(*arrays, segment_ids=ids).implementation == "flash"
-    assert fmha.explain(*arrays, mask=jax.ShapeDtypeStruct((512,), bool)).implementation == "flash"
-
-
-@pytest.mark.parametrize(("b", "expected"), [(2, "cudnn"), (16, "flash")])
-def test_one_query_under_a_mask_needs_enough_heads_for_flash(hopper, b, expected):
-    arrays = shapes(**SIZES | {"b": b, "t": 1, "s": 8192})
-    explanation = fmha.explain(*arrays, mask=jax.ShapeDtypeStruct((8192,), bool))
-    assert explanation.forward.implementation == expected
+@pytest.mark.parametrize(
+    ("t", "s", "reads_cache"),
+    [(1, 100, True), (4, 8192, True), (128, 4096, True), (128, 512, False)],
+)
+def test_few_queries_take_the_kernel_for_caches(hopper, t, s, reads_cache):
+    route = fmha.explain(*shapes(**SIZES | {"t": t, "s": s})).forward
+    assert (route.implementation, "for KV caches" in route.reason) == ("flash", reads_cache)
 
 
 def test_other_gpus_are_refused(hopper, monkeypatch):

@@ -72,6 +72,13 @@ PAGED_HEAD_SIZE = Rule(
     FRONTEND,
 )
 
+PAGED_OPTIONS = Rule(
+    "over a paged cache, cuDNN takes no draft_mask and no score_mod",
+    lambda call: call.is_paged and (call.operands.draft_mask is not None or call.has_score_mod),
+    None,
+    PRECAUTION,
+)
+
 PAGED_WINDOW = Rule(
     "over a paged cache, cuDNN needs the sides of local_window_size as Python ints",
     lambda call: call.is_paged and call.operands.window is not None,

@@ -20,6 +20,7 @@ RULES = (
     workarounds.FP8,
     limits.PAGED_HEAD_SIZE,
     limits.PAGED_QUERIES,
+    limits.PAGED_OPTIONS,
     limits.PAGED_WINDOW,
     limits.LARGE_MASK_MOD,
     lowerings.MASK_MOD,

@@ -1,12 +1,10 @@
 // The forward pass on Hopper.
 //
-// A producer thread loads a task's queries, then the keys and values of each step. Each consumer
-// warpgroup owns 64 queries, and holds their scores and their output in registers. While it works
-// out one tile's softmax, the tensor cores multiply the weights of the tile before by its values.
+// A producer thread loads a task's queries, then the keys and values of each step. The consumers
+// run the loop of attention.cuh.
 #pragma once
 
-#include "scores.cuh"
-#include "softmax.cuh"
+#include "attention.cuh"
 
 struct ForwardArguments {
   TensorMap query, key, value;
@@ -19,8 +17,6 @@ struct ForwardArguments {
   ScoreArguments scores;
   Variant::BiasMap bias;
 };
-
-using QueryTile = TokenTile<kRows, kHeadSize>;
 
 struct Shared {
   Ring<Task, Variant::kOwnStages> tasks;
@@ -75,107 +71,78 @@ DEVICE void produce(const ForwardArguments& a, Shared& shared) {
   shared.survivors.end(turn);
 }
 
-// One warp's share of a task.
-struct Rows {
-  using Queries = OwnRows<kHeadSize, Variant::kHeld>;
+// One warp's 16 queries of a task, as attention.cuh takes them.
+struct Queries : TileMask<false> {
+  const ForwardArguments& a;
+  Shared& shared;
+  const Task& task;
+  const int warp;
+  const u32 round;
 
+  DEVICE Queries(const ForwardArguments& a, Shared& shared, const Task& task, int warp, u32 round)
+      : TileMask(a.schedule, task, warp),
+        a(a),
+        shared(shared),
+        task(task),
+        warp(warp),
+        round(round) {}
+
+  DEVICE void look_ahead(const Step& step, u32 stage) {
+    TileMask::look_ahead(step, shared.mask_notes[stage], task.corner.head);
+  }
+
+  DEVICE Kept kept(u32 turn, Step step) const {
+    return TileMask::kept(step, shared.mask_notes[turn % Variant::kStages]);
+  }
+
+  DEVICE Kept survivors(u32 turn, Step step) const {
+    return shared.survivors.take(turn, a.scores.dropout, task.corner, warp, step);
+  }
+
+  DEVICE void modify(float (&scores)[kColumns / 2], u32 turn, Step step) const {
+    Scores(a.scores, a.schedule, task.corner, warp, step).modify(scores, shared.bias.wait(turn));
+    shared.bias.release(turn);
+  }
+
+  DEVICE Scales key_scales(Step step) const {
+    return Scales(a.scales.query, a.scales.key, a.schedule, task.corner, warp, step);
+  }
+
+  DEVICE Scales value_scales(Step step) const {
+    return Scales(a.scales.query, a.scales.value, a.schedule, task.corner, warp, step);
+  }
+
+  // Once the last product has read their slot.
+  DEVICE void free_queries() const {
+    if (kFreesRowsEarly) shared.tasks.release(round);
+  }
+
+  DEVICE bool never() const { return a.group == 0; }
+};
+
+// Their results.
+struct Rows : Attention<Queries> {
   const ForwardArguments& a;
   Shared& shared;
   const Task& task;
   const QueryTile& query_tile;
   const int warp;
 
-  TileMask<false> mask{a.schedule, task, warp};
-  Queries queries{query_tile, warp};
-  OnlineSoftmax softmax{a.scores.unit()};
-  float out[kValueSize / 2] = {};
-
-  DEVICE Step start_scores(float (&scores)[kColumns / 2], u32 turn) {
-    const u32 stage = shared.key_ring.wait(turn);
-    mask.look_ahead(shared.key_ring.notes[stage], shared.mask_notes[stage], task.corner.head);
-    mma_fence();
-    queries.start_product(scores, shared.keys[stage]);
-    return shared.key_ring.notes[stage];
-  }
-
-  DEVICE Scales scales(const TokenScales& of_keys, Step step) const {
-    return Scales(a.scales.query, of_keys, a.schedule, task.corner, warp, step);
-  }
-
-  // Waits for the scores, and turns them into weights.
-  template <int kStillRunning>
-  DEVICE void weigh(float (&scores)[kColumns / 2], u32 turn, Step step, const Scales& of_scores) {
-    const bool is_full = mask.is_full(step);
-    const Kept kept =
-        is_full ? Kept{} : mask.kept(step, shared.mask_notes[turn % Variant::kStages]);
-    const Scores tile(a.scores, a.schedule, task.corner, warp, step);
-    const Kept survivors = shared.survivors.take(turn, a.scores.dropout, task.corner, warp, step);
-    mma_wait<kStillRunning>();
-    pin(scores);
-    shared.key_ring.release(turn);
-    of_scores.apply(scores);
-    tile.modify(scores, shared.bias.wait(turn));
-    shared.bias.release(turn);
-    if (!is_full) {
-#pragma unroll
-      for (int i = 0; i < kColumns / 2; ++i) scores[i] = kept(i) ? scores[i] : -infinity();
-    }
-    softmax.absorb(scores);
-    drop(scores, survivors);
-    pin(scores);
-  }
-
-  DEVICE void start_output(Left& weights, u32 turn, Step step) {
-    auto& values = shared.values[shared.value_ring.wait(turn)];
-    if (mask.has_padding(step)) {
-      clear_rows(threadIdx.x % 128, mask.is_padding(step, threadIdx.x % 128), values);
-    }
-    pin(out), weights.pin_registers();
-    mma_fence();
-    weights.start_adding(out, values);
-    mma_commit();
-  }
-
-  DEVICE void finish_output(Left& weights, u32 turn) {
-    mma_wait<0>();
-    pin(out), weights.pin_registers();
-    shared.value_ring.release(turn);
-  }
-
-  // The queries' slot is free once the last product has read it.
-  DEVICE void attend(u32 round, u32 turn) {
-    float scores[kColumns / 2];
-    Left weights;
-    queries.hold();
-    Step step = start_scores(scores, turn);
-    const Scales of_first_values = scales(a.scales.value, step);
-    weigh<0>(scores, turn, step, scales(a.scales.key, step));
-    if (kFreesRowsEarly && Queries::kIsAllHeld) shared.tasks.release(round);
-    weights.round(scores, of_first_values);
-#pragma unroll 1
-    for (const u32 last = turn + task.steps - 1; turn != last; ++turn) {
-      const Step next = start_scores(scores, turn + 1);
-      const Scales of_scores = scales(a.scales.key, next), of_values = scales(a.scales.value, next);
-      start_output(weights, turn, step);
-      weigh<1>(scores, turn + 1, step = next, of_scores);
-      finish_output(weights, turn);
-      weights.round(scores, of_values);
-      softmax.rescale(out);
-    }
-    queries.let_go(a.group == 0);
-    if (kFreesRowsEarly && !Queries::kIsAllHeld) shared.tasks.release(round);
-    start_output(weights, turn, step);
-    store_logsumexp();
-    finish_output(weights, turn);
-  }
+  DEVICE Rows(Queries& view, const QueryTile& tile)
+      : Attention(view, tile, view.warp),
+        a(view.a),
+        shared(view.shared),
+        task(view.task),
+        query_tile(tile),
+        warp(view.warp) {}
 
   DEVICE void store_logsumexp() {
     const int tokens = a.schedule.band.rows;
     const u64 first = u64(task.corner.batch * a.schedule.heads + task.corner.head) * tokens;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int token = mask.row(half);
-      softmax.finish(half, !kHasIds && mask.is_padding(token));
+      const int token = view.row(half);
+      softmax.finish(half, !kHasIds && view.is_padding(token));
       if (lane_column() != 0 || token >= tokens) continue;
       a.lse[first + token] = softmax.log_sum(half);
       a.offset[first + token] = softmax.offset(half);
@@ -208,11 +175,12 @@ DEVICE void consume(const ForwardArguments& a, Shared& shared, int warp) {
     const u32 stage = shared.tasks.wait(round);
     const Task task = read_task(shared.tasks.notes[stage]);
     if (task.steps < 0) return;
-    Rows rows{a, shared, task, shared.queries[stage], warp};
+    Queries queries(a, shared, task, warp, round);
+    Rows rows(queries, shared.queries[stage]);
     if (task.steps > 0) {
-      rows.attend(round, turn);
+      rows.attend(turn, task.steps, [&] { rows.store_logsumexp(); });
     } else {
-      if (kFreesRowsEarly) shared.tasks.release(round);
+      queries.free_queries();
       rows.store_logsumexp();
     }
     turn += task.steps;

@@ -15,6 +15,19 @@ struct Kept {
   DEVICE void add_cell(u32 i, u32 word) {
     bits[0] |= (word & 0xFFFF) << 16 * i, bits[1] |= word >> 16 << 16 * i;
   }
+
+  // One row's bits for the columns from `first` to `last`, in a tile that starts at `column`.
+  DEVICE static u32 between(int first, int last, int column) {
+    const int origin = column + lane_column();
+    return before(last + 1 - origin) & ~before(first - origin);
+  }
+
+ private:
+  // The bits of a thread's entries that lie less than so many columns after its first.
+  DEVICE static u32 before(int columns) {
+    columns = max(columns, 0);
+    return __funnelshift_lc(~0u, 0, (columns >> 3) * 2 + min(columns & 7, 2));
+  }
 };
 
 // The cells that a tile may touch.
@@ -138,20 +151,12 @@ class TileMask {
   }
 
   DEVICE Kept by_band(Step step) const {
-    const int origin = step.column + lane_column();
     Kept kept;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      kept.bits[half] =
-          before(last_seen(row(half)) + 1 - origin) & ~before(first_seen(row(half)) - origin);
+      kept.bits[half] = Kept::between(first_seen(row(half)), last_seen(row(half)), step.column);
     }
     return kept;
-  }
-
-  // The bits of a thread's entries that lie less than so many columns after its first.
-  DEVICE static u32 before(int columns) {
-    columns = max(columns, 0);
-    return __funnelshift_lc(~0u, 0, (columns >> 3) * 2 + min(columns & 7, 2));
   }
 
   DEVICE int first_seen(int row) const { return max(row + band_.low, 0); }

@@ -32,6 +32,8 @@ struct AllScales {
 // Those of a thread's rows and columns in one tile. `own` has the block's corner and a query head.
 class Scales {
  public:
+  Scales() = default;  // For 16 bits.
+
   DEVICE Scales(const TokenScales& of_queries, const TokenScales& of_keys, const Schedule& s,
                 Corner own, int warp, Step step) {
     if constexpr (kIsSplit) {

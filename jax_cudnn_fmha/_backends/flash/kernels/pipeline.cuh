@@ -80,7 +80,7 @@ DEVICE void run_block(const Arguments& a) {
   if (warp < kProducerWarps) {
     if constexpr (kTradesRegisters) shrink_registers<Variant::kProducerRegisters>();
     if (warp == 0) {
-      if (is_leader()) produce(a, shared);
+      if (Variant::kLoadsAsWarp || is_leader()) produce(a, shared);
     } else if (warp <= kAdderWarps) {
       if constexpr (kTakesTurns) add_in_turns(a, shared, warp - 1);
     } else if constexpr (kDraws) {

@@ -4,6 +4,7 @@
 // they take turns, and then only for an earlier task, which a running block has taken.
 #pragma once
 
+#include "band.cuh"
 #include "cells.cuh"
 #include "pipeline.cuh"
 
@@ -25,11 +26,6 @@ constexpr bool kRanksHeads = (kHasBits || kHasMaskMod) && (kOwnsKeys || kMasksBy
 // fewest and loads no padding.
 constexpr bool kIsOnGrid = Variant::kIsOnGrid;
 constexpr bool kMayLoadPadding = kHasTable || (kIsOnGrid && kHasBands);
-
-// Row r sees the columns from r + low to r + high. Rows and columns past their count are padding.
-struct Band {
-  int rows, columns, low, high;
-};
 
 // For 32 tiles of a row of tiles: those that are not empty, those in which the ids or a mask hide
 // something, and those with padding in a column.

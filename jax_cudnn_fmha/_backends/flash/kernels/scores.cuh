@@ -17,6 +17,19 @@ struct ScoreArguments {
 
   DEVICE float unit() const { return kIsModified ? 1 : hook.unit; }
   DEVICE float survivors_factor() const { return kDrops ? dropout.factor : 1; }
+
+  // Each rounding is spelled out, so that all kernels get the same logit.
+  DEVICE Modified modified(float product, const float& bias, Position at, Indices indices) const {
+    const Score score = hook(product);
+    if constexpr (kHasScoreMod) {
+      Modified x = score_mod(terms, score.value, hook.unit, at, indices);
+      if (kHasBias) x.value = __fadd_rn(x.value, bias);
+      x.slope *= score.slope;
+      return x;
+    } else {
+      return {kHasBias ? fmaf(score.value, hook.unit, bias) : score.value, score.slope};
+    }
+  }
 };
 
 // For a warp's 16 rows of one tile.
@@ -49,7 +62,7 @@ class Scores {
 #pragma unroll
       for (int i = 8 * k; i < 8 * k + 8; ++i) {
         if (kHasBias && kBiasStages == 0) bias[i % 8] = load_bias(a_.bias, matrix, position(i));
-        take(i, modified(products[i], bias[i % 8], i));
+        take(i, a_.modified(products[i], bias[i % 8], position(i), indices(i)));
       }
     }
   }
@@ -66,19 +79,6 @@ class Scores {
     const i64 down = 8 * half_of(i), right = column_step(i), distance = first.key - first.query;
     const i64 queries = kOwnsKeys ? right : down, keys = kOwnsKeys ? down : right;
     return {first.query + queries, first.key + keys, distance + (keys - queries)};
-  }
-
-  // Each rounding is spelled out, so that all kernels get the same logit.
-  DEVICE Modified modified(float product, const float& bias, int i) const {
-    const Score score = a_.hook(product);
-    if constexpr (kHasScoreMod) {
-      Modified x = score_mod(a_.terms, score.value, a_.hook.unit, position(i), indices(i));
-      if (kHasBias) x.value = __fadd_rn(x.value, bias);
-      x.slope *= score.slope;
-      return x;
-    } else {
-      return {kHasBias ? fmaf(score.value, a_.hook.unit, bias) : score.value, score.slope};
-    }
   }
 
   const ScoreArguments& a_;

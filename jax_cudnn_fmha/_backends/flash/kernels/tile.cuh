@@ -60,10 +60,10 @@ struct alignas(1024) Tile {
 
   char panels[kPanels][kPanelBytes];
 
-  // The map's box must be one panel.
-  DEVICE void load(const TensorMap& map, Corner at, Barrier& done) {
+  // The map's box must be one panel, or its rows from `row` on as far as they go.
+  DEVICE void load(const TensorMap& map, Corner at, Barrier& done, int row = 0) {
 #pragma unroll
-    for (int i = 0; i < kPanels; ++i) tma_load(address(i, 0), map, at, i * kPanelColumns, done);
+    for (int i = 0; i < kPanels; ++i) tma_load(address(i, row), map, at, i * kPanelColumns, done);
   }
 
   DEVICE static void prefetch(const TensorMap& map, Corner at) {

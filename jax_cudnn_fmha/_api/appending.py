@@ -1,0 +1,76 @@
+"""Writes new keys or values into a paged cache."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jax_cudnn_fmha._api.arrays import checked_array, checked_tokens, with_rank
+from jax_cudnn_fmha._api.caches import make_offsets, make_table, owners, ragged_tokens
+from jax_cudnn_fmha._core.sharding import replicated
+from jax_cudnn_fmha._core.visibility import indices
+
+
+def append_to_pages(
+    pages: ArrayLike,
+    new: ArrayLike,
+    page_table: ArrayLike,
+    key_value_seq_lengths: ArrayLike,
+    *,
+    query_offsets: ArrayLike | None = None,
+) -> Array:
+    """Returns the pool with each sequence's newest keys, or values, at their places.
+
+    Under `jax.jit` it works in place if `pages` is donated. A token is dropped if its position is
+    negative or past the page table, or if its page is out of range.
+
+    Args:
+      pages: `[pages, page_size, K, D]`.
+      new: `[B, T, K, D]`, or `[tokens, K, D]` with `query_offsets`. It takes the pool's dtype.
+      page_table: integers `[B, pages_per_sequence]`.
+      key_value_seq_lengths: `[B]`, each sequence's tokens, the new ones included.
+      query_offsets: integers `[B + 1]`, as `ragged_paged_attention` takes them.
+    """
+    pool = checked_tokens("pages", pages, "pages, page_size, K, D")
+    if query_offsets is None:
+        rows, offsets = checked_tokens("new", new, "B, T, K, D"), None
+        sequences = len(rows)
+    else:
+        rows = ragged_tokens("new", new, "tokens, K, D")
+        offsets = make_offsets(query_offsets, rows.shape[1])
+        sequences = len(offsets) - 1
+    if rows.shape[2:] != pool.shape[2:]:
+        raise ValueError(
+            f"new must end in the heads and head size of pages, {pool.shape[2:]}; "
+            f"got {rows.shape[2:]}."
+        )
+    lengths = checked_array("key_value_seq_lengths", key_value_seq_lengths, jnp.integer)
+    lengths = with_rank("key_value_seq_lengths", lengths, (sequences,), "the batch shape")
+    return _append(pool, rows, make_table(page_table, sequences), lengths, offsets)
+
+
+def _in_32_bits(integers: Array, largest: int) -> Array:
+    """What is negative stays so."""
+    limits = jnp.iinfo(integers.dtype)
+    return jnp.clip(integers, max(limits.min, -1), min(limits.max, largest)).astype(jnp.int32)
+
+
+@jax.jit
+def _append(pool: Array, rows: Array, table: Array, lengths: Array, offsets: Array | None) -> Array:
+    (pages, page_size), tokens = pool.shape[:2], rows.shape[1]
+    if 0 in (pool.size, table.size, tokens):
+        return pool
+    table, room = replicated(_in_32_bits(table, pages)), table.shape[1] * page_size
+    lengths = jnp.broadcast_to(replicated(_in_32_bits(lengths, room + tokens)), len(table))
+    if offsets is None:
+        sequences = indices(len(table))[:, None]
+        positions, is_owned = lengths[:, None] - tokens + indices(tokens)[None], jnp.bool_(True)
+    else:
+        sequences, positions, is_owned = (x[None] for x in owners(lengths, offsets, tokens))
+    page = table.at[sequences, positions // page_size].get(mode="clip")
+    is_kept = is_owned & (positions >= 0) & (positions < room) & (page >= 0)
+    place = jnp.where(is_kept, page, pages), positions % page_size
+    layout = jax.typeof(pool).sharding
+    return pool.at[place].set(
+        rows.astype(pool.dtype), mode="drop", out_sharding=layout if any(layout.spec) else None
+    )

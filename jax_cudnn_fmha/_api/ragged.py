@@ -1,0 +1,95 @@
+"""Attention for a continuous batch, in which each sequence has its own number of new tokens."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jax_cudnn_fmha._api import attention, paged
+from jax_cudnn_fmha._api.caches import make_offsets, make_paged_operands, owners, ragged_tokens
+from jax_cudnn_fmha._core.problem import Implementation, Operands
+from jax_cudnn_fmha._core.sharding import replicated
+
+
+def ragged_paged_attention(
+    query: ArrayLike,
+    key_pages: ArrayLike,
+    value_pages: ArrayLike,
+    page_table: ArrayLike,
+    key_value_seq_lengths: ArrayLike,
+    query_offsets: ArrayLike,
+    *,
+    scale: ArrayLike | None = None,
+    local_window_size: ArrayLike | tuple[ArrayLike | None, ArrayLike | None] | None = None,
+    logits_soft_cap: float | None = None,
+    sinks: ArrayLike | None = None,
+    score_mod: Callable[[Array, Array, Array, Array, Array], ArrayLike] | None = None,
+    implementation: Implementation = None,
+    return_residual: bool = False,
+) -> Any:
+    """`paged_attention` for any mix of prompts' chunks and single tokens, in one compiled program.
+
+    Args:
+      query: `[tokens, N, D]`, the newest tokens of one sequence after those of another.
+      query_offsets: integers `[B + 1]`. Sequence b owns the rows from `query_offsets[b]` up to
+        `query_offsets[b + 1]`, and may own none. Rows that no sequence owns give zeros. An offset
+        counts as at least the one before it, and at most `tokens`.
+
+    The other arguments are those of `paged_attention`.
+
+    Returns:
+      The output `[tokens, N, Dv]`, or the pair of that and the logsumexp `[tokens, N]`.
+    """
+    return jax.tree.map(_only_example, paged.attend(*_with_bare_pools(locals())))
+
+
+@jax.jit
+def _only_example(array: Array) -> Array:
+    return array[0]
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _covering(table: Array, lengths: Array, offsets: Array, tokens: int) -> dict[str, Array]:
+    """Two more sequences, without keys, own the rows before the first offset and after the last."""
+    edges = jnp.pad(offsets, 1, constant_values=(0, tokens))
+    return {
+        "page_table": jnp.pad(replicated(table), [(1, 1), (0, 0)])[None],
+        "kv_lengths": jnp.pad(replicated(lengths), 1)[None],
+        "q_starts": edges[None, :-1],
+        "q_lengths": jnp.diff(edges)[None],
+    }
+
+
+def _at_positions(score_mod: Any, lengths: Array, offsets: Array, tokens: int) -> Any:
+    """Backends give it a token's row as the sum of `batch` and `q_index`."""
+    sequences, positions, _ = owners(lengths, offsets, tokens)
+
+    def modifier(score: Array, batch: Array, head: Array, q_index: Array, kv_index: Array) -> Any:
+        sequence, position = (
+            lax.dynamic_index_in_dim(x, batch + q_index, keepdims=False)
+            for x in (sequences, positions)
+        )
+        return score_mod(score, sequence, head, position, kv_index)
+
+    return modifier
+
+
+def _with_bare_pools(arguments: Mapping[str, Any]) -> attention.Reduced:
+    arguments = attention.DEFAULTS | dict(arguments)
+    arguments["query"] = query = ragged_tokens("query", arguments["query"], "tokens, N, D")
+    offsets = make_offsets(arguments["query_offsets"], tokens := query.shape[1])
+    operands: Operands = make_paged_operands(arguments, len(offsets) - 1)
+    table, lengths = operands.page_table, operands.kv_lengths
+    assert lengths is not None
+    if callable(score_mod := arguments["score_mod"]):
+        arguments["score_mod"] = _at_positions(score_mod, lengths, offsets, tokens)
+    return paged.reduced(arguments, operands._replace(**_covering(table, lengths, offsets, tokens)))
+
+
+def reduce_arguments(arguments: Mapping[str, Any]) -> attention.Reduced:
+    reduced = _with_bare_pools(arguments)
+    return reduced._replace(operands=paged.with_batch_dimension(reduced.operands))

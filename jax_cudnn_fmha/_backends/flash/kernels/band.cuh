@@ -1,0 +1,7 @@
+// What position hides.
+#pragma once
+
+// Row r sees the columns from r + low to r + high. Rows and columns past their count are padding.
+struct Band {
+  int rows, columns, low, high;
+};

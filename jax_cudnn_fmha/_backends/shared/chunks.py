@@ -1,0 +1,67 @@
+"""The adapter that gives ragged queries to a backend which takes only a batch of equal chunks."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jax_cudnn_fmha._core.problem import Backend, Config, Operands, Outputs, blank_outputs
+from jax_cudnn_fmha._core.ragged import by_sequence
+from jax_cudnn_fmha._core.visibility import indices, lengths
+
+REASON = "each sequence's queries are cut into chunks, and a single token is padded to one"
+_CHUNK = 32
+
+
+class Chunks(NamedTuple):
+    operands: Operands
+    # [chunks, 1] and [chunks, size]: where each query lies. Padding lies past the end.
+    examples: Array
+    tokens: Array
+
+
+def chunks_of(operands: Operands) -> Chunks:
+    assert operands.q_starts is not None
+    (b, t, *_), per_example, flat = (
+        operands.sizes,
+        operands.q_starts.shape[1],
+        by_sequence(operands),
+    )
+    assert flat.q_starts is not None and flat.page_table is not None
+    size, (q_lengths, kv_lengths) = min(_CHUNK, t), lengths(flat)
+    counts = -(-q_lengths // size)
+    ends, chunk = jnp.cumsum(counts), indices(b * min(t // size + per_example, t))
+    sequence = jnp.minimum(jnp.searchsorted(ends, chunk, side="right"), len(ends) - 1)
+    done = (chunk - (ends - counts)[sequence]) * size
+    rows = jnp.clip(q_lengths[sequence] - done, 0, size)
+    keys = jnp.maximum((kv_lengths - q_lengths)[sequence] + done + rows, 0)
+    first, example = flat.q_starts[sequence] + done, sequence // per_example
+    tokens = jnp.where(indices(size)[None] < rows[:, None], first[:, None] + indices(size)[None], t)
+    chunked = operands._replace(
+        query=operands.query.at[example[:, None], tokens].get(mode="clip"),
+        page_table=flat.page_table[sequence],
+        q_starts=None,
+        q_lengths=rows,
+        kv_lengths=jnp.where(rows > 0, keys, 0),
+    )
+    if operands.window is not None and len(operands.window) > 1:
+        chunked = chunked._replace(window=operands.window[example])
+    if operands.capture_index is not None:
+        # A modifier over ragged queries finds its token as the sum of these two indices.
+        chunked = chunked._replace(batch_index=first, capture_index=operands.capture_index[example])
+    return Chunks(chunked, example[:, None], tokens)
+
+
+def ragged_as_chunks(inner: Backend) -> Backend:
+    def forward(config: Config, operands: Operands) -> Outputs:
+        chunked, examples, tokens = chunks_of(operands)
+        parts, blank = inner.forward(config, chunked), blank_outputs(operands)
+        lse, offset = jax.tree.map(
+            lambda whole, part: whole.at[examples, :, tokens].set(part.swapaxes(1, 2), mode="drop"),
+            blank[1:3],
+            parts[1:3],
+        )
+        return Outputs(blank.out.at[examples, tokens].set(parts.out, mode="drop"), lse, offset)
+
+    return inner._replace(forward=forward)
