@@ -29,7 +29,7 @@ from jax_cudnn_fmha._core.problem import (
 
 # By the value of `implementation`, in the order in which they are asked.
 _FUSED = {"flash": flash, "cudnn": cudnn}
-_SHORT_CACHE = 256
+_SHORT_CACHE, _MANY_HEADS = 256, 512
 
 _NOTHING = Backend(
     lambda config, operands: blank_outputs(operands, config.accurate),
@@ -49,8 +49,8 @@ def _cudnn_is_faster(call: Call) -> str | None:
     )
     options += operands.mask, operands.bias, operands.page_table, config.mask_mod, config.score_mod
     is_plain = call.pass_name == "forward" and all(x is None for x in options)
-    if is_plain and sizes.t == 1 and sizes.n == sizes.k and sizes.s <= _SHORT_CACHE:
-        return "one query of one head over a short KV cache would leave flash's tiles almost empty"
+    if is_plain and sizes.t == 1 and sizes.s <= _SHORT_CACHE and sizes.b * sizes.n >= _MANY_HEADS:
+        return "for one query each over many short KV caches, flash starts its tiles too slowly"
     return None
 
 

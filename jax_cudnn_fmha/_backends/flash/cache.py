@@ -132,6 +132,8 @@ def plan(gpu: Gpu, config: Config, operands: Operands) -> Plan:
         },
         "results": {"size": e, **{x: Pointer(x) for x in ("out", "lse", "offset", "partials")}},
     }
+    # One long sequence may be cut among all teams.
+    merge = "flash_merge_many" if rows <= 4 * _MERGE_WARPS else "flash_merge"
     page_size = inputs["key"].shape[1]
     arguments = {
         **{name: panels_of(name, variant.box_tokens) for name in ("key", "value")},
@@ -152,9 +154,7 @@ def plan(gpu: Gpu, config: Config, operands: Operands) -> Plan:
         {"partials": partials},
         [
             Launch("flash_cache", gpu.sms, variant.threads, arguments, SHARED_BYTES),
-            Launch(
-                "flash_merge", gpu.sms * math.ceil(rows / _MERGE_WARPS), 32 * _MERGE_WARPS, shared
-            ),
+            Launch(merge, gpu.sms * math.ceil(rows / _MERGE_WARPS), 32 * _MERGE_WARPS, shared),
         ],
     )
 

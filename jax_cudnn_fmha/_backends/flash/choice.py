@@ -25,6 +25,8 @@ from jax_cudnn_fmha._core.visibility import may_have_empty_rows
 _STEP_COLUMNS, _TASK_COLUMNS = 32, 64
 # Up to this sum of the head sizes, a warpgroup's registers hold both dK and dV.
 _WIDEST_PAIR, _WIDEST_SPLIT_PAIR = 320, 256
+# So few tiles leave a quarter of Hopper's SMs idle.
+_FEW_TILES = 100
 # For wide heads in float32 or with tangents, from the best to the one that takes the least memory.
 _CRAMPED_TILES = Tile(128, 16), Tile(64, 32), Tile(64, 16)
 
@@ -126,8 +128,11 @@ def reads_cache(config: Config, operands: Operands) -> bool:
     lacks += operands.key_sharing, operands.bias_sharing
     if any(x is not None for x in lacks) or config.accurate or _parts_of_a_float(config, operands):
         return False
-    _, t, s, *_ = operands.sizes
-    return t == 1 or (t <= 32 and s >= 8 * t) or (t <= 128 and s >= 16 * t)
+    b, t, s, n, k, *_ = operands.sizes
+    has_few_queries = t == 1 or (t <= 32 and s >= 8 * t) or (t <= 128 and s >= 16 * t)
+    # It starts a unit more slowly, and gains by packing heads, by cutting keys, or by balance.
+    gains = (n > k and t <= WARPGROUP_ROWS) or b * n <= _FEW_TILES or (t <= 32 and s >= 2048)
+    return has_few_queries and gains
 
 
 def cache_variant(config: Config, operands: Operands) -> Variant:

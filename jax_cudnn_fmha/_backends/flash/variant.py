@@ -175,8 +175,8 @@ class Variant:
         )
         for_scores += columns // 4 * self.moves_bias
         for_scores += 16 * (self.parts > 0 and Gives.KEY_GRADIENTS in gives)
-        for_scores += (8 + 8 * self.has_draft + 8 * self.has_mask) * (gives is Gives.FROM_CACHE)
-        for_masks = 8 * self.has_bands + 8 * self.has_ids
+        for_scores += (8 * self.has_draft + 16 * self.has_mask) * (gives is Gives.FROM_CACHE)
+        for_masks = 8 * (self.has_bands and gives is not Gives.FROM_CACHE) + 8 * self.has_ids
         # With whole panels throughout, addresses take fewer registers.
         is_lean = Gives.KEY_GRADIENTS in gives and self.tile == (128, 64)
         is_lean &= self.head_size == self.value_size == 2 * PANEL_COLUMNS and not self.parts
@@ -247,7 +247,7 @@ class Variant:
             "parts": self.parts,
             "is_accurate": self.is_accurate,
             "moves_bias": self.moves_bias,
-            "loads_as_warp": self.gives is Gives.FROM_CACHE,
+            "loads_in_all_warps": self.gives is Gives.FROM_CACHE,
             "is_paged": self.page_size is not None,
             "box_tokens": self.box_tokens,
             "has_draft": self.has_draft,

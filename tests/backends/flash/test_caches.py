@@ -15,7 +15,7 @@ S = 1500
 LENGTHS = {"key_value_seq_lengths": np.int32([S, 333])}
 CASES = {
     "one long sequence": ({"b": 1, "s": 40000, "n": 8, "k": 1}, {}),
-    "many short ones": ({"b": 300, "s": 40, "n": 4, "k": 4}, {}),
+    "many short ones": ({"b": 300, "s": 40, "n": 8, "k": 4}, {}),
     "groups of 7": ({"t": 20, "n": 28, "k": 4, "d": 72, "dv": 24}, NEWEST | LENGTHS),
     "a group over two tiles": ({"t": 2, "n": 130, "k": 1, "d": 256}, NEWEST | LENGTHS),
     "left padding": ({}, {"mask": np.arange(S) >= np.int32([S, 700])[:, None, None, None]}),

@@ -132,10 +132,10 @@ def test_asking_for_it_raises_instead(hopper):
 
 
 def test_where_cudnn_is_faster_it_stays_unless_flash_is_asked_for(hopper):
-    arrays = shapes(**SIZES | {"t": 1, "s": 100, "k": 8})
+    arrays = shapes(**SIZES | {"b": 64, "t": 1, "s": 100})
     assert implementations(explanation := fmha.explain(*arrays)) == ("cudnn", "flash")
     assert (explanation.implementation, explanation.backend) == ("mixed", "cudnn")
-    assert re.search("not flash: one query", str(explanation))
+    assert re.search("not flash: for one query", str(explanation))
     assert fmha.explain(*arrays, implementation="flash").implementation == "flash"
 
 

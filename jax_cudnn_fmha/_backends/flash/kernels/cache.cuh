@@ -1,6 +1,7 @@
 // The forward pass over KV caches, dense or paged, on Hopper. cache_work.cuh says who does what.
 //
-// The producer's lanes each load a page, or a part of one. The consumers fetch their own queries.
+// The producer's lanes each load a page, or a part of one. One warp alone could not keep up with
+// small pages. The consumers fetch their own queries.
 #pragma once
 
 #include "attention.cuh"
@@ -50,47 +51,86 @@ DEVICE void for_each_piece(const Work& work, Visit visit) {
   }
 }
 
-// Out of reach it names no page, and TMA gives zeros without reading anything.
-DEVICE Corner find_box(const CacheArguments& a, int sequence, KeysInReach reach, int key,
-                       int head) {
-  if (!kIsPaged) return {sequence, key, head};
-  if (key + kBoxTokens <= reach.first || key >= reach.end) return {-1, 0, head};
-  const int page = __ldg(a.page_table + u64(sequence) * a.table_size + u32(key) / a.page_size);
-  return {page, int(u32(key) % a.page_size), head};
-}
+// One of the producer's warps: it loads the keys or the values, and of those some boxes of each
+// tile.
+class Loader {
+ public:
+  static constexpr int kWarpsEach = kBoxes > 1 ? kProducerWarps / 2 : 1;
 
-template <typename Slot, int kCount>
-DEVICE void load(Ring<Step, Variant::kStages>& ring, Slot* slots, u32 turn, Step step,
-                 const TensorMap& map, const Corner (&boxes)[kCount]) {
-  const u32 stage = ring.acquire(turn);
-  if (lane_index() == 0)
-    ring.notes[stage] = step, ring.filled[stage].arrive_expecting(sizeof(Slot));
-  __syncwarp();
+  DEVICE Loader(const CacheArguments& a, const Bundle& bundle, int part)
+      : a_(a),
+        reach_(bundle.band),
+        sequence_(bundle.sequence),
+        first_tile_(bundle.first_tile),
+        head_((bundle.first_unit + blockIdx.x % a.work.team_size) / bundle.row_tiles),
+        part_(part) {}
+
+  template <typename Slot>
+  DEVICE void run(Ring<Step, Variant::kStages>& ring, Slot* slots, const TensorMap& map, u32& turn,
+                  int first, int end) const {
+    if (first == end) return;
+    Found next = find(first);
+#pragma unroll 1
+    for (int step = first; step < end; ++step, ++turn) {
+      // The tables are read a step ahead, since they may be as far away as the cache.
+      const Found found = next;
+      next = find(min(step + 1, end - 1));
+      const u32 stage = ring.acquire(turn);
+      if (part_ == 0 && lane_index() == 0) {
+        ring.notes[stage] = {found.column};
+        ring.filled[stage].arrive_expecting(sizeof(Slot));
+      }
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) {
-    const int box = 32 * i + lane_index();
-    if (box < kBoxes) slots[stage].load(map, boxes[i], ring.filled[stage], box * kBoxTokens);
+      for (int i = 0; i < kRounds; ++i) {
+        if (32 * i + lane_index() >= kOwnBoxes) continue;
+        const u32 key = found.column + row_of(i);
+        const Corner at = {found.pages[i], int(kIsPaged ? key % a_.page_size : key), head_};
+        slots[stage].load(map, at, ring.filled[stage], row_of(i));
+      }
+      __syncwarp();
+    }
   }
-  __syncwarp();
-}
 
-DEVICE void produce(const CacheArguments& a, Shared& shared) {
+ private:
+  static constexpr int kOwnBoxes = kBoxes / kWarpsEach, kRounds = ceil_div(kOwnBoxes, 32);
+
+  struct Found {
+    int column, pages[kRounds];
+  };
+
+  DEVICE int row_of(int round) const {
+    return (part_ * kOwnBoxes + (32 * round + lane_index()) % kOwnBoxes) * kBoxTokens;
+  }
+
+  // Out of reach it names no page, and TMA gives zeros without reading anything.
+  DEVICE Found find(int step) const {
+    const int tile = kHasTable ? __ldg(a_.tile_lists + u64(sequence_) * a_.list_size + step)
+                               : first_tile_ + step;
+    Found found = {tile * kColumns, {sequence_}};
+#pragma unroll
+    for (int i = 0; i < kRounds * kIsPaged; ++i) {
+      const int key = found.column + row_of(i);
+      const int* const entry =
+          a_.page_table + u64(sequence_) * a_.table_size + u32(key) / a_.page_size;
+      found.pages[i] = key + kBoxTokens > reach_.first && key < reach_.end ? __ldg(entry) : -1;
+    }
+    return found;
+  }
+
+  const CacheArguments& a_;
+  const KeysInReach reach_;
+  const int sequence_, first_tile_, head_, part_;
+};
+
+DEVICE void produce(const CacheArguments& a, Shared& shared, int warp) {
+  if (warp / 2 >= Loader::kWarpsEach) return;
   u32 turn = 0;
   for_each_piece(a.work, [&](const Bundle& bundle, int first, int end) {
-    const int head = (bundle.first_unit + blockIdx.x % a.work.team_size) / bundle.row_tiles;
-    const KeysInReach reach(bundle.band);
-#pragma unroll 1
-    for (int i = first; i < end; ++i, ++turn) {
-      const int tile = kHasTable ? __ldg(a.tile_lists + u64(bundle.sequence) * a.list_size + i)
-                                 : bundle.first_tile + i;
-      Corner boxes[ceil_div(kBoxes, 32)];
-#pragma unroll
-      for (int j = 0; j < ceil_div(kBoxes, 32); ++j) {
-        const int key = tile * kColumns + (32 * j + lane_index()) % kBoxes * kBoxTokens;
-        boxes[j] = find_box(a, bundle.sequence, reach, key, head);
-      }
-      load(shared.key_ring, shared.keys, turn, {tile * kColumns}, a.key, boxes);
-      load(shared.value_ring, shared.values, turn, {}, a.value, boxes);
+    const Loader loader(a, bundle, warp / 2);
+    if (warp % 2 == 0) {
+      loader.run(shared.key_ring, shared.keys, a.key, turn, first, end);
+    } else {
+      loader.run(shared.value_ring, shared.values, a.value, turn, first, end);
     }
   });
 }

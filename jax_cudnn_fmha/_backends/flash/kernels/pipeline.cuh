@@ -79,8 +79,10 @@ DEVICE void run_block(const Arguments& a) {
   const int warp = warp_index();
   if (warp < kProducerWarps) {
     if constexpr (kTradesRegisters) shrink_registers<Variant::kProducerRegisters>();
-    if (warp == 0) {
-      if (Variant::kLoadsAsWarp || is_leader()) produce(a, shared);
+    if constexpr (Variant::kLoadsInAllWarps) {
+      produce(a, shared, warp);
+    } else if (warp == 0) {
+      if (is_leader()) produce(a, shared);
     } else if (warp <= kAdderWarps) {
       if constexpr (kTakesTurns) add_in_turns(a, shared, warp - 1);
     } else if constexpr (kDraws) {

@@ -10,6 +10,9 @@ DEVICE bool is_coarse(float shift) { return fabsf(shift) > 384; }
 // Both passes round a coarse row's logits alike, so that its peak cancels exactly.
 DEVICE float above(float score, float unit, float shift) { return __fmul_rn(score, unit) - shift; }
 
+// A peak that is finite, so that a row whose keys are all hidden so far gives no NaN.
+constexpr float kLowest = -3.4028234e38f;
+
 class OnlineSoftmax {
  public:
   // A score times `unit` is a logit.
@@ -79,9 +82,6 @@ class OnlineSoftmax {
   }
 
  private:
-  // Finite, so that a row whose keys are all hidden so far gives no NaN.
-  static constexpr float kLowest = -3.4028234e38f;
-
   const float unit_;
   float peak_[2] = {kLowest, kLowest}, sum_[2] = {}, excess_[2] = {}, decay_[2];
 };
