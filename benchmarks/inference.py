@@ -1,4 +1,4 @@
-"""How the time of decoding follows the lengths, what prefill costs, and the error of fp8."""
+"""How the time of decoding follows the lengths, and the error of fp8."""
 
 import functools
 from collections.abc import Callable
@@ -23,7 +23,7 @@ def _normal(seed: int, *shape: int) -> Array:
 
 def report_caches() -> bool:
     key, value = (_normal(seed, 32, 8192, 8, 128) for seed in (0, 1))
-    attention = functools.partial(fmha.dot_product_attention, implementation="cudnn", **_NEWEST)
+    attention = functools.partial(fmha.dot_product_attention, **_NEWEST)
     step = functools.partial(jax.jit(attention), _normal(2, 32, 1, 32, 128), key, value)
     cases = {
         "all 8192": [8192] * 32,
@@ -37,16 +37,6 @@ def report_caches() -> bool:
     times = race(steps, _ROUNDS)
     for name, milliseconds in times.items():
         print(f"one query, lengths {name}: {milliseconds:.3f} ms")
-
-    chunk, table = _normal(3, 4, 512, 32, 128), jnp.arange(4 * 512).reshape(4, -1)
-    pools = [x.reshape(-1, 16, 8, 128) for x in (key, value)]
-    paged = jax.jit(functools.partial(fmha.paged_attention, implementation="cudnn"))
-    steps = {
-        "paged": functools.partial(paged, chunk, *pools, table, jnp.full(4, 8192)),
-        "dense": functools.partial(jax.jit(attention), chunk, key[:4], value[:4]),
-    }
-    for name, milliseconds in race(steps, _ROUNDS).items():
-        print(f"4 chunks of 512 queries over 8192 keys, {name}: {milliseconds:.3f} ms")
     print("a quarter of the lengths may take at most half the time")
     return times["all 2048"] <= times["all 8192"] / 2
 

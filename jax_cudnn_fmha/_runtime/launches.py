@@ -29,6 +29,8 @@ class TensorMap(NamedTuple):
     buffer: str
     box: tuple[int, ...]
     swizzle_bytes: int
+    # The order in which the map and its box have the buffer's axes, if another. The last stays so.
+    axes: tuple[int, ...] | None = None
 
 
 class Launch(NamedTuple):
@@ -77,15 +79,16 @@ def _argument(value: Any, buffers: Mapping[str, Any]) -> dict[str, Any]:
     place = {"buffer": list(buffers).index(value.buffer), "offset": 0}
     if isinstance(value, Pointer):
         return {"type": "pointer", **place, "offset": value.offset}
+    shape, element_bytes = buffers[value.buffer].shape, buffers[value.buffer].dtype.itemsize
     # The description lists the innermost axis first.
-    dims, element_bytes = buffers[value.buffer].shape[::-1], buffers[value.buffer].dtype.itemsize
+    axes = (value.axes or range(len(shape)))[::-1]
     return {
         "type": "tensor_map",
         **place,
         "element_bytes": element_bytes,
         "swizzle_bytes": value.swizzle_bytes,
-        "dims": dims,
-        "strides": [element_bytes * math.prod(dims[:axis]) for axis in range(1, len(dims))],
+        "dims": [shape[axis] for axis in axes],
+        "strides": [element_bytes * math.prod(shape[axis + 1 :]) for axis in axes[1:]],
         "box": value.box[::-1],
     }
 

@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from jax_cudnn_fmha._backends.flash import masks, scores
 from jax_cudnn_fmha._backends.flash.choice import cache_variant
-from jax_cudnn_fmha._backends.flash.tiling import SHARED_BYTES, Tile
+from jax_cudnn_fmha._backends.flash.tiling import PANEL_COLUMNS, ROW_BYTES, SHARED_BYTES, Tile
 from jax_cudnn_fmha._backends.flash.variant import KERNELS, Variant, panels_of
 from jax_cudnn_fmha._core.cells import CELL, EMPTY, regridded
 from jax_cudnn_fmha._core.problem import Config, Operands, Outputs
@@ -18,12 +18,14 @@ from jax_cudnn_fmha._core.ragged import by_sequence
 from jax_cudnn_fmha._core.visibility import band_edges, indices, key_range, lengths, reach
 from jax_cudnn_fmha._runtime import launches
 from jax_cudnn_fmha._runtime.gpus import Gpu
-from jax_cudnn_fmha._runtime.launches import Launch, Plan, Pointer
+from jax_cudnn_fmha._runtime.launches import Launch, Plan, Pointer, TensorMap
 from jax_cudnn_fmha._runtime.nvrtc import Program
 
 # As in the kernels: the ints of a Bundle and of a Cut, and the size of two blocks.
 _BUNDLE_INTS, _CUT_INTS = 11, 3
-_PLAN_THREADS, _MERGE_WARPS = 256, 4
+_PLAN_THREADS, _MERGE_WARPS = 256, 8
+# Up to so many rows of a unit, each gets a whole block of the merge.
+_FEW_ROWS = 16
 
 
 def _sequences(operands: Operands) -> int:
@@ -114,13 +116,20 @@ def _inputs(gpu: Gpu, variant: Variant, config: Config, operands: Operands) -> d
     return arrays | masks.arrays(config, operands, False) | scores.arrays(gpu, variant, operands)
 
 
+def _in_groups(name: str, pool: Array, tokens: int) -> tuple[Array, TensorMap]:
+    """The pool as `Tile::load_groups` reads it. This reshape copies nothing."""
+    panels = pool.shape[-1] // PANEL_COLUMNS
+    groups = pool.reshape(-1, 8, pool.shape[-2] * panels, PANEL_COLUMNS)
+    return groups, TensorMap(name, (tokens // 8, panels, 8, PANEL_COLUMNS), ROW_BYTES, (0, 2, 1, 3))
+
+
 def plan(gpu: Gpu, config: Config, operands: Operands) -> Plan:
     variant, (b, t, s, n, k, d, e) = cache_variant(config, operands), operands.sizes
     inputs, rows = _inputs(gpu, variant, config, operands), min(variant.tile.rows, t * n // k)
     stats = jax.ShapeDtypeStruct((b, n, t), jnp.float32)
     out = jax.ShapeDtypeStruct((b, t, n, e), operands.query.dtype)
     partials = jax.ShapeDtypeStruct((gpu.sms, 2, rows, variant.value_size + 4), jnp.float32)
-    shared = {
+    shared: dict[str, Any] = {
         "work": {
             **_pointers(inputs, "bundles", "cuts"),
             "team_size": _team_size(gpu, operands),
@@ -132,30 +141,34 @@ def plan(gpu: Gpu, config: Config, operands: Operands) -> Plan:
         },
         "results": {"size": e, **{x: Pointer(x) for x in ("out", "lse", "offset", "partials")}},
     }
-    # One long sequence may be cut among all teams.
-    merge = "flash_merge_many" if rows <= 4 * _MERGE_WARPS else "flash_merge"
-    page_size = inputs["key"].shape[1]
+    maps = {name: panels_of(name, variant.box_tokens) for name in ("key", "value")}
+    if variant.interleaves:
+        for name in maps:
+            inputs[name], maps[name] = _in_groups(name, inputs[name], variant.box_tokens)
     arguments = {
-        **{name: panels_of(name, variant.box_tokens) for name in ("key", "value")},
+        **maps,
         **shared,
         **_pointers(inputs, "query", "page_table", "tile_lists"),
         "draft": _pointers(inputs, "draft_mask", "first_keys"),
         "masks": masks.arguments(inputs),
         "query_size": d,
-        "table_size": s // page_size,
-        "page_size": page_size,
+        "table_size": s // (variant.page_size or s),
         "list_size": math.ceil(s / variant.tile.columns),
         **scores.arguments(variant, config, operands, inputs),
     }
+    warps_per_row = _MERGE_WARPS if rows <= _FEW_ROWS else 1
+    merge = Launch(
+        "flash_merge",
+        gpu.sms * math.ceil(rows * warps_per_row / _MERGE_WARPS),
+        32 * _MERGE_WARPS,
+        shared | {"warps_per_row": warps_per_row},
+    )
     return Plan(
         variant.program,
         inputs,
         {"out": out, "lse": stats, "offset": stats},
         {"partials": partials},
-        [
-            Launch("flash_cache", gpu.sms, variant.threads, arguments, SHARED_BYTES),
-            Launch(merge, gpu.sms * math.ceil(rows / _MERGE_WARPS), 32 * _MERGE_WARPS, shared),
-        ],
+        [Launch("flash_cache", gpu.sms, variant.threads, arguments, SHARED_BYTES), merge],
     )
 
 

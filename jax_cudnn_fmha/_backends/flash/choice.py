@@ -1,6 +1,7 @@
 """Which kernels run a pass, and on which tiles. The rules read only the problem."""
 
 import dataclasses
+import math
 from typing import Any
 
 import numpy as np
@@ -137,10 +138,13 @@ def reads_cache(config: Config, operands: Operands) -> bool:
 
 def cache_variant(config: Config, operands: Operands) -> Variant:
     (_, t, _, n, k, *_), variant = operands.sizes, _untiled(Gives.FROM_CACHE, config, operands)
+    page_size = None if operands.page_table is None else operands.key.shape[-3]
+    has_small_pages = math.gcd(page_size or 0, CELL) in (8, 16, 32)
     variant = dataclasses.replace(
         variant,
+        interleaves=has_small_pages and math.gcd(*operands.sizes[-2:]) % PANEL_COLUMNS == 0,
         bias=variant.bias and variant.bias._replace(tile_entry_bytes=0),
-        page_size=None if operands.page_table is None else operands.key.shape[-3],
+        page_size=page_size,
         has_draft=operands.draft_mask is not None,
     )
     rows = WARPGROUP_ROWS * (1 + (t * n > WARPGROUP_ROWS * k))

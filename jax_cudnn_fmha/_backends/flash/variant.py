@@ -87,6 +87,8 @@ class Variant:
     # Over a KV cache.
     page_size: int | None = None
     has_draft: bool = False
+    # See kernels/tile.cuh.
+    interleaves: bool = False
 
     @property
     def function(self) -> Function | None:
@@ -248,7 +250,8 @@ class Variant:
             "is_accurate": self.is_accurate,
             "moves_bias": self.moves_bias,
             "loads_in_all_warps": self.gives is Gives.FROM_CACHE,
-            "is_paged": self.page_size is not None,
+            "page_size": self.page_size or 0,
+            "interleaves": self.interleaves,
             "box_tokens": self.box_tokens,
             "has_draft": self.has_draft,
             "shared_bytes": tiling.SHARED_BYTES,

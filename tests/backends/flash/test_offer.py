@@ -110,6 +110,7 @@ def test_a_predicate_that_cannot_be_compiled_becomes_an_array_while_that_is_smal
     assert "not flash: flash cannot compile cumsum in mask_mod, and as an array" in str(large)
 
 
+@pytest.mark.filterwarnings("ignore::jax_cudnn_fmha.FallbackWarning")
 def test_a_call_that_flash_refuses_holds_none_of_its_kernels(hopper):
     """Users export such calls without allowing our custom calls."""
     for d, implementation in (512, None), (128, "xla"):

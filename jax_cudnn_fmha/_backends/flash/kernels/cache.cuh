@@ -9,7 +9,10 @@
 
 // So many tokens lie together. A dense cache has whole tiles.
 constexpr int kBoxTokens = Variant::kBoxTokens, kBoxes = kColumns / kBoxTokens;
-constexpr bool kIsPaged = Variant::kIsPaged;
+constexpr bool kIsPaged = Variant::kPageSize > 0;
+constexpr int kPageSize = kIsPaged ? Variant::kPageSize : 1;
+// TMA takes about as long for a box as for 4 KB, so a small page should come in one.
+constexpr bool kInterleaves = Variant::kInterleaves;
 
 struct CacheArguments {
   TensorMap key, value;
@@ -20,7 +23,7 @@ struct CacheArguments {
   const int* tile_lists;          // [sequences, list_size], under a mask.
   Draft draft;
   Masks masks;
-  int query_size, table_size, page_size, list_size;
+  int query_size, table_size, list_size;
   ScoreArguments scores;
   Variant::BiasMap bias;
 };
@@ -29,8 +32,8 @@ struct Shared {
   Ring<Step, Variant::kStages> key_ring, value_ring;
   BiasRing<0> bias;
   QueryTile queries;
-  Tile<kColumns, kHeadSize> keys[Variant::kStages];
-  Tile<kColumns, kValueSize> values[Variant::kStages];
+  Tile<kColumns, kHeadSize, kInterleaves> keys[Variant::kStages];
+  Tile<kColumns, kValueSize, kInterleaves> values[Variant::kStages];
   static constexpr int kUnusedBytes = 0;
 
   DEVICE void init() { key_ring.init(), value_ring.init(); }
@@ -84,8 +87,13 @@ class Loader {
       for (int i = 0; i < kRounds; ++i) {
         if (32 * i + lane_index() >= kOwnBoxes) continue;
         const u32 key = found.column + row_of(i);
-        const Corner at = {found.pages[i], int(kIsPaged ? key % a_.page_size : key), head_};
-        slots[stage].load(map, at, ring.filled[stage], row_of(i));
+        const Corner at = {found.pages[i], int(kIsPaged ? key % kPageSize : key), head_};
+        if constexpr (kInterleaves) {
+          const int group = at.batch * (kPageSize / 8) + at.token / 8;
+          slots[stage].load_groups(map, group, head_, ring.filled[stage], row_of(i));
+        } else {
+          slots[stage].load(map, at, ring.filled[stage], row_of(i));
+        }
       }
       __syncwarp();
     }
@@ -111,7 +119,7 @@ class Loader {
     for (int i = 0; i < kRounds * kIsPaged; ++i) {
       const int key = found.column + row_of(i);
       const int* const entry =
-          a_.page_table + u64(sequence_) * a_.table_size + u32(key) / a_.page_size;
+          a_.page_table + u64(sequence_) * a_.table_size + u32(key) / kPageSize;
       found.pages[i] = key + kBoxTokens > reach_.first && key < reach_.end ? __ldg(entry) : -1;
     }
     return found;
@@ -142,6 +150,8 @@ struct PackedRows {
   const KeysInReach reach;
   const Row rows[2];
   const RowMask masks[2];
+  // By position, the warp's rows see all of the tiles that start from the first to the last.
+  const int first_full, last_full;
   Kept kept_ahead;
 
   DEVICE PackedRows(const CacheArguments& a, Shared& shared, const Bundle& bundle, int warp)
@@ -151,7 +161,10 @@ struct PackedRows {
         rows{Row(a.work, bundle, blockIdx.x, warp * kWarpRows + lane_row(0)),
              Row(a.work, bundle, blockIdx.x, warp * kWarpRows + lane_row(1))},
         masks{RowMask(a.work, a.draft, bundle.band, rows[0]),
-              RowMask(a.work, a.draft, bundle.band, rows[1])} {}
+              RowMask(a.work, a.draft, bundle.band, rows[1])},
+        first_full(
+            __reduce_max_sync(kWholeWarp, max(masks[0].first_full(), masks[1].first_full()))),
+        last_full(__reduce_min_sync(kWholeWarp, min(masks[0].last_full(), masks[1].last_full()))) {}
 
   // Rows that are not live get zeros.
   DEVICE void load_queries(int warp) const {
@@ -168,19 +181,24 @@ struct PackedRows {
     sync_warpgroup();
   }
 
-  DEVICE void look_ahead(Step step, u32) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      kept_ahead.bits[half] = masks[half].kept(a.masks, rows[half].at, step.column);
-    }
+  DEVICE Kept find_kept(Step step) const {
+    const Kept kept = {{masks[0].kept(a.masks, rows[0].at, step.column),
+                        masks[1].kept(a.masks, rows[1].at, step.column)}};
     __syncwarp();
+    return kept;
   }
 
-  DEVICE bool is_full(Step) const {
+  // See TileMask::look_ahead.
+  DEVICE void look_ahead(Step step, u32) {
+    if (kHasTable) kept_ahead = find_kept(step);
+  }
+
+  DEVICE bool is_full(Step step) const {
+    if (!kHasTable) return first_full <= step.column && step.column <= last_full;
     return __all_sync(kWholeWarp, (kept_ahead.bits[0] & kept_ahead.bits[1]) == ~0u);
   }
 
-  DEVICE Kept kept(u32, Step) const { return kept_ahead; }
+  DEVICE Kept kept(u32, Step step) const { return kHasTable ? kept_ahead : find_kept(step); }
 
   DEVICE void modify(float (&scores)[kColumns / 2], u32, Step step) const {
 #pragma unroll

@@ -1,10 +1,10 @@
-// Merges the results of a unit whose keys were cut among several blocks. A warp takes one row.
+// Merges the results of a unit whose keys were cut among several blocks.
 #pragma once
 
 #include "cache_rows.cuh"
 #include "softmax.cuh"
 
-constexpr int kMergeWarps = 4;
+constexpr int kMergeWarps = 8;
 
 // Attention over some of a row's keys. Each block has two places for `most_rows` of these: for the
 // unit that it goes on with, and for the one that it only starts.
@@ -27,80 +27,99 @@ struct Results {
 struct MergeArguments {
   Work work;
   Results results;
+  // 1, or for units of few rows all: one long sequence may have a part in every team.
+  int warps_per_row;
 };
 
-using MergeManyArguments = MergeArguments;
+// A lane's columns of a row. The sums of the weights and of the outputs count from the peak.
+struct Merged {
+  static constexpr int kFours = ceil_div(kValueSize, 128);
+  float4 sums[kFours];
+  float peak, total;
 
-// Latency bounds it, so it loads kAtOnce parts before it reads any.
-template <int kAtOnce>
-DEVICE void merge(const Work& work, const Results& results) {
-  constexpr int kFours = ceil_div(kValueSize, 128);
-  const int blocks_per_unit = ceil_div(work.most_rows, kMergeWarps);
-  const int block = blockIdx.x / blocks_per_unit, team = block / work.team_size;
-  const int row = blockIdx.x % blocks_per_unit * kMergeWarps + threadIdx.x / 32;
+  DEVICE static Merged nothing() { return {{}, kLowest, 0}; }
+
+  DEVICE static Merged of(const PartialRow& part) {
+    const auto [lse, offset] = __ldg(reinterpret_cast<const float2*>(&part.lse));
+    Merged x = {{}, lse == -infinity() ? kLowest : offset, fast_exp2(lse * kLog2E)};
+#pragma unroll
+    for (int i = 0; i < kFours; ++i) {
+      const float4 out = __ldg(reinterpret_cast<const float4*>(part.out) +
+                               min(32 * i + lane_index(), kValueSize / 4 - 1));
+      x.sums[i] = {out.x * x.total, out.y * x.total, out.z * x.total, out.w * x.total};
+    }
+    return x;
+  }
+
+  DEVICE void add(const Merged& other) {
+    const float higher = fmaxf(peak, other.peak);
+    const float ours = fast_exp2((peak - higher) * kLog2E),
+                theirs = fast_exp2((other.peak - higher) * kLog2E);
+    peak = higher, total = total * ours + other.total * theirs;
+#pragma unroll
+    for (int i = 0; i < kFours; ++i) {
+      const float4 x = sums[i], y = other.sums[i];
+      sums[i] = {x.x * ours + y.x * theirs, x.y * ours + y.y * theirs, x.z * ours + y.z * theirs,
+                 x.w * ours + y.w * theirs};
+    }
+  }
+
+  DEVICE void store(const Work& work, const Results& results, const Row& row) const {
+    const float factor = total == 0 ? 0 : fast_reciprocal(total);
+    auto* const out = reinterpret_cast<uint2*>(results.out + row.in_tokens(work) * results.size);
+#pragma unroll
+    for (int i = 0; i < kFours; ++i) {
+      const int four = 32 * i + lane_index();
+      if (4 * four >= results.size) continue;
+      out[four] = {pack(sums[i].x * factor, sums[i].y * factor),
+                   pack(sums[i].z * factor, sums[i].w * factor)};
+    }
+    if (lane_index() != 0) return;
+    results.lse[row.in_stats(work)] = __logf(total);
+    results.offset[row.in_stats(work)] = total == 0 ? 0 : peak;
+  }
+};
+
+// Latency bounds it, that of its instructions too: the cache's keys have pushed them out of L2.
+extern "C" __global__ void __launch_bounds__(32 * kMergeWarps) flash_merge(const MergeArguments a) {
+  constexpr int kAtOnce = 3;
+  __shared__ Merged of_warps[kMergeWarps][32];
+  const Work& work = a.work;
+  const bool share_a_row = a.warps_per_row > 1;
+  const u32 warp = threadIdx.x / 32;
+  const u32 blocks_per_unit = share_a_row ? work.most_rows : ceil_div(work.most_rows, kMergeWarps);
+  const u32 block = blockIdx.x / blocks_per_unit, team = block / work.team_size;
+  const u32 within = blockIdx.x % blocks_per_unit,
+            row = share_a_row ? within : within * kMergeWarps + warp;
   const int followers = __ldg(&work.cuts[team].followers),
             index = __ldg(&work.cuts[team + 1].bundle);
   if (followers == 0 || row >= work.most_rows) return;
   const Bundle bundle = work.bundles[index];
 
-  float4 sums[kFours] = {};
-  float peak = kLowest, total = 0;
+  Merged merged = Merged::nothing();
 #pragma unroll 1
-  for (int first = 0; first <= followers; first += kAtOnce) {
-    float4 outs[kAtOnce][kFours] = {};
-    float2 stats[kAtOnce];
+  for (int first = share_a_row ? warp * kAtOnce : 0; first <= followers;
+       first += kAtOnce * a.warps_per_row) {
+    Merged parts[kAtOnce];
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
-      stats[i] = {-infinity(), 0};
-      if (first + i > followers) continue;
-      const PartialRow& part =
-          results.partial(work, block + (first + i) * work.team_size, first + i == 0, row);
-      stats[i] = __ldg(reinterpret_cast<const float2*>(&part.lse));
-#pragma unroll
-      for (int j = 0; j < kFours; ++j) {
-        const int four = min(32 * j + lane_index(), kValueSize / 4 - 1);
-        outs[i][j] = __ldg(reinterpret_cast<const float4*>(part.out) + four);
-      }
+      const int part = min(first + i, followers);
+      parts[i] = Merged::of(a.results.partial(work, block + part * work.team_size, part == 0, row));
     }
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
-      const auto [lse, offset] = stats[i];
-      const float higher = lse == -infinity() ? peak : fmaxf(peak, offset);
-      const float decay = fast_exp2((peak - higher) * kLog2E);
-      const float weight = lse == -infinity() ? 0 : fast_exp2((offset - higher + lse) * kLog2E);
-      peak = higher, total = total * decay + weight;
-#pragma unroll
-      for (int j = 0; j < kFours; ++j) {
-        const float4 x = outs[i][j], sum = sums[j];
-        sums[j] = {sum.x * decay + weight * x.x, sum.y * decay + weight * x.y,
-                   sum.z * decay + weight * x.z, sum.w * decay + weight * x.w};
-      }
+      if (first + i <= followers) merged.add(parts[i]);
     }
   }
-
-  // Only now, so that the loads above need not wait. Such a row's parts held anything.
+  if (share_a_row) {
+    of_warps[warp][lane_index()] = merged;
+    __syncthreads();
+    if (warp > 0) return;
+#pragma unroll 1
+    for (int i = 1; i < kMergeWarps && i * kAtOnce <= followers; ++i)
+      merged.add(of_warps[i][lane_index()]);
+  }
+  // Only now, so that the loads need not wait. The parts of a row that is none hold anything.
   const Row own(work, bundle, block, row);
-  if (!own.exists) return;
-  const float factor = total == 0 ? 0 : 1 / total;
-  auto* const out = reinterpret_cast<uint2*>(results.out + own.in_tokens(work) * results.size);
-#pragma unroll
-  for (int j = 0; j < kFours; ++j) {
-    const int four = 32 * j + lane_index();
-    if (4 * four >= results.size) continue;
-    out[four] = {pack(sums[j].x * factor, sums[j].y * factor),
-                 pack(sums[j].z * factor, sums[j].w * factor)};
-  }
-  if (lane_index() != 0) return;
-  results.lse[own.in_stats(work)] = __logf(total);
-  results.offset[own.in_stats(work)] = total == 0 ? 0 : peak;
-}
-
-extern "C" __global__ void __launch_bounds__(32 * kMergeWarps) flash_merge(const MergeArguments a) {
-  merge<2>(a.work, a.results);
-}
-
-// Its registers leave room for few blocks, so it suits units of few rows.
-extern "C" __global__ void __launch_bounds__(32 * kMergeWarps)
-    flash_merge_many(const MergeManyArguments a) {
-  merge<kValueSize <= 128 ? 18 : 9>(a.work, a.results);
+  if (own.exists) merged.store(work, a.results, own);
 }

@@ -68,6 +68,12 @@ class RowMask {
 
   DEVICE bool is_live() const { return is_live_; }
 
+  // The first and the last column at which a tile may start that position leaves whole.
+  DEVICE int first_full() const { return is_live_ ? first_ : 0; }
+  DEVICE int last_full() const {
+    return is_live_ ? (kHasDraft ? older_ : last_ + 1) - kColumns : 1 << 30;
+  }
+
   // A row that is not live keeps everything, since its results are dropped.
   DEVICE u32 kept(const Masks& masks, Position at, int column) const {
     if (!is_live_) return ~0u;

@@ -92,7 +92,8 @@ class OwnRows {
 
   // Starts the product with all rows of another tile. The tensor cores truncate their sums, so the
   // small terms come first, in an order that is the same whichever side the block owns.
-  DEVICE void start_product(float (&result)[kColumns / 2], const TokenTile<kColumns, kSize>& other,
+  template <typename Tokens>
+  DEVICE void start_product(float (&result)[kColumns / 2], const Tokens& other,
                             bool add = false) const {
     if constexpr (kParts == 2) {
       start_term<kOwnsKeys, !kOwnsKeys>(result, other, add);
@@ -103,9 +104,8 @@ class OwnRows {
   }
 
  private:
-  template <int kOwnPart, int kOtherPart>
-  DEVICE void start_term(float (&result)[kColumns / 2], const TokenTile<kColumns, kSize>& other,
-                         bool add) const {
+  template <int kOwnPart, int kOtherPart, typename Tokens>
+  DEVICE void start_term(float (&result)[kColumns / 2], const Tokens& other, bool add) const {
 #pragma unroll
     for (int k = 0; k < kSize / 16; ++k) {
       const int own = k + kOwnPart * kSize / 16;
@@ -167,8 +167,8 @@ struct Left {
 
   // Starts adding the product. For float32 it also waits, and adds outside the tensor cores, whose
   // truncation would grow with the length.
-  template <int kCount>
-  DEVICE void start_adding(float (&sum)[kCount], const TokenTile<kColumns, 2 * kCount>& tile) {
+  template <int kCount, typename Tokens>
+  DEVICE void start_adding(float (&sum)[kCount], const Tokens& tile) {
     if constexpr (!kIsSplit) {
       start_term(sum, pairs, tile, 0, true);
     } else {

@@ -53,17 +53,26 @@ struct Strip {
   }
 };
 
-// It lies in panels of 64 columns, of which the last may be used only in part.
-template <int kRows, int kColumns>
+// It lies in panels of 64 columns, of which the last may be used only in part. If they are
+// interleaved, each group of eight rows has its panels together, and one box can bring them all.
+template <int kRows, int kColumns, bool kInterleaves = false>
 struct alignas(1024) Tile {
-  static constexpr int kPanels = ceil_div(kColumns, kPanelColumns), kPanelBytes = kRows * kRowBytes;
+  static constexpr int kPanels = ceil_div(kColumns, kPanelColumns);
+  static constexpr int kPanelBytes = (kInterleaves ? 8 : kRows) * kRowBytes;
+  static constexpr int kGroupBytes = 8 * kRowBytes * (kInterleaves ? kPanels : 1);
 
-  char panels[kPanels][kPanelBytes];
+  char panels[kPanels][kRows * kRowBytes];
 
   // The map's box must be one panel, or its rows from `row` on as far as they go.
   DEVICE void load(const TensorMap& map, Corner at, Barrier& done, int row = 0) {
 #pragma unroll
     for (int i = 0; i < kPanels; ++i) tma_load(address(i, row), map, at, i * kPanelColumns, done);
+  }
+
+  // The map is of [groups, heads times panels, 8, 64], and its box has one head's whole groups.
+  DEVICE void load_groups(const TensorMap& map, int group, int head, Barrier& done, int row) {
+    static_assert(kInterleaves);
+    tma_load(address(0, row), map, {group, head * kPanels, 0}, 0, done);
   }
 
   DEVICE static void prefetch(const TensorMap& map, Corner at) {
@@ -73,13 +82,13 @@ struct alignas(1024) Tile {
 
   // The k-th 16 columns, from a row on.
   DEVICE Operand<false> columns(int k, int row = 0) const {
-    return {address(0, row), u32(k / 4 * kPanelBytes + k % 4 * 32), 16};
+    return {address(0, row), u32(k / 4 * kPanelBytes + k % 4 * 32), 16, kGroupBytes};
   }
 
   // The k-th 16 rows, from a column on. From inside a panel, only that panel may be read.
   DEVICE Operand<true> rows(int k, u32 column = 0) const {
     const u32 start = address(column / kPanelColumns, 0) + column % kPanelColumns * 2;
-    return {start, u32(k * 16 * kRowBytes), kPanelBytes};
+    return {start, u32(2 * k * kGroupBytes), kPanelBytes, kGroupBytes};
   }
 
   DEVICE Strip<kPanels, kPanelBytes> strip(int row) const { return {address(0, row)}; }
@@ -92,7 +101,9 @@ struct alignas(1024) Tile {
 
  private:
   DEVICE u32 address(int panel, int row) const {
-    return shared_address(this) + panel * kPanelBytes + row * kRowBytes;
+    const u32 in_panel =
+        kInterleaves ? u32(row) / 8 * kGroupBytes + u32(row) % 8 * kRowBytes : row * kRowBytes;
+    return shared_address(this) + panel * kPanelBytes + in_panel;
   }
 };
 

@@ -18,17 +18,21 @@ struct Operand {
   // They add up to the descriptor's low word: the address, and the distance between panels, in
   // units of 16 bytes.
   u32 base, constant;
+  // The distance from eight rows to the next, and the 128-byte swizzle.
+  u32 high;
 
-  DEVICE Operand(u32 address, u32 offset, u32 panel_bytes)
-      : base(address / 16), constant(offset / 16 + (panel_bytes / 16 << 16)) {}
+  DEVICE Operand(u32 address, u32 offset, u32 panel_bytes, u32 group_bytes)
+      : base(address / 16),
+        constant(offset / 16 + (panel_bytes / 16 << 16)),
+        high(group_bytes / 16 | 1 << 30) {}
 
-  // The high word says that eight rows take 1024 bytes, under the 128-byte swizzle. Joining the
-  // parts only here keeps the compiler from holding every descriptor of a loop in registers.
+  // Joining the parts only here keeps the compiler from holding every descriptor of a loop in
+  // registers.
   DEVICE u64 descriptor() const {
     u64 whole;
-    asm volatile("{ .reg .b32 low; add.u32 low, %1, %2; mov.b64 %0, {low, 0x40000040}; }"
+    asm volatile("{ .reg .b32 low; add.u32 low, %1, %2; mov.b64 %0, {low, %3}; }"
                  : "=l"(whole)
-                 : "r"(base), "r"(constant));
+                 : "r"(base), "r"(constant), "r"(high));
     return whole;
   }
 };
