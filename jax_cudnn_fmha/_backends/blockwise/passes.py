@@ -8,7 +8,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_cudnn_fmha._backends.blockwise.products import Products, swapped
-from jax_cudnn_fmha._backends.blockwise.row_stats import RowStats, given_stats, is_coarse, refined
+from jax_cudnn_fmha._backends.blockwise.row_stats import (
+    RowStats,
+    given_stats,
+    has_slopes,
+    is_coarse,
+    refined,
+    sums_of_tile,
+)
 from jax_cudnn_fmha._backends.blockwise.scores import dropout, masked, modified, read_keys
 from jax_cudnn_fmha._backends.blockwise.tiles import (
     Block,
@@ -57,10 +64,8 @@ def _softmax_step(peak: Array, scores: Array) -> tuple[Array, Array, Array]:
 
 
 def _forward(platform: str, config: Config, operands: Operands) -> Outputs:
-    tiling, products = (
-        choose_tiling(platform, config, operands),
-        Products(platform, config, operands),
-    )
+    tiling = choose_tiling(platform, config, operands)
+    products = Products(platform, config, operands)
     b, _, _, n, _, _, e = operands.sizes
 
     def attend(rows: Block, outputs: Outputs) -> Outputs:
@@ -155,27 +160,11 @@ def _recomputed_stats(
     return for_row_blocks(operands, tiling, measure, blank)
 
 
-def _has_slopes(config: Config) -> bool:
-    return config.soft_cap is not None or config.score_mod is not None
-
-
-def _row_sums(
-    config: Config, rounded: Array, d_logits: Array, d_scores: Array, weighted_slopes: Array
-) -> tuple[Array, ...]:
-    """The members of RowSums. The first two arrays have the scale in them."""
-    if not _has_slopes(config):
-        return (rounded.sum(axis=-1) / (config.scale or 1),)
-    rounding = (rounded - d_logits).sum(axis=-1) / (config.scale or 1)
-    return d_scores.sum(axis=-1), rounding, weighted_slopes.sum(axis=-1)
-
-
 def _backward(
     platform: str, config: Config, operands: Operands, outputs: Outputs, cotangents: Cotangents
 ) -> Gradients:
-    tiling, products = (
-        choose_tiling(platform, config, operands),
-        Products(platform, config, operands),
-    )
+    tiling = choose_tiling(platform, config, operands)
+    products = Products(platform, config, operands)
     dtype, primals = stats_dtype(operands), differentiated(config, operands)
     # Under jit, XLA would otherwise read a small output before its rounding, unlike an eager call.
     outputs = outputs._replace(out=lax.optimization_barrier(outputs.out))
@@ -219,7 +208,7 @@ def _backward(
             if row_sums is not None:
                 slopes = jnp.where(weights == 0, 0, pull_back_modifiers(weights)[0][0])
                 exact, d_logits = d_logits, products.as_operand(d_logits)
-                own = _row_sums(config, d_logits, exact, d_scores, slopes)
+                own = sums_of_tile(config, d_logits, exact, d_scores, slopes)
                 row_sums = jax.tree.map(jnp.add, row_sums, own)
             d_key, d_value = (
                 swapped(summed(products.per_key(*pair), operands.key_sharing))
@@ -246,7 +235,7 @@ def _backward(
     # Each row of the query's gradient is written once, so it needs no wide accumulator.
     zeros = zeros._replace(query=jnp.zeros_like(operands.query))
     row_sums = (
-        (jnp.zeros_like(stats.lse),) * (1 + 2 * _has_slopes(config)) if config.accurate else None
+        (jnp.zeros_like(stats.lse),) * (1 + 2 * has_slopes(config)) if config.accurate else None
     )
     gradients, row_sums = for_row_blocks(operands, tiling, pull_back, (zeros, row_sums))
     if row_sums is not None:

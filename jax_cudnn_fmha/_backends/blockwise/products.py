@@ -32,10 +32,8 @@ class Products(NamedTuple):
         return lax.optimization_barrier(array.astype(self.operands.query.dtype)).astype(array.dtype)
 
     def as_operand(self, array: Array) -> Array:
-        """With the digits that a product takes from it."""
-        if not _takes_16_bits(self.platform):
-            return array
-        return lax.reduce_precision(array, 8, jnp.finfo(self.operands.query.dtype).nmant)
+        """What a product takes from it. A sum over this then reads the same 16-bit array."""
+        return self.rounded(array) if _takes_16_bits(self.platform) else array
 
     def _einsum(self, subscripts: str, left: Array, right: Array) -> Array:
         accumulator = stats_dtype(self.operands)

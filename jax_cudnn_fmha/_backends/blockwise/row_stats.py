@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jax_cudnn_fmha._core.problem import UNREACHABLE_LSE, Outputs
+from jax_cudnn_fmha._core.problem import UNREACHABLE_LSE, Config, Outputs
 
 # Up to here, rounding a float32 logsumexp moves the probabilities by at most 2^-17.
 _FINE_LSE = 256.0
@@ -63,3 +63,17 @@ def refined(
     better = _within_rounding(given, own, out, d_out) if part_of_softmax else own
     coarse = is_coarse(given)
     return RowStats(*(jnp.where(coarse, *pair) for pair in zip(better, given, strict=True)))
+
+
+def has_slopes(config: Config) -> bool:
+    return config.soft_cap is not None or config.score_mod is not None
+
+
+def sums_of_tile(
+    config: Config, rounded: Array, d_logits: Array, d_scores: Array, weighted_slopes: Array
+) -> tuple[Array, ...]:
+    """For `accurate_grad`, the members of RowSums. The first two arrays have the scale in them."""
+    if not has_slopes(config):
+        return (rounded.sum(axis=-1) / (config.scale or 1),)
+    rounding = (rounded - d_logits).sum(axis=-1) / (config.scale or 1)
+    return d_scores.sum(axis=-1), rounding, weighted_slopes.sum(axis=-1)
