@@ -105,7 +105,7 @@ def test_offsets_as_users_write_them():
 
 @pytest.mark.parametrize("mapped", [(0,), (1, 2), (3, 4, 5)], ids=["queries", "pools", "batches"])
 def test_vmap(mapped, own):
-    first = [np.nan_to_num(np.float32(x)).astype(x.dtype) for x in small_batch()]
+    first = [np.where(x != x, 0, x).astype(x.dtype) for x in small_batch()]
     second = [x[::-1] if i in mapped else x for i, x in enumerate(first)]
     second[5] = first[5] // (1 + (5 in mapped))
     stacked = [np.stack([x, second[i]]) if i in mapped else x for i, x in enumerate(first)]

@@ -36,7 +36,9 @@ CALLS = {
     ),
     "vmap": jax.vmap(fmha.dot_product_attention),
     "flax": attention_fn,
-    "rewriter": fmha.fuse_attention(lenient()(jax.nn.dot_product_attention), strict=True),
+    "rewriter": fmha.fuse_attention(
+        lenient()(functools.partial(jax.nn.dot_product_attention, is_causal=True)), strict=True
+    ),
 }
 
 
