@@ -19,12 +19,13 @@ from jax import Array
 import jax_cudnn_fmha as fmha
 from benchmarks.patterns import PATTERNS
 from benchmarks.results import Result
-from benchmarks.serving import Entry, cache_lengths, paged
+from benchmarks.serving import Entry, cache_lengths, paged, two_einsums
 from benchmarks.workloads import (
     BF16,
     COPY,
     DENSE,
     DROPOUT_RATE,
+    EINSUMS,
     JAX_XLA,
     MASK_MOD,
     OURS,
@@ -33,6 +34,7 @@ from benchmarks.workloads import (
     TWO_CALLS,
     Workload,
     attention_shapes,
+    draw_inputs,
     key_mask,
     mask,
     random_mask,
@@ -67,7 +69,7 @@ def _own_call(name: str, workload: Workload) -> functools.partial[Any]:
         function = fmha.fp8_attention
     options: dict[str, Any] = {workload.flag: True} if workload.flag and name != PLAIN else {}
     options |= {"precision": workload.precision} if workload.precision else {}
-    implementation = "cudnn" if name in (OURS_ON_CUDNN, TWO_CALLS) else workload.implementation
+    implementation = "cudnn" if name in (OURS_ON_CUDNN, TWO_CALLS) else None
     return functools.partial(function, implementation=implementation, **options)
 
 
@@ -126,7 +128,9 @@ def ours(name: str, workload: Workload) -> Entry:
 def _explain(name: str, call: functools.partial[Any], workload: Workload) -> fmha.Explanation:
     explain = functools.partial(fmha.explain, of=call.func, **call.keywords)
     attention, arrays = _like_ours(name, explain, workload)
-    primals = [jax.ShapeDtypeStruct(shape, workload.dtype) for shape in attention_shapes(workload)]
+    primals, _ = draw_inputs.eval_shape(workload, 0)
+    if workload.layers or workload.forward_mode:
+        primals = [jax.ShapeDtypeStruct(x, workload.dtype) for x in attention_shapes(workload)]
     found: list[Any] = []
     jax.eval_shape(lambda x, arrays: found.append(attention(*x, **arrays)), primals, arrays)
     # Only the passes that are timed count.
@@ -141,7 +145,7 @@ def what_runs(name: str, workload: Workload) -> Result:
     call = _own_call(name, workload)
     explanation = _explain(name, call, workload)
     routes = explanation.forward, explanation.backward
-    if jax.default_backend() != "cpu" and call.keywords["implementation"] != "xla":
+    if jax.default_backend() != "cpu":
         # The package warns only once for each cause, which a second workload would slip past.
         for route in routes:
             if route.backend == "blockwise":
@@ -214,5 +218,6 @@ CONTENDERS: dict[str, Callable[[Workload], Entry]] = {
 YARDSTICKS: dict[str, Callable[[Workload], Entry]] = {
     # It reads the keys and writes as much again.
     COPY: lambda _: (lambda query, key, value: -key, {}),
+    EINSUMS: two_einsums,
     **{name: functools.partial(ours, name) for name in OWN[2:]},
 }

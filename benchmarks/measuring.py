@@ -67,8 +67,12 @@ def _chain(function: Any, primals: list[Array], workload: Workload, is_copy: boo
     primals, results = [*primals], []
     for _ in range(workload.chained):
         results.append(function(*primals))
-        primals[is_copy] = jax.lax.optimization_barrier(results[-1]) if is_copy else results[-1]
-    return [results[0], results[-1]]
+        last = jax.lax.optimization_barrier(results[-1]) if is_copy else results[-1]
+        # Latent values are narrower than the query.
+        primals[is_copy] = (
+            primals[0].at[..., : last.shape[-1]].set(last) if workload.latent else last
+        )
+    return [results[0], *results[1:][-1:]]
 
 
 def _lower(name: str, workload: Workload) -> Program:
@@ -115,7 +119,8 @@ def _finish(started: Future[Program] | Result) -> Program | Result:
 def _compile_helpers(workload: Workload) -> None:
     """Fills JAX's cache, so that no workload starts by compiling these."""
     primals, d_out = draw_inputs.eval_shape(workload, 0)
-    values = [d_out, *([d_out] if workload.inference or workload.forward_mode else primals)]
+    has_one_more = workload.chained > 1 or workload.forward_mode
+    values = [d_out, *([d_out] if has_one_more else [] if workload.inference else primals)]
     draw_inputs.lower(workload, 0).compile()
     _difference.lower(values, values).compile()
 

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from benchmarks.contenders import YARDSTICKS
 from benchmarks.measuring import Program, Programs
 from benchmarks.workloads import (
-    BF16,
     JAX_XLA,
     MASK_MOD,
     OURS,
@@ -19,7 +18,7 @@ _MOST_SCORES_FOR_XLA = 2**28
 
 
 def _default_peers(w: Workload) -> list[str]:
-    if w.fp8 or MASK_MOD in w.floors:
+    if w.fp8 or w.fp8_cache or w.latent or MASK_MOD in w.floors:
         return []
     if w.left_padded:
         return [OURS_ON_CUDNN, "jax-cudnn"]
@@ -41,7 +40,7 @@ def contenders(workload: Workload, peers: Sequence[str] | None) -> list[str]:
     """Ours comes first, as the reference. A floor's peer runs unasked, unless it is a rival."""
     implied = [name for name in workload.floors if name in (*YARDSTICKS, JAX_XLA)]
     chosen = _default_peers(workload) if peers is None else peers
-    return list(dict.fromkeys([OURS, *[BF16] * workload.fp8, *implied, *chosen]))
+    return list(dict.fromkeys([OURS, *implied, *chosen]))
 
 
 def without_twin(programs: Programs) -> Programs:

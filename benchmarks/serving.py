@@ -1,14 +1,14 @@
 """Our own calls on the workloads that read a paged KV cache."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from benchmarks.workloads import TWO_CALLS, Workload
+from benchmarks.workloads import BF16, TWO_CALLS, Workload
 
 Entry = tuple[Callable[..., Any], dict[str, Any]]
 
@@ -55,10 +55,25 @@ def paged(name: str, function: Callable[..., Any], w: Workload) -> Entry:
         function = _two_calls(function, w.chunk)
     elif w.chunk:
         arrays["query_offsets"] = jnp.asarray([0, *range(w.chunk, w.chunk + w.batch)], jnp.int32)
-    return functools.partial(_over_pages, function, w.page_size), arrays
+    if w.fp8_cache and name != BF16:
+        arrays |= dict.fromkeys(("key_scale", "value_scale"), jnp.ones(w.kv_heads))
+    pools = slice(2, 4) if "key_scale" in arrays else slice(2)
+
+    def attention(query: Array, *cache: Array, **arrays: Any) -> Any:
+        key, value = (x.reshape(-1, w.page_size, *x.shape[2:]) for x in cache[pools])
+        if w.latent:
+            return function(query, key, None, **arrays, value_size=w.value_size)
+        return function(query, key, value, **arrays)
+
+    return attention, arrays
 
 
-def _over_pages(
-    function: Callable[..., Any], size: Any, query: Array, *cache: Array, **arrays: Any
-) -> Any:
-    return function(query, *(x.reshape(-1, size, *x.shape[2:]) for x in cache), **arrays)
+def two_einsums(w: Workload) -> Entry:
+    """Latent attention over a dense cache, as models write it."""
+
+    def attention(query: Array, key: Array, _: Array) -> Array:
+        scores = jnp.einsum("btnd,bsd->btns", query, key[:, :, 0], preferred_element_type="float32")
+        weights = jax.nn.softmax(scores * w.head_size**-0.5).astype(key.dtype)
+        return jnp.einsum("btns,bsd->btnd", weights, key[:, :, 0, : w.value_size])
+
+    return attention, {}

@@ -22,6 +22,8 @@ BEST_PEER, RIVALS = "best peer", ("jax-cudnn", "tokamax-mosaic", "tokamax-triton
 COPY, BF16, PLAIN, MASK_MOD = "copy", "fmha-bf16", "fmha-plain", "fmha-mask-mod"
 # For paged calls: ours over a dense cache, and two of cuDNN's for a chunk and the single tokens.
 DENSE, TWO_CALLS = "fmha-dense", "fmha-two-calls"
+# For latent attention in plain JAX.
+EINSUMS = "two-einsums"
 DROPOUT_RATE, T5_BUCKETS = 0.1, 32
 
 
@@ -75,11 +77,13 @@ class Workload:
     # Example b hides the first b / batch of its keys.
     left_padded: bool = False
     fp8: bool = False
+    # Our pages hold the keys and values in 8 bits.
+    fp8_cache: bool = False
+    # The values are the first entries of the keys.
+    latent: bool = False
     # So many residual layers of projections around the attention, stacked under `lax.scan`.
     layers: int = 0
     width: int = 1024
-    # What our own call asks for.
-    implementation: str | None = None
 
     @property
     def kv_length(self) -> int:
@@ -115,6 +119,8 @@ class Workload:
             "`jax.jvp`": self.forward_mode,
             f"{self.checkpointed} calls under `jax.checkpoint`": self.checkpointed,
             f"pages of {self.page_size}": self.page_size,
+            "in `float8_e4m3fn`": self.fp8_cache,
+            "latent": self.latent,
             "a tree of drafts": self.tree,
             f"one sequence with {self.chunk} queries": self.chunk,
             "left padding as a mask": self.left_padded,
@@ -203,7 +209,7 @@ WORKLOADS = (
     Workload("jvp", 16, 2048, 16, 16, 64, {JAX_XLA: 6}, forward_mode=True),
     Workload("vit-f32", *_VIT, {JAX_XLA: 1.4}, dtype="float32"),
     Workload("vit-tf32", *_VIT, {JAX_XLA: 2.3}, dtype="float32", precision="tensorfloat32"),
-    Workload("head512", 1, 4096, 16, 4, 512, {JAX_XLA: 1.2}, causal=True, implementation="xla"),
+    Workload("head512", 1, 4096, 16, 4, 512, {JAX_XLA: 1.8}, causal=True),
     Workload("draft4", 1, 4, 32, 8, 128, {"fa3": 1.0}, keys=131072, causal=True, inference=True),
     Workload("prefill-paged", 4, 512, *_HEADS, {DENSE: 1 / 1.1}, keys=8192, **_PAGED),
     Workload(
@@ -219,7 +225,17 @@ WORKLOADS = (
     Workload("tree", 32, 16, *_HEADS, {PLAIN: 1 / 1.1}, keys=8192, tree=True, **_PAGED),
     Workload("mixed", 64, 1, *_HEADS, {TWO_CALLS: 1.2}, keys=4096, chunk=1024, **_PAGED),
     *_DECODING,
-    Workload("fp8", *_LLAMA, {}, causal=True, inference=True, fp8=True),
+    Workload("fp8-cache", 32, 1, *_HEADS, {BF16: 1.6}, keys=8192, fp8_cache=True, **_PAGED),
+    Workload(
+        "mla",
+        *(64, 1, 128, 1, 576),
+        {EINSUMS: 2.5},
+        keys=4096,
+        value_size=512,
+        latent=True,
+        **_PAGED | {"page_size": 64},
+    ),
+    Workload("fp8", *_LLAMA, {BF16: 1.1}, causal=True, inference=True, fp8=True),
 )
 
 
@@ -325,7 +341,12 @@ def draw_inputs(workload: Workload, seed: int) -> tuple[list[Array], Array]:
     if not w.layers:
         shapes = attention_shapes(w)
         d_out = normal(0, (*shapes[0][:-1], shapes[2][-1]))
-        return [normal(i, shape) for i, shape in enumerate(shapes * (1 + w.forward_mode), 1)], d_out
+        arrays = [normal(i, shape) for i, shape in enumerate(shapes * (1 + w.forward_mode), 1)]
+        if w.fp8_cache:
+            # The same entries in both widths. The narrow ones follow.
+            narrow = jax.lax.optimization_barrier([x.astype(jnp.float8_e4m3fn) for x in arrays[1:]])
+            arrays[1:] = *(x.astype(w.dtype) for x in narrow), *narrow
+        return arrays, d_out
     d_out, x = (normal(i, (w.batch, w.queries, w.width)) for i in (0, 1))
     # Scaled as in a fresh GPT: by the fan-in, and on the way back by the depth too.
     to_heads = (

@@ -22,9 +22,18 @@ from jax import Array
 import jax_cudnn_fmha as fmha
 
 PAGE_SIZE = 16
+# By dtype, the stored entry that stands for the largest one that was seen. The rest is headroom.
+EIGHT_BITS = {"float8_e4m3fn": 128, "float8_e5m2": 128, "int8": 100}
 
-# For each layer, the pages of its keys and of its values.
-Cache = list[tuple[Array, Array]]
+
+class Pool(NamedTuple):
+    pages: Array
+    # For each head, if the pages have 8 bits.
+    scale: Array | None
+
+
+# For each layer, its keys and its values.
+Cache = list[tuple[Pool, Pool]]
 
 
 @dataclasses.dataclass
@@ -55,12 +64,17 @@ def greedy(logits: Array) -> Array:
 def forward(model: Gpt, params: Any, cache: Cache, batch: Batch) -> tuple[Cache, Array]:
     """Appends the batch to the cache, and gives each sequence's next token."""
     updated, places = Cache(), (batch.page_table, batch.lengths)
-    append = functools.partial(fmha.append_to_pages, query_offsets=batch.offsets)
+
+    def append(pool: Pool, new: Array) -> Pool:
+        options = {"query_offsets": batch.offsets, "scale": pool.scale}
+        return pool._replace(pages=fmha.append_to_pages(pool.pages, new[0], *places, **options))
 
     def attend(query: Array, key: Array, value: Array, _: Array) -> Array:
-        keys, values = cache[len(updated)]
-        updated.append((append(keys, key[0], *places), append(values, value[0], *places)))
-        return fmha.ragged_paged_attention(query[0], *updated[-1], *places, batch.offsets)[None]
+        keys, values = map(append, cache[len(updated)], (key, value))
+        updated.append((keys, values))
+        arrays = query[0], keys.pages, values.pages, *places, batch.offsets
+        out = fmha.ragged_paged_attention(*arrays, key_scale=keys.scale, value_scale=values.scale)
+        return out[None]
 
     # The model adds its `start` to each token's row.
     start = batch.positions - jnp.arange(len(batch.tokens))
@@ -68,18 +82,39 @@ def forward(model: Gpt, params: Any, cache: Cache, batch: Batch) -> tuple[Cache,
     return updated, greedy(logits[0, batch.offsets[1:] - 1])
 
 
+def largest_entries(model: Gpt, params: Any, tokens: Array) -> list[list[Array]]:
+    """In each head of each layer's keys and values, on a sample of the text."""
+    found = []
+
+    def attend(query: Array, key: Array, value: Array, documents: Array) -> Array:
+        found.append([jnp.abs(x).max(axis=(0, 1, 3)).astype(jnp.float32) for x in (key, value)])
+        return model.attention(query, key, value, documents)
+
+    model.clone(attention=attend).apply(params, tokens[None])
+    return found
+
+
 class Engine:
     """Runs up to `slots` requests at once, and up to `budget` tokens in a step."""
 
-    def __init__(self, model: Gpt, params: Any, slots: int, budget: int, longest: int) -> None:
+    def __init__(
+        self,
+        model: Gpt,
+        params: Any,
+        slots: int,
+        budget: int,
+        longest: int,
+        dtype: Any,
+        scales: Any,
+    ) -> None:
         self.slots, self.budget, self.table_size = slots, budget, -(-longest // PAGE_SIZE)
         self.waiting = collections.deque[Request]()
         self.running: list[Request] = []
         # Too few for every slot to be full, as on a real server.
         self.free_pages = list(range(max(slots * 3 // 4, 1) * self.table_size))
         shape = len(self.free_pages), PAGE_SIZE, model.size.heads, model.size.head_size
-        pool = functools.partial(jnp.zeros, shape, model.size.dtype)
-        self.params, self.cache = params, [(pool(), pool()) for _ in range(model.size.layers)]
+        self.params = params
+        self.cache = [tuple(Pool(jnp.zeros(shape, dtype), x) for x in layer) for layer in scales]
         step = jax.jit(functools.partial(forward, model), donate_argnums=1)
         self.forward = step.lower(params, self.cache, self._batch([])).compile()
 
@@ -174,6 +209,7 @@ def main() -> int:
     parser.add_argument(
         "--budget", type=positive, default=32 if on_cpu else 512, help="tokens a step"
     )
+    parser.add_argument("--cache", choices=EIGHT_BITS, help="default: the model's dtype")
     arguments = parser.parse_args()
 
     preset = train_gpt.PRESETS["small" if on_cpu else "large"]
@@ -183,20 +219,26 @@ def main() -> int:
 
     requests = drawn_requests(text, arguments.requests, longest)
     prompts = [len(request.tokens) for request in requests]
-    engine = Engine(model, params, arguments.slots, arguments.budget, longest)
+    dtype, scales = jnp.dtype(arguments.cache or model.size.dtype), [[None] * 2] * model.size.layers
+    if arguments.cache:
+        largest = jax.jit(functools.partial(largest_entries, model))(params, text[:longest])
+        scales = jax.tree.map(lambda x: x / EIGHT_BITS[arguments.cache], largest)
+    engine = Engine(model, params, arguments.slots, arguments.budget, longest, dtype, scales)
     start = time.perf_counter()
     engine.serve(requests, arrivals_per_step=2)
     seconds = time.perf_counter() - start
 
     gaps = shortfalls(model, params, requests, prompts)
     print(f"device:   {jax.devices()[0].device_kind}")
+    print(f"cache:    {dtype}")
     print(f"served:   {len(requests)} requests, with {sum(prompts):,} tokens of prompts")
     print(f"speed:    {gaps.size / seconds:,.0f} generated tokens/s")
     print(f"uncached: {np.sum(gaps == 0):,} of {gaps.size:,} tokens are the same")
     if gaps.any():
         print(f"          the others' logits are within {gaps.max():.3f} of the greatest")
     # Rounding decides between logits that are this close.
-    return int(gaps.max() > 32 * float(jnp.finfo(preset.size.dtype).eps) + 1e-4)
+    step = 1 / EIGHT_BITS["int8"] if dtype == jnp.int8 else float(jnp.finfo(dtype).eps) / 4
+    return int(gaps.max() > 32 * max(float(jnp.finfo(preset.size.dtype).eps), step) + 1e-4)
 
 
 if __name__ == "__main__":

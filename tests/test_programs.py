@@ -157,3 +157,11 @@ def test_the_engine_gives_the_tokens_of_uncached_generation():
     ).stdout
     assert re.search(r"uncached: (\d{3}) of \1 tokens are the same", report)
     assert "generated tokens/s" in report
+
+
+@pytest.mark.slow
+def test_the_engine_counts_the_tokens_that_an_8_bit_cache_changes():
+    options = "--steps", 5, "--requests", 3, "--cache", "float8_e4m3fn"
+    report = python(ROOT / "examples/serve.py", *options, **QUICK_ON_CPU).stdout
+    same, total = map(int, re.search(r"uncached: (\d+) of (\d+) tokens", report).groups())
+    assert "cache:    float8_e4m3fn" in report and same > 0.9 * total

@@ -1,5 +1,7 @@
 """Writes new keys or values into a paged cache."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -7,6 +9,8 @@ from jax.typing import ArrayLike
 
 from jax_cudnn_fmha._api.arrays import checked_array, checked_tokens, with_rank
 from jax_cudnn_fmha._api.caches import make_offsets, make_table, owners, ragged_tokens
+from jax_cudnn_fmha._api.pools import checked_pool, make_scale
+from jax_cudnn_fmha._core.problem import wide_dtype
 from jax_cudnn_fmha._core.sharding import replicated
 from jax_cudnn_fmha._core.visibility import indices
 
@@ -18,6 +22,7 @@ def append_to_pages(
     key_value_seq_lengths: ArrayLike,
     *,
     query_offsets: ArrayLike | None = None,
+    scale: ArrayLike | None = None,
 ) -> Array:
     """Returns the pool with each sequence's newest keys, or values, at their places.
 
@@ -30,8 +35,11 @@ def append_to_pages(
       page_table: integers `[B, pages_per_sequence]`.
       key_value_seq_lengths: `[B]`, each sequence's tokens, the new ones included.
       query_offsets: integers `[B + 1]`, as `ragged_paged_attention` takes them.
+      scale: a scalar or `[K]`, which pages of 8 bits need. The tokens are divided by it, rounded to
+        the nearest and saturated. Pass the same as `key_scale` or `value_scale` to read them.
     """
-    pool = checked_tokens("pages", pages, "pages, page_size, K, D")
+    pool = checked_pool("pages", pages, "pages, page_size, K, D")
+    divisor = make_scale("scale", scale, pool, "pages")
     if query_offsets is None:
         rows, offsets = checked_tokens("new", new, "B, T, K, D"), None
         sequences = len(rows)
@@ -46,7 +54,18 @@ def append_to_pages(
         )
     lengths = checked_array("key_value_seq_lengths", key_value_seq_lengths, jnp.integer)
     lengths = with_rank("key_value_seq_lengths", lengths, (sequences,), "the batch shape")
-    return _append(pool, rows, make_table(page_table, sequences), lengths, offsets)
+    return _append(pool, rows, make_table(page_table, sequences), lengths, offsets, divisor)
+
+
+def _stored(rows: Array, scale: Array | None, dtype: Any) -> Array:
+    if scale is None:
+        return rows.astype(dtype)
+    wide = wide_dtype(dtype)
+    rows = rows.astype(wide) / scale.astype(wide).reshape(1, 1, -1, 1)
+    if dtype == jnp.int8:
+        return jnp.clip(jnp.round(rows), -128, 127).astype(dtype)
+    largest = float(jnp.finfo(dtype).max)
+    return jnp.clip(rows, -largest, largest).astype(dtype)
 
 
 def _in_32_bits(integers: Array, largest: int) -> Array:
@@ -56,7 +75,14 @@ def _in_32_bits(integers: Array, largest: int) -> Array:
 
 
 @jax.jit
-def _append(pool: Array, rows: Array, table: Array, lengths: Array, offsets: Array | None) -> Array:
+def _append(
+    pool: Array,
+    rows: Array,
+    table: Array,
+    lengths: Array,
+    offsets: Array | None,
+    scale: Array | None,
+) -> Array:
     (pages, page_size), tokens = pool.shape[:2], rows.shape[1]
     if 0 in (pool.size, table.size, tokens):
         return pool
@@ -72,5 +98,7 @@ def _append(pool: Array, rows: Array, table: Array, lengths: Array, offsets: Arr
     place = jnp.where(is_kept, page, pages), positions % page_size
     layout = jax.typeof(pool).sharding
     return pool.at[place].set(
-        rows.astype(pool.dtype), mode="drop", out_sharding=layout if any(layout.spec) else None
+        _stored(rows, scale, pool.dtype),
+        mode="drop",
+        out_sharding=layout if any(layout.spec) else None,
     )

@@ -20,7 +20,12 @@ from jax_cudnn_fmha._core.seeds import seed_from
 from jax_cudnn_fmha._core.symbolic import require_static
 
 _FLOATS = (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64)
-_KIND_NAMES = {jnp.floating: "floating-point", jnp.integer: "integer", jnp.bool_: "boolean"}
+_KIND_NAMES = {
+    jnp.floating: "floating-point",
+    jnp.integer: "integer",
+    jnp.bool_: "boolean",
+    jnp.number: "numeric",
+}
 
 
 Hint = Callable[[str, Any], str]
@@ -74,6 +79,10 @@ def checked_tokens(name: str, value: Any, axes: str) -> Array:
     array = checked_array(name, value, jnp.floating)
     if array.dtype not in _FLOATS:
         raise TypeError(f"{name} must be bfloat16, float16, float32 or float64; got {array.dtype}.")
+    return with_axes(name, array, axes)
+
+
+def with_axes(name: str, array: Array, axes: str) -> Array:
     fits = array.ndim >= 3 if axes.startswith("...") else array.ndim == axes.count(",") + 1
     if not fits or array.shape[-1] == 0:
         raise ValueError(
@@ -87,7 +96,8 @@ def matching(
 ) -> Operands:
     """`leading` is what the key's shape must begin with. A string stands for any size."""
     key, value = names
-    if not q.dtype == k.dtype == v.dtype:
+    # Only pages can have 8 bits.
+    if k.dtype != v.dtype or (k.dtype != q.dtype and k.dtype.itemsize > 1):
         raise TypeError(
             f"query, {key} and {value} must share one dtype; "
             f"got {q.dtype}, {k.dtype} and {v.dtype}."

@@ -9,14 +9,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_cudnn_fmha._api.arrays import (
-    check_head_size,
     checked_array,
     checked_tokens,
     clamped,
     make_lengths,
-    matching,
     with_window,
 )
+from jax_cudnn_fmha._api.pools import with_pools
 from jax_cudnn_fmha._core.problem import Operands
 from jax_cudnn_fmha._core.sharding import replicated
 from jax_cudnn_fmha._core.visibility import indices
@@ -70,18 +69,12 @@ def owners(lengths: Array, offsets: Array, tokens: int) -> tuple[Array, Array, A
 def make_paged_operands(arguments: Mapping[str, Any], sequences: int | None = None) -> Operands:
     """The pools still lack their batch dimension. `sequences` is for ragged queries."""
     query = checked_tokens("query", arguments["query"], "B, T, N, D")
-    key = checked_tokens("key_pages", arguments["key_pages"], "pages, page_size, K, D")
-    value = checked_tokens("value_pages", arguments["value_pages"], "pages, page_size, K, Dv")
-    check_head_size(
-        matching(query, key, value, ("key_pages", "value_pages"), ("pages", "page_size"))
-    )
-    if 0 in key.shape[:2]:
-        raise ValueError(f"key_pages must hold at least one token; got shape {key.shape}.")
+    operands = with_pools(arguments, query)
     batch = (len(query) if sequences is None else sequences,)
-    table = clamped(make_table(arguments["page_table"], *batch), len(key) - 1)
+    table = clamped(make_table(arguments["page_table"], *batch), len(operands.key) - 1)
     if arguments["key_value_seq_lengths"] is None:
         raise TypeError("key_value_seq_lengths must be an array; got None.")
-    operands = with_window(arguments, Operands(query, key, value, page_table=table))
+    operands = with_window(arguments, operands._replace(page_table=table))
     return operands._replace(
         q_lengths=make_lengths(arguments, "query_seq_lengths", batch, operands.sizes.t),
         kv_lengths=make_lengths(arguments, "key_value_seq_lengths", batch, operands.sizes.s),

@@ -109,7 +109,8 @@ def explain(
         cotangents = Cotangents(outputs.out, outputs.lse if with_lse or sinks is not None else None)
         traced = config.score_mod.traced if config.score_mod else ()
         training = for_gradients(config, operands, of_bias=True, of_captures=traced)
-        routes.append(choose(Call(platform, config.for_forward(), operands)).route)
+        alone = config.for_forward().replace(stands_alone=config.fp8)
+        routes.append(choose(Call(platform, alone, operands)).route)
         routes.append(choose(Call(platform, training, operands, outputs, cotangents)).route)
         try:
             call = Call(platform, training, operands, outputs, differentiated(training, operands))

@@ -27,8 +27,8 @@ def fp8_attention(
 ) -> Array:
     """`dot_product_attention` on inputs that are rounded to 8 bits.
 
-    It takes and returns bfloat16 or float16, and finds one scale for each tensor in the call. Both
-    passes then run in 16 bits, so it shows what 8-bit inputs cost a model, and saves no time.
+    It takes and returns bfloat16 or float16. Each query and each value gets a scale of its own, and
+    the keys one for each head. It shows what 8-bit inputs cost a model, and saves no time.
 
     The arguments mean what they do in `dot_product_attention`.
     """

@@ -21,7 +21,7 @@ _NEWEST = {"is_causal": True, "causal_alignment": "bottom_right"}
 def paged_attention(
     query: ArrayLike,
     key_pages: ArrayLike,
-    value_pages: ArrayLike,
+    value_pages: ArrayLike | None,
     page_table: ArrayLike,
     key_value_seq_lengths: ArrayLike,
     *,
@@ -34,6 +34,9 @@ def paged_attention(
     return_residual: bool = False,
     draft_mask: ArrayLike | None = None,
     score_mod: Callable[[Array, Array, Array, Array, Array], ArrayLike] | None = None,
+    key_scale: ArrayLike | None = None,
+    value_scale: ArrayLike | None = None,
+    value_size: int | None = None,
 ) -> Any:
     """Causal attention of each sequence's newest tokens over its pages of a cache. No gradients.
 
@@ -41,8 +44,9 @@ def paged_attention(
 
     Args:
       query: `[B, T, N, D]`.
-      key_pages: `[pages, page_size, K, D]`, where K divides N.
-      value_pages: `[pages, page_size, K, Dv]`.
+      key_pages: `[pages, page_size, K, D]`, where K divides N. They have the query's dtype, or
+        `float8_e4m3fn`, `float8_e5m2` or `int8`.
+      value_pages: `[pages, page_size, K, Dv]` of the same dtype, or None with `value_size`.
       page_table: integers `[B, pages_per_sequence]`: each sequence's pages in order. Sequences may
         share pages. Entries past a length or before a window may hold anything, and so may the
         tokens there. An entry out of range is read as the nearest page.
@@ -53,6 +57,11 @@ def paged_attention(
         new token's position is the number of older tokens plus the entries that its row keeps,
         less one.
       score_mod: as in `dot_product_attention`. Its indices are positions in the sequence.
+      key_scale: a scalar or `[K]`. The true entry of the keys is the stored one times this. It is
+        run-time data. Pages of 8 bits need it.
+      value_scale: likewise for `value_pages`.
+      value_size: for latent attention, with `value_pages=None`: the values are so many of the
+        first entries of the keys.
 
     The other options, and the result, are those of `dot_product_attention`.
     """

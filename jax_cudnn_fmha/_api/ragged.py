@@ -18,7 +18,7 @@ from jax_cudnn_fmha._core.sharding import replicated
 def ragged_paged_attention(
     query: ArrayLike,
     key_pages: ArrayLike,
-    value_pages: ArrayLike,
+    value_pages: ArrayLike | None,
     page_table: ArrayLike,
     key_value_seq_lengths: ArrayLike,
     query_offsets: ArrayLike,
@@ -30,6 +30,9 @@ def ragged_paged_attention(
     score_mod: Callable[[Array, Array, Array, Array, Array], ArrayLike] | None = None,
     implementation: Implementation = None,
     return_residual: bool = False,
+    key_scale: ArrayLike | None = None,
+    value_scale: ArrayLike | None = None,
+    value_size: int | None = None,
 ) -> Any:
     """`paged_attention` for any mix of prompts' chunks and single tokens, in one compiled program.
 

@@ -12,9 +12,14 @@ _LIMITS = jnp.finfo(jnp.float8_e4m3fn)
 _LARGEST_SCALE = 2.0**48
 
 
-def scale_for(array: Array) -> Array:
+# The axes of [B, tokens, heads, size] that share a scale. One for each key would cost each score a
+# multiplication.
+BY_TOKEN, BY_HEAD = (3,), (1, 3)
+
+
+def scale_for(array: Array, axes: tuple[int, ...]) -> Array:
     """The largest that keeps every entry in range. NaN if one is not finite."""
-    largest = jnp.abs(array).max().astype(jnp.float32)
+    largest = jnp.abs(array).max(axes, keepdims=True).astype(jnp.float32)
     ratio = jnp.minimum(float(_LIMITS.max) / largest, _LARGEST_SCALE)
     power = lax.bitcast_convert_type(ratio, jnp.int32) & 0x7F800000
     return jnp.where(jnp.isfinite(largest), lax.bitcast_convert_type(power, jnp.float32), jnp.nan)

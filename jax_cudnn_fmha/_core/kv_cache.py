@@ -19,5 +19,13 @@ def read_tokens(operands: Operands, positions: Array, wanted: Array) -> tuple[Ar
     if operands.page_table is not None:
         page, positions = jnp.divmod(positions, page_size(operands))
         key, value, rows = key[0], value[0], operands.page_table.at[example, page].get(mode="clip")
+        value = key if operands.is_latent else value
     key, value = (zero_tokens(x.at[rows, positions].get(mode="clip"), wanted) for x in (key, value))
-    return key, value
+    return key, value[..., : operands.sizes.e]
+
+
+def scaled(rows: Array, scale: Array | None) -> Array:
+    """Applies the scale of the keys or the values to a product with them, [B, N, rows, ...]."""
+    if scale is None:
+        return rows
+    return rows * jnp.repeat(scale, rows.shape[1] // scale.shape[1], axis=1)[..., None, None]

@@ -68,6 +68,8 @@ class Config:
     # Whether the logsumexp that the backward pass gets also counts a sink, or other keys.
     part_of_softmax: bool = False
     fp8: bool = False
+    # Whether a forward pass may round its scores otherwise than the passes of a derivative do.
+    stands_alone: bool = False
     # Whether products of float32 may round their operands to 11 bits.
     tf32: bool = False
     # For `accurate_grad` in 16 bits.
@@ -130,6 +132,7 @@ _OPERAND_AXES = {
     "dropout_keys": "bn.",
     "head_index": "Bn",
     "page_table": "b.",
+    **dict.fromkeys(("key_scale", "value_scale"), "BK"),
     "draft_mask": "b..",
     "draft_depths": "bt",
     "cell_kinds": "BN..",
@@ -198,8 +201,11 @@ class Operands:
     query_bits: Array | None = None
     key_bits: Array | None = None
     # Within range. Key and value are then pools of pages, [pages, page size, K, D or Dv], behind
-    # batch dimensions that broadcast.
+    # batch dimensions that broadcast. They may have 8 bits. See also `is_latent`.
     page_table: Array | None = None
+    # Both or neither, in the dtype of the sums. A page's true entry is the stored one times this.
+    key_scale: Array | None = None
+    value_scale: Array | None = None
     # For ragged queries over a paged cache: each sequence's first token. Between them they own all.
     # These, the lengths and the page table then have an axis for an example's sequences.
     q_starts: Array | None = None
@@ -229,6 +235,14 @@ class Operands:
     @property
     def qkv(self) -> tuple[Array, Array, Array]:
         return self.query, self.key, self.value
+
+    @property
+    def is_latent(self) -> bool:
+        """Whether the values are the keys' first entries. `value` then only gives their size.
+
+        It is boolean rather than empty, since XLA crashes on an empty operand of a `shard_map`.
+        """
+        return self.value.dtype == bool
 
     @property
     def mask_mod_source(self) -> MaskSource:

@@ -36,7 +36,8 @@ def differentiable(
     config: Config, with_lse: bool, operands: Operands, sinks: Array | None
 ) -> Result:
     def plain(arguments: tuple[Operands, Array | None]) -> Result:
-        return _result(config, with_lse, primitives.forward(config, arguments[0]), arguments[1])
+        outputs = primitives.forward(config.replace(stands_alone=config.fp8), arguments[0])
+        return _result(config, with_lse, outputs, arguments[1])
 
     def reverse(arguments: tuple[Operands, Array | None]) -> tuple[Result, Any]:
         result, outputs = _attend(config, with_lse, *arguments)

@@ -121,6 +121,9 @@ def on_shard(
         if own is None or not isinstance(group, Operands | Gradients):
             return group
         key, value = (jnp.take(x, own, axis=-2, mode="clip") for x in (group.key, group.value))
+        if isinstance(group, Operands) and group.key_scale is not None:
+            scales = {"key_scale": group.key_scale, "value_scale": group.value_scale}
+            group = group._replace(**jax.tree.map(lambda x: x.take(own, -1, mode="clip"), scales))
         return group._replace(key=key, value=value)
 
     if shard.dropout_seed is not None:

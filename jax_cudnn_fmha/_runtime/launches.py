@@ -31,6 +31,8 @@ class TensorMap(NamedTuple):
     swizzle_bytes: int
     # The order in which the map and its box have the buffer's axes, if another. The last stays so.
     axes: tuple[int, ...] | None = None
+    # If the last axis is read as elements of another size than the buffer's.
+    element_bytes: int | None = None
 
 
 class Launch(NamedTuple):
@@ -79,7 +81,9 @@ def _argument(value: Any, buffers: Mapping[str, Any]) -> dict[str, Any]:
     place = {"buffer": list(buffers).index(value.buffer), "offset": 0}
     if isinstance(value, Pointer):
         return {"type": "pointer", **place, "offset": value.offset}
-    shape, element_bytes = buffers[value.buffer].shape, buffers[value.buffer].dtype.itemsize
+    (*shape, last), own_bytes = buffers[value.buffer].shape, buffers[value.buffer].dtype.itemsize
+    element_bytes = value.element_bytes or own_bytes
+    shape.append(last * own_bytes // element_bytes)
     # The description lists the innermost axis first.
     axes = (value.axes or range(len(shape)))[::-1]
     return {

@@ -29,7 +29,12 @@ def _headers(folder: Path) -> dict[str, str]:
 def options(gpu: Gpu) -> list[str]:
     # The suffix permits Hopper's own instructions, and ties the binary to that GPU.
     architecture = f"sm_{gpu.sm}{'a' * (gpu.sm == 90)}"
-    always = [f"--gpu-architecture={architecture}", "--std=c++17", "--ptxas-options=-v"]
+    always = [
+        f"--gpu-architecture={architecture}",
+        "--std=c++17",
+        "-default-device",
+        "--ptxas-options=-v",
+    ]
     # The driver's cache would store each binary a second time, and give it back without a log.
     return always + ["--no-cache"] * (version(gpu) >= (12, 9))
 

@@ -1,6 +1,7 @@
 """`fp8_attention`."""
 
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ import pytest
 import jax_cudnn_fmha as fmha
 from jax_cudnn_fmha._core import fp8
 from tests.support import oracle
-from tests.support.compare import draw, normal, split_options
+from tests.support.compare import draw, normal, split_options, spoil_primals
 
 # The relative error of one rounding is 2.7%. No result passes more than five, which makes 6%.
 LIMIT = 0.075
@@ -76,10 +77,62 @@ def test_agrees_with_the_oracle_and_closely_with_the_emulation(case):
     sizes, options = CASES[case]
     primals = draw(**{"t": 256, "k": 2, "d": 128} | sizes)
     explanation = fmha.explain(*primals, of=fmha.fp8_attention, **options)
-    assert "round_inputs" in adapters(explanation.forward) & adapters(explanation.backward)
+    assert "round_inputs" in adapters(explanation.backward)
     on_cudnn, emulated = (check(primals, implementation=x, **options) for x in ("cudnn", "xla"))
     for name in NAMES:
         assert relative(on_cudnn[name], emulated[name]) < 0.01, name
+
+
+def alone(primals, **options):
+    """Without a derivative, flash multiplies queries and keys in 8 bits."""
+    arrays, static = split_options(options)
+    if options["implementation"] == "flash":
+        route = fmha.explain(*primals, of=fmha.fp8_attention, **options).forward
+        assert "in 8 bits" in route.reason
+    return np.float64(jax.jit(functools.partial(fmha.fp8_attention, **static))(*primals, **arrays))
+
+
+PADDED = {"query_seq_lengths": np.int32([200, 9]), "key_value_seq_lengths": np.int32([77, 256])}
+FOR_THE_KERNEL = CASES | {
+    "one key": ({"s": 1}, {}),
+    "bottom right": ({"t": 150, "s": 200}, CASES["bottom right"][1]),
+    "padding": ({"d": 96, "dv": 64}, PADDED),
+    "131072 keys": ({"b": 1, "t": 130, "s": 131072, "n": 2, "d": 64}, {}),
+}
+del FOR_THE_KERNEL["one query"]
+
+
+@pytest.mark.gpu
+@pytest.mark.sanitized
+@pytest.mark.parametrize("case", FOR_THE_KERNEL)
+def test_the_kernel_agrees_with_the_oracle_and_closely_with_the_emulation(case):
+    sizes, options = FOR_THE_KERNEL[case]
+    primals = draw(**{"t": 256, "k": 2, "d": 128} | sizes)
+    out, emulated = (
+        alone(spoil_primals(primals, options), **options, implementation=x)
+        for x in ("flash", "xla")
+    )
+    exact, *_ = oracle.attention(primals, [cotangent(*primals)], options)
+    assert relative(out, exact) < LIMIT and relative(out, emulated) < 0.005
+
+
+@pytest.mark.parametrize("which", range(3), ids=["query", "key", "value"])
+def test_an_outlier_leaves_the_other_heads_as_they_are(which, own):
+    primals = draw(t=256, d=128)
+    usual = alone(primals, implementation=own)
+    primals[which][0, 5, 1, 3] = 1e9
+    out = alone(primals, implementation=own)
+    assert np.isfinite(out).all() and (out[0, :, 1] != usual[0, :, 1]).any()
+    out[0, :, 1] = usual[0, :, 1]
+    np.testing.assert_array_equal(out, usual)
+
+
+def test_zeros_and_nan_without_a_derivative(own):
+    for index, entry in itertools.product(range(3), (0, 1e-30, np.nan, np.inf)):
+        primals = draw(t=256, d=128)
+        primals[index][(0, 5, 1, 3) if not np.isfinite(entry) else ...] *= entry
+        out = alone(primals, is_causal=True, implementation=own)
+        assert np.isfinite(out).all() if np.isfinite(entry) else np.isnan(out[0, 5, 1]).any()
 
 
 def test_the_emulated_rounding_is_the_formats():
@@ -107,15 +160,15 @@ def test_padding_neither_sets_a_scale_nor_gets_a_gradient(implementation):
         assert not x[padding(q_lengths if name in ("out", "dq") else kv_lengths)].any()
 
 
-@pytest.mark.parametrize("keys", [256, 32768])
+@pytest.mark.parametrize("keys", [256, 32768, pytest.param(131072, marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("lead", [0, 14], ids=["even", "under a dominant key"])
 def test_the_output_does_not_fade_with_length(implementation, keys, lead):
-    query, key, value = draw(b=1, t=32, s=keys, n=1, d=64)
+    query, key, value = draw(b=1, t=130, s=keys, n=1, d=64)
     query[..., 0], key[..., 0], key[:, 0, :, 0] = 8, 0, lead
     value = np.ones_like(value)
     # All the output then comes from the many small weights.
     value[:, 0] = 0
-    out = fmha.fp8_attention(query, key, value, implementation=implementation)
+    out = alone((query, key, value), implementation=implementation)
     exact, *_ = oracle.attention((query, key, value), [np.zeros_like(query)], {})
     assert relative(np.float64(out), exact) < LIMIT
 

@@ -219,10 +219,10 @@ def test_a_layer_trains_as_it_does_blockwise(sizes, options, fused):
 
 @pytest.mark.large
 @pytest.mark.parametrize("t", [4096, 65536])
-def test_head_size_512_trains_where_plain_attention_has_no_room(t):
+def test_head_size_512_trains_where_plain_attention_has_no_room(t, own):
     """At 65536 tokens the scores alone would take 275 GB."""
     query, key, value = arrays = on_device({"b": 1, "t": t, "n": 16, "k": 4, "d": 512})
-    step = compiled_step(arrays, is_causal=True, implementation="xla")
+    step = compiled_step(arrays, is_causal=True, implementation=own)
     print(f"{total_bytes(step) / 1e9:.2f} GB")
     assert total_bytes(step) < 12 * query.nbytes + 2e9
 

@@ -26,6 +26,8 @@ QUICK = {
     "flash_accurate": 1,
     "flash_tangents": 2,
     "flash_serving": 2,
+    "flash_formats": 2,
+    "flash_wide": 2,
     "cudnn": 4,
     "xla": 1,
     "caches": 1,
@@ -40,6 +42,8 @@ LONG = {
     "flash_accurate": 4,
     "flash_tangents": 12,
     "flash_serving": 12,
+    "flash_formats": 12,
+    "flash_wide": 12,
     "cudnn": 27,
     "xla": 1,
     "caches": 4,
@@ -308,6 +312,40 @@ def serving_case(dice):
     return sizes, options
 
 
+def wide_size(dice):
+    return dice.pick(dice.pick(264, 320, 512, 576, 1024), dice.integer(257, 1024))
+
+
+def wide_case(dice):
+    """Flash has no gradient there of a bias, or of what a modifier reads."""
+    sizes, options = any_flash_case(dice)
+    if "learned" in options:
+        options["score_mod"] = options["score_mod"](jnp.asarray(options.pop("learned")))
+    d = wide_size(dice)
+    d, dv = dice.pick((d, d), (d, d), (d, wide_size(dice)), (d, sizes["dv"]), (sizes["d"], d))
+    return sizes | {"d": d, "dv": max(dv, sizes["dv"])}, options | {"bias_grad": False}
+
+
+def format_case(dice):
+    """Pages of 8 bits or with scales, latent values and wide heads, in any combination."""
+    sizes, options = serving_case(dice)
+    d, dv = (x + -x % 16 for x in (dice.pick(sizes["d"], wide_size(dice)), sizes["dv"]))
+    sizes |= {"d": d, "dv": dice.pick(d, dv)}
+    if d > 256:
+        sizes |= (
+            {"n": dice.pick(sizes["n"], 128 // sizes["t"] or 4), "k": 1} if dice.either() else {}
+        )
+        options.pop("sinks", None)
+    options["stored"] = dice.pick(None, jnp.float8_e4m3fn, jnp.float8_e5m2, np.int8)
+    names = ["key_scale", "value_scale"]
+    if dice.either():
+        options["value_size"], names = min(dice.pick(512, d, dv), d), names[:1]
+    for name in names if options["stored"] or dice.sometimes() else ():
+        by_head = np.linspace(0.03, 0.05, sizes["k"], dtype=np.float32)
+        options[name] = dice.pick(by_head, -by_head, np.float32(0.04))
+    return sizes, options
+
+
 def check_serving(*arrays, page_size, is_ragged, **options):
     (check_ragged if is_ragged else check_paged)(
         *arrays, page_size, **options, implementation="flash"
@@ -339,6 +377,8 @@ KINDS = {
         functools.partial(check_derivative, jvp, floor=0.05, implementation="flash"),
     ),
     "flash_serving": (serving_case, check_serving),
+    "flash_formats": (format_case, check_serving),
+    "flash_wide": (wide_case, functools.partial(check_training, implementation="flash")),
     "cudnn": (attention_case, functools.partial(check_training, implementation="cudnn")),
     "xla": (attention_case, functools.partial(check_training, implementation="xla")),
     "caches": (cache_case, check_cache),

@@ -94,11 +94,38 @@ def _run(function, arrays, options):
     return jax.jit(functools.partial(function, return_residual=True, **static))(*arrays, **data)
 
 
-def check_paged(query, key, value, page_size, **options):
-    cache = paginate(key, value, page_size, _unused(query, key, options))
+def _in_format(tokens, stored, scale):
+    """The stored entries, in the tokens' own dtype, and the true ones."""
+    if scale is None:
+        return tokens, tokens
+    scale = np.float32(scale)[..., None]
+    entries = np.float32(tokens) / scale
+    entries = np.clip(np.round(entries), -128, 127) if stored == np.int8 else entries
+    entries = entries.astype(stored or tokens.dtype)
+    return entries.astype(tokens.dtype), np.float32(entries) * scale
+
+
+def _cache(query, key, value, page_size, stored, options):
+    """The pools and the table, and the primals that they stand for."""
+    (key, true_key), (value, true_value) = (
+        _in_format(x, stored, options.get(f"{name}_scale"))
+        for name, x in (("key", key), ("value", value))
+    )
+    *pools, table = paginate(key, value, page_size, _unused(query, key, options))
+    if stored:
+        pools = [(np.nan_to_num(np.float32(x), nan=99) if stored == np.int8 else x) for x in pools]
+        pools = [np.float32(x).astype(stored) for x in pools]
+    if size := options.get("value_size"):
+        pools[1], true_value = None, true_key[..., :size]
+    return (*pools, table), (query, true_key, true_value)
+
+
+def check_paged(query, key, value, page_size, stored=None, **options):
+    """`stored` is the pages' dtype, if they have 8 bits."""
+    cache, primals = _cache(query, key, value, page_size, stored, options)
     arrays = with_nan_padding(query, options, "query"), *cache
     actual = _run(fmha.paged_attention, arrays, options)
-    check_forward(actual, (query, key, value), as_a_dense_call(query, key, options))
+    check_forward(actual, primals, as_a_dense_call(query, key, options))
 
 
 _BEFORE, _AFTER = 2, 5
@@ -108,12 +135,12 @@ def _is_new(query, lengths):
     return np.arange(query.shape[1]) < lengths[:, None]
 
 
-def ragged_batch(query, key, value, page_size, **options):
+def ragged_batch(query, key, value, page_size, stored=None, **options):
     """The arrays of `ragged_paged_attention`, from padded queries. Some rows have no owner."""
     lengths = options["query_seq_lengths"]
     rows = query[_is_new(query, lengths)]
     filler = np.full((_BEFORE + _AFTER, *rows.shape[1:]), np.nan, rows.dtype)
-    cache = paginate(key, value, page_size, _unused(query, key, options))
+    cache, _ = _cache(query, key, value, page_size, stored, options)
     return {
         "query": np.concatenate([filler[:_BEFORE], rows, filler[_BEFORE:]]),
         **dict(zip(("key_pages", "value_pages", "page_table"), cache, strict=True)),
@@ -122,8 +149,8 @@ def ragged_batch(query, key, value, page_size, **options):
     }
 
 
-def check_ragged(query, key, value, page_size, **options):
-    arrays = ragged_batch(query, key, value, page_size, **options)
+def check_ragged(query, key, value, page_size, stored=None, **options):
+    arrays = ragged_batch(query, key, value, page_size, stored, **options)
     own = {name: x for name, x in options.items() if not name.endswith("seq_lengths")}
     padded = []
     for result, empty in zip(
@@ -133,7 +160,8 @@ def check_ragged(query, key, value, page_size, **options):
         assert (result[:_BEFORE] == empty).all() and (result[-_AFTER:] == empty).all()
         padded.append(np.full((*query.shape[:2], *result.shape[1:]), empty, result.dtype))
         padded[-1][_is_new(query, options["query_seq_lengths"])] = result[_BEFORE:-_AFTER]
-    check_forward(padded, (query, key, value), as_a_dense_call(query, key, options))
+    _, primals = _cache(query, key, value, page_size, stored, options)
+    check_forward(padded, primals, as_a_dense_call(query, key, options))
 
 
 def check_decoding(query, key, value, **options):

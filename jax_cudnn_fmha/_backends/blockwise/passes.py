@@ -25,6 +25,7 @@ from jax_cudnn_fmha._backends.blockwise.tiles import (
     for_visible_key_blocks,
 )
 from jax_cudnn_fmha._backends.shared.row_sums import RowSums, corrected
+from jax_cudnn_fmha._core.kv_cache import scaled
 from jax_cudnn_fmha._core.modifiers.derivatives import pulled_back
 from jax_cudnn_fmha._core.problem import (
     Backend,
@@ -74,9 +75,8 @@ def _forward(platform: str, config: Config, operands: Operands) -> Outputs:
         def absorb(keys: Block, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             peak, total, weighted = carry
             key, value = map(swapped, read_keys(config, operands, keys))
-            scores = modified(
-                config, operands, products.tile(query, key) * config.scale, rows, keys
-            )
+            logits = scaled(products.tile(query, key), operands.key_scale) * config.scale
+            scores = modified(config, operands, logits, rows, keys)
             scores = masked(config, operands, scores, rows, keys)
             new_peak, weights, decay = _softmax_step(peak, scores)
             drop = dropout(config, operands, rows, keys)
@@ -89,7 +89,9 @@ def _forward(platform: str, config: Config, operands: Operands) -> Outputs:
         peak, total, weighted = for_visible_key_blocks(
             config, operands, rows, tiling, absorb, empty
         )
-        out = zero_rows(swapped(weighted / total[..., None]), total != 0)
+        out = zero_rows(
+            swapped(scaled(weighted / total[..., None], operands.value_scale)), total != 0
+        )
         if operands.needs_offset:
             block = Outputs(out, jnp.log(total), _finite_or_zero(peak))
         else:

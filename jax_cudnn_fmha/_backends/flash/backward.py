@@ -7,7 +7,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jax_cudnn_fmha._backends.flash import bias_gradient, masks, scores, tables, term_sums, tokens
+from jax_cudnn_fmha._backends.flash import (
+    bias_gradient,
+    masks,
+    scores,
+    tables,
+    term_sums,
+    tokens,
+    wide_backward,
+)
 from jax_cudnn_fmha._backends.flash.bias import with_sharers_together
 from jax_cudnn_fmha._backends.flash.blocks import schedule_of_keys
 from jax_cudnn_fmha._backends.flash.choice import backward_variants
@@ -162,11 +170,14 @@ def plans(
 ) -> list[Plan]:
     """The first gives the statistics, which the others take as one more input."""
     variants = backward_variants(config, operands)
-    planners = (bias_gradient.plan if x.gives is Gives.D_BIAS else _main_plan for x in variants)
-    first, *rest = (
-        plan(gpu, x, config, operands, cotangents.out)
-        for plan, x in zip(planners, variants, strict=True)
-    )
+
+    def plan(variant: Variant) -> Plan:
+        if variant.is_wide:
+            return wide_backward.plan(gpu, variant, config, operands, outputs.lse, cotangents.out)
+        planner = bias_gradient.plan if variant.gives is Gives.D_BIAS else _main_plan
+        return planner(gpu, variant, config, operands, cotangents.out)
+
+    first, *rest = map(plan, variants)
     stats = _stats(variants[0], operands)
     first = _with_prepare(gpu, first, variants[0], stats, outputs, cotangents.lse)
     if variants[0].gives is Gives.ALL_GRADIENTS:

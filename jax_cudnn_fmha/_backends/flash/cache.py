@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from jax_cudnn_fmha._backends.flash import masks, scores
 from jax_cudnn_fmha._backends.flash.choice import cache_variant
-from jax_cudnn_fmha._backends.flash.tiling import PANEL_COLUMNS, ROW_BYTES, SHARED_BYTES, Tile
+from jax_cudnn_fmha._backends.flash.tiling import PANEL_COLUMNS, ROW_BYTES, SHARED_BYTES
 from jax_cudnn_fmha._backends.flash.variant import KERNELS, Variant, panels_of
 from jax_cudnn_fmha._core.cells import CELL, EMPTY, regridded
 from jax_cudnn_fmha._core.problem import Config, Operands, Outputs
@@ -26,14 +26,23 @@ _BUNDLE_INTS, _CUT_INTS = 11, 3
 _PLAN_THREADS, _MERGE_WARPS = 256, 8
 # Up to so many rows of a unit, each gets a whole block of the merge.
 _FEW_ROWS = 16
+# To write and merge so many entries of each unit takes about as long as a step.
+_MERGED_PER_STEP = 4096
 
 
 def _sequences(operands: Operands) -> int:
     return operands.sizes.b if operands.q_starts is None else operands.q_starts.size
 
 
-def _team_size(gpu: Gpu, operands: Operands) -> int:
-    return math.gcd(gpu.sms, operands.sizes.k)
+def _team_size(gpu: Gpu, variant: Variant, operands: Operands) -> int:
+    """It divides the units of any number of tokens."""
+    n, k = operands.sizes.n, operands.sizes.k
+    return math.gcd(gpu.sms, k if n // k % variant.tile.rows else n // variant.tile.rows)
+
+
+def _most_rows(variant: Variant, operands: Operands) -> int:
+    _, t, _, n, k, *_ = operands.sizes
+    return min(variant.tile.rows, t * n // k)
 
 
 def _pointers(arrays: Mapping[str, Any], *names: str) -> dict[str, Pointer | None]:
@@ -67,10 +76,11 @@ def _tile_lists(config: Config, operands: Operands, columns: int) -> dict[str, A
 
 
 def work_plan(
-    gpu: Gpu, tile: Tile, config: Config, operands: Operands, tile_counts: Array | None = None
+    gpu: Gpu, variant: Variant, config: Config, operands: Operands, tile_counts: Array | None = None
 ) -> Plan:
     """It reads no tokens, so XLA runs it once for all layers."""
-    (b, t, _, n, k, *_), team_size = operands.sizes, _team_size(gpu, operands)
+    (b, t, _, n, k, *_), tile = operands.sizes, variant.tile
+    team_size = _team_size(gpu, variant, operands)
     given = {"first_tokens": operands.q_starts, "tile_counts": tile_counts}
     inputs = {"bands": _bands(config, operands)} | {x: y for x, y in given.items() if y is not None}
     # Each ragged sequence may start a tile of its own.
@@ -95,6 +105,7 @@ def work_plan(
         "team_size": team_size,
         "tile_rows": tile.rows,
         "tile_columns": tile.columns,
+        "merge_steps": 1 + _most_rows(variant, operands) * variant.value_size // _MERGED_PER_STEP,
         "is_draft": operands.draft_mask is not None,
     }
     program = Program('#define FMHA_ELEMENT "bf16"\n#include "cache_plan.cuh"', KERNELS)
@@ -103,15 +114,16 @@ def work_plan(
 
 
 def _inputs(gpu: Gpu, variant: Variant, config: Config, operands: Operands) -> dict[str, Array]:
-    arrays = {"query": operands.query, "key": operands.key, "value": operands.value}
+    arrays = {"query": operands.query}
     if operands.page_table is not None:
-        pools = {"key": operands.key[0], "value": operands.value[0]}
-        arrays |= pools | {"page_table": operands.page_table}
+        arrays["page_table"] = operands.page_table
+    scales = {"key_scale": operands.key_scale, "value_scale": operands.value_scale}
+    arrays |= {name: x[..., None, None] for name, x in scales.items() if x is not None}
     if operands.draft_mask is not None:
         first_keys = key_range(config, operands, indices(operands.sizes.t))[0]
         arrays |= {"draft_mask": operands.draft_mask, "first_keys": first_keys}
     arrays |= _tile_lists(config, operands, variant.tile.columns)
-    work = work_plan(gpu, variant.tile, config, operands, arrays.pop("tile_counts", None))
+    work = work_plan(gpu, variant, config, operands, arrays.pop("tile_counts", None))
     arrays |= dict(zip(work.outputs, launches.run("forward", work, gpu), strict=True))
     return arrays | masks.arrays(config, operands, False) | scores.arrays(gpu, variant, operands)
 
@@ -123,52 +135,80 @@ def _in_groups(name: str, pool: Array, tokens: int) -> tuple[Array, TensorMap]:
     return groups, TensorMap(name, (tokens // 8, panels, 8, PANEL_COLUMNS), ROW_BYTES, (0, 2, 1, 3))
 
 
-def plan(gpu: Gpu, config: Config, operands: Operands) -> Plan:
-    variant, (b, t, s, n, k, d, e) = cache_variant(config, operands), operands.sizes
-    inputs, rows = _inputs(gpu, variant, config, operands), min(variant.tile.rows, t * n // k)
-    stats = jax.ShapeDtypeStruct((b, n, t), jnp.float32)
-    out = jax.ShapeDtypeStruct((b, t, n, e), operands.query.dtype)
-    partials = jax.ShapeDtypeStruct((gpu.sms, 2, rows, variant.value_size + 4), jnp.float32)
-    shared: dict[str, Any] = {
-        "work": {
-            **_pointers(inputs, "bundles", "cuts"),
-            "team_size": _team_size(gpu, operands),
-            "sequences_per_example": _sequences(operands) // b,
-            "tokens": t,
-            "heads": n,
-            "group": n // k,
-            "most_rows": rows,
-        },
-        "results": {"size": e, **{x: Pointer(x) for x in ("out", "lse", "offset", "partials")}},
-    }
-    maps = {name: panels_of(name, variant.box_tokens) for name in ("key", "value")}
-    if variant.interleaves:
-        for name in maps:
-            inputs[name], maps[name] = _in_groups(name, inputs[name], variant.box_tokens)
-    arguments = {
-        **maps,
-        **shared,
-        **_pointers(inputs, "query", "page_table", "tile_lists"),
-        "draft": _pointers(inputs, "draft_mask", "first_keys"),
-        "masks": masks.arguments(inputs),
-        "query_size": d,
-        "table_size": s // (variant.page_size or s),
-        "list_size": math.ceil(s / variant.tile.columns),
-        **scores.arguments(variant, config, operands, inputs),
-    }
+def _pools(variant: Variant, operands: Operands) -> tuple[dict[str, Array], dict[str, Any]]:
+    """The buffers, and the members of Pools."""
+    key, value = (x if operands.page_table is None else x[0] for x in operands.qkv[1:])
+    arrays = {"key": key} if operands.is_latent else {"key": key, "value": value}
+    names = {"key": "key", "value": [*arrays][-1]}
+    if variant.stored:
+        _, _, _, _, k, d, e = operands.sizes
+        sizes = {"key_size": d, "value_size": arrays[names["value"]].shape[-1], "value_columns": e}
+        return arrays, {side: Pointer(name) for side, name in names.items()} | {"heads": k} | sizes
+    maps = {side: panels_of(name, variant.box_tokens) for side, name in names.items()}
+    for name in arrays if variant.interleaves else ():
+        arrays[name], maps[name] = _in_groups(name, arrays[name], variant.box_tokens)
+    return arrays, maps
+
+
+def _with_merge(gpu: Gpu, variant: Variant, arguments: dict[str, Any]) -> list[Launch]:
+    rows = arguments["work"]["most_rows"]
     warps_per_row = _MERGE_WARPS if rows <= _FEW_ROWS else 1
     merge = Launch(
         "flash_merge",
         gpu.sms * math.ceil(rows * warps_per_row / _MERGE_WARPS),
         32 * _MERGE_WARPS,
-        shared | {"warps_per_row": warps_per_row},
+        {name: arguments[name] for name in ("work", "results")} | {"warps_per_row": warps_per_row},
     )
+    return [Launch("flash_cache", gpu.sms, variant.threads, arguments, SHARED_BYTES), merge]
+
+
+def plan(gpu: Gpu, config: Config, operands: Operands) -> Plan:
+    variant, (b, t, s, n, k, d, e) = cache_variant(config, operands), operands.sizes
+    (inputs, pools), rows = _pools(variant, operands), _most_rows(variant, operands)
+    inputs |= _inputs(gpu, variant, config, operands)
+    stats = jax.ShapeDtypeStruct((b, n, t), jnp.float32)
+    out = jax.ShapeDtypeStruct((b, t, n, e), operands.query.dtype)
+    partials = jax.ShapeDtypeStruct((gpu.sms, 2, rows, variant.value_size + 4), jnp.float32)
+
+    def arguments(first_column: int) -> dict[str, Any]:
+        return {
+            "pools": pools,
+            "work": {
+                **_pointers(inputs, "bundles", "cuts"),
+                "team_size": _team_size(gpu, variant, operands),
+                "sequences_per_example": _sequences(operands) // b,
+                "tokens": t,
+                "heads": n,
+                "group": n // k,
+                "most_rows": rows,
+            },
+            "results": {
+                "size": e,
+                "columns": min(e - first_column, variant.value_size),
+                "out": Pointer("out", first_column * out.dtype.itemsize),
+                **{name: Pointer(name) for name in ("lse", "offset", "partials")},
+            },
+            "query": Pointer("query"),
+            "tables": {
+                **_pointers(inputs, "page_table", "tile_lists"),
+                "table_size": s // (variant.page_size or s),
+                "list_size": math.ceil(s / variant.tile.columns),
+            },
+            "draft": _pointers(inputs, "draft_mask", "first_keys"),
+            "masks": masks.arguments(inputs),
+            **{name: masks.grid(name, inputs) for name in ("key_scale", "value_scale")},
+            "query_size": d,
+            "first_column": first_column,
+            **scores.arguments(variant, config, operands, inputs),
+        }
+
+    slices = map(arguments, range(0, e, variant.value_size))
     return Plan(
         variant.program,
         inputs,
         {"out": out, "lse": stats, "offset": stats},
         {"partials": partials},
-        [Launch("flash_cache", gpu.sms, variant.threads, arguments, SHARED_BYTES), merge],
+        [launch for x in slices for launch in _with_merge(gpu, variant, x)],
     )
 
 

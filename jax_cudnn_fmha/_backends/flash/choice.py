@@ -11,7 +11,9 @@ from jax_cudnn_fmha._backends.flash.schedule import Band, band_of
 from jax_cudnn_fmha._backends.flash.tiling import (
     PANEL_COLUMNS,
     SPLIT_COLUMNS,
+    WARP_ROWS,
     WARPGROUP_ROWS,
+    WIDEST_NARROW,
     Gives,
     Tile,
 )
@@ -79,9 +81,26 @@ def _parts_of_a_float(config: Config, operands: Operands) -> int:
     return 0 if operands.query.dtype.itemsize == 2 else 1 if config.tf32 else 2
 
 
+def is_wide(operands: Operands) -> bool:
+    return max(operands.sizes[-2:]) > WIDEST_NARROW
+
+
 def _head_sizes(config: Config, operands: Operands) -> tuple[int, int]:
     multiple = SPLIT_COLUMNS if _parts_of_a_float(config, operands) else 16
-    return aligned(operands.sizes.d, multiple), aligned(operands.sizes.e, multiple)
+    multiple = PANEL_COLUMNS if is_wide(operands) else multiple
+    d, e = operands.sizes[-2:]
+    return aligned(d, 32 if config.fp8 else multiple), aligned(e, multiple)
+
+
+def _for_wide_heads(variant: Variant) -> Variant:
+    """Their panels leave no room for a bias's tiles."""
+    form = variant.bias and variant.bias._replace(tile_entry_bytes=0)
+    variant = dataclasses.replace(variant, is_wide=True, bias=form)
+    if variant.gives is Gives.FROM_BLOCKS:
+        return dataclasses.replace(variant, tile=Tile(2 * CELL, 2 * CELL), queries=2 * CELL)
+    launches = math.ceil(variant.value_size / (2 * WIDEST_NARROW))
+    columns = aligned(variant.value_size // launches, 2 * PANEL_COLUMNS)
+    return dataclasses.replace(variant, tile=Tile(WARPGROUP_ROWS, CELL), value_size=columns)
 
 
 def _untiled(gives: Gives, config: Config, operands: Operands) -> Variant:
@@ -112,10 +131,13 @@ def _untiled(gives: Gives, config: Config, operands: Operands) -> Variant:
         parts=_parts_of_a_float(config, operands),
         is_accurate=config.accurate and gives not in (Gives.D_BIAS, Gives.TANGENT),
         moves_bias=gives is Gives.TANGENT and config.bias_grad,
+        is_fp8=config.fp8,
     )
 
 
 def _variant(gives: Gives, config: Config, operands: Operands) -> Variant:
+    if is_wide(operands):
+        return _for_wide_heads(_untiled(gives, config, operands))
     band = band_of(config, operands.sizes)
     band = band.transposed() if gives.owns_keys else band
     return _with_best_tile(_untiled(gives, config, operands), band)
@@ -139,17 +161,28 @@ def reads_cache(config: Config, operands: Operands) -> bool:
 def cache_variant(config: Config, operands: Operands) -> Variant:
     (_, t, _, n, k, *_), variant = operands.sizes, _untiled(Gives.FROM_CACHE, config, operands)
     page_size = None if operands.page_table is None else operands.key.shape[-3]
-    has_small_pages = math.gcd(page_size or 0, CELL) in (8, 16, 32)
+    widens, is_latent = operands.key.dtype.itemsize == 1, operands.is_latent
     variant = dataclasses.replace(
         variant,
-        interleaves=has_small_pages and math.gcd(*operands.sizes[-2:]) % PANEL_COLUMNS == 0,
         bias=variant.bias and variant.bias._replace(tile_entry_bytes=0),
         page_size=page_size,
         has_draft=operands.draft_mask is not None,
+        has_few_rows=t * n // k <= WARP_ROWS // 2,
+        stored=operands.key.dtype.name if widens else None,
+        has_scales=operands.key_scale is not None,
     )
+    if is_wide(operands):
+        variant = _for_wide_heads(variant)
+        has_all = operands.sizes.e <= variant.value_size <= variant.head_size
+        has_room = variant.budget.panel_stages > variant.head_size // PANEL_COLUMNS
+        return dataclasses.replace(variant, keeps_keys=is_latent and has_all and has_room)
+    has_small_pages = math.gcd(page_size or 0, CELL) in (8, 16, 32) and not widens
+    has_whole_panels = math.gcd(*operands.sizes[-2:]) % PANEL_COLUMNS == 0 and not is_latent
+    variant = dataclasses.replace(variant, interleaves=has_small_pages and has_whole_panels)
     rows = WARPGROUP_ROWS * (1 + (t * n > WARPGROUP_ROWS * k))
     wide, narrow = (dataclasses.replace(variant, tile=Tile(rows, x)) for x in (2 * CELL, CELL))
-    return wide if wide.spare_registers >= 0 and wide.budget.stages >= 3 else narrow
+    has_room = max(wide.budget.stages, wide.budget.raw_stages) >= 3
+    return wide if wide.spare_registers >= 0 and has_room else narrow
 
 
 def forward_variant(config: Config, operands: Operands) -> Variant:
@@ -195,6 +228,8 @@ def _parts(config: Config, operands: Operands) -> tuple[Gives, ...]:
 
 def backward_variants(config: Config, operands: Operands) -> list[Variant]:
     """One for each launch. Those that own keys come first, and set the statistics' tile."""
+    if is_wide(operands):
+        return [_variant(Gives.FROM_BLOCKS, config, operands)]
     parts = [*_parts(config, operands)]
     if config.bias_grad and operands.bias is not None and operands.bias.shape[2] > 1:
         parts.append(Gives.D_BIAS)

@@ -45,24 +45,32 @@ def plan(gpu: Gpu, config: Config, operands: Operands) -> Plan:
     tile, out = variant.tile, jax.ShapeDtypeStruct((b, t, n, e), operands.query.dtype)
     schedule = schedule_of_queries(config, operands, tile)
     arrays = arrays_for_queries(gpu, variant, config, operands, schedule)
+    arrays |= tokens.in_8_bits(operands) if variant.is_fp8 else {}
     arguments = {
         "query": panels_of("query", tile.rows),
-        "key": panels_of("key", tile.columns),
+        "key": panels_of("key", tile.columns)._replace(element_bytes=2),
         "value": panels_of("value", tile.columns),
         "out": tokens.result_map(variant, "out", out.shape),
         "remainder": panels_of("remainder", WARP_ROWS) if config.accurate else None,
         "lse": Pointer("lse"),
         "offset": Pointer("offset"),
         "scales": tokens.all_scales(arrays),
+        "key_units": masks.grid("key_units", arrays),
         "schedule": schedule.arguments(arrays, masks.arguments(arrays)),
         "group": n // k,
+        "first_column": 0,
         **scores.arguments(variant, config, operands, arrays),
     }
     stats = jax.ShapeDtypeStruct((b, n, t), jnp.float32)
     outputs = {"out": out, "lse": stats, "offset": stats}
     outputs |= {"remainder": out} if config.accurate else {}
     launch = Launch("flash_forward", gpu.sms, variant.threads, arguments, SHARED_BYTES)
-    return Plan(variant.program, arrays, outputs, WORKSPACES, schedule.launches(launch))
+    slices = (
+        launch._replace(arguments=arguments | {"first_column": first})
+        for first in range(0, e, variant.value_size)
+    )
+    steps = [step for x in slices for step in schedule.launches(x)]
+    return Plan(variant.program, arrays, outputs, WORKSPACES, steps)
 
 
 def run(gpu: Gpu, config: Config, operands: Operands) -> Outputs:

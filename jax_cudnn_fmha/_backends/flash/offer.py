@@ -18,8 +18,9 @@ from jax_cudnn_fmha._backends.flash import (
     score_mods,
     tangent,
 )
-from jax_cudnn_fmha._backends.flash.choice import reads_cache
+from jax_cudnn_fmha._backends.flash.choice import is_wide, reads_cache
 from jax_cudnn_fmha._backends.flash.generator.mask_mod import obstacle
+from jax_cudnn_fmha._backends.flash.tiling import WIDEST_NARROW
 from jax_cudnn_fmha._backends.flash.variant import ELEMENTS, score_hook
 from jax_cudnn_fmha._backends.shared import dense_mask
 from jax_cudnn_fmha._backends.shared.alignment import ALIGNMENT, with_aligned_heads
@@ -30,6 +31,7 @@ from jax_cudnn_fmha._core.cells import Pair
 from jax_cudnn_fmha._core.errors import UnsupportedError
 from jax_cudnn_fmha._core.offers import Call, Offer, Route
 from jax_cudnn_fmha._core.problem import (
+    LARGEST_HEAD,
     Adapter,
     Backend,
     Cells,
@@ -45,7 +47,6 @@ from jax_cudnn_fmha._core.problem import (
 from jax_cudnn_fmha._runtime import gpus, nvrtc
 
 _HOPPER = 90
-_LARGEST_HEAD = 256
 # The kernels add up to three positions, and count rows, in 32 bits.
 _MOST_TOKENS, _MOST_ROWS = 2**29, 2**31 - 1
 # They turn logits into base 2 in float32.
@@ -65,12 +66,14 @@ def refusal(config: Config, operands: Operands) -> str | None:
     (_, t, s, _, _, d, e), dtype = operands.sizes, operands.query.dtype.name
     if dtype not in ELEMENTS:
         return f"flash takes only bfloat16, float16 and float32, not {dtype}"
-    if (size := max(d, e)) > _LARGEST_HEAD:
-        return f"flash takes head sizes up to {_LARGEST_HEAD}, not {size}"
-    if operands.page_table is not None and (dtype == "float32" or math.gcd(d, e) % ALIGNMENT):
-        return (
-            f"flash takes paged KV caches of 16 bits, with head sizes in multiples of {ALIGNMENT}"
-        )
+    if (size := max(d, e)) > LARGEST_HEAD:
+        return f"flash takes head sizes up to {LARGEST_HEAD}, not {size}"
+    if is_wide(operands) and (dtype == "float32" or config.accurate):
+        return f"in float32 or with accurate_grad, flash takes head sizes up to {WIDEST_NARROW}"
+    if operands.page_table is not None and dtype == "float32":
+        return "over a paged KV cache, flash takes only queries of 16 bits"
+    if operands.page_table is not None and math.gcd(d, e) * operands.key.dtype.itemsize % 16:
+        return "over a paged KV cache, flash takes head sizes that fill multiples of 16 bytes"
     if max(t, s) > _MOST_TOKENS:
         return "flash takes sequences of at most 2^29 tokens"
     if max(map(abs, score_hook(config, operands).members.values())) > _LARGEST_FACTOR:
@@ -78,10 +81,24 @@ def refusal(config: Config, operands: Operands) -> str | None:
     return None
 
 
+def _wide_refusal(call: Call) -> str | None:
+    has_more_gradients = call.config.bias_grad or call.config.capture_grads
+    if is_wide(call.operands) and (call.pass_name == "tangent" or has_more_gradients):
+        return (
+            f"above head size {WIDEST_NARROW}, flash has no forward mode, and no gradient of a "
+            "bias or of what score_mod reads"
+        )
+    return None
+
+
 def check_limits(call: Call) -> None:
     """Refuses what `offer` would, however the batch and the heads were split."""
     _usable_gpu(call.platform)
-    if reason := refusal(call.config, call.operands) or score_mods.refusal(call):
+    if (
+        reason := refusal(call.config, call.operands)
+        or _wide_refusal(call)
+        or score_mods.refusal(call)
+    ):
         raise UnsupportedError(reason)
 
 
@@ -133,8 +150,13 @@ def _adapters(gpu: gpus.Gpu, call: Call) -> Iterator[tuple[Adapter, str]]:
         )
     if (given := call.operands.bias) is not None and given.dtype.name not in bias.ELEMENTS:
         yield widen_bias, f"Hopper has no instruction that reads {given.dtype}"
-    if call.config.fp8:
-        yield round_inputs, "there is no 8-bit kernel, so this pass runs in 16 bits"
+    if call.config.fp8 and not call.config.stands_alone:
+        yield (
+            round_inputs,
+            "a derivative's passes must agree in their scores, so all run in 16 bits",
+        )
+    elif call.config.fp8 and (is_wide(call.operands) or reads_cache(call.config, call.operands)):
+        yield round_inputs, "there is no 8-bit kernel for wide heads or for few queries"
     if call.config.scale <= 0:
         yield make_scale_positive, "the kernels find a row's peak before they scale its scores"
     if math.gcd(*call.operands.sizes[-2:]) % ALIGNMENT:
@@ -187,9 +209,10 @@ def offer(call: Call) -> Offer:
     passes: Any = _run_forward, backward.run, tangent.run
     kernels = Backend(*(functools.partial(x, gpu) for x in passes))
     adapters = [*_adapters(gpu, call)]
+    in_8_bits = call.config.fp8 and all(adapter is not round_inputs for adapter, _ in adapters)
     route = Route(
         "cudnn",
-        f"our own kernels{' for KV caches' * is_cached} on SM{gpu.sm}",
+        f"our own kernels{' for KV caches' * is_cached}{' in 8 bits' * in_8_bits} on SM{gpu.sm}",
         tuple((adapter.__name__, reason) for adapter, reason in adapters),
         workspace_bytes=_workspace_bytes(gpu, call, adapters),
         implementation="flash",

@@ -12,17 +12,40 @@ DEVICE void mma(float (&d)[{count}], {left} a, Operand<kTransposeB> b, bool add)
                : "r"(int{{add}}), "l"(b.descriptor()), "n"(int{{kTransposeB}}), {inputs});
 }}"""
 
+_IN_E4M3 = """\
+DEVICE void mma_e4m3(float (&d)[{count}], const u32* a, Operand<false> b, bool add) {{
+  asm volatile("{{ .reg .pred add; setp.ne.b32 add, %{count}, 0;"
+               "wgmma.mma_async.sync.aligned.m64n{width}k32.f32.e4m3.e4m3"
+               " {{{registers}}}, {operands}; }}"
+               : {results}
+               : "r"(int{{add}}), "l"(b.descriptor()), {inputs});
+}}"""
 
-def _products(width: int) -> Iterable[str]:
-    """d = a b, or d += a b, with a in shared memory and with a in four registers."""
+
+def _accumulator(width: int) -> dict[str, object]:
     count = width // 2
-    b, transpose_b, *a = (f"%{count + i}" for i in range(1, 7))
-    shared = {
+    return {
         "count": count,
         "width": width,
         "registers": ", ".join(f"%{i}" for i in range(count)),
         "results": ", ".join(f'"+f"(d[{i}])' for i in range(count)),
     }
+
+
+def product_in_e4m3(width: int) -> str:
+    """With a in four registers. A step takes 32 along the shared axis."""
+    b, *a = (f"%{width // 2 + i}" for i in range(1, 6))
+    return _IN_E4M3.format(
+        operands=f"{{{', '.join(a)}}}, {b}, add, 1, 1",
+        inputs=", ".join(f'"r"(a[{i}])' for i in range(4)),
+        **_accumulator(width),
+    )
+
+
+def _products(width: int) -> Iterable[str]:
+    """d = a b, or d += a b, with a in shared memory and with a in four registers."""
+    b, transpose_b, *a = (f"%{width // 2 + i}" for i in range(1, 7))
+    shared = _accumulator(width)
     yield _FUNCTION.format(
         flags="bool kTransposeA, bool kTransposeB",
         left="Operand<kTransposeA>",

@@ -11,8 +11,12 @@ ROW_BYTES = 2 * PANEL_COLUMNS
 SPLIT_COLUMNS = 32
 # All that Hopper gives a block. The registers allow only one block on an SM anyway.
 SHARED_BYTES = 227 * 1024
+# Larger head sizes take the kernels for wide heads, which hold twice this many columns.
+WIDEST_NARROW = 256
 # More stages than these hide no more latency.
 _MOST_STAGES, _MOST_OWN_STAGES, _MOST_CACHE_STAGES = 4, 2, 8
+# Of all that the leader hands to the follower in kernels/wide_attention.cuh.
+_HANDOVER_BYTES = 10 * 1024
 
 
 class Gives(enum.Flag):
@@ -26,6 +30,8 @@ class Gives(enum.Flag):
     TANGENT = enum.auto()
     # The output, with a group's heads packed into the rows.
     FROM_CACHE = enum.auto()
+    # All gradients of wide heads, from stored blocks of the scores.
+    FROM_BLOCKS = enum.auto()
     KEY_GRADIENTS = D_KEY | D_VALUE
     ALL_GRADIENTS = D_QUERY | D_KEY | D_VALUE
 
@@ -40,7 +46,7 @@ class Gives(enum.Flag):
 
     @property
     def needs_slopes(self) -> bool:
-        return self.needs_d_weights or self is Gives.TANGENT
+        return self.needs_d_weights or self in (Gives.TANGENT, Gives.FROM_BLOCKS)
 
 
 class Tile(NamedTuple):
@@ -63,6 +69,11 @@ class Budget(NamedTuple):
     held_values: int
     # Whether registers take the passing queries' statistics while the products run.
     reads_ahead: bool
+    # For wide heads, whose tokens pass by a panel at a time.
+    panel_stages: int = 0
+    # The slots in which pages of 8 bits wait to be widened, and the panels of each.
+    raw_stages: int = 0
+    raw_panels: int = 1
 
 
 def panels(size: int) -> int:
@@ -91,6 +102,8 @@ class Extras(NamedTuple):
     fixed: int = 0
     # The 16-bit parts of a float32, or 0.
     parts: int = 0
+    # Whether the keys are in 8 bits for the tensor cores.
+    is_fp8: bool = False
 
 
 def _stages(gives: Gives, d: int, e: int, tile: Tile, extras: Extras) -> tuple[int, int, int, int]:
@@ -98,7 +111,7 @@ def _stages(gives: Gives, d: int, e: int, tile: Tile, extras: Extras) -> tuple[i
     copies = 1 + (gives is Gives.TANGENT)
     qk, vo = (copies * panels(size * max(extras.parts, 1)) * ROW_BYTES for size in (d, e))
     own = tile.rows * (qk if gives in (Gives.OUT, Gives.TANGENT) else qk + vo)
-    passing = tile.columns * (qk + vo)
+    passing = tile.columns * (vo + (panels(d // 2) * ROW_BYTES if extras.is_fp8 else qk))
     if gives is Gives.FROM_CACHE:
         return min((SHARED_BYTES - 1024 - tile.rows * qk) // passing, _MOST_CACHE_STAGES), 1, 0, 0
     if gives is Gives.D_BIAS:
@@ -120,11 +133,11 @@ def _stages(gives: Gives, d: int, e: int, tile: Tile, extras: Extras) -> tuple[i
     return stages, own_stages, staging, bias
 
 
-def registers(tile: Tile, has_busy_producer: bool) -> tuple[int, int]:
+def registers(tile: Tile, has_busy_producer: bool, widens: bool) -> tuple[int, int]:
     """A thread's, for the producer and for a consumer."""
     if tile.rows == 3 * WARPGROUP_ROWS:
         return 32, 160
-    return (40, 232) if has_busy_producer else (24, 240)
+    return (56, 224) if widens else (40, 232) if has_busy_producer else (24, 240)
 
 
 def budget(gives: Gives, d: int, e: int, tile: Tile, spare: int, extras: Extras) -> Budget:
@@ -133,3 +146,27 @@ def budget(gives: Gives, d: int, e: int, tile: Tile, spare: int, extras: Extras)
     held = min(spare // 4, d // 16)
     held_values = min(spare // 4 - held, e // 16) * gives.needs_d_weights
     return Budget(*_stages(gives, d, e, tile, extras), held, held_values, reads_ahead)
+
+
+def with_raw_slots(given: Budget, d: int, e: int, tile: Tile) -> Budget:
+    """For pages of 8 bits. The loads are under way in the raw slots, so two stages are enough."""
+    raw_panels, passing = panels(max(d, e)), tile.columns * (panels(d) + panels(e))
+    free = SHARED_BYTES - 1024 - (tile.rows * panels(d) + 2 * passing) * ROW_BYTES
+    raw_stages = min(free // (raw_panels * tile.columns * PANEL_COLUMNS), _MOST_CACHE_STAGES)
+    return given._replace(stages=2, raw_stages=raw_stages, raw_panels=raw_panels)
+
+
+def wide_budget(gives: Gives, d: int, loads: int, extras: Extras, widens: bool) -> Budget:
+    """`loads` counts the panels of a step. The stages are those of the masks' notes."""
+    if gives is Gives.FROM_BLOCKS:
+        return Budget(4, 0, 2, 0, 0, 0, False, panel_stages=5)
+    panel, staging = WARPGROUP_ROWS * ROW_BYTES, int(gives is Gives.OUT)
+    most_notes = 5
+    small = _HANDOVER_BYTES + 1024 + extras.fixed + most_notes * extras.note * staging
+    free = (SHARED_BYTES - small) // panel - panels(d) - 2 * staging
+    raw = min(free // 3, 5) * widens
+    panel_stages = min(free - raw, (most_notes - 1) * loads)
+    # Whole steps make the places of their panels constants.
+    panel_stages -= panel_stages % loads * (panel_stages >= 2 * loads)
+    notes = math.ceil(panel_stages / loads) + 1
+    return Budget(notes, 1, staging, 0, 0, 0, False, panel_stages, 2 * raw)

@@ -11,6 +11,8 @@ from jax import Array
 from jax_cudnn_fmha._backends.flash.tiling import SPLIT_COLUMNS, WARP_ROWS
 from jax_cudnn_fmha._backends.flash.variant import KERNELS, Variant, panels_of
 from jax_cudnn_fmha._backends.shared.alignment import aligned
+from jax_cudnn_fmha._backends.shared.fp8 import rounded, without_padding
+from jax_cudnn_fmha._core import fp8
 from jax_cudnn_fmha._core.problem import Operands
 from jax_cudnn_fmha._runtime import launches
 from jax_cudnn_fmha._runtime.gpus import Gpu
@@ -51,6 +53,18 @@ def as_read(gpu: Gpu, variant: Variant, **arrays: Array) -> dict[str, Array]:
             "forward", plan(array, variant.parts), gpu
         )
     return found
+
+
+def in_8_bits(operands: Operands) -> dict[str, Array]:
+    """What kernels/fp8.cuh reads of the keys, with rows that TMA can move, and the values."""
+    _, key, value = without_padding(operands)
+    scale = fp8.scale_for(key, fp8.BY_HEAD)
+    narrow = (key.astype(jnp.float32) * scale).astype(jnp.float8_e4m3fn)
+    return {
+        "key": jnp.pad(narrow, [(0, 0)] * 3 + [(0, -key.shape[-1] % 16)]),
+        "key_units": 1 / scale.swapaxes(1, 2),
+        "value": rounded(value, fp8.BY_TOKEN),
+    }
 
 
 def with_cotangent(

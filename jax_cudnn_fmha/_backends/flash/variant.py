@@ -10,7 +10,7 @@ from jax_cudnn_fmha._backends.flash.bias import BiasForm
 from jax_cudnn_fmha._backends.flash.generator import mask_mod, score_mod
 from jax_cudnn_fmha._backends.flash.generator.score_mod import Function, Partial
 from jax_cudnn_fmha._backends.flash.generator.terms import Term
-from jax_cudnn_fmha._backends.flash.products import products
+from jax_cudnn_fmha._backends.flash.products import product_in_e4m3, products
 from jax_cudnn_fmha._backends.flash.tiling import PANEL_COLUMNS, WARPGROUP_ROWS, Gives, Tile
 from jax_cudnn_fmha._core.cells import CELL, CELL_WORDS
 from jax_cudnn_fmha._core.problem import Config, Modifier, Operands
@@ -25,6 +25,7 @@ _FILES = {
     Gives.D_BIAS: "bias_gradient",
     Gives.TANGENT: "tangent",
     Gives.FROM_CACHE: "cache",
+    Gives.FROM_BLOCKS: "wide_gradients",
 }
 
 
@@ -87,8 +88,18 @@ class Variant:
     # Over a KV cache.
     page_size: int | None = None
     has_draft: bool = False
+    # See kernels/softmax.cuh.
+    has_few_rows: bool = False
     # See kernels/tile.cuh.
     interleaves: bool = False
+    # The dtype of pages that are widened from 8 bits.
+    stored: str | None = None
+    has_scales: bool = False
+    # See kernels/wide_attention.cuh. A forward pass's value size is then that of one launch.
+    is_wide: bool = False
+    keeps_keys: bool = False
+    # Whether queries and keys are multiplied in 8 bits.
+    is_fp8: bool = False
 
     @property
     def function(self) -> Function | None:
@@ -127,7 +138,9 @@ class Variant:
     def is_on_grid(self) -> bool:
         """Whether its tiles must start at multiples of their width."""
         reads_more = self.has_ids or self.has_mask or self.is_modified or self.drops
-        return self.gives.owns_keys or reads_more or self.parts > 0
+        return (
+            self.gives.owns_keys or reads_more or self.parts > 0 or self.gives is Gives.FROM_BLOCKS
+        )
 
     @property
     def has_mask(self) -> bool:
@@ -144,9 +157,19 @@ class Variant:
         return math.gcd(self.page_size or 0, self.tile.columns)
 
     @property
+    def has_follower(self) -> bool:
+        return self.is_wide and self.gives is not Gives.FROM_BLOCKS
+
+    @property
     def threads(self) -> int:
         """One more warpgroup loads."""
-        return 2 * (self.tile.rows + WARPGROUP_ROWS)
+        return 2 * (self.tile.rows + WARPGROUP_ROWS * (1 + self.has_follower))
+
+    @property
+    def slice_columns(self) -> int:
+        """See kernels/wide_gradients.cuh."""
+        panels = tiling.panels(max(self.head_size, self.value_size))
+        return PANEL_COLUMNS * math.ceil(panels / math.ceil(panels / 4))
 
     @property
     def share_columns(self) -> int:
@@ -158,9 +181,8 @@ class Variant:
     @property
     def registers(self) -> tuple[int, int]:
         draws_much = self.kept is not None and self.gives is Gives.OUT
-        return tiling.registers(
-            self.tile, draws_much or self.gives in (Gives.D_BIAS, Gives.FROM_CACHE)
-        )
+        is_busy = draws_much or self.is_wide or self.gives in (Gives.D_BIAS, Gives.FROM_CACHE)
+        return tiling.registers(self.tile, is_busy, self.stored is not None)
 
     @property
     def spare_registers(self) -> int:
@@ -178,6 +200,7 @@ class Variant:
         for_scores += columns // 4 * self.moves_bias
         for_scores += 16 * (self.parts > 0 and Gives.KEY_GRADIENTS in gives)
         for_scores += (8 * self.has_draft + 16 * self.has_mask) * (gives is Gives.FROM_CACHE)
+        for_scores += (self.head_size // 8 + 4) * self.is_fp8
         for_masks = 8 * (self.has_bands and gives is not Gives.FROM_CACHE) + 8 * self.has_ids
         # With whole panels throughout, addresses take fewer registers.
         is_lean = Gives.KEY_GRADIENTS in gives and self.tile == (128, 64)
@@ -200,8 +223,13 @@ class Variant:
         cells = self.tile.rows // CELL * -(-self.tile.columns // CELL)
         drawn_bytes = 0 if self.kept is None else 128 + 3 * cells * 4 * CELL_WORDS
         ones_bytes = 1024 * (self.is_accurate and self.gives is Gives.ALL_GRADIENTS)
-        extras = tiling.Extras(self._note_bytes, slot_bytes, drawn_bytes + ones_bytes, self.parts)
-        return tiling.budget(self.gives, *sizes, self.tile, self.spare_registers, extras)
+        fixed_bytes, widens = drawn_bytes + ones_bytes, self.stored is not None
+        extras = tiling.Extras(self._note_bytes, slot_bytes, fixed_bytes, self.parts, self.is_fp8)
+        if self.is_wide:
+            loads = tiling.panels(self.head_size + self.value_size * (not self.keeps_keys))
+            return tiling.wide_budget(self.gives, self.head_size, loads, extras, widens)
+        budget = tiling.budget(self.gives, *sizes, self.tile, self.spare_registers, extras)
+        return tiling.with_raw_slots(budget, *sizes, self.tile) if widens else budget
 
     @property
     def fits_shared_memory(self) -> bool:
@@ -254,6 +282,12 @@ class Variant:
             "interleaves": self.interleaves,
             "box_tokens": self.box_tokens,
             "has_draft": self.has_draft,
+            "has_few_rows": self.has_few_rows,
+            "has_scales": self.has_scales,
+            "has_follower": self.has_follower,
+            "keeps_keys": self.keeps_keys,
+            "slice_columns": self.slice_columns,
+            "is_fp8": self.is_fp8,
             "shared_bytes": tiling.SHARED_BYTES,
             "producer_registers": producer,
             "consumer_registers": consumer,
@@ -268,28 +302,30 @@ class Variant:
 
         element = self.bias.dtype if self.bias else "float32"
         kernel = _FILES.get(self.gives, "backward")
-        widths = [self.tile.columns, self.share_columns, 8]
-        widths += (
-            [tiling.SPLIT_COLUMNS, PANEL_COLUMNS]
-            if self.parts
-            else [self.head_size, self.value_size]
-        )
+        widths = [self.head_size, self.value_size]
+        if self.parts or self.is_wide:
+            of_wide = self.value_size // 2 if self.has_follower else self.slice_columns
+            widths = [tiling.SPLIT_COLUMNS if self.parts else of_wide, PANEL_COLUMNS]
+        has_loop = self.gives in (Gives.OUT, Gives.FROM_CACHE)
         lines = [
             f'#define FMHA_ELEMENT "{ELEMENTS[self.dtype]}"',
             *mask_mod.lines(self.mask_mod),
             *score_mod.lines(self.function),
             *(f'#include "{name}.cuh"' for name in ("hooks", "ptx/floats", "ptx/tma")),
             '#include "ptx/wgmma.cuh"',
-            *products(widths),
+            *products([*widths, self.tile.columns, self.share_columns, 8]),
+            product_in_e4m3(self.tile.columns),
             "struct Variant {",
             *(declaration(*constant) for constant in self._constants.items()),
             f"  using Element = {'float16' if self.parts else self.dtype};",
+            f"  using Stored = {self.stored or 'int8'};",
             f"  using ScoreHook = {self.hook};",
             f"  using BiasElement = {element};",
             f"  using BiasBits = {bias.ELEMENTS[element]};",
             f"  using BiasMap = {'TensorMap' if self.budget.bias_stages else 'const void*'};",
             f"  using BiasResult = {self.bias_result};",
             "};",
+            *[f'#include "{"wide_" * self.is_wide}attention.cuh"'] * has_loop,
             f'#include "{kernel}.cuh"',
         ]
         return Program("\n".join(lines), KERNELS)

@@ -1,5 +1,6 @@
 """8-bit attention as a 16-bit pass over rounded inputs."""
 
+import functools
 from typing import Any
 
 import jax
@@ -11,28 +12,32 @@ from jax_cudnn_fmha._core.problem import Backend, Config, Cotangents, Gradients,
 from jax_cudnn_fmha._core.visibility import zero_padding
 
 
-def _lengths(operands: Operands) -> tuple[Array | None, ...]:
-    """Of query, key and value. An example without queries needs no keys."""
+def without_padding(operands: Operands) -> tuple[Array, ...]:
+    """Padding may hold anything, and must not set a scale. Without queries, no key is real."""
     if operands.q_lengths is None or operands.kv_lengths is None:
-        return None, None, None
+        return operands.qkv
     kv_lengths = jnp.where(operands.q_lengths == 0, 0, operands.kv_lengths)
-    return operands.q_lengths, kv_lengths, kv_lengths
+    return tuple(map(zero_padding, operands.qkv, (operands.q_lengths, kv_lengths, kv_lengths)))
 
 
-@jax.custom_jvp
-def _rounded(array: Array) -> Array:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def rounded(array: Array, axes: tuple[int, ...]) -> Array:
     # Rounding may carry float16's largest numbers out of its range.
-    largest = float(jnp.finfo(array.dtype).max)
-    return jnp.clip(fp8.rounded(array, fp8.scale_for(array)), -largest, largest).astype(array.dtype)
+    largest, near = (
+        float(jnp.finfo(array.dtype).max),
+        fp8.rounded(array, fp8.scale_for(array, axes)),
+    )
+    return jnp.clip(near, -largest, largest).astype(array.dtype)
 
 
-# Derivatives pass straight through the rounding.
-_rounded.defjvps(lambda tangent, *_: tangent)
+@rounded.defjvp
+def _straight_through(axes: tuple[int, ...], primals: Any, tangents: Any) -> tuple[Array, Array]:
+    return rounded(primals[0], axes), tangents[0]
 
 
 def _rounded_inputs(operands: Operands) -> Operands:
-    """Padding may hold anything, and must not set a scale."""
-    query, key, value = map(_rounded, map(zero_padding, operands.qkv, _lengths(operands)))
+    axes = fp8.BY_TOKEN, fp8.BY_HEAD, fp8.BY_TOKEN
+    query, key, value = map(rounded, without_padding(operands), axes)
     return operands._replace(query=query, key=key, value=value)
 
 

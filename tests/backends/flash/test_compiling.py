@@ -10,7 +10,7 @@ from jax_cudnn_fmha._api import paged, ragged
 from jax_cudnn_fmha._api.attention import DEFAULTS, reduce_arguments
 from jax_cudnn_fmha._api.masks import with_examined_array
 from jax_cudnn_fmha._backends.flash import backward, cache, forward, masks, tangent, tokens
-from jax_cudnn_fmha._backends.flash.tiling import Tile
+from jax_cudnn_fmha._backends.flash.choice import cache_variant
 from jax_cudnn_fmha._core.dropout import with_dropout_keys
 from jax_cudnn_fmha._core.problem import Cotangents, blank_outputs, differentiated, for_gradients
 from jax_cudnn_fmha._runtime import extension, launches, nvrtc
@@ -25,6 +25,7 @@ def plans_of(gpu, t=4096, d=128, dv=None, dtype=jnp.bfloat16, has_ids=False, mas
     plans, sizes = [], {name: options.pop(name) for name in ("b", "n", "k") if name in options}
     arrays = {name: x for name, x in options.items() if isinstance(x, jax.ShapeDtypeStruct)}
     learns, has_tangent = options.pop("learns", True), options.pop("has_tangent", False)
+    is_fp8 = options.pop("is_fp8", False)
 
     def trace(qkv, arrays):
         given = dict(zip(("query", "key", "value"), qkv, strict=True)) | arrays
@@ -36,7 +37,9 @@ def plans_of(gpu, t=4096, d=128, dv=None, dtype=jnp.bfloat16, has_ids=False, mas
             config, operands, learns, range(len(operands.captures or ()) * learns)
         )
         outputs = blank_outputs(operands, config.accurate)
-        plans.append(forward.plan(gpu, config, operands))
+        plans.append(forward.plan(gpu, config.replace(fp8=is_fp8), operands))
+        if is_fp8:
+            return
         plans.extend(backward.plans(gpu, config, operands, outputs, Cotangents(*outputs[:2])))
         if has_tangent:
             plans.append(
@@ -57,12 +60,15 @@ def plans_of(gpu, t=4096, d=128, dv=None, dtype=jnp.bfloat16, has_ids=False, mas
 
 def cache_plans_of(gpu, t=1, d=128, page_size=16, sequences=None, mask=None, **options):
     """Dense without a page size, and ragged with `sequences`."""
-    plans = []
+    plans, sizes = [], {x: options.pop(x, usual) for x, usual in (("n", 32), ("k", 8))}
+    stored = options.pop("stored", None)
+    options = dict.fromkeys(("key_scale", "value_scale", "value_size")) | options
 
     def trace(query, key, value):
         given = DEFAULTS | options | {"query": query, "key_value_seq_lengths": 9}
         if page_size:
-            given |= {"key_pages": key, "value_pages": value}
+            key, value = (x.astype(stored or x.dtype) for x in (key, value))
+            given |= {"key_pages": key, "value_pages": None if options["value_size"] else value}
             given["page_table"] = jnp.zeros((sequences or 1, 64), jnp.int32)
         if sequences:
             given |= {"query": query[0], "query_offsets": jnp.zeros(sequences + 1, jnp.int32)}
@@ -70,9 +76,9 @@ def cache_plans_of(gpu, t=1, d=128, page_size=16, sequences=None, mask=None, **o
         api = ragged if sequences else paged
         config, operands, *_ = (api.reduce_arguments if page_size else reduce_arguments)(given)
         plans.append(cache.plan(gpu, config, operands := with_examined_array(config, operands)))
-        plans.append(cache.work_plan(gpu, Tile(64, 128), config, operands))
+        plans.append(cache.work_plan(gpu, cache_variant(config, operands), config, operands))
 
-    jax.eval_shape(trace, *shapes(t=t, s=page_size or 4096, n=32, k=8, d=d))
+    jax.eval_shape(trace, *shapes(t=t, s=page_size or 4096, d=d, **sizes))
     return plans
 
 
@@ -108,6 +114,8 @@ COVER = [
     {"accurate_grad": True},
     {"d": 192, "dv": 128, "has_ids": True},
     {"d": 256},
+    {"d": 320, "has_ids": True},
+    {"is_fp8": True},
     {"mask": (32, 4096, 4096), "mask_mod": COMPILED["a table"]},
     {"bias": BIAS, "dropout_rate": 0.1, "dropout_rng": np.uint32([0, 1])},
     {"d": 64, "score_mod": score_mods.t5_relative_bias(np.zeros((32, 32), "f"))},
@@ -126,6 +134,8 @@ CACHES = [
     {"t": 300, "sequences": 9, "score_mod": score_mods.alibi(np.ones(32, "f"))},
     {"t": 16, "page_size": 3, "draft_mask": np.tri(16, dtype=bool), "logits_soft_cap": 9.0},
     {"t": 40, "d": 256},
+    {"d": 576, "n": 128, "k": 1, "value_size": 512},
+    {"t": 40, "stored": jnp.float8_e4m3fn, "key_scale": 1, "value_scale": 1},
     {
         "page_size": None,
         "mask": (4096,),

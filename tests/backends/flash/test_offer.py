@@ -123,8 +123,8 @@ def test_asking_for_it_raises_instead(hopper):
     refusal = r'"flash" cannot run the forward .* not float64'
     with jax.enable_x64(), pytest.raises(fmha.UnsupportedError, match=refusal):
         fmha.dot_product_attention(*draw(d=128, dtype="d"), implementation="flash")
-    with pytest.raises(fmha.UnsupportedError, match="head sizes up to 256, not 264"):
-        fmha.dot_product_attention(*draw(dv=264), implementation="flash")
+    with pytest.raises(fmha.UnsupportedError, match="head sizes up to 1024, not 1032"):
+        fmha.dot_product_attention(*draw(dv=1032), implementation="flash")
     query, key, value = draw(t=16, d=20)
     with pytest.raises(
         fmha.UnsupportedError, match="paged KV caches of 16 bits, with head sizes in"

@@ -44,7 +44,7 @@ ACCURATE_GRAD = Rule(
 
 UNTESTED_HEAD_SIZE = Rule(
     f"head sizes above {LARGEST_HEAD} are not supported: cuDNN takes up to 256, and the "
-    f"blockwise backend is tuned and tested only up to {LARGEST_HEAD}",
+    f"other backends are tuned and tested only up to {LARGEST_HEAD}",
     lambda call: conditions.head_size(call) > LARGEST_HEAD,
     None,
     MEASURED,
@@ -75,6 +75,13 @@ PAGED_HEAD_SIZE = Rule(
 PAGED_OPTIONS = Rule(
     "over a paged cache, cuDNN takes no draft_mask and no score_mod",
     lambda call: call.is_paged and (call.operands.draft_mask is not None or call.has_score_mod),
+    None,
+    PRECAUTION,
+)
+
+PAGED_FORMATS = Rule(
+    "cuDNN takes no scales for pages, and needs value_pages",
+    lambda call: call.operands.key_scale is not None or call.operands.is_latent,
     None,
     PRECAUTION,
 )

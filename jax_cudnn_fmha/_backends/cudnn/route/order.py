@@ -13,6 +13,7 @@ LASTING_LIMITS = (
     limits.UNTESTED_HEAD_SIZE,
     limits.HEAD_SIZE,
     limits.BACKWARD_HEAD_SIZE,
+    limits.PAGED_FORMATS,
 )
 
 RULES = (

@@ -5,19 +5,48 @@
 // values. A kernel's `View` says what the rows are: what they see, and how their scores change.
 #pragma once
 
+#include "fp8.cuh"
 #include "scores.cuh"
 #include "softmax.cuh"
 
 using QueryTile = TokenTile<kRows, kHeadSize>;
 
+// Those of the output that a warp holds.
+constexpr int kOutColumns = kValueSize;
+constexpr int kLoads = 2;
+
+// A slot holds all of a step's keys, or all of its values.
+struct Rings {
+  Ring<Step, Variant::kStages> keys, values;
+
+  DEVICE void init(int writers) {
+    keys.init(kConsumerWarps, writers), values.init(kConsumerWarps, writers);
+  }
+};
+
+struct Slots {
+  TokenTile<kColumns, kHeadSize / (1 + kIsFp8), Variant::kInterleaves> keys[Variant::kStages];
+  TokenTile<kColumns, kValueSize, Variant::kInterleaves> values[Variant::kStages];
+
+  // Calls `visit(ring, slots, load)` for one of a step's kLoads.
+  template <typename Visit>
+  DEVICE void with_load(Rings& rings, u32 turn, int index, Visit visit) {
+    if (index == 0) {
+      visit(rings.keys, keys, Load{turn, false, 0, 0});
+    } else {
+      visit(rings.values, values, Load{turn, true, 0, 1});
+    }
+  }
+};
+
 template <typename View>
 struct Attention {
-  using Own = OwnRows<kHeadSize, Variant::kHeld>;
+  using Own = Either<kIsFp8, RoundedRows, OwnRows<kHeadSize, Variant::kHeld>>;
 
   View& view;
   Own queries;
   OnlineSoftmax softmax;
-  float out[kValueSize / 2] = {};
+  float out[kOutColumns / 2] = {};
 
   DEVICE Attention(View& view, const QueryTile& tile, int warp)
       : view(view), queries(tile, warp), softmax(view.a.scores.unit()) {}
@@ -28,6 +57,7 @@ struct Attention {
     float scores[kColumns / 2];
     Left weights;
     queries.hold();
+    if constexpr (kIsFp8) softmax.scale_units(view.key_unit(), queries);
     Step step = start_scores(scores, turn);
     const Scales of_first_values = view.value_scales(step);
     weigh<0>(scores, turn, step, view.key_scales(step));
@@ -52,11 +82,11 @@ struct Attention {
 
  private:
   DEVICE Step start_scores(float (&scores)[kColumns / 2], u32 turn) {
-    const u32 stage = view.shared.key_ring.wait(turn);
-    view.look_ahead(view.shared.key_ring.notes[stage], stage);
+    const u32 stage = view.shared.rings.keys.wait(turn);
+    view.look_ahead(view.shared.rings.keys.notes[stage], stage);
     mma_fence();
-    queries.start_product(scores, view.shared.keys[stage]);
-    return view.shared.key_ring.notes[stage];
+    queries.start_product(scores, view.shared.slots.keys[stage]);
+    return view.shared.rings.keys.notes[stage];
   }
 
   // Waits for the scores, and turns them into weights.
@@ -67,20 +97,17 @@ struct Attention {
     const Kept survivors = view.survivors(turn, step);
     mma_wait<kStillRunning>();
     pin(scores);
-    view.shared.key_ring.release(turn);
+    view.shared.rings.keys.release(turn);
     of_scores.apply(scores);
     view.modify(scores, turn, step);
-    if (!is_full) {
-#pragma unroll
-      for (int i = 0; i < kColumns / 2; ++i) scores[i] = kept(i) ? scores[i] : -infinity();
-    }
+    if (!is_full) hide(scores, kept);
     softmax.absorb(scores);
     drop(scores, survivors);
     pin(scores);
   }
 
   DEVICE void start_output(Left& weights, u32 turn, Step step) {
-    auto& values = view.shared.values[view.shared.value_ring.wait(turn)];
+    auto& values = view.shared.slots.values[view.shared.rings.values.wait(turn)];
     if (view.has_padding(step)) {
       clear_rows(threadIdx.x % 128, view.is_padding(step, threadIdx.x % 128), values);
     }
@@ -93,6 +120,6 @@ struct Attention {
   DEVICE void finish_output(Left& weights, u32 turn) {
     mma_wait<0>();
     pin(out), weights.pin_registers();
-    view.shared.value_ring.release(turn);
+    view.shared.rings.values.release(turn);
   }
 };

@@ -1,146 +1,52 @@
 // The forward pass over KV caches, dense or paged, on Hopper. cache_work.cuh says who does what.
 //
-// The producer's lanes each load a page, or a part of one. One warp alone could not keep up with
-// small pages. The consumers fetch their own queries.
+// The producer's warps load the keys and values, and the consumers fetch their own queries. These
+// run the loop of attention.cuh or of wide_attention.cuh, which the variant includes first.
 #pragma once
 
-#include "attention.cuh"
+#include "cache_loader.cuh"
 #include "cache_merge.cuh"
+#include "cache_widener.cuh"
 
-// So many tokens lie together. A dense cache has whole tiles.
-constexpr int kBoxTokens = Variant::kBoxTokens, kBoxes = kColumns / kBoxTokens;
-constexpr bool kIsPaged = Variant::kPageSize > 0;
-constexpr int kPageSize = kIsPaged ? Variant::kPageSize : 1;
-// TMA takes about as long for a box as for 4 KB, so a small page should come in one.
-constexpr bool kInterleaves = Variant::kInterleaves;
+constexpr bool kHasScales = Variant::kHasScales;
+
+using Pools = Either<kWidens, RawPools, PoolMaps>;
 
 struct CacheArguments {
-  TensorMap key, value;
+  Pools pools;
   Work work;
   Results results;
   const Variant::Element* query;  // [B, T, N, query_size]
-  const int* page_table;          // [sequences, table_size]
-  const int* tile_lists;          // [sequences, list_size], under a mask.
+  Tables tables;
   Draft draft;
   Masks masks;
-  int query_size, table_size, list_size;
+  Grid<const float> key_scale, value_scale;  // [B, K, 1, 1]
+  int query_size;
+  int first_column;  // Of the values. The widest take two launches.
   ScoreArguments scores;
   Variant::BiasMap bias;
 };
 
 struct Shared {
-  Ring<Step, Variant::kStages> key_ring, value_ring;
+  Rings rings;
   BiasRing<0> bias;
+  int raw_columns[kRawStages > 0 ? kRawStages : 1];
   QueryTile queries;
-  Tile<kColumns, kHeadSize, kInterleaves> keys[Variant::kStages];
-  Tile<kColumns, kValueSize, kInterleaves> values[Variant::kStages];
-  static constexpr int kUnusedBytes = 0;
+  Slots slots;
+  RawSlot raw[kRawStages > 0 ? kRawStages : 1];
+  static constexpr int kUnusedBytes = kWidens ? 0 : sizeof(raw);
 
-  DEVICE void init() { key_ring.init(), value_ring.init(); }
-};
-
-// Calls `visit(bundle, first, end)` for the steps that this block has of each of its bundles.
-template <typename Visit>
-DEVICE void for_each_piece(const Work& work, Visit visit) {
-  const Cut* const cuts = work.cuts + blockIdx.x / work.team_size;
-  // The shuffles tell the compiler that the loops are uniform.
-  const auto uniform = [](int x) { return __shfl_sync(kWholeWarp, x, 0); };
-  int index = uniform(cuts[0].bundle), first = uniform(cuts[0].step);
-  const int last = uniform(cuts[1].bundle), last_end = uniform(cuts[1].step);
-#pragma unroll 1
-  for (; index < last + (last_end > 0); ++index, first = 0) {
-    const Bundle bundle = work.bundles[index];
-    visit(bundle, first, index == last ? last_end : uniform(bundle.steps));
-  }
-}
-
-// One of the producer's warps: it loads the keys or the values, and of those some boxes of each
-// tile.
-class Loader {
- public:
-  static constexpr int kWarpsEach = kBoxes > 1 ? kProducerWarps / 2 : 1;
-
-  DEVICE Loader(const CacheArguments& a, const Bundle& bundle, int part)
-      : a_(a),
-        reach_(bundle.band),
-        sequence_(bundle.sequence),
-        first_tile_(bundle.first_tile),
-        head_((bundle.first_unit + blockIdx.x % a.work.team_size) / bundle.row_tiles),
-        part_(part) {}
-
-  template <typename Slot>
-  DEVICE void run(Ring<Step, Variant::kStages>& ring, Slot* slots, const TensorMap& map, u32& turn,
-                  int first, int end) const {
-    if (first == end) return;
-    Found next = find(first);
-#pragma unroll 1
-    for (int step = first; step < end; ++step, ++turn) {
-      // The tables are read a step ahead, since they may be as far away as the cache.
-      const Found found = next;
-      next = find(min(step + 1, end - 1));
-      const u32 stage = ring.acquire(turn);
-      if (part_ == 0 && lane_index() == 0) {
-        ring.notes[stage] = {found.column};
-        ring.filled[stage].arrive_expecting(sizeof(Slot));
-      }
-#pragma unroll
-      for (int i = 0; i < kRounds; ++i) {
-        if (32 * i + lane_index() >= kOwnBoxes) continue;
-        const u32 key = found.column + row_of(i);
-        const Corner at = {found.pages[i], int(kIsPaged ? key % kPageSize : key), head_};
-        if constexpr (kInterleaves) {
-          const int group = at.batch * (kPageSize / 8) + at.token / 8;
-          slots[stage].load_groups(map, group, head_, ring.filled[stage], row_of(i));
-        } else {
-          slots[stage].load(map, at, ring.filled[stage], row_of(i));
-        }
-      }
-      __syncwarp();
-    }
-  }
-
- private:
-  static constexpr int kOwnBoxes = kBoxes / kWarpsEach, kRounds = ceil_div(kOwnBoxes, 32);
-
-  struct Found {
-    int column, pages[kRounds];
-  };
-
-  DEVICE int row_of(int round) const {
-    return (part_ * kOwnBoxes + (32 * round + lane_index()) % kOwnBoxes) * kBoxTokens;
-  }
-
-  // Out of reach it names no page, and TMA gives zeros without reading anything.
-  DEVICE Found find(int step) const {
-    const int tile = kHasTable ? __ldg(a_.tile_lists + u64(sequence_) * a_.list_size + step)
-                               : first_tile_ + step;
-    Found found = {tile * kColumns, {sequence_}};
-#pragma unroll
-    for (int i = 0; i < kRounds * kIsPaged; ++i) {
-      const int key = found.column + row_of(i);
-      const int* const entry =
-          a_.page_table + u64(sequence_) * a_.table_size + u32(key) / kPageSize;
-      found.pages[i] = key + kBoxTokens > reach_.first && key < reach_.end ? __ldg(entry) : -1;
-    }
-    return found;
-  }
-
-  const CacheArguments& a_;
-  const KeysInReach reach_;
-  const int sequence_, first_tile_, head_, part_;
+  DEVICE void init() { rings.init(kWidens ? kProducerWarps : 1); }
 };
 
 DEVICE void produce(const CacheArguments& a, Shared& shared, int warp) {
-  if (warp / 2 >= Loader::kWarpsEach) return;
-  u32 turn = 0;
+  Either<kWidens, Widener<CacheArguments, Shared>, Loader<CacheArguments, Shared>> loader(a, shared,
+                                                                                          warp);
+  if (loader.is_idle()) return;
   for_each_piece(a.work, [&](const Bundle& bundle, int first, int end) {
-    const Loader loader(a, bundle, warp / 2);
-    if (warp % 2 == 0) {
-      loader.run(shared.key_ring, shared.keys, a.key, turn, first, end);
-    } else {
-      loader.run(shared.value_ring, shared.values, a.value, turn, first, end);
-    }
+    if (first < end) loader.load(Pages(a.work, a.tables, bundle), first, end);
   });
+  loader.finish();
 }
 
 // One warp's 16 rows of a unit, as attention.cuh takes them.
@@ -152,6 +58,7 @@ struct PackedRows {
   const RowMask masks[2];
   // By position, the warp's rows see all of the tiles that start from the first to the last.
   const int first_full, last_full;
+  const float key_scale = scale_in(a.key_scale);
   Kept kept_ahead;
 
   DEVICE PackedRows(const CacheArguments& a, Shared& shared, const Bundle& bundle, int warp)
@@ -168,17 +75,23 @@ struct PackedRows {
 
   // Rows that are not live get zeros.
   DEVICE void load_queries(int warp) const {
-    u32 pairs[kHeadSize / 4];
+    sync_warpgroup();
 #pragma unroll
-    for (int i = 0; i < kHeadSize / 4; ++i) {
-      const int column = lane_column() + column_step(2 * i);
-      const auto* const from = a.query + rows[i % 2].in_tokens(a.work) * a.query_size + column;
-      const bool is_read = masks[i % 2].is_live() && column < a.query_size;
-      pairs[i] = is_read ? __ldg(reinterpret_cast<const u32*>(from)) : 0;
+    for (int half = 0; half < 2; ++half) {
+      const auto* const from = a.query + rows[half].in_tokens(a.work) * a.query_size;
+#pragma unroll 4
+      for (int k = lane_index() % 4; k < kHeadSize / 8; k += 4) {
+        start_copy(shared.queries.eight(warp * kWarpRows + lane_row(half), k), from + 8 * k,
+                   masks[half].is_live() && 8 * k < a.query_size);
+      }
     }
+    commit_copies(), wait_for_copies<0>(), fence_async_proxy();
     sync_warpgroup();
-    shared.queries.strip(warp * kWarpRows).write<kHeadSize>(pairs);
-    sync_warpgroup();
+  }
+
+  DEVICE float scale_in(const Grid<const float>& scales) const {
+    const Position& at = rows[0].at;
+    return kHasScales ? __ldg(scales.at(at.batch, u32(at.head) / a.work.group, 0, 0)) : 1;
   }
 
   DEVICE Kept find_kept(Step step) const {
@@ -209,12 +122,12 @@ struct PackedRows {
       const Indices indices = {at.query, i64{first_key} + column_step(i),
                                i64{first_key - at.query} + column_step(i)};
       const float bias = kHasBias ? load_bias(a.scores.bias, at, at) : 0;
-      scores[i] = a.scores.modified(scores[i], bias, at, indices).value;
+      scores[i] = a.scores.modified(scores[i] * key_scale, bias, at, indices).value;
     }
   }
 
   DEVICE bool has_padding(Step step) const {
-    return step.column < reach.first || step.column + kColumns > reach.end;
+    return !kWidens && (step.column < reach.first || step.column + kColumns > reach.end);
   }
 
   DEVICE bool is_padding(Step step, int row) const {
@@ -235,7 +148,9 @@ DEVICE void store(Attention<PackedRows>& attention, int warp, bool is_start, boo
   OnlineSoftmax& softmax = attention.softmax;
 #pragma unroll
   for (int half = 0; half < 2; ++half) softmax.finish(half, !attention.view.masks[half].is_live());
-  const RowFactors factors = softmax.normalizers(1);
+  const RowFactors factors =
+      softmax.normalizers(attention.view.scale_in(attention.view.a.value_scale));
+  const int first = is_follower() * kOutColumns;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const Row& row = attention.view.rows[half];
@@ -246,22 +161,23 @@ DEVICE void store(Attention<PackedRows>& attention, int warp, bool is_start, boo
       return factors.is_live[half] ? float2{x[0] * factor, x[1] * factor} : float2{};
     };
     if (is_start && is_end) {
-      auto* const out = results.out + row.in_tokens(work) * results.size + lane_column();
+      auto* const out = results.out + row.in_tokens(work) * results.size + first + lane_column();
 #pragma unroll
-      for (int i = 0; i < kValueSize / 8; ++i) {
-        if (8 * i < results.size) *reinterpret_cast<u32*>(out + 8 * i) = pack(pair(i).x, pair(i).y);
+      for (int i = 0; i < kOutColumns / 8; ++i) {
+        if (first + 8 * i < results.columns)
+          *reinterpret_cast<u32*>(out + 8 * i) = pack(pair(i).x, pair(i).y);
       }
-      if (lane_column() != 0) continue;
+      if (lane_column() != 0 || is_follower()) continue;
       results.lse[row.in_stats(work)] = softmax.log_sum(half);
       results.offset[row.in_stats(work)] = softmax.offset(half);
     } else {
       PartialRow& partial =
           results.partial(work, blockIdx.x, is_start, warp * kWarpRows + lane_row(half));
 #pragma unroll
-      for (int i = 0; i < kValueSize / 8; ++i) {
-        *reinterpret_cast<float2*>(partial.out + 8 * i + lane_column()) = pair(i);
+      for (int i = 0; i < kOutColumns / 8; ++i) {
+        *reinterpret_cast<float2*>(partial.out + first + 8 * i + lane_column()) = pair(i);
       }
-      if (lane_column() == 0)
+      if (lane_column() == 0 && !is_follower())
         partial.lse = softmax.log_sum(half), partial.offset = softmax.offset(half);
     }
   }
@@ -269,19 +185,25 @@ DEVICE void store(Attention<PackedRows>& attention, int warp, bool is_start, boo
 
 DEVICE void consume(const CacheArguments& a, Shared& shared, int warp) {
   u32 turn = 0;
+  warp = among_rows(warp);
   for_each_piece(a.work, [&](const Bundle& bundle, int first, int end) {
     PackedRows rows(a, shared, bundle, warp);
     Attention<PackedRows> attention(rows, shared.queries, warp);
     // Beside a prompt's chunk, the second warpgroup has nothing to do for a single token.
     const Row top(a.work, bundle, blockIdx.x, warp / 4 * kWarpgroupRows);
-    if (__all_sync(kWholeWarp, top.exists && top.token < bundle.band.rows && first < end)) {
-      rows.load_queries(warp);
+    const bool has_rows = kFollowerWarps > 0 || (top.exists && top.token < bundle.band.rows);
+    if (__all_sync(kWholeWarp, has_rows && first < end)) {
+      if (!__all_sync(kWholeWarp, is_follower())) rows.load_queries(warp);
       attention.attend(turn, end - first, [] {});
-    } else {
+    } else if (kFollowerWarps == 0) {
 #pragma unroll 1
       for (u32 own = turn; own != turn + end - first; ++own) {
-        shared.key_ring.wait(own), shared.key_ring.release(own);
-        shared.value_ring.wait(own), shared.value_ring.release(own);
+#pragma unroll
+        for (int i = 0; i < kLoads; ++i) {
+          shared.slots.with_load(shared.rings, own, i, [](auto& ring, auto*, Load load) {
+            ring.wait(load.turn), ring.release(load.turn);
+          });
+        }
       }
     }
     turn += end - first;

@@ -14,8 +14,8 @@ struct alignas(16) PartialRow {
 };
 
 struct Results {
-  int size;
-  Variant::Element* out;  // [B, T, N, size]
+  int size, columns;      // The second counts those of this launch.
+  Variant::Element* out;  // [B, T, N, size], from the launch's first column on.
   float *lse, *offset;    // [B, N, T]
   PartialRow* partials;
 
@@ -70,7 +70,7 @@ struct Merged {
 #pragma unroll
     for (int i = 0; i < kFours; ++i) {
       const int four = 32 * i + lane_index();
-      if (4 * four >= results.size) continue;
+      if (4 * four >= results.columns) continue;
       out[four] = {pack(sums[i].x * factor, sums[i].y * factor),
                    pack(sums[i].z * factor, sums[i].w * factor)};
     }

@@ -17,6 +17,7 @@ struct PlanArguments {
   u64 *first_bundles, *places;  // For each sequence, and for each bundle on the line.
   int sequences, tokens, key_heads, group;
   int teams, team_size, tile_rows, tile_columns;
+  int merge_steps;  // What it costs to cut bundles at all.
   // Whether a row may see any key from the band's first on, as in a tree of draft tokens.
   int is_draft;
 };
@@ -57,7 +58,7 @@ DEVICE int row_tiles_of(const PlanArguments& a, int sequence) {
 }
 
 DEVICE int bundles_of(const PlanArguments& a, int sequence) {
-  return row_tiles_of(a, sequence) * (a.key_heads / a.team_size);
+  return row_tiles_of(a, sequence) * a.key_heads / a.team_size;
 }
 
 // The last whose bundles do not start after this one.
@@ -104,6 +105,13 @@ extern "C" __global__ void __launch_bounds__(kPlanThreads) flash_plan(const Plan
   // No two teams may start at the same step.
   const u64 part = max((length + a.teams - 1) / a.teams, u64{kUnitSteps + 1});
 
+  // With a team for each bundle, a little less even work may be the better deal.
+  const int own = threadIdx.x;
+  const bool is_long = own < count && kUnitSteps + a.bundles[own].steps > part + a.merge_steps;
+  if (!__syncthreads_or(is_long) && count <= min(a.teams, kPlanThreads)) {
+    if (own < count) a.cuts[own].bundle = own;
+    return;
+  }
   for (int i = threadIdx.x; i < count; i += kPlanThreads) {
     const u64 first_step = a.places[i] + kUnitSteps, end = first_step + a.bundles[i].steps;
     int team = (a.places[i] + part - 1) / part, followers = 0;

@@ -15,6 +15,21 @@ struct Work {
   int most_rows;  // That exist in a unit.
 };
 
+// Calls `visit(bundle, first, end)` for the steps that this block has of each of its bundles.
+template <typename Visit>
+DEVICE void for_each_piece(const Work& work, Visit visit) {
+  const Cut* const cuts = work.cuts + blockIdx.x / work.team_size;
+  // The shuffles tell the compiler that the loops are uniform.
+  const auto uniform = [](int x) { return __shfl_sync(kWholeWarp, x, 0); };
+  int index = uniform(cuts[0].bundle), first = uniform(cuts[0].step);
+  const int last = uniform(cuts[1].bundle), last_end = uniform(cuts[1].step);
+#pragma unroll 1
+  for (; index < last + (last_end > 0); ++index, first = 0) {
+    const Bundle bundle = work.bundles[index];
+    visit(bundle, first, index == last ? last_end : uniform(bundle.steps));
+  }
+}
+
 // One row of a unit. Past the last, it repeats that one's place.
 struct Row {
   Position at;

@@ -1,10 +1,8 @@
 // The forward pass on Hopper.
 //
 // A producer thread loads a task's queries, then the keys and values of each step. The consumers
-// run the loop of attention.cuh.
+// run the loop of attention.cuh or of wide_attention.cuh, which the variant includes first.
 #pragma once
-
-#include "attention.cuh"
 
 struct ForwardArguments {
   TensorMap query, key, value;
@@ -12,36 +10,60 @@ struct ForwardArguments {
   Either<kIsAccurate, TensorMap, const void*> remainder;  // What rounding takes from the output.
   float *lse, *offset;                                    // [B, N, T]
   AllScales scales;
+  Grid<const float> key_units;  // [B, K, 1, 1], of keys in 8 bits.
   Schedule schedule;
   int group;
+  int first_column;  // Of the values. The widest take two launches.
   ScoreArguments scores;
   Variant::BiasMap bias;
 };
 
 struct Shared {
   Ring<Task, Variant::kOwnStages> tasks;
-  Ring<Step, Variant::kStages> key_ring, value_ring;
-  MaskNote<> mask_notes[Variant::kStages];  // These belong to the keys' ring.
+  Rings rings;
+  MaskNote<> mask_notes[Variant::kStages];  // These come with a step's first load.
   BiasRing<> bias;
   Survivors<> survivors;
   QueryTile queries[Variant::kOwnStages];
-  TokenTile<kColumns, kHeadSize> keys[Variant::kStages];
-  TokenTile<kColumns, kValueSize> values[Variant::kStages];
-  Staging staging[kConsumerWarps];
+  Slots slots;
+  Staging staging[kConsumerWarps + kFollowerWarps];
   static constexpr int kUnusedBytes = kHasStaging ? 0 : sizeof(staging);
 
   DEVICE void init() {
-    tasks.init(), key_ring.init(), value_ring.init(), bias.init(), survivors.init();
+    tasks.init(kConsumerWarps + kFollowerWarps), rings.init(1), bias.init(), survivors.init();
   }
 };
 
 // Into a slot that has been acquired.
 template <typename Note, typename Slot, int kStages>
-DEVICE void load(Ring<Note, kStages>& ring, Slot (&slots)[kStages], u32 stage, const Note& note,
-                 const TensorMap& map, Corner at, int more_bytes = 0) {
+DEVICE void fill(Ring<Note, kStages>& ring, Slot* slots, u32 stage, const Note& note,
+                 const TensorMap& map, Corner at, int column = 0, int more_bytes = 0) {
   ring.notes[stage] = note;
   ring.filled[stage].arrive_expecting(sizeof(Slot) + more_bytes);
-  slots[stage].load(map, at, ring.filled[stage]);
+  slots[stage].load(map, at, ring.filled[stage], column);
+}
+
+DEVICE void load_step(const ForwardArguments& a, Shared& shared, u32 turn, Corner own, Step step,
+                      int key_head) {
+  shared.survivors.ask(turn, own, step);
+  const Corner at = {key_copy(a.schedule, own.batch), step.column, key_head};
+  shared.slots.with_load(shared.rings, turn, 0, [&](auto& ring, auto* slots, Load load) {
+    const u32 stage = ring.acquire(load.turn);
+    const int mask_bytes = shared.mask_notes[turn % Variant::kStages].load(
+        a.schedule.masks, own, step, own.head, ring.filled[stage]);
+    fill(ring, slots, stage, step, a.key, at, 0, mask_bytes);
+  });
+  if (kBiasStages > 0) {
+    const Position tile = {own.batch, own.head, own.token, step.column};
+    shared.bias.load(turn, a.bias, in_bias(a.schedule, a.scores.bias, tile));
+  }
+#pragma unroll
+  for (int i = 1; i < kLoads; ++i) {
+    shared.slots.with_load(shared.rings, turn, i, [&](auto& ring, auto* slots, Load load) {
+      fill(ring, slots, ring.acquire(load.turn), step, load.is_value ? a.value : a.key, at,
+           load.column + (kFollowerWarps && load.is_value ? a.first_column : 0));
+    });
+  }
 }
 
 DEVICE void produce(const ForwardArguments& a, Shared& shared) {
@@ -49,22 +71,11 @@ DEVICE void produce(const ForwardArguments& a, Shared& shared) {
   for_each_task(a.schedule, [&](const Task& task, Walk& walk) {
     if (task.steps == 0) return announce(shared.tasks, round++, task);
     QueryTile::prefetch(a.query, task.corner);
-    load(shared.tasks, shared.queries, shared.tasks.acquire(round++), task, a.query, task.corner);
+    fill(shared.tasks, shared.queries, shared.tasks.acquire(round++), task, a.query, task.corner);
     const int key_head = u32(task.corner.head) / a.group;
 #pragma unroll 1
     for (const u32 end = turn + task.steps; turn != end; ++turn) {
-      const Step step = walk.next();
-      shared.survivors.ask(turn, task.corner, step);
-      const Corner at = {key_copy(a.schedule, task.corner.batch), step.column, key_head};
-      const u32 stage = shared.key_ring.acquire(turn);
-      const int mask_bytes = shared.mask_notes[stage].load(
-          a.schedule.masks, task.corner, step, task.corner.head, shared.key_ring.filled[stage]);
-      load(shared.key_ring, shared.keys, stage, step, a.key, at, mask_bytes);
-      if (kBiasStages > 0) {
-        const Position tile = {task.corner.batch, task.corner.head, task.corner.token, step.column};
-        shared.bias.load(turn, a.bias, in_bias(a.schedule, a.scores.bias, tile));
-      }
-      load(shared.value_ring, shared.values, shared.value_ring.acquire(turn), step, a.value, at);
+      load_step(a, shared, turn, task.corner, walk.next(), key_head);
     }
   });
   announce(shared.tasks, round, {{}, -1});
@@ -112,6 +123,11 @@ struct Queries : TileMask<false> {
     return Scales(a.scales.query, a.scales.value, a.schedule, task.corner, warp, step);
   }
 
+  DEVICE float key_unit() const {
+    const int key_head = u32(task.corner.head) / a.group;
+    return __ldg(a.key_units.at(task.corner.batch, key_head, 0, 0));
+  }
+
   // Once the last product has read their slot.
   DEVICE void free_queries() const {
     if (kFreesRowsEarly) shared.tasks.release(round);
@@ -143,7 +159,7 @@ struct Rows : Attention<Queries> {
     for (int half = 0; half < 2; ++half) {
       const int token = view.row(half);
       softmax.finish(half, !kHasIds && view.is_padding(token));
-      if (lane_column() != 0 || token >= tokens) continue;
+      if (lane_column() != 0 || token >= tokens || is_follower()) continue;
       a.lse[first + token] = softmax.log_sum(half);
       a.offset[first + token] = softmax.offset(half);
     }
@@ -151,7 +167,9 @@ struct Rows : Attention<Queries> {
 
   DEVICE void store_output() {
     const RowFactors factors = softmax.normalizers(a.scores.survivors_factor());
-    send(out, factors, a.out, task, warp, shared.staging, query_tile);
+    const int column = kFollowerWarps ? a.first_column + is_follower() * kOutColumns : 0;
+    const Staging* const staging = shared.staging + is_follower() * kConsumerWarps;
+    send(out, factors, a.out, task, warp, staging, query_tile, column);
     store_remainder(factors, a.remainder);
   }
 
@@ -159,7 +177,7 @@ struct Rows : Attention<Queries> {
 
   DEVICE void store_remainder(const RowFactors& factors, const TensorMap& map) {
 #pragma unroll
-    for (int i = 0; i < kValueSize / 2; i += 2) {
+    for (int i = 0; i < kOutColumns / 2; i += 2) {
       const float factor = factors.values[half_of(i)];
       const float2 exact = {__fmul_rn(out[i], factor), __fmul_rn(out[i + 1], factor)};
       const float2 rounded = unpack(pack(exact.x, exact.y), Variant::Element{});
@@ -175,7 +193,7 @@ DEVICE void consume(const ForwardArguments& a, Shared& shared, int warp) {
     const u32 stage = shared.tasks.wait(round);
     const Task task = read_task(shared.tasks.notes[stage]);
     if (task.steps < 0) return;
-    Queries queries(a, shared, task, warp, round);
+    Queries queries(a, shared, task, among_rows(warp), round);
     Rows rows(queries, shared.queries[stage]);
     if (task.steps > 0) {
       rows.attend(turn, task.steps, [&] { rows.store_logsumexp(); });

@@ -30,6 +30,11 @@ struct Kept {
   }
 };
 
+DEVICE void hide(float (&scores)[kColumns / 2], Kept kept) {
+#pragma unroll
+  for (int i = 0; i < kColumns / 2; ++i) scores[i] = kept(i) ? scores[i] : -infinity();
+}
+
 // The cells that a tile may touch.
 constexpr int kRowCells = kRows / kCell, kColumnCells = kCell % kColumns == 0 ? 1 : 2;
 

@@ -11,8 +11,8 @@ constexpr int kParts = Variant::kParts;
 constexpr bool kIsSplit = kParts > 0;
 
 // So many tokens of one head.
-template <int kCount, int kSize>
-using TokenTile = Tile<kCount, (kParts == 2 ? 2 : 1) * kSize>;
+template <int kCount, int kSize, bool kInterleaves = false>
+using TokenTile = Tile<kCount, (kParts == 2 ? 2 : 1) * kSize, kInterleaves>;
 
 // Of one array of tokens. It goes on past its end, so that a whole tile can be read.
 struct TokenScales {

@@ -7,11 +7,13 @@
 
 // The first warpgroup of a block produces, and the others consume.
 constexpr int kProducerWarps = 4, kConsumerWarps = 4 * Variant::kWarpgroups;
-constexpr int kThreads = 32 * (kProducerWarps + kConsumerWarps);
+// With wide heads, one more warpgroup has the same rows. See wide_attention.cuh.
+constexpr int kFollowerWarps = 4 * Variant::kHasFollower;
+constexpr int kThreads = 32 * (kProducerWarps + kConsumerWarps + kFollowerWarps);
 constexpr int kRows = kConsumerWarps * kWarpRows, kColumns = Variant::kColumns;
 constexpr int kHeadSize = Variant::kHeadSize, kValueSize = Variant::kValueSize;
 // With one consumer, each thread has all the registers that it can name.
-constexpr bool kTradesRegisters = Variant::kWarpgroups > 1;
+constexpr bool kTradesRegisters = kThreads > 256;
 // For `accurate_grad`.
 constexpr bool kIsAccurate = Variant::kIsAccurate;
 // If blocks take turns at the sums of dQ, some of the producer's warps do that. See turns.cuh.
@@ -21,6 +23,23 @@ constexpr int kAdderWarps = kTakesTurns * Variant::kWarpgroups;
 constexpr bool kDraws = Variant::kDraws;
 constexpr int kDrawingWarps = kProducerWarps - 1 - kAdderWarps;
 
+DEVICE bool is_follower() { return kFollowerWarps > 0 && threadIdx.x >= kThreads - 128; }
+
+// Which 16 of the block's rows a consumer's warp has.
+DEVICE int among_rows(int warp) { return kFollowerWarps > 0 ? warp % 4 : warp; }
+
+// Whether the producer's threads fill the slots themselves. See cache_widener.cuh.
+constexpr bool kWidens = Variant::kRawStages > 0;
+
+// A turn's place in a ring of kStages slots.
+template <int kStages>
+struct Turn {
+  u32 stage, phase;
+
+  DEVICE Turn(u32 stage, u32 phase) : stage(stage), phase(phase) {}
+  DEVICE Turn(u32 turn) : Turn(turn % kStages, turn / kStages) {}
+};
+
 // Guards kStages slots in shared memory, and has a note on what each holds. Both sides number their
 // turns from 0, and take them in order.
 template <typename Note, int kStages>
@@ -28,29 +47,38 @@ struct Ring {
   Note notes[kStages];
   Barrier filled[kStages], emptied[kStages];
 
-  DEVICE void init(int readers = kConsumerWarps) {
+  DEVICE void init(int readers = kConsumerWarps, int writers = 1) {
     for (int i = 0; i < kStages; ++i) {
-      filled[i].init(1);
+      filled[i].init(writers);
       emptied[i].init(readers);
     }
   }
 
   // For the producer, which then fills the slot and arrives on its barrier.
-  DEVICE u32 acquire(u32 turn) {
-    emptied[turn % kStages].wait(turn / kStages - 1);
-    return turn % kStages;
+  DEVICE u32 acquire(Turn<kStages> turn) {
+    emptied[turn.stage].wait(turn.phase - 1);
+    return turn.stage;
   }
 
-  // For each consumer warp.
-  DEVICE u32 wait(u32 turn) {
-    filled[turn % kStages].wait(turn / kStages);
-    return turn % kStages;
+  // For each consumer warp. In the producer, the fence would wait for all loads that are under way.
+  DEVICE u32 wait(Turn<kStages> turn) {
+    filled[turn.stage].wait(turn.phase);
+    if (kWidens) fence_async_proxy();
+    return turn.stage;
   }
 
-  DEVICE void release(u32 turn) {
+  DEVICE void release(Turn<kStages> turn) {
     __syncwarp();
-    if (lane_index() == 0) emptied[turn % kStages].arrive();
+    if (lane_index() == 0) emptied[turn.stage].arrive();
   }
+};
+
+// One of the loads that bring a step's keys and values.
+struct Load {
+  u32 turn;  // In its ring.
+  bool is_value;
+  int column;
+  int side;  // 0 or 1, and always the same for one slot.
 };
 
 // Where a warp's results wait for their store. See results.cuh.
@@ -66,7 +94,7 @@ DEVICE char* shared_memory() {
 
 // Gives each warp of the block its role. A variant has no memory for the last members of `Shared`
 // if it does not use them. The slots of its ring for the bias follow.
-template <typename Shared, typename Arguments>
+template <typename Shared, bool kMayDraw = true, typename Arguments>
 DEVICE void run_block(const Arguments& a) {
   constexpr int kBiasBytes = decltype(Shared::bias)::kSlotBytes;
   static_assert(sizeof(Shared) - Shared::kUnusedBytes + kBiasBytes <= Variant::kSharedBytes);
@@ -85,7 +113,7 @@ DEVICE void run_block(const Arguments& a) {
       if (is_leader()) produce(a, shared);
     } else if (warp <= kAdderWarps) {
       if constexpr (kTakesTurns) add_in_turns(a, shared, warp - 1);
-    } else if constexpr (kDraws) {
+    } else if constexpr (kDraws && kMayDraw) {
       shared.survivors.draw(a.scores.dropout, warp - 1 - kAdderWarps);
     }
   } else {

@@ -43,14 +43,18 @@ DEVICE void deal(uint4 x, uint2 (&sixteens)[2]) {
   sixteens[1] = is_low ? theirs : uint2{x.z, x.w};
 }
 
-// Adds the products of a warp's rows of two arrays.
+// So many columns fit the registers at once.
+constexpr int kRunColumns = kValueSize < 256 ? kValueSize : 256;
+
+// Adds the products of a warp's rows of two arrays, over one such run.
 DEVICE void add_products(float (&upper)[4], float (&lower)[4], const QueryBlocks& blocks,
-                         int first_token, const uint4* outs, const uint4* d_outs) {
-  constexpr int kLoads = ceil_div(kValueSize, 32);
+                         int first_token, int column, const uint4* outs, const uint4* d_outs) {
+  constexpr int kLoads = ceil_div(kRunColumns, 32);
   uint4 out[kLoads][2] = {}, d_out[kLoads][2] = {};
 #pragma unroll
   for (int i = 0; i < 2 * kLoads; ++i) {
-    const int token = first_token + lane_row(i % 2), part = i / 2 * 4 + lane_index() % 4;
+    const int token = first_token + lane_row(i % 2),
+              part = column / 8 + i / 2 * 4 + lane_index() % 4;
     if (!blocks.exists(token, part)) continue;
     out[i / 2][i % 2] = __ldg(outs + blocks.in_tokens(token, part));
     d_out[i / 2][i % 2] = __ldg(d_outs + blocks.in_tokens(token, part));
@@ -74,7 +78,10 @@ DEVICE void add_products(float (&upper)[4], float (&lower)[4], const QueryBlocks
 DEVICE float2 row_sums(const PrepareArguments& a, int first_token) {
   float upper[4] = {}, lower[4] = {};
   const auto add = [&](const uint4* out, const uint4* d_out) {
-    add_products(upper, lower, a.blocks, first_token, out, d_out);
+#pragma unroll 1
+    for (int column = 0; column < kValueSize; column += kRunColumns) {
+      add_products(upper, lower, a.blocks, first_token, column, out, d_out);
+    }
   };
   if (kParts == 2) add(a.out + kValueSize / 8, a.d_out), add(a.out, a.d_out + kValueSize / 8);
   add(a.out, a.d_out);

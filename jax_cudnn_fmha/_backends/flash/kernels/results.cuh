@@ -37,7 +37,7 @@ DEVICE void pack(u32 (&pairs)[kCount], const float (&x)[2 * kCount], const RowFa
 // Where a warp's results wait for their store. Without room for it, they take the place of the
 // warp's own rows, and the next ones are loaded later.
 template <typename Own>
-DEVICE auto outlet(const Staging (&staging)[kConsumerWarps], const Own& own, int warp) {
+DEVICE auto outlet(const Staging* staging, const Own& own, int warp) {
   if constexpr (kHasStaging) {
     return staging[warp].strip(0);
   } else {
@@ -48,11 +48,11 @@ DEVICE auto outlet(const Staging (&staging)[kConsumerWarps], const Own& own, int
 
 template <int kCount, typename Own>
 DEVICE void send(const float (&x)[kCount], const RowFactors& factors, const TensorMap& to,
-                 const Task& task, int warp, const Staging (&staging)[kConsumerWarps],
-                 const Own& own) {
+                 const Task& task, int warp, const Staging* staging, const Own& own,
+                 int column = 0) {
   u32 rounded[kCount / 2];
   pack(rounded, x, factors);
-  outlet(staging, own, warp).send(rounded, to, corner_of(task, warp));
+  outlet(staging, own, warp).send(rounded, to, corner_of(task, warp), column);
 }
 
 // In float32, a quad writes a whole sector.

@@ -12,18 +12,36 @@ DEVICE float above(float score, float unit, float shift) { return __fmul_rn(scor
 
 // A peak that is finite, so that a row whose keys are all hidden so far gives no NaN.
 constexpr float kLowest = -3.4028234e38f;
+constexpr float kSmallest = 1.17549435e-38f;
+
+// With at most eight rows, as in decoding, a thread's second row gets no weights and costs nothing.
+constexpr int kLiveHalves = Variant::kHasFewRows ? 1 : 2;
 
 class OnlineSoftmax {
  public:
   // A score times `unit` is a logit.
-  DEVICE explicit OnlineSoftmax(float unit) : unit_(unit) {}
+  DEVICE explicit OnlineSoftmax(float unit) : unit_{unit, unit} {}
+
+  // Before the first tile. A unit of 0 would turn hidden scores into NaN.
+  template <typename Queries>
+  DEVICE void scale_units(float of_keys, const Queries& queries) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      unit_[half] *= of_keys * queries.unit(half);
+      if (unit_[half] < kSmallest) unit_[half] = kSmallest;
+    }
+  }
+
+  // What a warp needs that has other columns of the same rows' output.
+  DEVICE float4 progress() const { return {decay_[0], decay_[1], sum_[0], sum_[1]}; }
+  DEVICE void follow(float4 x) { decay_[0] = x.x, decay_[1] = x.y, sum_[0] = x.z, sum_[1] = x.w; }
 
   // Turns a tile's scores into weights, relative to each row's largest logit so far.
   template <int kCount>
   DEVICE void absorb(float (&scores)[kCount]) {
-    float shift[2], factor = unit_ * kLog2E;
+    float shift[2] = {}, factor[2] = {unit_[0] * kLog2E, unit_[1] * kLog2E};
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
+    for (int half = 0; half < kLiveHalves; ++half) {
       float peak = fmaxf(scores[2 * half], scores[2 * half + 1]);
 #pragma unroll
       for (int i = 2 * half + 4; i < kCount; i += 4) {
@@ -31,7 +49,7 @@ class OnlineSoftmax {
       }
       peak = quad_max(peak);
       const bool is_hidden = peak == -infinity();
-      peak = fmaxf(peak_[half], __fmul_rn(peak, unit_));
+      peak = fmaxf(peak_[half], __fmul_rn(peak, unit_[half]));
       decay_[half] = fast_exp2((peak_[half] - peak) * kLog2E);
       sum_[half] *= decay_[half], excess_[half] *= decay_[half];
       peak_[half] = peak;
@@ -39,14 +57,16 @@ class OnlineSoftmax {
     }
     if (__any_sync(kWholeWarp, is_coarse(fmaxf(fabsf(shift[0]), fabsf(shift[1]))))) {
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) scores[i] = above(scores[i], unit_, shift[half_of(i)]);
-      shift[0] = shift[1] = 0, factor = kLog2E;
+      for (int i = 0; i < kCount; ++i)
+        scores[i] = above(scores[i], unit_[half_of(i)], shift[half_of(i)]);
+      shift[0] = shift[1] = 0, factor[0] = factor[1] = kLog2E;
     }
     shift[0] *= kLog2E, shift[1] *= kLog2E;
     float of_tile[2] = {-excess_[0], -excess_[1]};
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      scores[i] = fast_exp2(fmaf(scores[i], factor, -shift[half_of(i)]));
+      const float power = fmaf(scores[i], factor[half_of(i)], -shift[half_of(i)]);
+      scores[i] = half_of(i) < kLiveHalves ? fast_exp2(power) : 0;
       (kParts == 2 ? of_tile : sum_)[half_of(i)] += scores[i];
     }
     // Kahan's summation, since the rounding of a long row's sum would show in float32.
@@ -62,7 +82,9 @@ class OnlineSoftmax {
   DEVICE void rescale(float (&out)[kCount]) const {
     if (!__any_sync(kWholeWarp, decay_[0] != 1 || decay_[1] != 1)) return;
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) out[i] *= decay_[half_of(i)];
+    for (int i = 0; i < kCount; ++i) {
+      if (half_of(i) < kLiveHalves) out[i] *= decay_[half_of(i)];
+    }
   }
 
   // After the last tile, and before the next three.
@@ -82,6 +104,5 @@ class OnlineSoftmax {
   }
 
  private:
-  const float unit_;
-  float peak_[2] = {kLowest, kLowest}, sum_[2] = {}, excess_[2] = {}, decay_[2];
+  float unit_[2], peak_[2] = {kLowest, kLowest}, sum_[2] = {}, excess_[2] = {}, decay_[2] = {1, 1};
 };

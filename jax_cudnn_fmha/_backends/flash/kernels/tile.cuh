@@ -31,7 +31,7 @@ struct Strip {
   // Sends results through the strip to global memory, in as many rounds as that takes. The map's
   // box must be one panel of the strip.
   template <int kFirst = 0, int kCount>
-  DEVICE void send(const u32 (&x)[kCount], const TensorMap& map, Corner at) const {
+  DEVICE void send(const u32 (&x)[kCount], const TensorMap& map, Corner at, int column = 0) const {
     constexpr int kEnd = kFirst + kPanels * kPanelColumns;
     constexpr int kColumns = (kEnd < 4 * kCount ? kEnd : 4 * kCount) - kFirst;
     wait_until_stores_have_read();
@@ -39,11 +39,11 @@ struct Strip {
     if (is_leader()) {
 #pragma unroll
       for (int i = 0; i < ceil_div(kColumns, kPanelColumns); ++i) {
-        tma_store(address + i * kPanelBytes, map, at, kFirst + i * kPanelColumns);
+        tma_store(address + i * kPanelBytes, map, at, column + kFirst + i * kPanelColumns);
       }
       commit_stores();
     }
-    if constexpr (kEnd < 4 * kCount) send<kEnd>(x, map, at);
+    if constexpr (kEnd < 4 * kCount) send<kEnd>(x, map, at, column);
   }
 
  private:
@@ -64,9 +64,11 @@ struct alignas(1024) Tile {
   char panels[kPanels][kRows * kRowBytes];
 
   // The map's box must be one panel, or its rows from `row` on as far as they go.
-  DEVICE void load(const TensorMap& map, Corner at, Barrier& done, int row = 0) {
+  DEVICE void load(const TensorMap& map, Corner at, Barrier& done, int column = 0, int row = 0) {
 #pragma unroll
-    for (int i = 0; i < kPanels; ++i) tma_load(address(i, row), map, at, i * kPanelColumns, done);
+    for (int i = 0; i < kPanels; ++i) {
+      tma_load(address(i, row), map, at, column + i * kPanelColumns, done);
+    }
   }
 
   // The map is of [groups, heads times panels, 8, 64], and its box has one head's whole groups.
@@ -93,10 +95,14 @@ struct alignas(1024) Tile {
 
   DEVICE Strip<kPanels, kPanelBytes> strip(int row) const { return {address(0, row)}; }
 
+  // Of a row's k-th eight columns, under the swizzle.
+  DEVICE u32 eight(u32 row, u32 k) const { return address(k / 8, row) + (k % 8 ^ row % 8) * 16; }
+
   // By one thread. Neighbouring rows start at different banks.
   DEVICE void clear_row(int row) {
 #pragma unroll 1
-    for (int i = 0; i < 8 * kPanels; ++i) store_zeros(address(i / 8, row) + (i + row) % 8 * 16);
+    for (int i = 0; i < 8 * kPanels; ++i)
+      store_shared(address(i / 8, row) + (i + row) % 8 * 16, {});
   }
 
  private:

@@ -123,8 +123,32 @@ DEVICE void store_matrices(u32 row_address, const u32* x) {
                : "memory");
 }
 
-DEVICE void store_zeros(u32 address) {
-  asm volatile("st.shared.v4.b32 [%0], {0, 0, 0, 0};" : : "r"(address) : "memory");
+DEVICE void store_shared(u32 address, uint4 x) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};"
+               :
+               : "r"(address), "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w)
+               : "memory");
+}
+
+DEVICE uint2 load_shared(u32 address) {
+  uint2 x;
+  asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];" : "=r"(x.x), "=r"(x.y) : "r"(address) : "memory");
+  return x;
+}
+
+// One thread's 16 bytes, past its registers. If they are not wanted, it reads nothing and gives 0.
+DEVICE void start_copy(u32 to, const void* from, bool is_wanted) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
+               :
+               : "r"(to), "l"(from), "r"(is_wanted ? 16 : 0)
+               : "memory");
+}
+
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int kStillRunning>
+DEVICE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" : : "n"(kStillRunning) : "memory");
 }
 
 // For a word through which blocks tell each other that their writes are done.

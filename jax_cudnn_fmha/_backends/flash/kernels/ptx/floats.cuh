@@ -9,6 +9,7 @@ enum class bfloat16 : unsigned short {};
 enum class float16 : unsigned short {};
 enum class float8_e4m3fn : unsigned char {};
 enum class float8_e5m2 : unsigned char {};
+using int8 = signed char;
 
 DEVICE float widen(float32 x) { return x; }
 DEVICE float widen(float64 x) { return x; }
@@ -35,6 +36,48 @@ DEVICE float2 unpack(u32 pair, bfloat16) {
 
 DEVICE float2 unpack(u32 pair, float16) {
   return {widen(float16(pair & 0xFFFF)), widen(float16(pair >> 16))};
+}
+
+// Four neighbours as two pairs of float16s, which hold them exactly.
+DEVICE uint2 in_float16(u32 four, float8_e5m2) {
+  return {__byte_perm(four, 0, 0x1404), __byte_perm(four, 0, 0x3424)};
+}
+
+DEVICE uint2 in_float16(u32 four, float8_e4m3fn) {
+  uint2 pairs;
+  asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2;"
+      "cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high; }"
+      : "=r"(pairs.x), "=r"(pairs.y)
+      : "r"(four));
+  return pairs;
+}
+
+// As the low byte of 1024, an integer plus 128 adds itself. Then 1152 comes off.
+DEVICE uint2 in_float16(u32 four, int8) {
+  four ^= 0x80808080;
+  uint2 pairs = {__byte_perm(four, 0x64, 0x4140), __byte_perm(four, 0x64, 0x4342)};
+  asm("sub.f16x2 %0, %0, %2; sub.f16x2 %1, %1, %2;"
+      : "+r"(pairs.x), "+r"(pairs.y)
+      : "r"(0x64806480));
+  return pairs;
+}
+
+// For a pair of float16s with at most eight significant bits.
+DEVICE u32 exactly(u32 pair, float16) { return pair; }
+
+DEVICE u32 exactly(u32 pair, bfloat16) {
+  const float2 wide = unpack(pair, float16{});
+  return __byte_perm(__float_as_uint(wide.x), __float_as_uint(wide.y), 0x7632);
+}
+
+// Rounds four neighbours into one register.
+DEVICE u32 in_e4m3(float2 first, float2 second) {
+  u32 four;
+  asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;"
+      "cvt.rn.satfinite.e4m3x2.f32 high, %4, %3; mov.b32 %0, {low, high}; }"
+      : "=r"(four)
+      : "f"(first.x), "f"(first.y), "f"(second.x), "f"(second.y));
+  return four;
 }
 
 // A power of two, in units of which numbers up to `peak` fill float16's range. It is always finite.
