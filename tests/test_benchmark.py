@@ -109,7 +109,6 @@ def test_a_fallback_is_a_refusal_even_without_a_warning(monkeypatch):
     assert contenders.what_runs("fmha", TINY).implementation == "cudnn"
     with finding(REAL_FIND):
         assert run(TINY, "fmha").contenders["fmha"].refusal.startswith("FallbackWarning")
-        assert contenders.what_runs("fmha", NAMED["head512"].shrunk(64)).implementation == "xla"
 
 
 @without_gpu

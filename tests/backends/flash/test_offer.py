@@ -113,7 +113,7 @@ def test_a_predicate_that_cannot_be_compiled_becomes_an_array_while_that_is_smal
 @pytest.mark.filterwarnings("ignore::jax_cudnn_fmha.FallbackWarning")
 def test_a_call_that_flash_refuses_holds_none_of_its_kernels(hopper):
     """Users export such calls without allowing our custom calls."""
-    for d, implementation in (512, None), (128, "xla"):
+    for d, implementation in (1032, None), (128, "xla"):
         step = training_step(implementation=implementation)
         arrays = shapes(**SIZES | {"d": d})
         assert "jax_cudnn_fmha_" not in step.lower(arrays, arrays[0], mask=KEPT).as_text()
@@ -126,9 +126,7 @@ def test_asking_for_it_raises_instead(hopper):
     with pytest.raises(fmha.UnsupportedError, match="head sizes up to 1024, not 1032"):
         fmha.dot_product_attention(*draw(dv=1032), implementation="flash")
     query, key, value = draw(t=16, d=20)
-    with pytest.raises(
-        fmha.UnsupportedError, match="paged KV caches of 16 bits, with head sizes in"
-    ):
+    with pytest.raises(fmha.UnsupportedError, match="that fill multiples of 16 bytes"):
         fmha.paged_attention(query, key, value, [[0], [1]], [16, 16], implementation="flash")
 
 

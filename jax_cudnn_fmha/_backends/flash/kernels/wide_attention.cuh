@@ -74,15 +74,13 @@ struct Attention {
  private:
   // So many panels' products are under way while the next is awaited.
   static constexpr int kAhead = 2;
-  // If the ring holds whole steps, their panels lie side by side.
-  static constexpr int kWholeSteps = kPanelStages % kLoads ? 0 : kPanelStages / kLoads;
+  // A step's panels then lie side by side.
+  static constexpr bool kHoldsWholeSteps = kPanelStages % kLoads == 0;
 
   DEVICE static Turn<kPanelStages> of_load(u32 turn, int index) {
-    if constexpr (kWholeSteps == 0) {
-      return turn * kLoads + index;
-    } else {
-      return {turn % kWholeSteps * kLoads + index, turn / kWholeSteps};
-    }
+    constexpr int kSteps = ceil_div(kPanelStages, kLoads);
+    if (!kHoldsWholeSteps) return turn * kLoads + index;
+    return {turn % kSteps * kLoads + index, turn / kSteps};
   }
 
   DEVICE Ring<Step, kPanelStages>& ring() const { return view.shared.rings.panels; }
@@ -167,7 +165,7 @@ struct Attention {
   // One product takes as many panels as lie side by side.
   template <bool kFollows>
   DEVICE void add_values(u32 (&weights)[kColumns / 4], u32 turn, Step step) {
-    constexpr int kAtOnce = kKeptPanels && kWholeSteps ? kOutPanels : 1;
+    constexpr int kAtOnce = kKeptPanels && kHoldsWholeSteps ? kOutPanels : 1;
     using Values = Tile<kColumns, kAtOnce * kPanelColumns>;
     const auto index = [](int i) {
       return kKeptPanels ? kFollows * kOutPanels + i : kKeyPanels + 2 * i + kFollows;
