@@ -21,14 +21,14 @@ BUILD_REQUIRES = $(call LISTED,build-system,requires)
 # Without a GPU, real cuDNN releases still check every graph description.
 CHECKER := $(if $(LINUX),$(if $(CUDA),,$(WHEELS)/cudnn-9.19))
 
-.PHONY: demo test test-slow test-gpu test-install bazel lint format sanitize benchmark install clean
+.PHONY: demo test test-slow test-gpu test-portable test-routes test-install bazel lint format sanitize benchmark install clean
 
 demo: install
 	$(BIN)/python examples/train_gpt.py $(ARGS)
 
 PYTEST = $(BIN)/python -m pytest -n auto --maxprocesses=16 --dist worksteal $(if $(CHECKER),--cudnn-wheels=$(WHEELS))
 
-GPU_TESTS = tests/api tests/backends/flash tests/backends/cudnn tests/runtime \
+GPU_TESTS = tests/api tests/backends/flash tests/backends/cudnn tests/backends/test_other_gpus.py tests/runtime \
   tests/ops/test_transforms.py tests/ops/test_processes.py -k "not xla" -m "not slow and not large"
 
 # With ARGS, the slow tests can be selected too.
@@ -44,6 +44,15 @@ test-slow: install $(CHECKER)
 test-gpu: install
 	$(if $(CUDA),,$(error make test-gpu needs an NVIDIA GPU))
 	$(PYTEST) $(GPU_TESTS) $(ARGS)
+
+# The same on Hopper with the kernels of another GPU. SM=80 has other tiles than Ada.
+test-portable:
+	_JAX_CUDNN_FMHA_IMITATE=$(or $(SM),89) $(MAKE) test-gpu
+
+# Without a GPU, lets the newest cuDNN judge each GPU's graphs. It fetches about 1 GB.
+test-routes: install
+	$(PIP) install --upgrade --no-deps --no-compile --target $(WHEELS)/cudnn-newest nvidia-cudnn-cu13 nvidia-cublas
+	$(BIN)/python -m pytest -n auto --cudnn-wheels=$(WHEELS) --newest-cudnn tests/backends/test_other_gpus.py $(ARGS)
 
 # Each route builds the package afresh. ARGS may name some of wheel, sdist and git.
 test-install:

@@ -1,5 +1,6 @@
 """Compiles every contender for every workload, and then runs them one workload at a time."""
 
+import contextlib
 import dataclasses
 import functools
 import os
@@ -29,6 +30,7 @@ from benchmarks.workloads import (
     inputs,
     scan_layers,
 )
+from jax_cudnn_fmha._runtime import gpus
 
 
 class Program(NamedTuple):
@@ -75,6 +77,12 @@ def _chain(function: Any, primals: list[Array], workload: Workload, is_copy: boo
     return [results[0], *results[1:][-1:]]
 
 
+def _on_its_kernels(name: str, workload: Workload) -> contextlib.AbstractContextManager[None]:
+    if not (workload.portable and name == OURS and gpus.nvidia_gpus()):
+        return contextlib.nullcontext()
+    return gpus.standing_in(gpus.find("cuda", "this row")._replace(imitates=80))
+
+
 def _lower(name: str, workload: Workload) -> Program:
     attention, arrays = (contenders.CONTENDERS | contenders.YARDSTICKS)[name](workload)
     function = functools.partial(scan_layers, attention) if workload.layers else attention
@@ -91,8 +99,9 @@ def _lower(name: str, workload: Workload) -> Program:
         out, pull_back, *logits = jax.vjp(call, *primals, has_aux=has_logits)
         return [out, *pull_back(d_out), *logits]
 
-    lowered = jax.jit(step).lower(*draw_inputs.eval_shape(workload, 0), arrays)
-    return Program(lowered, arrays, contenders.what_runs(name, workload))
+    with _on_its_kernels(name, workload):
+        lowered = jax.jit(step).lower(*draw_inputs.eval_shape(workload, 0), arrays)
+        return Program(lowered, arrays, contenders.what_runs(name, workload))
 
 
 def _compile(program: Program) -> Program:

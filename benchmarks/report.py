@@ -33,9 +33,9 @@ def _contenders(workload: Workload, row: Row) -> Iterator[str]:
 
 
 def _floor(verdict: verdicts.Verdict) -> str:
-    found = verdict.obstacle or f"{verdict.speed_up:.3f}x"
+    found = verdict.obstacle or verdicts.figure(verdict.speed_up or 0, verdict.peer, 3)
     outcome = "reached" if verdict.reached else "MISSED"
-    return f"  floor {round(verdict.floor, 3)}x {verdict.peer}: {found}, {outcome}"
+    return f"  floor {verdicts.floor_text(verdict.floor, verdict.peer, 3)}: {found}, {outcome}"
 
 
 def report(workload: Workload, row: Row, with_floors: bool) -> str:

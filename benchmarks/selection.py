@@ -9,6 +9,7 @@ from benchmarks.workloads import (
     MASK_MOD,
     OURS,
     OURS_ON_CUDNN,
+    PLAIN,
     RIVALS,
     Workload,
 )
@@ -18,7 +19,7 @@ _MOST_SCORES_FOR_XLA = 2**28
 
 
 def _default_peers(w: Workload) -> list[str]:
-    if w.fp8 or w.fp8_cache or w.latent or MASK_MOD in w.floors:
+    if w.fp8 or w.fp8_cache or w.latent or w.portable or MASK_MOD in w.floors:
         return []
     if w.left_padded:
         return [OURS_ON_CUDNN, "jax-cudnn"]
@@ -39,6 +40,8 @@ def _default_peers(w: Workload) -> list[str]:
 def contenders(workload: Workload, peers: Sequence[str] | None) -> list[str]:
     """Ours comes first, as the reference. A floor's peer runs unasked, unless it is a rival."""
     implied = [name for name in workload.floors if name in (*YARDSTICKS, JAX_XLA)]
+    # Something must confirm its results.
+    implied += [PLAIN] * workload.portable
     chosen = _default_peers(workload) if peers is None else peers
     return list(dict.fromkeys([OURS, *implied, *chosen]))
 

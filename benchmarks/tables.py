@@ -45,7 +45,7 @@ def _reached(workload: Workload, row: Row) -> str:
     def cell(v: verdicts.Verdict) -> str:
         if v.speed_up is None:
             return v.obstacle
-        return f"{v.speed_up:.2f}x" + " (missed)" * (not v.reached)
+        return verdicts.figure(v.speed_up, v.peer, 2) + " (missed)" * (not v.reached)
 
     if not row.contenders:
         return "not measured"
@@ -67,7 +67,7 @@ def _compared_row(w: Workload, row: Row) -> list[str]:
         cells[0],
         _number(row.times.get(OURS_ON_CUDNN)),
         *cells[1:],
-        ", ".join(f"{round(floor, 2)}x {peer}" for peer, floor in w.floors.items()),
+        ", ".join(verdicts.floor_text(floor, peer, 2) for peer, floor in w.floors.items()),
         _reached(w, row),
     ]
 

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from benchmarks.results import Row
-from benchmarks.workloads import BEST_PEER, JAX_XLA, OURS, RIVALS, Workload
+from benchmarks.workloads import BEST_PEER, JAX_XLA, OURS, RATE, RIVALS, Workload, flops
 
 # Two right bfloat16 results differ by about a quarter of this.
 TOLERANCE = 0.02
@@ -23,6 +23,15 @@ class Verdict(NamedTuple):
         return self.speed_up is not None and self.speed_up >= self.floor
 
 
+def figure(value: float, peer: str, digits: int) -> str:
+    """A speed-up, or a rate."""
+    return f"{value:.0f}" if peer == RATE else f"{value:.{digits}f}x"
+
+
+def floor_text(floor: float, peer: str, digits: int) -> str:
+    return f"{round(floor, digits)}{'x' * (peer != RATE)} {peer}"
+
+
 def _peers(peer: str, row: Row) -> list[str]:
     """Whose times a floor needs."""
     if peer != BEST_PEER:
@@ -32,15 +41,17 @@ def _peers(peer: str, row: Row) -> list[str]:
     return rivals + [JAX_XLA] * (JAX_XLA in row.times) or list(RIVALS)
 
 
-def _verdict(peer: str, floor: float, row: Row) -> Verdict:
-    peers, times = _peers(peer, row), row.times
+def _verdict(workload: Workload, peer: str, floor: float, row: Row) -> Verdict:
+    peers, times = [] if peer == RATE else _peers(peer, row), row.times
     if absent := [name for name in (OURS, *peers) if name not in times]:
         return Verdict(peer, floor, None, f"no time for {', '.join(absent)}")
+    if peer == RATE:
+        return Verdict(peer, floor, flops(workload) / times[OURS] / 1e9)
     return Verdict(peer, floor, min(times[name] for name in peers) / times[OURS])
 
 
 def floors(workload: Workload, row: Row) -> list[Verdict]:
-    return [_verdict(peer, floor, row) for peer, floor in workload.floors.items()]
+    return [_verdict(workload, peer, floor, row) for peer, floor in workload.floors.items()]
 
 
 def disagreeing(workload: Workload, row: Row) -> list[str]:

@@ -24,6 +24,8 @@ COPY, BF16, PLAIN, MASK_MOD = "copy", "fmha-bf16", "fmha-plain", "fmha-mask-mod"
 DENSE, TWO_CALLS = "fmha-dense", "fmha-two-calls"
 # For latent attention in plain JAX.
 EINSUMS = "two-einsums"
+# A floor under this name is a rate.
+RATE = "TFLOP/s"
 DROPOUT_RATE, T5_BUCKETS = 0.1, 32
 
 
@@ -81,6 +83,8 @@ class Workload:
     fp8_cache: bool = False
     # The values are the first entries of the keys.
     latent: bool = False
+    # Ours runs an A100's kernels.
+    portable: bool = False
     # So many residual layers of projections around the attention, stacked under `lax.scan`.
     layers: int = 0
     width: int = 1024
@@ -125,6 +129,7 @@ class Workload:
             f"one sequence with {self.chunk} queries": self.chunk,
             "left padding as a mask": self.left_padded,
             "forward": self.inference,
+            "on the portable kernels": self.portable,
         }
         return ", ".join(text for text, applies in options.items() if applies) or "none"
 
@@ -210,6 +215,7 @@ WORKLOADS = (
     Workload("vit-f32", *_VIT, {JAX_XLA: 1.4}, dtype="float32"),
     Workload("vit-tf32", *_VIT, {JAX_XLA: 2.3}, dtype="float32", precision="tensorfloat32"),
     Workload("head512", 1, 4096, 16, 4, 512, {JAX_XLA: 1.8}, causal=True),
+    Workload("portable", *_LLAMA, {RATE: 290}, causal=True, portable=True),
     Workload("draft4", 1, 4, 32, 8, 128, {"fa3": 1.0}, keys=131072, causal=True, inference=True),
     Workload("prefill-paged", 4, 512, *_HEADS, {DENSE: 1 / 1.1}, keys=8192, **_PAGED),
     Workload(

@@ -1,10 +1,11 @@
 """`python -m jax_cudnn_fmha` prints the set-up, says how to mend it, and runs a self-test."""
 
+import argparse
 import functools
 import platform
 import shutil
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import jax
@@ -15,6 +16,8 @@ import numpy as np
 import jax_cudnn_fmha as fmha
 from jax_cudnn_fmha._backends.cudnn import library
 from jax_cudnn_fmha._runtime import extension, gpus, kernel_cache
+from jax_cudnn_fmha._verify.cases import all_cases
+from jax_cudnn_fmha._verify.report import verify
 
 # About four times the error of bfloat16 attention.
 _TOLERANCE = 0.02
@@ -54,7 +57,7 @@ def _training_step(attention: Callable[..., jax.Array], arrays: list[Any]) -> li
     return [np.asarray(result, np.float32) for result in jax.jit(step)(*arrays)]
 
 
-def _self_test(implementation: Literal["cudnn"] | None) -> tuple[bool, str]:
+def _self_test(implementation: Literal["cudnn", "flash"] | None) -> tuple[bool, str]:
     """Whether it passes, and what ran."""
     generator = np.random.default_rng(0)
     shapes = [(2, 200, heads, 128) for heads in (4, 2, 2)]
@@ -78,7 +81,14 @@ def _self_test(implementation: Literal["cudnn"] | None) -> tuple[bool, str]:
     return passed, ran
 
 
-def main() -> int:
+def main(argv: Sequence[str] = ()) -> int:
+    parser = argparse.ArgumentParser("python -m jax_cudnn_fmha", description=__doc__)
+    parser.add_argument(
+        "--verify",
+        action="store_true",
+        help="instead of the self-test, check a few dozen calls on every route that this GPU has",
+    )
+    arguments = parser.parse_args(argv)
     _show("jax_cudnn_fmha", fmha.__version__)
     _show("Python", platform.python_version())
     _show("jax, jaxlib", f"{jax.__version__}, {jaxlib.__version__}")
@@ -91,12 +101,14 @@ def main() -> int:
         )
     _show("devices", f"{jax.local_device_count()} x {jax.local_devices()[0].device_kind}")
     healthy = _report_cudnn()
+    if arguments.verify:
+        return 0 if verify(all_cases()) and healthy else 1
     passed, ran = _self_test(None)
-    # cuDNN still serves the calls that flash does not take.
-    if ran == "flash" and healthy:
-        healthy, _ = _self_test("cudnn")
+    # The other fused backend serves other calls.
+    if ran in ("flash", "cudnn") and healthy:
+        healthy, _ = _self_test("cudnn" if ran == "flash" else "flash")
     return 0 if passed and healthy else 1
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(sys.argv[1:]))

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -25,9 +25,10 @@ from jax_cudnn_fmha._core.problem import (
     Operands,
     blank_outputs,
     differentiated,
+    for_gradients,
 )
 
-# By the value of `implementation`, in the order in which they are asked.
+# By the value of `implementation`.
 _FUSED = {"flash": flash, "cudnn": cudnn}
 _SHORT_CACHE, _MANY_HEADS = 256, 512
 
@@ -54,11 +55,19 @@ def _cudnn_is_faster(call: Call) -> str | None:
     return None
 
 
-def _both_passes(call: Call) -> list[Call]:
+def _forward_of(call: Call) -> Call:
+    return call._replace(config=call.config.for_forward(), outputs=None, vector=None)
+
+
+def _possible_passes(call: Call) -> list[Call]:
     """In a form that is the same whichever of them `call` is."""
-    outputs = blank_outputs(call.operands, call.config.accurate)
-    forward = call._replace(config=call.config.for_forward(), outputs=None, vector=None)
-    return [forward, forward._replace(outputs=outputs, vector=Cotangents(outputs.out))]
+    forward, outputs = _forward_of(call), blank_outputs(call.operands, call.config.accurate)
+    configs = {forward.config: None}
+    if not call.config.implementation:
+        traced = call.config.score_mod.traced if call.config.score_mod else ()
+        configs[for_gradients(forward.config, call.operands, True, traced)] = None
+    backward = forward._replace(outputs=outputs, vector=Cotangents(outputs.out))
+    return [forward, *(backward._replace(config=config) for config in configs)]
 
 
 def _with(offer: Offer, **changes: Any) -> Offer:
@@ -69,52 +78,102 @@ def _in_chunks(offer_for: Callable[[Call], Offer], call: Call) -> Offer:
     """For the backends that know no ragged queries."""
     if call.operands.q_starts is None:
         return offer_for(call)
-    route, backend = offer_for(call._replace(operands=chunks.chunks_of(call.operands).operands))
+    route, backend, _ = offer_for(call._replace(operands=chunks.chunks_of(call.operands).operands))
     adapters = (chunks.ragged_as_chunks.__name__, chunks.REASON), *route.adapters
-    return Offer(dataclasses.replace(route, adapters=adapters), chunks.ragged_as_chunks(backend))
+    route = dataclasses.replace(route, adapters=adapters)
+    return Offer(route, chunks.ragged_as_chunks(backend), chunks.REASON)
 
 
 def _offer_of(name: str, call: Call) -> Offer | str:
     """Or the reason for its refusal."""
-    # cuDNN draws a dropout mask of its own, so it serves both passes or neither.
-    draws = name == "cudnn" and call.operands.dropout_seed is not None
-    may_follow_flash = draws and call.pass_name == "backward" and not call.config.implementation
-    if may_follow_flash and isinstance(_offer_of("flash", _both_passes(call)[0]), Offer):
-        return "cuDNN cannot repeat the dropout mask that flash drew in the forward pass"
     try:
-        if name == "cudnn" and not draws:
-            return _in_chunks(cudnn.offer, call)
-        offers = [_FUSED[name].offer(x) for x in (_both_passes(call) if draws else [call])]
+        return _in_chunks(cudnn.offer, call) if name == "cudnn" else flash.offer(call)
     except UnsupportedError as refusal:
         return str(refusal)
-    # A refusal here must reach the user: the forward pass has drawn this backend's mask.
-    return _FUSED[name].offer(call) if draws else offers[0]
+
+
+def _obstacle(offers: Iterable[Offer | str], has_rival: bool) -> str | None:
+    """A drawback counts only if another fused backend would serve."""
+    causes = (x if isinstance(x, str) else x.drawback if has_rival else None for x in offers)
+    return next(filter(None, causes), None)
+
+
+def _compared(call: Call, for_cudnn: Sequence[Call]) -> tuple[Offer | None, dict[str, str]]:
+    """The better fused offer, and why one that comes first does not run, or neither does.
+
+    cuDNN must serve all of `for_cudnn`, and its offer is for the first.
+    """
+    ours = _offer_of("flash", call)
+    weakness = ours if isinstance(ours, str) else ours.drawback or _cudnn_is_faster(call)
+    if not isinstance(ours, str) and weakness is None:
+        return ours, {}
+    theirs = [_offer_of("cudnn", x) for x in for_cudnn]
+    if cause := _obstacle(theirs, has_rival=isinstance(ours, Offer)):
+        if isinstance(ours, Offer):
+            return ours, {"cudnn": cause}
+        return None, {"flash": ours, "cudnn": cause}
+    assert isinstance(theirs[0], Offer) and weakness is not None
+    return theirs[0], {"flash": weakness}
+
+
+def _under_dropout_rng(call: Call) -> tuple[Offer | None, dict[str, str]]:
+    """cuDNN draws a mask of its own, so it serves all passes or none."""
+    first, reasons = _compared(_forward_of(call), _possible_passes(call))
+    if call.pass_name == "forward":
+        return first, reasons
+    if first and first.route.implementation == "cudnn":
+        # A refusal here must reach the user.
+        return cudnn.offer(call), reasons
+    cause = reasons.get("cudnn", "cuDNN cannot repeat the dropout mask of the forward pass")
+    if isinstance(ours := _offer_of("flash", call), str):
+        return None, {"flash": ours, "cudnn": cause}
+    return ours, reasons
+
+
+def _as_asked(name: str, call: Call) -> tuple[Offer | None, dict[str, str]]:
+    if name == "cudnn" and call.operands.dropout_seed is not None:
+        offers = (_offer_of(name, x) for x in _possible_passes(call))
+        cause = _obstacle(offers, has_rival=False)
+        return (None, {name: cause}) if cause else (cudnn.offer(call), {})
+    offer = _offer_of(name, call)
+    return (None, {name: offer}) if isinstance(offer, str) else (offer, {})
+
+
+def _kept_out_of_export(call: Call) -> str | None:
+    """See `Config.is_exported`. Options that 0.1.0 lacked are in no such program."""
+    config, operands = call.config, call.operands
+    is_newer = config.accurate or config.max_logits or config.mask_mod is not None
+    if not config.is_exported or is_newer or operands.page_table is not None:
+        return None
+    draws = operands.dropout_seed is not None
+    passes = _possible_passes(call)[:2] if draws else [_forward_of(call)]
+    cause = _obstacle((_offer_of("cudnn", x) for x in passes), has_rival=False)
+    return cause and f'{cause}, and an export then holds kernels only if it asks for "flash"'
 
 
 def _best_offer(call: Call) -> Offer:
     fallback = _in_chunks(blockwise.offer, call)
     if (asked := call.config.implementation) == "xla":
         return fallback
-    call, passed_over = call._replace(fallback=fallback.backend), dict[str, str]()
-    for name in [asked] if asked else _FUSED:
-        offer = _offer_of(name, call)
-        if isinstance(offer, str):
-            passed_over[name] = offer
-            continue
-        if name == "flash" and not asked and (reason := _cudnn_is_faster(call)):
-            faster = _offer_of("cudnn", call)
-            if isinstance(faster, Offer):
-                offer, passed_over[name] = faster, reason
-        return _with(offer, passed_over=tuple(passed_over.items()))
-    reason = passed_over.pop(asked or "cudnn")
-    return _with(fallback, reason=reason, passed_over=tuple(passed_over.items()))
+    call = call._replace(fallback=fallback.backend)
+    if asked:
+        offer, passed_over = _as_asked(asked, call)
+    elif cause := _kept_out_of_export(call):
+        offer, passed_over = None, {"cudnn": cause}
+    elif call.operands.dropout_seed is not None:
+        offer, passed_over = _under_dropout_rng(call)
+    else:
+        offer, passed_over = _compared(call, [call])
+    if offer is None:
+        offer = _with(fallback, reason=passed_over.pop(asked or "cudnn"))
+    return _with(offer, passed_over=tuple(passed_over.items()))
 
 
 def check_repeatable(call: Call) -> None:
     """For a derivative other than the backward pass, which cuDNN lacks."""
     if call.operands.dropout_seed is None or 0 in call.operands.sizes:
         return
-    if _best_offer(_both_passes(call)[0]).route.implementation == "cudnn":
+    if _best_offer(_forward_of(call)).route.implementation == "cudnn":
         raise UnsupportedError(
             "cuDNN draws this call's dropout mask, which nothing else can repeat, so the call has "
             'no forward mode and no second derivatives. Pass implementation="flash" or "xla", or '

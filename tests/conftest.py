@@ -22,12 +22,12 @@ os.environ.setdefault(
 import jax
 import pytest
 
-from jax_cudnn_fmha import UnsupportedError
+from jax_cudnn_fmha import FallbackWarning, UnsupportedError
 from jax_cudnn_fmha._backends.cudnn import library
-from jax_cudnn_fmha._backends.flash import choice
-from jax_cudnn_fmha._backends.flash import offer as flash
+from jax_cudnn_fmha._backends.flash import choice, portable
 from jax_cudnn_fmha._ops import on_device
 from tests.support import deviceless, double
+from tests.support.cards import H100
 
 jax.config.update("jax_num_cpu_devices", 8)
 # Users may set these, and whatever works under them works without.
@@ -35,6 +35,7 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 ON_GPU = bool(gpus.nvidia_gpus())
 REAL_FIND = library.find
+IS_PORTABLE = ON_GPU and portable.serves(gpus.find("cuda", "these tests"))
 
 # On the CPU the tests spend most of their time compiling.
 jax.config.update("jax_disable_most_optimizations", not ON_GPU)
@@ -46,12 +47,16 @@ def pytest_addoption(parser):
         type=lambda path: Path(path).resolve(),
         help="where `make test` unpacked the cuDNN releases that check descriptions without a GPU",
     )
+    parser.addoption(
+        "--newest-cudnn", action="store_true", help="let the newest check them instead"
+    )
     parser.addoption("--long", action="store_true", help="draw many more random cases")
 
 
 def pytest_report_header(config):
     if ON_GPU:
-        return f"cuDNN route: the real kernels, {REAL_FIND('cuda').target}"
+        family = "portable" if IS_PORTABLE else "Hopper's"
+        return f"flash: {family} kernels; cuDNN route: the real ones, {REAL_FIND('cuda').target}"
     checked = "checked by real cuDNN" if config.option.cudnn_wheels else "unchecked"
     return f"cuDNN route: the test double, with descriptions {checked}"
 
@@ -65,6 +70,8 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.slow)
         if item.get_closest_marker("gpu") and not ON_GPU:
             item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+        if item.get_closest_marker("hopper") and IS_PORTABLE:
+            item.add_marker(pytest.mark.skip(reason="needs Hopper's kernels"))
 
 
 @pytest.fixture(scope="session")
@@ -73,7 +80,8 @@ def support_check(request, tmp_path_factory):
     if ON_GPU or wheels is None:
         yield None
         return
-    with deviceless.support_check(wheels, tmp_path_factory.mktemp("driver")) as check:
+    releases = deviceless.NEWEST if request.config.option.newest_cudnn else deviceless.RELEASES
+    with deviceless.support_check(wheels, tmp_path_factory.mktemp("driver"), releases) as check:
         yield check
 
 
@@ -94,12 +102,17 @@ def implementation(request):
     return request.param
 
 
+def exceeds_portable_kernels(error):
+    return IS_PORTABLE and "off Hopper, flash takes head sizes up to" in str(error)
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
     try:
         return (yield)
-    except UnsupportedError as refusal:
-        if item.funcargs.get("implementation") == "flash" and "flash takes" in str(refusal):
+    except (UnsupportedError, FallbackWarning) as refusal:
+        asks = isinstance(refusal, UnsupportedError) and item.funcargs.get("implementation")
+        if (asks == "flash" and "flash takes" in str(refusal)) or exceeds_portable_kernels(refusal):
             pytest.skip(str(refusal))
         raise
 
@@ -129,18 +142,19 @@ def parts(request, monkeypatch):
 def compiler(request):
     """An H100 to compile for, which need not be there."""
     if ON_GPU:
-        return gpus.find("cuda", "this test")
+        return gpus.find("cuda", "this test")._replace(imitates=None)
     if (wheels := request.config.option.cudnn_wheels) is None:
         pytest.skip("needs a GPU or --cudnn-wheels")
     deviceless.load_nvrtc(wheels)
-    return gpus.Gpu("NVIDIA H100", sm=90, sms=132, cuda=13, ordinal=0)
+    return H100
 
 
 @pytest.fixture
 def hopper(compiler, monkeypatch):
     """Lets flash make offers, and lower them, for that GPU."""
-    monkeypatch.setattr(gpus, "find", lambda *_: compiler)
-    yield compiler
+    gpu = compiler._replace(sm=90)
+    monkeypatch.setattr(gpus, "find", lambda *_: gpu)
+    yield gpu
     jax.clear_caches()
 
 
@@ -175,5 +189,5 @@ def routed_for(sm, version=91900, support_check=None):
         return double.cudnn(target, support_check)
 
     with finding(find), pytest.MonkeyPatch.context() as patch:
-        patch.setattr(flash, "_HOPPER", None)
+        patch.setattr(portable, "OLDEST_SM", 1000)
         yield

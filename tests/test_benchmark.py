@@ -13,7 +13,7 @@ from benchmarks.chart import speed_ups
 from benchmarks.measuring import Program, measure, prepare
 from benchmarks.report import report
 from benchmarks.results import Result, Row
-from benchmarks.workloads import BEST_PEER, RIVALS, kept_scores, mask
+from benchmarks.workloads import BEST_PEER, RATE, RIVALS, kept_scores, mask
 from tests.conftest import ON_GPU, REAL_FIND, finding, routed_for
 from tests.support.processes import ROOT
 
@@ -168,7 +168,7 @@ def test_what_is_published_shows_gaps_and_misses():
 def test_a_default_run_holds_whoever_the_floors_need(workload):
     names = selection.contenders(workload, None)
     assert names[0] == "fmha"
-    for peer in workload.floors:
+    for peer in workload.floors.keys() - {RATE}:
         assert set(RIVALS if peer == BEST_PEER else [peer]) <= set(names)
 
 
@@ -213,3 +213,10 @@ def test_publishing_refuses_an_unusable_run(record, rows, cause, tmp_path, capsy
     with pytest.raises(SystemExit):
         publish.main([str(tmp_path / "run")])
     assert cause in capsys.readouterr().err and results.load(results.CHECKED_IN) == record
+
+
+@pytest.mark.parametrize(("milliseconds", "reached"), [(13.2, True), (13.4, False)])
+def test_a_floor_may_be_a_rate(milliseconds, reached):
+    row = row_of({"fmha": results.Result(milliseconds=milliseconds)})
+    assert verdicts.passes(NAMED["portable"], row) == reached
+    assert "floor 290 TFLOP/s: 2" in report(NAMED["portable"], row, with_floors=True)

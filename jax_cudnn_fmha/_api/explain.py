@@ -1,7 +1,9 @@
 """Says what a call would run, and why."""
 
+import contextlib
 import dataclasses
 import inspect
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -25,6 +27,8 @@ class Explanation:
     forward: Route
     backward: Route
     tangent: Route | None = dataclasses.field(default=None, compare=False, repr=False)
+    # For a GPU that is not there: what only a machine with one could tell.
+    unchecked: str | None = dataclasses.field(default=None, compare=False, repr=False)
 
     def _of_both(self, field: str) -> str:
         forward, backward = getattr(self.forward, field), getattr(self.backward, field)
@@ -44,12 +48,12 @@ class Explanation:
         lines = []
         for name, route in (("forward", self.forward), ("backward", self.backward)):
             lines.append(f"{name}: {route.implementation} ({route.reason})")
-            if route.backend == "cudnn":
+            if route.backend == "cudnn" and not self.unchecked:
                 engines = f"engine {', '.join(map(str, route.engines))}; " * bool(route.engines)
                 lines.append(f"  {engines}workspace {route.workspace_bytes / 1e6:.1f} MB")
             lines += [f"  not {other}: {reason}" for other, reason in route.passed_over]
             lines += [f"  {adapter}: {reason}" for adapter, reason in route.adapters]
-        return "\n".join(lines)
+        return "\n".join(lines + [f"not checked: {self.unchecked}"] * bool(self.unchecked))
 
 
 def _platform(query: Any) -> str:
@@ -59,6 +63,23 @@ def _platform(query: Any) -> str:
         default = jax.default_device.value
         device = default if isinstance(default, jax.Device) else jax.local_devices(None, default)[0]
     return "cuda" if device in gpus.nvidia_gpus() else device.platform
+
+
+# Of a typical card of each kind. They decide only how the work is shared out.
+_SMS = {80: 108, 86: 84, 87: 16, 89: 128, 90: 132, 100: 148, 103: 148, 110: 20, 120: 170, 121: 48}
+
+
+def _absent_gpu(name: Any) -> gpus.Gpu | None:
+    """None if this machine has one of that kind."""
+    found = re.fullmatch(r"(?:sm_?)?(\d{1,2})\.?(\d)[af]?", str(name).strip().lower())
+    if not found or (sm := int("".join(found.groups()))) < 50:
+        raise ValueError(
+            f'gpu must be a compute capability, such as "sm80" (A100), "sm89" (Ada), "sm90" '
+            f'(Hopper), "sm100" or "sm120" (Blackwell); got {name!r}.'
+        )
+    if gpus.nvidia_gpus() and gpus.find("cuda", "explain").sm == sm:
+        return None
+    return gpus.Gpu("GPU", sm, _SMS.get(sm, 108), cuda=13, ordinal=None)
 
 
 _REDUCERS: dict[Callable[..., Any], Callable[[Mapping[str, Any]], attention.Reduced]] = {
@@ -77,6 +98,7 @@ def explain(
     mask: Any = None,
     *rest: Any,
     of: Callable[..., Any] = attention.dot_product_attention,
+    gpu: str | None = None,
     **options: Any,
 ) -> Explanation:
     """Reports how a call would run with these arguments, without running it.
@@ -88,6 +110,8 @@ def explain(
     The backward pass is the one in which everything is differentiated, the bias, a returned
     logsumexp and any tracers that `score_mod` closes over included. Where "flash" or "cudnn"
     is asked for and would raise, this reports the blockwise backend with the cause.
+
+    With `gpu="sm80"` or the like, it reports what would run there, on any machine.
     """
     if not callable(of) or of not in _REDUCERS:
         names = ", ".join(function.__name__ for function in _REDUCERS)
@@ -97,7 +121,8 @@ def explain(
     arguments.apply_defaults()
     leaves, tree = jax.tree.flatten(dict(arguments.arguments))
     shapes = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.ShapeDtypeStruct)}
-    platform, routes = _platform(query), []
+    absent = None if gpu is None else _absent_gpu(gpu)
+    platform, routes = _platform(query) if gpu is None else "cuda", list[Any]()
 
     def trace(abstract: dict[int, jax.Array]) -> None:
         config, operands, sinks, with_lse = _REDUCERS[of](
@@ -118,5 +143,10 @@ def explain(
         except UnsupportedError as refusal:
             routes.append(Route("none", str(refusal)))
 
-    jax.eval_shape(trace, shapes)
-    return Explanation(*routes)
+    with gpus.standing_in(absent) if absent else contextlib.nullcontext():
+        jax.eval_shape(trace, shapes)
+    unchecked = absent and (
+        f"without an SM{absent.sm} here, whether cuDNN has an engine for each graph, and the sizes "
+        "of workspaces. Where it has none, the pass goes to flash or to the blockwise backend"
+    )
+    return dataclasses.replace(Explanation(*routes), unchecked=unchecked)

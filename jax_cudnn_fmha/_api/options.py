@@ -14,6 +14,8 @@ from jax import lax
 from jax_cudnn_fmha._core.problem import Config, Implementation, Operands
 from jax_cudnn_fmha._core.symbolic import require_static
 
+_WIDEST_ON_CUDNN = 256
+
 
 def flag(arguments: Mapping[str, Any], name: str) -> bool:
     value = arguments[name]
@@ -173,6 +175,7 @@ def make_config(arguments: Mapping[str, Any], operands: Operands) -> Config:
     alignment = choice(arguments, "causal_alignment", "top_left", "bottom_right")
     accurate, dtype = flag(arguments, "accurate_grad"), operands.query.dtype
     implementation = implementation_of(arguments)
+    is_wide = max(operands.sizes[-2:]) > _WIDEST_ON_CUDNN and not operands.has_page_format
     return Config(
         scale=_scale(arguments["scale"], operands.sizes.d),
         left=left,
@@ -186,5 +189,5 @@ def make_config(arguments: Mapping[str, Any], operands: Operands) -> Config:
         max_logits=flag(arguments, "return_max_logits"),
         checkpoint_name=_checkpoint_name(arguments["checkpoint_name"]),
         implementation=implementation,
-        exports_in_plain_jax=implementation is None and dtype == jnp.float32,
+        exports_in_plain_jax=implementation is None and (dtype == jnp.float32 or is_wide),
     )

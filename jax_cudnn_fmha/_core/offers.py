@@ -76,3 +76,5 @@ class Offer(NamedTuple):
 
     route: Route
     backend: Backend
+    # Why another backend should be faster, if it has no drawback of its own.
+    drawback: str | None = None

@@ -78,8 +78,10 @@ class Config:
     max_logits: bool = False
     checkpoint_name: str = ""
     implementation: Implementation = None
-    # For float32 by default. Programs written for 0.1.0 export it without allowing custom calls.
+    # Programs written for 0.1.0 export what cuDNN refuses without allowing custom calls. The first
+    # is for the refusals that are known at trace time, and the second is set at lowering.
     exports_in_plain_jax: bool = False
+    is_exported: bool = False
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
@@ -89,7 +91,11 @@ class Config:
 
     def for_lowering(self, is_exported: bool) -> Self:
         is_plain = is_exported and self.exports_in_plain_jax
-        return self.replace(implementation="xla") if is_plain else self
+        return (
+            self.replace(implementation="xla")
+            if is_plain
+            else self.replace(is_exported=is_exported)
+        )
 
     def for_forward(self) -> Self:
         """Without the options of the backward pass, so that equal forward passes are the same.
@@ -243,6 +249,11 @@ class Operands:
         It is boolean rather than empty, since XLA crashes on an empty operand of a `shard_map`.
         """
         return self.value.dtype == bool
+
+    @property
+    def has_page_format(self) -> bool:
+        """Whether the pages have scales, or hold latents."""
+        return self.key_scale is not None or self.is_latent
 
     @property
     def mask_mod_source(self) -> MaskSource:

@@ -58,7 +58,7 @@ def run(
     """With `differentiable`, JAX can differentiate what this does."""
     operands, *rest = flatten_groups(config, *groups)
     call = Call(platform, config, operands, *rest)
-    route, backend = choose_differentiable(call) if differentiable else choose(call)
+    route, backend, _ = choose_differentiable(call) if differentiable else choose(call)
     if not differentiable:
         announce(platform, pass_name, config, route)
     if rest:

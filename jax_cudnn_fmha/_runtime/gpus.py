@@ -1,6 +1,9 @@
 """The NVIDIA GPU that kernels are chosen and compiled for."""
 
-from collections.abc import Sequence
+import contextlib
+import contextvars
+import os
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -15,7 +18,22 @@ class Gpu(NamedTuple):
     sm: int  # compute capability: 90 is Hopper
     sms: int  # streaming multiprocessors
     cuda: int  # the major version that JAX was built for
-    ordinal: int
+    ordinal: int | None  # None for one that is not there, for which nothing is compiled or planned
+    # A private switch: Hopper then runs the kernels and tiles of the GPU with this `sm`.
+    imitates: int | None = None
+
+
+_STAND_IN = contextvars.ContextVar[Gpu | None]("stand_in", default=None)
+
+
+@contextlib.contextmanager
+def standing_in(gpu: Gpu) -> Iterator[None]:
+    """`find` gives that GPU meanwhile. No key of JAX's caches holds it, so lower new functions."""
+    token = _STAND_IN.set(gpu)
+    try:
+        yield
+    finally:
+        _STAND_IN.reset(token)
 
 
 def nvidia_gpus() -> Sequence[jax.Device]:
@@ -29,6 +47,8 @@ def find(platform: str, needed_by: str) -> Gpu:
     """This process's first, or UnsupportedError. It starts JAX's backend."""
     if platform != "cuda":
         raise UnsupportedError(f"{needed_by} needs an NVIDIA GPU, and this call runs on {platform}")
+    if stand_in := _STAND_IN.get():
+        return stand_in
     if not (devices := nvidia_gpus()):
         raise UnsupportedError(
             "JAX sees no NVIDIA GPU to plan the kernels for. Lower or export on a machine with one"
@@ -41,4 +61,5 @@ def find(platform: str, needed_by: str) -> Gpu:
         # It ends like "cuda 13000".
         int(device.client.platform_version.split()[-1]) // 1000,
         device.local_hardware_id,
+        int(os.environ.get("_JAX_CUDNN_FMHA_IMITATE") or 0) or None,
     )

@@ -125,7 +125,7 @@ def describe(pass_name: str, plan: Plan, cubin: bytes, sm: int) -> str:
 
 def run(pass_name: str, plan: Plan, gpu: Gpu) -> Sequence[Array]:
     """Returns the plan's outputs."""
-    cubin = nvrtc.cubin(plan.program, gpu)
+    cubin = b"" if gpu.ordinal is None else nvrtc.cubin(plan.program, gpu)
     return extension.call(
         pass_name,
         [*plan.inputs.values()],

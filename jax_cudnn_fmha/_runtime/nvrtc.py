@@ -48,6 +48,24 @@ def version(gpu: Gpu) -> tuple[int, int]:
         raise UnsupportedError(f"NVRTC cannot be loaded ({error}). Run: {INSTALL}") from None
 
 
+@functools.cache
+def _knows(gpu: Gpu) -> bool:
+    try:
+        extension.native.compile(gpu.cuda, "", {}, options(gpu))
+    except RuntimeError:
+        return False
+    return True
+
+
+def require(gpu: Gpu) -> None:
+    """Raises UnsupportedError if nothing can be compiled for that GPU."""
+    major, minor = version(gpu)
+    if not _knows(gpu):
+        raise UnsupportedError(
+            f"NVRTC {major}.{minor} cannot compile for SM{gpu.sm}. Run: {INSTALL}"
+        )
+
+
 def compile_with_log(program: Program, gpu: Gpu) -> tuple[bytes, str]:
     """The log has ptxas's warnings and spills. A failure is a RuntimeError that holds it."""
     headers = _headers(program.folder)

@@ -10,6 +10,7 @@ import pytest
 
 import jax_cudnn_fmha as fmha
 from jax_cudnn_fmha._core import fp8
+from tests.conftest import IS_PORTABLE
 from tests.support import oracle
 from tests.support.compare import draw, normal, split_options, spoil_primals
 
@@ -88,7 +89,7 @@ def alone(primals, **options):
     arrays, static = split_options(options)
     if options["implementation"] == "flash":
         route = fmha.explain(*primals, of=fmha.fp8_attention, **options).forward
-        assert "in 8 bits" in route.reason
+        assert ("in 8 bits" in route.reason) != IS_PORTABLE
     return np.float64(jax.jit(functools.partial(fmha.fp8_attention, **static))(*primals, **arrays))
 
 

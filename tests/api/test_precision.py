@@ -141,19 +141,6 @@ def test_flax_and_the_rewriter_pass_on_the_models_precision():
         assert takes_tf32(fused) == (second == "default")
 
 
-def test_an_exported_float32_call_holds_our_kernels_only_if_it_names_them(hopper):
-    """Programs written for 0.1.0 export such calls without allowing our custom calls."""
-
-    def exported(**options):
-        function = jax.jit(functools.partial(fmha.dot_product_attention, **options))
-        mask = jax.ShapeDtypeStruct((128, 128), bool)
-        return jax.export.export(function)(*shapes(dtype=jnp.float32), mask=mask)
-
-    assert "jax_cudnn_fmha_" not in exported().mlir_module()
-    with pytest.raises(ValueError, match="jax_cudnn_fmha_forward"):
-        exported(implementation="flash")
-
-
 def dominant_key(**sizes):
     return draw(**{"t": 256, "s": 2} | sizes), {"bias": np.float32([6, 0])}
 

@@ -10,6 +10,7 @@ import pytest
 
 import jax_cudnn_fmha as fmha
 from jax_cudnn_fmha._backends.cudnn.adapters import masks
+from tests.conftest import exceeds_portable_kernels
 from tests.support.caches import NEWEST, check_decoding, check_paged, check_ragged, tree
 from tests.support.compare import EXACT_RATE, check, draw, normal, random_mask
 from tests.support.modifiers import LEARNED, SLOPES
@@ -413,6 +414,8 @@ def test_drawn_cases(kind, shard, monkeypatch):
         try:
             KINDS[kind][1](*draw(**sizes), **options)
         except Exception as error:
+            if exceeds_portable_kernels(error):
+                continue
             error.add_note(f"drawn({kind!r}, {shard}, {index}): {summary(sizes, options)}")
             raise
 

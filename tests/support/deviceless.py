@@ -17,8 +17,10 @@ import sys
 from tests.support.processes import ROOT, compile_cpp
 
 DATA = ROOT / "tests/data"
-# The folder that `make test` unpacks each release into.
-RELEASES = {"9.19": "cudnn-9.19", "9.27": "headers"}
+# Where `make test` unpacks each release's libraries.
+RELEASES = {"9.19": "cudnn-9.19/nvidia/cudnn_jit", "9.27": "headers/nvidia/cudnn_jit"}
+# `make test-routes` fetches this one, which comes only as a large wheel.
+NEWEST = {"newest": "cudnn-newest/nvidia/cudnn"}
 
 
 def load_nvrtc(wheels):
@@ -37,12 +39,15 @@ def library_environment(wheels, release, scratch):
         stub_library_error = 34
         source = "".join(f'extern "C" int {f}() {{ return {stub_library_error}; }}' for f in names)
         compile_cpp(source, driver, "-shared", "-fPIC")
-    folders = wheels / RELEASES[release] / "nvidia/cudnn_jit/lib", cuda / "lib", scratch
-    return {"LD_LIBRARY_PATH": ":".join(map(str, folders)), "CUDNN_LIB_CONFIG": "GRAPH_JIT_ONLY"}
+    folders = wheels / (RELEASES | NEWEST)[release] / "lib", cuda / "lib", scratch
+    if release in NEWEST:
+        folders += (folders[0].parents[1] / "cu13/lib",)
+    only_jit = {"CUDNN_LIB_CONFIG": "GRAPH_JIT_ONLY"} if release in RELEASES else {}
+    return {"LD_LIBRARY_PATH": ":".join(map(str, folders)), **only_jit}
 
 
 @contextlib.contextmanager
-def support_check(wheels, scratch):
+def support_check(wheels, scratch, releases=RELEASES):
     """Yields a function of a description and an SM version. It returns each release's engine, or
     raises UnsupportedError if one refuses.
     """
@@ -61,7 +66,7 @@ def support_check(wheels, scratch):
                     text=True,
                 )
             )
-            for release in RELEASES
+            for release in releases
         }
 
         @functools.cache
@@ -83,8 +88,10 @@ def _serve(extension, release):
     spec = importlib.util.spec_from_file_location("_native", extension)
     native = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(native)
-    assert native.cudnn_version() // 100 == int(release.replace(".", ""))
-    device = json.loads((DATA / f"h100-cudnn-{release}.json").read_text())
+    version = native.cudnn_version() // 100
+    assert version > 927 if release in NEWEST else version == int(release.replace(".", ""))
+    # Later releases read 9.27's form of a device's properties.
+    device = json.loads((DATA / f"h100-cudnn-9.{min(version, 927) % 100}.json").read_text())
     for line in sys.stdin:
         description, sm = json.loads(line)
         try:

@@ -12,7 +12,7 @@ from jax_cudnn_fmha._core.errors import UnsupportedError
 from jax_cudnn_fmha._runtime import extension, gpus
 from jax_cudnn_fmha._runtime.gpus import INSTALL
 
-OLDEST_CUDNN = 91900
+OLDEST_CUDNN, NEWEST_CUDNN = 91900, 92900
 OLDEST_SM = 80
 
 
@@ -28,7 +28,7 @@ class Target(NamedTuple):
 
 
 class Plan(NamedTuple):
-    engine: int
+    engine: int | None
     workspace_bytes: int
 
 
@@ -52,9 +52,24 @@ def find(platform: str) -> Cudnn:
         raise UnsupportedError(
             f"the {gpu.name} (SM{gpu.sm}) has no fused attention. Use an Ampere or later GPU"
         )
+    if gpu.ordinal is None:
+        return _unchecked(gpu)
     plan = functools.partial(_plan, device=gpu.ordinal)
     target = Target(gpu.sm, _open_libraries(), gpu.sms)
     return Cudnn(target, plan, functools.partial(_run, plan))
+
+
+def _unchecked(gpu: gpus.Gpu) -> Cudnn:
+    """For an absent GPU. It is the installed or the newest release, and refuses nothing."""
+    try:
+        version = _open_libraries()
+    except UnsupportedError:
+        version = NEWEST_CUDNN
+
+    def plan(_: str) -> Plan:
+        return Plan(None, 0)
+
+    return Cudnn(Target(gpu.sm, version, gpu.sms), plan, functools.partial(_run, plan))
 
 
 def _open_libraries() -> int:

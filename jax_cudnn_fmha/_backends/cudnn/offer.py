@@ -12,6 +12,7 @@ from jax_cudnn_fmha._backends.cudnn import kernel, library
 from jax_cudnn_fmha._backends.cudnn.adapters import sharing
 from jax_cudnn_fmha._backends.cudnn.problem import Config, Operands
 from jax_cudnn_fmha._backends.cudnn.route.call import Call
+from jax_cudnn_fmha._backends.cudnn.route.detours import detour
 from jax_cudnn_fmha._backends.cudnn.route.order import LASTING_LIMITS, RULES
 from jax_cudnn_fmha._backends.cudnn.route.rule import Rule
 from jax_cudnn_fmha._backends.shared.dense_mask import without_cells
@@ -71,6 +72,10 @@ def _entering(inner: Backend, **more: Any) -> Backend:
     return Backend(forward, backward)
 
 
+def _as_made(call: offers.Call, target: library.Target) -> Call:
+    return Call(target, *_in_own_types(call.config, call.operands), call.cotangents)
+
+
 def _offer_for(arrays: Sequence[Any], call: offers.Call) -> Offer:
     return offer(offers.Call(call.platform, call.config, *arrays)._replace(fallback=call.fallback))
 
@@ -78,13 +83,13 @@ def _offer_for(arrays: Sequence[Any], call: offers.Call) -> Offer:
 def offer(call: offers.Call) -> Offer:
     operands, *rest = call.arrays
     if operands.key_sharing or operands.bias_sharing:
-        route, backend = _offer_for([sharing.repeated(operands), *rest], call)
+        route, backend, drawback = _offer_for([sharing.repeated(operands), *rest], call)
         adapter = sharing.repeat_shared_arrays
         adapters = (adapter.__name__, sharing.REASON), *route.adapters
-        return Offer(dataclasses.replace(route, adapters=adapters), adapter(backend))
+        return Offer(dataclasses.replace(route, adapters=adapters), adapter(backend), drawback)
     if operands.dropout_seed is not None and len(operands.dropout_seed) > 1:
-        route, backend = _offer_for(first_seeds_part(*call.arrays), call)
-        return Offer(route, one_seed_at_a_time(backend))
+        route, backend, drawback = _offer_for(first_seeds_part(*call.arrays), call)
+        return Offer(route, one_seed_at_a_time(backend), drawback)
     return _traced_offer(call)
 
 
@@ -99,16 +104,15 @@ def _traced_offer(call: offers.Call) -> Offer:
     backend = _entering(backend, sms=cudnn.target.sms, fallback=call.fallback)
     jax.eval_shape(functools.partial(getattr(backend, call.pass_name), call.config), *call.arrays)
 
-    engines = tuple(dict.fromkeys(plan.engine for plan in plans))
+    engines = tuple(dict.fromkeys(x.engine for x in plans if x.engine is not None))
     workspace_bytes = max(plan.workspace_bytes for plan in plans)
     route = Route("cudnn", str(cudnn.target), tuple(adapters), engines, workspace_bytes)
-    return Offer(route, backend)
+    return Offer(route, backend, detour(_as_made(call, cudnn.target)))
 
 
 def check_limits(call: offers.Call) -> None:
     """Refuses what `offer` would, however the batch and the heads were split."""
-    target = library.find(call.platform).target
-    own = Call(target, *_in_own_types(call.config, call.operands), call.cotangents)
+    own = _as_made(call, library.find(call.platform).target)
     for rule in LASTING_LIMITS:
         if rule.affects(own):
             raise UnsupportedError(rule.symptom)

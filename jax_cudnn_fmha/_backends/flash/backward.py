@@ -21,8 +21,9 @@ from jax_cudnn_fmha._backends.flash.blocks import schedule_of_keys
 from jax_cudnn_fmha._backends.flash.choice import backward_variants
 from jax_cudnn_fmha._backends.flash.forward import schedule_of_queries
 from jax_cudnn_fmha._backends.flash.schedule import WORKSPACES
-from jax_cudnn_fmha._backends.flash.tiling import SHARED_BYTES, Gives
-from jax_cudnn_fmha._backends.flash.variant import Variant, panels_of
+from jax_cudnn_fmha._backends.flash.source import program_of
+from jax_cudnn_fmha._backends.flash.tiling import Gives
+from jax_cudnn_fmha._backends.flash.variant import Variant
 from jax_cudnn_fmha._backends.shared.alignment import aligned
 from jax_cudnn_fmha._backends.shared.row_sums import RowSums, corrected
 from jax_cudnn_fmha._core.problem import Config, Cotangents, Gradients, Operands, Outputs
@@ -80,7 +81,8 @@ def _main_plan(
     row_sums = _row_sums(variant, operands)
 
     def maps(names: tuple[str, str], count: int) -> dict[str, Any]:
-        return {"qk": panels_of(names[0], count), "vo": panels_of(names[1], count)}
+        qk, vo = (tokens.operand_map(variant, name, arrays, count) for name in names)
+        return {"qk": qk, "vo": vo}
 
     arguments = {
         "own": maps(own, tile.rows),
@@ -101,13 +103,13 @@ def _main_plan(
         **scores.arguments(variant, config, operands, arrays),
     }
     plan = Plan(
-        variant.program,
+        program_of(variant),
         inputs=arrays,
         outputs={name: jax.ShapeDtypeStruct(shapes[name], d_out.dtype) for name in results}
         | row_sums,
         workspaces=WORKSPACES,
         launches=schedule.launches(
-            Launch("flash_backward", gpu.sms, variant.threads, arguments, SHARED_BYTES)
+            variant.launch("flash_backward", variant.resident_blocks(gpu), arguments)
         ),
     )
     return term_sums.with_cleared(plan, sums | row_sums if gives.owns_keys else sums)
@@ -169,7 +171,7 @@ def plans(
     gpu: Gpu, config: Config, operands: Operands, outputs: Outputs, cotangents: Cotangents
 ) -> list[Plan]:
     """The first gives the statistics, which the others take as one more input."""
-    variants = backward_variants(config, operands)
+    variants = backward_variants(gpu, config, operands)
 
     def plan(variant: Variant) -> Plan:
         if variant.is_wide:
@@ -211,7 +213,7 @@ def run(
         _summed(results["d_key"], operands.key, operands.key_sharing),
         _summed(results["d_value"], operands.value, operands.key_sharing),
     )
-    summing = backward_variants(config, operands)[0]
+    summing = backward_variants(gpu, config, operands)[0]
     if config.capture_grads:
         captures = term_sums.capture_gradients(summing, config, operands, results)
         gradients = gradients._replace(captures=captures)

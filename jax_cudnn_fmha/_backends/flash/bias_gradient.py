@@ -9,11 +9,11 @@ from jax import Array
 
 from jax_cudnn_fmha._backends.flash import masks, scores, tables, tokens
 from jax_cudnn_fmha._backends.flash.schedule import Schedule, band_of
-from jax_cudnn_fmha._backends.flash.tiling import SHARED_BYTES
-from jax_cudnn_fmha._backends.flash.variant import Variant, panels_of
+from jax_cudnn_fmha._backends.flash.source import program_of
+from jax_cudnn_fmha._backends.flash.variant import Variant
 from jax_cudnn_fmha._core.problem import Config, Operands
 from jax_cudnn_fmha._runtime.gpus import Gpu
-from jax_cudnn_fmha._runtime.launches import Launch, Plan, Pointer
+from jax_cudnn_fmha._runtime.launches import Plan, Pointer
 
 # In steps: what a tile costs besides its members, and what it adds to write and sum it in parts.
 _TILE_STEPS, _PART_STEPS = 1, 3
@@ -51,8 +51,8 @@ def plan(gpu: Gpu, variant: Variant, config: Config, operands: Operands, d_out: 
     if operands.bias_sharing is not None:
         arrays["sharers"] = jnp.asarray(operands.bias_sharing.sharers)
     arguments = {
-        **{name: panels_of(name, tile.rows) for name in ("query", "d_out")},
-        **{name: panels_of(name, tile.columns) for name in ("key", "value")},
+        **{x: tokens.operand_map(variant, x, arrays, tile.rows) for x in ("query", "d_out")},
+        **{x: tokens.operand_map(variant, x, arrays, tile.columns) for x in ("key", "value")},
         "stats": Pointer("stats"),
         "result": masks.grid("d_bias", outputs),
         "sharers": Pointer("sharers") if "sharers" in arrays else None,
@@ -62,10 +62,10 @@ def plan(gpu: Gpu, variant: Variant, config: Config, operands: Operands, d_out: 
         "query_tiles": math.ceil(t / variant.queries),
         **scores.arguments(variant, config, operands, arrays),
     }
-    blocks = min(tiles * parts, gpu.sms)
-    launch = Launch("flash_bias_gradient", blocks, variant.threads, arguments, SHARED_BYTES)
+    blocks = min(tiles * parts, variant.resident_blocks(gpu))
+    launch = variant.launch("flash_bias_gradient", blocks, arguments)
     return Plan(
-        dataclasses.replace(variant, bias_result=dtype.name).program,
+        program_of(dataclasses.replace(variant, bias_result=dtype.name)),
         arrays,
         outputs,
         {},

@@ -10,8 +10,10 @@ from jax import Array, lax
 
 from jax_cudnn_fmha._backends.flash import masks, scores
 from jax_cudnn_fmha._backends.flash.choice import cache_variant
-from jax_cudnn_fmha._backends.flash.tiling import PANEL_COLUMNS, ROW_BYTES, SHARED_BYTES
-from jax_cudnn_fmha._backends.flash.variant import KERNELS, Variant, panels_of
+from jax_cudnn_fmha._backends.flash.source import KERNELS, program_of
+from jax_cudnn_fmha._backends.flash.tiling import PANEL_COLUMNS, ROW_BYTES
+from jax_cudnn_fmha._backends.flash.tokens import panels_of
+from jax_cudnn_fmha._backends.flash.variant import Variant
 from jax_cudnn_fmha._core.cells import CELL, EMPTY, regridded
 from jax_cudnn_fmha._core.problem import Config, Operands, Outputs
 from jax_cudnn_fmha._core.ragged import by_sequence
@@ -140,10 +142,11 @@ def _pools(variant: Variant, operands: Operands) -> tuple[dict[str, Array], dict
     key, value = (x if operands.page_table is None else x[0] for x in operands.qkv[1:])
     arrays = {"key": key} if operands.is_latent else {"key": key, "value": value}
     names = {"key": "key", "value": [*arrays][-1]}
-    if variant.stored:
+    if variant.stored or variant.is_portable:
         _, _, _, _, k, d, e = operands.sizes
-        sizes = {"key_size": d, "value_size": arrays[names["value"]].shape[-1], "value_columns": e}
-        return arrays, {side: Pointer(name) for side, name in names.items()} | {"heads": k} | sizes
+        sizes = {"page_size": key.shape[1], "heads": k, "key_size": d}
+        sizes |= {"value_size": arrays[names["value"]].shape[-1], "value_columns": e}
+        return arrays, {side: Pointer(name) for side, name in names.items()} | sizes
     maps = {side: panels_of(name, variant.box_tokens) for side, name in names.items()}
     for name in arrays if variant.interleaves else ():
         arrays[name], maps[name] = _in_groups(name, arrays[name], variant.box_tokens)
@@ -159,11 +162,11 @@ def _with_merge(gpu: Gpu, variant: Variant, arguments: dict[str, Any]) -> list[L
         32 * _MERGE_WARPS,
         {name: arguments[name] for name in ("work", "results")} | {"warps_per_row": warps_per_row},
     )
-    return [Launch("flash_cache", gpu.sms, variant.threads, arguments, SHARED_BYTES), merge]
+    return [variant.launch("flash_cache", gpu.sms, arguments), merge]
 
 
 def plan(gpu: Gpu, config: Config, operands: Operands) -> Plan:
-    variant, (b, t, s, n, k, d, e) = cache_variant(config, operands), operands.sizes
+    variant, (b, t, s, n, k, d, e) = cache_variant(gpu, config, operands), operands.sizes
     (inputs, pools), rows = _pools(variant, operands), _most_rows(variant, operands)
     inputs |= _inputs(gpu, variant, config, operands)
     stats = jax.ShapeDtypeStruct((b, n, t), jnp.float32)
@@ -204,7 +207,7 @@ def plan(gpu: Gpu, config: Config, operands: Operands) -> Plan:
 
     slices = map(arguments, range(0, e, variant.value_size))
     return Plan(
-        variant.program,
+        program_of(variant),
         inputs,
         {"out": out, "lse": stats, "offset": stats},
         {"partials": partials},

@@ -8,12 +8,13 @@ from jax_cudnn_fmha._backends.flash import masks, scores, tables, tokens
 from jax_cudnn_fmha._backends.flash.bias import with_sharers_together
 from jax_cudnn_fmha._backends.flash.choice import forward_variant
 from jax_cudnn_fmha._backends.flash.schedule import WORKSPACES, Schedule, band_of
-from jax_cudnn_fmha._backends.flash.tiling import SHARED_BYTES, WARP_ROWS, Tile
-from jax_cudnn_fmha._backends.flash.variant import Variant, panels_of
+from jax_cudnn_fmha._backends.flash.source import program_of
+from jax_cudnn_fmha._backends.flash.tiling import Tile
+from jax_cudnn_fmha._backends.flash.variant import Variant
 from jax_cudnn_fmha._core.problem import Config, Operands, Outputs
 from jax_cudnn_fmha._runtime import launches
 from jax_cudnn_fmha._runtime.gpus import Gpu
-from jax_cudnn_fmha._runtime.launches import Launch, Plan, Pointer
+from jax_cudnn_fmha._runtime.launches import Plan, Pointer
 
 # The keys and values of the last section take up to a third of an H100's L2 cache.
 _LAST_SECTION_BYTES = 2**24
@@ -41,17 +42,18 @@ def arrays_for_queries(
 
 
 def plan(gpu: Gpu, config: Config, operands: Operands) -> Plan:
-    variant, (b, t, _, n, k, _, e) = forward_variant(config, operands), operands.sizes
+    variant, (b, t, _, n, k, _, e) = forward_variant(gpu, config, operands), operands.sizes
     tile, out = variant.tile, jax.ShapeDtypeStruct((b, t, n, e), operands.query.dtype)
     schedule = schedule_of_queries(config, operands, tile)
     arrays = arrays_for_queries(gpu, variant, config, operands, schedule)
     arrays |= tokens.in_8_bits(operands) if variant.is_fp8 else {}
     arguments = {
-        "query": panels_of("query", tile.rows),
-        "key": panels_of("key", tile.columns)._replace(element_bytes=2),
-        "value": panels_of("value", tile.columns),
+        "query": tokens.operand_map(variant, "query", arrays, tile.rows),
+        **{x: tokens.operand_map(variant, x, arrays, tile.columns) for x in ("key", "value")},
         "out": tokens.result_map(variant, "out", out.shape),
-        "remainder": panels_of("remainder", WARP_ROWS) if config.accurate else None,
+        "remainder": tokens.result_map(variant, "remainder", out.shape)
+        if config.accurate
+        else None,
         "lse": Pointer("lse"),
         "offset": Pointer("offset"),
         "scales": tokens.all_scales(arrays),
@@ -64,13 +66,13 @@ def plan(gpu: Gpu, config: Config, operands: Operands) -> Plan:
     stats = jax.ShapeDtypeStruct((b, n, t), jnp.float32)
     outputs = {"out": out, "lse": stats, "offset": stats}
     outputs |= {"remainder": out} if config.accurate else {}
-    launch = Launch("flash_forward", gpu.sms, variant.threads, arguments, SHARED_BYTES)
+    launch = variant.launch("flash_forward", variant.resident_blocks(gpu), arguments)
     slices = (
         launch._replace(arguments=arguments | {"first_column": first})
         for first in range(0, e, variant.value_size)
     )
     steps = [step for x in slices for step in schedule.launches(x)]
-    return Plan(variant.program, arrays, outputs, WORKSPACES, steps)
+    return Plan(program_of(variant), arrays, outputs, WORKSPACES, steps)
 
 
 def run(gpu: Gpu, config: Config, operands: Operands) -> Outputs:

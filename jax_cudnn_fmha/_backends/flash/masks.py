@@ -10,7 +10,7 @@ from jax import Array
 
 from jax_cudnn_fmha._backends.flash.generator import mask_mod as generator
 from jax_cudnn_fmha._backends.flash.generator import terms
-from jax_cudnn_fmha._backends.flash.variant import KERNELS
+from jax_cudnn_fmha._backends.flash.source import KERNELS
 from jax_cudnn_fmha._core.cells import CELL_WORDS, Pair, cell_counts
 from jax_cudnn_fmha._core.problem import Cells, Config, MaskSource, Modifier, Operands
 from jax_cudnn_fmha._runtime import launches

@@ -15,13 +15,15 @@ from jax_cudnn_fmha._backends.flash import (
     cache,
     forward,
     masks,
+    portable,
     score_mods,
     tangent,
 )
-from jax_cudnn_fmha._backends.flash.choice import is_wide, reads_cache
+from jax_cudnn_fmha._backends.flash.choice import is_wide, reads_cache, token_columns
 from jax_cudnn_fmha._backends.flash.generator.mask_mod import obstacle
+from jax_cudnn_fmha._backends.flash.source import ELEMENTS
 from jax_cudnn_fmha._backends.flash.tiling import WIDEST_NARROW
-from jax_cudnn_fmha._backends.flash.variant import ELEMENTS, score_hook
+from jax_cudnn_fmha._backends.flash.variant import score_hook
 from jax_cudnn_fmha._backends.shared import dense_mask
 from jax_cudnn_fmha._backends.shared.alignment import ALIGNMENT, with_aligned_heads
 from jax_cudnn_fmha._backends.shared.fp8 import round_inputs
@@ -46,7 +48,6 @@ from jax_cudnn_fmha._core.problem import (
 )
 from jax_cudnn_fmha._runtime import gpus, nvrtc
 
-_HOPPER = 90
 # The kernels add up to three positions, and count rows, in 32 bits.
 _MOST_TOKENS, _MOST_ROWS = 2**29, 2**31 - 1
 # They turn logits into base 2 in float32.
@@ -55,9 +56,10 @@ _LARGEST_FACTOR = float(np.finfo(np.float32).max) / 2
 
 def _usable_gpu(platform: str) -> gpus.Gpu:
     gpu = gpus.find(platform, "flash")
-    if gpu.sm != _HOPPER:
-        raise UnsupportedError(f"flash needs a Hopper GPU, and the {gpu.name} is SM{gpu.sm}")
-    nvrtc.version(gpu)
+    if gpu.sm < portable.OLDEST_SM:
+        raise UnsupportedError(f"flash needs Ampere or later, and the {gpu.name} is SM{gpu.sm}")
+    if gpu.ordinal is not None:
+        nvrtc.require(gpu)
     return gpu
 
 
@@ -91,11 +93,21 @@ def _wide_refusal(call: Call) -> str | None:
     return None
 
 
+def _portable_refusal(gpu: gpus.Gpu, call: Call) -> str | None:
+    columns = token_columns(call.config, call.operands) * (1 + (call.pass_name == "tangent"))
+    if not portable.serves(gpu) or columns <= portable.WIDEST:
+        return None
+    largest = portable.WIDEST * max(call.operands.sizes[-2:]) // columns
+    kind = f"{call.operands.query.dtype}{' in forward mode' * (call.pass_name == 'tangent')}"
+    return f"off Hopper, flash takes head sizes up to {largest} for {kind}"
+
+
 def check_limits(call: Call) -> None:
     """Refuses what `offer` would, however the batch and the heads were split."""
-    _usable_gpu(call.platform)
+    gpu = _usable_gpu(call.platform)
     if (
         reason := refusal(call.config, call.operands)
+        or _portable_refusal(gpu, call)
         or _wide_refusal(call)
         or score_mods.refusal(call)
     ):
@@ -149,18 +161,20 @@ def _adapters(gpu: gpus.Gpu, call: Call) -> Iterator[tuple[Adapter, str]]:
             "flash has no fixed order for the gradient of what score_mod reads by query"
         )
     if (given := call.operands.bias) is not None and given.dtype.name not in bias.ELEMENTS:
-        yield widen_bias, f"Hopper has no instruction that reads {given.dtype}"
+        yield widen_bias, f"the kernels have no instruction that reads {given.dtype}"
     if call.config.fp8 and not call.config.stands_alone:
         yield (
             round_inputs,
             "a derivative's passes must agree in their scores, so all run in 16 bits",
         )
+    elif call.config.fp8 and portable.serves(gpu):
+        yield round_inputs, "only Hopper has a kernel in 8 bits"
     elif call.config.fp8 and (is_wide(call.operands) or reads_cache(call.config, call.operands)):
         yield round_inputs, "there is no 8-bit kernel for wide heads or for few queries"
     if call.config.scale <= 0:
         yield make_scale_positive, "the kernels find a row's peak before they scale its scores"
     if math.gcd(*call.operands.sizes[-2:]) % ALIGNMENT:
-        yield align_head_sizes, f"TMA moves head sizes that are multiples of {ALIGNMENT}"
+        yield align_head_sizes, f"the kernels move head sizes that are multiples of {ALIGNMENT}"
 
 
 def _forward_of(config: Config, operands: Operands) -> Any:
@@ -212,9 +226,11 @@ def offer(call: Call) -> Offer:
     in_8_bits = call.config.fp8 and all(adapter is not round_inputs for adapter, _ in adapters)
     route = Route(
         "cudnn",
-        f"our own kernels{' for KV caches' * is_cached}{' in 8 bits' * in_8_bits} on SM{gpu.sm}",
+        f"our own {'portable ' * portable.serves(gpu)}kernels{' for KV caches' * is_cached}"
+        f"{' in 8 bits' * in_8_bits} on SM{gpu.sm}",
         tuple((adapter.__name__, reason) for adapter, reason in adapters),
         workspace_bytes=_workspace_bytes(gpu, call, adapters),
         implementation="flash",
     )
-    return Offer(route, _wrapped(kernels, adapters))
+    drawback = "only cuDNN's kernels are tuned for this GPU" if gpu.sm != portable.HOPPER else None
+    return Offer(route, _wrapped(kernels, adapters), drawback)

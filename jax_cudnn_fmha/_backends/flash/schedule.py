@@ -102,7 +102,7 @@ class Schedule(NamedTuple):
         }
 
     def launches(self, kernel: Launch) -> list[Launch]:
-        """`kernel` has a block for each SM. The counter serves if that is too few, or for turns."""
+        """The counter serves if `kernel` has fewer blocks than there are pieces, or for turns."""
         total = self.batch * self.heads * self.pieces
         if total <= kernel.blocks and not self.takes_turns:
             return [kernel._replace(blocks=total)]

@@ -7,18 +7,17 @@ from jax_cudnn_fmha._backends.flash import masks, scores, tokens
 from jax_cudnn_fmha._backends.flash.choice import tangent_variant
 from jax_cudnn_fmha._backends.flash.forward import arrays_for_queries, schedule_of_queries
 from jax_cudnn_fmha._backends.flash.schedule import WORKSPACES
-from jax_cudnn_fmha._backends.flash.tiling import SHARED_BYTES
-from jax_cudnn_fmha._backends.flash.variant import panels_of
+from jax_cudnn_fmha._backends.flash.source import program_of
 from jax_cudnn_fmha._core.problem import Config, Cotangents, Gradients, Operands, Outputs
 from jax_cudnn_fmha._runtime import launches
 from jax_cudnn_fmha._runtime.gpus import Gpu
-from jax_cudnn_fmha._runtime.launches import Launch, Plan, Pointer
+from jax_cudnn_fmha._runtime.launches import Plan, Pointer
 
 
 def plan(
     gpu: Gpu, config: Config, operands: Operands, outputs: Outputs, tangents: Gradients
 ) -> Plan:
-    variant, sizes = tangent_variant(config, operands), operands.sizes
+    variant, sizes = tangent_variant(gpu, config, operands), operands.sizes
     schedule = schedule_of_queries(config, operands, variant.tile)
     arrays = arrays_for_queries(gpu, variant, config, operands, schedule)
     arrays |= tokens.as_read(
@@ -28,8 +27,10 @@ def plan(
     arrays |= {name: x for name, x in (given | {"d_bias": tangents.bias}).items() if x is not None}
     boxes = {"query": variant.tile.rows, "key": variant.tile.columns, "value": variant.tile.columns}
     arguments = {
-        "primals": {name: panels_of(name, count) for name, count in boxes.items()},
-        "tangents": {name: panels_of(f"d_{name}", count) for name, count in boxes.items()},
+        "primals": {x: tokens.operand_map(variant, x, arrays, box) for x, box in boxes.items()},
+        "tangents": {
+            x: tokens.operand_map(variant, f"d_{x}", arrays, box) for x, box in boxes.items()
+        },
         "d_out": tokens.result_map(variant, "d_out", outputs.out.shape),
         "out": tokens.token_array("out", outputs.out.shape),
         **{name: Pointer(name) for name in ("lse", "offset", "d_lse")},
@@ -45,8 +46,8 @@ def plan(
         "d_out": jax.ShapeDtypeStruct(outputs.out.shape, outputs.out.dtype),
         "d_lse": jax.ShapeDtypeStruct(outputs.lse.shape, jnp.float32),
     }
-    launch = Launch("flash_tangent", gpu.sms, variant.threads, arguments, SHARED_BYTES)
-    return Plan(variant.program, arrays, results, WORKSPACES, schedule.launches(launch))
+    launch = variant.launch("flash_tangent", variant.resident_blocks(gpu), arguments)
+    return Plan(program_of(variant), arrays, results, WORKSPACES, schedule.launches(launch))
 
 
 def run(

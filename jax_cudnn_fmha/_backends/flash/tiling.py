@@ -15,7 +15,7 @@ SHARED_BYTES = 227 * 1024
 WIDEST_NARROW = 256
 # More stages than these hide no more latency.
 _MOST_STAGES, _MOST_OWN_STAGES, _MOST_CACHE_STAGES = 4, 2, 8
-# Of all that the leader hands to the follower in kernels/wide_attention.cuh.
+# Of all that the leader hands to the follower in kernels/hopper/wide_attention.cuh.
 _HANDOVER_BYTES = 10 * 1024
 
 

@@ -8,15 +8,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jax_cudnn_fmha._backends.flash.tiling import SPLIT_COLUMNS, WARP_ROWS
-from jax_cudnn_fmha._backends.flash.variant import KERNELS, Variant, panels_of
+from jax_cudnn_fmha._backends.flash.source import KERNELS
+from jax_cudnn_fmha._backends.flash.tiling import PANEL_COLUMNS, ROW_BYTES, SPLIT_COLUMNS, WARP_ROWS
+from jax_cudnn_fmha._backends.flash.variant import Variant
 from jax_cudnn_fmha._backends.shared.alignment import aligned
 from jax_cudnn_fmha._backends.shared.fp8 import rounded, without_padding
 from jax_cudnn_fmha._core import fp8
 from jax_cudnn_fmha._core.problem import Operands
 from jax_cudnn_fmha._runtime import launches
 from jax_cudnn_fmha._runtime.gpus import Gpu
-from jax_cudnn_fmha._runtime.launches import Launch, Plan, Pointer
+from jax_cudnn_fmha._runtime.launches import Launch, Plan, Pointer, TensorMap
 from jax_cudnn_fmha._runtime.nvrtc import Program
 
 # As in kernels/split.cuh.
@@ -56,7 +57,7 @@ def as_read(gpu: Gpu, variant: Variant, **arrays: Array) -> dict[str, Array]:
 
 
 def in_8_bits(operands: Operands) -> dict[str, Array]:
-    """What kernels/fp8.cuh reads of the keys, with rows that TMA can move, and the values."""
+    """The keys of kernels/hopper/fp8.cuh, with rows that TMA can move, and the values."""
     _, key, value = without_padding(operands)
     scale = fp8.scale_for(key, fp8.BY_HEAD)
     narrow = (key.astype(jnp.float32) * scale).astype(jnp.float8_e4m3fn)
@@ -98,5 +99,15 @@ def token_array(name: str, shape: tuple[int, ...]) -> dict[str, Any]:
     return {"data": Pointer(name), **dict(zip(("tokens", "heads", "size"), shape[1:], strict=True))}
 
 
+def panels_of(buffer: str, tokens: int) -> TensorMap:
+    """Moves that many tokens of one head of [B, tokens, heads, size] to or from a Tile."""
+    return TensorMap(buffer, (1, tokens, 1, PANEL_COLUMNS), ROW_BYTES, element_bytes=2)
+
+
+def operand_map(variant: Variant, name: str, given: Mapping[str, Array], tokens: int) -> Any:
+    return token_array(name, given[name].shape) if variant.is_portable else panels_of(name, tokens)
+
+
 def result_map(variant: Variant, name: str, shape: tuple[int, ...]) -> Any:
-    return token_array(name, shape) if variant.parts else panels_of(name, WARP_ROWS)
+    has_tma = not (variant.parts or variant.is_portable)
+    return panels_of(name, WARP_ROWS) if has_tma else token_array(name, shape)

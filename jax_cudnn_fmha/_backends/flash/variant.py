@@ -2,31 +2,19 @@
 
 import dataclasses
 import math
-from pathlib import Path
-from typing import Literal, NamedTuple
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
 
-from jax_cudnn_fmha._backends.flash import bias, tiling
+from jax_cudnn_fmha._backends.flash import portable, tiling
 from jax_cudnn_fmha._backends.flash.bias import BiasForm
-from jax_cudnn_fmha._backends.flash.generator import mask_mod, score_mod
+from jax_cudnn_fmha._backends.flash.generator import score_mod
 from jax_cudnn_fmha._backends.flash.generator.score_mod import Function, Partial
 from jax_cudnn_fmha._backends.flash.generator.terms import Term
-from jax_cudnn_fmha._backends.flash.products import product_in_e4m3, products
 from jax_cudnn_fmha._backends.flash.tiling import PANEL_COLUMNS, WARPGROUP_ROWS, Gives, Tile
 from jax_cudnn_fmha._core.cells import CELL, CELL_WORDS
 from jax_cudnn_fmha._core.problem import Config, Modifier, Operands
-from jax_cudnn_fmha._runtime.launches import TensorMap
-from jax_cudnn_fmha._runtime.nvrtc import Program
-
-# By dtype, PTX's name of what the tensor cores take.
-ELEMENTS = {"bfloat16": "bf16", "float16": "f16", "float32": "f16"}
-KERNELS = Path(__file__).parent / "kernels"
-_FILES = {
-    Gives.OUT: "forward",
-    Gives.D_BIAS: "bias_gradient",
-    Gives.TANGENT: "tangent",
-    Gives.FROM_CACHE: "cache",
-    Gives.FROM_BLOCKS: "wide_gradients",
-}
+from jax_cudnn_fmha._runtime.gpus import Gpu
+from jax_cudnn_fmha._runtime.launches import Launch
 
 
 class Hook(NamedTuple):
@@ -59,6 +47,9 @@ class Variant:
     has_bands: bool
     has_ids: bool
     has_dead_rows: bool
+    is_portable: bool
+    # The shared memory of a whole SM.
+    sm_bytes: int
     # In a tile of the backward pass's statistics.
     queries: int = 0
     # Whether the sums of dQ are added up in a fixed order.
@@ -95,11 +86,13 @@ class Variant:
     # The dtype of pages that are widened from 8 bits.
     stored: str | None = None
     has_scales: bool = False
-    # See kernels/wide_attention.cuh. A forward pass's value size is then that of one launch.
+    # See kernels/hopper/wide_attention.cuh. A forward pass's value size is then one launch's.
     is_wide: bool = False
     keeps_keys: bool = False
     # Whether queries and keys are multiplied in 8 bits.
     is_fp8: bool = False
+    # How many times 16 rows a warp has. See kernels/portable/attention.cuh.
+    strips: int = 1
 
     @property
     def function(self) -> Function | None:
@@ -162,24 +155,32 @@ class Variant:
 
     @property
     def threads(self) -> int:
-        """One more warpgroup loads."""
-        return 2 * (self.tile.rows + WARPGROUP_ROWS * (1 + self.has_follower))
+        """On Hopper, one more warpgroup loads."""
+        return 2 * (
+            self.tile.rows // self.strips
+            + WARPGROUP_ROWS * ((not self.is_portable) + self.has_follower)
+        )
 
     @property
     def slice_columns(self) -> int:
-        """See kernels/wide_gradients.cuh."""
+        """See kernels/hopper/wide_gradients.cuh."""
         panels = tiling.panels(max(self.head_size, self.value_size))
         return PANEL_COLUMNS * math.ceil(panels / math.ceil(panels / 4))
 
     @property
     def share_columns(self) -> int:
-        """Of a warpgroup's share of dQ. See kernels/query_sums.cuh."""
+        """Of a warp's share of dQ. See kernels/query_sums.cuh."""
+        if self.is_portable:
+            needed = math.ceil(self.head_size * self.tile.columns / 128)
+            return max(1 << (needed - 1).bit_length(), 16)
         if self.head_size > PANEL_COLUMNS:
             return PANEL_COLUMNS
         return self.head_size if self.tile.columns == 128 else self.head_size // 2
 
     @property
     def registers(self) -> tuple[int, int]:
+        if self.is_portable:
+            return 0, portable.REGISTERS
         draws_much = self.kept is not None and self.gives is Gives.OUT
         is_busy = draws_much or self.is_wide or self.gives in (Gives.D_BIAS, Gives.FROM_CACHE)
         return tiling.registers(self.tile, is_busy, self.stored is not None)
@@ -206,8 +207,14 @@ class Variant:
         is_lean = Gives.KEY_GRADIENTS in gives and self.tile == (128, 64)
         is_lean &= self.head_size == self.value_size == 2 * PANEL_COLUMNS and not self.parts
         for_the_rest = 20 if is_lean else 24 + columns // 8 * (gives is not Gives.D_BIAS)
+        # Operands pass through registers there, and every thread holds the schedule.
+        if self.is_portable:
+            for_the_rest = 46 if gives is Gives.ALL_GRADIENTS else 56 + 8 * self.parts
+            for_scores += 8 * (self.bias is not None) + 16 * (gives.owns_keys and columns > 96)
         reserved = for_slopes + for_scores + for_masks + for_the_rest
         live = tiling.live_registers(gives, self.head_size, self.value_size, columns, self.parts)
+        if self.strips == 2:
+            reserved, live = 2 * reserved - for_the_rest, self.value_size + columns
         return self.registers[1] - reserved - live
 
     @property
@@ -217,14 +224,22 @@ class Variant:
         return cells * 4 * CELL_WORDS * self.has_bits + 16 * self.has_mask
 
     @property
-    def budget(self) -> tiling.Budget:
-        sizes = self.head_size, self.value_size
+    def _extras(self) -> tiling.Extras:
         slot_bytes = self.bias.slot_bytes(self.tile, self.gives.owns_keys) if self.bias else 0
         cells = self.tile.rows // CELL * -(-self.tile.columns // CELL)
         drawn_bytes = 0 if self.kept is None else 128 + 3 * cells * 4 * CELL_WORDS
         ones_bytes = 1024 * (self.is_accurate and self.gives is Gives.ALL_GRADIENTS)
-        fixed_bytes, widens = drawn_bytes + ones_bytes, self.stored is not None
-        extras = tiling.Extras(self._note_bytes, slot_bytes, fixed_bytes, self.parts, self.is_fp8)
+        fixed_bytes = drawn_bytes + ones_bytes
+        return tiling.Extras(self._note_bytes, slot_bytes, fixed_bytes, self.parts, self.is_fp8)
+
+    @property
+    def budget(self) -> tiling.Budget:
+        sizes, extras = (self.head_size, self.value_size), self._extras
+        widens = self.stored is not None
+        if self.is_portable:
+            budget = portable.budget(self.gives, *sizes, self.tile, self.spare_registers, extras)
+            # That leaves room for a second block.
+            return budget._replace(stages=1, held=0) if self.strips == 2 else budget
         if self.is_wide:
             loads = tiling.panels(self.head_size + self.value_size * (not self.keeps_keys))
             return tiling.wide_budget(self.gives, self.head_size, loads, extras, widens)
@@ -232,105 +247,24 @@ class Variant:
         return tiling.with_raw_slots(budget, *sizes, self.tile) if widens else budget
 
     @property
+    def shared_bytes(self) -> int:
+        """A portable block asks only for what it needs, so that an SM may hold several."""
+        if not self.is_portable:
+            return tiling.SHARED_BYTES
+        sizes = self.head_size, self.value_size
+        return portable.shared_bytes(self.gives, *sizes, self.tile, self._extras, self.budget)
+
+    @property
     def fits_shared_memory(self) -> bool:
-        """The sums of dQ leave through the staging."""
+        if self.is_portable:
+            return self.shared_bytes <= portable.SHARED_BYTES
+        # The sums of dQ leave through the staging.
         budget, sums = self.budget, self.gives is Gives.ALL_GRADIENTS
         return budget.stages >= 2 and (budget.staging_panels > 0 or not sums)
 
-    @property
-    def _constants(self) -> dict[str, int]:
-        producer, consumer = self.registers
-        form = self.bias or BiasForm("", False, False, 0, False, False, False)
-        return {
-            "head_size": self.head_size,
-            "value_size": self.value_size,
-            "warpgroups": self.tile.rows // WARPGROUP_ROWS,
-            "columns": self.tile.columns,
-            "queries": self.queries,
-            "share_columns": self.share_columns,
-            "owns_keys": self.gives.owns_keys,
-            "gives_qk": self.gives.needs_d_weights,
-            "gives_values": Gives.D_VALUE in self.gives,
-            "sums_queries": self.gives is Gives.ALL_GRADIENTS,
-            "takes_turns": self.takes_turns,
-            "has_bands": self.has_bands,
-            "has_ids": self.has_ids,
-            "has_bits": self.has_bits,
-            "has_mask_mod": self.mask_mod is not None,
-            "masks_by_head": self.masks_by_head,
-            "has_dead_rows": self.has_dead_rows,
-            "is_on_grid": self.is_on_grid,
-            "shares_keys": self.shares_keys,
-            "has_score_mod": self.score_mod is not None,
-            "adds_only": self.adds_only,
-            "in_one_loop": self.in_one_loop,
-            "has_bias": self.bias is not None,
-            "bias_by_query": form.by_query,
-            "bias_by_key": form.by_key,
-            "bias_is_aligned": form.has_aligned_rows,
-            "shares_bias": form.is_partly_shared,
-            "goes_by_head": form.goes_by_head,
-            "sums_bias": self.sums_bias,
-            "draws": self.kept is not None,
-            "kept": self.kept or 0,
-            "has_dropout_mask": self.has_dropout_mask,
-            "parts": self.parts,
-            "is_accurate": self.is_accurate,
-            "moves_bias": self.moves_bias,
-            "loads_in_all_warps": self.gives is Gives.FROM_CACHE,
-            "page_size": self.page_size or 0,
-            "interleaves": self.interleaves,
-            "box_tokens": self.box_tokens,
-            "has_draft": self.has_draft,
-            "has_few_rows": self.has_few_rows,
-            "has_scales": self.has_scales,
-            "has_follower": self.has_follower,
-            "keeps_keys": self.keeps_keys,
-            "slice_columns": self.slice_columns,
-            "is_fp8": self.is_fp8,
-            "shared_bytes": tiling.SHARED_BYTES,
-            "producer_registers": producer,
-            "consumer_registers": consumer,
-            **self.budget._asdict(),
-        }
+    def launch(self, kernel: str, blocks: int, arguments: Mapping[str, Any]) -> Launch:
+        return Launch(kernel, blocks, self.threads, arguments, self.shared_bytes)
 
-    @property
-    def program(self) -> Program:
-        def declaration(name: str, value: int) -> str:
-            name = name.title().replace("_", "")
-            return f"  static constexpr {type(value).__name__} k{name} = {int(value)};"
-
-        element = self.bias.dtype if self.bias else "float32"
-        kernel = _FILES.get(self.gives, "backward")
-        widths = [self.head_size, self.value_size]
-        if self.parts or self.is_wide:
-            of_wide = self.value_size // 2 if self.has_follower else self.slice_columns
-            widths = [tiling.SPLIT_COLUMNS if self.parts else of_wide, PANEL_COLUMNS]
-        has_loop = self.gives in (Gives.OUT, Gives.FROM_CACHE)
-        lines = [
-            f'#define FMHA_ELEMENT "{ELEMENTS[self.dtype]}"',
-            *mask_mod.lines(self.mask_mod),
-            *score_mod.lines(self.function),
-            *(f'#include "{name}.cuh"' for name in ("hooks", "ptx/floats", "ptx/tma")),
-            '#include "ptx/wgmma.cuh"',
-            *products([*widths, self.tile.columns, self.share_columns, 8]),
-            product_in_e4m3(self.tile.columns),
-            "struct Variant {",
-            *(declaration(*constant) for constant in self._constants.items()),
-            f"  using Element = {'float16' if self.parts else self.dtype};",
-            f"  using Stored = {self.stored or 'int8'};",
-            f"  using ScoreHook = {self.hook};",
-            f"  using BiasElement = {element};",
-            f"  using BiasBits = {bias.ELEMENTS[element]};",
-            f"  using BiasMap = {'TensorMap' if self.budget.bias_stages else 'const void*'};",
-            f"  using BiasResult = {self.bias_result};",
-            "};",
-            *[f'#include "{"wide_" * self.is_wide}attention.cuh"'] * has_loop,
-            f'#include "{kernel}.cuh"',
-        ]
-        return Program("\n".join(lines), KERNELS)
-
-
-def panels_of(buffer: str, tokens: int) -> TensorMap:
-    """Moves that many tokens of one head of [B, tokens, heads, size] to or from a Tile."""
-    return TensorMap(buffer, (1, tokens, 1, PANEL_COLUMNS), swizzle_bytes=2 * PANEL_COLUMNS)
+    def resident_blocks(self, gpu: Gpu) -> int:
+        """How many blocks share out a launch's work. Portable ones each take a single piece."""
+        return 2**31 - 1 if self.is_portable else gpu.sms

@@ -1,4 +1,4 @@
-"""Launches kernels/wide_weights.cuh and kernels/wide_gradients.cuh for each block of the scores."""
+"""Launches wide_weights.cuh and wide_gradients.cuh for each block of the scores."""
 
 import itertools
 import math
@@ -12,8 +12,10 @@ from jax import Array
 
 from jax_cudnn_fmha._backends.flash import masks, scores, tables
 from jax_cudnn_fmha._backends.flash.schedule import WORKSPACES, Schedule, band_of
-from jax_cudnn_fmha._backends.flash.tiling import SHARED_BYTES, WARP_ROWS, WARPGROUP_ROWS
-from jax_cudnn_fmha._backends.flash.variant import Variant, panels_of
+from jax_cudnn_fmha._backends.flash.source import program_of
+from jax_cudnn_fmha._backends.flash.tiling import WARP_ROWS, WARPGROUP_ROWS
+from jax_cudnn_fmha._backends.flash.tokens import panels_of
+from jax_cudnn_fmha._backends.flash.variant import Variant
 from jax_cudnn_fmha._core.problem import Config, Operands
 from jax_cudnn_fmha._core.sharing import spread
 from jax_cudnn_fmha._core.visibility import zero_padding, zero_rows, zero_tokens
@@ -25,7 +27,7 @@ _BLOCK_TILES, _BLOCK_COLUMNS = 8192, 64
 
 
 class Extent(NamedTuple):
-    """Of the blocks. See kernels/wide_blocks.cuh."""
+    """Of the blocks. See kernels/hopper/wide_blocks.cuh."""
 
     units: int
     members: int
@@ -165,9 +167,9 @@ def plan(
             "survivors_factor": of_scores["scores"]["dropout"]["factor"] if variant.drops else 1.0,
         }
         launches += (
-            Launch(kernel, gpu.sms, variant.threads, arguments, SHARED_BYTES)
+            variant.launch(kernel, gpu.sms, arguments)
             for kernel, arguments in (("flash_weights", weights), ("flash_gradients", gradients))
         )
     outputs = {name: jax.ShapeDtypeStruct(shape, d_out.dtype) for name, shape in shapes.items()}
     workspaces = _workspaces(variant, schedule, extent, is_needed)
-    return Plan(variant.program, arrays, outputs, workspaces, launches)
+    return Plan(program_of(variant), arrays, outputs, workspaces, launches)

@@ -159,7 +159,7 @@ def lower_for_cuda(arrays, **options):
 
 
 def test_a_fallback_on_a_gpu_warns_once_for_each_cause():
-    with finding(library.find), warnings.catch_warnings(record=True) as caught:
+    with routed_for(HOPPER), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", fmha.FallbackWarning)
         lower_for_cuda(shapes(dtype=jnp.float32), implementation="xla")
         assert not caught

@@ -14,6 +14,7 @@ from jax_cudnn_fmha._backends.flash.choice import cache_variant
 from jax_cudnn_fmha._core.dropout import with_dropout_keys
 from jax_cudnn_fmha._core.problem import Cotangents, blank_outputs, differentiated, for_gradients
 from jax_cudnn_fmha._runtime import extension, launches, nvrtc
+from tests.support.cards import OTHER_SMS
 from tests.support.compile_logs import complaints
 from tests.support.jaxprs import shapes
 from tests.support.machine_code import overwritten_operands
@@ -76,7 +77,7 @@ def cache_plans_of(gpu, t=1, d=128, page_size=16, sequences=None, mask=None, **o
         api = ragged if sequences else paged
         config, operands, *_ = (api.reduce_arguments if page_size else reduce_arguments)(given)
         plans.append(cache.plan(gpu, config, operands := with_examined_array(config, operands)))
-        plans.append(cache.work_plan(gpu, cache_variant(config, operands), config, operands))
+        plans.append(cache.work_plan(gpu, cache_variant(gpu, config, operands), config, operands))
 
     jax.eval_shape(trace, *shapes(t=t, s=page_size or 4096, d=d, **sizes))
     return plans
@@ -103,6 +104,13 @@ def with_layout_checks(plan, gpu):
     return plan.program._replace(source="\n".join([plan.program.source, *lines]))
 
 
+def check_compiling(plans, gpu):
+    for plan in plans:
+        cubin, log = nvrtc.compile_with_log(with_layout_checks(plan, gpu), gpu)
+        assert not complaints(log)
+        assert "query" not in plan.inputs or not overwritten_operands(cubin)
+
+
 BIAS = jax.ShapeDtypeStruct((32, 4096, 4096), jnp.bfloat16)
 # Each feature, each way to share out the gradients, and those that are shortest of registers.
 COVER = [
@@ -124,10 +132,7 @@ COVER = [
 
 @pytest.mark.parametrize("problem", COVER, ids=", ".join)
 def test_variants_compile_well_and_take_their_arguments(compiler, problem):
-    for plan in plans_of(compiler, **problem):
-        cubin, log = nvrtc.compile_with_log(with_layout_checks(plan, compiler), compiler)
-        assert not complaints(log)
-        assert "query" not in plan.inputs or not overwritten_operands(cubin)
+    check_compiling(plans_of(compiler, **problem), compiler)
 
 
 CACHES = [
@@ -147,10 +152,29 @@ CACHES = [
 
 @pytest.mark.parametrize("problem", CACHES, ids=", ".join)
 def test_those_for_caches_do_too(compiler, problem):
-    for plan in cache_plans_of(compiler, **problem):
-        cubin, log = nvrtc.compile_with_log(with_layout_checks(plan, compiler), compiler)
-        assert not complaints(log)
-        assert "query" not in plan.inputs or not overwritten_operands(cubin)
+    check_compiling(cache_plans_of(compiler, **problem), compiler)
+
+
+# One GPU each, and all of them for the first.
+PORTABLE = [
+    *((sm, {}) for sm in OTHER_SMS),
+    *(
+        (OTHER_SMS[i % len(OTHER_SMS)], problem)
+        for i, problem in enumerate(COVER[1:] + CACHES)
+        if problem.get("d", 0) <= 256 and "is_fp8" not in problem
+    ),
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("sm", "problem"), PORTABLE, ids=lambda x: ", ".join(x) if isinstance(x, dict) else f"sm_{x}"
+)
+def test_the_portable_ones_do_too(compiler, sm, problem):
+    gpu = compiler._replace(sm=sm)
+    for plan in (cache_plans_of if any(problem is x for x in CACHES) else plans_of)(gpu, **problem):
+        assert not complaints(nvrtc.compile_with_log(with_layout_checks(plan, gpu), gpu)[1])
+        assert max(launch.shared_bytes for launch in plan.launches) <= 99 * 1024
 
 
 def test_arguments_out_of_order_would_show(compiler):
@@ -164,7 +188,7 @@ def test_arguments_out_of_order_would_show(compiler):
 
 def compile_changed(program, gpu, old, new):
     source = program.source
-    for include in source.splitlines()[-1], '#include "attention.cuh"':
+    for include in source.splitlines()[-1], '#include "hopper/attention.cuh"':
         source = source.replace(include, (program.folder / include.split('"')[1]).read_text())
     assert old in source
     return nvrtc.compile_with_log(program._replace(source=source.replace(old, new)), gpu)

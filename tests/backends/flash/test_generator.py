@@ -11,7 +11,7 @@ from jax import lax
 from jax_cudnn_fmha._backends.flash.generator import scalars, terms
 from jax_cudnn_fmha._backends.flash.generator.mask_mod import generate, obstacle, term_arrays
 from jax_cudnn_fmha._backends.flash.generator.mask_mod import lines as mask_mod_lines
-from jax_cudnn_fmha._backends.flash.variant import KERNELS
+from jax_cudnn_fmha._backends.flash.source import KERNELS
 from jax_cudnn_fmha._core import jaxprs
 from jax_cudnn_fmha._core.modifiers.grid import grid_indices
 from jax_cudnn_fmha._core.modifiers.tracing import trace_mask_mod

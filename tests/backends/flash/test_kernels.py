@@ -132,7 +132,7 @@ def test_rows_without_keys_give_zeros_whatever_their_cotangent(parts):
 
 
 def test_cudnns_forward_pass_feeds_a_flash_backward_pass():
-    arrays = draw(t=3, s=1000, k=2)
+    arrays = draw(b=128, t=1, s=200, k=2)
     routes = fmha.explain(*arrays, **CAUSAL, **BOTTOM_RIGHT)
     assert (routes.forward.implementation, routes.backward.implementation) == ("cudnn", "flash")
     compare.check(*arrays, **CAUSAL, **BOTTOM_RIGHT)

@@ -119,6 +119,29 @@ def test_a_call_that_flash_refuses_holds_none_of_its_kernels(hopper):
         assert "jax_cudnn_fmha_" not in step.lower(arrays, arrays[0], mask=KEPT).as_text()
 
 
+@pytest.mark.filterwarnings("ignore::jax_cudnn_fmha.FallbackWarning")
+@pytest.mark.parametrize(
+    ("sizes", "options"),
+    [
+        ({"dtype": jnp.float32}, {}),
+        ({"d": 512}, {}),
+        ({}, {"score_mod": lambda score, *_: jnp.sin(score), **DRAWN}),
+    ],
+    ids=["float32", "wide heads", "a modifier"],
+)
+def test_an_export_that_cudnn_refuses_holds_our_kernels_only_by_name(hopper, sizes, options):
+    """Programs written for 0.1.0 export such calls without allowing our custom calls."""
+
+    def exported(**more):
+        arrays = shapes(t=512, **sizes)
+        return jax.export.export(training_step(**options, **more))(arrays, arrays[0], mask=KEPT)
+
+    assert fmha.explain(*shapes(t=512, **sizes), **options).implementation == "flash"
+    assert "jax_cudnn_fmha_" not in exported().mlir_module()
+    with pytest.raises(ValueError, match="jax_cudnn_fmha_forward"):
+        exported(implementation="flash")
+
+
 def test_asking_for_it_raises_instead(hopper):
     refusal = r'"flash" cannot run the forward .* not float64'
     with jax.enable_x64(), pytest.raises(fmha.UnsupportedError, match=refusal):
@@ -147,10 +170,13 @@ def test_few_queries_take_the_kernel_for_caches(hopper, t, s, reads_cache):
     assert (route.implementation, "for KV caches" in route.reason) == ("flash", reads_cache)
 
 
-def test_other_gpus_are_refused(hopper, monkeypatch):
-    monkeypatch.setattr(gpus, "find", lambda *_: hopper._replace(name="NVIDIA A100", sm=80))
-    route = fmha.explain(*shapes(**SIZES), implementation="flash").forward
-    assert route.reason == "flash needs a Hopper GPU, and the NVIDIA A100 is SM80"
+@pytest.mark.parametrize(
+    ("sm", "cause"),
+    [(75, "needs Ampere or later, and the NVIDIA X is SM75"), (990, "cannot compile for SM990")],
+)
+def test_gpus_that_are_too_old_or_too_new_are_refused(hopper, monkeypatch, sm, cause):
+    monkeypatch.setattr(gpus, "find", lambda *_: hopper._replace(name="NVIDIA X", sm=sm))
+    assert cause in fmha.explain(*shapes(**SIZES), implementation="flash").forward.reason
 
 
 def test_the_cpu_is_refused():

@@ -16,6 +16,7 @@ from jax_cudnn_fmha._core.modifiers.grid import over_grid
 from jax_cudnn_fmha._core.modifiers.tracing import trace_score_mod
 from jax_cudnn_fmha._core.problem import for_gradients
 from tests.support import host, modifiers
+from tests.support.cards import H100
 from tests.support.compare import draw, normal
 from tests.support.settings import lenient
 
@@ -75,7 +76,7 @@ def test_values_slopes_and_gradients(name, tmp_path):
         DEFAULTS | given | {"score_mod": (MODIFIERS | SLOW)[name]}
     )
     config = for_gradients(config, operands, False, range(len(operands.captures)))
-    variant, jaxpr = backward_variants(config, operands)[0], config.score_mod.jaxpr
+    variant, jaxpr = backward_variants(H100, config, operands)[0], config.score_mod.jaxpr
     values, gradients = normal(SHAPE, np.float32), normal(SHAPE, np.float32, 1)
 
     @jax.jit

@@ -15,6 +15,7 @@ from tests.support.jaxprs import shapes
 from tests.support.modifiers import all_indices
 from tests.support.predicates import COMPILED
 
+pytestmark = pytest.mark.hopper
 T, S = 300, 420
 LENGTHS = {"query_seq_lengths": np.int32([T, 77]), "key_value_seq_lengths": np.int32([133, S])}
 IDS = np.int32([0, -1, 1, 2, 2])[np.arange(S) // 90]

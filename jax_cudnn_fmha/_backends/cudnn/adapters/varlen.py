@@ -13,7 +13,7 @@ from jax_cudnn_fmha._backends.cudnn.adapters.branches import Branch
 from jax_cudnn_fmha._backends.cudnn.problem import Config, Operands, Varlen
 from jax_cudnn_fmha._backends.shared.rewriting import rewriting
 from jax_cudnn_fmha._core.problem import UNREACHABLE_LSE, Backend, Cotangents, Gradients, Outputs
-from jax_cudnn_fmha._core.visibility import bounds, indices, lengths
+from jax_cudnn_fmha._core.visibility import bounds, indices, lengths, zero_tokens
 
 # Matching segments takes the square of this.
 _MOST_SLOTS = 8192
@@ -64,6 +64,42 @@ def _slot_and_offset(starts: Array, shape: tuple[int, ...]) -> tuple[Array, Arra
     marks = jnp.zeros(size, jnp.int32).at[starts].add(1, mode="drop")
     slot = jnp.maximum(jnp.cumsum(marks) - 1, 0)
     return slot.reshape(shape[:2]), (indices(size) - starts[slot]).reshape(shape[:2])
+
+
+def _without_gaps(tokens: Array, starts: Array, sizes: Array) -> Array:
+    slot, offset = _slot_and_offset(starts, tokens.shape)
+    return zero_tokens(tokens, (offset >= 0) & (offset < sizes[slot]))
+
+
+def clear_gaps(inner: Backend) -> Backend:
+    """A kernel may load a whole tile past a segment's end, and a zero weight keeps a NaN."""
+
+    def of_queries(tokens: Array, varlen: Varlen) -> Array:
+        return _without_gaps(tokens, varlen.q_starts, varlen.q_lengths)
+
+    def of_keys(tokens: Array, varlen: Varlen) -> Array:
+        return _without_gaps(tokens, varlen.kv_starts, varlen.kv_lengths)
+
+    def forward(config: Config, operands: Operands) -> Outputs:
+        assert operands.varlen is not None
+        return inner.forward(
+            config, operands._replace(value=of_keys(operands.value, operands.varlen))
+        )
+
+    def backward(
+        config: Config, operands: Operands, outputs: Outputs, cotangents: Cotangents
+    ) -> Gradients:
+        assert operands.varlen is not None
+        varlen = operands.varlen
+        operands = operands._replace(
+            query=of_queries(operands.query, varlen),
+            key=of_keys(operands.key, varlen),
+            value=of_keys(operands.value, varlen),
+        )
+        cotangents = cotangents._replace(out=of_queries(cotangents.out, varlen))
+        return inner.backward(config, operands, outputs, cotangents)
+
+    return Backend(forward, backward)
 
 
 def without_empty_rows(config: Config, varlen: Varlen) -> Varlen:

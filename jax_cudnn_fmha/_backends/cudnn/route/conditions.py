@@ -11,6 +11,7 @@ from jax_cudnn_fmha._core.visibility import may_have_empty_rows
 ALL_GPUS = range(1000)
 HOPPER = range(90, 100)
 DATACENTRE_BLACKWELL = range(100, 110)
+CONSUMER_BLACKWELL = range(120, 130)
 NOT_HOPPER = frozenset(ALL_GPUS) - frozenset(HOPPER)
 
 # A bias up to this size stays in the GPU's second-level cache.
@@ -58,18 +59,30 @@ def last_tile_is_partial(call: Call) -> bool:
     return call.sizes.s % TILE != 0 or call.sizes.t % BACKWARD_ROWS != 0
 
 
-def can_pack(call: Call) -> bool:
-    """Ragged calls take no dense arrays, and a deterministic one needs slots x T x S of workspace.
+def has_ragged_layout(call: Call) -> bool:
+    sm, version, _ = call.target
+    if sm in HOPPER:
+        return True
+    if head_size(call) > 128 or call.modifies_scores:
+        return False
+    if sm in DATACENTRE_BLACKWELL:
+        return True
+    # An idle slot crashes older releases there.
+    if sm in CONSUMER_BLACKWELL and version < 92600:
+        return False
+    # The others' backward pass wants statistics and workspace for a whole row in every slot.
+    return not (call.is_backward or call.draws_dropout)
 
-    Only on Hopper were they shown to leave the tokens between segments unread.
-    """
+
+def can_pack(call: Call) -> bool:
+    """Ragged calls take no dense arrays, and a deterministic one needs too large a workspace."""
     dense = call.operands.bias is not None or call.operands.dropout_mask is not None
     if call.config.program is not None:
         dense |= not score_mod.fits_ragged_layout(
             call.config.program, call.operands.score_inputs or {}
         )
     tiny = min(call.sizes.t, call.sizes.s) == 1
-    return call.target.sm in HOPPER and not (dense or tiny or call.config.deterministic)
+    return has_ragged_layout(call) and not (dense or tiny or call.config.deterministic)
 
 
 def lengths_can_be_varlen(call: Call) -> bool:

@@ -81,7 +81,7 @@ PAGED_OPTIONS = Rule(
 
 PAGED_FORMATS = Rule(
     "cuDNN takes no scales for pages, and needs value_pages",
-    lambda call: call.operands.key_scale is not None or call.operands.is_latent,
+    lambda call: call.operands.has_page_format,
     None,
     PRECAUTION,
 )

@@ -50,6 +50,7 @@ RULES = (
     workarounds.ROWS_EMPTY_BY_BIAS,
     workarounds.GRADIENTS_OF_EMPTY_ROWS,
     workarounds.NAN_IN_PADDING,
+    workarounds.NAN_BETWEEN_SEGMENTS,
     lowerings.HEAD_ALIGNMENT,
     lowerings.LSE_COTANGENT_IN_BFLOAT16,
     lowerings.LSE_COTANGENT,

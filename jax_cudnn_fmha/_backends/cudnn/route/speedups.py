@@ -53,6 +53,7 @@ LENGTHS_AS_VARLEN = Rule(
     conditions.lengths_can_be_varlen,
     varlen.lengths_as_spans,
     MEASURED,
+    gpus=HOPPER,
 )
 
 BAND_OFF_DIAGONAL = Rule(

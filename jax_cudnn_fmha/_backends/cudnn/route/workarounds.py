@@ -13,6 +13,7 @@ from jax_cudnn_fmha._backends.cudnn.adapters import (
     score_mod,
     shapes,
     slicing,
+    varlen,
 )
 from jax_cudnn_fmha._backends.cudnn.adapters.empty_rows import silence_empty_rows
 from jax_cudnn_fmha._backends.cudnn.route import conditions
@@ -81,6 +82,14 @@ NAN_IN_PADDING = Rule(
     lambda call: call.has_lengths,
     padding.clear_padding,
     MEASURED,
+)
+
+NAN_BETWEEN_SEGMENTS = Rule(
+    "NaN in the padding between segments may reach the output and the gradients",
+    lambda call: call.is_packed,
+    varlen.clear_gaps,
+    PRECAUTION,
+    gpus=NOT_HOPPER,
 )
 
 RAGGED_NARROW_VALUES = Rule(

@@ -1,4 +1,4 @@
-// The backward pass on Hopper.
+// The backward pass.
 //
 // A block owns rows of one side, and the other side passes by, so the rows' gradients never leave
 // its registers. Each consumer warpgroup owns 64 rows. It recomputes their P and dS, which feed the
@@ -12,7 +12,6 @@
 #include "query_rows.cuh"
 #include "row_sums.cuh"
 #include "term_sums.cuh"
-#include "turns.cuh"
 
 // Which gradients of the block's own rows it computes.
 constexpr bool kGivesQk = Variant::kGivesQk, kGivesValues = Variant::kGivesValues;
@@ -60,35 +59,12 @@ struct Passing {
   MaskNote<> mask;
 };
 
-struct Shared {
-  Ring<Passing, Variant::kStages> steps;
-  Ring<Task, Variant::kOwnStages> tasks;
-  Exchange exchange;
-  Handover handovers[2];
-  BiasRing<> bias;
-  Survivors<> survivors;
-  Tokens<kRows> own[Variant::kOwnStages];
-  Tokens<kColumns> passing[Variant::kStages];
-  Staging staging[kConsumerWarps];
-  Exchange::Tiles d_scores;
-  Ones ones;
-  static constexpr int kUnusedBytes = (kHasStaging ? 0 : sizeof(staging)) +
-                                      (kSumsQueries ? 0 : sizeof(d_scores)) +
-                                      (kSumsQueries && kIsAccurate ? 0 : sizeof(ones));
-
-  DEVICE void init() {
-    steps.init(), tasks.init(kConsumerWarps + kAdderWarps), exchange.init(), bias.init(),
-        survivors.init();
-    for (int i = 0; i < kAdderWarps; ++i) handovers[i].init();
-    if (kSumsQueries && kIsAccurate) ones.init();
-  }
-};
-
 DEVICE u32 in_workspace(const BackwardArguments& a, Corner queries) {
   const u32 head = queries.batch * a.schedule.heads * a.schedule.members + queries.head;
   return head * a.query_tiles + u32(queries.token) / kQueries;
 }
 
+template <typename Shared>
 DEVICE void load_passing(const BackwardArguments& a, Shared& shared, u32 turn, Step step,
                          const Task& task, int head) {
   const int batch = task.corner.batch;
@@ -111,63 +87,39 @@ DEVICE void load_passing(const BackwardArguments& a, Shared& shared, u32 turn, S
   shared.bias.load(turn, a.bias, in_bias(a.schedule, a.scores.bias, tile));
 }
 
-DEVICE void load_own(const BackwardArguments& a, Shared& shared, u32 round, const Task& task,
-                     Corner at) {
-  const u32 stage = shared.tasks.acquire(round);
-  Tokens<kRows>& own = shared.own[stage];
-  Barrier& done = shared.tasks.filled[stage];
-  shared.tasks.notes[stage] = task;
-  done.arrive_expecting(kGivesQk ? sizeof(own) : sizeof(own.qk));
-  own.qk.load(a.own.qk, at, done);
-  if (kGivesQk) own.vo.load(a.own.vo, at, done);
-}
+// Goes through a task's steps: its tiles, and for each the query heads that pass by.
+class Passers {
+ public:
+  const int key_head;
+  const Corner own;  // In the array of the block's own rows.
 
-DEVICE void produce(const BackwardArguments& a, Shared& shared) {
-  u32 round = 0, turn = 0;
-  for_each_task(a.schedule, [&](Task task, Walk& walk) {
-    if (task.steps == 0) return announce(shared.tasks, round++, task);
-    const int key_head = u32(task.corner.head) / a.sharing;
-    const Corner own = {kOwnsKeys ? key_copy(a.schedule, task.corner.batch) : task.corner.batch,
-                        task.corner.token, kOwnsKeys ? key_head : task.corner.head};
-    const int first_head = kOwnsKeys ? task.corner.head * a.schedule.members : key_head;
-    shared.own[0].qk.prefetch(a.own.qk, own);
-    if (kGivesQk) shared.own[0].vo.prefetch(a.own.vo, own);
+  DEVICE Passers(const BackwardArguments& a, Task& task, Walk& walk)
+      : key_head(u32(task.corner.head) / a.sharing),
+        own{kOwnsKeys ? key_copy(a.schedule, task.corner.batch) : task.corner.batch,
+            task.corner.token, kOwnsKeys ? key_head : task.corner.head},
+        a_(a),
+        task_(task),
+        walk_(walk),
+        first_head_(kOwnsKeys ? task.corner.head * a.schedule.members : key_head) {
     if (!kWalksHeads) task.steps *= a.schedule.members;
-    Step step = walk.next();
-    int member = walk.member();
-    load_passing(a, shared, turn++, step, task, first_head + member);
-    // Only now, since the consumers may still be using this slot.
-    load_own(a, shared, round++, task, own);
-#pragma unroll 1
-    for (const u32 end = turn + task.steps - 1; turn != end; ++turn) {
-      if (!kOwnsKeys || kWalksHeads || ++member == a.schedule.members) {
-        step = walk.next(), member = walk.member();
-      }
-      load_passing(a, shared, turn, step, task, first_head + member);
-    }
-  });
-  announce(shared.tasks, round, {{}, -1});
-  shared.survivors.end(turn);
-}
-
-DEVICE void add_in_turns(const BackwardArguments& a, Shared& shared, int warpgroup) {
-  for (u32 round = 0, turn = 0;; ++round) {
-    const Task task = read_task(shared.tasks.notes[shared.tasks.wait(round)]);
-    shared.tasks.release(round);
-    if (task.steps < 0) return;
-    const auto [batch, key, head] = task.corner;
-    // Each tile of keys starts from the last query.
-    const u32 first_head = in_workspace(a, {batch, 0, head * a.schedule.members});
-#pragma unroll 1
-    for (u32 i = 0; i < task.steps; ++i) {
-      const u32 place =
-          first_head + (i % a.schedule.members + 1) * a.query_tiles - 1 - i / a.schedule.members;
-      shared.handovers[warpgroup].add(turn++, a.sums[place].warps + 4 * warpgroup,
-                                      shared.staging + 4 * warpgroup,
-                                      a.stats[place].turns + warpgroup, u32(key) / kRows);
-    }
   }
-}
+
+  template <typename Shared>
+  DEVICE void load(Shared& shared, u32 turn, bool is_first) {
+    if (is_first || !kOwnsKeys || kWalksHeads || ++member_ == a_.schedule.members) {
+      step_ = walk_.next(), member_ = walk_.member();
+    }
+    load_passing(a_, shared, turn, step_, task_, first_head_ + member_);
+  }
+
+ private:
+  const BackwardArguments& a_;
+  const Task& task_;
+  Walk& walk_;
+  const int first_head_;
+  Step step_;
+  int member_;
+};
 
 template <bool kFirst, typename First, typename Second>
 DEVICE auto either(First first, Second second) {
@@ -179,7 +131,8 @@ DEVICE auto either(First first, Second second) {
 }
 
 // One warp's share of a task.
-struct Rows {
+template <typename Shared>
+struct BackwardRows {
   static constexpr int kCount = kColumns / 2;
   static constexpr bool kIsLinear = kIsModified || Variant::ScoreHook::kIsLinear;
 
@@ -239,6 +192,20 @@ struct Rows {
   }
 
   // P after dropout but without its factor, and dS without the scale.
+  DEVICE void find_factors(Tokens<kColumns>& passing, const Passing& note, u32 turn, Left& weights,
+                           Left& d_scores) {
+    clear_padding(passing, note);
+    mask.look_ahead(note.step, note.mask, query_head(note));
+    differentiate(passing, note, turn, weights, d_scores);
+    if (kSumsOwnRows) d_scores.add_rows(row_sums.rounded);
+  }
+
+  DEVICE void start_adding(const Tokens<kColumns>& passing, Left& weights, Left& d_scores) {
+    if (kGivesValues) weights.start_adding(d_value, passing.vo);
+    if (kGivesQk) d_scores.start_adding(d_qk, passing.qk);
+    mma_commit();
+  }
+
   DEVICE void differentiate(const Tokens<kColumns>& passing, const Passing& note, u32 turn,
                             Left& weights, Left& d_scores) {
     using Column = ByColumn<Variant::kReadsAhead>;
@@ -333,112 +300,26 @@ struct Rows {
     }
   }
 
-  DEVICE void start_d_query(QueryShare& share, u32 turn) const {
-    shared.exchange.start_product(share, shared.d_scores, turn, own.qk, shared.ones,
-                                  Share(warp / 4));
-  }
-
-  DEVICE void add_d_query(QueryShare& share, u32 turn, u32 in_workspace) const {
-    pin(share.d_query);
-    if (kTakesTurns)
-      return shared.handovers[warp / 4].give(turn, share.d_query, shared.staging[warp]);
-    a.sums[in_workspace].warps[warp].add(share.d_query, shared.staging[warp]);
-    if (!kIsAccurate) return;
-    pin(share.row_sums);
-    const int half = lane_index() % 4,
-              row = Share(warp / 4).row + warp % 4 * kWarpRows + lane_row(half);
-    if (half >= 2) return;
-    add_atomically(a.row_sums + u64{in_workspace} * kQueries + row,
-                   half ? share.row_sums[2] : share.row_sums[0]);
-  }
-
   DEVICE void store_row_sums() const {
     const auto [batch, first, head] = corner_of(task, warp);
     const u64 row = u64{in_workspace(a, {batch, 0, head})} * kQueries + first;
     row_sums.store(a.row_sums + row * kRowSums, a.schedule.band.rows - first);
   }
 
-  // With kLags, also adds dQ of the step before at `place`. Leaves this step's place there.
-  template <bool kLags>
-  DEVICE void step(u32 turn, u32& place) {
-    const u32 stage = shared.steps.wait(turn);
-    Tokens<kColumns>& passing = shared.passing[stage];
-    const Passing& note = shared.steps.notes[stage];
-    if (!kSumsQueries && __all_sync(kWholeWarp, mask.is_empty(note.step))) {
-      shared.bias.wait(turn), shared.bias.release(turn);
-      shared.survivors.take(turn, a.scores.dropout, task.corner, warp, note.step);
-      return shared.steps.release(turn);
-    }
-    clear_padding(passing, note);
-    mask.look_ahead(note.step, note.mask, query_head(note));
-    Left weights, d_scores;
-    QueryShare d_query;
-    differentiate(passing, note, turn, weights, d_scores);
-    if (kSumsOwnRows) d_scores.add_rows(row_sums.rounded);
-
-    const auto pin_operands = [&] {
-      if (kGivesValues) weights.pin_registers(), pin(d_value);
-      if (kGivesQk) d_scores.pin_registers(), pin(d_qk);
-    };
-    pin_operands();
-    kLags ? start_d_query(d_query, turn - 1) : mma_fence();
-    if (kGivesValues) weights.start_adding(d_value, passing.vo);
-    if (kGivesQk) d_scores.start_adding(d_qk, passing.qk);
-    mma_commit();
-    if (kSumsQueries) shared.exchange.write(shared.d_scores, turn, warp, d_scores.pairs);
-    if (kLags) mma_wait<1>(), add_d_query(d_query, turn - 1, place);
-    place = note.in_workspace;
-    mma_wait<0>();
-    pin_operands();
-    shared.steps.release(turn);
+  DEVICE void store(const Staging* staging) const {
+    if (kGivesQk) store(d_qk, a.scale, own.qk, a.gradients.qk, staging);
+    if (kGivesValues) store(d_value, a.scores.survivors_factor(), own.vo, a.gradients.vo, staging);
+    if (kSumsOwnRows) store_row_sums();
   }
 
   template <int kCount, typename Own>
   DEVICE void store(const float (&gradient)[kCount], float factor, const Own& tile,
-                    const ResultMap& map) const {
+                    const ResultMap& map, const Staging* staging) const {
     const auto is_live = [&](int half) {
       return kOwnsKeys ? !mask.is_padding(mask.row(half))
                        : !Variant::kHasDeadRows || stats.lse.values[half] != infinity();
     };
     const RowFactors factors = {{factor, factor}, {is_live(0), is_live(1)}};
-    send(gradient, factors, map, task, warp, shared.staging, tile);
+    send(gradient, factors, map, task, warp, staging, tile);
   }
 };
-
-DEVICE void consume(const BackwardArguments& a, Shared& shared, int warp) {
-  for (u32 round = 0, turn = 0;; ++round) {
-    const u32 stage = shared.tasks.wait(round);
-    const Task task = read_task(shared.tasks.notes[stage]);
-    if (task.steps < 0) return;
-    Rows rows{a, shared, task, shared.own[stage], warp};
-    if (task.steps > 0) {
-      const u32 end = turn + task.steps;
-      u32 place;
-      rows.begin();
-      if (kSumsQueries) rows.step<false>(turn++, place);
-#pragma unroll 1
-      for (; turn != end; ++turn) rows.step<kSumsQueries>(turn, place);
-      rows.own_qk.let_go(a.schedule.members == 0), rows.own_vo.let_go(a.schedule.members == 0);
-      if (kSumsQueries) {
-        QueryShare d_query;
-        rows.start_d_query(d_query, turn - 1);
-        mma_wait<0>();
-        shared.tasks.release(round);
-        rows.add_d_query(d_query, turn - 1, place);
-        if (kTakesTurns) shared.handovers[warp / 4].wait_until_free(turn);
-      }
-    }
-    if (kFreesRowsEarly && !(kSumsQueries && task.steps > 0)) shared.tasks.release(round);
-    if (kGivesQk) rows.store(rows.d_qk, a.scale, rows.own.qk, a.gradients.qk);
-    if (kGivesValues) {
-      rows.store(rows.d_value, a.scores.survivors_factor(), rows.own.vo, a.gradients.vo);
-    }
-    if (kSumsOwnRows) rows.store_row_sums();
-    if (!kFreesRowsEarly) wait_until_stores_have_read(), shared.tasks.release(round);
-  }
-}
-
-extern "C" __global__ void __launch_bounds__(kThreads, 1)
-    flash_backward(const __grid_constant__ BackwardArguments a) {
-  run_block<Shared>(a);
-}

@@ -32,7 +32,7 @@ struct BiasRing : Ring<char, kStages> {
   static constexpr int kSlotBytes = kStages * sizeof(BiasTile);
 
   // For the producer. The map is of [B, N, T, S], so its axes have other names than a Corner's.
-  DEVICE void load(u32 turn, const TensorMap& map, Position at) {
+  DEVICE void load(u32 turn, const OpaqueMap& map, Position at) {
     const u32 stage = this->acquire(turn);
     this->filled[stage].arrive_expecting(sizeof(BiasTile));
 #pragma unroll

@@ -97,38 +97,25 @@ class Sharers {
   Step step_;
 };
 
-// A tile that nobody sees takes a turn, but no round and no step.
-DEVICE void produce(const BiasGradientArguments& a, Shared& shared) {
-  u32 round = 0, turn = 0, steps = 0;
-  for_each_tile(a, [&](Position tile) {
-    Sharers sharers(a, tile);
-    if (sharers.is_done()) {
-      const u32 stage = shared.members.acquire(turn++);
-      shared.members.notes[stage].task.steps = 0;
-      return shared.members.filled[stage].arrive();
-    }
-#pragma unroll 1
-    for (bool is_first = true; !sharers.is_done(); is_first = false) {
-      const Corner rows = sharers.corner();
-      const Step step = sharers.step();
-      sharers.advance();
-      shared.survivors.ask(steps++, rows, step);
-      const Corner columns = {key_copy(a.schedule, rows.batch), step.column,
-                              int(u32(rows.head) / a.group)};
-      const u32 stage = shared.members.acquire(turn++);
-      Member& note = shared.members.notes[stage];
-      Barrier& done = shared.members.filled[stage];
-      auto& tokens = shared.tokens[stage];
-      note.task = {rows, 1, band_of(a.schedule, rows.batch)};
-      note.step = step, note.is_last = sharers.is_done();
-      const int mask_bytes = note.mask.load(a.schedule.masks, rows, step, rows.head, done);
-      done.arrive_expecting(sizeof(tokens) + mask_bytes);
-      tokens.query.load(a.query, rows, done), tokens.key.load(a.key, columns, done);
-      tokens.d_out.load(a.d_out, rows, done), tokens.value.load(a.value, columns, done);
-      if (is_first) shared.bias.load(round++, a.bias, sharers.tile());
-    }
-  });
-  shared.survivors.end(steps);
+// Starts the next member's loads, and goes past it.
+DEVICE void load_member(const BiasGradientArguments& a, Shared& shared, Sharers& sharers, u32 turn,
+                        u32 steps) {
+  const Corner rows = sharers.corner();
+  const Step step = sharers.step();
+  sharers.advance();
+  shared.survivors.ask(steps, rows, step);
+  const Corner columns = {key_copy(a.schedule, rows.batch), step.column,
+                          int(u32(rows.head) / a.group)};
+  const u32 stage = shared.members.acquire(turn);
+  Member& note = shared.members.notes[stage];
+  Barrier& done = shared.members.filled[stage];
+  auto& tokens = shared.tokens[stage];
+  note.task = {rows, 1, band_of(a.schedule, rows.batch)};
+  note.step = step, note.is_last = sharers.is_done();
+  const int mask_bytes = note.mask.load(a.schedule.masks, rows, step, rows.head, done);
+  done.arrive_expecting(sizeof(tokens) + mask_bytes);
+  tokens.query.load(a.query, rows, done), tokens.key.load(a.key, columns, done);
+  tokens.d_out.load(a.d_out, rows, done), tokens.value.load(a.value, columns, done);
 }
 
 // Adds one member's dS. Nothing here sums over tokens, so padding need not be cleared.
@@ -202,27 +189,4 @@ DEVICE void store(const float (&sums)[kColumns / 2], const Grid<Result>& result,
       }
     }
   }
-}
-
-DEVICE void consume(const BiasGradientArguments& a, Shared& shared, int warp) {
-  u32 round = 0, turn = 0, steps = 0;
-  for_each_tile(a, [&](Position tile) {
-    float sums[kColumns / 2] = {};
-    if (__all_sync(kWholeWarp, shared.members.notes[shared.members.wait(turn)].task.steps == 0)) {
-      shared.members.release(turn++);
-    } else {
-#pragma unroll 1
-      for (bool is_last = false; !is_last; ++turn) {
-        is_last = __all_sync(kWholeWarp, shared.members.notes[shared.members.wait(turn)].is_last);
-        add_member(sums, a, shared, round, turn, steps++, warp);
-      }
-      shared.bias.release(round++);
-    }
-    store(sums, a.result, tile, warp);
-  });
-}
-
-extern "C" __global__ void __launch_bounds__(kThreads, 1)
-    flash_bias_gradient(const __grid_constant__ BiasGradientArguments a) {
-  run_block<Shared>(a);
 }

@@ -1,16 +1,16 @@
-// The forward pass over KV caches, dense or paged, on Hopper. cache_work.cuh says who does what.
+// The forward pass over KV caches, dense or paged. cache_work.cuh says who does what.
 //
-// The producer's warps load the keys and values, and the consumers fetch their own queries. These
-// run the loop of attention.cuh or of wide_attention.cuh, which the variant includes first.
+// The variant first includes a main loop, one of the files that end in attention.cuh.
 #pragma once
 
-#include "cache_loader.cuh"
 #include "cache_merge.cuh"
-#include "cache_widener.cuh"
+#include "cache_pages.cuh"
 
 constexpr bool kHasScales = Variant::kHasScales;
 
-using Pools = Either<kWidens, RawPools, PoolMaps>;
+constexpr bool kUsesTma = !kWidens && !kIsPortable;
+
+using Pools = Either<kUsesTma, PoolMaps, RawPools>;
 
 struct CacheArguments {
   Pools pools;
@@ -27,29 +27,8 @@ struct CacheArguments {
   Variant::BiasMap bias;
 };
 
-struct Shared {
-  Rings rings;
-  BiasRing<0> bias;
-  int raw_columns[kRawStages > 0 ? kRawStages : 1];
-  QueryTile queries;
-  Slots slots;
-  RawSlot raw[kRawStages > 0 ? kRawStages : 1];
-  static constexpr int kUnusedBytes = kWidens ? 0 : sizeof(raw);
-
-  DEVICE void init() { rings.init(kWidens ? kProducerWarps : 1); }
-};
-
-DEVICE void produce(const CacheArguments& a, Shared& shared, int warp) {
-  Either<kWidens, Widener<CacheArguments, Shared>, Loader<CacheArguments, Shared>> loader(a, shared,
-                                                                                          warp);
-  if (loader.is_idle()) return;
-  for_each_piece(a.work, [&](const Bundle& bundle, int first, int end) {
-    if (first < end) loader.load(Pages(a.work, a.tables, bundle), first, end);
-  });
-  loader.finish();
-}
-
 // One warp's 16 rows of a unit, as attention.cuh takes them.
+template <typename Shared>
 struct PackedRows {
   const CacheArguments& a;
   Shared& shared;
@@ -106,6 +85,8 @@ struct PackedRows {
     if (kHasTable) kept_ahead = find_kept(step);
   }
 
+  DEVICE bool is_empty(Step) const { return !masks[0].is_live() && !masks[1].is_live(); }
+
   DEVICE bool is_full(Step step) const {
     if (!kHasTable) return first_full <= step.column && step.column <= last_full;
     return __all_sync(kWholeWarp, (kept_ahead.bits[0] & kept_ahead.bits[1]) == ~0u);
@@ -127,7 +108,7 @@ struct PackedRows {
   }
 
   DEVICE bool has_padding(Step step) const {
-    return !kWidens && (step.column < reach.first || step.column + kColumns > reach.end);
+    return kUsesTma && (step.column < reach.first || step.column + kColumns > reach.end);
   }
 
   DEVICE bool is_padding(Step step, int row) const {
@@ -142,7 +123,8 @@ struct PackedRows {
 };
 
 // To the outputs if the block had all of the unit's keys, and otherwise for the merge.
-DEVICE void store(Attention<PackedRows>& attention, int warp, bool is_start, bool is_end) {
+template <typename View>
+DEVICE void store(Attention<View>& attention, int warp, bool is_start, bool is_end) {
   const Work& work = attention.view.a.work;
   const Results& results = attention.view.a.results;
   OnlineSoftmax& softmax = attention.softmax;
@@ -181,38 +163,4 @@ DEVICE void store(Attention<PackedRows>& attention, int warp, bool is_start, boo
         partial.lse = softmax.log_sum(half), partial.offset = softmax.offset(half);
     }
   }
-}
-
-DEVICE void consume(const CacheArguments& a, Shared& shared, int warp) {
-  u32 turn = 0;
-  warp = among_rows(warp);
-  for_each_piece(a.work, [&](const Bundle& bundle, int first, int end) {
-    PackedRows rows(a, shared, bundle, warp);
-    Attention<PackedRows> attention(rows, shared.queries, warp);
-    // Beside a prompt's chunk, the second warpgroup has nothing to do for a single token.
-    const Row top(a.work, bundle, blockIdx.x, warp / 4 * kWarpgroupRows);
-    const bool has_rows = kFollowerWarps > 0 || (top.exists && top.token < bundle.band.rows);
-    if (__all_sync(kWholeWarp, has_rows && first < end)) {
-      if (!__all_sync(kWholeWarp, is_follower())) rows.load_queries(warp);
-      attention.attend(turn, end - first, [] {});
-    } else if (kFollowerWarps == 0) {
-#pragma unroll 1
-      for (u32 own = turn; own != turn + end - first; ++own) {
-#pragma unroll
-        for (int i = 0; i < kLoads; ++i) {
-          shared.slots.with_load(shared.rings, own, i, [](auto& ring, auto*, Load load) {
-            ring.wait(load.turn), ring.release(load.turn);
-          });
-        }
-      }
-    }
-    turn += end - first;
-    store(attention, warp, first == 0, end == bundle.steps);
-    __syncwarp();
-  });
-}
-
-extern "C" __global__ void __launch_bounds__(kThreads, 1)
-    flash_cache(const __grid_constant__ CacheArguments a) {
-  run_block<Shared>(a);
 }

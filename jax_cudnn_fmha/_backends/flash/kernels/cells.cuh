@@ -1,7 +1,7 @@
 // A mask on the grid of 64 x 64 cells, which the examining kernels write and the passes read.
 #pragma once
 
-#include "ptx/wgmma.cuh"
+#include "ptx/fragments.cuh"
 #include "scalar.cuh"
 
 constexpr int kCell = 64, kCellWarps = 4;

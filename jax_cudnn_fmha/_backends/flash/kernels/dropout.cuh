@@ -40,7 +40,7 @@ DEVICE u32 draw_cell(DropoutKey key, int row, int column) {
 }
 
 // The producer's idle warps draw each step's bits ahead, as the consumers have no registers for it.
-template <bool kIsUsed = kDraws>
+template <bool kIsUsed = kDraws && !kIsPortable>
 class Survivors {
  public:
   DEVICE void init() {
@@ -101,7 +101,8 @@ class Survivors {
   u32 words_[kStages][kConsumerWarps * kCells][32];
 };
 
-// A mask's bits are needed late enough for a load from global memory.
+// A mask's bits are needed late enough for a load from global memory. Portable warps draw their
+// own.
 template <>
 struct Survivors<false> {
   DEVICE void init() {}
@@ -109,6 +110,16 @@ struct Survivors<false> {
   DEVICE void end(u32) {}
 
   DEVICE Kept take(u32, const Dropout& dropout, Corner own, int warp, Step step) {
+    if constexpr (kDraws) {
+      const auto key =
+          bit_cast<DropoutKey>(__ldg(dropout.keys + u32(own.batch * dropout.heads + own.head)));
+      Kept kept = {{0, 0}};
+#pragma unroll
+      for (int i = 0; i < ceil_div(kColumns, kCell); ++i) {
+        kept.add_cell(i, draw_cell(key, own.token + warp * kWarpRows, step.column + i * kCell));
+      }
+      return kept;
+    }
     if (!kHasDropoutMask) return {};
     const int row = u32(own.token) / kCell + warp / kCellWarps, column = u32(step.column) / kCell;
     return by_cells<2>(step, [&](u32 i) {

@@ -1,22 +1,24 @@
-// How one loading thread feeds the warps that compute.
+// A block's warps, and the rings through which loads reach those that compute.
 //
 // A block owns kRows rows at a time, and the other side passes by in tiles of kColumns.
 #pragma once
 
 #include "tile.cuh"
 
-// The first warpgroup of a block produces, and the others consume.
-constexpr int kProducerWarps = 4, kConsumerWarps = 4 * Variant::kWarpgroups;
-// With wide heads, one more warpgroup has the same rows. See wide_attention.cuh.
+// On Hopper the first warpgroup of a block produces, and the others consume.
+constexpr int kProducerWarps = kIsPortable ? 0 : 4, kConsumerWarps = 4 * Variant::kWarpgroups;
+// With wide heads, one more warpgroup has the same rows. See hopper/wide_attention.cuh.
 constexpr int kFollowerWarps = 4 * Variant::kHasFollower;
-constexpr int kThreads = 32 * (kProducerWarps + kConsumerWarps + kFollowerWarps);
+constexpr int kThreads = Variant::kThreads;
+// In the portable forward pass, one warp may stand for two.
+constexpr int kStrips = Variant::kStrips;
+static_assert(kThreads == 32 * (kProducerWarps + kConsumerWarps / kStrips + kFollowerWarps));
 constexpr int kRows = kConsumerWarps * kWarpRows, kColumns = Variant::kColumns;
 constexpr int kHeadSize = Variant::kHeadSize, kValueSize = Variant::kValueSize;
-// With one consumer, each thread has all the registers that it can name.
-constexpr bool kTradesRegisters = kThreads > 256;
 // For `accurate_grad`.
 constexpr bool kIsAccurate = Variant::kIsAccurate;
-// If blocks take turns at the sums of dQ, some of the producer's warps do that. See turns.cuh.
+// If blocks take turns at the sums of dQ, some of the producer's warps do that. See
+// hopper/turns.cuh.
 constexpr bool kTakesTurns = Variant::kTakesTurns;
 constexpr int kAdderWarps = kTakesTurns * Variant::kWarpgroups;
 // Under `dropout_rng`, the rest of them draw its bits. See dropout.cuh.
@@ -28,7 +30,7 @@ DEVICE bool is_follower() { return kFollowerWarps > 0 && threadIdx.x >= kThreads
 // Which 16 of the block's rows a consumer's warp has.
 DEVICE int among_rows(int warp) { return kFollowerWarps > 0 ? warp % 4 : warp; }
 
-// Whether the producer's threads fill the slots themselves. See cache_widener.cuh.
+// Whether the producer's threads fill the slots themselves. See hopper/cache_widener.cuh.
 constexpr bool kWidens = Variant::kRawStages > 0;
 
 // A turn's place in a ring of kStages slots.
@@ -92,34 +94,11 @@ DEVICE char* shared_memory() {
   return memory;
 }
 
-// Gives each warp of the block its role. A variant has no memory for the last members of `Shared`
-// if it does not use them. The slots of its ring for the bias follow.
-template <typename Shared, bool kMayDraw = true, typename Arguments>
-DEVICE void run_block(const Arguments& a) {
+// A variant has no memory for the last members of `Shared` if it does not use them. The slots of
+// its ring for the bias follow.
+template <typename Shared>
+DEVICE Shared& shared_memory_as() {
   constexpr int kBiasBytes = decltype(Shared::bias)::kSlotBytes;
   static_assert(sizeof(Shared) - Shared::kUnusedBytes + kBiasBytes <= Variant::kSharedBytes);
-  Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
-  if (threadIdx.x == 0) {
-    shared.init();
-    fence_async_proxy();
-  }
-  __syncthreads();
-  const int warp = warp_index();
-  if (warp < kProducerWarps) {
-    if constexpr (kTradesRegisters) shrink_registers<Variant::kProducerRegisters>();
-    if constexpr (Variant::kLoadsInAllWarps) {
-      produce(a, shared, warp);
-    } else if (warp == 0) {
-      if (is_leader()) produce(a, shared);
-    } else if (warp <= kAdderWarps) {
-      if constexpr (kTakesTurns) add_in_turns(a, shared, warp - 1);
-    } else if constexpr (kDraws && kMayDraw) {
-      shared.survivors.draw(a.scores.dropout, warp - 1 - kAdderWarps);
-    }
-  } else {
-    if constexpr (kTradesRegisters) grow_registers<Variant::kConsumerRegisters>();
-    // Knowing the warp's range, the compiler keeps addresses in uniform registers.
-    consume(a, shared, (warp - kProducerWarps) & 15);
-    wait_until_stores_have_read();
-  }
+  return *reinterpret_cast<Shared*>(shared_memory());
 }

@@ -129,7 +129,7 @@ extern "C" __global__ void __launch_bounds__(2 * kQueries) flash_prepare(const P
 
 struct FinishArguments {
   const TileStats* stats;
-  const QuerySums* sums;
+  QuerySums* sums;
   uint4* d_query;
   QueryBlocks blocks;
   float scale;
@@ -143,8 +143,8 @@ extern "C" __global__ void __launch_bounds__(32 * kSummingWarps)
   __shared__ __align__(16) u32 pairs[kSummingWarps][kWarpRows][kShareColumns / 2 + 4];
   const QueryBlocks& blocks = a.blocks;
   const int warp = threadIdx.x / 32;
-  const Share share(warp / 4);
-  const int first_row = share.row + warp % 4 * kWarpRows;
+  const Share share(warp);
+  const int first_row = share.row;
   const float* const lse = a.stats[blocks.in_workspace()].rows.lse + first_row;
   const auto is_live = [&](int half) {
     return !Variant::kHasDeadRows || lse[lane_row(half)] != infinity();

@@ -6,23 +6,25 @@
 
 constexpr bool kSumsQueries = Variant::kSumsQueries;
 
-// Two warpgroups share a tile of dQ: 64 queries by their columns, or 128 of one panel by their
-// rows.
+// Eight warps share a tile of dQ. Each has 16 queries, and some of their columns.
 constexpr int kSummingWarps = 8, kShareColumns = Variant::kShareColumns;
 static_assert(!kSumsQueries || (kConsumerWarps == kSummingWarps &&
                                 kQueries * kHeadSize <= 2 * kWarpgroupRows * kShareColumns));
 
 struct Share {
+  static constexpr int kRowWarps = ceil_div(kQueries + !kQueries, kWarpRows);
   int row, column;
 
-  DEVICE explicit Share(int warpgroup)
-      : row(kQueries == 128 ? warpgroup * kWarpgroupRows : 0),
-        column(kQueries == 128 ? 0 : warpgroup * kShareColumns) {}
+  DEVICE explicit Share(u32 warp)
+      : row(warp % kRowWarps * kWarpRows), column(warp / kRowWarps * kShareColumns) {}
 };
 
 // A warp's 16 rows of a share, in the order of its registers.
 struct WarpSums {
   float4 entries[kShareColumns / 8][32];
+
+  // Portable warps add one register at a time, so there its lanes lie side by side.
+  DEVICE float* at(int i) { return reinterpret_cast<float*>(entries) + 32 * i + lane_index(); }
 
   DEVICE void write(const float (&x)[kShareColumns / 2]) {
 #pragma unroll
@@ -31,32 +33,14 @@ struct WarpSums {
     }
   }
 
-  DEVICE void read(float (&x)[kShareColumns / 2]) const {
+  DEVICE void read(float (&x)[kShareColumns / 2]) {
 #pragma unroll
     for (int i = 0; i < kShareColumns / 8; ++i) {
-      const float4 four = entries[i][lane_index()];
+      const float4 four = kIsPortable
+                              ? float4{*at(4 * i), *at(4 * i + 1), *at(4 * i + 2), *at(4 * i + 3)}
+                              : entries[i][lane_index()];
       x[4 * i] = four.x, x[4 * i + 1] = four.y, x[4 * i + 2] = four.z, x[4 * i + 3] = four.w;
     }
-  }
-
-  static DEVICE WarpSums& in(Staging& staging) {
-    static_assert(!kSumsQueries || sizeof(WarpSums) <= sizeof(Staging));
-    return reinterpret_cast<WarpSums&>(staging);
-  }
-
-  static DEVICE void stage(const float (&x)[kShareColumns / 2], Staging& staging) {
-    wait_until_stores_have_read();
-    in(staging).write(x);
-    fence_async_proxy();
-    __syncwarp();
-  }
-
-  // A bulk addition from shared memory is much faster than atomics from registers.
-  DEVICE void add(const float (&x)[kShareColumns / 2], Staging& staging) {
-    stage(x, staging);
-    if (!is_leader()) return;
-    bulk_add(this, in(staging));
-    commit_stores();
   }
 };
 
@@ -69,60 +53,5 @@ struct QuerySums {
     for (int first = 0; first < kSummingWarps; first += kQueries / kWarpRows) {
       warps[first + threadIdx.x / 32].write({});
     }
-  }
-};
-
-// A right operand whose product with dS has the sums of its rows in each of 8 columns.
-struct Ones {
-  Tile<8, kPanelColumns> tile;
-
-  DEVICE void init() {
-    for (u32& pair : reinterpret_cast<u32(&)[sizeof(tile) / 4]>(tile)) pair = pack(1, 1);
-  }
-};
-
-struct QueryShare {
-  float d_query[kShareColumns / 2], row_sums[4];
-};
-
-// dQ needs the dS of both warpgroups, which they exchange here.
-//
-// A warpgroup writes a step's dS only after the other has written the one before, and so has read
-// the one three steps back. Hence three tiles need no barrier for being free.
-struct Exchange {
-  static constexpr int kStages = 3;
-  using Tiles = Tile<kRows, kColumns>[kStages];
-  Barrier filled[kStages];
-
-  DEVICE void init() {
-    for (Barrier& barrier : filled) barrier.init(kConsumerWarps);
-  }
-
-  DEVICE void write(Tiles& tiles, u32 turn, int warp, const u32 (&d_scores)[kColumns / 4]) {
-    tiles[turn % kStages].strip(warp * kWarpRows).write<kColumns>(d_scores);
-    if (lane_index() == 0) filled[turn % kStages].arrive();
-  }
-
-  // Starts a warpgroup's share of dS K, and for `accurate_grad` of the sums of dS's rows.
-  DEVICE void start_product(QueryShare& result, const Tiles& tiles, u32 turn,
-                            const TokenTile<kRows, kHeadSize>& keys, const Ones& ones,
-                            Share share) {
-    filled[turn % kStages].wait(turn / kStages);
-    mma_fence();
-#pragma unroll
-    for (int k = 0; k < kRows / 16; ++k) {
-      mma(result.d_query, tiles[turn % kStages].rows(k, share.row), keys.rows(k, share.column),
-          k > 0);
-    }
-    // Warpgroups that have the same queries take half of the keys each.
-    constexpr int kSteps = kQueries == 128 ? kRows / 16 : kRows / 32;
-    auto d_scores = tiles[turn % kStages].rows(0, share.row);
-    if (share.column > 0) d_scores.base += kSteps * kRowBytes;
-#pragma unroll
-    for (int k = 0; k < kSteps * kIsAccurate; ++k) {
-      mma(result.row_sums, d_scores, ones.tile.columns(0), k > 0);
-      d_scores.constant += kRowBytes;
-    }
-    mma_commit();
   }
 };

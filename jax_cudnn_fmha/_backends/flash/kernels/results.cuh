@@ -3,20 +3,6 @@
 
 #include "operands.cuh"
 
-// [B, tokens, heads, size], for threads that move their own entries of an accumulator.
-template <typename T>
-struct TokenArray {
-  T* data;
-  int tokens, heads, size;
-
-  // Of entry i and the next, or null past the array's end. `at` has the warp's first row.
-  DEVICE T* pair(Corner at, int i) const {
-    const int token = at.token + lane_row(half_of(i)), column = lane_column() + column_step(i);
-    if (token >= tokens || column >= size) return nullptr;
-    return data + ((u64(at.batch) * tokens + token) * heads + at.head) * size + column;
-  }
-};
-
 using ResultMap = Either<kIsSplit, TokenArray<float>, TensorMap>;
 
 // A factor for each of a thread's two rows. A row that is not live gives exact zeros.
@@ -47,12 +33,36 @@ DEVICE auto outlet(const Staging* staging, const Own& own, int warp) {
 }
 
 template <int kCount, typename Own>
-DEVICE void send(const float (&x)[kCount], const RowFactors& factors, const TensorMap& to,
+DEVICE void send(const float (&x)[kCount], const RowFactors& factors, const OpaqueMap& to,
                  const Task& task, int warp, const Staging* staging, const Own& own,
                  int column = 0) {
   u32 rounded[kCount / 2];
   pack(rounded, x, factors);
   outlet(staging, own, warp).send(rounded, to, corner_of(task, warp), column);
+}
+
+// Without TMA, neighbouring lanes trade, so that a quad writes a whole sector.
+template <int kCount, typename... Unused>
+DEVICE void send(const float (&x)[kCount], const RowFactors& factors,
+                 const TokenArray<unsigned short>& to, const Task& task, int warp,
+                 const Unused&...) {
+  u32 pairs[kCount / 2];
+  pack(pairs, x, factors);
+  const bool is_odd = lane_index() % 2;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    Corner at = corner_of(task, warp);
+    at.token += lane_row(half);
+    const int first = 8 * is_odd + (lane_index() & 2) * 2,
+              columns = at.token < to.tokens ? to.size - first : 0;
+    uint2* const row = reinterpret_cast<uint2*>(to.row(at) + first);
+#pragma unroll
+    for (int k = 0; k < kCount / 8; ++k) {
+      const u32 left = pairs[4 * k + half], right = pairs[4 * k + 2 + half];
+      const u32 theirs = __shfl_xor_sync(kWholeWarp, is_odd ? left : right, 1);
+      if (16 * k < columns) row[4 * k] = is_odd ? uint2{theirs, right} : uint2{left, theirs};
+    }
+  }
 }
 
 // In float32, a quad writes a whole sector.

@@ -1,7 +1,8 @@
-// Which rows a block takes, and which tiles of them it visits. Only the producer works this out.
+// Which rows a block takes, and which tiles of them it visits.
 //
-// One persistent block on each SM takes tasks from a counter. A block waits for another only if
-// they take turns, and then only for an earlier task, which a running block has taken.
+// On Hopper, one persistent block on each SM takes tasks from a counter. A block waits for another
+// only if they take turns, and then only for an earlier task, which a running block has taken.
+// A portable block has one piece of work.
 #pragma once
 
 #include "band.cuh"
@@ -249,7 +250,7 @@ DEVICE void for_each_task(const Schedule& s, Visit visit) {
     Walk walk(s, band, corner, is_second);
     is_second = piece.is_folded && row_tile > piece.rank;
     visit(Task{corner, walk.count(), band}, walk);
-    if (!is_second) index = total > given ? take() : total;
+    if (!is_second) index = !kIsPortable && total > given ? take() : total;
   }
 }
 

@@ -1,11 +1,8 @@
 // A matrix of 16-bit elements in shared memory, as TMA and the tensor cores both take it.
+// The variant includes its family's products first.
 #pragma once
 
 #include "ptx/tma.cuh"
-#include "ptx/wgmma.cuh"
-
-constexpr int kWarpRows = 16, kWarpgroupRows = 64, kPanelColumns = 64;
-constexpr int kRowBytes = 2 * kPanelColumns;
 
 // A warp's 16 rows of some panels. The swizzle permutes the 16-byte parts of each row.
 template <int kPanels, int kPanelBytes>
@@ -63,8 +60,28 @@ struct alignas(1024) Tile {
 
   char panels[kPanels][kRows * kRowBytes];
 
+  // By all threads of a portable block. Eight of them share a row of a panel.
+  DEVICE void load(const TokenArray<unsigned short>& array, Corner at, Barrier&) {
+    constexpr int kRoundRows = Variant::kThreads / 8;
+    const int row = threadIdx.x / 8, part = threadIdx.x % 8;
+    if (kRoundRows > kRows && row >= kRows) return;
+    const auto* from = array.row({at.batch, at.token + row, at.head}) + 8 * part;
+#pragma unroll
+    for (int i = 0; i < kRows;
+         i += kRoundRows, from += u64(kRoundRows * array.size) * u32(array.heads)) {
+      if (i > 0 && i + kRoundRows > kRows && i + row >= kRows) return;
+      const bool exists = u32(at.token + row + i) < u32(array.tokens);
+#pragma unroll
+      for (int panel = 0; panel < kPanels; ++panel) {
+        start_copy(eight(row, part) + panel * kPanelBytes + i * kRowBytes,
+                   from + panel * kPanelColumns,
+                   exists && panel * kPanelColumns + 8 * part < array.size);
+      }
+    }
+  }
+
   // The map's box must be one panel, or its rows from `row` on as far as they go.
-  DEVICE void load(const TensorMap& map, Corner at, Barrier& done, int column = 0, int row = 0) {
+  DEVICE void load(const OpaqueMap& map, Corner at, Barrier& done, int column = 0, int row = 0) {
 #pragma unroll
     for (int i = 0; i < kPanels; ++i) {
       tma_load(address(i, row), map, at, column + i * kPanelColumns, done);
@@ -72,7 +89,7 @@ struct alignas(1024) Tile {
   }
 
   // The map is of [groups, heads times panels, 8, 64], and its box has one head's whole groups.
-  DEVICE void load_groups(const TensorMap& map, int group, int head, Barrier& done, int row) {
+  DEVICE void load_groups(const OpaqueMap& map, int group, int head, Barrier& done, int row) {
     static_assert(kInterleaves);
     tma_load(address(0, row), map, {group, head * kPanels, 0}, 0, done);
   }

@@ -4,7 +4,7 @@
 #include "ptx/basics.cuh"
 
 // An mbarrier. A phase ends once all arrivals, and all bytes that they announce, are in.
-struct Barrier {
+struct AsyncBarrier {
   u64 state;
 
   DEVICE void init(int arrivals) {
@@ -38,13 +38,25 @@ struct Barrier {
   }
 };
 
-// Named barrier 0 is that of __syncthreads, and the first warpgroup needs none.
+// Where all warps go in step, as portable/block.cuh has them, there is nothing to wait for.
+struct NoBarrier {
+  DEVICE void arrive_expecting(int) {}
+  DEVICE void arrive() {}
+  DEVICE void init(int) {}
+  DEVICE void wait(u32) {}
+};
+
+using Barrier = Either<kIsPortable, NoBarrier, AsyncBarrier>;
+
+// Named barrier 0 is that of __syncthreads. On Hopper, the first warpgroup needs none.
 DEVICE void sync_warpgroup() {
-  asm volatile("bar.sync %0, 128;" : : "r"(threadIdx.x / 128) : "memory");
+  asm volatile("bar.sync %0, 128;" : : "r"(threadIdx.x / 128 + kIsPortable) : "memory");
 }
 
 // Shows this thread's stores in shared memory to the TMA unit and the tensor cores.
-DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+DEVICE void fence_async_proxy() {
+  if constexpr (!kIsPortable) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
 
 // Orders this thread's accesses to global memory with those of the TMA unit.
 DEVICE void fence_async_proxy_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }

@@ -2,6 +2,13 @@
 // The variant defines FMHA_ELEMENT as PTX's name of the 16-bit type.
 #pragma once
 
+// The portable family runs only the instructions that Ampere has.
+#ifdef FMHA_PORTABLE
+constexpr bool kIsPortable = true;
+#else
+constexpr bool kIsPortable = false;
+#endif
+
 #define DEVICE __device__ __forceinline__
 
 using u32 = unsigned;
@@ -128,6 +135,10 @@ DEVICE void store_shared(u32 address, uint4 x) {
                :
                : "r"(address), "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w)
                : "memory");
+}
+
+DEVICE void store_shared_word(u32 address, u32 x) {
+  asm volatile("st.shared.b32 [%0], %1;" : : "r"(address), "r"(x) : "memory");
 }
 
 DEVICE uint2 load_shared(u32 address) {

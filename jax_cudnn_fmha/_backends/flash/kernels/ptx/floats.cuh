@@ -23,12 +23,6 @@ DEVICE float widen(float16 x) {
 
 DEVICE float widen(float8_e5m2 x) { return widen(float16(u32(x) << 8)); }
 
-DEVICE float widen(float8_e4m3fn x) {
-  u32 pair;
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(static_cast<unsigned short>(x)));
-  return widen(float16(pair & 0xFFFF));
-}
-
 // Two neighbouring elements in one register.
 DEVICE float2 unpack(u32 pair, bfloat16) {
   return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000)};
@@ -43,14 +37,31 @@ DEVICE uint2 in_float16(u32 four, float8_e5m2) {
   return {__byte_perm(four, 0, 0x1404), __byte_perm(four, 0, 0x3424)};
 }
 
-DEVICE uint2 in_float16(u32 four, float8_e4m3fn) {
-  uint2 pairs;
-  asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2;"
-      "cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high; }"
-      : "=r"(pairs.x), "=r"(pairs.y)
-      : "r"(four));
-  return pairs;
+// Ampere has no instruction for it. In the high bytes of a pair, the bits read as 2^-8 of the
+// number once they are one place lower. Only NaN's then carry into the exponent's top bit, and so
+// stay NaN.
+DEVICE u32 from_high_e4m3(u32 pair) {
+  const u32 magnitudes = pair >> 1 & 0x3F803F80;
+  pair = (pair & 0x80008000) | magnitudes | (magnitudes + 0x00800080 & 0x40004000);
+  asm("mul.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(0x5C005C00));
+  return pair;
 }
+
+DEVICE uint2 in_float16(u32 four, float8_e4m3fn) {
+  if constexpr (kIsPortable) {
+    const uint2 high = in_float16(four, float8_e5m2{});
+    return {from_high_e4m3(high.x), from_high_e4m3(high.y)};
+  } else {
+    uint2 pairs;
+    asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2;"
+        "cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high; }"
+        : "=r"(pairs.x), "=r"(pairs.y)
+        : "r"(four));
+    return pairs;
+  }
+}
+
+DEVICE float widen(float8_e4m3fn x) { return unpack(in_float16(u32(x), x).x, float16{}).x; }
 
 // As the low byte of 1024, an integer plus 128 adds itself. Then 1152 comes off.
 DEVICE uint2 in_float16(u32 four, int8) {
@@ -68,6 +79,13 @@ DEVICE u32 exactly(u32 pair, float16) { return pair; }
 DEVICE u32 exactly(u32 pair, bfloat16) {
   const float2 wide = unpack(pair, float16{});
   return __byte_perm(__float_as_uint(wide.x), __float_as_uint(wide.y), 0x7632);
+}
+
+// Eight neighbours of 8 bits as 16-bit floats, which hold them exactly.
+template <typename To, typename From>
+DEVICE uint4 widened(u32 first, u32 second) {
+  const uint2 x = in_float16(first, From{}), y = in_float16(second, From{});
+  return {exactly(x.x, To{}), exactly(x.y, To{}), exactly(y.x, To{}), exactly(y.y, To{})};
 }
 
 // Rounds four neighbours into one register.

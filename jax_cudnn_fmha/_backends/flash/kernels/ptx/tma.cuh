@@ -2,19 +2,9 @@
 #pragma once
 
 #include "ptx/barrier.cuh"
+#include "token_array.cuh"
 
-// Describes [B, tokens, heads, size] as it lies. Out of range, loads give zeros and stores do
-// nothing.
-struct alignas(128) TensorMap {
-  char opaque[128];
-};
-
-// Where a box starts, but for its column.
-struct Corner {
-  int batch, token, head;
-};
-
-DEVICE void tma_load(u32 to, const TensorMap& map, Corner at, int column, Barrier& done) {
+DEVICE void tma_load(u32 to, const OpaqueMap& map, Corner at, int column, Barrier& done) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%2, %3, %4, %5}], [%6];"
@@ -38,13 +28,21 @@ DEVICE void tma_store(u32 from, const TensorMap& map, Corner at, int column) {
                : "memory");
 }
 
+// The portable family calls it with the whole block.
 template <typename T>
 DEVICE void bulk_load(T& to, const void* from, Barrier& done) {
-  asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-      :
-      : "r"(shared_address(&to)), "l"(from), "n"(sizeof(T)), "r"(shared_address(&done))
-      : "memory");
+  if constexpr (kIsPortable) {
+    static_assert(sizeof(T) <= 16 * 128);
+    const u32 own = 16 * threadIdx.x;
+    if (own < sizeof(T))
+      start_copy(shared_address(&to) + own, static_cast<const char*>(from) + own, true);
+  } else {
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+        :
+        : "r"(shared_address(&to)), "l"(from), "n"(sizeof(T)), "r"(shared_address(&done))
+        : "memory");
+  }
 }
 
 // Adds floats from shared memory to global memory, each atomically.

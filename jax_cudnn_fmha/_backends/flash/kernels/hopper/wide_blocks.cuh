@@ -5,6 +5,7 @@
 // Both skip the empty tiles.
 #pragma once
 
+#include "hopper/block.cuh"
 #include "query_rows.cuh"
 #include "scores.cuh"
 

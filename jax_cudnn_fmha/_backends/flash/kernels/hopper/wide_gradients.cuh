@@ -4,7 +4,7 @@
 // the launches follow one another, so every sum has a fixed order.
 #pragma once
 
-#include "wide_weights.cuh"
+#include "hopper/wide_weights.cuh"
 
 constexpr int kSliceColumns = Variant::kSliceColumns;
 constexpr int kQkSlices = ceil_div(kHeadSize, kSliceColumns);

@@ -1,7 +1,7 @@
 // Stores P and dS for each tile of a block. Both sides pass by, a panel at a time.
 #pragma once
 
-#include "wide_blocks.cuh"
+#include "hopper/wide_blocks.cuh"
 
 struct WeightsArguments {
   TensorMap query, key, d_out, value, weights, d_scores;

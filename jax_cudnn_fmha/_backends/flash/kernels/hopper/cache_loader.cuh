@@ -1,52 +1,7 @@
-// Finds a KV cache's tokens, and loads those of 16 bits through TMA.
+// Loads a KV cache's tokens of 16 bits through TMA.
 #pragma once
 
-#include "cache_rows.cuh"
-
-constexpr bool kIsPaged = Variant::kPageSize > 0;
-constexpr int kPageSize = kIsPaged ? Variant::kPageSize : 1;
-
-struct Tables {
-  const int* page_table;  // [sequences, table_size]
-  const int* tile_lists;  // [sequences, list_size], under a mask.
-  int table_size, list_size;
-};
-
-// Where the keys of this block's unit lie. Loaders ask a step ahead, since the tables may be as far
-// away as the cache.
-class Pages {
- public:
-  const int head;
-
-  DEVICE Pages(const Work& work, const Tables& tables, const Bundle& bundle)
-      : head((bundle.first_unit + blockIdx.x % work.team_size) / bundle.row_tiles),
-        tables_(tables),
-        reach_(bundle.band),
-        sequence_(bundle.sequence),
-        first_tile_(bundle.first_tile) {}
-
-  DEVICE int column_of(int step) const {
-    const int* const list = tables_.tile_lists + u64(sequence_) * tables_.list_size;
-    return (kHasTable ? __ldg(list + step) : first_tile_ + step) * kColumns;
-  }
-
-  // Of so many keys that lie together, or -1 if they are out of reach. A dense cache has one.
-  DEVICE int page_of(int key, int count) const {
-    if (!kIsPaged) return sequence_;
-    const int* const table = tables_.page_table + u64(sequence_) * tables_.table_size;
-    return key + count > reach_.first && key < reach_.end ? __ldg(table + u32(key) / kPageSize)
-                                                          : -1;
-  }
-
- private:
-  const Tables& tables_;
-  const KeysInReach reach_;
-  const int sequence_, first_tile_;
-};
-
-struct PoolMaps {
-  TensorMap key, value;
-};
+#include "cache_pages.cuh"
 
 // One of the producer's warps. It serves half of the slots, and its lanes each bring a page or a
 // part of one. One warp alone could not keep up with small pages.

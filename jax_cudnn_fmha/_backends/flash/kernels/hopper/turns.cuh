@@ -4,7 +4,7 @@
 // warp of the producer, its adder, waits for the turn.
 #pragma once
 
-#include "query_sums.cuh"
+#include "hopper/exchange.cuh"
 
 // Between a warpgroup and its adder. Both number the steps as the ring does.
 struct Handover {
@@ -17,7 +17,7 @@ struct Handover {
 
   DEVICE void give(u32 step, const float (&d_query)[kShareColumns / 2], Staging& staging) {
     wait_until_free(step);
-    WarpSums::stage(d_query, staging);
+    stage_sums(d_query, staging);
     if (lane_index() == 0) staged.arrive();
   }
 
@@ -28,7 +28,7 @@ struct Handover {
     staged.wait(step);
     if (is_leader()) {
 #pragma unroll
-      for (int warp = 0; warp < 4; ++warp) bulk_add(sums + warp, WarpSums::in(staging[warp]));
+      for (int warp = 0; warp < 4; ++warp) bulk_add(sums + warp, sums_in(staging[warp]));
       commit_stores();
     }
     wait_until_stores_have_read();

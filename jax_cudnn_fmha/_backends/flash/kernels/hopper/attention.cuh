@@ -5,7 +5,7 @@
 // values. A kernel's `View` says what the rows are: what they see, and how their scores change.
 #pragma once
 
-#include "fp8.cuh"
+#include "hopper/fp8.cuh"
 #include "scores.cuh"
 #include "softmax.cuh"
 

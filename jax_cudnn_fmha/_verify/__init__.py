@@ -1,0 +1,1 @@
+"""`python -m jax_cudnn_fmha --verify`, with which users prove the kernels on their own GPU."""

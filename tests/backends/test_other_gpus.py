@@ -1,0 +1,168 @@
+"""What runs on GPUs other than Hopper. Real cuDNN releases judge its graphs, without a device."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_cudnn_fmha as fmha
+from jax_cudnn_fmha import mask_mods, score_mods
+from jax_cudnn_fmha._backends.cudnn import library
+from jax_cudnn_fmha._runtime import gpus
+from jax_cudnn_fmha._verify.cases import all_cases
+from tests.api.test_random import drawn
+from tests.conftest import ON_GPU, REAL_FIND, finding, routed_for
+from tests.support import double
+from tests.support.cards import OTHER_SMS
+from tests.support.compare import check, draw
+from tests.support.jaxprs import shapes
+
+ARRAYS = shapes(b=2, t=512, n=4, k=2, d=128)
+IDS, KEPT = np.arange(512) // 100, jax.ShapeDtypeStruct((512, 512), bool)
+BIAS = jax.ShapeDtypeStruct((4, 512, 512), jnp.bfloat16)
+DRAWN = {"dropout_rate": 0.5, "dropout_rng": np.uint32([0, 1])}
+CUDNN, FLASH, MIXED = ("cudnn", "cudnn"), ("flash", "flash"), ("cudnn", "flash")
+
+
+@pytest.fixture
+def explain_on(support_check):
+    """As `explain(gpu=...)`, with cuDNN's own verdicts."""
+
+    def explain(sm, version, *arrays, **options):
+        stand_in = double.cudnn(library.Target(sm, version), support_check)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(library, "find", lambda _: stand_in)
+            return fmha.explain(*arrays, **options, gpu=f"sm{sm}")
+
+    return explain
+
+
+def implementations(explanation):
+    return explanation.forward.implementation, explanation.backward.implementation
+
+
+@pytest.mark.parametrize(
+    ("options", "on_ampere", "on_blackwell"),
+    [
+        ({"is_causal": True, "local_window_size": 99}, CUDNN, CUDNN),
+        ({"key_value_seq_lengths": [9, 9], "sinks": np.zeros(4)}, CUDNN, CUDNN),
+        ({"bias": BIAS}, CUDNN, CUDNN),
+        (DRAWN, CUDNN, CUDNN),
+        ({"segment_ids": IDS}, MIXED, CUDNN),
+        ({"segment_ids": IDS, **DRAWN}, FLASH, CUDNN),
+        ({"segment_ids": IDS, "bias": BIAS}, FLASH, FLASH),
+        ({"logits_soft_cap": 30.0}, MIXED, MIXED),
+        ({"logits_soft_cap": 30.0, **DRAWN}, FLASH, FLASH),
+        ({"mask": KEPT}, FLASH, FLASH),
+        ({"mask_mod": mask_mods.chunked(64)}, FLASH, FLASH),
+        ({"local_window_size": jax.ShapeDtypeStruct((), jnp.int32)}, FLASH, FLASH),
+        ({"score_mod": score_mods.alibi(np.ones(4, "f"))}, FLASH, FLASH),
+        ({"bias": np.zeros((2, 1, 1, 512), "f")}, FLASH, FLASH),
+        ({"dropout_rate": 0.5, "dropout_mask": KEPT}, FLASH, FLASH),
+    ],
+    ids=lambda x: ", ".join(x) if isinstance(x, dict) else "",
+)
+def test_cudnn_keeps_what_it_does_natively(explain_on, options, on_ampere, on_blackwell):
+    for sm, expected in (80, on_ampere), (100, on_blackwell):
+        explanation = explain_on(sm, 92700, *ARRAYS, **options)
+        assert implementations(explanation) == expected, str(explanation)
+        assert "flash" not in expected or "not cudnn: " in str(explanation)
+
+
+@pytest.mark.parametrize(
+    ("sm", "version", "expected"),
+    [(89, 91900, MIXED), (103, 91900, CUDNN), (120, 92500, FLASH), (120, 92600, MIXED)],
+)
+def test_the_ragged_layout_by_gpu_and_release(explain_on, sm, version, expected):
+    explanation = explain_on(sm, version, *ARRAYS, segment_ids=IDS)
+    assert implementations(explanation) == expected
+    assert ("pack_segments" in dict(explanation.forward.adapters)) == (expected != FLASH)
+
+
+@pytest.mark.parametrize("sm", [80, 100])
+def test_padding_between_segments_is_cleared_there(sm, support_check):
+    ids = np.int32([-1, 0, -1, 1, 2, -1])[np.arange(96) // 16]
+    with routed_for(sm, 92700, support_check):
+        route = fmha.explain(*draw(t=96), segment_ids=ids).forward
+        assert "clear_gaps" in dict(route.adapters)
+        check(*draw(t=96), segment_ids=ids, is_causal=True, implementation="cudnn")
+
+
+def test_a_float32_bias_that_the_newest_cudnn_may_crash_on_takes_flash(explain_on):
+    bias = BIAS.update(dtype=jnp.float32)
+    assert implementations(explain_on(100, 92900, *ARRAYS, bias)) == FLASH
+
+
+def test_a_backward_pass_that_cudnn_refuses_takes_the_dropout_with_it():
+    """As datacentre Blackwell does for a bias gradient beside `dropout_rng`."""
+
+    def refuse(description, _):
+        if "dbias" in description:
+            raise fmha.UnsupportedError("no engine")
+
+    stand_in = double.cudnn(library.Target(100, 92900), refuse)
+    with finding(lambda _: stand_in):
+        # Flash refuses the second, and cuDNN is the same.
+        for gpu, expected in ("sm100", FLASH), ("sm75", ("xla", "xla")):
+            assert implementations(fmha.explain(*ARRAYS, BIAS, **DRAWN, gpu=gpu)) == expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("version", [91900, 92900])
+@pytest.mark.parametrize("sm", OTHER_SMS)
+def test_every_kind_of_call_is_fused(explain_on, sm, version):
+    explain = functools.partial(explain_on, sm, version)
+    for case in all_cases():
+        more = [{}, DRAWN] if case.name in ("bias", "segment ids", "window", "D 256") else [{}]
+        for options in more:
+            found = explain(*case.primals, of=case.function, **case.options, **options)
+            route = getattr(found, case.last_pass)
+            is_fused = found.forward.backend == route.backend == "cudnn"
+            assert is_fused == (case.name not in ("D 512", "latent")), f"{case.name}: {found}"
+            assert not options or found.implementation != "mixed"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sm", OTHER_SMS)
+def test_drawn_calls_find_a_route_and_keep_to_one_dropout_mask(explain_on, sm):
+    for index in range(12):
+        sizes, options = drawn("cudnn", sm, index)
+        options = {x: y for x, y in options.items() if x not in ("bias_grad", "dropout_mask")}
+        found = explain_on(sm, 92900, *draw(**sizes), **options | DRAWN)
+        assert implementations(found) in (CUDNN, FLASH), str(found)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "route", "cause"),
+    [
+        ({"d": 264}, "forward", "up to 256 for bfloat16"),
+        ({"d": 136, "dtype": jnp.float32}, "forward", "up to 128 for float32"),
+        ({"d": 136}, "tangent", "up to 128 for bfloat16 in forward mode"),
+    ],
+)
+def test_what_the_portable_kernels_lack_is_named(sizes, route, cause):
+    with finding(REAL_FIND):
+        found = fmha.explain(*shapes(**sizes), implementation="flash", gpu="sm86")
+    assert cause in getattr(found, route).reason
+
+
+def test_explain_says_what_it_could_not_check():
+    with finding(REAL_FIND):
+        report = str(fmha.explain(*ARRAYS, logits_soft_cap=30.0, gpu="sm87"))
+        for form in "SM_87", 87, "8.7", 8.7, " sm87 ":
+            assert str(fmha.explain(*ARRAYS, logits_soft_cap=30.0, gpu=form)) == report
+        assert "kernels on SM90" in str(hopper := fmha.explain(*ARRAYS, gpu="sm_90a"))
+        assert (hopper.unchecked is None) == (ON_GPU and gpus.find("cuda", "this test").sm == 90)
+        assert "Ampere or later" in fmha.explain(*ARRAYS, gpu="sm75").forward.reason
+        assert fmha.explain(*ARRAYS).unchecked is None
+    assert "forward: cudnn (cuDNN 9." in report
+    assert "backward: flash (our own portable kernels on SM87)" in report
+    assert "not checked: without an SM87 here, whether cuDNN has an engine" in report
+
+
+@pytest.mark.parametrize("name", ["A100", "H100", "", "sm8", "sm"])
+def test_a_gpu_is_named_by_its_compute_capability(name):
+    with pytest.raises(ValueError, match='such as "sm80"'):
+        fmha.explain(*ARRAYS, gpu=name)
