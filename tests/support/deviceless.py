@@ -13,6 +13,7 @@ import os
 import re
 import subprocess
 import sys
+import threading
 
 from tests.support.processes import ROOT, compile_cpp
 
@@ -68,13 +69,16 @@ def support_check(wheels, scratch, releases=RELEASES):
             )
             for release in releases
         }
+        # Callers may trace in threads, and an answer must reach the one that asked.
+        turn = threading.Lock()
 
         @functools.cache
         def check(description, sm):
             engines = {}
             for release, server in servers.items():
-                print(json.dumps([description, sm]), file=server.stdin, flush=True)
-                answer = json.loads(server.stdout.readline())
+                with turn:
+                    print(json.dumps([description, sm]), file=server.stdin, flush=True)
+                    answer = json.loads(server.stdout.readline())
                 if isinstance(answer, str):
                     raise UnsupportedError(f"cuDNN {release} refuses it: {summary(answer)}")
                 engines[release] = answer
