@@ -68,6 +68,8 @@ def pytest_collection_modifyitems(items):
         is_repeat = item.nodeid.startswith(("tests/api", "tests/backends/cudnn"))
         if is_repeat and "xla" in item.name and item.originalname != "test_shapes":
             item.add_marker(pytest.mark.slow)
+        if item.get_closest_marker("slow_on_cpu") and not ON_GPU:
+            item.add_marker(pytest.mark.slow)
         if item.get_closest_marker("gpu") and not ON_GPU:
             item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
         if item.get_closest_marker("hopper") and IS_PORTABLE:

@@ -29,6 +29,7 @@ def test_links(page):
         assert not anchor or anchor in anchors, f"{path}#{anchor}"
 
 
+@pytest.mark.slow
 def test_the_pictures_of_masks_are_what_their_script_draws(tmp_path):
     python(ROOT / "docs/draw_masks.py", tmp_path, **QUICK_ON_CPU)
     for name in "masks.svg", "mask_mods.svg":

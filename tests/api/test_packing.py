@@ -66,6 +66,7 @@ def check_case(name, implementation, **sizes):
     check(*arrays, **options, return_residual=True)
 
 
+@pytest.mark.slow_on_cpu
 @pytest.mark.parametrize("name", CASES)
 def test_on_cudnn(name):
     with watching_branches() as taken:

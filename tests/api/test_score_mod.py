@@ -43,6 +43,7 @@ def in_kernel(score_mod, **options):
     return route.backend == "cudnn" and "ahead" not in str(route.adapters)
 
 
+@pytest.mark.slow_on_cpu
 @pytest.mark.parametrize("name", modifiers.OPERATIONS)
 def test_each_operation_runs_in_the_kernel(name):
     score_mod = modifiers.of_distance(name)

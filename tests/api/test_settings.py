@@ -98,6 +98,7 @@ def test_eager_calls_transfer_nothing(name):
     assert_same_under_the_guard(CALLS[name], primals, data, LEARNED.get(name, ()), name != "paged")
 
 
+@pytest.mark.slow_on_cpu
 def test_eager_context_parallelism_transfers_nothing():
     with jax.set_mesh(make_mesh(context=2)):
         primals = jax.device_put(draw(t=T, d=16), P(None, "context"))

@@ -69,6 +69,7 @@ def test_modifiers_get_the_indices_of_the_whole_sequence(name):
     check_on_devices(smooth.vjp, **SCHEDULES[name], **learned, mask_mod=mask_mod)
 
 
+@pytest.mark.slow_on_cpu
 def test_modifiers_on_shards_of_an_odd_size():
     learned = LEARNED["a gate by query"]
     check_on_devices(smooth.vjp, t=4 * 9, **CAUSAL, **learned, mask_mod=mask_mod)

@@ -51,6 +51,7 @@ def test_a_window_that_ends_on_the_diagonal_does_not_see_the_future(implementati
     np.testing.assert_array_equal(weights[0, :, 0] > 0, np.tri(64) - np.tri(64, k=-3))
 
 
+@pytest.mark.slow_on_cpu
 @pytest.mark.parametrize(("t", "s"), [(33, 33), (36, 34), (1, 1), (1, 9), (9, 1)])
 @pytest.mark.parametrize("bias_dtype", [None, jnp.bfloat16, jnp.float32])
 def test_odd_and_tiny_lengths(implementation, t, s, bias_dtype):
@@ -60,6 +61,7 @@ def test_odd_and_tiny_lengths(implementation, t, s, bias_dtype):
         check(*arrays, bias, return_residual=True, implementation=implementation, **FROM_CUDNN)
 
 
+@pytest.mark.slow_on_cpu
 @pytest.mark.parametrize(
     ("queries", "keys"),
     [
@@ -156,6 +158,7 @@ def test_an_empty_row_ignores_its_cotangents(implementation):
     assert not gradients[0][:, 5].any()
 
 
+@pytest.mark.slow_on_cpu
 @pytest.mark.parametrize(
     ("dtype", "fill"),
     [

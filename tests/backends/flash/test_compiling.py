@@ -130,7 +130,11 @@ COVER = [
 ]
 
 
-@pytest.mark.parametrize("problem", COVER, ids=", ".join)
+def slow_after_the_first(problems):
+    return [problems[0], *(pytest.param(x, marks=pytest.mark.slow) for x in problems[1:])]
+
+
+@pytest.mark.parametrize("problem", slow_after_the_first(COVER), ids=", ".join)
 def test_variants_compile_well_and_take_their_arguments(compiler, problem):
     check_compiling(plans_of(compiler, **problem), compiler)
 
@@ -150,7 +154,7 @@ CACHES = [
 ]
 
 
-@pytest.mark.parametrize("problem", CACHES, ids=", ".join)
+@pytest.mark.parametrize("problem", slow_after_the_first(CACHES), ids=", ".join)
 def test_those_for_caches_do_too(compiler, problem):
     check_compiling(cache_plans_of(compiler, **problem), compiler)
 
