@@ -1,6 +1,5 @@
 """Compiles every contender for every workload, and then runs them one workload at a time."""
 
-import contextlib
 import dataclasses
 import functools
 import os
@@ -77,10 +76,10 @@ def _chain(function: Any, primals: list[Array], workload: Workload, is_copy: boo
     return [results[0], *results[1:][-1:]]
 
 
-def _on_its_kernels(name: str, workload: Workload) -> contextlib.AbstractContextManager[None]:
+def _stand_in(name: str, workload: Workload) -> gpus.Gpu | None:
     if not (workload.portable and name == OURS and gpus.nvidia_gpus()):
-        return contextlib.nullcontext()
-    return gpus.standing_in(gpus.find("cuda", "this row")._replace(imitates=80))
+        return None
+    return gpus.find("cuda", "this row")._replace(imitates=80)
 
 
 def _lower(name: str, workload: Workload) -> Program:
@@ -99,7 +98,7 @@ def _lower(name: str, workload: Workload) -> Program:
         out, pull_back, *logits = jax.vjp(call, *primals, has_aux=has_logits)
         return [out, *pull_back(d_out), *logits]
 
-    with _on_its_kernels(name, workload):
+    with gpus.standing_in(_stand_in(name, workload)):
         lowered = jax.jit(step).lower(*draw_inputs.eval_shape(workload, 0), arrays)
         return Program(lowered, arrays, contenders.what_runs(name, workload))
 

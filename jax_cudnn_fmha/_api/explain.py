@@ -1,6 +1,5 @@
 """Says what a call would run, and why."""
 
-import contextlib
 import dataclasses
 import inspect
 import re
@@ -143,7 +142,7 @@ def explain(
         except UnsupportedError as refusal:
             routes.append(Route("none", str(refusal)))
 
-    with gpus.standing_in(absent) if absent else contextlib.nullcontext():
+    with gpus.standing_in(absent):
         jax.eval_shape(trace, shapes)
     unchecked = absent and (
         f"without an SM{absent.sm} here, whether cuDNN has an engine for each graph, and the sizes "

@@ -27,9 +27,12 @@ _STAND_IN = contextvars.ContextVar[Gpu | None]("stand_in", default=None)
 
 
 @contextlib.contextmanager
-def standing_in(gpu: Gpu) -> Iterator[None]:
-    """`find` gives that GPU meanwhile. No key of JAX's caches holds it, so lower new functions."""
-    token = _STAND_IN.set(gpu)
+def standing_in(gpu: Gpu | None) -> Iterator[None]:
+    """`find` gives that GPU meanwhile, and None changes nothing.
+
+    No key of JAX's caches holds it, so lower new functions.
+    """
+    token = _STAND_IN.set(gpu or _STAND_IN.get())
     try:
         yield
     finally:

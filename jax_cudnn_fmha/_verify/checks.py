@@ -1,6 +1,5 @@
 """Runs one case on one route, and measures how far it is from the blockwise backend in float32."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -26,9 +25,6 @@ class Way(NamedTuple):
     implementation: Implementation
     stand_in: gpus.Gpu | None = None
 
-    def entered(self) -> contextlib.AbstractContextManager[None]:
-        return gpus.standing_in(self.stand_in) if self.stand_in else contextlib.nullcontext()
-
 
 def ways() -> list[Way]:
     """Hopper runs both families of our kernels."""
@@ -46,7 +42,7 @@ def tolerance(case: Case) -> float:
 def what_runs(case: Case, way: Way) -> list[str]:
     """The implementation of each pass, without repeats."""
     options = {**case.options, "implementation": way.implementation}
-    with way.entered():
+    with gpus.standing_in(way.stand_in):
         explanation = fmha.explain(*case.primals, of=case.function, **options)
     passes = ["tangent"] if case.last_pass == "tangent" else ["forward", case.last_pass]
     return list(dict.fromkeys(getattr(explanation, name).implementation for name in passes))
@@ -103,7 +99,7 @@ def _mismatch_of_masks(function: Callable[..., Any], primals: Sequence[Any]) -> 
 def error_of(case: Case, way: Way, expected: Sequence[Any]) -> float:
     function = functools.partial(case.function, **case.options, implementation=way.implementation)
     draws_its_own = "dropout_rng" in case.options and "cudnn" in what_runs(case, way)
-    with way.entered():
+    with gpus.standing_in(way.stand_in):
         if draws_its_own:
             return _mismatch_of_masks(function, case.primals)
         return distance(results_of(function, case.primals, case.last_pass), expected)
