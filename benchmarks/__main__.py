@@ -16,18 +16,31 @@ import jax_cudnn_fmha as fmha
 from benchmarks import results, selection, verdicts
 from benchmarks.contenders import CONTENDERS
 from benchmarks.measuring import measure, prepare
+from benchmarks.neighbours import with_neighbours
 from benchmarks.report import report
 from benchmarks.workloads import OURS, WORKLOADS
 from jax_cudnn_fmha._backends.cudnn import library
 
-NAMED = {workload.name: workload for workload in WORKLOADS}
+NAMED = {workload.name: workload for workload in with_neighbours(WORKLOADS)}
 
 
 def _parser() -> argparse.ArgumentParser:
     peers = [name for name in CONTENDERS if name != OURS]
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=NAMED, default=list(NAMED))
+    parser.add_argument(
+        "--workloads",
+        nargs="+",
+        choices=NAMED,
+        default=[workload.name for workload in WORKLOADS],
+        metavar="NAME",
+        help="such as llama, or its neighbours llama/shorter and llama/half-heads; default: all",
+    )
     parser.add_argument("--peers", nargs="*", choices=peers, help="default: by workload")
+    parser.add_argument(
+        "--neighbours",
+        action="store_true",
+        help="also run each at 5/8 of the length with twice the batch, and at half the heads",
+    )
     parser.add_argument("--rounds", type=int, default=60)
     parser.add_argument("--profile", action="store_true", help="also list the time of each kernel")
     parser.add_argument("--json", type=Path, help="write the rows to this file instead")
@@ -68,7 +81,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     print(f"{card}, jax {jax.__version__}, cuDNN {cudnn}")
     if not on_gpu:
         print("There is no GPU: the workloads are shrunk, and the floors do not apply.")
-    workloads = [NAMED[name] if on_gpu else NAMED[name].shrunk(64) for name in arguments.workloads]
+    workloads = [NAMED[name] for name in arguments.workloads]
+    workloads = with_neighbours(workloads) if arguments.neighbours else workloads
+    workloads = workloads if on_gpu else [workload.shrunk(64) for workload in workloads]
     start, failed = time.perf_counter(), []
     prepared = prepare({w: selection.contenders(w, arguments.peers) for w in workloads})
     print(f"Compiled in {time.perf_counter() - start:.0f} s.", flush=True)

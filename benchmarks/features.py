@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array
 
 import jax_cudnn_fmha as fmha
-from benchmarks import compiling, inference, rewriter, scores
+from benchmarks import compiling, host, inference, llama, rewriter, scores
 from benchmarks.models import StockBlock
 from benchmarks.ranks import on_emulated_ranks
 from benchmarks.timing import race
@@ -160,6 +160,8 @@ REPORTS = {
     "scores": scores.report,
     "caches": inference.report_caches,
     "fp8": inference.report_fp8,
+    "llama": llama.report,
+    "host": host.report,
     "compiling": compiling.report,
     "rewriter": rewriter.report_training,
     "rewriting": rewriter.report_rewriting,

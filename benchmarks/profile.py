@@ -14,17 +14,28 @@ _CALLS = 5
 _NOISE = r"void |cudnn(_generated_fort_native_|::fusion::)|cutlass::\w+<|flash::(enable\w+<)?"
 
 
-def kernel_milliseconds(function: Callable[[], Any]) -> dict[str, float]:
-    """For one call, longest first. Empty without a GPU."""
+def _launches(function: Callable[[], Any]) -> dict[str, list[float]]:
+    """The milliseconds of each launch in a few calls. Empty without a GPU."""
     with tempfile.TemporaryDirectory() as folder:
         with jax.profiler.trace(folder):
             jax.block_until_ready([function() for _ in range(_CALLS)])
         profile = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
-    times: dict[str, float] = defaultdict(float)
+    times = defaultdict(list)
     streams = (x for plane in profile.planes if "GPU" in plane.name for x in plane.lines)
     for event in (
         event for stream in streams if "Stream" in stream.name for event in stream.events
     ):
         name = re.split(r"[<(]|_wgmma|_wmma", re.sub(_NOISE, "", event.name))[0]
-        times[name] += event.duration_ns / 1e6 / _CALLS
-    return dict(Counter(times).most_common())
+        times[name].append(event.duration_ns / 1e6)
+    return times
+
+
+def kernel_milliseconds(function: Callable[[], Any]) -> dict[str, float]:
+    """For one call, longest first."""
+    totals = {name: sum(times) / _CALLS for name, times in _launches(function).items()}
+    return dict(Counter(totals).most_common())
+
+
+def kernel_launches(function: Callable[[], Any]) -> dict[str, float]:
+    """How many one call makes."""
+    return {name: len(times) / _CALLS for name, times in _launches(function).items()}

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from benchmarks import results, tables
 from benchmarks.chart import chart
+from benchmarks.neighbours import with_neighbours
 from benchmarks.workloads import WORKLOADS
 
 _DOCS = Path(__file__).parents[1] / "docs"
@@ -33,7 +34,7 @@ def files(rows: tables.Rows) -> dict[Path, str]:
 
 def merged(rows: tables.Rows, runs: Sequence[Path]) -> dict[str, results.Row]:
     """Later rows replace earlier ones whole, since times from two runs do not compare."""
-    latest, names = dict(rows), [workload.name for workload in WORKLOADS]
+    latest, names = dict(rows), [workload.name for workload in with_neighbours(WORKLOADS)]
     for path in runs:
         if not (run := results.load(path)):
             raise ValueError(f"{path} is missing or empty")

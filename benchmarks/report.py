@@ -41,5 +41,5 @@ def _floor(verdict: verdicts.Verdict) -> str:
 def report(workload: Workload, row: Row, with_floors: bool) -> str:
     w = workload
     title = f"\n{w.name}: B={w.batch} T={w.queries} N/K={w.heads}/{w.kv_heads} D={w.head_size}"
-    floors = verdicts.floors(workload, row) if with_floors else []
+    floors = [*verdicts.floors(workload, row), *verdicts.leads(row)] if with_floors else []
     return "\n".join([title, *_contenders(workload, row), *map(_floor, floors)])

@@ -3,12 +3,28 @@
 from typing import NamedTuple
 
 from benchmarks.results import Row
-from benchmarks.workloads import BEST_PEER, JAX_XLA, OURS, RATE, RIVALS, Workload, flops
+from benchmarks.workloads import (
+    BEST_PEER,
+    EINSUMS,
+    JAX_XLA,
+    OURS,
+    OURS_ON_CUDNN,
+    RATE,
+    RIVALS,
+    Workload,
+    flops,
+)
 
 # Two right bfloat16 results differ by about a quarter of this.
 TOLERANCE = 0.02
 # The five roundings of an 8-bit forward pass add up to 0.06.
 FP8_TOLERANCE = 0.075
+# In every row, ours may take at most 2% longer than any peer, and 3% longer than on cuDNN.
+EVERY_PEER = "every peer"
+_LEADS = {
+    EVERY_PEER: (1 / 1.02, (*RIVALS, JAX_XLA, EINSUMS)),
+    OURS_ON_CUDNN: (1 / 1.03, (OURS_ON_CUDNN,)),
+}
 
 
 class Verdict(NamedTuple):
@@ -51,7 +67,18 @@ def _verdict(workload: Workload, peer: str, floor: float, row: Row) -> Verdict:
 
 
 def floors(workload: Workload, row: Row) -> list[Verdict]:
-    return [_verdict(workload, peer, floor, row) for peer, floor in workload.floors.items()]
+    own = {} if workload.is_neighbour else workload.floors
+    return [_verdict(workload, peer, floor, row) for peer, floor in own.items()]
+
+
+def leads(row: Row) -> list[Verdict]:
+    """Over those that have a time in the row."""
+    times = row.times
+    return [
+        Verdict(title, floor, min(theirs) / times[OURS])
+        for title, (floor, names) in _LEADS.items()
+        if OURS in times and (theirs := [times[name] for name in names if name in times])
+    ]
 
 
 def disagreeing(workload: Workload, row: Row) -> list[str]:
@@ -61,5 +88,5 @@ def disagreeing(workload: Workload, row: Row) -> list[str]:
 
 
 def passes(workload: Workload, row: Row, with_floors: bool = True) -> bool:
-    reached = not with_floors or all(verdict.reached for verdict in floors(workload, row))
+    reached = not with_floors or all(x.reached for x in (*floors(workload, row), *leads(row)))
     return reached and OURS in row.times and not disagreeing(workload, row)

@@ -88,6 +88,8 @@ class Workload:
     # So many residual layers of projections around the attention, stacked under `lax.scan`.
     layers: int = 0
     width: int = 1024
+    # Another workload at other sizes. That one's floors only say who runs here.
+    is_neighbour: bool = False
 
     @property
     def kv_length(self) -> int:
