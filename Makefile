@@ -88,13 +88,11 @@ $(BIN)/python:
 	@$(PYTHON) -c "import sys; sys.exit(sys.version_info < (3, 11) and 'Python 3.11 or later is needed: make PYTHON=...')"
 	$(PYTHON) -m venv $(VENV)
 
-# The header wheels are unpacked without their own dependencies, which would add over a gigabyte.
 $(VENV)/.tools: pyproject.toml | $(BIN)/python
 	rm -rf $(WHEELS)/headers && mkdir -p $(WHEELS)
 	$(BUILD_REQUIRES) | grep -v sys_platform > $(WHEELS)/tools.txt
-	$(BUILD_REQUIRES) | grep sys_platform > $(WHEELS)/headers.txt
 	$(PIP) install cmake ninja -r $(WHEELS)/tools.txt
-	$(PIP) install --no-deps --no-compile --target $(WHEELS)/headers -r $(WHEELS)/headers.txt
+	$(if $(LINUX),$(BIN)/python ffi/fetch_headers.py $(WHEELS)/headers)
 	touch $@
 
 $(VENV)/.installed: $(VENV)/.tools $(shell find ffi -type f)

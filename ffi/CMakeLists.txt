@@ -5,11 +5,17 @@ option(FMHA_WERROR "Treat warnings in this project's code as errors" OFF)
 set(FMHA_HEADER_ROOT "" CACHE PATH
     "Where the header wheels are unpacked; by default they are sought on Python's path")
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module
+             ${SKBUILD_SABI_COMPONENT})
 find_package(nanobind CONFIG REQUIRED)
 
 if(FMHA_HEADER_ROOT)
   set(roots "${FMHA_HEADER_ROOT}")
+elseif(Python_VERSION VERSION_GREATER_EQUAL 3.15)
+  set(roots "${CMAKE_CURRENT_BINARY_DIR}/headers")
+  execute_process(
+    COMMAND "${Python_EXECUTABLE}" "${CMAKE_CURRENT_SOURCE_DIR}/fetch_headers.py" "${roots}"
+    COMMAND_ERROR_IS_FATAL ANY)
 else()
   execute_process(
     COMMAND "${Python_EXECUTABLE}" -c "import sys; print(';'.join(filter(None, sys.path)), end='')"
@@ -18,7 +24,7 @@ endif()
 
 # BUILD.bazel builds the same sources. Keep its flags in step with these.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cc)
-nanobind_add_module(_native NB_SUPPRESS_WARNINGS NOMINSIZE ${sources})
+nanobind_add_module(_native STABLE_ABI NB_SUPPRESS_WARNINGS NOMINSIZE ${sources})
 target_include_directories(_native PRIVATE .)
 
 # The assembler copies these into the extension.
