@@ -4,15 +4,7 @@ from collections.abc import Sequence
 
 from benchmarks.contenders import YARDSTICKS
 from benchmarks.measuring import Program, Programs
-from benchmarks.workloads import (
-    JAX_XLA,
-    MASK_MOD,
-    OURS,
-    OURS_ON_CUDNN,
-    PLAIN,
-    RIVALS,
-    Workload,
-)
+from benchmarks.workloads import JAX_XLA, MASK_MOD, OURS, OURS_ON_CUDNN, PLAIN, RIVALS, Workload
 
 # Plain XLA writes out every score. With more, it takes long to compile and to run, or cannot fit.
 _MOST_SCORES_FOR_XLA = 2**28

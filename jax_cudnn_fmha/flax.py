@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_cudnn_fmha._api.arrays import clamped_side, make_operands
+from jax_cudnn_fmha._api.arrays import clamped_side
 from jax_cudnn_fmha._api.attention import DEFAULTS, dot_product_attention
 from jax_cudnn_fmha._api.block_masks import BlockMask
 from jax_cudnn_fmha._api.finite_fill import FiniteFill, attend_with_fill, real_tokens
+from jax_cudnn_fmha._api.operands import make_operands
 from jax_cudnn_fmha._api.options import flag, window_sides
 from jax_cudnn_fmha._core.problem import Operands, stats_dtype
 

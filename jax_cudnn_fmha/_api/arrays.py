@@ -1,4 +1,4 @@
-"""Checks the array arguments and brings them into the form that `Operands` promises.
+"""Checks one array argument: its dtype, its shape and its range.
 
 What needs a constant is jitted: an eager call would send it to the device every time, which
 `jax.transfer_guard` forbids.
@@ -6,17 +6,14 @@ What needs a constant is jitted: an eager call would send it to the device every
 
 import functools
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from jax_cudnn_fmha._api.options import dropout_rate, window_sides
-from jax_cudnn_fmha._core.problem import LARGEST_HEAD, UNBOUNDED, Operands, stats_dtype
-from jax_cudnn_fmha._core.seeds import seed_from
 from jax_cudnn_fmha._core.symbolic import require_static
 
 _FLOATS = (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64)
@@ -31,11 +28,7 @@ _KIND_NAMES = {
 Hint = Callable[[str, Any], str]
 
 
-def _bias_hint(*_: Any) -> str:
-    return " Pass booleans as mask."
-
-
-def _mask_hint(name: str, value: Any) -> str:
+def mask_hint(name: str, value: Any) -> str:
     """`!= 0` would turn an additive mask inside out, so one that shows itself gets other advice."""
     is_known = not isinstance(value, jax.core.Tracer) and getattr(
         value, "is_fully_addressable", True
@@ -91,52 +84,6 @@ def with_axes(name: str, array: Array, axes: str) -> Array:
     return array
 
 
-def matching(
-    q: Array, k: Array, v: Array, names: tuple[str, str], leading: tuple[Any, ...]
-) -> Operands:
-    """`leading` is what the key's shape must begin with. A string stands for any size."""
-    key, value = names
-    # Only pages can have 8 bits.
-    if k.dtype != v.dtype or (k.dtype != q.dtype and k.dtype.itemsize > 1):
-        raise TypeError(
-            f"query, {key} and {value} must share one dtype; "
-            f"got {q.dtype}, {k.dtype} and {v.dtype}."
-        )
-    shape = (*leading, "K", q.shape[-1])
-    if k.ndim != len(shape) or any(
-        not isinstance(wanted, str) and size != wanted
-        for size, wanted in zip(k.shape, shape, strict=True)
-    ):
-        expected = ", ".join(map(str, shape))
-        raise ValueError(
-            f"{key} must have shape ({expected}) to match query {q.shape}; got {k.shape}."
-        )
-    if v.shape[:-1] != k.shape[:-1]:
-        expected = ", ".join(map(str, (*k.shape[:-1], "Dv")))
-        raise ValueError(f"{value} must have shape ({expected}) to match {key}; got {v.shape}.")
-    heads, kv_heads = q.shape[-2], k.shape[-2]
-    if heads % kv_heads if kv_heads else heads:
-        raise ValueError(
-            f"the number of query heads must be a multiple of the number of key and value heads; "
-            f"got {heads} in query and {kv_heads} in {key}."
-        )
-    return Operands(q, k, v)
-
-
-def _query_key_value(query: Any, key: Any, value: Any) -> Operands:
-    q = checked_tokens("query", query, "..., T, N, D")
-    k, v = (
-        checked_tokens("key", key, "..., S, K, D"),
-        checked_tokens("value", value, "..., S, K, Dv"),
-    )
-    return matching(q, k, v, ("key", "value"), (*q.shape[:-3], "S"))
-
-
-def check_head_size(operands: Operands) -> None:
-    if (size := max(operands.sizes.d, operands.sizes.e)) > LARGEST_HEAD:
-        raise ValueError(f"the head size must be at most {LARGEST_HEAD}; got {size}.")
-
-
 def broadcasts(own: tuple[int, ...], shape: tuple[int, ...]) -> bool:
     # Like jax.nn, allow an axis of size 1 for the batch that unbatched inputs lack.
     pairs = itertools.zip_longest(reversed(own), reversed(shape), fillvalue=1)
@@ -151,7 +98,7 @@ def with_rank(name: str, array: Array, shape: tuple[int, ...], meaning: str) -> 
 
 
 def mask_array(value: Any, name: str = "mask") -> Array:
-    return checked_array(name, value, jnp.bool_, _mask_hint)
+    return checked_array(name, value, jnp.bool_, mask_hint)
 
 
 def integer_array(name: str, value: Any) -> Array:
@@ -166,25 +113,6 @@ def integer_array(name: str, value: Any) -> Array:
     return checked_array(name, value, jnp.integer)
 
 
-def scores_shape(operands: Operands) -> tuple[int, ...]:
-    sizes = operands.sizes
-    return *operands.query.shape[:-3], sizes.n, sizes.t, sizes.s
-
-
-def _over_scores(
-    arguments: Mapping[str, Any], name: str, operands: Operands, kind: Any, hint: Hint
-) -> Array | None:
-    if arguments[name] is None:
-        return None
-    array = checked_array(name, arguments[name], kind, hint)
-    return with_rank(name, array, scores_shape(operands), "[..., N, T, S]")
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _filled(shape: tuple[int, ...], value: int) -> Array:
-    return jnp.full(shape, value, jnp.int32)
-
-
 @functools.partial(jax.jit, static_argnums=1)
 def clamped(integers: Array, largest: int) -> Array:
     return jnp.clip(integers, 0, min(largest, jnp.iinfo(integers.dtype).max)).astype(jnp.int32)
@@ -192,134 +120,3 @@ def clamped(integers: Array, largest: int) -> Array:
 
 def clamped_side(side: int | Array, largest: int) -> int | Array:
     return min(side, largest) if isinstance(side, int) else clamped(side, largest)
-
-
-def make_lengths(
-    arguments: Mapping[str, Any], name: str, batch: tuple[int, ...], size: int
-) -> Array:
-    if arguments[name] is None:
-        return _filled(batch, size)
-    lengths = with_rank(
-        name, checked_array(name, arguments[name], jnp.integer), batch, "the batch shape"
-    )
-    return jnp.broadcast_to(clamped(lengths, size), batch)
-
-
-def _with_lengths(arguments: Mapping[str, Any], operands: Operands, shards: int = 1) -> Operands:
-    batch, sizes = operands.query.shape[:-3], operands.sizes
-    return operands._replace(
-        q_lengths=make_lengths(arguments, "query_seq_lengths", batch, shards * sizes.t),
-        kv_lengths=make_lengths(arguments, "key_value_seq_lengths", batch, shards * sizes.s),
-    )
-
-
-@functools.partial(jax.jit, static_argnums=1)
-def _run_time_window(sides: list[Array | None], batch_rank: int) -> Array:
-    pair = [_filled((), UNBOUNDED) if x is None else clamped(x, UNBOUNDED) for x in sides]
-    return lax.broadcast_to_rank(jnp.stack(pair), batch_rank + 1)
-
-
-def with_window(arguments: Mapping[str, Any], operands: Operands) -> Operands:
-    """The config has the static sides."""
-    sides = window_sides(arguments["local_window_size"])
-    given = [side if isinstance(side, jax.Array) else None for side in sides]
-    if all(side is None for side in given):
-        return operands
-    return operands._replace(window=_run_time_window(given, operands.query.ndim - 3))
-
-
-def _is_listed_pair(value: Any, operands: Operands) -> bool:
-    """A list of two is the query and key ids, unless it reads as one [..., T] array."""
-    if not isinstance(value, list) or len(value) != 2:
-        return False
-    first, second = (checked_array("segment_ids", item, jnp.integer).shape for item in value)
-    if not first and not second:
-        return False
-    is_one_array = first == second and broadcasts((2, *first), operands.query.shape[:-2])
-    return not is_one_array or operands.sizes.t != operands.sizes.s
-
-
-def _segment_ids(value: Any, operands: Operands) -> tuple[Array, Array]:
-    *batch, t, _, _ = operands.query.shape
-    s = operands.sizes.s
-    value = tuple(value) if _is_listed_pair(value, operands) else value
-    if not isinstance(value, tuple) and t != s:
-        raise ValueError(
-            f"with {t} queries and {s} keys, segment_ids must be a tuple (query ids, key ids); "
-            "got one array."
-        )
-    pair = value if isinstance(value, tuple) else (value, value)
-    if len(pair) != 2:
-        raise ValueError(f"segment_ids must be an array or a tuple of two; got {len(pair)} items.")
-
-    def checked(given: Any, length: int, meaning: str) -> Array:
-        ids, shape = checked_array("segment_ids", given, jnp.integer), (*batch, length)
-        # Narrowed to 32 bits, different ids would become one.
-        on_host = (leaf for leaf in jax.tree.leaves(given) if not isinstance(leaf, jax.Array))
-        largest = max((np.max(leaf, initial=0) for leaf in on_host), default=0)
-        if largest > jnp.iinfo(ids.dtype).max:
-            raise ValueError(f"segment_ids must fit {ids.dtype}; got {largest}.")
-        if ids.shape[-1:] != (length,):
-            raise ValueError(f"segment_ids must have shape {meaning} = {shape}; got {ids.shape}.")
-        return jnp.broadcast_to(with_rank("segment_ids", ids, shape, meaning), shape)
-
-    q_ids, kv_ids = checked(pair[0], t, "[..., T]"), checked(pair[1], s, "[..., S]")
-    if q_ids.dtype != kv_ids.dtype:
-        raise TypeError(f"segment_ids must share one dtype; got {q_ids.dtype} and {kv_ids.dtype}.")
-    return q_ids, kv_ids
-
-
-def _dropout_seed(key: Any, operands: Operands) -> Array:
-    dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
-    typed = dtype is not None and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
-    if not ((typed and shape == ()) or (not typed and dtype == jnp.uint32 and len(key.shape) == 1)):
-        got = repr(key) if dtype is None else f"{dtype} of shape {shape}"
-        raise TypeError(
-            f"dropout_rng must be one JAX random key, as from jax.random.key; got {got}."
-        )
-    return seed_from(key).reshape(*[1] * (operands.query.ndim - 3), 2)
-
-
-def make_sinks(arguments: Mapping[str, Any], operands: Operands) -> Array | None:
-    if arguments["sinks"] is None:
-        return None
-    sinks = checked_array("sinks", arguments["sinks"], jnp.floating)
-    if sinks.shape != (operands.sizes.n,):
-        raise ValueError(f"sinks must have shape [N] = ({operands.sizes.n},); got {sinks.shape}.")
-    return sinks
-
-
-@functools.partial(jax.jit, static_argnums=2)
-def _scaled(query: Array, scale: Array, dtype: Any) -> Array:
-    """NaN in the padding stays out of the scale's gradient, where its cotangent of 0 would keep it.
-
-    NaN in a real row still shows there, since that row's cotangent is NaN.
-    """
-    wide, scale, finite = query.astype(dtype), scale.astype(dtype), jnp.isfinite(query)
-    rest = jnp.where(finite, 0, wide) * lax.stop_gradient(scale)
-    return (jnp.where(finite, wide, 0) * scale + rest).astype(query.dtype)
-
-
-def with_traced_scale(operands: Operands, scale: Any) -> Operands:
-    """A traced scale cannot be part of the config, so it is multiplied into the query."""
-    if not isinstance(scale, jax.core.Tracer):
-        return operands
-    return operands._replace(query=_scaled(operands.query, scale, stats_dtype(operands)))
-
-
-def make_operands(arguments: Mapping[str, Any], shards: int = 1) -> Operands:
-    """The lengths are those of a sequence of that many shards."""
-    operands = _query_key_value(arguments["query"], arguments["key"], arguments["value"])
-    operands = with_window(arguments, operands)._replace(
-        bias=_over_scores(arguments, "bias", operands, jnp.floating, _bias_hint),
-        mask=_over_scores(arguments, "mask", operands, jnp.bool_, _mask_hint),
-        dropout_mask=_over_scores(arguments, "dropout_mask", operands, jnp.bool_, _mask_hint),
-    )
-    if arguments["segment_ids"] is not None:
-        q_ids, kv_ids = _segment_ids(arguments["segment_ids"], operands)
-        operands = operands._replace(q_segments=q_ids, kv_segments=kv_ids)
-    if dropout_rate(arguments) > 0 and arguments["dropout_rng"] is not None:
-        operands = operands._replace(dropout_seed=_dropout_seed(arguments["dropout_rng"], operands))
-    if arguments["query_seq_lengths"] is None and arguments["key_value_seq_lengths"] is None:
-        return operands
-    return _with_lengths(arguments, operands, shards)

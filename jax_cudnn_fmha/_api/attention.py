@@ -11,10 +11,10 @@ from jax import Array
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike
 
-from jax_cudnn_fmha._api.arrays import make_operands, make_sinks, with_traced_scale
 from jax_cudnn_fmha._api.block_masks import BlockMask
 from jax_cudnn_fmha._api.constant_masks import simplify_mask
 from jax_cudnn_fmha._api.masks import with_block_mask, with_examined_array, with_mask_mod
+from jax_cudnn_fmha._api.operands import make_operands, make_sinks, with_traced_scale
 from jax_cudnn_fmha._api.options import flag, make_config, simplest_band
 from jax_cudnn_fmha._core.modifiers.grid import with_indices
 from jax_cudnn_fmha._core.modifiers.tracing import trace_score_mod

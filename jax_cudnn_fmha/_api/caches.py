@@ -8,13 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_cudnn_fmha._api.arrays import (
-    checked_array,
-    checked_tokens,
-    clamped,
-    make_lengths,
-    with_window,
-)
+from jax_cudnn_fmha._api.arrays import checked_array, checked_tokens, clamped
+from jax_cudnn_fmha._api.operands import make_lengths, with_window
 from jax_cudnn_fmha._api.pools import with_pools
 from jax_cudnn_fmha._core.problem import Operands
 from jax_cudnn_fmha._core.sharding import replicated

@@ -10,7 +10,7 @@ def _tighter(bound: int | None, other: int) -> int:
     return other if bound is None else min(bound, other)
 
 
-def _documents(first: np.ndarray, stop: np.ndarray) -> np.ndarray:
+def _segment_ids(first: np.ndarray, stop: np.ndarray) -> np.ndarray:
     """Ids that change wherever a row shares no key with the row before."""
     ids = np.cumsum(first >= np.roll(stop, 1, axis=-1), axis=-1, dtype=np.int32)
     return np.where(first < stop, ids, np.int32(-1))
@@ -49,7 +49,7 @@ def simplify_mask(mask: np.ndarray, config: Config, operands: Operands) -> tuple
         if matches(start, end):
             return banded, operands._replace(mask=None)
         if t == s and mask.shape[-3] == 1 and operands.q_segments is None:
-            ids = _documents(first, stop)[..., 0, :]
+            ids = _segment_ids(first, stop)[..., 0, :]
             same = (ids[..., None] == ids[..., None, :]) & (ids[..., None] >= 0)
             inside = (start[:, None] <= np.arange(s)) & (np.arange(s) < end[:, None])
             if np.array_equal(same & inside, mask[..., 0, :, :]):

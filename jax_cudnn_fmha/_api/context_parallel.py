@@ -8,8 +8,8 @@ from jax import Array, lax
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike
 
-from jax_cudnn_fmha._api.arrays import make_operands, make_sinks, scores_shape, with_traced_scale
 from jax_cudnn_fmha._api.attention import DEFAULTS
+from jax_cudnn_fmha._api.operands import make_operands, make_sinks, scores_shape, with_traced_scale
 from jax_cudnn_fmha._api.options import choice, flag, make_config
 from jax_cudnn_fmha._context.attend import attend_across
 from jax_cudnn_fmha._context.modifiers import Captures

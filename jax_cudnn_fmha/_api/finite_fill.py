@@ -14,8 +14,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_cudnn_fmha._api.arrays import make_operands, with_traced_scale
 from jax_cudnn_fmha._api.attention import DEFAULTS, dot_product_attention
+from jax_cudnn_fmha._api.operands import make_operands, with_traced_scale
 from jax_cudnn_fmha._api.options import make_config
 from jax_cudnn_fmha._core.problem import Config, Operands, stats_dtype
 from jax_cudnn_fmha._core.visibility import indices, visible

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_cudnn_fmha._api.arrays import broadcasts, scores_shape
+from jax_cudnn_fmha._api.arrays import broadcasts
 from jax_cudnn_fmha._api.block_masks import BlockMask
+from jax_cudnn_fmha._api.operands import scores_shape
 from jax_cudnn_fmha._core import jaxprs
 from jax_cudnn_fmha._core.cells import Pair
 from jax_cudnn_fmha._core.modifiers.grid import inputs_read, with_indices

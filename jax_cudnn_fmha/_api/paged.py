@@ -9,9 +9,9 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_cudnn_fmha._api import attention
-from jax_cudnn_fmha._api.arrays import make_sinks, with_traced_scale
 from jax_cudnn_fmha._api.caches import make_paged_operands
 from jax_cudnn_fmha._api.drafts import at_positions, with_draft
+from jax_cudnn_fmha._api.operands import make_sinks, with_traced_scale
 from jax_cudnn_fmha._api.options import flag, make_config, simplest_band
 from jax_cudnn_fmha._core.problem import UNBOUNDED, Config, Implementation, Operands
 

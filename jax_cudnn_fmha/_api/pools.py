@@ -9,13 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jax_cudnn_fmha._api.arrays import (
-    check_head_size,
-    checked_array,
-    checked_tokens,
-    matching,
-    with_axes,
-)
+from jax_cudnn_fmha._api.arrays import checked_array, checked_tokens, with_axes
+from jax_cudnn_fmha._api.operands import check_head_size, matching
 from jax_cudnn_fmha._core.problem import Operands, stats_dtype
 
 _EIGHT_BITS = "float8_e4m3fn", "float8_e5m2", "int8"

@@ -30,11 +30,7 @@ from jax_cudnn_fmha._core.problem import (
 )
 from jax_cudnn_fmha._dispatch import check_repeatable, lasting_refusal
 from jax_cudnn_fmha._ops import on_device, partitioning
-from jax_cudnn_fmha._ops.batching import (
-    flatten_groups,
-    with_mapped_axis,
-    with_mapped_captures,
-)
+from jax_cudnn_fmha._ops.batching import flatten_groups, with_mapped_axis, with_mapped_captures
 from jax_cudnn_fmha._ops.defining import define, nonzero
 from jax_cudnn_fmha._ops.higher_order import Point, transposed
 

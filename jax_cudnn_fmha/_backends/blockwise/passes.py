@@ -41,9 +41,7 @@ from jax_cudnn_fmha._core.problem import (
     with_primals,
 )
 from jax_cudnn_fmha._core.sharing import summed
-from jax_cudnn_fmha._core.visibility import (
-    zero_rows,
-)
+from jax_cudnn_fmha._core.visibility import zero_rows
 
 _Sums = tuple[Gradients, tuple[Array, ...] | None]
 

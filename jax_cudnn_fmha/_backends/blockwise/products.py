@@ -5,11 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_cudnn_fmha._core.problem import (
-    Config,
-    Operands,
-    stats_dtype,
-)
+from jax_cudnn_fmha._core.problem import Config, Operands, stats_dtype
 
 
 def _takes_16_bits(platform: str) -> bool:

@@ -5,26 +5,15 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_cudnn_fmha._backends.blockwise.tiles import (
-    Block,
-)
+from jax_cudnn_fmha._backends.blockwise.tiles import Block
 from jax_cudnn_fmha._core.dropout import drawn_mask, with_dropout_keys
 from jax_cudnn_fmha._core.jaxprs import function_for
 from jax_cudnn_fmha._core.kv_cache import read_tokens
 from jax_cudnn_fmha._core.modifiers.derivatives import guarded, guarded_where
 from jax_cudnn_fmha._core.modifiers.grid import kept_by, over_grid
-from jax_cudnn_fmha._core.problem import (
-    Config,
-    Operands,
-)
+from jax_cudnn_fmha._core.problem import Config, Operands
 from jax_cudnn_fmha._core.sharing import spread
-from jax_cudnn_fmha._core.visibility import (
-    reach,
-    same_segment,
-    visible,
-    zero_padding,
-    zero_tokens,
-)
+from jax_cudnn_fmha._core.visibility import reach, same_segment, visible, zero_padding, zero_tokens
 
 
 def read_keys(config: Config, operands: Operands, keys: Block) -> tuple[Array, Array]:

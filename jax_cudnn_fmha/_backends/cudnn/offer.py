@@ -10,13 +10,13 @@ import jax.numpy as jnp
 
 from jax_cudnn_fmha._backends.cudnn import kernel, library
 from jax_cudnn_fmha._backends.cudnn.adapters import sharing
+from jax_cudnn_fmha._backends.cudnn.adapters.slices import first_seeds_part, one_seed_at_a_time
 from jax_cudnn_fmha._backends.cudnn.problem import Config, Operands
 from jax_cudnn_fmha._backends.cudnn.route.call import Call
 from jax_cudnn_fmha._backends.cudnn.route.detours import detour
 from jax_cudnn_fmha._backends.cudnn.route.order import LASTING_LIMITS, RULES
 from jax_cudnn_fmha._backends.cudnn.route.rule import Rule
 from jax_cudnn_fmha._backends.shared.dense_mask import without_cells
-from jax_cudnn_fmha._backends.shared.slices import first_seeds_part, one_seed_at_a_time
 from jax_cudnn_fmha._core import offers, problem
 from jax_cudnn_fmha._core.errors import UnsupportedError
 from jax_cudnn_fmha._core.offers import Offer, Route

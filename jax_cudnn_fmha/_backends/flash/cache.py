@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_cudnn_fmha._backends.flash import masks, scores
+from jax_cudnn_fmha._backends.flash import masks, scores, tables
 from jax_cudnn_fmha._backends.flash.choice import cache_variant
 from jax_cudnn_fmha._backends.flash.source import KERNELS, program_of
 from jax_cudnn_fmha._backends.flash.tiling import PANEL_COLUMNS, ROW_BYTES
@@ -17,7 +17,7 @@ from jax_cudnn_fmha._backends.flash.variant import Variant
 from jax_cudnn_fmha._core.cells import CELL, EMPTY, regridded
 from jax_cudnn_fmha._core.problem import Config, Operands, Outputs
 from jax_cudnn_fmha._core.ragged import by_sequence
-from jax_cudnn_fmha._core.visibility import band_edges, indices, key_range, lengths, reach
+from jax_cudnn_fmha._core.visibility import indices, key_range, reach
 from jax_cudnn_fmha._runtime import launches
 from jax_cudnn_fmha._runtime.gpus import Gpu
 from jax_cudnn_fmha._runtime.launches import Launch, Plan, Pointer, TensorMap
@@ -52,12 +52,10 @@ def _pointers(arrays: Mapping[str, Any], *names: str) -> dict[str, Pointer | Non
 
 
 def _bands(config: Config, operands: Operands) -> Array:
-    (_, t, s, *_), flat = operands.sizes, by_sequence(operands)
-    low, high = band_edges(config, flat)
+    band = tables.bands(config, by_sequence(operands), _sequences(operands))
     if operands.draft_mask is not None:
-        low = reach(config, flat).first
-    members = *lengths(flat), jnp.maximum(low, -t), jnp.minimum(high, s)
-    return jnp.stack([jnp.broadcast_to(x, _sequences(operands)) for x in members], axis=1)
+        band = band._replace(low=reach(config, operands).first[:, None])
+    return jnp.concatenate(band, axis=1)
 
 
 def _tile_lists(config: Config, operands: Operands, columns: int) -> dict[str, Array]:

@@ -41,11 +41,11 @@ def copies(operands: Operands) -> dict[str, Array]:
     return {name: jnp.asarray(x.copies) for name, x in given.items() if x is not None}
 
 
-def _bands(config: Config, operands: Operands) -> Band:
-    b, t, s, *_ = operands.sizes
+def bands(config: Config, operands: Operands, sequences: int) -> Band:
+    _, t, s, *_ = operands.sizes
     low, high = band_edges(config, operands)
     members = *lengths(operands), jnp.maximum(low, -t), jnp.minimum(high, s)
-    return Band(*(jnp.broadcast_to(x, b)[:, None] for x in members))
+    return Band(*(jnp.broadcast_to(x, sequences)[:, None] for x in members))
 
 
 def _in_32_bits(q_ids: Array, kv_ids: Array) -> tuple[Array, Array]:
@@ -143,7 +143,7 @@ def build(
     sms: int, config: Config, operands: Operands, schedule: Schedule, owns_keys: bool
 ) -> dict[str, Array]:
     """By their names in kernels/schedule.cuh."""
-    band, tile, kinds = _bands(config, operands), schedule.tile, operands.cell_kinds
+    band, tile, kinds = bands(config, operands, schedule.batch), schedule.tile, operands.cell_kinds
     band = band.transposed() if owns_keys else band
     first, end = band.tile_range(tile, tile.rows * indices(schedule.row_tiles)[None], jnp)
     tables = {"bands": jnp.concatenate(band, axis=1)} if has_bands(operands) else {}

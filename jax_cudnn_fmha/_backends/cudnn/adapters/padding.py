@@ -8,7 +8,7 @@ from jax import Array
 from jax_cudnn_fmha._backends.cudnn.adapters.bias import row_peaks
 from jax_cudnn_fmha._backends.cudnn.problem import Config, Operands
 from jax_cudnn_fmha._backends.shared.rewriting import rewriting
-from jax_cudnn_fmha._core.problem import Backend, Cotangents, Gradients, Outputs
+from jax_cudnn_fmha._core.problem import UNREACHABLE_LSE, Backend, Cotangents, Gradients, Outputs
 from jax_cudnn_fmha._core.visibility import sees_keys, zero_padding, zero_rows
 
 
@@ -60,3 +60,18 @@ def define_rows_empty_by_position(inner: Backend) -> Backend:
 
 def define_rows_empty_by_bias(inner: Backend) -> Backend:
     return define_rows(inner, lambda config, operands: row_peaks(config, operands) != -jnp.inf)
+
+
+def silence_empty_rows(inner: Backend) -> Backend:
+    """Keeps a logsumexp of -inf, and whatever cotangent such a row gets, out of the gradients."""
+
+    def backward(
+        config: Config, operands: Operands, outputs: Outputs, cotangents: Cotangents
+    ) -> Gradients:
+        live = outputs.lse != -jnp.inf
+        outputs = outputs._replace(lse=jnp.where(live, outputs.lse, UNREACHABLE_LSE))
+        d_lse = None if cotangents.lse is None else jnp.where(live, cotangents.lse, 0)
+        cotangents = Cotangents(zero_rows(cotangents.out, live), d_lse)
+        return inner.backward(config, operands, outputs, cotangents)
+
+    return inner._replace(backward=backward)

@@ -5,12 +5,10 @@ import math
 import jax.numpy as jnp
 
 from jax_cudnn_fmha._backends.cudnn.adapters.shapes import BACKWARD_ROWS, TILE
+from jax_cudnn_fmha._backends.cudnn.adapters.slices import in_slices
 from jax_cudnn_fmha._backends.cudnn.problem import Config, Operands
 from jax_cudnn_fmha._backends.shared.alignment import aligned
-from jax_cudnn_fmha._backends.shared.slices import in_slices
-from jax_cudnn_fmha._core.problem import (
-    Backend,
-)
+from jax_cudnn_fmha._core.problem import Backend
 
 # Batch and heads are dimensions of the launch grid.
 MAX_GRID = 65535

@@ -4,9 +4,7 @@ import math
 
 import jax.numpy as jnp
 
-from jax_cudnn_fmha._backends.cudnn.adapters import (
-    slicing,
-)
+from jax_cudnn_fmha._backends.cudnn.adapters import slicing
 from jax_cudnn_fmha._backends.cudnn.route import conditions
 from jax_cudnn_fmha._backends.cudnn.route.conditions import DATACENTRE_BLACKWELL, NOT_HOPPER
 from jax_cudnn_fmha._backends.cudnn.route.rule import (

@@ -15,12 +15,7 @@ from jax_cudnn_fmha._backends.cudnn.adapters import (
 )
 from jax_cudnn_fmha._backends.cudnn.route import conditions
 from jax_cudnn_fmha._backends.cudnn.route.conditions import NOT_HOPPER
-from jax_cudnn_fmha._backends.cudnn.route.rule import (
-    FRONTEND,
-    MEASURED,
-    PRECAUTION,
-    Rule,
-)
+from jax_cudnn_fmha._backends.cudnn.route.rule import FRONTEND, MEASURED, PRECAUTION, Rule
 from jax_cudnn_fmha._backends.shared.dense_mask import mask_mod_as_array
 from jax_cudnn_fmha._core.kv_cache import page_size
 

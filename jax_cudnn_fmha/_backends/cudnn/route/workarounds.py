@@ -15,7 +15,6 @@ from jax_cudnn_fmha._backends.cudnn.adapters import (
     slicing,
     varlen,
 )
-from jax_cudnn_fmha._backends.cudnn.adapters.empty_rows import silence_empty_rows
 from jax_cudnn_fmha._backends.cudnn.route import conditions
 from jax_cudnn_fmha._backends.cudnn.route.conditions import DATACENTRE_BLACKWELL, HOPPER, NOT_HOPPER
 from jax_cudnn_fmha._backends.cudnn.route.rule import FRONTEND, MEASURED, PRECAUTION, Rule
@@ -73,7 +72,7 @@ GRADIENTS_OF_EMPTY_ROWS = Rule(
         call.is_backward
         and (call.has_bias_or_mask or call.has_score_mod or conditions.has_rows_without_keys(call))
     ),
-    silence_empty_rows,
+    padding.silence_empty_rows,
     FRONTEND,
 )
 
