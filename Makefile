@@ -18,8 +18,9 @@ GPU_EXTRA := $(if $(CUDA),$(comma)cuda$(if $(filter 12,$(CUDA)),12,13))
 LISTED = $(BIN)/python -c "import tomllib; \
   print(*tomllib.load(open('pyproject.toml', 'rb'))['$(1)']['$(2)'], sep='\n')"
 BUILD_REQUIRES = $(call LISTED,build-system,requires)
-# Without a GPU, real cuDNN releases still check every graph description.
-CHECKER := $(if $(LINUX),$(if $(CUDA),,$(WHEELS)/cudnn-9.19))
+# Without a GPU, real cuDNN releases still check every graph description, and CUDA 12's NVRTC
+# compiles the kernels too.
+CHECKER := $(if $(LINUX),$(if $(CUDA),,$(WHEELS)/cudnn-9.19 $(WHEELS)/nvrtc-12))
 
 .PHONY: demo test test-slow test-gpu test-portable test-routes test-install bazel lint format sanitize benchmark install clean
 
@@ -110,6 +111,9 @@ $(VENV)/.bazel: $(VENV)/.tools
 
 $(WHEELS)/cudnn-9.19: | $(BIN)/python
 	$(PIP) install --no-deps --no-compile --target $@ nvidia-cudnn-jit-cu13==9.19.0.56
+
+$(WHEELS)/nvrtc-12: | $(BIN)/python
+	$(PIP) install --no-deps --no-compile --target $@ nvidia-cuda-nvrtc-cu12==12.9.86
 
 clean:
 	rm -rf $(VENV) build bazel-*

@@ -151,6 +151,15 @@ def compiler(request):
     return H100
 
 
+@pytest.fixture(scope="session")
+def cuda_12_compiler(request):
+    """The same with CUDA 12's NVRTC."""
+    if (wheels := request.config.option.cudnn_wheels) is None:
+        pytest.skip("needs --cudnn-wheels")
+    deviceless.load_nvrtc(wheels, cuda=12)
+    return H100._replace(cuda=12)
+
+
 @pytest.fixture
 def hopper(compiler, monkeypatch):
     """Lets flash make offers, and lower them, for that GPU."""

@@ -24,9 +24,10 @@ RELEASES = {"9.19": "cudnn-9.19/nvidia/cudnn_jit", "9.27": "headers/nvidia/cudnn
 NEWEST = {"newest": "cudnn-newest/nvidia/cudnn"}
 
 
-def load_nvrtc(wheels):
+def load_nvrtc(wheels, cuda=13):
     """On a GPU, JAX's plugin has done this."""
-    for library in sorted(wheels.glob("headers/nvidia/cu13/lib/libnvrtc*.so.13*")):
+    folder = {12: "nvrtc-12/nvidia/cuda_nvrtc", 13: "headers/nvidia/cu13"}[cuda]
+    for library in sorted(wheels.glob(f"{folder}/lib/libnvrtc*.so.{cuda}*")):
         if ".alt." not in library.name:
             ctypes.CDLL(library)
 

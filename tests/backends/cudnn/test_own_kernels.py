@@ -22,7 +22,9 @@ SWITCHES = "FLOAT16", "FLOAT32_BIAS", "FLOAT32_RESULT", "LENGTHS", "MASK", "DROP
         ("bias_gradient.cuh", 90),
     ],
 )
-def test_it_compiles_without_a_warning(compiler, file, sm, on):
+@pytest.mark.parametrize("which", ["compiler", "cuda_12_compiler"])
+def test_it_compiles_without_a_warning(request, which, file, sm, on):
+    compiler = request.getfixturevalue(which)
     options = nvrtc.options(compiler._replace(sm=sm))
     options += [f"-DFMHA_{name}={on}" for name in SWITCHES]
     _, log = native.compile(compiler.cuda, f'#include "{file}"', SOURCES, options)

@@ -108,7 +108,10 @@ def check_compiling(plans, gpu):
     for plan in plans:
         cubin, log = nvrtc.compile_with_log(with_layout_checks(plan, gpu), gpu)
         assert not complaints(log)
-        assert "query" not in plan.inputs or not overwritten_operands(cubin)
+        if gpu.sm != 90:
+            assert max(launch.shared_bytes for launch in plan.launches) <= 99 * 1024
+        elif "query" in plan.inputs:
+            assert not overwritten_operands(cubin)
 
 
 BIAS = jax.ShapeDtypeStruct((32, 4096, 4096), jnp.bfloat16)
@@ -159,6 +162,10 @@ def test_those_for_caches_do_too(compiler, problem):
     check_compiling(cache_plans_of(compiler, **problem), compiler)
 
 
+def all_plans_of(gpu, problem):
+    return (cache_plans_of if any(problem is x for x in CACHES) else plans_of)(gpu, **problem)
+
+
 # One GPU each, and all of them for the first.
 PORTABLE = [
     *((sm, {}) for sm in OTHER_SMS),
@@ -176,9 +183,19 @@ PORTABLE = [
 )
 def test_the_portable_ones_do_too(compiler, sm, problem):
     gpu = compiler._replace(sm=sm)
-    for plan in (cache_plans_of if any(problem is x for x in CACHES) else plans_of)(gpu, **problem):
-        assert not complaints(nvrtc.compile_with_log(with_layout_checks(plan, gpu), gpu)[1])
-        assert max(launch.shared_bytes for launch in plan.launches) <= 99 * 1024
+    check_compiling(all_plans_of(gpu, problem), gpu)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("sm", "problem"),
+    [*((90, problem) for problem in COVER + CACHES), (80, COVER[0]), (89, CACHES[0])],
+    ids=lambda x: ", ".join(x) if isinstance(x, dict) else f"sm_{x}",
+)
+def test_cuda_12_compiles_them_as_well(cuda_12_compiler, sm, problem):
+    gpu = cuda_12_compiler._replace(sm=sm)
+    assert nvrtc.version(gpu) == (12, 9)
+    check_compiling(all_plans_of(gpu, problem), gpu)
 
 
 def test_arguments_out_of_order_would_show(compiler):
