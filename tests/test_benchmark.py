@@ -11,9 +11,10 @@ from benchmarks import contenders, publish, results, selection, tables, verdicts
 from benchmarks.__main__ import NAMED, main
 from benchmarks.chart import speed_ups
 from benchmarks.measuring import Program, measure, prepare
+from benchmarks.neighbours import neighbours
 from benchmarks.report import report
 from benchmarks.results import Result, Row
-from benchmarks.workloads import BEST_PEER, RATE, RIVALS, kept_scores, mask
+from benchmarks.workloads import BEST_PEER, RATE, RIVALS, WORKLOADS, kept_scores, mask, segment_ids
 from tests.conftest import ON_GPU, REAL_FIND, finding, routed_for
 from tests.support.processes import ROOT
 
@@ -74,6 +75,36 @@ def test_the_best_peer_is_known_only_if_every_rival_ran_or_lacks_the_option(chan
     row = row_of(dict.fromkeys(RIVALS, 2.0) | change)
     assert [x.speed_up for x in verdicts.floors(NAMED["gpt2"], row)] == [speed_up]
     assert verdicts.passes(NAMED["gpt2"], row) == (speed_up == 2)
+
+
+@pytest.mark.parametrize(
+    ("times", "passes"),
+    [
+        ({"fa3": 0.99, "jax-cudnn": 0.99, "fmha-cudnn": 0.98, "fmha-plain": 0.5}, True),
+        ({"fa3": 0.99, "tokamax-triton": 0.97}, False),
+        ({"two-einsums": 0.97}, False),
+        ({"fa3": 2.0, "fmha-cudnn": 0.96}, False),
+    ],
+)
+def test_a_neighbour_has_no_floors_but_must_keep_up(times, passes):
+    assert verdicts.passes(NAMED["llama/shorter"], row_of(times)) == passes
+
+
+def test_a_row_that_reaches_its_floors_must_keep_up_too():
+    assert not verdicts.passes(NAMED["dit"], row_of({"fa3": 2.0, "jax-cudnn": 0.9}))
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes"),
+    [
+        ("packed", [(4, 5120, 5120, 32, 8), (2, 8192, 8192, 16, 4)]),
+        ("mla", [(128, 1, 2560, 128, 1), (64, 1, 4096, 64, 1)]),
+    ],
+)
+def test_the_sizes_of_neighbours(name, sizes):
+    found = neighbours(NAMED[name])
+    assert [(w.batch, w.queries, w.kv_length, w.heads, w.kv_heads) for w in found] == sizes
+    assert all(segment_ids(w).shape == (w.batch, w.queries) for w in found)
 
 
 def test_our_refusal_fails_without_a_floor_too():
@@ -164,7 +195,7 @@ def test_what_is_published_shows_gaps_and_misses():
         publish.with_part("A page without markers.", "workloads", "")
 
 
-@pytest.mark.parametrize("workload", NAMED.values(), ids=NAMED)
+@pytest.mark.parametrize("workload", WORKLOADS, ids=lambda w: w.name)
 def test_a_default_run_holds_whoever_the_floors_need(workload):
     names = selection.contenders(workload, None)
     assert names[0] == "fmha"
