@@ -2,25 +2,11 @@
 
 import math
 
-from benchmarks.tables import COMPARED, Rows, best_time
-from benchmarks.workloads import OURS
+from benchmarks.tables import LABELS, Rows, speed_ups
 
 PEERS = {"jax": "#1b5a9b", "tokamax": "#d98a1f", "FA3": "#3a8f5a"}
-LABELS = {"jax": "jax.nn", "FA3": "FlashAttention-3"}
 # In pixels: where a ratio of 1 lies, a doubling, a bar, and the space above the first one.
 AXIS, OCTAVE, BAR, TOP = 230, 125, 11, 58
-
-
-def speed_ups(rows: Rows) -> dict[str, dict[str, float]]:
-    """Of the workloads with a time for ours and for a peer."""
-    timed = {
-        w.name: rows[w.name] for w in COMPARED if w.name in rows and OURS in rows[w.name].times
-    }
-    ratios = {
-        name: {peer: time / row.times[OURS] for peer in PEERS if (time := best_time(row, peer))}
-        for name, row in timed.items()
-    }
-    return {name: by_peer for name, by_peer in ratios.items() if by_peer}
 
 
 def bar(y: int, ratio: float, colour: str) -> str:
@@ -40,7 +26,7 @@ def chart(rows: Rows) -> str:
     title = f"The peer's time over ours ({cards}). Left of the line, the peer is faster."
     lines, y = [f'<text x="12" y="20">{title}</text>'], TOP
     for place, (peer, colour) in enumerate(PEERS.items()):
-        x, label = AXIS + 100 * place, LABELS.get(peer, peer)
+        x, label = AXIS + 100 * place, LABELS[peer]
         lines.append(f'<text x="{x}" y="42" fill="{colour}">&#9632; {label}</text>')
     for workload, ratios in shown.items():
         lines.append(f'<text x="12" y="{y + BAR * len(ratios) // 2 + 4}">{workload}</text>')

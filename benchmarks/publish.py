@@ -1,4 +1,4 @@
-"""Writes benchmarks/results.json into docs/performance.md and docs/speed.svg."""
+"""Writes benchmarks/results.json into the README, docs/performance.md and docs/speed.svg."""
 
 import argparse
 import re
@@ -10,8 +10,17 @@ from benchmarks.chart import chart
 from benchmarks.neighbours import with_neighbours
 from benchmarks.workloads import WORKLOADS
 
-_DOCS = Path(__file__).parents[1] / "docs"
-_PARTS = tables.setups, tables.workloads, tables.decoding, tables.fp8
+_ROOT = Path(__file__).parents[1]
+_PARTS = {
+    "README.md": [tables.standing],
+    "docs/performance.md": [
+        tables.setups,
+        tables.workloads,
+        tables.neighbours,
+        tables.decoding,
+        tables.fp8,
+    ],
+}
 
 
 def with_part(page: str, name: str, text: str) -> str:
@@ -26,10 +35,11 @@ def with_part(page: str, name: str, text: str) -> str:
 
 def files(rows: tables.Rows) -> dict[Path, str]:
     """What each file should hold."""
-    page = (_DOCS / "performance.md").read_text()
-    for part in _PARTS:
-        page = with_part(page, part.__name__, part(rows))
-    return {_DOCS / "performance.md": page, _DOCS / "speed.svg": chart(rows)}
+    pages = {name: (_ROOT / name).read_text() for name in _PARTS}
+    for name, parts in _PARTS.items():
+        for part in parts:
+            pages[name] = with_part(pages[name], part.__name__, part(rows))
+    return {_ROOT / name: x for name, x in (pages | {"docs/speed.svg": chart(rows)}).items()}
 
 
 def merged(rows: tables.Rows, runs: Sequence[Path]) -> dict[str, results.Row]:

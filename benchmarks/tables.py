@@ -1,10 +1,11 @@
-"""The parts of docs/performance.md that follow from the results, in Markdown."""
+"""The parts of the README and of docs/performance.md that follow from the results, in Markdown."""
 
 import textwrap
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 from benchmarks import verdicts
+from benchmarks.neighbours import neighbours as neighbours_of
 from benchmarks.report import kernel
 from benchmarks.results import Row
 from benchmarks.workloads import BF16, COPY, OURS, OURS_ON_CUDNN, WORKLOADS, Workload
@@ -12,7 +13,12 @@ from benchmarks.workloads import BF16, COPY, OURS, OURS_ON_CUDNN, WORKLOADS, Wor
 Rows = Mapping[str, Row]
 # A column's heading, and the first word of its contenders' names.
 LIBRARIES = {"jax": "jax", "tokamax": "tokamax", "FA3": "fa3"}
-COMPARED = [w for w in WORKLOADS if not w.lengths and not w.fp8]
+LABELS = {"jax": "jax.nn", "tokamax": "tokamax", "FA3": "FlashAttention-3"}
+_HEADLINES = {
+    "llama": "Training Llama's attention",
+    "shared-prefix": "A mask for eight answers to one prompt",
+}
+_COMPARED = [w for w in WORKLOADS if not w.lengths and not w.fp8]
 _DECODING = [w for w in WORKLOADS if w.lengths]
 _UNMEASURED = Row("", "", None, 0, {})
 
@@ -41,16 +47,23 @@ def _table(header: str, rows: Iterable[list[str]]) -> str:
     return "\n".join(lines + ["|" + "".join(f" {x} |" if x else " |" for x in row) for row in rows])
 
 
-def _reached(workload: Workload, row: Row) -> str:
-    def cell(v: verdicts.Verdict) -> str:
-        if v.speed_up is None:
-            return v.obstacle
-        return verdicts.figure(v.speed_up, v.peer, 2) + " (missed)" * (not v.reached)
+def _ratio(v: verdicts.Verdict) -> str:
+    if v.speed_up is None:
+        return v.obstacle
+    return verdicts.figure(v.speed_up, v.peer, 2) + " (missed)" * (not v.reached)
 
+
+def _wrong(workload: Workload, row: Row) -> list[str]:
+    return [f"{name} disagrees" for name in verdicts.disagreeing(workload, row)]
+
+
+def _reached(workload: Workload, row: Row) -> str:
     if not row.contenders:
         return "not measured"
-    wrong = [f"{name} disagrees" for name in verdicts.disagreeing(workload, row)]
-    return ", ".join([*map(cell, verdicts.floors(workload, row)), *wrong])
+    behind = [f"{_ratio(x)} over {x.peer}" for x in verdicts.leads(row) if not x.reached]
+    return ", ".join(
+        [*map(_ratio, verdicts.floors(workload, row)), *behind, *_wrong(workload, row)]
+    )
 
 
 def _compared_row(w: Workload, row: Row) -> list[str]:
@@ -75,7 +88,7 @@ def _compared_row(w: Workload, row: Row) -> list[str]:
 def workloads(rows: Rows) -> str:
     times = " | ".join(["Ours", "Ours on cuDNN", *LIBRARIES])
     header = f"Workload | B, T, N/K, D | Options | Runs on | {times} | Floor | Reached"
-    return _table(header, (_compared_row(w, rows.get(w.name, _UNMEASURED)) for w in COMPARED))
+    return _table(header, (_compared_row(w, rows.get(w.name, _UNMEASURED)) for w in _COMPARED))
 
 
 def _decoding_row(w: Workload, row: Row) -> list[str]:
@@ -109,9 +122,58 @@ def fp8(rows: Rows) -> str:
     )
 
 
+def _lead_cells(workload: Workload, row: Row) -> list[str]:
+    found = {x.peer: x for x in verdicts.leads(row)}
+    cells = [
+        _ratio(found[peer]) if peer in found else ""
+        for peer in (verdicts.EVERY_PEER, OURS_ON_CUDNN)
+    ]
+    return [_number(row.times.get(OURS)), ", ".join([cells[0], *_wrong(workload, row)]), cells[1]]
+
+
+def neighbours(rows: Rows) -> str:
+    """Those that have been measured."""
+    lines = [
+        [w.name, *(x for near in neighbours_of(w) for x in _lead_cells(near, rows[near.name]))]
+        for w in WORKLOADS
+        if all(near.name in rows for near in neighbours_of(w))
+    ]
+    leads = "Over the best peer | Over cuDNN"
+    header = f"Workload | Shorter | {leads} | Half the heads | {leads}"
+    return _table(header, lines) if lines else "They are not measured."
+
+
+def speed_ups(rows: Rows) -> dict[str, dict[str, float]]:
+    """Over each library, in the workloads with a time for ours and for one of them."""
+    timed = {w.name: rows[w.name] for w in WORKLOADS if OURS in rows.get(w.name, _UNMEASURED).times}
+    ratios = {
+        name: {x: time / row.times[OURS] for x in LIBRARIES if (time := best_time(row, x))}
+        for name, row in timed.items()
+    }
+    return {name: by_library for name, by_library in ratios.items() if by_library}
+
+
+def standing(rows: Rows) -> str:
+    ratios = speed_ups(rows)
+    least = {name: min(x.values()) for name, x in ratios.items()}
+    losses = {name: ratio for name, ratio in least.items() if ratio < 1}
+    text = f"Ours is the fastest in {len(least) - len(losses)} of these {len(least)} workloads."
+    for name, subject in _HEADLINES.items():
+        if name in ratios:
+            peers = (f"{x:.2f}x over {LABELS[peer]}" for peer, x in ratios[name].items())
+            text += f" {subject} gains {', '.join(peers)}."
+    if losses:
+        names, worst = ", ".join(f"`{name}`" for name in losses), 1 / min(losses.values()) - 1
+        text += f" Ours takes up to {worst:.1%} longer than the best peer in {names}."
+    return _wrapped(text)
+
+
 def setups(rows: Rows) -> str:
     names = defaultdict(list)
     for name, row in rows.items():
         setup = f"{row.card}, jax {row.jax}, cuDNN {row.cudnn}, {row.rounds} rounds"
         names[setup].append(f"`{name}`")
-    return "\n".join(_wrapped(f"- {setup}: {', '.join(x)}.", "  ") for setup, x in names.items())
+    most = max(names, key=lambda setup: len(names[setup]), default=None)
+    lines = [f"- {setup}: {', '.join(x)}." for setup, x in names.items() if setup != most]
+    lines += [f"- {most}: all{' the others' * bool(lines)}."] * bool(most)
+    return "\n".join(_wrapped(line, "  ") for line in lines)

@@ -18,7 +18,7 @@ from jax_cudnn_fmha._core.offers import Route
 from jax_cudnn_fmha._rewriter.fuse import fuse_attention, fusion_report
 from jax_cudnn_fmha._rewriter.report import FusionReport, Site
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "BlockMask",

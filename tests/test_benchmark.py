@@ -9,7 +9,6 @@ import pytest
 
 from benchmarks import contenders, publish, results, selection, tables, verdicts
 from benchmarks.__main__ import NAMED, main
-from benchmarks.chart import speed_ups
 from benchmarks.measuring import Program, measure, prepare
 from benchmarks.neighbours import neighbours
 from benchmarks.report import report
@@ -184,15 +183,32 @@ def test_what_is_published_shows_gaps_and_misses():
         "llama": row_of({"fmha": ours, "fmha-cudnn": 4.2} | peers),
         "vit": row_of({"fmha": MISSING, "jax-cudnn": LACKS, "fa3": 2.0}),
     }
-    page, _ = publish.files(rows).values()
+    readme, page, _ = publish.files(rows).values()
     lines = {line.split()[1]: line for line in tables.workloads(rows).splitlines()[2:]}
     assert lines["llama"] in page
     assert "| flash | 4.00 | 4.20 | 4.04 | **3.00** | | " in lines["llama"]
-    assert lines["llama"].endswith("| 1.01x (missed), no time for fa3 |")
+    assert lines["llama"].endswith("no time for fa3, 0.75x (missed) over every peer |")
+    assert "| 1.01x (missed), no" in lines["llama"]
     assert "| | - | | 2.00 |" in lines["vit"] and lines["dit"].endswith("| not measured |")
-    assert speed_ups(rows) == {"llama": {"jax": 1.01, "tokamax": 0.75}}
+    assert tables.speed_ups(rows) == {"llama": {"jax": 1.01, "tokamax": 0.75}}
+    for claim in "fastest in 0 of these 1 ", "0.75x over tokamax", "up to 33.3% longer":
+        assert claim in " ".join(readme.split())
     with pytest.raises(ValueError, match="must hold"):
         publish.with_part("A page without markers.", "workloads", "")
+
+
+def test_the_chart_shows_a_loss_in_decoding():
+    rows = {"decode-long": row_of({"fa3": 0.97}), "llama/shorter": row_of({"fa3": 2.0})}
+    assert tables.speed_ups(rows) == {"decode-long": {"FA3": 0.97}}
+
+
+def test_neighbours_are_published_with_their_misses():
+    rows = {
+        "vit/shorter": row_of({"fa3": 0.9, "fmha-cudnn": 1.2}),
+        "vit/half-heads": row_of({"jax-cudnn": 1.5}),
+    }
+    line = "| vit | 1.000 | 0.90x (missed) | 1.20x | 1.000 | 1.50x | |"
+    assert tables.neighbours(rows).splitlines()[2:] == [line]
 
 
 @pytest.mark.parametrize("workload", WORKLOADS, ids=lambda w: w.name)
@@ -213,8 +229,9 @@ def test_ours_is_timed_on_cudnn_too_if_its_route_is_another(route, kept):
 @pytest.fixture
 def record(tmp_path, monkeypatch):
     """Publishes to copies."""
-    shutil.copy(ROOT / "docs/performance.md", tmp_path)
-    monkeypatch.setattr(publish, "_DOCS", tmp_path)
+    shutil.copytree(ROOT / "docs", tmp_path / "docs")
+    shutil.copy(ROOT / "README.md", tmp_path)
+    monkeypatch.setattr(publish, "_ROOT", tmp_path)
     monkeypatch.setattr(results, "CHECKED_IN", tmp_path / "results.json")
     rows = {"gpt2": row_of({"fa3": 2.0}), "vit": row_of({"fa3": 3.0})}
     results.save(results.CHECKED_IN, rows)
@@ -227,8 +244,8 @@ def test_publishing_merges_whole_rows_and_the_last_run_wins(record, tmp_path):
     results.save(tmp_path / "last", {"vit": last})
     publish.main([str(tmp_path / "first"), str(tmp_path / "last")])
     assert results.load(results.CHECKED_IN) == record | {"llama": first, "vit": last}
-    assert "| 5.67 |" in (tmp_path / "performance.md").read_text()
-    assert "5.67x" in (tmp_path / "speed.svg").read_text()
+    assert "| 5.67 |" in (tmp_path / "docs/performance.md").read_text()
+    assert "5.67x" in (tmp_path / "docs/speed.svg").read_text()
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 """Where cuDNN accepts a graph and then miscomputes or crashes, and the adapters that avoid it.
 
-docs/faults.md also lists the reported faults that no route can reach.
+docs/cudnn.md also lists the reported faults that no route can reach.
 """
 
 import jax.numpy as jnp
