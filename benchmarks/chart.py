@@ -6,7 +6,7 @@ from benchmarks.tables import LABELS, Rows, speed_ups
 
 PEERS = {"jax": "#1b5a9b", "tokamax": "#d98a1f", "FA3": "#3a8f5a"}
 # In pixels: where a ratio of 1 lies, a doubling, a bar, and the space above the first one.
-AXIS, OCTAVE, BAR, TOP = 230, 125, 11, 58
+AXIS, OCTAVE, BAR, TOP = 190, 110, 11, 58
 
 
 def bar(y: int, ratio: float, colour: str) -> str:
@@ -23,7 +23,7 @@ def bar(y: int, ratio: float, colour: str) -> str:
 def chart(rows: Rows) -> str:
     shown = speed_ups(rows)
     cards = ", ".join(dict.fromkeys(rows[name].card for name in shown))
-    title = f"The peer's time over ours ({cards}). Left of the line, the peer is faster."
+    title = f"The peer's time over ours ({cards}, log scale). Left of the line, it is faster."
     lines, y = [f'<text x="12" y="20">{title}</text>'], TOP
     for place, (peer, colour) in enumerate(PEERS.items()):
         x, label = AXIS + 100 * place, LABELS[peer]
