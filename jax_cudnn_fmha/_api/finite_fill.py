@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_cudnn_fmha._api.arrays import make_operands, with_traced_scale
+from jax_cudnn_fmha._api.arrays import make_operands, make_sinks, with_traced_scale
 from jax_cudnn_fmha._api.attention import DEFAULTS, dot_product_attention
 from jax_cudnn_fmha._api.options import make_config
 from jax_cudnn_fmha._core.problem import Config, Operands, stats_dtype
@@ -84,8 +84,24 @@ def _modified(score_mod: Any, scores: Array, row: Array) -> Array:
     return modified.astype(scores.dtype).reshape(scores.shape)
 
 
+def _softmax(scores: Array, sinks: Array | None) -> Array:
+    """The scores are [..., N, S]. A row of -inf gives zeros."""
+    keys = scores.shape[-1]
+    if sinks is not None:
+        sinks = jnp.broadcast_to(sinks.astype(scores.dtype)[:, None], (*scores.shape[:-1], 1))
+        # An infinite sink takes all the weight.
+        scores = jnp.concatenate([scores, jnp.minimum(sinks, jnp.finfo(sinks.dtype).max)], -1)
+    counts = scores != -jnp.inf
+    return jax.nn.softmax(jnp.where(counts, scores, 0), where=counts)[..., :keys]
+
+
 def _plain_attention(
-    config: Config, mods: _Mods, masks_weights: bool, operands: Operands, fill: Array
+    config: Config,
+    mods: _Mods,
+    masks_weights: bool,
+    operands: Operands,
+    fill: Array,
+    sinks: Array | None,
 ) -> Array:
     """In linear memory."""
     wide, sizes = stats_dtype(operands), operands.sizes
@@ -115,9 +131,10 @@ def _plain_attention(
             scores = config.soft_cap * jnp.tanh(scores / config.soft_cap)
         if mods.score_mod is not None:
             scores = _modified(mods.score_mod, scores, row)
-        scores = jnp.where(keep, scores + terms["bias"].astype(wide), terms["fill"])
-        counts = real[..., None, :] & (scores != -jnp.inf)
-        weights = jax.nn.softmax(jnp.where(counts, scores, 0), where=counts)
+        if "bias" in terms:
+            scores = scores + terms["bias"].astype(wide)
+        scores = jnp.where(real[..., None, :], jnp.where(keep, scores, terms["fill"]), -jnp.inf)
+        weights = _softmax(scores, sinks)
         if masks_weights:
             weights = jnp.where(keep, weights, 0)
         if "dropout" in terms:
@@ -135,7 +152,13 @@ class _Settings(NamedTuple):
 
 
 def _with_low_rows(
-    settings: _Settings, mods: _Mods, operands: Operands, logits: Array, out: Array, lse: Array
+    settings: _Settings,
+    mods: _Mods,
+    operands: Operands,
+    logits: Array,
+    sinks: Array | None,
+    out: Array,
+    lse: Array,
 ) -> Array:
     config, masks_weights, covers_empty_rows = settings
     logits = logits.reshape((1,) * (out.ndim - logits.ndim) + logits.shape)
@@ -152,28 +175,34 @@ def _with_low_rows(
     def recomputed() -> Array:
         # Other rows may be padding that holds NaN.
         own = operands._replace(query=jnp.where(low[..., None], operands.query, 0))
-        plain = _plain_attention(config, mods, masks_weights, own, logits)
+        plain = _plain_attention(config, mods, masks_weights, own, logits, sinks)
         return jnp.where(low[..., None], plain, out)
 
     return lax.cond(low.any(), recomputed, lambda: out)
 
 
 def _corrected(
-    settings: _Settings, mods: _Mods, operands: Operands, logits: Array, out: Array, lse: Array
+    settings: _Settings,
+    mods: _Mods,
+    operands: Operands,
+    logits: Array,
+    sinks: Array | None,
+    out: Array,
+    lse: Array,
 ) -> Array:
     correct = functools.partial(_with_low_rows, settings, mods)
     sharding = jax.typeof(out).sharding
     # The loop over rows cannot run along an explicitly sharded axis.
     if axes := sharding.mesh.explicit_axes:
         correct = jax.sharding.auto_axes(correct, axes=axes, out_sharding=sharding)
-    return correct(operands, logits, out, lse)
+    return correct(operands, logits, sinks, out, lse)
 
 
 _corrected_once = jax.jit(_corrected, static_argnums=(0, 1))
 
 
 def attend_with_fill(arguments: Mapping[str, Any], fill: FiniteFill) -> Array:
-    """Takes `dot_product_attention`'s arguments by name. They include a bias."""
+    """Takes `dot_product_attention`'s arguments by name."""
     out, lse = dot_product_attention(**{**arguments, "return_residual": True})
     arguments = DEFAULTS | dict(arguments)
     operands = with_traced_scale(make_operands(arguments), arguments["scale"])
@@ -185,4 +214,5 @@ def attend_with_fill(arguments: Mapping[str, Any], fill: FiniteFill) -> Array:
     logits = jnp.asarray(fill.logits, stats_dtype(operands))
     # A modifier may close over tracers, so it cannot be a key of jit's cache.
     correct = _corrected_once if mods == (None, None) else _corrected
-    return correct(settings, mods, operands, logits, out, lax.stop_gradient(lse))
+    sinks = make_sinks(arguments, operands)
+    return correct(settings, mods, operands, logits, sinks, out, lax.stop_gradient(lse))
