@@ -2,6 +2,7 @@
 
 import functools
 import time
+import tracemalloc
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +15,7 @@ import jax_cudnn_fmha as fmha
 from benchmarks.models import VOCABULARY, StockDecoder
 from benchmarks.timing import race
 
-BATCH, LENGTH = 4, 4096
+BATCH, LENGTH, LONG = 4, 4096, 16000
 
 
 def _loss(model: StockDecoder, params: Any, tokens: Array) -> Array:
@@ -73,9 +74,39 @@ def rewriting_seconds(layers: int) -> float:
     return time.perf_counter() - start
 
 
+MASKS: dict[str, Callable[[Array, Array], Array]] = {
+    "causal": lambda rows, keys: keys <= rows,
+    "window": lambda rows, keys: (keys <= rows) & (rows - keys < 1024),
+    "chunks": lambda rows, keys: (keys <= rows) & (rows // 1024 == keys // 1024),
+}
+
+
+def long_mask_cost(rule: Callable[[Array, Array], Array]) -> tuple[float, int]:
+    """The seconds to rewrite one site, and the peak of what Python and NumPy allocate for it."""
+
+    def attention(query: Array, key: Array, value: Array) -> Array:
+        keep = rule(jnp.arange(LONG)[:, None], jnp.arange(LONG)[None])
+        scores = jnp.where(keep, jnp.einsum("btnd,bsnd->bnts", query, key), -1e9)
+        return jnp.einsum("bnts,bsnd->btnd", jax.nn.softmax(scores), value)
+
+    tokens = [jax.ShapeDtypeStruct((1, LONG, 2, 64), jnp.bfloat16)] * 3
+    start = time.perf_counter()
+    jax.make_jaxpr(fmha.fuse_attention(attention, strict=True))(*tokens)
+    seconds = time.perf_counter() - start
+    tracemalloc.start()
+    fmha.fusion_report(attention, *tokens)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return seconds, peak
+
+
 def report_rewriting() -> bool:
     seconds = {layers: rewriting_seconds(layers) for layers in (48, 12, 24, 96)}
     for layers, taken in seconds.items():
         print(f"rewriting {layers} layers: {taken:.2f} s")
     print("48 layers, which come first and so pay for what is cached, may take at most 2 s")
-    return seconds[48] <= 2
+    costs = {name: long_mask_cost(rule) for name, rule in MASKS.items()}
+    for name, (taken, peak) in costs.items():
+        print(f"{name} mask over {LONG} tokens: {taken:.2f} s, {peak / 1e6:.1f} MB on the host")
+    print("each mask may take at most 100 MB")
+    return seconds[48] <= 2 and all(peak <= 100e6 for _, peak in costs.values())

@@ -4,9 +4,9 @@ import dataclasses
 import math
 from collections import deque
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
 
 from jax_cudnn_fmha._core.jaxprs import LAYOUT_ONLY
 from jax_cudnn_fmha._rewriter.graph import Node
@@ -47,6 +47,14 @@ def size_of(group: Group) -> int:
     return math.prod(axis.size for axis in group)
 
 
+def at(layout: Layout, dimensions: Iterable[int]) -> Group:
+    return tuple(axis for d in dimensions for axis in layout[d])
+
+
+def other_axes(layout: Layout, dimensions: Sequence[int]) -> Group:
+    return all_axes(group for d, group in enumerate(layout) if d not in dimensions)
+
+
 def fresh(shape: Sequence[int]) -> Layout:
     return tuple((Axis(size),) for size in shape)
 
@@ -72,7 +80,7 @@ def _regrouped(layout: Layout, shape: Sequence[int]) -> Layout:
 def only_moves(node: Node) -> bool:
     """Whether its output has just the entries of its input."""
     if node.name in _REGROUPING:
-        same_size = math.prod(node.inputs[0].shape) == math.prod(node.outputs[0].shape)
+        same_size = node.inputs[0].size == node.outputs[0].size
         return same_size and not (node.name == "reshape" and node.params["dimensions"])
     return node.name == "transpose" or node.name in _SAME_ENTRIES
 
@@ -115,7 +123,21 @@ def through_product(node: Node, side: int, layout: Layout) -> tuple[Layout, Layo
     return sides[1 - side], (*(layout[d] for d in batch[side]), *free)
 
 
-def arranged(array: Array, layout: Layout, wanted: Layout, expand: bool = False) -> Array:
+def before_product(node: Node, layout: Layout) -> tuple[Layout, Layout]:
+    """From the result's layout: the operands', with new contracted axes."""
+    (contracted, batch), groups = node.params["dimension_numbers"], iter(layout)
+    shared = [next(groups) for _ in batch[0]]
+    summed = fresh([node.inputs[0].shape[d] for d in contracted[0]])
+
+    def operand(side: int) -> Layout:
+        own = dict(zip((*batch[side], *contracted[side]), (*shared, *summed), strict=True))
+        own |= {d: next(groups) for d in free_dimensions(node, side)}
+        return tuple(own[d] for d in sorted(own))
+
+    return operand(0), operand(1)
+
+
+def arranged(array: Any, layout: Layout, wanted: Layout, expand: bool = False) -> Any:
     """A dimension along which the array does not vary gets size 1, unless it is to `expand`."""
     own, groups = all_axes(layout), [finest(group) for group in wanted]
     order = all_axes(groups)

@@ -1,17 +1,13 @@
 """The nodes that lead from a matrix product to a softmax, and from there to another."""
 
-import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from jax_cudnn_fmha._core.jaxprs import is_float
 from jax_cudnn_fmha._rewriter import axes
 from jax_cudnn_fmha._rewriter.axes import NearMiss
-from jax_cudnn_fmha._rewriter.graph import Node, Value
+from jax_cudnn_fmha._rewriter.graph import Node, Value, sources_first
 from jax_cudnn_fmha._rewriter.softmax import Softmax
-
-_LONGEST, _MOST_VISITS = 24, 400
-AFTER_GRAD = "it is already differentiated. Apply fuse_attention inside grad, not around it"
 
 
 class Link(NamedTuple):
@@ -21,44 +17,66 @@ class Link(NamedTuple):
     position: int
 
 
-def _keeps_entries(node: Node, value: Value) -> bool:
+class Scores(NamedTuple):
+    """The way from a product to the logits."""
+
+    product: Node
+    links: list[Link]
+    # The product's result, and the values on all ways from there to the logits.
+    values: set[Value]
+
+    def is_single_path(self, link: Link) -> bool:
+        """Whether the scores neither branch off before that link nor join in it."""
+        users = link.node.inputs[link.position].users
+        ways = sum(x.outputs[0] in self.values for x in users)
+        return ways == 1 and sum(x in self.values for x in link.node.inputs) == 1
+
+
+def keeps_entries(node: Node, value: Value) -> bool:
     return len(node.outputs) == 1 and (
         value.shape == node.outputs[0].shape or axes.only_moves(node)
     )
 
 
-def chains_to(logits: Value) -> Iterator[tuple[Node, list[Link]]]:
-    """Each product that the logits may come from, with the way from it."""
-    visits = itertools.count()
-
-    def search(value: Value, links: list[Link]) -> Iterator[tuple[Node, list[Link]]]:
-        node = value.producer
-        if node is None or len(links) > _LONGEST or next(visits) > _MOST_VISITS:
-            return
-        if node.name == "dot_general":
-            yield node, links
-            return
-        for position, operand in enumerate(node.inputs):
-            if is_float(operand.aval.dtype) and _keeps_entries(node, operand):
-                yield from search(operand, [Link(node, position), *links])
-
-    return search(logits, [])
+def _operands(value: Value) -> list[Value]:
+    """Those that have an entry for each of its own."""
+    node = value.producer
+    if node is None or node.name == "dot_general":
+        return []
+    return [x for x in node.inputs if keeps_entries(node, x)]
 
 
-def chain_from(probabilities: Value) -> tuple[list[Link], Link] | None:
-    """The way to the next product, if there is just one."""
-    links, value = list[Link](), probabilities
-    while len(links) < _LONGEST:
-        onward = [n for n in value.users if n.name == "dot_general" or _keeps_entries(n, value)]
-        if not onward:
+def chains_to(logits: Value) -> Iterator[Scores]:
+    """One for each product that the logits may come from."""
+    upstream = sources_first(logits, _operands)
+    for product in (x for x in upstream if x.made_by == "dot_general" and is_float(x.aval.dtype)):
+        reached = {product}
+        for value in upstream:
+            if not reached.isdisjoint(_operands(value)):
+                reached.add(value)
+        links, value = list[Link](), logits
+        while (node := value.producer) and value is not product:
+            # A comparison of the scores leads there too, but the floats are the better way.
+            ways = (x for x in _operands(value) if x in reached)
+            value = max(ways, key=lambda x: is_float(x.aval.dtype))
+            links.append(Link(node, node.inputs.index(value)))
+        assert node is not None
+        yield Scores(node, links[::-1], reached)
+
+
+def chain_from(softmax: Softmax) -> list[Link] | None:
+    """The way from the probabilities to the next product, which is the last link."""
+    links, value = list[Link](), softmax.result
+    while True:
+        users = (x for x in value.users if x not in softmax.nodes)
+        node = next((x for x in users if x.name == "dot_general" or keeps_entries(x, value)), None)
+        if node is None:
             return None
-        link = Link(onward[0], onward[0].inputs.index(value))
+        links.append(Link(node, node.inputs.index(value)))
         # A product that sums over nothing only multiplies, like a mask of heads.
-        if link.node.name == "dot_general" and link.node.params["dimension_numbers"][0][0]:
-            return links, link
-        links.append(link)
-        value = link.node.outputs[0]
-    return None
+        if node.name == "dot_general" and node.params["dimension_numbers"][0][0]:
+            return links
+        value = node.outputs[0]
 
 
 def _ends_in(nodes: set[Node], start: Node, steps: int = 8) -> bool:
@@ -69,21 +87,23 @@ def _ends_in(nodes: set[Node], start: Node, steps: int = 8) -> bool:
     )
 
 
-def check_private(before: list[Link], softmax: Softmax, after: list[Link]) -> None:
+def check_private(scores: Scores, softmax: Softmax, after: Sequence[Link]) -> None:
     """Fused attention never has the scores, so nothing else may read them."""
-    links = *before, *after
-    own = {*softmax.nodes, *(link.node for link in links)}
-    scores = [*(link.node.inputs[link.position] for link in before), softmax.logits, *softmax.inner]
+    own = {*softmax.nodes, *(link.node for link in after)}
+    own.update(x.producer for x in scores.values if x.producer)
     probabilities = [link.node.inputs[link.position] for link in after]
-    for name, values in ("probabilities", probabilities), ("scores", scores):
+    private = {
+        "probabilities": probabilities,
+        "scores": [*scores.values, *softmax.inner],
+        "weighted values before the division": softmax.division.undivided
+        if softmax.division
+        else (),
+    }
+    for name, values in private.items():
         if any(value.is_output or not own.issuperset(value.users) for value in values):
             raise NearMiss(f"the {name} are used elsewhere too")
     if not all(_ends_in(own, node) for node in softmax.nodes if node.name.startswith("reduce_")):
         raise NearMiss("the softmax's maximum or sum is used elsewhere too")
-    entries = {*scores, *probabilities}
-    if any(sum(x in entries for x in link.node.inputs) > 1 for link in links):
-        raise NearMiss("the scores are combined with themselves")
-
-
-def is_differentiated(softmax: Softmax) -> bool:
-    return "jvp(" in str(softmax.nodes[0].equation.source_info.name_stack)
+    entries = {*scores.values, *softmax.inner, *probabilities}
+    if any(sum(x in entries for x in link.node.inputs) > 1 for link in after):
+        raise NearMiss("the probabilities are combined with themselves, or with the scores")

@@ -8,23 +8,17 @@ import jax
 import numpy as np
 
 from jax_cudnn_fmha._core.jaxprs import bind_without_mesh, without_mesh
-from jax_cudnn_fmha._rewriter.graph import Node, Value
+from jax_cudnn_fmha._rewriter.graph import Value, given, sources_first
 
 
-def _sources_first(value: Value, done: Container[Value]) -> list[Value]:
-    """The value and those that it still needs. A long chain would overflow a recursion."""
-    order: dict[Value, None] = {}
-    pending = [value]
-    while pending:
-        last = pending[-1]
-        sources = last.producer.inputs if last.producer and last.is_constant else []
-        sources = [last.outer] if last.outer else sources
-        missing = [x for x in sources if x not in done and x not in order]
-        if missing:
-            pending += missing
-        else:
-            order[pending.pop()] = None
-    return [*order]
+def _missing(value: Value, done: Container[Value]) -> list[Value]:
+    """The constants that it still needs, and then the value."""
+
+    def sources(x: Value) -> list[Value]:
+        inputs = x.producer.inputs if x.producer and x.is_constant else []
+        return [source for source in ([x.outer] if x.outer else inputs) if source not in done]
+
+    return sources_first(value, sources)
 
 
 class Constants:
@@ -37,13 +31,10 @@ class Constants:
     def number(self, key: Hashable) -> int:
         return self._numbers.setdefault(key, len(self._numbers))
 
-    def of_operation(self, node: Node) -> Hashable:
-        return node.name, tuple(sorted(node.params.items()))
-
     def identity(self, value: Value) -> int:
         """Equal for values that are the same, or are constants that are computed alike."""
         if value not in self._of_value:
-            for x in _sources_first(value, self._of_value):
+            for x in _missing(value, self._of_value):
                 self._of_value[x] = self.identity(x.outer) if x.outer else self.number(self._key(x))
         return self._of_value[value]
 
@@ -55,7 +46,7 @@ class Constants:
             content = id(value.known) if is_array else np.asarray(value.known).tobytes()
             return value.aval.dtype, content
         inputs = tuple(map(self.identity, node.inputs))
-        return self.of_operation(node), inputs, node.outputs.index(value)
+        return node.name, tuple(sorted(node.params.items())), inputs, node.outputs.index(value)
 
     def once(self, key: Hashable, compute: Callable[[], Any]) -> Any:
         if key not in self._results:
@@ -64,11 +55,19 @@ class Constants:
                 self._results[key] = compute()
         return self._results[key]
 
+    def new_value(self, key: Hashable, compute: Callable[[], np.ndarray]) -> Value:
+        """A constant that no jaxpr holds."""
+        array = self.once(key, compute)
+        return given(jax.core.ShapedArray(array.shape, array.dtype), array)
+
     def array(self, value: Value) -> Any:
         if value not in self._arrays:
-            for x in _sources_first(value, self._arrays):
+            for x in _missing(value, self._arrays):
                 self._arrays[x] = self.once(self.identity(x), functools.partial(self._compute, x))
         return self._arrays[value]
+
+    def on_host(self, value: Value) -> np.ndarray:
+        return self.once(("on host", self.identity(value)), lambda: np.asarray(self.array(value)))
 
     def _compute(self, value: Value) -> Any:
         if value.outer:

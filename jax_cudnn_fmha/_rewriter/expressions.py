@@ -1,34 +1,24 @@
 """What is added to the scores or multiplied with them, taken apart down to its broadcasts.
 
 A mask is often blown up to the shape of the scores before it is combined with others. As an
-expression it can be computed at its own size instead, and its meaning can be asked for.
+expression it can be computed at its own size instead, or for one score, or for a few rows.
 """
 
-import math
-from collections.abc import Callable, Hashable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from jax_cudnn_fmha._core.jaxprs import bind_without_mesh
 from jax_cudnn_fmha._rewriter import axes
 from jax_cudnn_fmha._rewriter.axes import Group, Layout, NearMiss
-from jax_cudnn_fmha._rewriter.constants import Constants
-from jax_cudnn_fmha._rewriter.graph import Node, Value
+from jax_cudnn_fmha._rewriter.graph import MOST_ENTRIES, Node, Value, sources_first
+from jax_cudnn_fmha._rewriter.operations import CAST, Operator
 
-# Unlike the bare primitives, these take operands that vary along different axes of a shard_map.
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **{name: getattr(lax, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
-    **{name: getattr(lax, name) for name in ("add", "sub", "mul", "div", "neg", "max", "min")},
-    **{name: getattr(lax, f"bitwise_{name}") for name in ("and", "or", "xor", "not")},
-    "select_n": lax.select_n,
-}
-ELEMENTWISE = {*_FUNCTIONS, "convert_element_type"}
-_DEEPEST = 12
-# Of a constant that is computed at trace time.
-_MOST_ELEMENTS = 2**28
+Result = TypeVar("Result")
+# Gives a value's array.
+Read = Callable[[Value], Any]
+_BOOL = np.dtype(bool)
 
 
 class View(NamedTuple):
@@ -37,18 +27,47 @@ class View(NamedTuple):
     value: Value
     layout: Layout
 
+    @property
+    def dtype(self) -> Any:
+        return self.value.aval.dtype
 
-class Operation(NamedTuple):
-    node: Node
-    arguments: tuple["Expression", ...]
+    @property
+    def axes(self) -> Group:
+        """Those along which it may vary."""
+        return axes.all_axes(self.layout)
+
+    @property
+    def is_constant(self) -> bool:
+        """Whether it can be computed at trace time."""
+        return self.value.is_computable
+
+
+class Operation:
+    """Several may share an argument, so walk them with `parts` or `fold`."""
+
+    def __init__(self, operator: Operator, *arguments: "Expression") -> None:
+        self.operator, self.arguments = operator, arguments
+        self.name, self.dtype = operator.name, operator.dtype
+        self.is_constant: bool = all(x.is_constant for x in arguments)
+        self._axes: Group = (*{axis: None for x in arguments for axis in x.axes},)
+
+    @property
+    def axes(self) -> Group:
+        return axes.finest(self._axes)
 
 
 Expression = View | Operation
 
 
-def unmoved(view: View, passes: Callable[[Node], bool] = lambda _: False, until: str = "") -> View:
+def _never(_: Any) -> bool:
+    return False
+
+
+def unmoved(
+    view: View, passes: Callable[[Node], bool] = _never, stops: Callable[[Value], bool] = _never
+) -> View:
     """Goes back through transposes, reshapes, broadcasts, and the unary nodes that pass."""
-    while (node := view.value.producer) is not None and node.name != until:
+    while (node := view.value.producer) is not None and not stops(view.value):
         if passes(node):
             view = View(node.inputs[0], view.layout)
         elif node.name == "broadcast_in_dim" or axes.only_moves(node):
@@ -61,114 +80,71 @@ def unmoved(view: View, passes: Callable[[Node], bool] = lambda _: False, until:
     return view
 
 
-def expression(view: View, depth: int = _DEEPEST) -> Expression:
-    view = unmoved(view)
-    node = view.value.producer
-    if node is None or node.name not in ELEMENTWISE or depth == 0:
-        return view
-    operands = (View(x, axes.of_operand(x.shape, view.layout)) for x in node.inputs)
-    return Operation(node, tuple(expression(operand, depth - 1) for operand in operands))
+def operand(node: Node, position: int, layout: Layout) -> View:
+    """Of an elementwise node whose result has that layout."""
+    value = node.inputs[position]
+    return View(value, axes.of_operand(value.shape, layout))
 
 
-def views(expr: Expression) -> Iterator[View]:
-    if isinstance(expr, View):
-        yield expr
-    else:
-        for argument in expr.arguments:
-            yield from views(argument)
+def parts(expr: Expression, is_leaf: Callable[[Expression], bool] = _never) -> list[Expression]:
+    """Each once, and after its arguments."""
+    return sources_first(expr, lambda x: () if isinstance(x, View) or is_leaf(x) else x.arguments)
 
 
-def axes_of(expr: Expression) -> Group:
-    return tuple({axis: None for view in views(expr) for axis in axes.all_axes(view.layout)})
+def views(expr: Expression) -> list[View]:
+    return [x for x in parts(expr) if isinstance(x, View)]
 
 
-def dtype_of(expr: Expression) -> Any:
-    return (expr.value if isinstance(expr, View) else expr.node.outputs[0]).aval.dtype
+def fold(
+    expr: Expression,
+    of_leaf: Callable[[Any], Result],
+    of_operation: Callable[[Operation, list[Result]], Result] = lambda x, ys: x.operator(ys),  # type: ignore[assignment,return-value]
+    is_leaf: Callable[[Expression], bool] = _never,
+) -> Result:
+    """A result for each part, from those of its arguments. By default, operations are applied."""
+    results: dict[Expression, Result] = {}
+    for part in parts(expr, is_leaf):
+        if isinstance(part, View) or is_leaf(part):
+            results[part] = of_leaf(part)
+        else:
+            results[part] = of_operation(part, [results[x] for x in part.arguments])
+    return results[expr]
 
 
-def is_constant(expr: Expression) -> bool:
-    small = math.prod(axis.size for axis in axes_of(expr)) <= _MOST_ELEMENTS
-    return small and all(view.value.is_constant for view in views(expr))
-
-
-def computed(expr: Expression, read: Callable[[Value], Any], wanted: Layout) -> Any:
+def computed(expr: Expression, read: Read, wanted: Layout) -> Any:
     """With one dimension for each wanted group, of size 1 where it does not vary."""
-    if isinstance(expr, View):
-        return axes.arranged(jnp.asarray(read(expr.value), dtype_of(expr)), expr.layout, wanted)
-    arguments = [computed(argument, read, wanted) for argument in expr.arguments]
-    if expr.node.name == "convert_element_type":
-        return arguments[0].astype(dtype_of(expr))
-    return _FUNCTIONS[expr.node.name](*jnp.broadcast_arrays(*arguments))
+    return fold(
+        expr, lambda x: axes.arranged(jnp.asarray(read(x.value), x.dtype), x.layout, wanted)
+    )
+
+
+def varies(expr: Expression, *groups: Group) -> bool:
+    """Whether it may vary along each of the groups."""
+    own = {*expr.axes}
+    return all(not own.isdisjoint(axes.finest(group)) for group in groups)
+
+
+def work(expr: Expression) -> int:
+    """The entries of all its parts."""
+    return sum(axes.size_of(x.axes) for x in parts(expr))
+
+
+def is_small_constant(expr: Expression) -> bool:
+    return expr.is_constant and work(expr) <= MOST_ENTRIES
 
 
 class Condition(NamedTuple):
-    """A boolean expression, and the value of it that keeps a score."""
+    """An expression, and the truth value of it that keeps a score."""
 
     expr: Expression
     keeps: bool = True
 
 
-class Reader:
-    """Asks what expressions mean."""
-
-    def __init__(self) -> None:
-        self.constants = Constants()
-
-    def key(self, expr: Expression, wanted: Layout) -> Hashable:
-        """Equal for expressions that have the same entries when arranged so."""
-        if isinstance(expr, Operation):
-            arguments = tuple(self.key(argument, wanted) for argument in expr.arguments)
-            return self.constants.number((self.constants.of_operation(expr.node), arguments))
-        places = {a: (i, j) for i, g in enumerate(wanted) for j, a in enumerate(axes.finest(g))}
-        own = tuple((places[axis], axis.size) for axis in axes.all_axes(expr.layout))
-        return self.constants.identity(expr.value), own
-
-    def array(self, expr: Expression, wanted: Layout) -> np.ndarray:
-        """Of a constant expression."""
-        sizes = tuple(tuple(axis.size for axis in axes.finest(group)) for group in wanted)
-        return self.constants.once(
-            (self.key(expr, wanted), sizes),
-            lambda: np.asarray(computed(expr, self.constants.array, wanted)),
-        )
-
-    def scalar(self, expr: Expression) -> float | None:
-        return float(self.array(expr, ())) if is_constant(expr) and not axes_of(expr) else None
-
-    def two_values(self, expr: Expression) -> tuple[Expression, float, float] | None:
-        """A boolean below it that decides it alone, and its value if that is false and true."""
-        if isinstance(expr, View):
-            return None
-        deciding: list[Expression] = []
-
-        def value(part: Expression, flag: bool) -> Any:
-            if is_constant(part) and not axes_of(part):
-                return self.array(part, ())
-            if part is not expr and dtype_of(part) == np.bool_:
-                deciding.append(part)
-                return np.bool_(flag)
-            if isinstance(part, View):
-                raise NearMiss
-            arguments = [value(argument, flag) for argument in part.arguments]
-            given = tuple((x.dtype, x.tobytes()) for x in arguments)
-            key = self.constants.of_operation(part.node), given
-            return self.constants.once(
-                key, lambda: np.asarray(bind_without_mesh(part.node.equation, arguments)[0])
-            )
-
-        try:
-            values = float(value(expr, False)), float(value(expr, True))
-        except NearMiss:
-            return None
-        return (
-            (deciding[0], *values) if deciding and all(x == deciding[0] for x in deciding) else None
-        )
-
-    def conditions(self, expr: Expression, keeps: bool = True) -> list[Condition]:
-        """Splits a mask into those that it is the AND of."""
-        if isinstance(expr, Operation) and expr.node.name == ("and" if keeps else "or"):
-            return [part for x in expr.arguments for part in self.conditions(x, keeps)]
-        if self.scalar(expr) == keeps:
-            return []
-        if (decided := self.two_values(expr)) and decided[1] != decided[2]:
-            return self.conditions(decided[0], decided[2] == keeps)
-        return [Condition(expr, keeps)]
+def all_of(conditions: Sequence[Condition]) -> Expression | None:
+    """A boolean that is true where all of them keep the score."""
+    result = None
+    for expr, keeps in conditions:
+        expr = expr if expr.dtype == _BOOL else Operation(Operator(CAST, _BOOL), expr)
+        expr = expr if keeps else Operation(Operator("not", _BOOL), expr)
+        result = expr if result is None else Operation(Operator("and", _BOOL), result, expr)
+    return result

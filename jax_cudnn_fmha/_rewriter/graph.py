@@ -1,13 +1,33 @@
 """A jaxpr as a graph that can be walked both ways, with its plain `jit` calls opened."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
-from typing import Any
+import math
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, TypeVar
 
 import jax
 from jax.extend.core import JaxprEqn, Literal
 
 from jax_cudnn_fmha._core.liveness import needed_parts
+
+# Of an array that is computed at trace time.
+MOST_ENTRIES = 2**24
+
+Item = TypeVar("Item", bound=Hashable)
+
+
+def sources_first(root: Item, sources: Callable[[Item], Iterable[Item]]) -> list[Item]:
+    """All that the root is made from, and then the root. A recursion could overflow."""
+    order, seen, pending = list[Item](), {root}, [(root, iter(sources(root)))]
+    while pending:
+        item, rest = pending[-1]
+        if (source := next((x for x in rest if x not in seen), None)) is None:
+            order.append(item)
+            pending.pop()
+        else:
+            seen.add(source)
+            pending.append((source, iter(sources(source))))
+    return order
 
 
 @dataclasses.dataclass(eq=False)
@@ -18,13 +38,20 @@ class Value:
     known: Any = None
     # For an input of a nested body: the value that is always passed for it.
     outer: "Value | None" = None
+    # It depends on no argument.
     is_constant: bool = False
+    # It is a constant that takes no large array to compute.
+    is_computable: bool = False
     users: list["Node"] = dataclasses.field(default_factory=list)
     is_output: bool = False
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.aval.shape
+        return getattr(self.aval, "shape", ())
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
     @property
     def made_by(self) -> str:
@@ -44,6 +71,20 @@ class Node:
     @property
     def params(self) -> dict[str, Any]:
         return self.equation.params
+
+
+def given(aval: Any, array: Any) -> Value:
+    is_constant = not isinstance(array, jax.core.Tracer)
+    return Value(aval, known=array, is_constant=is_constant, is_computable=is_constant)
+
+
+def _result(aval: Any, node: Node) -> Value:
+    value = Value(aval, node)
+    is_pure = not (node.equation.effects or node.params.keys() & {"axis_name", "callback"})
+    value.is_constant = is_pure and all(x.is_constant for x in node.inputs)
+    is_small = value.size <= MOST_ENTRIES and all(x.is_computable for x in node.inputs)
+    value.is_computable = value.is_constant and is_small
+    return value
 
 
 def _is_plain_jit(equation: JaxprEqn) -> bool:
@@ -72,6 +113,7 @@ class Graph:
         for value, passed in zip(self.inputs, outer, strict=False):
             if passed is not None and passed.is_constant:
                 value.outer, value.is_constant = passed, True
+                value.is_computable = passed.is_computable
         self.nodes: list[Node] = []
         self.outputs = self._open(closed, self.inputs)
         self.nodes = live_nodes(self.nodes, self.outputs)
@@ -82,9 +124,6 @@ class Graph:
                 value.users.append(node)
 
     def _open(self, closed: Any, arguments: Sequence[Value]) -> list[Value]:
-        def given(aval: Any, array: Any) -> Value:
-            return Value(aval, known=array, is_constant=not isinstance(array, jax.core.Tracer))
-
         def read(atom: Any) -> Value:
             return given(atom.aval, atom.val) if isinstance(atom, Literal) else values[atom]
 
@@ -97,10 +136,7 @@ class Graph:
             if _is_plain_jit(equation):
                 node.outputs = self._open(equation.params["jaxpr"], node.inputs)
             else:
-                constant = all(x.is_constant for x in node.inputs) and not (
-                    equation.effects or equation.params.keys() & {"axis_name", "callback"}
-                )
-                node.outputs = [Value(x.aval, node, is_constant=constant) for x in equation.outvars]
+                node.outputs = [_result(x.aval, node) for x in equation.outvars]
                 self.nodes.append(node)
             values.update(zip(equation.outvars, node.outputs, strict=True))
         return [read(atom) for atom in jaxpr.outvars]

@@ -1,200 +1,197 @@
 """Decides what each axis and operand around a softmax means as attention."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
 from jax_cudnn_fmha._api.options import is_coarse_precision
+from jax_cudnn_fmha._core.problem import LARGEST_HEAD, Implementation
 from jax_cudnn_fmha._rewriter import axes, chains
 from jax_cudnn_fmha._rewriter.axes import Axis, Group, Layout, NearMiss
-from jax_cudnn_fmha._rewriter.chains import Link
-from jax_cudnn_fmha._rewriter.expressions import Expression, Reader, View, axes_of, unmoved, views
+from jax_cudnn_fmha._rewriter.chains import Link, Scores
+from jax_cudnn_fmha._rewriter.expressions import Expression, View, varies, views
 from jax_cudnn_fmha._rewriter.graph import Node, Value
+from jax_cudnn_fmha._rewriter.logits import Logits, read_logits, steps_of
 from jax_cudnn_fmha._rewriter.masking import Masking, plan_masking
-from jax_cudnn_fmha._rewriter.softmax import Softmax
-from jax_cudnn_fmha._rewriter.steps import Bias, Logits, Weights, read_logits, read_weights
+from jax_cudnn_fmha._rewriter.modifiers import Options, plan_options
+from jax_cudnn_fmha._rewriter.products import FLOATS, Room, product_of, source
+from jax_cudnn_fmha._rewriter.reader import Reader
+from jax_cudnn_fmha._rewriter.roles import Roles, assign_roles, query_axis
+from jax_cudnn_fmha._rewriter.softmax import Division, Softmax, reduction
+from jax_cudnn_fmha._rewriter.terms import Bias
+from jax_cudnn_fmha._rewriter.weights import Weights, read_weights
+
+# Past each, some GPU's kernels end: the first for float32 and for cuDNN's backward pass.
+_HEAD_SIZES = 128, 256, LARGEST_HEAD
 
 
-class Roles(NamedTuple):
-    """The axes of a site, sorted into those of the fused call."""
+class Settings(NamedTuple):
+    compute_dtype: Any = None
+    implementation: Implementation = None
 
-    batch: Layout
-    kv_heads: Group
-    # The query heads that share a key/value head.
-    group: Group
-    queries: Group
-    keys: Group
-    features: Group
-    value_features: Group
 
-    @property
-    def scores(self) -> Layout:
-        return (*self.batch, self.kv_heads + self.group, self.queries, self.keys)
-
-    def of_queries(self, features: Group) -> Layout:
-        return (*self.batch, self.queries, self.kv_heads + self.group, features)
-
-    def of_keys(self, features: Group) -> Layout:
-        return (*self.batch, self.keys, self.kv_heads, features)
+class Sinks(NamedTuple):
+    expr: Expression
+    # The axis along which they are concatenated.
+    columns: Group
 
 
 @dataclasses.dataclass
 class Match:
     roles: Roles
-    query: View
-    key: View
-    value: View
     logits: Logits
     weights: Weights
     masking: Masking
-    # The second product's result.
+    options: Options
+    sinks: Sinks | None
+    value: View
+    value_features: Group
+    # The second product's result, or that of a late division.
     result: View
-    # Of query, key and value in the fused call.
+    # Of query, key and value: the site's own, and in the fused call.
+    own_dtype: Any
     dtype: Any
-    # The finer of the two products'.
+    # The finest of the products'.
     precision: str
+    implementation: Implementation
+
+    def _expressions(self) -> Iterator[Expression]:
+        for product in self.logits.products:
+            yield from (product.query, product.key, *(x.expr for x in product.factors))
+        yield from (self.value, *(x.expr for x in self.weights.factors))
+        yield from self.masking.expressions()
+        if self.options.modifier:
+            yield from self.options.modifier[0].tables
+        if self.sinks:
+            yield self.sinks.expr
 
     def inputs(self) -> list[Value]:
-        factors = (factor.expr for factor in (*self.logits.factors, *self.weights.factors))
-        expressions = self.query, self.key, self.value, *factors, *self.masking.expressions()
-        return [view.value for expr in expressions for view in views(expr)]
-
-
-def _widens(node: Node) -> bool:
-    if node.name != "convert_element_type":
-        return False
-    narrow, wide = node.inputs[0].aval.dtype, node.outputs[0].aval.dtype
-    return narrow in (jnp.bfloat16, jnp.float16) and wide == jnp.float32
-
-
-def _source(view: View) -> View:
-    """Before any repetition of heads, and any cast from 16 bits."""
-    return unmoved(view, _widens)
-
-
-def _scaled_source(reader: Reader, view: View) -> tuple[View, float]:
-    """Also sees through a scale that follows such a cast."""
-    view = _source(view)
-    node = view.value.producer
-    if node and node.name in ("mul", "div") and node.inputs[0].shape == view.value.shape:
-        inner, other = _source(View(node.inputs[0], view.layout)), node.inputs[1]
-        factor = None if other.shape else reader.scalar(View(other, ()))
-        if factor and inner.value.aval.dtype != view.value.aval.dtype:
-            return inner, factor if node.name == "mul" else 1 / factor
-    return view, 1.0
+        return [view.value for expr in self._expressions() for view in views(expr)]
 
 
 def _dtype(tokens: Sequence[View], path: Sequence[Node]) -> Any:
     """16 bits only for a site that itself rounds its scores, weights or result to so few."""
-    dtypes = {x.value.aval.dtype for x in tokens}
-    if len(dtypes) == 1 and any(node.outputs[0].aval.dtype.itemsize == 2 for node in path):
+    dtypes = {x.dtype for x in tokens}
+    if any(dtype not in FLOATS for dtype in dtypes):
+        raise NearMiss("query, key and value are not all floats of 16 bits or more")
+    results = (node.outputs[0].aval.dtype for node in path)
+    if len(dtypes) == 1 and any(dtype in (jnp.bfloat16, jnp.float16) for dtype in results):
         return dtypes.pop()
     return jnp.dtype(jnp.float64 if jnp.dtype(jnp.float64) in dtypes else jnp.float32)
 
 
-def _at(layout: Layout, dimensions: Iterable[int]) -> Group:
-    return tuple(axis for d in dimensions for axis in layout[d])
+def _widest(head_size: int, dtype: Any, implementation: Implementation) -> int:
+    limits = _HEAD_SIZES[dtype.itemsize == 2 and implementation != "cudnn" :]
+    return next((limit for limit in limits if head_size <= limit), head_size)
 
 
-def _query_axis(free: Group, keys: Group, expressions: Sequence[Expression]) -> Group:
-    """Any choice is right, since the rest become heads. The best one is the one masks follow."""
-    varying = {axis for expr in expressions for axis in axes_of(expr)}
+def _sinks(reader: Reader, softmax: Softmax, logits: Layout) -> Sinks | None:
+    if softmax.sinks is None or softmax.sinks.size == 0:
+        return None
+    dimension = softmax.order[softmax.dimensions[0]]
+    columns = (Axis(softmax.sinks.shape[dimension]),)
+    layout = *logits[:dimension], columns, *logits[dimension + 1 :]
+    return Sinks(reader.expression(View(softmax.sinks, layout)), columns)
 
-    def likelihood(axis: Axis) -> tuple[bool, bool, int]:
-        return (
-            axis.size == axes.size_of(keys),
-            not varying.isdisjoint(axes.finest([axis])),
-            axis.size,
-        )
 
-    return (max(free, key=likelihood),) if free else ()
+def _divided(division: Division, product: View, rows: Group) -> View:
+    """`rows` are the axes of the softmax's sums."""
+    layout = product.layout
+    if division.undivided[0] is not product.value:
+        raise NearMiss("the softmax's sum divides another product than its own")
+    for node in (value.producer for value in division.undivided[1:]):
+        layout = axes.after(node, layout) if node and axes.only_moves(node) else layout
+    found = reduction(division.sums, layout, "reduce_sum")
+    if found is None or axes.all_axes(found[1]) != axes.finest(rows):
+        raise NearMiss("the weighted values are divided by the sums of other rows")
+    return View(division.result, layout)
 
 
 def _roles(
-    query: Layout,
-    free: Group,
-    sides: tuple[View, View],
-    keys: Group,
-    features: tuple[Group, Group],
-    queries: Group,
+    logits: Logits, value: View, query: Layout, free: Group, keys: Group, sinks: Sinks | None
 ) -> Roles:
-    order = [axis for group in query for axis in group if axis not in features[0]]
-    shared = [axis for axis in order if axis not in free]
-    # Heads come after the batch, and a lone shared axis is one only if it follows the queries.
-    is_late = bool(shared and queries) and order.index(shared[-1]) > order.index(queries[0])
-    heads: list[Axis] = []
-    if shared and (len(shared) > 1 or is_late):
-        heads = [shared.pop()]
-    elif shared and shared[0].parts:
-        *shared, last = shared[0].parts
-        heads = [last]
-    present = axes.all_axes(group for view in sides for group in view.layout)
-    rest = axes.finest([*heads, *(axis for axis in free if axis not in queries)])
-    return Roles(
-        batch=tuple((axis,) for axis in axes.finest(shared)),
-        kv_heads=tuple(axis for axis in rest if axis in present),
-        group=tuple(axis for axis in rest if axis not in present),
-        queries=queries,
-        keys=keys,
-        features=features[0],
-        value_features=features[1],
+    """`free` are the axes of the first product's query that its key lacks."""
+    by_key = [product.key for product in logits.products]
+    terms = [
+        [x.expr] if isinstance(x, Bias) else [c.expr for c in x.conditions] for x in logits.terms
+    ]
+    candidates = [axis for axis in free if not any(varies(key, (axis,)) for key in by_key)]
+    queries = query_axis(candidates, keys, [expr for term in terms for expr in term])
+    if varies(value, queries):
+        raise NearMiss("each query has values of its own")
+    if sinks and varies(sinks.expr, queries):
+        raise NearMiss("each query has sinks of its own")
+    order = tuple(x for group in query for x in group if x not in logits.products[0].features)
+    return assign_roles(
+        order, free, queries, keys, [*by_key, value], sinks.expr.axes if sinks else ()
     )
 
 
 def match(
-    reader: Reader,
-    first: Node,
-    before: list[Link],
-    softmax: Softmax,
-    after: list[Link],
-    second: Link,
+    reader: Reader, settings: Settings, scores: Scores, softmax: Softmax, after: Sequence[Link]
 ) -> Match:
-    chains.check_private(before, softmax, [*after, second])
-    if any(0 in x.shape for x in (*first.inputs, *second.node.inputs)):
+    chains.check_private(scores, softmax, after)
+    first, (second, position) = scores.product, after[-1]
+    if any(x.size == 0 for x in (*first.inputs, *second.inputs)):
         raise NearMiss("the head size is 0")
+
     left = axes.fresh(first.inputs[0].shape)
     right, layout = axes.through_product(first, 0, left)
-    logits, layout = read_logits(reader, before, layout)
-    normalised = set(axes.finest(_at(layout, softmax.dimensions)))
-    weights, layout = read_weights(reader, after, layout)
-    value_layout, result_layout = axes.through_product(second.node, second.position, layout)
+    steps = [*steps_of(scores.links, layout)]
+    layout = steps[-1].after.layout if steps else layout
+    sinks, layout = _sinks(reader, softmax, layout), tuple(layout[d] for d in softmax.order)
+    normalised, rows = (
+        axes.at(layout, softmax.dimensions),
+        axes.other_axes(layout, softmax.dimensions),
+    )
+    weights, layout = read_weights(reader, after[:-1], layout)
+    value_layout, result_layout = axes.through_product(second, position, layout)
+    result = View(second.outputs[0], result_layout)
+    result = _divided(softmax.division, result, rows) if softmax.division else result
+
+    def is_normalised(group: Group) -> bool:
+        return {*axes.finest(group)} == {*axes.finest(normalised)}
 
     sides = left, right
-    free = [_at(sides[side], axes.free_dimensions(first, side)) for side in (0, 1)]
-    key_side = next((s for s in (1, 0) if set(axes.finest(free[s])) == normalised), None)
-    summed = _at(layout, second.node.params["dimension_numbers"][0][second.position])
-    if key_side is None or set(axes.finest(summed)) != normalised:
+    free = [axes.at(sides[side], axes.free_dimensions(first, side)) for side in (0, 1)]
+    key_side = next((side for side in (1, 0) if is_normalised(free[side])), None)
+    summed = axes.at(layout, second.params["dimension_numbers"][0][position])
+    if key_side is None or not is_normalised(summed):
         raise NearMiss("the softmax does not run over the keys")
-    (query, q_scale), (key, k_scale) = (
-        _scaled_source(reader, View(first.inputs[s], sides[s])) for s in (1 - key_side, key_side)
-    )
-    logits.scale *= q_scale * k_scale
-    value = _source(View(second.node.inputs[1 - second.position], value_layout))
-    if any(
-        x.value.aval.dtype not in (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64)
-        for x in (query, key, value)
-    ):
-        raise NearMiss("query, key and value are not all floats of 16 bits or more")
+    keys, by_query = free[key_side], free[1 - key_side]
+    if any(varies(factor.expr, keys) for factor in weights.factors):
+        raise NearMiss("a factor of the probabilities differs from key to key")
 
-    keys, factors = free[key_side], [*logits.factors, *weights.factors]
-    if any(not normalised.isdisjoint(axes_of(factor.expr)) for factor in factors):
-        raise NearMiss("a factor differs from key to key")
-    terms = [
-        [x.expr] if isinstance(x, Bias) else [c.expr for c in x.conditions] for x in logits.terms
-    ]
-    queries = _query_axis(free[1 - key_side], keys, [expr for term in terms for expr in term])
-    if not set(axes.finest(queries)).isdisjoint(axes.all_axes(value_layout)):
-        raise NearMiss("each query has values of its own")
-    features = (
-        _at(left, first.params["dimension_numbers"][0][0]),
-        _at(value_layout, axes.free_dimensions(second.node, 1 - second.position)),
+    product = product_of(reader, first, sides, key_side)
+    value = source(View(second.inputs[1 - position], value_layout))
+    value_features = axes.at(value_layout, axes.free_dimensions(second, 1 - position))
+    path = [first, *(link.node for link in (*scores.links, *after)), *softmax.nodes]
+    own_dtype = _dtype((product.query, product.key, value), path)
+    dtype = jnp.dtype(settings.compute_dtype or own_dtype) if own_dtype.itemsize > 2 else own_dtype
+    head_size = max(map(axes.size_of, (product.features, value_features)))
+    widest = _widest(head_size, dtype, settings.implementation)
+    room = Room(query_axis(by_query, keys), keys, own_dtype, widest)
+    logits = read_logits(reader, product, steps, scores, room)
+
+    roles = _roles(logits, value, sides[1 - key_side], by_query, keys, sinks)
+    masking = plan_masking(reader, logits, weights, roles.scores, softmax.subtracts_maximum)
+    options = plan_options(reader, logits.modifier, masking, roles.scores, settings.implementation)
+    products = second, *(x.node for x in logits.products)
+    is_coarse = all(is_coarse_precision(x.params["precision"]) for x in products)
+    return Match(
+        roles=roles,
+        logits=logits,
+        weights=weights,
+        masking=masking,
+        options=options,
+        sinks=sinks,
+        value=value,
+        value_features=value_features,
+        result=result,
+        own_dtype=own_dtype,
+        dtype=dtype,
+        precision="tensorfloat32" if is_coarse else "highest",
+        implementation=settings.implementation,
     )
-    roles = _roles(sides[1 - key_side], free[1 - key_side], (key, value), keys, features, queries)
-    masking = plan_masking(reader, logits, weights, roles.scores)
-    result = View(second.node.outputs[0], result_layout)
-    dtype = _dtype((query, key, value), [first, *(x.node for x in (*before, *after, second))])
-    is_coarse = all(is_coarse_precision(x.params["precision"]) for x in (first, second.node))
-    precision = "tensorfloat32" if is_coarse else "highest"
-    return Match(roles, query, key, value, logits, weights, masking, result, dtype, precision)

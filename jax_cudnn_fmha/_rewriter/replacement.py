@@ -1,30 +1,27 @@
 """Computes a matched site with the fused call."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jax_cudnn_fmha._api.attention import dot_product_attention
 from jax_cudnn_fmha._api.finite_fill import FiniteFill, attend_with_fill
-from jax_cudnn_fmha._core.problem import Config, Implementation, Operands, stats_dtype
-from jax_cudnn_fmha._core.visibility import all_visible
-from jax_cudnn_fmha._rewriter import axes
-from jax_cudnn_fmha._rewriter.absorbed import deviation
+from jax_cudnn_fmha._core.problem import Config, Operands, stats_dtype, wide_dtype
+from jax_cudnn_fmha._rewriter import axes, empty_rows, modifiers
 from jax_cudnn_fmha._rewriter.axes import Layout
-from jax_cudnn_fmha._rewriter.expressions import Condition, View, computed
-from jax_cudnn_fmha._rewriter.graph import Value
+from jax_cudnn_fmha._rewriter.expressions import Condition, Read, View, all_of, computed
+from jax_cudnn_fmha._rewriter.formulas import Formula
 from jax_cudnn_fmha._rewriter.matching import Match
-from jax_cudnn_fmha._rewriter.steps import Bias, Factor, Fill
-
-Read = Callable[[Value], Any]
+from jax_cudnn_fmha._rewriter.terms import Bias, Factor, Term
 
 
 def _wide(array: Array) -> Array:
-    return array if array.dtype == jnp.float64 else array.astype(jnp.float32)
+    return array.astype(wide_dtype(array.dtype))
 
 
 def _promoted(*arrays: Array) -> list[Array]:
@@ -38,8 +35,12 @@ def _sum(arrays: Sequence[Array]) -> Array:
     return functools.reduce(jnp.add, _promoted(*arrays))
 
 
-def _multiplied(tokens: Array, factors: Sequence[Factor], read: Read, layout: Layout) -> Array:
-    result = _wide(tokens) if factors else tokens
+def _multiplied(
+    tokens: Array, number: float, factors: Sequence[Factor], read: Read, layout: Layout
+) -> Array:
+    if number == 1 and not factors:
+        return tokens
+    result = _wide(tokens) if number == 1 else _wide(tokens) * number
     for expr, divides in factors:
         result, factor = _promoted(result, computed(expr, read, layout))
         result = result / factor if divides else result * factor
@@ -47,8 +48,8 @@ def _multiplied(tokens: Array, factors: Sequence[Factor], read: Read, layout: La
 
 
 def _all_hold(conditions: Sequence[Condition], read: Read, layout: Layout) -> Any:
-    masks = [computed(expr, read, layout) == keeps for expr, keeps in conditions]
-    return functools.reduce(jnp.logical_and, masks) if masks else None
+    expr = all_of(conditions)
+    return expr and computed(expr, read, layout)
 
 
 def _bias(bias: Bias, read: Read, layout: Layout) -> Array:
@@ -56,7 +57,7 @@ def _bias(bias: Bias, read: Read, layout: Layout) -> Array:
     return (array if abs(bias.factor) == 1 else _wide(array)) * bias.factor
 
 
-def _masked_logits(terms: Sequence[Bias | Fill], read: Read, layout: Layout, dtype: Any) -> Array:
+def _masked_logits(terms: Sequence[Term], read: Read, layout: Layout, dtype: Any) -> Array:
     logits = jnp.zeros((1,) * len(layout), dtype)
     for term in terms:
         if isinstance(term, Bias):
@@ -78,35 +79,6 @@ def _band_options(band: Config | None) -> dict[str, Any]:
     return {"local_window_size": (band.left, band.right), "causal_alignment": alignment}
 
 
-def _sees_nothing(mask: Any, band: Config | None, operands: Operands) -> Array:
-    """[..., T, N, 1]."""
-    ones = (1,) * operands.query.ndim
-    keep = jnp.ones(ones, bool) if mask is None else mask
-    if band is not None:
-        visible = all_visible(band, operands)[0, 0]
-        keep = keep & visible.reshape(*ones[2:], *visible.shape)
-    return ~keep.any(axis=-1).swapaxes(-1, -2)[..., None]
-
-
-def _for_each_head(array: Array, heads: int, axis: int) -> Array:
-    """`jnp.repeat`, which under explicit mesh axes would need to be told the sharding."""
-    axis, shape = axis % array.ndim, list(array.shape)
-    shape.insert(axis + 1, heads // shape[axis])
-    return lax.collapse(jnp.broadcast_to(jnp.expand_dims(array, axis + 1), shape), axis, axis + 2)
-
-
-def _mean(value: Array, heads: int, dropout_mask: Any, rate: float) -> Array:
-    """What a row gets whose scores are all equal."""
-    keys = value.shape[-3]
-    if dropout_mask is None:
-        return _for_each_head(_wide(value).mean(axis=-3, keepdims=True), heads, axis=-2)
-    keep = jnp.broadcast_to(dropout_mask, (*dropout_mask.shape[:-1], keys)).astype(value.dtype)
-    value = _for_each_head(value, heads, axis=-2)
-    return jnp.einsum("...nts,...snd->...tnd", keep, value, precision="highest") / (
-        keys * (1 - rate)
-    )
-
-
 def _typed_like(array: Array, aval: Any) -> Array:
     array, own = array.astype(aval.dtype), jax.typeof(array)
     if missing := aval.manual_axis_type.varying - own.manual_axis_type.varying:
@@ -118,57 +90,99 @@ def _typed_like(array: Array, aval: Any) -> Array:
     )
 
 
-def fused(match: Match, read: Read, dtype: Any, implementation: Implementation) -> Array:
-    roles, logits, masking = match.roles, match.logits, match.masking
+def _side_by_side(arrays: Sequence[Array]) -> Array:
+    """Along the features. Unlike `concatenate`, a sum takes arrays that are sharded unlike."""
+    if len(arrays) == 1:
+        return arrays[0]
+    ends = np.cumsum([x.shape[-1] for x in arrays])
+    return _sum(
+        [
+            jnp.pad(x, [*[(0, 0)] * (x.ndim - 1), (end - x.shape[-1], ends[-1] - end)])
+            for x, end in zip(arrays, ends, strict=True)
+        ]
+    )
+
+
+def _tokens(match: Match, read: Read) -> dict[str, Array]:
+    roles, products = match.roles, match.logits.products
 
     def tokens(view: View, layout: Layout) -> Array:
-        return axes.arranged(
-            jnp.asarray(read(view.value)), view.layout, layout, expand=True
-        ).astype(dtype)
+        array = axes.arranged(jnp.asarray(read(view.value)), view.layout, layout, expand=True)
+        return array.astype(match.dtype)
 
-    out_layout = roles.of_queries(roles.value_features)
-    query = tokens(match.query, roles.of_queries(roles.features))
-    query = _multiplied(query, logits.factors, read, roles.of_queries(()))
-    key = tokens(match.key, roles.of_keys(roles.features))
-    value = tokens(match.value, roles.of_keys(roles.value_features))
+    queries, keys = [], []
+    for product in products:
+        # The call's scale is that of the first.
+        ratio = 1 if product.scale == products[0].scale else product.scale / products[0].scale
+        query = tokens(product.query, roles.of_queries(product.features))
+        queries.append(_multiplied(query, ratio, product.factors, read, roles.of_queries()))
+        keys.append(tokens(product.key, roles.of_keys(product.features)))
+    value = tokens(match.value, roles.of_keys(match.value_features))
+    return {"query": _side_by_side(queries), "key": _side_by_side(keys), "value": value}
 
-    biases = [_bias(x, read, roles.scores) for x in masking.biases]
-    mask = _all_hold(masking.conditions, read, roles.scores)
-    if masking.known is not None:
-        mask = masking.known if mask is None else mask & masking.known
-    dropout_mask, after = _all_hold(masking.dropout, read, roles.scores), match.weights.scale
-    rate = 1 - 1 / after if dropout_mask is not None and 1 <= after < 1e6 else 0.0
-    scale = logits.scale * (logits.cap or 1)
-    arguments: dict[str, Any] = {
-        "query": query,
-        "key": key,
-        "value": value,
+
+def _sinks(match: Match, read: Read) -> Array | None:
+    if match.sinks is None:
+        return None
+    layout = match.roles.heads, match.sinks.columns
+    sinks = _wide(computed(match.sinks.expr, read, layout))
+    sinks = jnp.broadcast_to(sinks, [*map(axes.size_of, layout)])
+    return sinks[:, 0] if sinks.shape[1] == 1 else jax.nn.logsumexp(sinks, axis=1)
+
+
+def _mask(match: Match, read: Read) -> Any:
+    mask = match.options.mask
+    if mask is None or isinstance(mask, Formula):
+        return None
+    return mask if isinstance(mask, np.ndarray) else computed(mask, read, match.roles.scores)
+
+
+def _arguments(match: Match, read: Read) -> dict[str, Any]:
+    """Those of the fused call."""
+    scores, after = match.roles.scores, match.weights.scale
+    biases = [_bias(x, read, scores) for x in match.options.biases]
+    dropout_mask = _all_hold(match.masking.dropout, read, scores)
+    return {
+        **_tokens(match, read),
+        **_band_options(match.masking.band),
         "bias": _sum(biases) if biases else None,
-        "mask": mask,
-        "scale": scale,
-        "logits_soft_cap": logits.cap,
+        "mask": _mask(match, read),
+        "mask_mod": modifiers.mask_mod(match.options, read, scores),
+        "score_mod": modifiers.score_mod(match.options, read, scores),
+        "sinks": _sinks(match, read),
+        "scale": match.logits.scale,
+        "logits_soft_cap": match.logits.cap,
         "dropout_mask": dropout_mask,
-        "dropout_rate": rate,
-        "implementation": implementation,
+        "dropout_rate": 1 - 1 / after if dropout_mask is not None and 1 <= after < 1e6 else 0.0,
+        "implementation": match.implementation,
         "precision": match.precision,
-        **_band_options(masking.band),
     }
+
+
+def _attend(match: Match, read: Read, arguments: dict[str, Any]) -> Array:
+    masking, empty = match.masking, None
+    operands = Operands(arguments["query"], arguments["key"], arguments["value"])
     if terms := masking.masked_logits:
-        fill = _masked_logits(terms, read, roles.scores, stats_dtype(Operands(query, key, value)))
+        fill = _masked_logits(terms, read, match.roles.scores, stats_dtype(operands))
         out = attend_with_fill(arguments, FiniteFill(fill, masking.masks_weights, len(terms) > 1))
+    elif masking.empty_rows != "zero" and (arguments["mask_mod"] or arguments["score_mod"]):
+        # No array shows which rows these hide.
+        out, lse = dot_product_attention(**arguments, return_residual=True)
+        empty = (lax.stop_gradient(lse) == -jnp.inf)[..., None]
     else:
         out = dot_product_attention(**arguments)
+    if masking.empty_rows == "zero":
+        return out
+    if empty is None:
+        empty = empty_rows.sees_nothing(arguments["mask"], masking.band, operands)
+    return jnp.where(empty, jnp.asarray(empty_rows.filler(masking, arguments), out.dtype), out)
 
-    if masking.empty_rows != "zero":
-        filler: Any = jnp.nan
-        if masking.empty_rows != "nan":
-            filler = _mean(value, query.shape[-2], dropout_mask, rate)
-        if masking.empty_rows == "mean with score gradients":
-            filler = _sum([filler, deviation(query, key, value, scale)])
-        empty = _sees_nothing(mask, masking.band, Operands(query, key, value))
-        out = jnp.where(empty, jnp.asarray(filler, out.dtype), out)
-    if not rate and after != 1:
-        out = (_wide(out) * after).astype(out.dtype)
-    out = _multiplied(out, match.weights.factors, read, roles.of_queries(()))
-    result = axes.arranged(out, out_layout, match.result.layout, expand=True)
+
+def fused(match: Match, read: Read) -> Array:
+    roles, arguments = match.roles, _arguments(match, read)
+    out = _attend(match, read, arguments)
+    number = 1 if arguments["dropout_rate"] else match.weights.scale
+    out = _multiplied(out, number, match.weights.factors, read, roles.of_queries())
+    layout = roles.of_queries(match.value_features)
+    result = axes.arranged(out, layout, match.result.layout, expand=True)
     return _typed_like(result, match.result.value.aval)

@@ -2,12 +2,16 @@
 
 import dataclasses
 
-import jax.numpy as jnp
 from jax.extend import source_info_util
 
 from jax_cudnn_fmha._rewriter import axes
+from jax_cudnn_fmha._rewriter.axes import Axis
+from jax_cudnn_fmha._rewriter.graph import Node, Value
+from jax_cudnn_fmha._rewriter.masking import Masking
 from jax_cudnn_fmha._rewriter.matching import Match
 from jax_cudnn_fmha._rewriter.softmax import Softmax
+
+AFTER_GRAD = "it is already differentiated. Apply fuse_attention inside grad, not around it"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,47 +50,46 @@ class FusionReport:
         return "\n".join([f"{len(self.fused)} fused, {len(self.skipped)} skipped", *lines])
 
 
-def _source(softmax: Softmax) -> str:
-    return source_info_util.summarize(softmax.nodes[0].equation.source_info) or "unknown"
+def _source(node: Node) -> str:
+    return source_info_util.summarize(node.equation.source_info) or "unknown"
 
 
-def skipped_site(softmax: Softmax, reason: str) -> Site:
-    return Site(_source(softmax), f"scores {softmax.logits.aval.str_short()}", reason=reason)
+def skipped_site(node: Node, logits: Value, reason: str) -> Site:
+    if "jvp(" in str(node.equation.source_info.name_stack):
+        reason = AFTER_GRAD
+    return Site(_source(node), f"scores {logits.aval.str_short()}", reason=reason)
 
 
-def _masks(match: Match) -> list[str]:
-    masking, found = match.masking, []
-    if (band := masking.band) and (band.left, band.right) != (None, None):
-        name = (
-            "causal" if (band.left, band.right) == (None, 0) else f"window {band.left, band.right}"
-        )
+def _masks(masking: Masking) -> list[str]:
+    found = []
+    if (band := masking.band) and (sides := (band.left, band.right)) != (None, None):
+        name = "causal" if sides == (None, 0) else f"window {sides}"
         found.append(name + " from the bottom right" * band.bottom_right)
-    return (
-        found
-        + ["constant mask"] * (masking.known is not None)
-        + ["mask"] * bool(masking.conditions)
-    )
+    kinds = {x.expr.is_constant for x in masking.conditions}
+    return found + ["constant mask"] * (True in kinds) + ["mask"] * (False in kinds)
 
 
-def fused_site(softmax: Softmax, match: Match, dtype: object) -> Site:
+def fused_site(softmax: Softmax, match: Match) -> Site:
     roles, logits = match.roles, match.logits
-    layouts = (
-        roles.of_queries(roles.features),
-        *map(roles.of_keys, (roles.features, roles.value_features)),
-    )
+    features = (Axis(sum(axes.size_of(x.features) for x in logits.products)),)
+    layouts = roles.of_queries(features), *map(roles.of_keys, (features, match.value_features))
     shapes = (
         f"{name}{[*map(axes.size_of, x)]}".replace(" ", "")
         for name, x in zip("qkv", layouts, strict=True)
     )
     present = {
+        f"sum of {len(logits.products)} products": len(logits.products) > 1,
         "scale": logits.scale != 1 and logits.cap is None,
-        "run-time scale": logits.factors,
-        f"soft cap {logits.cap:g}" if logits.cap else "": logits.cap,
+        "run-time scale": any(x.factors for x in logits.products),
+        f"soft cap {logits.cap or 0:g}": logits.cap,
+        "score_mod": logits.modifier,
         "grouped heads": roles.group,
         "bias": match.masking.biases,
-        **dict.fromkeys(_masks(match), True),
+        **dict.fromkeys(_masks(match.masking), True),
+        "sinks": match.sinks,
         "dropout": match.masking.dropout,
-        f"narrowed from {match.dtype}": dtype != match.dtype,
+        "late division": softmax.division,
+        f"narrowed from {match.own_dtype}": match.dtype != match.own_dtype,
     }
     recognised = tuple(name for name, found in present.items() if found)
-    return Site(_source(softmax), f"{jnp.dtype(dtype).name} {' '.join(shapes)}", recognised)  # type: ignore[call-overload]
+    return Site(_source(softmax.nodes[0]), f"{match.dtype} {' '.join(shapes)}", recognised)

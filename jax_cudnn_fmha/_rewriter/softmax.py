@@ -1,51 +1,71 @@
 """Finds softmaxes, whether JAX's own or written out."""
 
-from pathlib import Path
+from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
-
-from jax_cudnn_fmha._core.jaxprs import is_float
 from jax_cudnn_fmha._rewriter import axes
-from jax_cudnn_fmha._rewriter.axes import Group, Layout, NearMiss
+from jax_cudnn_fmha._rewriter.axes import Layout, NearMiss
 from jax_cudnn_fmha._rewriter.expressions import View, unmoved
 from jax_cudnn_fmha._rewriter.graph import Graph, Node, Value
+from jax_cudnn_fmha._rewriter.operations import CAST, is_float_cast, jax_function
+
+
+class Division(NamedTuple):
+    """By the sums, but only after the second product."""
+
+    # That product's result, and what it becomes on its way to the division.
+    undivided: tuple[Value, ...]
+    sums: Value
+    result: Value
 
 
 class Softmax(NamedTuple):
     logits: Value
+    # The probabilities, or before a late division the exponentials.
     result: Value
+    # For each dimension of the result, that of the logits.
+    order: tuple[int, ...]
+    # Those of the result that it runs over.
     dimensions: tuple[int, ...]
     # The values between the two that have an entry for each logit, and the nodes that read them.
     inner: tuple[Value, ...]
     nodes: tuple[Node, ...]
+    subtracts_maximum: bool = False
+    division: Division | None = None
+    # Logits that are concatenated to the others, and whose probabilities are cut off again.
+    sinks: Value | None = None
+
+    def including(self, *values: Value) -> "Softmax":
+        producers = (value.producer for value in values if value.producer)
+        return self._replace(inner=(*self.inner, *values), nodes=(*self.nodes, *producers))
 
 
-def _is_cast(node: Node) -> bool:
-    return node.name == "convert_element_type" and is_float(node.params["new_dtype"])
-
-
-def _uncast(value: Value) -> list[Value]:
-    """The value, and those that it is a cast of."""
-    node = value.producer
-    return [value, *_uncast(node.inputs[0])] if node and _is_cast(node) else [value]
+def _back_through(value: Value, passes: Callable[[Node], bool]) -> list[Value]:
+    """The value, and those that such unary nodes made it from."""
+    values = [value]
+    while (node := values[-1].producer) and passes(node):
+        values.append(node.inputs[0])
+    return values
 
 
 def _is_number(value: Value, number: float) -> bool:
-    while value.producer and value.made_by in ("broadcast_in_dim", "convert_element_type", "pvary"):
-        value = value.producer.inputs[0]
+    value = _back_through(value, lambda x: x.name in ("broadcast_in_dim", CAST, "pvary"))[-1]
+    if value.outer:
+        return _is_number(value.outer, number)
     return (
         value.is_constant and not value.shape and value.known is not None and value.known == number
     )
 
 
-def _reduction(value: Value, layout: Layout, name: str) -> tuple[Node, Layout] | None:
+def reduction(value: Value, layout: Layout, name: str) -> tuple[Node, Layout] | None:
     """The reduction that gave the value, and its result's layout once it is broadcast to this."""
     view = View(value, axes.of_operand(value.shape, layout))
     passed = "stop_gradient" if name == "reduce_max" else None
     while True:
         # A sum over one key only moves entries, so it must be told from the nodes around it.
-        view = unmoved(view, lambda n: _is_cast(n) or n.name == passed, until=name)
+        view = unmoved(
+            view, lambda x: is_float_cast(x) or x.name == passed, lambda x: x.made_by == name
+        )
         node = view.value.producer
         if not (node and passed and node.name == "max"):
             break
@@ -53,39 +73,51 @@ def _reduction(value: Value, layout: Layout, name: str) -> tuple[Node, Layout] |
         others = [x for x in node.inputs if not _is_number(x, -float("inf"))]
         if len(others) != 1:
             return None
-        view = View(others[0], view.layout)
+        view = View(others[0], axes.of_operand(others[0].shape, view.layout))
     return (node, view.layout) if node and node.name == name else None
 
 
-def _other_axes(layout: Layout, dimensions: tuple[int, ...]) -> Group:
-    return axes.all_axes(group for d, group in enumerate(layout) if d not in dimensions)
-
-
-def _row_sums(value: Value, shape: tuple[int, ...]) -> Node | None:
-    """The sum over an array of that shape which gave the value, if it is broadcast back."""
-    layout = axes.fresh(shape)
-    if (found := _reduction(value, layout, "reduce_sum")) is None:
-        return None
-    node, rows = found
-    fits = node.inputs[0].shape == shape
-    return (
-        node if fits and _other_axes(layout, node.params["axes"]) == axes.all_axes(rows) else None
-    )
-
-
-def _row_maxima(value: Value, logits: Value, dimensions: tuple[int, ...]) -> Node | None:
-    """Likewise for the maximum of the logits, which `vmap` may transpose after taking it."""
-    layout = axes.fresh(logits.shape)
-    if (found := _reduction(value, layout, "reduce_max")) is None:
+def _with_maxima(softmax: Softmax, maxima: Value) -> Softmax | None:
+    """If they are those of the logits' rows. `vmap` may transpose after taking them."""
+    logits, layout = softmax.logits, axes.fresh(softmax.logits.shape)
+    if (found := reduction(maxima, layout, "reduce_max")) is None:
         return None
     (node, rows), source = found, layout
-    while logits is not node.inputs[0]:
-        if (move := logits.producer) is None or not axes.only_moves(move):
+    casts = _back_through(node.inputs[0], is_float_cast)
+    while logits not in casts:
+        if (move := logits.producer) is None or not (axes.only_moves(move) or is_float_cast(move)):
             return None
         logits, source = move.inputs[0], axes.before(move, source)
-    own = _other_axes(source, node.params["axes"])
-    same_rows = {*own} == {*_other_axes(layout, dimensions)}
-    return node if same_rows and own == axes.all_axes(rows) else None
+    own = axes.other_axes(source, node.params["axes"])
+    others = axes.other_axes(layout, [softmax.order[d] for d in softmax.dimensions])
+    if {*own} != {*others} or own != axes.all_axes(rows):
+        return None
+    softmax = softmax.including(*casts[: casts.index(logits)])
+    return softmax._replace(nodes=(*softmax.nodes, node), subtracts_maximum=True)
+
+
+def _before_shifts(softmax: Softmax) -> Softmax:
+    """Takes in each subtraction of the rows' maxima. Some models add one to the softmax's own."""
+    while True:
+        values = _back_through(softmax.logits, is_float_cast)
+        node = values[-1].producer
+        if node is None or node.name != "sub" or node.inputs[0].shape != softmax.logits.shape:
+            return softmax
+        logits, maxima = node.inputs
+        if not (found := _with_maxima(softmax.including(*values)._replace(logits=logits), maxima)):
+            return softmax
+        softmax = found
+
+
+def _before_transposes(softmax: Softmax) -> Softmax:
+    """Also takes in casts."""
+    *values, logits = _back_through(
+        softmax.logits, lambda x: is_float_cast(x) or x.name == "transpose"
+    )
+    order = softmax.order
+    for node in (x.producer for x in values if x.producer and x.made_by == "transpose"):
+        order = tuple(node.params["permutation"][d] for d in order)
+    return softmax.including(*values)._replace(logits=logits, order=order)
 
 
 def _quotients(node: Node) -> list[tuple[Value, Value]]:
@@ -93,7 +125,7 @@ def _quotients(node: Node) -> list[tuple[Value, Value]]:
         return [(node.inputs[0], node.inputs[1])]
     found = []
     for top, factor in (node.inputs, node.inputs[::-1]) if node.name == "mul" else ():
-        inverse = factor.producer
+        inverse = _back_through(factor, is_float_cast)[-1].producer
         if inverse and inverse.name == "div" and _is_number(inverse.inputs[0], 1):
             found.append((top, inverse.inputs[1]))
         elif inverse and inverse.name == "integer_pow" and inverse.params["y"] == -1:
@@ -102,43 +134,77 @@ def _quotients(node: Node) -> list[tuple[Value, Value]]:
 
 
 def _written_out(node: Node, top: Value, bottom: Value) -> Softmax | None:
-    exponential = _uncast(top)[-1].producer
-    if exponential is None or exponential.name != "exp":
+    layout, (result,) = axes.fresh(top.shape), node.outputs
+    if top.shape != result.shape or (found := reduction(bottom, layout, "reduce_sum")) is None:
         return None
-    total = _row_sums(bottom, top.shape)
-    if total is None or _uncast(total.inputs[0])[-1].producer is not exponential:
+    total, rows = found
+    summed = _back_through(total.inputs[0], is_float_cast)
+    if (exponential := summed[-1].producer) is None or exponential.name != "exp":
         return None
-    logits, dimensions = exponential.inputs[0], tuple(total.params["axes"])
-    inner, nodes = [*_uncast(top), *_uncast(total.inputs[0])], [node, total]
-    if logits.producer and logits.made_by == "sub":
-        shifted, peak = logits.producer.inputs
-        if shifted.shape == top.shape and (highest := _row_maxima(peak, shifted, dimensions)):
-            inner, nodes, logits = [*inner, logits], [*nodes, highest], shifted
-    producers = [value.producer for value in inner if value.producer]
-    return Softmax(logits, node.outputs[0], dimensions, tuple(inner), (*nodes, *producers))
+    (logits,), dimensions = exponential.inputs, tuple(total.params["axes"])
+    softmax = Softmax(logits, result, (*range(len(logits.shape)),), dimensions, (), (node, total))
+    softmax = softmax.including(*summed)
+    divided = _back_through(top, is_float_cast)
+    # The same exponentials may be computed twice.
+    if (other := divided[-1].producer) and other.name == "exp" and other.inputs == [logits]:
+        same_rows = axes.other_axes(layout, dimensions) == axes.all_axes(rows)
+        return softmax.including(*divided) if same_rows else None
+
+    undivided = _back_through(top, lambda x: is_float_cast(x) or axes.only_moves(x))[::-1]
+    weights = next((x for x in summed if not {*x.users} <= {*softmax.nodes}), None)
+    if undivided[0].made_by != "dot_general" or weights is None:
+        return None
+    nodes = *softmax.nodes, *(x.producer for x in undivided[1:] if x.producer)
+    division = Division((*undivided,), bottom, result)
+    return softmax._replace(result=weights, nodes=nodes, division=division)
 
 
-def _is_jax_softmax(node: Node) -> bool:
-    """Another function with this body could have another derivative."""
-    if node.name != "custom_jvp_call":
-        return False
-    body = node.params["call_jaxpr"]
-    source = getattr(body, "jaxpr", body).debug_info.func_src_info
-    return source.startswith(f"_softmax at {Path(jax.__file__).parent}")
+def _with_a_rule(node: Node) -> Softmax | None:
+    """JAX's own, under `jax_softmax_custom_jvp`. Under `vmap` its body may transpose."""
+    body = Graph(node.params["call_jaxpr"], node.inputs)
+    last = body.outputs[0].producer
+    if not (found := last and softmax_ending_in(last)):
+        return None
+    found = _before_transposes(found)
+    if found.logits not in body.inputs:
+        return None
+    logits = node.inputs[body.inputs.index(found.logits)]
+    return found._replace(logits=logits, result=node.outputs[0], inner=(), nodes=(node,))
+
+
+def _before_sinks(softmax: Softmax) -> Softmax | None:
+    softmax = _before_transposes(softmax)
+    joined = softmax.logits.producer
+    if joined is None or joined.name != "concatenate" or len(joined.inputs) != 2:
+        return None
+    if [softmax.order[d] for d in softmax.dimensions] != [joined.params["dimension"]]:
+        return None
+    softmax = softmax.including(softmax.logits)
+    while True:
+        users = [x for x in softmax.result.users if x not in softmax.nodes]
+        if len(users) != 1 or not (is_float_cast(users[0]) or users[0].name == "slice"):
+            return None
+        (cut,), inner = users, (*softmax.inner, softmax.result)
+        softmax = softmax._replace(result=cut.outputs[0], inner=inner, nodes=(*softmax.nodes, cut))
+        if cut.name == "slice":
+            break
+    (keys,), starts = softmax.dimensions, (0, joined.inputs[0].shape[joined.params["dimension"]])
+    for logits, sinks, start in zip(joined.inputs, joined.inputs[::-1], starts, strict=True):
+        fits = softmax.result.shape == tuple(logits.shape[d] for d in softmax.order)
+        if fits and cut.params["start_indices"][keys] == start and not cut.params["strides"]:
+            return softmax._replace(logits=logits, sinks=sinks)
+    return None
 
 
 def softmax_ending_in(node: Node) -> Softmax | None:
-    if any(0 in getattr(value.aval, "shape", ()) for value in node.outputs):
+    if any(value.size == 0 for value in node.outputs):
         return None
-    if _is_jax_softmax(node):
-        body = Graph(node.params["call_jaxpr"])
-        last = body.outputs[0].producer
-        found = last and softmax_ending_in(last)
-        if not found or found.logits not in body.inputs:
-            return None
-        logits = node.inputs[body.inputs.index(found.logits)]
-        return Softmax(logits, node.outputs[0], found.dimensions, (), (node,))
     try:
-        return next(filter(None, (_written_out(node, *pair) for pair in _quotients(node))), None)
+        if jax_function(node) == "_softmax":
+            found = _with_a_rule(node)
+        else:
+            found = next(filter(None, (_written_out(node, *x) for x in _quotients(node))), None)
+        found = found and _before_shifts(found)
     except NearMiss:
         return None
+    return found and (_before_sinks(found) or found)

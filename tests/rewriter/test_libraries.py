@@ -51,10 +51,16 @@ def test_nnx_with_its_defaults():
     check_fused(lambda module, x: module(x), module, X, recognised=[])
 
 
-@pytest.mark.parametrize("k", [4, 2])
-def test_jax_nn_without_mask_or_bias(k):
-    primals, recognised = draw(t=T, k=k, d=8, dtype=np.float32), ["grouped heads"] * (k == 2)
-    check_fused(lambda xs: jax.nn.dot_product_attention(*xs), primals, recognised=recognised)
+@pytest.mark.parametrize(
+    ("k", "is_causal", "with_rule"), [(4, False, False), (2, False, True), (4, True, True)]
+)
+def test_jax_nn_without_mask_or_bias(k, is_causal, with_rule):
+    """From jax 0.12 on, the softmax has a derivative rule by default, and transposes inside it."""
+    primals = draw(t=T, k=k, d=8, dtype=np.float32)
+    recognised = ["grouped heads"] * (k == 2) + ["causal"] * is_causal
+    function = functools.partial(jax.nn.dot_product_attention, is_causal=is_causal)
+    with jax.softmax_custom_jvp(with_rule):
+        check_fused(lambda xs: function(*xs), primals, recognised=recognised)
 
 
 @RATES

@@ -45,7 +45,7 @@ FUSED = {
     "plain": (attention(), []),
     "written out": (attention(softmax=written_out), []),
     "without the maximum": (
-        attention(softmax=lambda s: (e := jnp.exp(s)) * (1 / e.sum(-1, keepdims=True))),
+        attention(softmax=lambda s: jnp.exp(s) * (1 / jnp.exp(s).sum(-1, keepdims=True))),
         [],
     ),
     "causal": (attention(lambda s, *_: jnp.where(causal(), s, -jnp.inf)), ["causal"]),
@@ -175,8 +175,8 @@ def test_a_row_of_minus_infinity_stays_nan():
     np.testing.assert_allclose(fused((*QKV, {}), MASK), function((*QKV, {}), MASK), atol=1e-5)
 
 
-def straight_through(scores):
-    function = jax.custom_jvp(written_out)
+def straight_through(scores, forward=written_out):
+    function = jax.custom_jvp(forward)
     function.defjvp(lambda primals, tangents: (function(*primals), tangents[0]))
     return function(scores)
 
@@ -226,27 +226,26 @@ LEFT_ALONE = {
         attention(after=lambda p, *_: p.swapaxes(2, 3)),
         "not run over the keys",
     ),
-    "sine": (attention(lambda s, *_: jnp.sin(s)), "sin is applied to the scores"),
-    "squared": (attention(lambda s, *_: s * s), "combined with themselves"),
-    "stopped gradient": (
-        attention(lambda s, *_: jax.lax.stop_gradient(s)),
-        "stop_gradient is applied",
+    "running sum": (attention(lambda s, *_: s.cumsum(-1)), "cumsum is applied to the scores"),
+    "symmetric": (attention(lambda s, *_: s + s.mT), "their own transpose"),
+    "centred": (
+        attention(lambda s, *_: s - s.mean(-1, keepdims=True)),
+        "scores are used elsewhere",
     ),
-    "fill of zero": (attention(lambda s, _, m: jnp.where(m, s, 0)), "fills scores with 0"),
-    "fill by an array": (
-        attention(lambda s, x, m: jnp.where(m, s, x["bias"])),
-        "other than a constant",
+    "a rule on the scores": (
+        attention(lambda s, *_: straight_through(s, lambda x: x.round())),
+        "custom_jvp_call is applied to the scores",
     ),
-    "cap after a mask": (
-        attention(lambda s, _, m: jnp.tanh(jnp.where(m, s, -1e9))),
-        "tanh .* after a mask",
+    "fp8 scores": (
+        attention(lambda s, *_: s.astype(jnp.float8_e4m3fn).astype(s.dtype)),
+        "score_mod with convert_element_type to float8",
     ),
-    "negated mask": (attention(lambda s, _, m: -jnp.where(m, s, -1e9)), "neg is applied"),
+    "fill of zero": (attention(lambda s, _, m: jnp.where(m, s, 0)), "array of B x T x S"),
     "two fills": (
         attention(lambda s, _, m: jnp.where(causal(), jnp.where(m, s, -1e9), -1e20)),
         "may lose all its keys",
     ),
-    "factor by key": (attention(lambda s, x, _: s * x["bias"]), "differs from key to key"),
+    "factor by key": (attention(after=lambda p, x, _: p * x["bias"]), "differs from key to key"),
     "root of the weights": (
         attention(after=lambda p, *_: jnp.sqrt(p)),
         "sqrt is applied to the prob",
@@ -256,16 +255,40 @@ LEFT_ALONE = {
         "convert_element_type",
     ),
     "classifier": (lambda x, _: jax.nn.softmax(x[0] @ x[1].mT), "reach no matrix product"),
-    # These are no softmax at all.
-    "own derivative": (attention(softmax=straight_through), None),
+    "own derivative": (attention(softmax=straight_through), "custom_jvp_call stands between"),
+    "checkpointed alone": (attention(softmax=jax.checkpoint(written_out)), "stands between"),
+    "shifted weights": (
+        attention(after=lambda p, *_: jnp.pad(p[..., 1:], [(0, 0)] * 3 + [(0, 1)])),
+        "slice stands between the softmax and the second product",
+    ),
+    "two blocks of keys": (
+        attention(lambda s, *_: jnp.concatenate([s[..., 5:], s[..., :5]], -1)),
+        "concatenate stands between the first product and the softmax",
+    ),
+    "under custom_vmap": (
+        lambda x, _: jax.custom_batching.sequential_vmap(attention())(x),
+        "inside custom_vmap_call",
+    ),
     "plus one": (
         attention(softmax=lambda s: jnp.exp(s) / (1 + jnp.exp(s).sum(-1, keepdims=True))),
-        None,
+        "normalised in another way",
     ),
     "sums of other rows": (
         attention(softmax=lambda s: (e := jnp.exp(s)) / e.sum(-1)[..., None, :]),
-        None,
+        "normalised in another way",
     ),
+    "log_softmax": (
+        attention(softmax=lambda s: jnp.exp(jax.nn.log_softmax(s))),
+        "normalised in another way",
+    ),
+    "softmax with where": (
+        attention(softmax=lambda s: jax.nn.softmax(s, where=causal())),
+        "normalised in another way",
+    ),
+    # These are nothing like attention.
+    "sigmoid": (attention(softmax=lambda s: 1 / (1 + jnp.exp(-s))), None),
+    "cross entropy": (lambda x, _: jax.nn.log_softmax(x[0] @ x[1].mT).sum(), None),
+    "mixture": (lambda x, _: (x[0] * jax.nn.softmax(x[3]["heads"])[:, None]) @ x[1].mT, None),
 }
 
 
@@ -347,17 +370,6 @@ def test_on_a_mesh(kind):
         check_fused(function, *arguments, recognised=["causal", "mask"])
         fused = jax.jit(fmha.fuse_attention(function, implementation="xla"))
         assert "all-gather" not in fused.lower(*arguments).compile().as_text()
-
-
-def test_a_long_chain_of_constant_steps():
-    def masked(scores, *_):
-        mask = causal()
-        for _ in range(600):
-            mask = ~mask
-        return jnp.where(mask, scores, -1e9)
-
-    (site,) = fmha.fusion_report(attention(masked), (*QKV, {})).fused
-    assert "causal" in site.recognised
 
 
 def test_under_vmap_and_checkpoint():

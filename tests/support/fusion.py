@@ -1,10 +1,14 @@
 """Holds a rewritten function against the function itself."""
 
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import jax_cudnn_fmha as fmha
+from jax_cudnn_fmha._api import finite_fill
+from jax_cudnn_fmha._rewriter import replacement
 from tests.support.compare import normal
 from tests.support.jaxprs import equations
 from tests.support.settings import lenient
@@ -70,6 +74,37 @@ def check_fused(
         right = results_and_gradients(lenient()(exact), _in_float32(arguments))
         _assert_as_accurate(actual, original, right)
     return report
+
+
+def fused_call(function, *arguments, gpus=(), implementation=None):
+    """The options that the one site passes. On each of `gpus`, flash must run it as it is."""
+    calls = []
+
+    def spy(**options):
+        calls.append({name: x for name, x in options.items() if x is not None})
+        for gpu in gpus:
+            explanation = fmha.explain(**options, gpu=gpu)
+            assert explanation.implementation == "flash", str(explanation)
+            assert "mask_mod_as_array" not in str(explanation)
+        return fmha.dot_product_attention(**options)
+
+    fused = fmha.fuse_attention(lenient()(function), implementation=implementation, strict=True)
+    with (
+        mock.patch.object(replacement, "dot_product_attention", spy),
+        mock.patch.object(finite_fill, "dot_product_attention", spy),
+    ):
+        jax.eval_shape(fused, *arguments)
+    (call,) = calls
+    return call
+
+
+def check_left_alone(function, *arguments, reason):
+    report = fmha.fusion_report(lenient()(function), *arguments)
+    assert not report.fused and [reason in x.reason for x in report.skipped] == [True], str(report)
+
+
+def in_bfloat16(tree):
+    return jax.tree.map(jnp.bfloat16, tree)
 
 
 def lowest(array):

@@ -1,0 +1,229 @@
+"""Finds the causal masks and windows among constant masks, without an array of T x S.
+
+A mask that depends only on the distance of query and key is known from its first row and column.
+Any other is compared with those, a few rows at a time.
+"""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_cudnn_fmha._core.jaxprs import is_float
+from jax_cudnn_fmha._core.problem import Config
+from jax_cudnn_fmha._rewriter import axes
+from jax_cudnn_fmha._rewriter.axes import Layout
+from jax_cudnn_fmha._rewriter.expressions import (
+    Condition,
+    Expression,
+    Operation,
+    View,
+    all_of,
+    fold,
+    is_small_constant,
+    varies,
+    views,
+    work,
+)
+from jax_cudnn_fmha._rewriter.operations import CAST, COMPARISONS
+from jax_cudnn_fmha._rewriter.reader import Reader
+
+_BLOCK_ENTRIES = 2**21
+# Going through all rows then takes seconds.
+_MOST_WORK = 2**32
+
+
+def _leaves(reader: Reader, expr: Expression, scores: Layout) -> dict[View, Any]:
+    def array(view: View) -> Any:
+        return axes.arranged(reader.constants.on_host(view.value), view.layout, scores)
+
+    return {view: array(view) for view in views(expr)}
+
+
+def _cut(array: Any, rows: slice, keys: slice = slice(None)) -> Any:
+    pairs = zip((rows, keys), array.shape[-2:], strict=True)
+    return array[..., *(part if size > 1 else slice(None) for part, size in pairs)]
+
+
+def row_blocks(reader: Reader, expr: Expression, scores: Layout) -> Iterator[np.ndarray]:
+    """The entries of a constant, as [..., some rows, S or 1]."""
+    leaves = _leaves(reader, expr, scores)
+    rows = max(x.shape[-2] for x in leaves.values())
+    step = max(_BLOCK_ENTRIES * rows // axes.size_of(expr.axes), 1)
+
+    def entries(*arrays: Any) -> Any:
+        return fold(expr, dict(zip(leaves, arrays, strict=True)).__getitem__)
+
+    # Compiled, it keeps no array for each operation.
+    function = entries if is_small_constant(expr) else jax.jit(entries)
+    for start in range(0, rows, step):
+        yield np.asarray(function(*(_cut(x, slice(start, start + step)) for x in leaves.values())))
+
+
+def can_be_scanned(expr: Expression) -> bool:
+    return expr.is_constant and work(expr) <= _MOST_WORK
+
+
+class _Line(NamedTuple):
+    """The whole number `start + by_query * query + by_key * key`."""
+
+    start: int
+    by_query: int = 0
+    by_key: int = 0
+
+
+class _Form(NamedTuple):
+    by_distance: bool
+    line: _Line | None = None
+
+
+def _form_of_vector(array: np.ndarray) -> _Form:
+    """It is [..., T, 1] or [..., 1, S]."""
+    first, is_uniform = array.flat[0], bool((array == array.flat[0]).all())
+    numbers = array.reshape(-1, max(array.shape[-2:])).astype(np.float64)
+    if not ((abs(numbers) < 2**52).all() and (numbers % 1 == 0).all()):
+        return _Form(is_uniform)
+    step = int(numbers[0, 1] - numbers[0, 0]) if numbers.shape[1] > 1 else 0
+    if (numbers != int(first) + step * np.arange(numbers.shape[1])).any():
+        return _Form(False)
+    return _Form(is_uniform, _Line(int(first), *((step, 0) if array.shape[-2] > 1 else (0, step))))
+
+
+def _line_of(name: str, lines: Sequence[_Line]) -> _Line | None:
+    if name in ("add", "sub"):
+        return _Line(*(x + y if name == "add" else x - y for x, y in zip(*lines, strict=True)))
+    if name == "neg":
+        return _Line(*(-x for x in lines[0]))
+    if name == "mul":
+        number, line = sorted(lines, key=lambda x: any(x[1:]))
+        return None if any(number[1:]) else _Line(*(number.start * x for x in line))
+    return lines[0] if name == CAST else None
+
+
+def _is_exact(line: _Line, dtype: Any, t: int, s: int) -> bool:
+    """Whether the dtype holds all its values, without rounding or overflow."""
+    if is_float(dtype):
+        low, high = -(2 ** jnp.finfo(dtype).nmant), 2 ** jnp.finfo(dtype).nmant
+    elif jnp.issubdtype(dtype, jnp.integer):
+        low, high = int(jnp.iinfo(dtype).min), int(jnp.iinfo(dtype).max)
+    else:
+        return False
+    corners = (line.by_query * i + line.by_key * j for i in (0, t - 1) for j in (0, s - 1))
+    return all(low <= line.start + x <= high for x in corners)
+
+
+def _is_by_distance(reader: Reader, expr: Expression, scores: Layout) -> bool:
+    """Whether its operations prove that it is the same along each diagonal, in every head."""
+    t, s = map(axes.size_of, scores[-2:])
+
+    def is_vector(part: Expression) -> bool:
+        return not varies(part, *scores[-2:]) and is_small_constant(part)
+
+    def of_leaf(part: Expression) -> _Form:
+        return _form_of_vector(reader.array(part, scores)) if is_vector(part) else _Form(False)
+
+    def of_operation(part: Operation, forms: list[_Form]) -> _Form:
+        by_distance, lines = all(x.by_distance for x in forms), [x.line for x in forms if x.line]
+        is_comparison = part.name in COMPARISONS
+        if len(lines) == len(forms):
+            line = _line_of("sub" if is_comparison else part.name, lines)
+            if line and is_comparison:
+                return _Form(line.by_query == -line.by_key)
+            if line and _is_exact(line, part.dtype, t, s):
+                return _Form(line.by_query == -line.by_key, line)
+        return _Form(by_distance)
+
+    return fold(expr, of_leaf, of_operation, is_vector).by_distance
+
+
+def _diagonals(reader: Reader, expr: Expression, scores: Layout) -> np.ndarray:
+    """The first head's first column and row, for key - query from 1 - T up to S - 1."""
+    leaves, (t, s) = _leaves(reader, expr, scores), map(axes.size_of, scores[-2:])
+    first_head = (0,) * (len(scores) - 2)
+
+    def edge(rows: slice, keys: slice, size: int) -> np.ndarray:
+        entries = fold(expr, lambda x: _cut(leaves[x][first_head], rows, keys))
+        return np.broadcast_to(np.asarray(entries).ravel(), size)
+
+    column, row = edge(slice(None), slice(1), t), edge(slice(1), slice(None), s)
+    return np.concatenate([column[:0:-1], row])
+
+
+def _band(diagonals: np.ndarray, t: int, s: int) -> Config | None:
+    (kept,) = np.nonzero(diagonals)
+    if not kept.size or kept[-1] - kept[0] >= kept.size:
+        return None
+    for bottom_right in False, True:
+        middle = (s if bottom_right else t) - 1
+        if kept[0] <= middle <= kept[-1]:
+            left = int(middle - kept[0]) if kept[0] > 0 else None
+            right = int(kept[-1] - middle) if kept[-1] < t + s - 2 else None
+            return Config(1.0, left=left, right=right, bottom_right=bottom_right)
+    return None
+
+
+class _Survey(NamedTuple):
+    band: Config | None
+    may_have_empty_rows: bool
+
+
+def _rows_keep_their_own_key(reader: Reader, expr: Expression, scores: Layout) -> bool:
+    """Nearly all masks do, and then no row is empty."""
+    leaves, rows = _leaves(reader, expr, scores), np.arange(axes.size_of(scores[-2]))
+
+    def diagonal(view: View) -> Any:
+        return leaves[view][..., *(np.minimum(rows, size - 1) for size in leaves[view].shape[-2:])]
+
+    return bool(np.asarray(fold(expr, diagonal)).all())
+
+
+def _is_that_band(reader: Reader, expr: Expression, scores: Layout, diagonals: np.ndarray) -> bool:
+    if not all(varies(expr, group) or axes.size_of(group) == 1 for group in scores[-2:]):
+        return False
+    rows = np.lib.stride_tricks.sliding_window_view(diagonals, axes.size_of(scores[-1]))[::-1]
+    for block in row_blocks(reader, expr, scores):
+        expected, rows = np.split(rows, [block.shape[-2]])
+        if (block != expected).any():
+            return False
+    return True
+
+
+def _survey(reader: Reader, expr: Expression, scores: Layout, scans: bool) -> _Survey:
+    t, s = map(axes.size_of, scores[-2:])
+    if _is_by_distance(reader, expr, scores):
+        diagonals = _diagonals(reader, expr, scores)
+        counts = np.cumsum(np.insert(diagonals, 0, False))
+        return _Survey(_band(diagonals, t, s), bool((counts[s:] == counts[:t]).any()))
+    if not scans:
+        return _Survey(None, True)
+    has_keys = _rows_keep_their_own_key(reader, expr, scores)
+    if not can_be_scanned(expr):
+        return _Survey(None, not has_keys)
+    diagonals = _diagonals(reader, expr, scores)
+    band = _band(diagonals, t, s)
+    is_band = band and _is_that_band(reader, expr, scores, diagonals)
+    has_keys = has_keys or all(x.any(axis=-1).all() for x in row_blocks(reader, expr, scores))
+    return _Survey(band if is_band else None, not has_keys)
+
+
+def find_band(
+    reader: Reader, conditions: Sequence[Condition], scores: Layout
+) -> tuple[Config | None, list[Condition], bool]:
+    """A band, the conditions that it leaves, and whether a row may lose all its keys."""
+
+    def survey(conditions: Sequence[Condition], scans: bool = False) -> _Survey:
+        if (expr := all_of(conditions)) is None:
+            return _Survey(None, False)
+        key = "survey", reader.key(expr, scores), scans
+        return reader.constants.once(key, functools.partial(_survey, reader, expr, scores, scans))
+
+    banded = [x for x in conditions if x.expr.is_constant]
+    band, may_have_empty_rows = survey(banded, scans=True)
+    may_have_empty_rows |= len(banded) < len(conditions)
+    if band is None:
+        banded = [x for x in banded if survey([x]).band]
+        band = survey(banded).band
+    return band, [x for x in conditions if not (band and x in banded)], may_have_empty_rows

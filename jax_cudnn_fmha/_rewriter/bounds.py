@@ -1,0 +1,69 @@
+"""Bounds the magnitude of an expression, without computing an array of T x S."""
+
+import math
+
+import jax.numpy as jnp
+import numpy as np
+
+from jax_cudnn_fmha._core.jaxprs import is_float
+from jax_cudnn_fmha._rewriter import axes
+from jax_cudnn_fmha._rewriter.axes import Layout
+from jax_cudnn_fmha._rewriter.bands import row_blocks
+from jax_cudnn_fmha._rewriter.expressions import Expression, Operation, View, fold, varies
+from jax_cudnn_fmha._rewriter.graph import MOST_ENTRIES, Value
+from jax_cudnn_fmha._rewriter.operations import CAST
+from jax_cudnn_fmha._rewriter.reader import Reader
+from jax_cudnn_fmha._rewriter.terms import HIDING
+
+_NO_LARGER = {CAST, "neg", "abs", "max", "min", "clamp", "relu", "relu6", "stop_gradient"}
+_UP_TO_ONE = {"sin", "cos", "tanh", "logistic", "erf", "sign"}
+
+
+def _of_dtype(expr: Expression) -> float:
+    if expr.dtype == np.bool_:
+        return 1
+    return (
+        2.0 ** jnp.iinfo(expr.dtype).bits if jnp.issubdtype(expr.dtype, jnp.integer) else math.inf
+    )
+
+
+def magnitude(
+    reader: Reader, expr: Expression, scores: Layout, products: Value | None = None
+) -> float:
+    """A bound, or infinity. `products` are taken to be smaller than a fill that hides them."""
+
+    def is_measured(part: Expression) -> bool:
+        is_vector = not varies(part, *scores[-2:]) and axes.size_of(part.axes) <= MOST_ENTRIES
+        return part.is_constant and (is_vector or isinstance(part, View))
+
+    def measure(part: Expression) -> float:
+        blocks = row_blocks(reader, part, scores)
+        largest = float(np.max([abs(x.astype(np.float64)).max() for x in blocks]))
+        return math.inf if math.isnan(largest) else largest
+
+    def of_leaf(part: Expression) -> float:
+        if isinstance(part, View) and part.value is products:
+            return -HIDING
+        if not is_measured(part):
+            return _of_dtype(part)
+        return reader.constants.once(("magnitude", reader.key(part, scores)), lambda: measure(part))
+
+    def of_operation(part: Operation, bounds: list[float]) -> float:
+        # A negative number wraps around.
+        if jnp.issubdtype(part.dtype, jnp.unsignedinteger) or part.dtype == np.bool_:
+            return _of_dtype(part)
+        if part.name in ("add", "sub"):
+            return sum(bounds)
+        if part.name == "mul":
+            return math.inf if math.inf in bounds else math.prod(bounds)
+        if part.name == "div" and (divisor := reader.scalar(part.arguments[1])):
+            return bounds[0] / abs(divisor)
+        if part.name == "select_n":
+            return max(bounds[1:])
+        if part.name == CAST and is_float(part.dtype):
+            return bounds[0] if bounds[0] <= float(jnp.finfo(part.dtype).max) else math.inf
+        if part.name in _NO_LARGER:
+            return max(bounds)
+        return 1 if part.name in _UP_TO_ONE else _of_dtype(part)
+
+    return fold(expr, of_leaf, of_operation, is_measured)

@@ -1,0 +1,108 @@
+"""What the original gives a row without keys, where the fused call gives 0."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jax_cudnn_fmha._api.attention import dot_product_attention
+from jax_cudnn_fmha._core.problem import Config, Operands, wide_dtype
+from jax_cudnn_fmha._core.visibility import all_visible
+from jax_cudnn_fmha._ops.higher_order import Point
+from jax_cudnn_fmha._ops.manual_axes import vary_together
+from jax_cudnn_fmha._rewriter.masking import Masking
+
+
+def sees_nothing(mask: Any, band: Config | None, operands: Operands) -> Array:
+    """[..., T, N, 1]."""
+    ones = (1,) * operands.query.ndim
+    keep = jnp.ones(ones, bool) if mask is None else mask
+    if band is not None:
+        visible = all_visible(band, operands)[0, 0]
+        keep = keep & visible.reshape(*ones[2:], *visible.shape)
+    return ~keep.any(axis=-1).swapaxes(-1, -2)[..., None]
+
+
+def _for_each_head(array: Array, heads: int, axis: int) -> Array:
+    """`jnp.repeat`, which under explicit mesh axes would need to be told the sharding."""
+    axis, shape = axis % array.ndim, list(array.shape)
+    shape.insert(axis + 1, heads // shape[axis])
+    return lax.collapse(jnp.broadcast_to(jnp.expand_dims(array, axis + 1), shape), axis, axis + 2)
+
+
+def _mean(value: Array, heads: int, dropout_mask: Any, rate: float) -> Array:
+    """What a row gets whose scores are all equal."""
+    keys = value.shape[-3]
+    if dropout_mask is None:
+        return _for_each_head(
+            value.mean(axis=-3, keepdims=True, dtype=wide_dtype(value.dtype)), heads, axis=-2
+        )
+    keep = jnp.broadcast_to(dropout_mask, (*dropout_mask.shape[:-1], keys)).astype(value.dtype)
+    value = _for_each_head(value, heads, axis=-2)
+    return jnp.einsum("...nts,...snd->...tnd", keep, value, precision="highest") / (
+        keys * (1 - rate)
+    )
+
+
+def _to_first_order(scale: float, query: Array, key: Array, value: Array) -> Array:
+    """In linear time."""
+    centred = lax.stop_gradient(value - value.mean(axis=-3, keepdims=True))
+    moments = jnp.einsum("...skd,...ske->...kde", key, centred) * (scale / key.shape[-3])
+    moments = jnp.repeat(moments, query.shape[-2] // key.shape[-2], axis=-3)
+    return jnp.einsum("...tnd,...nde->...tne", query, moments)
+
+
+def _to_any_order(scale: float, query: Array, key: Array, value: Array) -> Array:
+    """Attention over scores of zero that move as the products of query and key do."""
+    fixed_query, fixed_key = lax.stop_gradient((query, key))
+    query = jnp.concatenate([query - fixed_query, fixed_query], axis=-1)
+    key = jnp.concatenate([key, key - fixed_key], axis=-1)
+    centred = value - value.mean(axis=-3, keepdims=True)
+    return dot_product_attention(query, key, centred, scale=scale, implementation="xla")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Deviation:
+    scale: float
+
+    def __call__(self, _: str, order: int, *tokens: Array) -> list[Array]:
+        return [(_to_first_order if order == 1 else _to_any_order)(self.scale, *tokens)]
+
+
+def _deviation(query: Array, key: Array, value: Array, scale: float) -> Array:
+    """Zero, with the derivatives that flow through scores which a huge added fill absorbs."""
+
+    @jax.custom_jvp
+    def zeros(query: Array, _: Array, value: Array) -> Array:
+        rows = jnp.zeros_like(query[..., :1])
+        return jnp.broadcast_to(rows, (*query.shape[:-1], value.shape[-1]))
+
+    @zeros.defjvp
+    def jvp(tokens: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array]:
+        result = zeros(*tokens)
+        return result, Point(_Deviation(scale), tokens, [result]).pushed(tangents)[0]
+
+    (operands,) = vary_together(Operands(query, key, value))
+    return zeros(*(x.astype(wide_dtype(x.dtype)) for x in operands.qkv))
+
+
+def filler(masking: Masking, arguments: Mapping[str, Any]) -> Any:
+    """Takes the fused call's arguments, and broadcasts to its output."""
+    query, key, value, sinks = (arguments[name] for name in ("query", "key", "value", "sinks"))
+    if sinks is not None:
+        sinks = lax.broadcast_to_rank(sinks[:, None], query.ndim)
+    if masking.empty_rows == "nan":
+        return jnp.nan if sinks is None else jnp.where(sinks == -jnp.inf, jnp.nan, 0)
+    mean = _mean(value, query.shape[-2], arguments["dropout_mask"], arguments["dropout_rate"])
+    mean = mean.astype(wide_dtype(value.dtype))
+    if masking.empty_rows == "mean with score gradients":
+        mean = mean + _deviation(query, key, value, arguments["scale"])
+    if sinks is None:
+        return mean
+    # A sink takes all the weight, unless it is switched off by a number as low as the fill.
+    lead = masking.fill - sinks.astype(mean.dtype)
+    return mean * jax.nn.sigmoid(lead + math.log(key.shape[-3]))

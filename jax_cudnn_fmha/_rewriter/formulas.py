@@ -1,0 +1,148 @@
+"""An expression as a function of one score and its place, such as a `score_mod` is.
+
+What varies along only one of the two sequences is computed ahead, and looked up.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jax_cudnn_fmha._backends.flash.generator.scalars import NotCompiled, form, held_as
+from jax_cudnn_fmha._core.jaxprs import is_float
+from jax_cudnn_fmha._core.problem import KEY, ROW, SCORE
+from jax_cudnn_fmha._core.sharding import replicated
+from jax_cudnn_fmha._rewriter import axes
+from jax_cudnn_fmha._rewriter.axes import Layout
+from jax_cudnn_fmha._rewriter.expressions import (
+    Expression,
+    Operation,
+    Read,
+    View,
+    computed,
+    fold,
+    is_small_constant,
+    parts,
+    varies,
+)
+from jax_cudnn_fmha._rewriter.graph import Value
+from jax_cudnn_fmha._rewriter.operations import CAST, WITH_A_RULE
+from jax_cudnn_fmha._rewriter.reader import Reader
+
+# The kernels repeat the code for each score of a thread, and keep each gradient in registers.
+_MOST_OPERATIONS, _MOST_FLOAT_TABLES = 128, 16
+_EXACT = {"select_n", "max", "min", "clamp", "neg", "abs", "sign", "stop_gradient"}
+
+
+class Formula(NamedTuple):
+    expr: Expression
+    # Its leaves: which of a `score_mod`'s arguments they are, their number, or else a table.
+    arguments: dict[Expression, int]
+    numbers: dict[Expression, np.ndarray]
+    tables: list[Expression]
+    # The operations that run for each score, and whether each depends on the score.
+    operations: dict[Operation, bool]
+
+
+def _index(reader: Reader, part: Expression, scores: Layout) -> int | None:
+    """The argument that it equals."""
+    if part.dtype != np.int32 or not is_small_constant(part):
+        return None
+    for place, group in zip((ROW, KEY), scores[-2:], strict=True):
+        if {*part.axes} == {*axes.finest(group)}:
+            counts = (reader.array(part, (group,)) == np.arange(axes.size_of(group))).all()
+            return place if counts else None
+    return None
+
+
+def formula(
+    reader: Reader, expr: Expression, scores: Layout, score: Value | None = None
+) -> Formula:
+    of_score: set[Expression] = set()
+    for part in parts(expr):
+        if part.value is score if isinstance(part, View) else of_score.intersection(part.arguments):
+            of_score.add(part)
+
+    def is_ahead(part: Expression) -> bool:
+        return part not in of_score and not varies(part, *scores[-2:])
+
+    result = Formula(expr, {}, {}, [], {})
+    for part in parts(expr, is_ahead):
+        if isinstance(part, Operation) and not is_ahead(part):
+            result.operations[part] = part in of_score
+        elif part in of_score:
+            result.arguments[part] = SCORE
+        elif reader.scalar(part) is not None:
+            result.numbers[part] = reader.array(part, ())
+        elif (place := _index(reader, part, scores)) is not None:
+            result.arguments[part] = place
+        else:
+            result.tables.append(part)
+    return result
+
+
+def rounds(operation: Operation) -> bool:
+    """Whether its result is rounded to fewer bits than the kernels compute with."""
+    is_exact = operation.name in _EXACT or operation.arguments[0].dtype == np.bool_
+    return is_float(operation.dtype) and operation.dtype.itemsize < 4 and not is_exact
+
+
+def obstacle(formula: Formula) -> str | None:
+    """What keeps it out of flash's kernels."""
+    if len(formula.operations) > _MOST_OPERATIONS:
+        return f"over {_MOST_OPERATIONS} operations"
+    if sum(is_float(x.dtype) for x in formula.tables) > _MOST_FLOAT_TABLES:
+        return f"over {_MOST_FLOAT_TABLES} arrays"
+    if any(axes.size_of(x.axes) >= 2**31 for x in formula.tables):
+        return "an array of 2^31 entries"
+    for operation in formula.operations:
+        (name, dtype, params), given = operation.operator, [x.dtype for x in operation.arguments]
+        if rounds(operation) and dtype.itemsize < 2:
+            return f"{CAST} to {dtype}"
+        try:
+            if name not in WITH_A_RULE:
+                form(name, dict(params), [*map(held_as, given)], held_as(dtype), is_constant=False)
+        except NotCompiled as cause:
+            return str(cause)
+    return None
+
+
+def _table(expr: Expression, read: Read, scores: Layout) -> Array:
+    """[B or 1, N or 1, T or 1, S or 1], where B counts through all batch dimensions."""
+    table = replicated(computed(expr, read, scores)).astype(held_as(expr.dtype))
+    if any(size > 1 for size in table.shape[:-3]):
+        table = jnp.broadcast_to(table, (*map(axes.size_of, scores[:-3]), *table.shape[-3:]))
+    return table.reshape(math.prod(table.shape[:-3]), *table.shape[-3:])
+
+
+def as_function(formula: Formula, read: Read, scores: Layout) -> Callable[..., Array]:
+    """Of `(score, batch, head, q_index, kv_index)`. 16-bit floats are held as float32."""
+    tables = {part: _table(part, read, scores) for part in formula.tables}
+
+    def of_operation(operation: Operation, arguments: list[Array]) -> Array:
+        result = operation.operator._replace(dtype=held_as(operation.dtype))(arguments)
+        # Positions are rounded as the model rounds them, since a comparison may follow.
+        if rounds(operation) and not formula.operations[operation]:
+            return lax.reduce_precision(result, 8, jnp.finfo(operation.dtype).nmant)
+        return result
+
+    def function(*inputs: Any) -> Array:
+        def entry(part: Expression) -> Any:
+            if part in tables:
+                sizes = zip(inputs[SCORE + 1 :], tables[part].shape, strict=True)
+                return tables[part][*(index if size > 1 else 0 for index, size in sizes)]
+            return (
+                inputs[formula.arguments[part]]
+                if part in formula.arguments
+                else formula.numbers[part]
+            )
+
+        def of_leaf(part: Expression) -> Array:
+            return jnp.asarray(entry(part)).astype(held_as(part.dtype))
+
+        return fold(formula.expr, of_leaf, of_operation, lambda x: x not in formula.operations)
+
+    return function

@@ -1,0 +1,110 @@
+"""Decides which masks and biases are passed as arrays, and which as a `mask_mod` or `score_mod`."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jax_cudnn_fmha._core.jaxprs import is_float
+from jax_cudnn_fmha._core.problem import Implementation
+from jax_cudnn_fmha._rewriter import axes, formulas
+from jax_cudnn_fmha._rewriter.axes import Layout, NearMiss
+from jax_cudnn_fmha._rewriter.expressions import (
+    Expression,
+    Operation,
+    Read,
+    all_of,
+    fold,
+    is_small_constant,
+    varies,
+)
+from jax_cudnn_fmha._rewriter.formulas import Formula
+from jax_cudnn_fmha._rewriter.logits import Modifier
+from jax_cudnn_fmha._rewriter.masking import Masking
+from jax_cudnn_fmha._rewriter.reader import Reader
+from jax_cudnn_fmha._rewriter.terms import Bias
+
+
+class Options(NamedTuple):
+    # A NumPy array shows the fused call its segments at trace time.
+    mask: Formula | Expression | np.ndarray | None
+    biases: list[Bias]
+    # The `score_mod`: what becomes of the score, and what is added to that, each times a number.
+    modifier: tuple[Formula, float] | None
+    added: list[tuple[Formula, float]]
+
+
+def _has_a_gradient(expr: Expression) -> bool:
+    def of_operation(part: Operation, arguments: list[bool]) -> bool:
+        return is_float(part.dtype) and part.name != "stop_gradient" and any(arguments)
+
+    return fold(expr, lambda x: is_float(x.dtype) and not x.value.is_constant, of_operation)
+
+
+def _instead_of_an_array(reader: Reader, expr: Expression, scores: Layout) -> Formula | None:
+    """If it spares an array of T x S, and flash compiles it."""
+    if not varies(expr, *scores[-2:]):
+        return None
+    formula = formulas.formula(reader, expr, scores)
+    if any(varies(x, *scores[-2:]) for x in formula.tables) or formulas.obstacle(formula):
+        return None
+    # Its overflow and underflow would decide comparisons, and the kernels cannot repeat those.
+    in_float16 = any(formulas.rounds(x) and x.dtype == np.float16 for x in formula.operations)
+    return None if in_float16 else formula
+
+
+def _for_modifier(reader: Reader, modifier: Modifier, scores: Layout) -> tuple[Formula, float]:
+    formula = formulas.formula(reader, modifier.expr, scores, modifier.scores)
+    if cause := formulas.obstacle(formula):
+        raise NearMiss(f"the work on the scores needs a score_mod with {cause}")
+    if any(varies(x, axes.all_axes(scores[:-3]), *scores[-2:]) for x in formula.tables):
+        # Each device would hold those of the whole batch.
+        raise NearMiss("the work on the scores needs a score_mod that reads an array of B x T x S")
+    return formula, modifier.factor
+
+
+def plan_options(
+    reader: Reader,
+    modifier: Modifier | None,
+    masking: Masking,
+    scores: Layout,
+    implementation: Implementation,
+) -> Options:
+    # cuDNN needs the arrays anyway, and so does the search for rows as low as a fill.
+    spares_arrays = implementation != "cudnn" and not masking.masked_logits
+    mask: Any = all_of(masking.conditions)
+    if mask and spares_arrays and (formula := _instead_of_an_array(reader, mask, scores)):
+        mask = formula
+    elif mask and is_small_constant(mask):
+        mask = reader.array(mask, scores)
+    options = Options(mask, [], modifier and _for_modifier(reader, modifier, scores), [])
+    for bias in masking.biases:
+        # Flash takes the tangent of a bias, but not that of an array which a score_mod reads.
+        may_move = spares_arrays and not _has_a_gradient(bias.expr)
+        if may_move and (formula := _instead_of_an_array(reader, bias.expr, scores)):
+            options.added.append((formula, bias.factor))
+        else:
+            options.biases.append(bias)
+    return options
+
+
+def mask_mod(options: Options, read: Read, scores: Layout) -> Any:
+    if not isinstance(options.mask, Formula):
+        return None
+    keeps = formulas.as_function(options.mask, read, scores)
+    return lambda *place: keeps(None, *place)
+
+
+def score_mod(options: Options, read: Read, scores: Layout) -> Any:
+    summands = [*filter(None, [options.modifier]), *options.added]
+    functions = [(formulas.as_function(x, read, scores), factor) for x, factor in summands]
+
+    def modified(score: Array, *place: Array) -> Array:
+        results = [] if options.modifier else [score]
+        for function, factor in functions:
+            result = jnp.asarray(function(score, *place), score.dtype)
+            results.append(result if factor == 1 else result * factor)
+        return sum(results[1:], results[0])
+
+    return modified if functions else None

@@ -1,0 +1,72 @@
+"""Sorts the axes of a site into those of the fused call."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jax_cudnn_fmha._rewriter import axes
+from jax_cudnn_fmha._rewriter.axes import Axis, Group, Layout
+from jax_cudnn_fmha._rewriter.expressions import Expression, View
+
+
+class Roles(NamedTuple):
+    batch: Layout
+    kv_heads: Group
+    # The query heads that share a key/value head.
+    group: Group
+    queries: Group
+    keys: Group
+
+    @property
+    def heads(self) -> Group:
+        return self.kv_heads + self.group
+
+    @property
+    def scores(self) -> Layout:
+        return (*self.batch, self.heads, self.queries, self.keys)
+
+    def of_queries(self, features: Group = ()) -> Layout:
+        return (*self.batch, self.queries, self.heads, features)
+
+    def of_keys(self, features: Group = ()) -> Layout:
+        return (*self.batch, self.keys, self.kv_heads, features)
+
+
+def query_axis(free: Sequence[Axis], keys: Group, terms: Sequence[Expression] = ()) -> Group:
+    """Any choice is right, since the rest become heads. The best one is the one masks follow."""
+    varying = {axis for expr in terms for axis in expr.axes}
+
+    def likelihood(axis: Axis) -> tuple[bool, bool, int]:
+        return (
+            axis.size == axes.size_of(keys),
+            not varying.isdisjoint(axes.finest([axis])),
+            axis.size,
+        )
+
+    return (max(free, key=likelihood),) if free else ()
+
+
+def assign_roles(
+    order: Group, free: Group, queries: Group, keys: Group, by_key: Sequence[View], sinks: Group
+) -> Roles:
+    """`order` has the query's axes but its features, and `free` those that the key lacks.
+
+    `by_key` are the keys and the values. The axes of the sinks become heads.
+    """
+    shared = [axis for axis in order if axis not in free]
+    # Heads come after the batch, and a lone shared axis is one only if it follows the queries.
+    is_late = bool(shared and queries) and order.index(shared[-1]) > order.index(queries[0])
+    last: list[Axis] = []
+    if shared and (len(shared) > 1 or is_late):
+        last = [shared.pop()]
+    elif shared and shared[0].parts:
+        shared, last = [*shared[0].parts[:-1]], [shared[0].parts[-1]]
+    heads = [axis for axis in axes.finest(shared) if axis in sinks]
+    heads += axes.finest([*last, *(axis for axis in free if axis not in queries)])
+    present = {axis for view in by_key for axis in view.axes}
+    return Roles(
+        batch=tuple((axis,) for axis in axes.finest(shared) if axis not in sinks),
+        kv_heads=tuple(axis for axis in heads if axis in present),
+        group=tuple(axis for axis in heads if axis not in present),
+        queries=queries,
+        keys=keys,
+    )

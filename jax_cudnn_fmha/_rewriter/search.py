@@ -1,0 +1,129 @@
+"""Finds the sites of a jaxpr and of the bodies in it."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from jax_cudnn_fmha._rewriter import chains, neighbours
+from jax_cudnn_fmha._rewriter.axes import NearMiss
+from jax_cudnn_fmha._rewriter.graph import Graph, Node, Value
+from jax_cudnn_fmha._rewriter.matching import Match, Settings, match
+from jax_cudnn_fmha._rewriter.neighbours import Obstacles
+from jax_cudnn_fmha._rewriter.plan import Plan, each_body
+from jax_cudnn_fmha._rewriter.reader import Reader
+from jax_cudnn_fmha._rewriter.report import Site, fused_site, skipped_site
+from jax_cudnn_fmha._rewriter.softmax import Softmax, softmax_ending_in
+
+# The parameters that hold bodies, by primitive. Derivative rules are others, and stay as they are.
+_BODIES = {
+    **dict.fromkeys(("jit", "scan", "remat2", "shard_map"), ("jaxpr",)),
+    **dict.fromkeys(("closed_call", "custom_jvp_call", "custom_vjp_call"), ("call_jaxpr",)),
+    "while": ("cond_jaxpr", "body_jaxpr"),
+    "cond": ("branches",),
+}
+_MOST_PRODUCTS = 4
+_UNKNOWN_FORM = "exponentials are normalised in another way than by the plain sums of their rows"
+
+
+def _passed_values(node: Node) -> Sequence[Value | None]:
+    """The inputs that reach a body unchanged, in the order of the body's own."""
+    if node.name == "scan":
+        # Newer releases of JAX describe the inputs by a tree, whose first part is the constants.
+        groups = node.params.get("ft_in")
+        return node.inputs[
+            : node.params["num_consts"] if groups is None else len(groups.unpack()[0])
+        ]
+    if node.name == "cond":
+        return node.inputs[1:]
+    return () if node.name in ("while", "shard_map") else node.inputs
+
+
+def _match(
+    reader: Reader, settings: Settings, softmax: Softmax, outside: Obstacles
+) -> Match | None:
+    """None if no product stands beside it."""
+    candidates = list(itertools.islice(chains.chains_to(softmax.logits), _MOST_PRODUCTS))
+    onward, misses = chains.chain_from(softmax), []
+    for scores in candidates if onward else ():
+        try:
+            return match(reader, settings, scores, softmax, onward or ())
+        except NearMiss as miss:
+            misses.append(miss)
+    if misses:
+        raise misses[0]
+    before, after = neighbours.obstacles([softmax.logits], [softmax.result], outside)
+    if before and not candidates:
+        raise NearMiss(f"{before} stands between the first product and the softmax")
+    if after and not onward:
+        raise NearMiss(f"{after} stands between the softmax and the second product")
+    if candidates or onward:
+        missing = "probabilities reach" if candidates else "scores come from"
+        raise NearMiss(f"the {missing} no matrix product")
+    return None
+
+
+def _is_unknown_softmax(node: Node, outside: Obstacles) -> bool:
+    """Beside only one product, it would be the logsumexp of nearly every loss."""
+    if node.name != "exp" or node.outputs[0].size == 0 or not neighbours.may_be_normalised(node):
+        return False
+    return all(neighbours.obstacles(node.inputs, node.outputs, outside))
+
+
+def _in_closed_bodies(reader: Reader, node: Node, outside: Obstacles) -> Iterator[Site]:
+    """Those in a body that no plan can replace. A Pallas kernel is fused already."""
+    if node.name == "pallas_call":
+        return
+    for body in (x for x in node.params.values() if hasattr(x, "eqns")):
+        if len(getattr(body, "jaxpr", body).constvars) == len(getattr(body, "consts", ())):
+            plan = make_plan(body, Settings(), reader, (), neighbours.around_body(node, outside))
+            reason = f"it is inside {node.name}"
+            yield from (Site(site.source, site.shapes, reason=reason) for site in plan.sites)
+
+
+def _add_site(
+    plan: Plan, reader: Reader, settings: Settings, softmax: Softmax, outside: Obstacles
+) -> None:
+    try:
+        if found := _match(reader, settings, softmax, outside):
+            assert found.result.value.producer is not None
+            plan.matches[found.result.value.producer] = found
+            plan.sites.append(fused_site(softmax, found))
+    except NearMiss as miss:
+        plan.sites.append(skipped_site(softmax.nodes[0], softmax.logits, str(miss)))
+
+
+def _add_bodies(
+    plan: Plan, reader: Reader, settings: Settings, node: Node, outside: Obstacles
+) -> None:
+    around = _passed_values(node), neighbours.around_body(node, outside)
+    bodies = {
+        name: [make_plan(x, settings, reader, *around) for x in each_body(node, name)]
+        for name in _BODIES[node.name]
+    }
+    inner = [body for plans in bodies.values() for body in plans]
+    plan.sites += [site for body in inner for site in body.sites]
+    if any(body.fuses for body in inner):
+        plan.bodies[node] = bodies
+
+
+def make_plan(
+    closed: Any,
+    settings: Settings,
+    reader: Reader,
+    outer: Sequence[Value | None] = (),
+    outside: Obstacles = (None, None),
+) -> Plan:
+    """For a body, `outer` are the values passed to it, and `outside` what leads to products."""
+    plan = Plan(Graph(closed, outer), reader.constants)
+    softmaxes = {node: softmax_ending_in(node) for node in plan.graph.nodes}
+    in_a_softmax = {node for x in softmaxes.values() if x for node in x.nodes}
+    for node, softmax in softmaxes.items():
+        if softmax:
+            _add_site(plan, reader, settings, softmax, outside)
+        elif node.name in _BODIES:
+            _add_bodies(plan, reader, settings, node, outside)
+        elif node not in in_a_softmax and _is_unknown_softmax(node, outside):
+            plan.sites.append(skipped_site(node, node.inputs[0], _UNKNOWN_FORM))
+        else:
+            plan.sites += _in_closed_bodies(reader, node, outside)
+    return plan

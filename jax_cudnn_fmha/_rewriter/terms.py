@@ -1,0 +1,91 @@
+"""What the nodes before and after the softmax do to the scores, one node at a time."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from jax_cudnn_fmha._core.jaxprs import is_float
+from jax_cudnn_fmha._rewriter import axes
+from jax_cudnn_fmha._rewriter.axes import Layout
+from jax_cudnn_fmha._rewriter.chains import Link
+from jax_cudnn_fmha._rewriter.expressions import Condition, Expression, operand
+from jax_cudnn_fmha._rewriter.operations import CAST
+from jax_cudnn_fmha._rewriter.reader import Reader
+
+# A score this low gets no weight beside an ordinary one.
+HIDING = -1e4
+
+
+class Factor(NamedTuple):
+    expr: Expression
+    divides: bool
+
+    def number(self, reader: Reader) -> float | None:
+        """What it multiplies by, if that is a constant scalar."""
+        if (value := reader.scalar(self.expr)) is None or not self.divides:
+            return value
+        return 1 / value if value else math.inf
+
+
+class Bias(NamedTuple):
+    expr: Expression
+    factor: float
+
+    def times(self, factor: float) -> "Bias":
+        return Bias(self.expr, self.factor * factor)
+
+
+class Fill(NamedTuple):
+    """Where the conditions fail, the scores are replaced by the value, or it is added to them."""
+
+    conditions: list[Condition]
+    value: float
+    # If it is added: the same as a bias.
+    bias: Bias | None = None
+    # The part of the value that comes from later multiplications.
+    factor: float = 1.0
+
+    def times(self, factor: float) -> "Fill":
+        bias = self.bias and self.bias.times(factor)
+        return Fill(self.conditions, self.value * factor, bias, self.factor * factor)
+
+
+Term = Bias | Fill
+
+
+def other_operand(reader: Reader, link: Link, layout: Layout) -> Expression:
+    return reader.expression(operand(link.node, 1 - link.position, layout))
+
+
+def is_neutral(link: Link) -> bool:
+    node, dtype = link.node, link.node.outputs[0].aval.dtype
+    is_cast = node.name == CAST and is_float(dtype) and dtype.itemsize >= 2
+    return is_cast or node.name == "name" or axes.only_moves(node)
+
+
+def multiplier(reader: Reader, link: Link, layout: Layout) -> Factor | None:
+    if link.node.name == "mul" or (link.node.name == "div" and link.position == 0):
+        return Factor(other_operand(reader, link, layout), link.node.name == "div")
+    return None
+
+
+def selection(reader: Reader, link: Link, layout: Layout) -> Fill | None:
+    """For a `where` between the scores and a constant."""
+    node = link.node
+    if node.name != "select_n" or len(node.inputs) != 3 or node.inputs[0].aval.dtype != np.bool_:
+        return None
+    condition, other = (reader.expression(operand(node, i, layout)) for i in (0, 3 - link.position))
+    if (value := reader.scalar(other)) is None:
+        return None
+    return Fill(reader.conditions(condition, keeps=link.position == 2), value)
+
+
+def added(reader: Reader, bias: Bias) -> Term:
+    """A fill, if one boolean decides whether it is 0 or hides the score."""
+    if decided := reader.two_values(bias.expr):
+        condition, *values = decided
+        low, high = sorted(value * bias.factor for value in values)
+        if high == 0 and low <= HIDING:
+            return Fill(reader.conditions(condition, keeps=values[1] == 0), low, bias)
+    return bias

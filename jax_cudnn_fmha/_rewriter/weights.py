@@ -1,0 +1,47 @@
+"""Reads what happens to the probabilities between the softmax and the second product."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from jax_cudnn_fmha._rewriter import axes
+from jax_cudnn_fmha._rewriter.axes import Layout, NearMiss
+from jax_cudnn_fmha._rewriter.chains import Link
+from jax_cudnn_fmha._rewriter.expressions import Condition, View
+from jax_cudnn_fmha._rewriter.reader import Reader
+from jax_cudnn_fmha._rewriter.terms import Factor, is_neutral, multiplier, selection
+
+
+@dataclasses.dataclass
+class Weights:
+    """The probabilities times a number and the factors, and 0 where a condition fails."""
+
+    scale: float = 1.0
+    factors: list[Factor] = dataclasses.field(default_factory=list)
+    conditions: list[Condition] = dataclasses.field(default_factory=list)
+
+
+def read_weights(reader: Reader, links: Sequence[Link], layout: Layout) -> tuple[Weights, Layout]:
+    weights = Weights()
+    for link in links:
+        node, other = link.node, 1 - link.position
+        if axes.only_moves(node):
+            layout = axes.after(node, layout)
+        elif is_neutral(link):
+            continue
+        elif factor := multiplier(reader, link, layout):
+            decided = None if factor.divides else reader.two_values(factor.expr)
+            if (number := factor.number(reader)) is not None:
+                weights.scale *= number
+            elif decided and 0 in decided[1:]:
+                weights.scale *= sum(decided[1:])
+                weights.conditions += reader.conditions(decided[0], keeps=decided[1] == 0)
+            else:
+                weights.factors.append(factor)
+        elif node.name == "dot_general" and not axes.free_dimensions(node, other):
+            own, layout = axes.through_product(node, link.position, layout)
+            weights.factors.append(Factor(View(node.inputs[other], own), False))
+        elif (fill := selection(reader, link, layout)) and fill.value == 0:
+            weights.conditions += fill.conditions
+        else:
+            raise NearMiss(f"{node.name} is applied to the probabilities")
+    return weights, layout
