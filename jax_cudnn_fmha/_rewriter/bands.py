@@ -8,7 +8,6 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -20,12 +19,11 @@ from jax_cudnn_fmha._rewriter.expressions import (
     Condition,
     Expression,
     Operation,
-    View,
     all_of,
+    evaluator,
     fold,
     is_small_constant,
     varies,
-    views,
     work,
 )
 from jax_cudnn_fmha._rewriter.operations import CAST, COMPARISONS
@@ -36,31 +34,13 @@ _BLOCK_ENTRIES = 2**21
 _MOST_WORK = 2**32
 
 
-def _leaves(reader: Reader, expr: Expression, scores: Layout) -> dict[View, Any]:
-    def array(view: View) -> Any:
-        return axes.arranged(reader.constants.on_host(view.value), view.layout, scores)
-
-    return {view: array(view) for view in views(expr)}
-
-
-def _cut(array: Any, rows: slice, keys: slice = slice(None)) -> Any:
-    pairs = zip((rows, keys), array.shape[-2:], strict=True)
-    return array[..., *(part if size > 1 else slice(None) for part, size in pairs)]
-
-
 def row_blocks(reader: Reader, expr: Expression, scores: Layout) -> Iterator[np.ndarray]:
     """The entries of a constant, as [..., some rows, S or 1]."""
-    leaves = _leaves(reader, expr, scores)
-    rows = max(x.shape[-2] for x in leaves.values())
+    leaves, evaluate = reader.leaves(expr, scores), evaluator(expr)
+    rows = max(x.shape[-2] for x in leaves)
     step = max(_BLOCK_ENTRIES * rows // axes.size_of(expr.axes), 1)
-
-    def entries(*arrays: Any) -> Any:
-        return fold(expr, dict(zip(leaves, arrays, strict=True)).__getitem__)
-
-    # Compiled, it keeps no array for each operation.
-    function = entries if is_small_constant(expr) else jax.jit(entries)
     for start in range(0, rows, step):
-        yield np.asarray(function(*(_cut(x, slice(start, start + step)) for x in leaves.values())))
+        yield evaluate([x[..., start : start + step, :] if x.shape[-2] > 1 else x for x in leaves])
 
 
 def can_be_scanned(expr: Expression) -> bool:
@@ -139,17 +119,21 @@ def _is_by_distance(reader: Reader, expr: Expression, scores: Layout) -> bool:
     return fold(expr, of_leaf, of_operation, is_vector).by_distance
 
 
+def _entries(reader: Reader, expr: Expression, scores: Layout, *places: np.ndarray) -> np.ndarray:
+    """[..., len(rows)], at pairs of a row and a key. An index past the end reads the last."""
+
+    def picked(array: Any) -> Any:
+        pairs = zip(places, array.shape[-2:], strict=True)
+        return array[..., *(np.minimum(index, size - 1) for index, size in pairs)]
+
+    return evaluator(expr)([*map(picked, reader.leaves(expr, scores))])
+
+
 def _diagonals(reader: Reader, expr: Expression, scores: Layout) -> np.ndarray:
     """The first head's first column and row, for key - query from 1 - T up to S - 1."""
-    leaves, (t, s) = _leaves(reader, expr, scores), map(axes.size_of, scores[-2:])
-    first_head = (0,) * (len(scores) - 2)
-
-    def edge(rows: slice, keys: slice, size: int) -> np.ndarray:
-        entries = fold(expr, lambda x: _cut(leaves[x][first_head], rows, keys))
-        return np.broadcast_to(np.asarray(entries).ravel(), size)
-
-    column, row = edge(slice(None), slice(1), t), edge(slice(1), slice(None), s)
-    return np.concatenate([column[:0:-1], row])
+    distances = np.arange(1 - axes.size_of(scores[-2]), axes.size_of(scores[-1]))
+    entries = _entries(reader, expr, scores, np.maximum(-distances, 0), np.maximum(distances, 0))
+    return entries.reshape(-1, len(distances))[0]
 
 
 def _band(diagonals: np.ndarray, t: int, s: int) -> Config | None:
@@ -168,16 +152,6 @@ def _band(diagonals: np.ndarray, t: int, s: int) -> Config | None:
 class _Survey(NamedTuple):
     band: Config | None
     may_have_empty_rows: bool
-
-
-def _rows_keep_their_own_key(reader: Reader, expr: Expression, scores: Layout) -> bool:
-    """Nearly all masks do, and then no row is empty."""
-    leaves, rows = _leaves(reader, expr, scores), np.arange(axes.size_of(scores[-2]))
-
-    def diagonal(view: View) -> Any:
-        return leaves[view][..., *(np.minimum(rows, size - 1) for size in leaves[view].shape[-2:])]
-
-    return bool(np.asarray(fold(expr, diagonal)).all())
 
 
 def _is_that_band(reader: Reader, expr: Expression, scores: Layout, diagonals: np.ndarray) -> bool:
@@ -199,7 +173,8 @@ def _survey(reader: Reader, expr: Expression, scores: Layout, scans: bool) -> _S
         return _Survey(_band(diagonals, t, s), bool((counts[s:] == counts[:t]).any()))
     if not scans:
         return _Survey(None, True)
-    has_keys = _rows_keep_their_own_key(reader, expr, scores)
+    # Nearly all masks keep each query's own key.
+    has_keys = bool(_entries(reader, expr, scores, np.arange(t), np.arange(t)).all())
     if not can_be_scanned(expr):
         return _Survey(None, not has_keys)
     diagonals = _diagonals(reader, expr, scores)

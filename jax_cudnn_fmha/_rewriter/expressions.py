@@ -7,6 +7,7 @@ expression it can be computed at its own size instead, or for one score, or for 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -19,6 +20,7 @@ Result = TypeVar("Result")
 # Gives a value's array.
 Read = Callable[[Value], Any]
 _BOOL = np.dtype(bool)
+_FEW = 4
 
 
 class View(NamedTuple):
@@ -131,6 +133,18 @@ def work(expr: Expression) -> int:
 
 def is_small_constant(expr: Expression) -> bool:
     return expr.is_constant and work(expr) <= MOST_ENTRIES
+
+
+def evaluator(expr: Expression) -> Callable[[Sequence[Any]], np.ndarray]:
+    """For trace time. It takes an array for each of the expression's `views`."""
+
+    def entries(arrays: Sequence[Any]) -> Any:
+        return fold(expr, dict(zip(views(expr), arrays, strict=True)).__getitem__)
+
+    # One program compiles faster than many operations, and keeps no array for each.
+    kinds = {x.operator for x in parts(expr) if isinstance(x, Operation)}
+    function = entries if len(kinds) <= _FEW and is_small_constant(expr) else jax.jit(entries)
+    return lambda arrays: np.asarray(function(arrays))
 
 
 class Condition(NamedTuple):

@@ -14,10 +14,11 @@ from jax_cudnn_fmha._rewriter.expressions import (
     Expression,
     Operation,
     View,
-    computed,
+    evaluator,
     fold,
     operand,
     unmoved,
+    views,
 )
 from jax_cudnn_fmha._rewriter.graph import MOST_ENTRIES, Node, Value, sources_first
 from jax_cudnn_fmha._rewriter.operations import operator_of
@@ -130,11 +131,15 @@ class Reader:
         sizes = tuple(tuple(axis.size for axis in group) for group in groups)
         return fold(expr, of_view, lambda x, keys: number((x.operator, *keys))), sizes
 
+    def leaves(self, expr: Expression, wanted: Layout) -> list[Any]:
+        """The arrays of a constant expression's `views`."""
+        on_host = self.constants.on_host
+        return [axes.arranged(on_host(x.value), x.layout, wanted) for x in views(expr)]
+
     def array(self, expr: Expression, wanted: Layout) -> np.ndarray:
         """Of a small constant expression."""
-        return self.constants.once(
-            self.key(expr, wanted), lambda: np.asarray(computed(expr, self.constants.array, wanted))
-        )
+        key = self.key(expr, wanted)
+        return self.constants.once(key, lambda: evaluator(expr)(self.leaves(expr, wanted)))
 
     def scalar(self, expr: Expression) -> float | None:
         return float(self.array(expr, ())) if _is_scalar(expr) else None
