@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 
 from jax_cudnn_fmha._api.options import is_coarse_precision
+from jax_cudnn_fmha._backends.flash.portable import WIDEST
 from jax_cudnn_fmha._core.problem import LARGEST_HEAD, Implementation
 from jax_cudnn_fmha._rewriter import axes, chains
 from jax_cudnn_fmha._rewriter.axes import Axis, Group, Layout, NearMiss
@@ -22,9 +23,6 @@ from jax_cudnn_fmha._rewriter.roles import Roles, assign_roles, query_axis
 from jax_cudnn_fmha._rewriter.softmax import Division, Softmax, reduction
 from jax_cudnn_fmha._rewriter.terms import Bias
 from jax_cudnn_fmha._rewriter.weights import Weights, read_weights
-
-# Past each, some GPU's kernels end: the first for float32 and for cuDNN's backward pass.
-_HEAD_SIZES = 128, 256, LARGEST_HEAD
 
 
 class Settings(NamedTuple):
@@ -83,7 +81,9 @@ def _dtype(tokens: Sequence[View], path: Sequence[Node]) -> Any:
 
 
 def _widest(head_size: int, dtype: Any, implementation: Implementation) -> int:
-    limits = _HEAD_SIZES[dtype.itemsize == 2 and implementation != "cudnn" :]
+    """The next head size past which some GPU loses a kernel."""
+    has_low_limit = dtype.itemsize > 2 or implementation == "cudnn"
+    limits = WIDEST // 2 if has_low_limit else WIDEST, WIDEST, LARGEST_HEAD
     return next((limit for limit in limits if head_size <= limit), head_size)
 
 
@@ -142,10 +142,8 @@ def match(
     steps = [*steps_of(scores.links, layout)]
     layout = steps[-1].after.layout if steps else layout
     sinks, layout = _sinks(reader, softmax, layout), tuple(layout[d] for d in softmax.order)
-    normalised, rows = (
-        axes.at(layout, softmax.dimensions),
-        axes.other_axes(layout, softmax.dimensions),
-    )
+    normalised = axes.at(layout, softmax.dimensions)
+    rows = axes.other_axes(layout, softmax.dimensions)
     weights, layout = read_weights(reader, after[:-1], layout)
     value_layout, result_layout = axes.through_product(second, position, layout)
     result = View(second.outputs[0], result_layout)

@@ -44,8 +44,11 @@ class Reader:
         """`scores` is a value that is not taken apart."""
         done, recipes = self._expressions if scores is None else {}, dict[View, _Recipe]()
 
+        def passes(node: Node) -> bool:
+            """A checkpoint's name stays on a bias, but the scores are never saved."""
+            return scores is not None and node.name == "name"
+
         def start(view: View) -> View:
-            passes = lambda x: scores is not None and x.name == "name"  # noqa: E731
             value, layout = unmoved(view, passes, lambda x: x is scores)
             return View(value, tuple(map(axes.finest, layout)))
 

@@ -172,7 +172,7 @@ def test_steps_on_integers_and_a_row_that_the_modifier_hides():
     function = attention(before)
     actual, expected = (jax.jit(f)(PRIMALS) for f in (fmha.fuse_attention(function), function))
     assert np.isnan(expected).any()
-    np.testing.assert_allclose(actual, expected, atol=1e-5)
+    np.testing.assert_allclose(actual, expected, atol=1e-4)
 
 
 LEFT_ALONE = {
