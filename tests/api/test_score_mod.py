@@ -345,6 +345,23 @@ def test_any_other_gradient_comes_from_the_blockwise_backend(dropout):
         check(*arrays(), score_mod=learned_temperature, learned=factors, **options)
 
 
+def test_a_learned_array_of_16_bits_gets_the_rounded_gradient(own):
+    tokens = draw(t=64, n=2)
+
+    @jax.jit
+    @jax.grad
+    def gradient(factors):
+        def score_mod(score, batch, head, *_):
+            return score * factors[head].astype(score.dtype)
+
+        out = fmha.dot_product_attention(*tokens, score_mod=score_mod, implementation=own)
+        return (out.astype(jnp.float32) ** 2).sum()
+
+    narrow, wide = (gradient(jnp.ones(2, dtype)) for dtype in (jnp.bfloat16, jnp.float32))
+    assert narrow.dtype == jnp.bfloat16
+    np.testing.assert_allclose(narrow.astype(jnp.float32), wide, rtol=2**-7)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("axes", [(0, 0), (0, None), (None, 0)], ids=str)
 def test_vmap_over_what_the_modifier_closes_over(implementation, axes):

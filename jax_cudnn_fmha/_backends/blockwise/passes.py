@@ -220,7 +220,7 @@ def _backward(
                 keys.add(sums.key, d_key, 1),
                 keys.add(sums.value, d_value, 1),
                 None if sums.bias is None else _add_bias_gradient(sums.bias, d_bias, rows, keys),
-                jax.tree.map(jnp.add, sums.captures, d_captures),
+                jax.tree.map(lambda total, x: total + x.astype(dtype), sums.captures, d_captures),
             )
             return sums, row_sums
 
