@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 import jax_cudnn_fmha as fmha
-from benchmarks.profile import kernel_launches, kernel_milliseconds
+from benchmarks.profile import kernels
 from benchmarks.timing import race
 
 LAYERS, TOKENS, WIDTH, HIDDEN, HEADS, KV_HEADS, HEAD_SIZE = 4, 8192, 4096, 14336, 32, 8, 128
@@ -69,8 +69,9 @@ def report() -> bool:
     steps = {name: functools.partial(gradient(x), *inputs) for name, x in attentions.items()}
     times = race(steps, _ROUNDS)
     for name, step in steps.items():
-        launches, milliseconds = kernel_launches(step), kernel_milliseconds(step)
-        print(f"{name}: {times[name]:.1f} ms, {sum(launches.values()):.0f} launches")
-        for kernel, time in milliseconds.items():
-            print(f"  {launches[kernel]:>4.0f} x {kernel[:60]:<60}{time:>8.3f} ms")
+        profile = kernels(step)
+        total = sum(x.launches for x in profile.values())
+        print(f"{name}: {times[name]:.1f} ms, {total:.0f} launches")
+        for kernel, (launches, time) in profile.items():
+            print(f"  {launches:>4.0f} x {kernel[:60]:<60}{time:>8.3f} ms")
     return times["fmha"] <= times["jax-cudnn"]

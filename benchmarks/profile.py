@@ -2,16 +2,23 @@
 
 import re
 import tempfile
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
 _CALLS = 5
 # What the names of generated and templated kernels have in common.
 _NOISE = r"void |cudnn(_generated_fort_native_|::fusion::)|cutlass::\w+<|flash::(enable\w+<)?"
+
+
+class Kernel(NamedTuple):
+    """What one call spends on a kernel."""
+
+    launches: float
+    milliseconds: float
 
 
 def _launches(function: Callable[[], Any]) -> dict[str, list[float]]:
@@ -30,12 +37,14 @@ def _launches(function: Callable[[], Any]) -> dict[str, list[float]]:
     return times
 
 
+def kernels(function: Callable[[], Any]) -> dict[str, Kernel]:
+    """By name, longest first."""
+    found = {
+        name: Kernel(len(times) / _CALLS, sum(times) / _CALLS)
+        for name, times in _launches(function).items()
+    }
+    return dict(sorted(found.items(), key=lambda x: -x[1].milliseconds))
+
+
 def kernel_milliseconds(function: Callable[[], Any]) -> dict[str, float]:
-    """For one call, longest first."""
-    totals = {name: sum(times) / _CALLS for name, times in _launches(function).items()}
-    return dict(Counter(totals).most_common())
-
-
-def kernel_launches(function: Callable[[], Any]) -> dict[str, float]:
-    """How many one call makes."""
-    return {name: len(times) / _CALLS for name, times in _launches(function).items()}
+    return {name: kernel.milliseconds for name, kernel in kernels(function).items()}
