@@ -187,8 +187,8 @@ def test_what_is_published_shows_gaps_and_misses():
     lines = {line.split()[1]: line for line in tables.workloads(rows).splitlines()[2:]}
     assert lines["llama"] in page
     assert "| flash | 4.00 | 4.20 | 4.04 | **3.00** | | " in lines["llama"]
-    assert lines["llama"].endswith("no time for fa3, 0.75x (missed) over every peer |")
-    assert "| 1.01x (missed), no" in lines["llama"]
+    verdict = "| 1.01x (missed), no time for fa3, 0.75x (missed) over every peer |"
+    assert lines["llama"].endswith(verdict)
     assert "| | - | | 2.00 |" in lines["vit"] and lines["dit"].endswith("| not measured |")
     assert tables.speed_ups(rows) == {"llama": {"jax": 1.01, "tokamax": 0.75}}
     for claim in "fastest in 0 of these 1 ", "0.75x over tokamax", "up to 33.3% longer":

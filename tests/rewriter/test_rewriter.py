@@ -33,6 +33,10 @@ FUSED = {
     "plain": (attention(), []),
     "written out": (attention(softmax=written_out), []),
     "without the maximum": (
+        attention(softmax=lambda s: (e := jnp.exp(s)) * (1 / e.sum(-1, keepdims=True))),
+        [],
+    ),
+    "without the maximum, exponentiated twice": (
         attention(softmax=lambda s: jnp.exp(s) * (1 / jnp.exp(s).sum(-1, keepdims=True))),
         [],
     ),
