@@ -5,6 +5,7 @@ import os
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 from unittest import mock
 
@@ -36,13 +37,23 @@ def _compile_seconds(attention: Callable[..., Array], batch: int, head_size: int
     return time.perf_counter() - start
 
 
+def _print_compile_times(name: str) -> None:
+    # Starting XLA's compiler is no cost of attention.
+    _compile_seconds(lambda q, k, v, is_causal: q * k + v, 1, 8)
+    for head_size in 64, 128:
+        first, later = (_compile_seconds(_ATTENTIONS[name], b, head_size) for b in (4, 8))
+        print(f"{name}, D = {head_size}: {first:.2f} s, and {later:.2f} s for a new batch")
+
+
 def report_compiling() -> None:
-    """In a process that has not compiled these kernels yet."""
-    with tempfile.TemporaryDirectory() as x, mock.patch.dict(os.environ, JAX_CUDNN_FMHA_CACHE=x):
-        for name, attention in _ATTENTIONS.items():
-            for head_size in 64, 128:
-                first, later = (_compile_seconds(attention, b, head_size) for b in (4, 8))
-                print(f"{name}, D = {head_size}: {first:.2f} s, and {later:.2f} s for a new batch")
+    """Each in a new process, without our cache on disk or the driver's, which cuDNN uses."""
+    cold = {"CUDA_CACHE_DISABLE": "1", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    with (
+        tempfile.TemporaryDirectory() as empty,
+        mock.patch.dict(os.environ, cold, JAX_CUDNN_FMHA_CACHE=empty),
+        ProcessPoolExecutor(1, max_tasks_per_child=1) as pool,
+    ):
+        list(pool.map(_print_compile_times, _ATTENTIONS))
 
 
 def report_starting() -> None:

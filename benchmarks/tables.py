@@ -131,6 +131,10 @@ def _lead_cells(workload: Workload, row: Row) -> list[str]:
     return [_number(row.times.get(OURS)), ", ".join([cells[0], *_wrong(workload, row)]), cells[1]]
 
 
+def _machine(row: Row) -> str:
+    return f"{row.card}, jax {row.jax}, cuDNN {row.cudnn}"
+
+
 def neighbours(rows: Rows) -> str:
     """Those that have been measured."""
     lines = [
@@ -140,7 +144,12 @@ def neighbours(rows: Rows) -> str:
     ]
     leads = "Over the best peer | Over cuDNN"
     header = f"Workload | Shorter | {leads} | Half the heads | {leads}"
-    return _table(header, lines) if lines else "They are not measured."
+    if not lines:
+        return "They are not measured."
+    found = [rows[near.name] for w in WORKLOADS for near in neighbours_of(w) if near.name in rows]
+    machines = "; ".join(sorted({_machine(row) for row in found}))
+    rounds = " or ".join(map(str, sorted({row.rounds for row in found})))
+    return f"From {machines}, in {rounds} rounds.\n\n{_table(header, lines)}"
 
 
 def speed_ups(rows: Rows) -> dict[str, dict[str, float]]:
@@ -170,9 +179,9 @@ def standing(rows: Rows) -> str:
 
 def setups(rows: Rows) -> str:
     names = defaultdict(list)
-    for name, row in rows.items():
-        setup = f"{row.card}, jax {row.jax}, cuDNN {row.cudnn}, {row.rounds} rounds"
-        names[setup].append(f"`{name}`")
+    for w in WORKLOADS:
+        if row := rows.get(w.name):
+            names[f"{_machine(row)}, {row.rounds} rounds"].append(f"`{w.name}`")
     most = max(names, key=lambda setup: len(names[setup]), default=None)
     lines = [f"- {setup}: {', '.join(x)}." for setup, x in names.items() if setup != most]
     lines += [f"- {most}: all{' the others' * bool(lines)}."] * bool(most)
