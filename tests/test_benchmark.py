@@ -208,8 +208,9 @@ def test_neighbours_are_published_with_their_misses():
         "vit/half-heads": row_of({"jax-cudnn": 1.5}),
     }
     line = "| vit | 1.000 | 0.90x (missed) | 1.20x | 1.000 | 1.50x | |"
-    setup, *_, last = tables.neighbours(rows).splitlines()
-    assert (setup, last) == ("From a card, jax 1.2, cuDNN 9.3, in 4 rounds.", line)
+    setup, table = tables.neighbours(rows).split("\n\n")
+    assert setup == "From a card, jax 1.2, cuDNN 9.3, in 4 rounds."
+    assert table.splitlines()[2:] == [line]
     assert not tables.setups(rows)
 
 
