@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -30,16 +30,28 @@ _PLAN_THREADS, _MERGE_WARPS = 256, 8
 _FEW_ROWS = 16
 # To write and merge so many entries of each unit takes about as long as a step.
 _MERGED_PER_STEP = 4096
+# Memory gives the most if a team reads so many neighbouring heads. That is worth this share of the
+# SMs.
+_HEADS_SIDE_BY_SIDE, _MOST_IDLE = 8, 1 / 32
 
 
 def _sequences(operands: Operands) -> int:
     return operands.sizes.b if operands.q_starts is None else operands.q_starts.size
 
 
-def _team_size(gpu: Gpu, variant: Variant, operands: Operands) -> int:
-    """It divides the units of any number of tokens."""
-    n, k = operands.sizes.n, operands.sizes.k
-    return math.gcd(gpu.sms, k if n // k % variant.tile.rows else n // variant.tile.rows)
+class Teams(NamedTuple):
+    blocks: int
+    # It divides the blocks, and the units of any number of tokens.
+    size: int
+
+
+def choose_teams(sms: int, variant: Variant, heads: int, key_heads: int) -> Teams:
+    """Where memory is the limit, a few SMs may idle for the sake of larger teams."""
+    rows = variant.tile.rows
+    units = key_heads if heads // key_heads % rows else heads // rows
+    idle = sms % math.gcd(units, _HEADS_SIDE_BY_SIDE)
+    blocks = sms - idle if variant.is_memory_bound and idle <= sms * _MOST_IDLE else sms
+    return Teams(blocks, math.gcd(blocks, units))
 
 
 def _most_rows(variant: Variant, operands: Operands) -> int:
@@ -80,12 +92,12 @@ def work_plan(
 ) -> Plan:
     """It reads no tokens, so XLA runs it once for all layers."""
     (b, t, _, n, k, *_), tile = operands.sizes, variant.tile
-    team_size = _team_size(gpu, variant, operands)
+    blocks, team_size = choose_teams(gpu.sms, variant, n, k)
     given = {"first_tokens": operands.q_starts, "tile_counts": tile_counts}
     inputs = {"bands": _bands(config, operands)} | {x: y for x, y in given.items() if y is not None}
     # Each ragged sequence may start a tile of its own.
     row_tiles = b * math.ceil(t * n / k / tile.rows) + _sequences(operands) - b
-    bundles, teams = row_tiles * k // team_size, gpu.sms // team_size
+    bundles, teams = row_tiles * k // team_size, blocks // team_size
     outputs = {
         "bundles": jax.ShapeDtypeStruct((bundles, _BUNDLE_INTS), jnp.int32),
         "cuts": jax.ShapeDtypeStruct((teams + 1, _CUT_INTS), jnp.int32),
@@ -151,16 +163,16 @@ def _pools(variant: Variant, operands: Operands) -> tuple[dict[str, Array], dict
     return arrays, maps
 
 
-def _with_merge(gpu: Gpu, variant: Variant, arguments: dict[str, Any]) -> list[Launch]:
+def _with_merge(blocks: int, variant: Variant, arguments: dict[str, Any]) -> list[Launch]:
     rows = arguments["work"]["most_rows"]
     warps_per_row = _MERGE_WARPS if rows <= _FEW_ROWS else 1
     merge = Launch(
         "flash_merge",
-        gpu.sms * math.ceil(rows * warps_per_row / _MERGE_WARPS),
+        blocks * math.ceil(rows * warps_per_row / _MERGE_WARPS),
         32 * _MERGE_WARPS,
         {name: arguments[name] for name in ("work", "results")} | {"warps_per_row": warps_per_row},
     )
-    return [variant.launch("flash_cache", gpu.sms, arguments), merge]
+    return [variant.launch("flash_cache", blocks, arguments), merge]
 
 
 def plan(gpu: Gpu, config: Config, operands: Operands) -> Plan:
@@ -169,14 +181,15 @@ def plan(gpu: Gpu, config: Config, operands: Operands) -> Plan:
     inputs |= _inputs(gpu, variant, config, operands)
     stats = jax.ShapeDtypeStruct((b, n, t), jnp.float32)
     out = jax.ShapeDtypeStruct((b, t, n, e), operands.query.dtype)
-    partials = jax.ShapeDtypeStruct((gpu.sms, 2, rows, variant.value_size + 4), jnp.float32)
+    blocks, team_size = choose_teams(gpu.sms, variant, n, k)
+    partials = jax.ShapeDtypeStruct((blocks, 2, rows, variant.value_size + 4), jnp.float32)
 
     def arguments(first_column: int) -> dict[str, Any]:
         return {
             "pools": pools,
             "work": {
                 **_pointers(inputs, "bundles", "cuts"),
-                "team_size": _team_size(gpu, variant, operands),
+                "team_size": team_size,
                 "sequences_per_example": _sequences(operands) // b,
                 "tokens": t,
                 "heads": n,
@@ -209,7 +222,7 @@ def plan(gpu: Gpu, config: Config, operands: Operands) -> Plan:
         inputs,
         {"out": out, "lse": stats, "offset": stats},
         {"partials": partials},
-        [launch for x in slices for launch in _with_merge(gpu, variant, x)],
+        [launch for x in slices for launch in _with_merge(blocks, variant, x)],
     )
 
 

@@ -207,7 +207,9 @@ def cache_variant(gpu: Gpu, config: Config, operands: Operands) -> Variant:
     variant = dataclasses.replace(variant, interleaves=has_small_pages and has_whole_panels)
     wide, narrow = (dataclasses.replace(variant, tile=Tile(rows, x)) for x in (2 * CELL, CELL))
     has_room = max(wide.budget.stages, wide.budget.raw_stages) >= 3
-    return wide if wide.spare_registers >= 0 and has_room else narrow
+    variant = wide if wide.spare_registers >= 0 and has_room else narrow
+    is_memory_bound = rows == WARPGROUP_ROWS and not (widens or variant.is_modified)
+    return dataclasses.replace(variant, is_memory_bound=is_memory_bound)
 
 
 def forward_variant(gpu: Gpu, config: Config, operands: Operands) -> Variant:

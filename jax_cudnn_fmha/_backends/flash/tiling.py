@@ -15,6 +15,8 @@ SHARED_BYTES = 227 * 1024
 WIDEST_NARROW = 256
 # More stages than these hide no more latency.
 _MOST_STAGES, _MOST_OWN_STAGES, _MOST_CACHE_STAGES = 4, 2, 8
+# Where memory is the limit, more bytes than these on their way to each SM only slow it down.
+_QUEUED_BYTES = 128 * 1024
 # Of all that the leader hands to the follower in kernels/hopper/wide_attention.cuh.
 _HANDOVER_BYTES = 10 * 1024
 
@@ -154,6 +156,11 @@ def with_raw_slots(given: Budget, d: int, e: int, tile: Tile) -> Budget:
     free = SHARED_BYTES - 1024 - (tile.rows * panels(d) + 2 * passing) * ROW_BYTES
     raw_stages = min(free // (raw_panels * tile.columns * PANEL_COLUMNS), _MOST_CACHE_STAGES)
     return given._replace(stages=2, raw_stages=raw_stages, raw_panels=raw_panels)
+
+
+def with_short_queue(given: Budget, d: int, e: int, tile: Tile) -> Budget:
+    step_bytes = tile.columns * (panels(d) + panels(e)) * ROW_BYTES
+    return given._replace(stages=min(given.stages, max(_QUEUED_BYTES // step_bytes, 2)))
 
 
 def wide_budget(gives: Gives, d: int, loads: int, extras: Extras, widens: bool) -> Budget:

@@ -81,6 +81,8 @@ class Variant:
     has_draft: bool = False
     # See kernels/softmax.cuh.
     has_few_rows: bool = False
+    # Whether it waits for memory, and not for many rows, for widening or for a modifier.
+    is_memory_bound: bool = False
     # See kernels/tile.cuh.
     interleaves: bool = False
     # The dtype of pages that are widened from 8 bits.
@@ -244,6 +246,8 @@ class Variant:
             loads = tiling.panels(self.head_size + self.value_size * (not self.keeps_keys))
             return tiling.wide_budget(self.gives, self.head_size, loads, extras, widens)
         budget = tiling.budget(self.gives, *sizes, self.tile, self.spare_registers, extras)
+        if self.is_memory_bound:
+            return tiling.with_short_queue(budget, *sizes, self.tile)
         return tiling.with_raw_slots(budget, *sizes, self.tile) if widens else budget
 
     @property

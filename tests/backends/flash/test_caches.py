@@ -5,7 +5,11 @@ import numpy as np
 import pytest
 
 import jax_cudnn_fmha as fmha
+from jax_cudnn_fmha._api.attention import DEFAULTS, reduce_arguments
+from jax_cudnn_fmha._backends.flash.cache import choose_teams
+from jax_cudnn_fmha._backends.flash.choice import cache_variant
 from tests.support.caches import NEWEST
+from tests.support.cards import H100
 from tests.support.compare import check, check_inference, draw, normal, random_mask
 from tests.support.jaxprs import shapes
 from tests.support.modifiers import all_indices
@@ -16,6 +20,9 @@ LENGTHS = {"key_value_seq_lengths": np.int32([S, 333])}
 CASES = {
     "one long sequence": ({"b": 1, "s": 40000, "n": 8, "k": 1}, {}),
     "many short ones": ({"b": 300, "s": 40, "n": 8, "k": 4}, {}),
+    "teams of 8": ({"b": 3, "n": 16, "k": 8, "d": 128}, {"key_value_seq_lengths": [S, 0, 333]}),
+    "teams of 32": ({"t": 3, "s": 2500, "n": 32, "k": 32}, NEWEST | LENGTHS),
+    "five teams to a sequence": ({"n": 80, "k": 40, "d": 256}, LENGTHS),
     "groups of 7": ({"t": 20, "n": 28, "k": 4, "d": 72, "dv": 24}, NEWEST | LENGTHS),
     "a group over two tiles": ({"t": 2, "n": 130, "k": 1, "d": 256}, NEWEST | LENGTHS),
     "left padding": ({}, {"mask": np.arange(S) >= np.int32([S, 700])[:, None, None, None]}),
@@ -52,3 +59,25 @@ def test_no_cache_is_copied_under_a_mask(hopper):
     route = fmha.explain(query, key, value, **arrays).forward
     assert (route.implementation, route.adapters) == ("flash", ())
     assert "for KV caches" in route.reason and route.workspace_bytes < 10**6
+
+
+@pytest.mark.parametrize(
+    ("sms", "t", "k", "blocks", "team_size"),
+    [
+        (132, 1, 8, 128, 8),
+        (132, 1, 32, 128, 32),
+        (132, 1, 4, 132, 4),
+        (114, 1, 8, 112, 8),
+        # Too many would idle.
+        (78, 1, 8, 78, 2),
+        # So many rows need every SM.
+        (132, 32, 8, 132, 4),
+    ],
+)
+def test_sms_idle_for_larger_teams_only_where_memory_is_the_limit(sms, t, k, blocks, team_size):
+    def trace(query, key, value):
+        given = DEFAULTS | {"query": query, "key": key, "value": value}
+        variant = cache_variant(H100, *reduce_arguments(given)[:2])
+        assert choose_teams(sms, variant, 32, k) == (blocks, team_size)
+
+    jax.eval_shape(trace, *shapes(t=t, s=8192, n=32, k=k, d=128))
