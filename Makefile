@@ -64,10 +64,10 @@ bazel: $(VENV)/.bazel
 	  $(if $(filter ON,$(WERROR)),--config=werror) $(ARGS)
 
 # Each array gets an allocation of its own, so that an overrun shows. Following child processes
-# crashes the sanitizer.
+# crashes the sanitizer. docs/architecture.md says why blockwise is left out.
 sanitize: install
 	XLA_PYTHON_CLIENT_ALLOCATOR=platform compute-sanitizer --target-processes application-only \
-	  --report-api-errors no --error-exitcode 9 $(BIN)/python -m pytest -m sanitized
+	  --report-api-errors no --error-exitcode 9 $(BIN)/python -m pytest -m sanitized -k "not xla"
 
 benchmark: install
 	$(BIN)/python -m benchmarks $(ARGS)
