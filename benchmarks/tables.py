@@ -131,8 +131,16 @@ def _lead_cells(workload: Workload, row: Row) -> list[str]:
     return [_number(row.times.get(OURS)), ", ".join([cells[0], *_wrong(workload, row)]), cells[1]]
 
 
-def _machine(row: Row) -> str:
-    return f"{row.card}, jax {row.jax}, cuDNN {row.cudnn}"
+def _setups(rows: Iterable[tuple[str, Row]]) -> str:
+    """Which workloads ran where. The usual setup needs no names."""
+    names: dict[str, dict[str, None]] = defaultdict(dict)
+    for name, row in rows:
+        setup = f"{row.card}, jax {row.jax}, cuDNN {row.cudnn}, {row.rounds} rounds"
+        names[setup][f"`{name}`"] = None
+    most = max(names, key=lambda setup: len(names[setup]), default=None)
+    lines = [f"- {setup}: {', '.join(x)}." for setup, x in names.items() if setup != most]
+    lines += [f"- {most}: all{' the others' * bool(lines)}."] * bool(most)
+    return "\n".join(_wrapped(line, "  ") for line in lines)
 
 
 def neighbours(rows: Rows) -> str:
@@ -146,10 +154,8 @@ def neighbours(rows: Rows) -> str:
     header = f"Workload | Shorter | {leads} | Half the heads | {leads}"
     if not lines:
         return "They are not measured."
-    found = [rows[near.name] for w in WORKLOADS for near in neighbours_of(w) if near.name in rows]
-    machines = "; ".join(sorted({_machine(row) for row in found}))
-    rounds = " or ".join(map(str, sorted({row.rounds for row in found})))
-    return f"From {machines}, in {rounds} rounds.\n\n{_table(header, lines)}"
+    found = [(w.name, rows[x.name]) for w in WORKLOADS for x in neighbours_of(w) if x.name in rows]
+    return f"{_setups(found)}\n\n{_table(header, lines)}"
 
 
 def speed_ups(rows: Rows) -> dict[str, dict[str, float]]:
@@ -178,11 +184,4 @@ def standing(rows: Rows) -> str:
 
 
 def setups(rows: Rows) -> str:
-    names = defaultdict(list)
-    for w in WORKLOADS:
-        if row := rows.get(w.name):
-            names[f"{_machine(row)}, {row.rounds} rounds"].append(f"`{w.name}`")
-    most = max(names, key=lambda setup: len(names[setup]), default=None)
-    lines = [f"- {setup}: {', '.join(x)}." for setup, x in names.items() if setup != most]
-    lines += [f"- {most}: all{' the others' * bool(lines)}."] * bool(most)
-    return "\n".join(_wrapped(line, "  ") for line in lines)
+    return _setups((w.name, rows[w.name]) for w in WORKLOADS if w.name in rows)

@@ -209,7 +209,7 @@ def test_neighbours_are_published_with_their_misses():
     }
     line = "| vit | 1.000 | 0.90x (missed) | 1.20x | 1.000 | 1.50x | |"
     setup, table = tables.neighbours(rows).split("\n\n")
-    assert setup == "From a card, jax 1.2, cuDNN 9.3, in 4 rounds."
+    assert setup == "- a card, jax 1.2, cuDNN 9.3, 4 rounds: all."
     assert table.splitlines()[2:] == [line]
     assert not tables.setups(rows)
 
