@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 
 from jax_cudnn_fmha._api.arrays import checked_array, checked_tokens, with_rank
 from jax_cudnn_fmha._api.caches import make_offsets, make_table, owners, ragged_tokens
+from jax_cudnn_fmha._api.operands import make_lengths
 from jax_cudnn_fmha._api.pools import checked_pool, make_scale
 from jax_cudnn_fmha._core.problem import wide_dtype
 from jax_cudnn_fmha._core.sharding import replicated
@@ -21,6 +22,7 @@ def append_to_pages(
     page_table: ArrayLike,
     key_value_seq_lengths: ArrayLike,
     *,
+    query_seq_lengths: ArrayLike | None = None,
     query_offsets: ArrayLike | None = None,
     scale: ArrayLike | None = None,
 ) -> Array:
@@ -33,11 +35,18 @@ def append_to_pages(
       pages: `[pages, page_size, K, D]`.
       new: `[B, T, K, D]`, or `[tokens, K, D]` with `query_offsets`. It takes the pool's dtype.
       page_table: integers `[B, pages_per_sequence]`.
-      key_value_seq_lengths: `[B]`, each sequence's tokens, the new ones included.
+      key_value_seq_lengths: `[B]`, each sequence's tokens, the real new ones included.
+      query_seq_lengths: `[B]`, how many of the T rows, from the first, are real, as in
+        `paged_attention`. The rest is padding, which is never written and may hold NaN.
       query_offsets: integers `[B + 1]`, as `ragged_paged_attention` takes them.
       scale: a scalar or `[K]`, which pages of 8 bits need. The tokens are divided by it, rounded to
         the nearest and saturated. Pass the same as `key_scale` or `value_scale` to read them.
     """
+    if query_seq_lengths is not None and query_offsets is not None:
+        raise ValueError(
+            "append_to_pages takes query_seq_lengths for padded rows [B, T, K, D], or "
+            "query_offsets for ragged rows [tokens, K, D]; got both."
+        )
     pool = checked_pool("pages", pages, "pages, page_size, K, D")
     divisor = make_scale("scale", scale, pool, "pages")
     if query_offsets is None:
@@ -54,7 +63,9 @@ def append_to_pages(
         )
     lengths = checked_array("key_value_seq_lengths", key_value_seq_lengths, jnp.integer)
     lengths = with_rank("key_value_seq_lengths", lengths, (sequences,), "the batch shape")
-    return _append(pool, rows, make_table(page_table, sequences), lengths, offsets, divisor)
+    given = {"query_seq_lengths": query_seq_lengths}
+    counts = make_lengths(given, "query_seq_lengths", (sequences,), rows.shape[1])
+    return _append(pool, rows, make_table(page_table, sequences), lengths, counts, offsets, divisor)
 
 
 def _stored(rows: Array, scale: Array | None, dtype: Any) -> Array:
@@ -80,9 +91,11 @@ def _append(
     rows: Array,
     table: Array,
     lengths: Array,
+    counts: Array,
     offsets: Array | None,
     scale: Array | None,
 ) -> Array:
+    """Without `offsets`, the first `counts[b]` rows of sequence b are real."""
     (pages, page_size), tokens = pool.shape[:2], rows.shape[1]
     if 0 in (pool.size, table.size, tokens):
         return pool
@@ -90,7 +103,8 @@ def _append(
     lengths = jnp.broadcast_to(replicated(_in_32_bits(lengths, room + tokens)), len(table))
     if offsets is None:
         sequences = indices(len(table))[:, None]
-        positions, is_owned = lengths[:, None] - tokens + indices(tokens)[None], jnp.bool_(True)
+        from_the_end = indices(tokens)[None] - replicated(counts)[:, None]
+        positions, is_owned = lengths[:, None] + from_the_end, from_the_end < 0
     else:
         sequences, positions, is_owned = (x[None] for x in owners(lengths, offsets, tokens))
     page = table.at[sequences, positions // page_size].get(mode="clip")

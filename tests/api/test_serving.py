@@ -230,6 +230,87 @@ def test_append_works_in_place_and_under_vmap():
         fmha.append_to_pages(POOL, new[..., :4], TABLE, 3)
 
 
+LENGTHS = [6, 3, 7, 2]
+
+
+def padded_chunks(counts):
+    """With NaN in the padding, and the pool that the real rows alone give."""
+    new, counts = normal((4, 3, 2, 8), np.float32, 1), np.clip(np.broadcast_to(counts, 4), 0, 3)
+    is_real = np.arange(3) < counts[:, None]
+    expected = appended([rows[:count] for rows, count in zip(new, counts, strict=True)], LENGTHS)
+    return np.where(is_real[..., None, None], new, np.nan), expected
+
+
+@pytest.mark.parametrize(
+    "counts",
+    [
+        [2, 1, 0, 3],
+        2,
+        np.uint8([255, 1, 2, 0]),
+        np.int8([-128, 2, 127, 1]),
+        np.uint32([2**32 - 1, 0, 1, 2]),
+        np.int64([2**32 + 1, -(2**40), 1, 1]),
+    ],
+    ids=str,
+)
+def test_append_writes_only_the_real_rows_of_a_padded_chunk(counts):
+    new, expected = padded_chunks(counts)
+    actual = fmha.append_to_pages(POOL, new, TABLE, LENGTHS, query_seq_lengths=counts)
+    np.testing.assert_array_equal(actual, expected)
+
+
+def test_a_padded_chunk_is_written_where_paged_attention_reads_it():
+    new, table = normal((4, 3, 2, 8), seed=1), np.arange(8).reshape(4, 2)
+    chunks = {"query_seq_lengths": [2, -1, 9, 1]}
+    pool = fmha.append_to_pages(normal((8, 4, 2, 8)), new, table, LENGTHS, **chunks)
+    # Under this window, each query gets the value at its own position.
+    options = {"local_window_size": 0, "implementation": "xla"}
+    out = fmha.paged_attention(new, pool, pool, table, LENGTHS, **chunks, **options)
+    is_real = np.arange(3) < np.int32([2, 0, 3, 1])[:, None]
+    np.testing.assert_array_equal(np.float32(out), np.float32(new) * is_real[..., None, None])
+
+
+def append_padded(pool, new, counts):
+    return fmha.append_to_pages(pool, new, TABLE, LENGTHS, query_seq_lengths=counts)
+
+
+def test_a_padded_chunk_is_appended_in_place_and_under_vmap():
+    counts = np.int32([[2, 1, 0, 3], [1, 3, 2, 0]])
+    new, expected = map(np.stack, zip(*map(padded_chunks, counts), strict=True))
+    both = jax.vmap(append_padded, (None, 0, 0))(POOL, new, counts)
+    np.testing.assert_array_equal(both, expected)
+    pool = jnp.zeros((4096, 4, 2, 8))
+    step = jax.jit(append_padded, donate_argnums=0).lower(pool, new[0], counts[0]).compile()
+    memory = step.memory_analysis()
+    assert memory.alias_size_in_bytes == pool.nbytes > 10 * memory.temp_size_in_bytes
+
+
+@pytest.mark.parametrize("kind", ["auto", "explicit"])
+@pytest.mark.parametrize("batch", [None, "data"])
+def test_a_padded_chunk_on_a_mesh(kind, batch):
+    counts = np.int32([2, 1, 0, 3])
+    new, expected = padded_chunks(counts)
+    with jax.set_mesh(make_mesh(kind, data=2, model=2)):
+        specs = [P(None, None, "model"), P(batch, None, "model"), P(batch)]
+        placed = jax.device_put([POOL, new, counts], specs)
+        compiled = jax.jit(append_padded).lower(*placed).compile()
+        np.testing.assert_array_equal(jax.device_get(compiled(*placed)), expected)
+    assert batch or not collectives(compiled)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"query_seq_lengths": 1, "query_offsets": [0] * 5}, "query_offsets .* got both"),
+        ({"query_seq_lengths": [1, 2]}, "query_seq_lengths must broadcast"),
+        ({"query_seq_lengths": 1.0}, "query_seq_lengths must be integer"),
+    ],
+)
+def test_append_refuses_bad_query_lengths(options, cause):
+    with pytest.raises((TypeError, ValueError), match=cause):
+        fmha.append_to_pages(POOL, normal((4, 3, 2, 8)), TABLE, LENGTHS, **options)
+
+
 @pytest.mark.gpu
 @pytest.mark.large
 def test_a_step_at_the_far_end_of_a_pool_of_over_2_to_the_32_elements():
