@@ -2,7 +2,8 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any
+from types import FrameType
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +16,9 @@ from jax_cudnn_fmha._api.block_masks import BlockMask
 from jax_cudnn_fmha._api.finite_fill import FiniteFill, attend_with_fill, real_tokens
 from jax_cudnn_fmha._api.operands import make_operands
 from jax_cudnn_fmha._api.options import flag, window_sides
-from jax_cudnn_fmha._core.problem import Operands, stats_dtype
+from jax_cudnn_fmha._core.jaxprs import sources
+from jax_cudnn_fmha._core.modifiers.tracing import trace_mask_mod, trace_score_mod
+from jax_cudnn_fmha._core.problem import ROW, Operands, stats_dtype
 
 __all__ = ["attention_fn", "make_attention_fn"]
 
@@ -55,10 +58,14 @@ def attention_fn(
     values. With `broadcast_dropout` the dropout mask is the one that Flax would draw. Without it,
     the kernel draws its own, which is much faster. The softmax always runs in float32, which
     meets any `force_fp32_for_softmax`. A float32 module's products follow its `precision`.
+
+    In a module's decoding step, options that count positions start from the end of Flax's mask.
+    Where the query's position is in doubt, the call raises and asks for `make_attention_fn`.
     """
     call = dict(locals())
-    is_bound_causal, decoding = _inspect_calling_module()
-    return _attend(call, is_bound_causal, decoding and mask is not None and query.shape[-3] == 1)
+    caller = _find_caller(attention_fn, inspect.currentframe())
+    call["is_causal"] = is_causal or caller.binds_is_causal
+    return _attend(call, _is_decoding_step(call, caller))
 
 
 def make_attention_fn(**options: Any) -> Callable[..., Array]:
@@ -71,7 +78,7 @@ def make_attention_fn(**options: Any) -> Callable[..., Array]:
     a step with a KV cache. `is_causal`, `local_window_size`, `score_mod` and `mask_mod` count from
     there. A whole sequence is not affected, so one function serves training and decoding. With
     `decode=False` they stand at the start. If neither is given, a masked call with one query
-    raises where the choice matters.
+    raises if an option held here counts positions.
     """
     _check_names(options)
     _refuse(None, None, None, options)
@@ -88,9 +95,15 @@ def make_attention_fn(**options: Any) -> Callable[..., Array]:
         for name in ("bias", "precision"):
             if call.arguments[name] is None:
                 call.arguments[name] = options.get(name)
-        if not is_told:
-            _refuse_to_guess_the_position(call.arguments, options)
-        return _attend(call.arguments, is_causal, decode)
+        caller = _find_caller(with_options, inspect.currentframe())
+        call.arguments["is_causal"] = (
+            call.arguments["is_causal"] or is_causal or caller.binds_is_causal
+        )
+        if is_told:
+            return _attend(call.arguments, decode)
+        if _has_one_query(call.arguments) and call.arguments["mask"] is not None:
+            _refuse_to_guess_the_position(_band_options(options) + _modifiers_by_position(options))
+        return _attend(call.arguments, _is_decoding_step(call.arguments, caller))
 
     # linen passes only the keywords that the signature names.
     with_options.__signature__ = signature  # type: ignore[attr-defined]
@@ -109,22 +122,7 @@ def _check_names(options: Mapping[str, Any]) -> None:
             raise TypeError(f"make_attention_fn has no option {name!r}. It has {', '.join(known)}.")
 
 
-def _refuse_to_guess_the_position(call: Mapping[str, Any], options: Mapping[str, Any]) -> None:
-    """A decoding step would otherwise run as position 0, with no sign of it."""
-    names = ["is_causal"] * bool(options["is_causal"])
-    by_position = "local_window_size", "score_mod", "mask_mod"
-    names += [name for name in by_position if options.get(name) is not None]
-    if not names or call["mask"] is None:
-        return
-    if call["query"].shape[-3:-2] == (1,) and call["key"].shape[-3:-2] > (1,):
-        raise ValueError(
-            "One query beside several keys looks like a decoding step. Give make_attention_fn "
-            f"decode=True to count {' and '.join(names)} from the end of Flax's mask, or "
-            "decode=False to count from the first key."
-        )
-
-
-def _attend(call: Mapping[str, Any], is_causal: bool, decode: bool) -> Array:
+def _attend(call: Mapping[str, Any], decode: bool) -> Array:
     """`call` holds the arguments of `attention_fn`."""
     einsum = call["qk_attn_weights_einsum"] or call["attn_weights_value_einsum"]
     _refuse(call["module"], einsum, call["input_positions"], call["options"])
@@ -133,7 +131,7 @@ def _attend(call: Mapping[str, Any], is_causal: bool, decode: bool) -> Array:
         arguments = {
             **call["options"],
             **_arrays(call),
-            "is_causal": call["is_causal"] or is_causal,
+            "is_causal": call["is_causal"],
             "precision": call["precision"],
         }
         if decode:
@@ -186,22 +184,94 @@ def _refuse(module: Any, einsum: Any, input_positions: Any, options: Mapping[str
             raise ValueError(f"{name} cannot be bound: a Flax module expects one array.")
 
 
-def _inspect_calling_module() -> tuple[bool, bool]:
-    """Whether its `attention_fn` is a partial with `is_causal=True`, and whether it is decoding.
+class _Caller(NamedTuple):
+    """What the call stack shows of the calling module, and the arguments do not."""
 
-    Neither shows in the arguments, and either would silently change what a bound option means: nnx
-    always passes its own `is_causal`, and a decoding step's query does not stand at position 0.
-    """
-    frame = inspect.currentframe()
-    caller = frame and frame.f_back and frame.f_back.f_back
-    if caller is None or "attention_fn" not in caller.f_code.co_names:
-        return False, False
-    module = caller.f_locals.get("self")
-    bound = getattr(module, "attention_fn", None)
-    if getattr(bound, "func", None) is not attention_fn:
-        return False, False
-    decoding = caller.f_locals.get("decode", getattr(module, "decode", False))
-    return bool(getattr(bound, "keywords", {}).get("is_causal")), bool(decoding)
+    # Whether the nearest attention module is decoding, or None if there is no such module.
+    decodes: bool | None
+    # Whether `jax.jit` or the like lies between the module and the call. JAX may then reuse the
+    # trace for another module, which does not decode alike.
+    is_staged: bool
+    # Whether the module called a `functools.partial` of our function, with no wrapper between.
+    is_partial: bool
+    # Whether that partial binds `is_causal=True`, which nnx overrides with its own.
+    binds_is_causal: bool
+
+
+def _module_state(frame: FrameType) -> tuple[Any, bool | None]:
+    """The `attention_fn` of the module whose method runs in this frame, and whether it decodes."""
+    if "attention_fn" not in frame.f_code.co_names:
+        return None, None
+    module = frame.f_locals.get("self")
+    if (function := getattr(module, "attention_fn", None)) is None:
+        return None, None
+    # nnx takes `decode` at each call too, and linen only as an attribute.
+    flags = frame.f_locals.get("decode"), getattr(module, "decode", None)
+    return function, next((bool(x) for x in flags if isinstance(x, int | np.bool_)), None)
+
+
+def _find_caller(function: Callable[..., Array], own_frame: FrameType | None) -> _Caller:
+    """`own_frame` is the one in which `function` runs."""
+    frame = own_frame and own_frame.f_back
+    bound, decodes = _module_state(frame) if frame else (None, None)
+    is_partial = getattr(bound, "func", None) is function
+    binds_is_causal = is_partial and bool(bound.keywords.get("is_causal"))
+    if decodes is not None:
+        return _Caller(decodes, False, is_partial, binds_is_causal)
+    is_staged = False
+    while frame and (decodes := _module_state(frame)[1]) is None:
+        # Every transformation that makes a jaxpr goes through this module of JAX.
+        is_staged |= frame.f_globals.get("__name__", "").endswith(".partial_eval")
+        frame = frame.f_back
+    return _Caller(decodes, is_staged, False, binds_is_causal)
+
+
+def _has_one_query(call: Mapping[str, Any]) -> bool:
+    """Beside several keys, as in each decoding step of Flax's modules."""
+    return np.shape(call["query"])[-3:-2] == (1,) and np.shape(call["key"])[-3:-2] > (1,)
+
+
+def _band_options(options: Mapping[str, Any]) -> list[str]:
+    has_window = any(side is not None for side in window_sides(options.get("local_window_size")))
+    return ["is_causal"] * flag(options, "is_causal") + ["local_window_size"] * has_window
+
+
+def _modifiers_by_position(options: Mapping[str, Any]) -> list[str]:
+    """The names of the modifiers whose result depends on the query's index."""
+    tracers = {"score_mod": lambda x: trace_score_mod(x, jnp.float32), "mask_mod": trace_mask_mod}
+    given = {name: options[name] for name in tracers if options.get(name) is not None}
+    with jax.transfer_guard_host_to_device("allow"):
+        jaxprs = {name: tracers[name](function)[0].jaxpr for name, function in given.items()}
+    return [name for name, jaxpr in jaxprs.items() if ROW in sources(jaxpr)(jaxpr.outvars[0])]
+
+
+def _refuse_to_guess_the_position(names: list[str]) -> None:
+    """A decoding step would otherwise run as position 0, with no sign of it."""
+    if names:
+        raise ValueError(
+            "One query beside several keys looks like a decoding step, and its position is in "
+            "doubt. Use make_attention_fn and pass it Flax's mask. Give it decode=True to count "
+            f"{' and '.join(names)} from the end of that mask, or decode=False to count from the "
+            "first key."
+        )
+
+
+def _is_decoding_step(call: Mapping[str, Any], caller: _Caller) -> bool:
+    """Whether to count positions from the end of the mask. Raises where that is in doubt."""
+    has_mask = call["mask"] is not None
+    is_known = caller.decodes is not None and not caller.is_staged
+    if not _has_one_query(call) or not (caller.decodes or (has_mask and not is_known)):
+        return False
+    can_place = is_known and has_mask
+    if can_place and caller.is_partial:
+        return True
+    options = {**call["options"], "is_causal": call["is_causal"]}
+    band, from_the_end = _band_options(options), options.get("causal_alignment") == "bottom_right"
+    # A wrapper may have added the position inside its modifier, where it would then count twice.
+    in_doubt = _modifiers_by_position(options)
+    _refuse_to_guess_the_position(in_doubt if can_place or from_the_end else band + in_doubt)
+    is_placed = from_the_end and options.get("key_value_seq_lengths") is not None
+    return can_place and bool(band) and not is_placed
 
 
 def _at_the_end_of_the_mask(arguments: dict[str, Any]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from jax_cudnn_fmha import block_mask, mask_mods, score_mods
+from jax_cudnn_fmha import block_mask, dot_product_attention, mask_mods, score_mods
 from jax_cudnn_fmha.flax import attention_fn, make_attention_fn
 from tests.api.test_packing import FULL
 from tests.support.compare import draw, normal
@@ -35,7 +35,7 @@ MASKS = {
 
 
 def by_partial(**options):
-    """Not `strict`: a wrapper would hide the module from it."""
+    """Not `strict`: inside a wrapper, nnx would override its `is_causal`."""
     return functools.partial(attention_fn, **options)
 
 
@@ -168,27 +168,133 @@ def test_our_options_can_be_bound(api, bind):
     assert_like_flax(run, bind(implementation="cudnn", **options))
 
 
-@pytest.mark.parametrize("api", ["linen", "nnx"])
-@BINDINGS
-@pytest.mark.usefixtures("full_precision")
+APIS = pytest.mark.parametrize("api", ["linen", "nnx"])
+
+
 @lenient()
-def test_a_bound_band_and_modifier_mean_the_same_when_decoding(api, bind):
-    alibi = score_mods.alibi(np.linspace(1, 2, 8))
-    function = bind(is_causal=True, local_window_size=(2, 0), score_mod=alibi, implementation="xla")
+def attend_once(api, function, *inputs, **options):
+    if api == "nnx":
+        return nnx_module(None, function)(*inputs, **options)
+    return linen_module(None, function).apply(linen_params(), *inputs, **options)
+
+
+@lenient()
+def assert_decodes_like(api, function, whole_function):
+    """Six steps with `function` give what `whole_function` gives the whole causal sequence."""
     x, outputs = X[:, :6], []
     if api == "nnx":
         module = nnx_module(None, function)
-        whole = module(x)
         module.init_cache(x.shape)
         outputs = [module(x[:, i : i + 1], decode=True) for i in range(6)]
     else:
-        whole = linen_module(None, function).apply(linen_params(), x)
         module = linen_module(None, function, decode=True)
         state = {"cache": module.init(jax.random.key(0), x)["cache"]}
         for i in range(6):
             out, state = module.apply(linen_params() | state, x[:, i : i + 1], mutable="cache")
             outputs.append(out)
+    whole = attend_once(api, whole_function, x, mask=np.tri(6, dtype=bool))
     np.testing.assert_allclose(jnp.concatenate(outputs, axis=1), whole, atol=1e-4)
+
+
+@APIS
+@BINDINGS
+@pytest.mark.usefixtures("full_precision")
+def test_a_bound_band_and_modifier_mean_the_same_when_decoding(api, bind):
+    alibi = score_mods.alibi(np.linspace(1, 2, 8))
+    function = bind(is_causal=True, local_window_size=(2, 0), score_mod=alibi, implementation="xla")
+    assert_decodes_like(api, function, function)
+
+
+BANDS = {"is_causal": True, "local_window_size": (2, 0)}
+BY_POSITION = BANDS | {"score_mod": score_mods.alibi(np.ones(4)), "mask_mod": mask_mods.chunked(4)}
+BY_KEY = {"score_mod": lambda s, b, h, q, kv: s * (kv > 1), "mask_mod": lambda b, h, q, kv: kv != 1}
+INNER = pytest.mark.parametrize("inner", [attention_fn, make_attention_fn()], ids=["plain", "made"])
+
+
+def wrapped(inner=attention_fn, transform=lambda f: f, **options):
+    """A user's own `attention_fn`, which passes on the mask and adds options."""
+    attend = transform(functools.partial(inner, implementation="xla", **options))
+    return lambda query, key, value, mask=None, **_: attend(query, key, value, mask=mask)
+
+
+@APIS
+@INNER
+@pytest.mark.parametrize(
+    "options",
+    [
+        *({name: x} for name, x in BANDS.items()),
+        {"local_window_size": 2, "causal_alignment": "bottom_right"},
+        BANDS | BY_KEY,
+    ],
+    ids=" ".join,
+)
+@pytest.mark.usefixtures("full_precision")
+def test_a_band_inside_a_wrapper_follows_the_decoding_module(api, inner, options):
+    assert_decodes_like(api, wrapped(inner, **options), wrapped(**options))
+
+
+class OlderAttention:
+    """Passes `is_causal=True` in a decoding step too, as older releases of nnx do."""
+
+    def __init__(self, function):
+        self.attention_fn = function
+
+    def __call__(self, *tokens, mask, decode):
+        return self.attention_fn(*tokens, mask=mask, is_causal=True, implementation="xla")
+
+
+@INNER
+@pytest.mark.parametrize("bind", [lambda f: f, functools.partial, strict])
+def test_a_module_that_passes_is_causal_when_decoding(inner, bind):
+    (q, k, v), mask = draw(t=12, d=8, dtype=np.float32), np.arange(12) < 8
+    step = OlderAttention(bind(inner))(q[:, 7:8], k, v, mask=mask, decode=True)
+    whole = dot_product_attention(q, k, v, is_causal=True, implementation="xla")
+    np.testing.assert_allclose(step, whole[:, 7:8], atol=1e-5)
+
+
+def without_the_mask(inner):
+    return lambda *tokens, mask, **options: inner(*tokens, **options)
+
+
+@APIS
+@pytest.mark.parametrize(
+    ("name", "transform"),
+    [
+        *((name, lambda f: f) for name in BY_KEY),
+        *((name, x) for name in BY_POSITION for x in (jax.jit, without_the_mask)),
+        ("is_causal", jax.checkpoint),
+    ],
+)
+def test_a_step_whose_position_is_in_doubt_raises(api, name, transform):
+    function = wrapped(transform=transform, **{name: BY_POSITION[name]})
+    with pytest.raises(ValueError, match=f"make_attention_fn .* {name} from"):
+        assert_decodes_like(api, function, function)
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "jit"])
+@pytest.mark.usefixtures("full_precision")
+def test_a_step_that_needs_no_position_runs_inside_any_wrapper(transform):
+    assert_decodes_like("nnx", wrapped(transform=transform, **BY_KEY), wrapped(**BY_KEY))
+
+
+@pytest.mark.usefixtures("full_precision")
+def test_a_wrapper_may_place_its_band_by_lengths():
+    def by_lengths(query, key, value, mask, **_):
+        options = {"key_value_seq_lengths": mask.sum(axis=(1, 2, 3)).astype(int), **BANDS}
+        attend = wrapped(causal_alignment="bottom_right", **options)
+        return attend(query, key, value, np.ones(6, bool))
+
+    assert_decodes_like("nnx", by_lengths, wrapped(**BANDS))
+
+
+@APIS
+@pytest.mark.usefixtures("full_precision")
+def test_one_query_of_a_module_that_does_not_decode_stands_at_the_start(api):
+    options = BY_POSITION | {"is_causal": False, "local_window_size": 2}
+    one, two = (
+        attend_once(api, wrapped(**options), X[:, :t], X, mask=np.arange(T) < 30) for t in (1, 2)
+    )
+    np.testing.assert_allclose(one, two[:, :1], atol=1e-4)
 
 
 @pytest.mark.usefixtures("full_precision")
@@ -204,23 +310,17 @@ def test_several_queries_stand_at_the_end_of_the_mask():
     np.testing.assert_allclose(attend(q[:, 9:], k, v), whole[:, 9:], atol=1e-5)
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"is_causal": True},
-        {"local_window_size": 2},
-        {"score_mod": score_mods.alibi(np.ones(4))},
-        {"mask_mod": mask_mods.chunked(2)},
-    ],
-    ids=lambda options: next(iter(options)),
-)
-def test_a_held_option_that_counts_positions_must_be_told_about_decoding(options):
+@pytest.mark.parametrize("name", BY_POSITION)
+def test_without_a_module_an_option_that_counts_positions_must_be_told_about_decoding(name):
     q, k, v = draw(t=12, d=8, dtype=np.float32)
-    step, options = (q[:, :1], k, v, None, np.arange(12) < 8), options | {"implementation": "xla"}
-    with pytest.raises(ValueError, match=f"decode=True .* {next(iter(options))}"):
-        make_attention_fn(**options)(*step)
+    step = q[:, :1], k, v, None, np.arange(12) < 8
+    options = {name: BY_POSITION[name], "implementation": "xla"}
+    given = (functools.partial(f, **options) for f in (attention_fn, make_attention_fn()))
+    for function in make_attention_fn(**options), *given:
+        with pytest.raises(ValueError, match=f"make_attention_fn .* decode=True .* {name}"):
+            function(*step)
     at_the_start = make_attention_fn(decode=False, **options)(*step)
-    np.testing.assert_array_equal(at_the_start, attention_fn(*step, **options))
+    np.testing.assert_array_equal(at_the_start, dot_product_attention(*step, **options))
 
 
 @pytest.mark.parametrize("form", ["BlockMask", "mask_mod"])
