@@ -16,7 +16,7 @@ from jax_cudnn_fmha._api.block_masks import BlockMask
 from jax_cudnn_fmha._api.finite_fill import FiniteFill, attend_with_fill, real_tokens
 from jax_cudnn_fmha._api.operands import make_operands
 from jax_cudnn_fmha._api.options import flag, window_sides
-from jax_cudnn_fmha._core.jaxprs import sources
+from jax_cudnn_fmha._core.modifiers.grid import inputs_read
 from jax_cudnn_fmha._core.modifiers.tracing import trace_mask_mod, trace_score_mod
 from jax_cudnn_fmha._core.problem import ROW, Operands, stats_dtype
 
@@ -215,7 +215,7 @@ def _find_caller(function: Callable[..., Array], own_frame: FrameType | None) ->
     frame = own_frame and own_frame.f_back
     bound, decodes = _module_state(frame) if frame else (None, None)
     is_partial = getattr(bound, "func", None) is function
-    binds_is_causal = is_partial and bool(bound.keywords.get("is_causal"))
+    binds_is_causal = is_partial and bool(getattr(bound, "keywords", {}).get("is_causal"))
     if decodes is not None:
         return _Caller(decodes, False, is_partial, binds_is_causal)
     is_staged = False
@@ -241,8 +241,7 @@ def _modifiers_by_position(options: Mapping[str, Any]) -> list[str]:
     tracers = {"score_mod": lambda x: trace_score_mod(x, jnp.float32), "mask_mod": trace_mask_mod}
     given = {name: options[name] for name in tracers if options.get(name) is not None}
     with jax.transfer_guard_host_to_device("allow"):
-        jaxprs = {name: tracers[name](function)[0].jaxpr for name, function in given.items()}
-    return [name for name, jaxpr in jaxprs.items() if ROW in sources(jaxpr)(jaxpr.outvars[0])]
+        return [name for name, x in given.items() if ROW in inputs_read(tracers[name](x)[0])]
 
 
 def _refuse_to_guess_the_position(names: list[str]) -> None:

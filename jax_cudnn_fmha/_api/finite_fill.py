@@ -1,37 +1,55 @@
 """Attention whose mask replaces logits by a finite number, as Flax's and many models' masks do.
 
-That equals a true mask until a bias, such as left padding, pushes all of a row's kept logits as low
-as the fill. The masked keys then get weight too. The logsumexp shows which rows those are, and they
-are computed again in plain JAX, in a branch that runs only if there are any.
+That equals a true mask until all of a row's kept logits are as low as the fill, from a bias such as
+left padding or from very large products. The masked keys then get weight too. The logsumexp shows
+which rows those are, and they are computed again in plain JAX, in a branch that runs only if there
+are any.
 """
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.tree_util import Partial
 
 from jax_cudnn_fmha._api.attention import DEFAULTS, dot_product_attention
 from jax_cudnn_fmha._api.operands import make_operands, make_sinks, with_traced_scale
 from jax_cudnn_fmha._api.options import make_config
-from jax_cudnn_fmha._core.problem import Config, Operands, stats_dtype
+from jax_cudnn_fmha._core.problem import Config, Operands, stats_dtype, wide_dtype
 from jax_cudnn_fmha._core.visibility import indices, visible
+from jax_cudnn_fmha._ops.manual_axes import vary_together
 
 # A logit this far below the logsumexp has no weight that float32 could show.
-_NEGLIGIBLE = 30.0
+NEGLIGIBLE = 30.0
 _ROWS_AT_ONCE = 128
 
 
+# Gives one row's logits [..., N, S], masked keys included. It takes the logits without any mask,
+# which keys are kept, the row's index, and that row of `FiniteFill.logits`.
+Rule = Callable[[Array, Array, Array, Any], Array]
+
+
+def replacing(logits: Array, keep: Array, _: Array, fill: Array) -> Array:
+    return jnp.where(keep, logits, fill)
+
+
+def adding(logits: Array, keep: Array, _: Array, fill: Array) -> Array:
+    return jnp.where(keep, logits, logits + fill)
+
+
 class FiniteFill(NamedTuple):
-    # The logits of masked keys. They broadcast to [..., N, T, S].
+    # The logits of masked keys, or a pytree that another rule makes them from. Each array
+    # broadcasts to [..., N, T, S].
     logits: Any
     # Whether masked keys are cleared again after the softmax.
     masks_weights: bool = False
     # Otherwise a row without keys stays 0, for a caller that has a faster way to fill it.
     covers_empty_rows: bool = False
+    rule: Rule = replacing
 
 
 def real_tokens(lengths: Array | None, ids: Array | None, shape: tuple[int, ...]) -> Array:
@@ -40,13 +58,6 @@ def real_tokens(lengths: Array | None, ids: Array | None, shape: tuple[int, ...]
     if lengths is None:
         return real
     return real & (lax.broadcasted_iota(jnp.int32, shape, len(shape) - 1) < lengths[..., None])
-
-
-class _Mods(NamedTuple):
-    """The user's own functions."""
-
-    score_mod: Any
-    mask_mod: Any
 
 
 def _kept(config: Config, mask_mod: Any, operands: Operands, rows: Array) -> Array:
@@ -95,22 +106,33 @@ def _softmax(scores: Array, sinks: Array | None) -> Array:
     return jax.nn.softmax(jnp.where(counts, scores, 0), where=counts)[..., :keys]
 
 
-def _plain_attention(
-    config: Config,
-    mods: _Mods,
-    masks_weights: bool,
-    operands: Operands,
-    fill: Array,
-    sinks: Array | None,
-) -> Array:
+class _Settings(NamedTuple):
+    config: Config
+    rule: Rule
+    masks_weights: bool
+    covers_empty_rows: bool
+
+
+class _Inputs(NamedTuple):
+    """All arrays that the rare branch reads. A modifier that is a pytree shows those it holds."""
+
+    operands: Operands
+    fill_logits: Any
+    sinks: Array | None
+    score_mod: Partial | None
+    mask_mod: Partial | None
+
+
+def _plain_attention(settings: _Settings, inputs: _Inputs) -> Array:
     """In linear memory."""
+    config, (operands, fill_logits, sinks, score_mod, mask_mod) = settings.config, inputs
     wide, sizes = stats_dtype(operands), operands.sizes
     real = real_tokens(operands.kv_lengths, operands.kv_segments, operands.key.shape[:-2])
     key, value = (jnp.where(real[..., None, None], x, 0) for x in (operands.key, operands.value))
     over_scores = {"bias": operands.bias, "mask": operands.mask, "dropout": operands.dropout_mask}
-    given = {name: x for name, x in (over_scores | {"fill": fill}).items() if x is not None}
-    shared = {name: x[..., 0, :] for name, x in given.items() if x.shape[-2] == 1}
-    by_row = {name: jnp.moveaxis(x, -2, 0) for name, x in given.items() if name not in shared}
+    given = {name: x for name, x in over_scores.items() if x is not None}
+    arrays, tree = jax.tree.flatten(given | {"fill": fill_logits})
+    by_row = [None if x.shape[-2] == 1 else jnp.moveaxis(x, -2, 0) for x in arrays]
 
     def product(subscripts: str, heads: Array, tokens: Array) -> Array:
         groups = heads.astype(tokens.dtype).reshape(*heads.shape[:-2], sizes.k, -1, heads.shape[-1])
@@ -120,22 +142,26 @@ def _plain_attention(
         return result.reshape(*heads.shape[:-1], -1)
 
     @jax.checkpoint
-    def attend(inputs: tuple[Array, Array, dict[str, Array]]) -> Array:
-        row, query, own = inputs
-        terms = shared | own
-        keep = _kept(config, mods.mask_mod, operands, row[None])[..., 0, :] & terms.get(
-            "mask", True
+    def attend(of_row: tuple[Array, Array, list[Array | None]]) -> Array:
+        row, query, own = of_row
+        pairs = zip(arrays, own, strict=True)
+        terms = jax.tree.unflatten(
+            tree, [whole[..., 0, :] if x is None else x for whole, x in pairs]
         )
+        keep = _kept(config, mask_mod, operands, row[None])[..., 0, :]
+        keep &= terms.get("mask", True)
         scores = product("...kgd,...skd->...kgs", query, key) * config.scale
         if config.soft_cap is not None:
             scores = config.soft_cap * jnp.tanh(scores / config.soft_cap)
-        if mods.score_mod is not None:
-            scores = _modified(mods.score_mod, scores, row)
+        if score_mod is not None:
+            scores = _modified(score_mod, scores, row)
         if "bias" in terms:
             scores = scores + terms["bias"].astype(wide)
-        scores = jnp.where(real[..., None, :], jnp.where(keep, scores, terms["fill"]), -jnp.inf)
+        scores = jnp.where(
+            real[..., None, :], settings.rule(scores, keep, row, terms["fill"]), -jnp.inf
+        )
         weights = _softmax(scores, sinks)
-        if masks_weights:
+        if settings.masks_weights:
             weights = jnp.where(keep, weights, 0)
         if "dropout" in terms:
             weights = jnp.where(terms["dropout"], weights / (1 - config.dropout_rate), 0)
@@ -145,74 +171,83 @@ def _plain_attention(
     return jnp.moveaxis(lax.map(attend, rows, batch_size=min(_ROWS_AT_ONCE, sizes.t)), 0, -3)
 
 
-class _Settings(NamedTuple):
-    config: Config
-    masks_weights: bool
-    covers_empty_rows: bool
+@jax.custom_batching.custom_vmap
+def _any(flags: Array) -> Array:
+    """Over mapped axes too: `vmap` would run both branches of a `cond` on a mapped predicate."""
+    return flags.any()
 
 
-def _with_low_rows(
-    settings: _Settings,
-    mods: _Mods,
-    operands: Operands,
-    logits: Array,
-    sinks: Array | None,
-    out: Array,
-    lse: Array,
-) -> Array:
-    config, masks_weights, covers_empty_rows = settings
-    logits = logits.reshape((1,) * (out.ndim - logits.ndim) + logits.shape)
-    highest = lax.stop_gradient(logits).max(axis=-1).swapaxes(-1, -2)
-    # The factor allows for the rounding of a huge logsumexp.
-    low = lse.astype(highest.dtype) <= highest * (1 - 1e-6) + _NEGLIGIBLE
-    if not covers_empty_rows:
-        keep = _kept(config, mods.mask_mod, operands, indices(operands.sizes.t))
+@_any.def_vmap
+def _any_mapped(_size: int, _is_mapped: Any, flags: Array) -> tuple[Array, bool]:
+    return _any(flags), False
+
+
+def _with_low_rows(settings: _Settings, inputs: _Inputs, low: Array, out: Array) -> Array:
+    if not settings.covers_empty_rows:
+        operands = inputs.operands
+        keep = _kept(settings.config, inputs.mask_mod, operands, indices(operands.sizes.t))
         keep = keep if operands.mask is None else keep & operands.mask
         low &= keep.any(axis=-1).swapaxes(-1, -2)
+    # In a shard_map, only some devices may take the branch. A sum of gradients in it would hang.
+    operands, *others, low, out = vary_together(*inputs, low, out)
 
     # Under the checkpoint, the common branch has no residuals of this one to fill with zeros.
     @jax.checkpoint
-    def recomputed() -> Array:
+    def rare() -> Array:
         # Other rows may be padding that holds NaN.
         own = operands._replace(query=jnp.where(low[..., None], operands.query, 0))
-        plain = _plain_attention(config, mods, masks_weights, own, logits, sinks)
-        return jnp.where(low[..., None], plain, out)
+        return jnp.where(low[..., None], _plain_attention(settings, _Inputs(own, *others)), out)
 
-    return lax.cond(low.any(), recomputed, lambda: out)
+    return lax.cond(_any(low), rare, lambda: out)
 
 
-def _corrected(
-    settings: _Settings,
-    mods: _Mods,
-    operands: Operands,
-    logits: Array,
-    sinks: Array | None,
-    out: Array,
-    lse: Array,
-) -> Array:
-    correct = functools.partial(_with_low_rows, settings, mods)
+def _corrected(settings: _Settings, inputs: _Inputs, low: Array, out: Array) -> Array:
+    correct = functools.partial(_with_low_rows, settings)
     sharding = jax.typeof(out).sharding
     # The loop over rows cannot run along an explicitly sharded axis.
     if axes := sharding.mesh.explicit_axes:
         correct = jax.sharding.auto_axes(correct, axes=axes, out_sharding=sharding)
-    return correct(operands, logits, sinks, out, lse)
+    return correct(inputs, low, out)
 
 
-_corrected_once = jax.jit(_corrected, static_argnums=(0, 1))
+_corrected_once = jax.jit(_corrected, static_argnums=0)
 
 
-def attend_with_fill(arguments: Mapping[str, Any], fill: FiniteFill) -> Array:
-    """Takes `dot_product_attention`'s arguments by name."""
-    out, lse = dot_product_attention(**{**arguments, "return_residual": True})
+def _as_pytree(function: Any) -> Partial | None:
+    return function if isinstance(function, Partial | None) else Partial(function)
+
+
+def may_get_weight(logit: Array | float, lse: Array) -> Array:
+    """Whether a key with at most this logit would show in a row with this logsumexp."""
+    # The factor allows for the rounding of a huge logsumexp.
+    return lse.astype(jnp.result_type(logit)) <= logit * (1 - 1e-6) + NEGLIGIBLE
+
+
+def recomputed(arguments: Mapping[str, Any], fill: FiniteFill, low: Array, out: Array) -> Array:
+    """The fused call's output, with the fill applied in the rows where `low`, [..., T, N], holds.
+
+    Takes `dot_product_attention`'s arguments by name.
+    """
     arguments = DEFAULTS | dict(arguments)
     operands = with_traced_scale(make_operands(arguments), arguments["scale"])
     if 0 in (*out.shape, operands.sizes.s):
         return out
     config = make_config(arguments, operands)
-    mods = _Mods(arguments["score_mod"], arguments["mask_mod"])
-    settings = _Settings(config, fill.masks_weights, fill.covers_empty_rows)
-    logits = jnp.asarray(fill.logits, stats_dtype(operands))
-    # A modifier may close over tracers, so it cannot be a key of jit's cache.
-    correct = _corrected_once if mods == (None, None) else _corrected
-    sinks = make_sinks(arguments, operands)
-    return correct(settings, mods, operands, logits, sinks, out, lax.stop_gradient(lse))
+    settings = _Settings(config, fill.rule, fill.masks_weights, fill.covers_empty_rows)
+    logits = jax.tree.map(lambda x: lax.broadcast_to_rank(x, out.ndim), fill.logits)
+    mods = [_as_pytree(arguments[name]) for name in ("score_mod", "mask_mod")]
+    # A modifier or another rule may close over tracers, so it cannot be a key of jit's cache.
+    is_static = not any(mods) and fill.rule in (replacing, adding)
+    correct = _corrected_once if is_static else _corrected
+    return correct(
+        settings, _Inputs(operands, logits, make_sinks(arguments, operands), *mods), low, out
+    )
+
+
+def attend_with_fill(arguments: Mapping[str, Any], fill: FiniteFill) -> Array:
+    """Takes `dot_product_attention`'s arguments by name, and a fill that replaces logits."""
+    out, lse = dot_product_attention(**{**arguments, "return_residual": True})
+    logits = lax.broadcast_to_rank(jnp.asarray(fill.logits, wide_dtype(out.dtype)), out.ndim)
+    highest = lax.stop_gradient(logits).max(axis=-1, initial=-jnp.inf).swapaxes(-1, -2)
+    low = may_get_weight(highest, lax.stop_gradient(lse))
+    return recomputed(arguments, fill._replace(logits=logits), low, out)

@@ -1,6 +1,7 @@
 """Bounds the magnitude of an expression, without computing an array of T x S."""
 
 import math
+from collections.abc import Mapping, Sequence
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,10 +12,13 @@ from jax_cudnn_fmha._rewriter.axes import Layout
 from jax_cudnn_fmha._rewriter.bands import row_blocks
 from jax_cudnn_fmha._rewriter.expressions import Expression, Operation, View, fold, varies
 from jax_cudnn_fmha._rewriter.graph import MOST_ENTRIES, Value
+from jax_cudnn_fmha._rewriter.logits import Modifier
 from jax_cudnn_fmha._rewriter.operations import CAST
 from jax_cudnn_fmha._rewriter.reader import Reader
-from jax_cudnn_fmha._rewriter.terms import HIDING
+from jax_cudnn_fmha._rewriter.terms import HIDING, Bias, Term
 
+# A site is planned for scores up to this size. Larger ones are noticed at run time.
+ORDINARY_SCORE = -HIDING
 _NO_LARGER = {CAST, "neg", "abs", "max", "min", "clamp", "relu", "relu6", "stop_gradient"}
 _UP_TO_ONE = {"sin", "cos", "tanh", "logistic", "erf", "sign"}
 
@@ -27,10 +31,10 @@ def _of_dtype(expr: Expression) -> float:
     )
 
 
-def magnitude(
-    reader: Reader, expr: Expression, scores: Layout, products: Value | None = None
+def _magnitude(
+    reader: Reader, expr: Expression, scores: Layout, known: Mapping[Value, float]
 ) -> float:
-    """A bound, or infinity. `products` are taken to be smaller than a fill that hides them."""
+    """A bound, or infinity. `known` has the bounds of some leaves."""
 
     def is_measured(part: Expression) -> bool:
         is_vector = not varies(part, *scores[-2:]) and axes.size_of(part.axes) <= MOST_ENTRIES
@@ -42,8 +46,8 @@ def magnitude(
         return math.inf if math.isnan(largest) else largest
 
     def of_leaf(part: Expression) -> float:
-        if isinstance(part, View) and part.value is products:
-            return -HIDING
+        if isinstance(part, View) and part.value in known:
+            return known[part.value]
         if not is_measured(part):
             return _of_dtype(part)
         return reader.constants.once(("magnitude", reader.key(part, scores)), lambda: measure(part))
@@ -67,3 +71,22 @@ def magnitude(
         return 1 if part.name in _UP_TO_ONE else _of_dtype(part)
 
     return fold(expr, of_leaf, of_operation, is_measured)
+
+
+def of_biases(reader: Reader, terms: Sequence[Term], scores: Layout) -> float:
+    """A bound on the magnitude of the sum of the biases among the terms."""
+
+    def largest(bias: Bias) -> float:
+        decided = reader.two_values(bias.expr)
+        bound = np.abs(decided[1:]).max() if decided else _magnitude(reader, bias.expr, scores, {})
+        return float(bound) * abs(bias.factor)
+
+    return sum(largest(x) for x in terms if isinstance(x, Bias))
+
+
+def of_modifier(
+    reader: Reader, modifier: Modifier, scores: Layout, largest_score: float = ORDINARY_SCORE
+) -> float:
+    """A bound on the magnitude of the modifier's result."""
+    known = {modifier.scores: largest_score}
+    return _magnitude(reader, modifier.expr, scores, known) * abs(modifier.factor)

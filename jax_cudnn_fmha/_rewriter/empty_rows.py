@@ -27,7 +27,7 @@ def sees_nothing(mask: Any, band: Config | None, operands: Operands) -> Array:
     return ~keep.any(axis=-1).swapaxes(-1, -2)[..., None]
 
 
-def _for_each_head(array: Array, heads: int, axis: int) -> Array:
+def for_each_head(array: Array, heads: int, axis: int) -> Array:
     """`jnp.repeat`, which under explicit mesh axes would need to be told the sharding."""
     axis, shape = axis % array.ndim, list(array.shape)
     shape.insert(axis + 1, heads // shape[axis])
@@ -38,11 +38,11 @@ def _mean(value: Array, heads: int, dropout_mask: Any, rate: float) -> Array:
     """What a row gets whose scores are all equal."""
     keys = value.shape[-3]
     if dropout_mask is None:
-        return _for_each_head(
+        return for_each_head(
             value.mean(axis=-3, keepdims=True, dtype=wide_dtype(value.dtype)), heads, axis=-2
         )
     keep = jnp.broadcast_to(dropout_mask, (*dropout_mask.shape[:-1], keys)).astype(value.dtype)
-    value = _for_each_head(value, heads, axis=-2)
+    value = for_each_head(value, heads, axis=-2)
     return jnp.einsum("...nts,...snd->...tnd", keep, value, precision="highest") / (
         keys * (1 - rate)
     )

@@ -4,12 +4,13 @@ What varies along only one of the two sequences is computed ahead, and looked up
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.tree_util import Partial
 
 from jax_cudnn_fmha._backends.flash.generator.scalars import NotCompiled, form, held_as
 from jax_cudnn_fmha._core.jaxprs import is_float
@@ -118,9 +119,11 @@ def _table(expr: Expression, read: Read, scores: Layout) -> Array:
     return table.reshape(math.prod(table.shape[:-3]), *table.shape[-3:])
 
 
-def as_function(formula: Formula, read: Read, scores: Layout) -> Callable[..., Array]:
-    """Of `(score, batch, head, q_index, kv_index)`. 16-bit floats are held as float32."""
-    tables = {part: _table(part, read, scores) for part in formula.tables}
+def as_function(formula: Formula, read: Read, scores: Layout) -> Partial:
+    """Of `(score, batch, head, q_index, kv_index)`. 16-bit floats are held as float32.
+
+    The function is a pytree of its tables, so that `finite_fill.py` can pass those to its branch.
+    """
 
     def of_operation(operation: Operation, arguments: list[Array]) -> Array:
         result = operation.operator._replace(dtype=held_as(operation.dtype))(arguments)
@@ -129,7 +132,9 @@ def as_function(formula: Formula, read: Read, scores: Layout) -> Callable[..., A
             return lax.reduce_precision(result, 8, jnp.finfo(operation.dtype).nmant)
         return result
 
-    def function(*inputs: Any) -> Array:
+    def function(arrays: Sequence[Array], *inputs: Any) -> Array:
+        tables = dict(zip(formula.tables, arrays, strict=True))
+
         def entry(part: Expression) -> Any:
             if part in tables:
                 sizes = zip(inputs[SCORE + 1 :], tables[part].shape, strict=True)
@@ -145,4 +150,4 @@ def as_function(formula: Formula, read: Read, scores: Layout) -> Callable[..., A
 
         return fold(formula.expr, of_leaf, of_operation, lambda x: x not in formula.operations)
 
-    return function
+    return Partial(function, [_table(part, read, scores) for part in formula.tables])

@@ -6,16 +6,15 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
-import numpy as np
-
 from jax_cudnn_fmha._core.problem import ABSORBING_BIAS, Config
 from jax_cudnn_fmha._rewriter.axes import Layout, NearMiss
 from jax_cudnn_fmha._rewriter.bands import can_be_scanned, find_band, row_blocks
-from jax_cudnn_fmha._rewriter.bounds import magnitude
+from jax_cudnn_fmha._rewriter.bounds import of_biases, of_modifier
 from jax_cudnn_fmha._rewriter.expressions import Condition, Expression
 from jax_cudnn_fmha._rewriter.logits import Logits
+from jax_cudnn_fmha._rewriter.mild_fills import MildFills, find_mild_fills
 from jax_cudnn_fmha._rewriter.reader import Reader
-from jax_cudnn_fmha._rewriter.terms import HIDING, Bias, Fill, Term
+from jax_cudnn_fmha._rewriter.terms import HIDING, Bias, Fill, Term, is_lowest
 from jax_cudnn_fmha._rewriter.weights import Weights
 
 # Added fills leave the scores their gradient, although the row averages the values all the same.
@@ -34,6 +33,8 @@ class Masking:
     fill: float = -math.inf
     # If a bias may push the kept logits as low as the masked ones: the terms that give those.
     masked_logits: Sequence[Term] = ()
+    # If only unusually large products can do that.
+    mild_fills: MildFills | None = None
     masks_weights: bool = False
 
     def expressions(self) -> Iterator[Expression]:
@@ -41,6 +42,7 @@ class Masking:
         yield from (bias.expr for bias in self.biases)
         fills = (term for term in self.masked_logits if isinstance(term, Fill))
         yield from (x.expr for fill in fills for x in fill.conditions)
+        yield from self.mild_fills.expressions() if self.mild_fills else ()
 
 
 def _as_fill(reader: Reader, term: Term, scores: Layout) -> Term:
@@ -60,7 +62,8 @@ def _as_fill(reader: Reader, term: Term, scores: Layout) -> Term:
     level = reader.constants.once(("level", reader.key(term.expr, scores)), only_level)
     if level is None or not level * term.factor <= HIDING:
         return term
-    return Fill([Condition(term.expr, keeps=False)], level * term.factor, term)
+    conditions, value = [Condition(term.expr, keeps=False)], level * term.factor
+    return Fill(conditions, value, is_lowest(level, term.expr.dtype), term)
 
 
 def _empty_rows(terms: Sequence[Term], is_plain: bool) -> EmptyRows | None:
@@ -83,15 +86,8 @@ def _may_reach_a_fill(
     depth = min((-x.value for x in terms if isinstance(x, Fill)), default=math.inf)
     if depth == math.inf:
         return False
-
-    def largest(bias: Bias) -> float:
-        decided = reader.two_values(bias.expr)
-        bound = np.abs(decided[1:]).max() if decided else magnitude(reader, bias.expr, scores)
-        return bound * abs(bias.factor)
-
-    total = sum(largest(x) for x in terms if isinstance(x, Bias))
-    if modifier := logits.modifier:
-        total += magnitude(reader, modifier.expr, scores, modifier.scores) * abs(modifier.factor)
+    total = of_biases(reader, terms, scores)
+    total += of_modifier(reader, logits.modifier, scores) if logits.modifier else 0
     return not total < depth / 2
 
 
@@ -124,6 +120,9 @@ def plan_masking(
     is_reached = may_be_reached and any(x.conditions and x.value > -math.inf for x in fills)
     masked = _masked_logits(terms) if is_reached else []
     masking = Masking(biases, band, rest, weights.conditions, masked_logits=masked)
+    # Without the maximum, the exponential of a fill is 0 whatever the other logits are.
+    if subtracts_maximum and not masked:
+        masking.mild_fills = find_mild_fills(reader, logits, terms, scores)
 
     if conditions and weights.conditions and (own := keys(conditions)) <= keys(weights.conditions):
         # The mask is applied again after the softmax, as in Keras.

@@ -11,11 +11,12 @@ from jax import Array, lax
 
 from jax_cudnn_fmha._api.attention import dot_product_attention
 from jax_cudnn_fmha._api.finite_fill import FiniteFill, attend_with_fill
-from jax_cudnn_fmha._core.problem import Config, Operands, stats_dtype, wide_dtype
-from jax_cudnn_fmha._rewriter import axes, empty_rows, modifiers
+from jax_cudnn_fmha._core.problem import Config, Operands, wide_dtype
+from jax_cudnn_fmha._rewriter import axes, empty_rows, low_rows, modifiers
 from jax_cudnn_fmha._rewriter.axes import Layout
 from jax_cudnn_fmha._rewriter.expressions import Condition, Read, View, all_of, computed
 from jax_cudnn_fmha._rewriter.formulas import Formula
+from jax_cudnn_fmha._rewriter.masking import Masking
 from jax_cudnn_fmha._rewriter.matching import Match
 from jax_cudnn_fmha._rewriter.terms import Bias, Factor, Term
 
@@ -159,23 +160,31 @@ def _arguments(match: Match, read: Read) -> dict[str, Any]:
     }
 
 
-def _attend(match: Match, read: Read, arguments: dict[str, Any]) -> Array:
-    masking, empty = match.masking, None
-    operands = Operands(arguments["query"], arguments["key"], arguments["value"])
-    if terms := masking.masked_logits:
-        fill = _masked_logits(terms, read, match.roles.scores, stats_dtype(operands))
-        out = attend_with_fill(arguments, FiniteFill(fill, masking.masks_weights, len(terms) > 1))
-    elif masking.empty_rows != "zero" and (arguments["mask_mod"] or arguments["score_mod"]):
-        # No array shows which rows these hide.
-        out, lse = dot_product_attention(**arguments, return_residual=True)
-        empty = (lax.stop_gradient(lse) == -jnp.inf)[..., None]
-    else:
-        out = dot_product_attention(**arguments)
+def _with_empty_rows(masking: Masking, arguments: dict[str, Any], out: Array, lse: Any) -> Array:
+    """Without the logsumexp, the mask and the band say which rows have no keys."""
     if masking.empty_rows == "zero":
         return out
-    if empty is None:
+    if lse is None:
+        operands = Operands(arguments["query"], arguments["key"], arguments["value"])
         empty = empty_rows.sees_nothing(arguments["mask"], masking.band, operands)
+    else:
+        empty = (lax.stop_gradient(lse) == -jnp.inf)[..., None]
     return jnp.where(empty, jnp.asarray(empty_rows.filler(masking, arguments), out.dtype), out)
+
+
+def _attend(match: Match, read: Read, arguments: dict[str, Any]) -> Array:
+    masking, scores = match.masking, match.roles.scores
+    if terms := masking.masked_logits:
+        logits = _masked_logits(terms, read, scores, wide_dtype(match.dtype))
+        out = attend_with_fill(arguments, FiniteFill(logits, masking.masks_weights, len(terms) > 1))
+        return _with_empty_rows(masking, arguments, out, None)
+    # No array shows which rows a modifier hides.
+    has_modifier = arguments["mask_mod"] or arguments["score_mod"]
+    if not (masking.mild_fills or (has_modifier and masking.empty_rows != "zero")):
+        return _with_empty_rows(masking, arguments, dot_product_attention(**arguments), None)
+    out, lse = dot_product_attention(**arguments, return_residual=True)
+    out = _with_empty_rows(masking, arguments, out, lse)
+    return low_rows.corrected(masking, arguments, read, scores, out, lse)
 
 
 def fused(match: Match, read: Read) -> Array:

@@ -1,8 +1,9 @@
 """What the nodes before and after the softmax do to the scores, one node at a time."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
 from jax_cudnn_fmha._core.jaxprs import is_float
@@ -15,6 +16,8 @@ from jax_cudnn_fmha._rewriter.reader import Reader
 
 # A score this low gets no weight beside an ordinary one.
 HIDING = -1e4
+# A fill this low stands for float32's lowest number, as `jax.nn`'s 0.7 of it does.
+_BOTTOM = -1e38
 
 
 class Factor(NamedTuple):
@@ -41,6 +44,8 @@ class Fill(NamedTuple):
 
     conditions: list[Condition]
     value: float
+    # Whether it is the lowest number of the scores' dtype or nearly so, which no product reaches.
+    is_lowest: bool
     # If it is added: the same as a bias.
     bias: Bias | None = None
     # The part of the value that comes from later multiplications.
@@ -48,10 +53,14 @@ class Fill(NamedTuple):
 
     def times(self, factor: float) -> "Fill":
         bias = self.bias and self.bias.times(factor)
-        return Fill(self.conditions, self.value * factor, bias, self.factor * factor)
+        return self._replace(value=self.value * factor, bias=bias, factor=self.factor * factor)
 
 
 Term = Bias | Fill
+
+
+def is_lowest(value: float, dtype: Any) -> bool:
+    return value <= max(_BOTTOM, float(jnp.finfo(dtype).min))
 
 
 def other_operand(reader: Reader, link: Link, layout: Layout) -> Expression:
@@ -78,7 +87,8 @@ def selection(reader: Reader, link: Link, layout: Layout) -> Fill | None:
     condition, other = (reader.expression(operand(node, i, layout)) for i in (0, 3 - link.position))
     if (value := reader.scalar(other)) is None:
         return None
-    return Fill(reader.conditions(condition, keeps=link.position == 2), value)
+    conditions = reader.conditions(condition, keeps=link.position == 2)
+    return Fill(conditions, value, is_lowest(value, other.dtype))
 
 
 def added(reader: Reader, bias: Bias) -> Term:
@@ -87,5 +97,6 @@ def added(reader: Reader, bias: Bias) -> Term:
         condition, *values = decided
         low, high = sorted(value * bias.factor for value in values)
         if high == 0 and low <= HIDING:
-            return Fill(reader.conditions(condition, keeps=values[1] == 0), low, bias)
+            conditions = reader.conditions(condition, keeps=values[1] == 0)
+            return Fill(conditions, low, is_lowest(low, bias.expr.dtype), bias)
     return bias

@@ -80,11 +80,11 @@ def test_left_padding_over_several_blocks_of_rows():
 
 def test_a_mild_constant_bias_needs_no_branch():
     def has_a_branch(bias):
-        function = attention(lambda s, *_: jnp.where(causal(), s + bias, -1e9))
+        function = attention(lambda s, *_: jnp.where(causal(), s + bias, LOWEST))
         fused = fmha.fuse_attention(function, implementation="xla")
         return any(x.primitive.name == "cond" for x in equations(fused, (*QKV, {})))
 
-    assert [has_a_branch(x) for x in (EXTRAS["bias"], padding(-1e9)["bias"])] == [False, True]
+    assert [has_a_branch(x) for x in (EXTRAS["bias"], padding(LOWEST)["bias"])] == [False, True]
 
 
 @pytest.mark.slow

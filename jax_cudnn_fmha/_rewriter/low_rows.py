@@ -1,0 +1,112 @@
+"""Finds the rows in which a mild fill leaves weight to masked keys, and computes them again.
+
+The search reads the logsumexp, and for an added fill the norms of queries and keys. It builds
+nothing of T x S.
+"""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jax_cudnn_fmha._api.finite_fill import FiniteFill, adding, may_get_weight, recomputed
+from jax_cudnn_fmha._core.problem import Operands, stats_dtype
+from jax_cudnn_fmha._core.visibility import indices, visible
+from jax_cudnn_fmha._rewriter import axes
+from jax_cudnn_fmha._rewriter.axes import Layout
+from jax_cudnn_fmha._rewriter.bounds import ORDINARY_SCORE
+from jax_cudnn_fmha._rewriter.empty_rows import for_each_head
+from jax_cudnn_fmha._rewriter.expressions import Read, fold, views
+from jax_cudnn_fmha._rewriter.masking import Masking
+from jax_cudnn_fmha._rewriter.mild_fills import MaskedFill, MildFills
+from jax_cudnn_fmha._rewriter.terms import Bias
+
+# float32 rounds a score away when it adds it to a fill that is so many times as large.
+_ABSORBING_RATIO = 2.0**25
+
+
+def _score_bound(operands: Operands, scale: float, cap: float | None) -> Array:
+    """[..., T, N]: no score of the row is larger, masked or not, by Cauchy-Schwarz."""
+    tokens = lax.stop_gradient((operands.query, operands.key))
+    queries, keys = (jnp.square(x.astype(stats_dtype(operands))).sum(axis=-1) for x in tokens)
+    longest = for_each_head(keys.max(axis=-2, keepdims=True), operands.sizes.n, axis=-1)
+    # The 1% allows for the rounding of the products.
+    bound = jnp.sqrt(queries) * jnp.sqrt(longest) * (1.01 * abs(scale))
+    return bound if cap is None else jnp.minimum(bound, cap)
+
+
+def _low_rows(
+    fills: MildFills, masking: Masking, operands: Operands, arguments: Mapping[str, Any], lse: Array
+) -> Array:
+    """[..., T, N]. Rows without keys are left to `empty_rows.py`, unless their scores show."""
+    highest, has_keys = fills.value + fills.biases, lse != -jnp.inf
+    if not fills.is_added:
+        return has_keys & may_get_weight(highest, lse)
+    bound = _score_bound(operands, arguments["scale"], arguments["logits_soft_cap"])
+    if fills.modified is not None:
+        bound = jnp.where(bound <= ORDINARY_SCORE, fills.modified, jnp.inf)
+    low = has_keys & may_get_weight(highest + bound, lse)
+    if masking.empty_rows != "mean with score gradients":
+        return low
+    return low | (~has_keys & (bound > max(ORDINARY_SCORE, -fills.value / _ABSORBING_RATIO)))
+
+
+def _step_by_step(
+    steps: Sequence[MaskedFill | Bias],
+    operands: Operands,
+    logits: Array,
+    _: Array,
+    row: Array,
+    leaves: Sequence[Sequence[Array]],
+) -> Array:
+    """A `FiniteFill.rule`. `leaves` has, for each step, the row of each of its `views`."""
+    is_replaced = jnp.zeros_like(logits, bool)
+    for step, arrays in zip(steps, leaves, strict=True):
+        entries: Any = True
+        if step.expr is not None:
+            entries = fold(step.expr, dict(zip(views(step.expr), arrays, strict=True)).__getitem__)
+        if isinstance(step, Bias):
+            # The other logits hold all biases already.
+            logits += jnp.where(is_replaced, entries.astype(logits.dtype) * step.factor, 0)
+            continue
+        keep = jnp.broadcast_to(entries, logits.shape)
+        if step.band:
+            in_band = visible(step.band, operands, row[None], indices(operands.sizes.s))
+            keep &= jnp.broadcast_to(in_band.ravel(), logits.shape)
+        logits = jnp.where(keep, logits, logits + step.value if step.is_added else step.value)
+        is_replaced = is_replaced if step.is_added else is_replaced | ~keep
+    return logits
+
+
+def _fill(fills: MildFills, operands: Operands, read: Read, scores: Layout) -> FiniteFill:
+    if not fills.steps:
+        fill = FiniteFill(jnp.asarray(fills.value, stats_dtype(operands)))
+        return fill._replace(rule=adding) if fills.is_added else fill
+    leaves = [
+        [
+            axes.arranged(jnp.asarray(read(x.value), x.dtype), x.layout, scores)
+            for x in ([] if step.expr is None else views(step.expr))
+        ]
+        for step in fills.steps
+    ]
+    return FiniteFill(leaves, rule=functools.partial(_step_by_step, fills.steps, operands))
+
+
+def corrected(
+    masking: Masking,
+    arguments: Mapping[str, Any],
+    read: Read,
+    scores: Layout,
+    out: Array,
+    lse: Array,
+) -> Array:
+    """Takes the fused call's arguments and results."""
+    if (fills := masking.mild_fills) is None:
+        return out
+    operands = Operands(arguments["query"], arguments["key"], arguments["value"])
+    low = _low_rows(fills, masking, operands, arguments, lax.stop_gradient(lse))
+    fill = _fill(fills, operands, read, scores)
+    fill = fill._replace(masks_weights=masking.masks_weights, covers_empty_rows=True)
+    return recomputed(arguments, fill, low, out)
