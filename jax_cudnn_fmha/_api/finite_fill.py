@@ -8,19 +8,23 @@ are any.
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+from jax.interpreters import ad, mlir
 from jax.tree_util import Partial
 
 from jax_cudnn_fmha._api.attention import DEFAULTS, dot_product_attention
 from jax_cudnn_fmha._api.operands import make_operands, make_sinks, with_traced_scale
 from jax_cudnn_fmha._api.options import make_config
+from jax_cudnn_fmha._core.jaxprs import trace_without_constants
 from jax_cudnn_fmha._core.problem import Config, Operands, stats_dtype, wide_dtype
 from jax_cudnn_fmha._core.visibility import indices, visible
+from jax_cudnn_fmha._ops.defining import define, nonzero, partial_jvp
 from jax_cudnn_fmha._ops.manual_axes import vary_together
 
 # A logit this far below the logsumexp has no weight that float32 could show.
@@ -171,43 +175,112 @@ def _plain_attention(settings: _Settings, inputs: _Inputs) -> Array:
     return jnp.moveaxis(lax.map(attend, rows, batch_size=min(_ROWS_AT_ONCE, sizes.t)), 0, -3)
 
 
-@jax.custom_batching.custom_vmap
-def _any(flags: Array) -> Array:
-    """Over mapped axes too: `vmap` would run both branches of a `cond` on a mapped predicate."""
-    return flags.any()
+# A `lax.cond` whose common branch pays nothing for the rare one. JAX's own derivative of `cond`
+# fills a buffer for each array that the other branch reads, masks of T x S included, and keeps it
+# for the backward pass. Its `vmap` runs both branches. This primitive transforms each branch by
+# itself instead, so the rare one must be right also where it is not needed.
+_Branch = Callable[[Sequence[Array]], Sequence[Array]]
 
 
-@_any.def_vmap
-def _any_mapped(_size: int, _is_mapped: Any, flags: Array) -> tuple[Array, bool]:
-    return _any(flags), False
+def _branched(is_rare: Array, arrays: Sequence[Array], *branches: _Branch) -> list[Array]:
+    """The rare branch comes first. Neither may close over tracers."""
+    jaxpr = jax.make_jaxpr(lambda flag, xs: lax.cond(flag, *branches, xs))(is_rare, [*arrays])
+    return _BRANCHED.bind(is_rare, *arrays, branches=branches, jaxpr=jaxpr)
+
+
+def _branched_jvp(
+    primals: Sequence[Array], tangents: Sequence[Any], **params: Any
+) -> tuple[list[Array], list[Array]]:
+    (is_rare, *arrays), moved = primals, nonzero(tangents[1:])
+    count, places = len(arrays), [*moved]
+
+    def pushed(branch: _Branch, inputs: Sequence[Array]) -> Sequence[Array]:
+        changes = dict(zip(places, inputs[count:], strict=True))
+        return partial_jvp(branch, inputs[:count], [*map(changes.get, range(count))])[1]
+
+    branches = (functools.partial(pushed, branch) for branch in params["branches"])
+    results = _BRANCHED.bind(*primals, **params)
+    return results, _branched(is_rare, [*arrays, *moved.values()], *branches)
+
+
+def _branched_transpose(
+    cotangents: Sequence[Any], is_rare: Array, *arrays: Any, **params: Any
+) -> list[Array | None]:
+    linear = {i: x.aval for i, x in enumerate(arrays) if ad.is_undefined_primal(x)}
+    places = [i for i in range(len(arrays)) if i not in linear]
+
+    def pulled(branch: _Branch, inputs: Sequence[Array]) -> Sequence[Array]:
+        known = dict(zip(places, inputs, strict=False))
+        zeros = {i: ad.instantiate_zeros(ad.Zero(aval)) for i, aval in linear.items()}
+        _, pull = jax.vjp(lambda xs: branch([x for _, x in sorted((known | xs).items())]), zeros)
+        return [*pull(inputs[len(places) :])[0].values()]
+
+    inputs = [*(arrays[i] for i in places), *map(ad.instantiate_zeros, cotangents)]
+    results = _branched(
+        is_rare, inputs, *(functools.partial(pulled, x) for x in params["branches"])
+    )
+    return [None, *map(dict(zip(linear, results, strict=True)).get, range(len(arrays)))]
+
+
+def _branched_batch(
+    arrays: Sequence[Array], mapped_axes: Sequence[int | None], **params: Any
+) -> tuple[list[Array], list[int]]:
+    size = next(x.shape[i] for x, i in zip(arrays, mapped_axes, strict=True) if i is not None)
+    branches = (jax.vmap(x, ([*mapped_axes[1:]],), axis_size=size) for x in params["branches"])
+    results = _branched(arrays[0].any(), arrays[1:], *branches)
+    return results, [0] * len(results)
+
+
+def _branched_lower(_: str, context: mlir.LoweringRuleContext, *values: Any, **params: Any) -> Any:
+    return mlir.lower_fun(jaxpr_as_fun(params["jaxpr"]), multiple_results=True)(context, *values)
+
+
+_BRANCHED = define(
+    "fmha_rare_branch",
+    ("branches", "jaxpr"),
+    _branched_jvp,
+    lambda *_, **params: params["jaxpr"].out_avals,
+    _branched_batch,
+    _branched_lower,
+)
+ad.primitive_transposes[_BRANCHED] = _branched_transpose
+
+
+def _rarely(is_rare: Array, change: Callable[[Array], Array], array: Array) -> Array:
+    """`change(array)` if `is_rare`, and otherwise the array."""
+    jaxpr, captures = trace_without_constants(change, array)
+    rare = jaxpr_as_fun(ClosedJaxpr(jaxpr, ()))
+    return _branched(is_rare, [array, *captures], lambda xs: rare(*xs), lambda xs: xs[:1])[0]
+
+
+def _in_auto_axes(function: Callable[..., Array], like: Array) -> Callable[..., Array]:
+    """Work on single rows cannot run along an explicitly sharded axis. `like` types the result."""
+    sharding = jax.typeof(like).sharding
+    axes = sharding.mesh.explicit_axes
+    return jax.sharding.auto_axes(function, axes=axes, out_sharding=sharding) if axes else function
+
+
+def _with_keys(config: Config, inputs: _Inputs, low: Array) -> Array:
+    """Those of the low rows that keep any key."""
+    operands = inputs.operands
+    keep = _kept(config, inputs.mask_mod, operands, indices(operands.sizes.t))
+    keep = keep if operands.mask is None else keep & operands.mask
+    return low & keep.any(axis=-1).swapaxes(-1, -2)
 
 
 def _with_low_rows(settings: _Settings, inputs: _Inputs, low: Array, out: Array) -> Array:
-    if not settings.covers_empty_rows:
-        operands = inputs.operands
-        keep = _kept(settings.config, inputs.mask_mod, operands, indices(operands.sizes.t))
-        keep = keep if operands.mask is None else keep & operands.mask
-        low &= keep.any(axis=-1).swapaxes(-1, -2)
-    # In a shard_map, only some devices may take the branch. A sum of gradients in it would hang.
-    operands, *others, low, out = vary_together(*inputs, low, out)
-
-    # Under the checkpoint, the common branch has no residuals of this one to fill with zeros.
-    @jax.checkpoint
-    def rare() -> Array:
-        # Other rows may be padding that holds NaN.
-        own = operands._replace(query=jnp.where(low[..., None], operands.query, 0))
-        return jnp.where(low[..., None], _plain_attention(settings, _Inputs(own, *others)), out)
-
-    return lax.cond(_any(low), rare, lambda: out)
+    # Other rows may be padding that holds NaN.
+    own = inputs.operands._replace(query=jnp.where(low[..., None], inputs.operands.query, 0))
+    return jnp.where(low[..., None], _plain_attention(settings, inputs._replace(operands=own)), out)
 
 
 def _corrected(settings: _Settings, inputs: _Inputs, low: Array, out: Array) -> Array:
-    correct = functools.partial(_with_low_rows, settings)
-    sharding = jax.typeof(out).sharding
-    # The loop over rows cannot run along an explicitly sharded axis.
-    if axes := sharding.mesh.explicit_axes:
-        correct = jax.sharding.auto_axes(correct, axes=axes, out_sharding=sharding)
-    return correct(inputs, low, out)
+    if not settings.covers_empty_rows:
+        low = _in_auto_axes(functools.partial(_with_keys, settings.config), low)(inputs, low)
+    # In a shard_map, only some devices may take the branch. A sum of gradients in it would hang.
+    *varying, low, out = vary_together(*inputs, low, out)
+    rare = _in_auto_axes(functools.partial(_with_low_rows, settings), out)
+    return _rarely(low.any(), functools.partial(rare, _Inputs(*varying), low), out)
 
 
 _corrected_once = jax.jit(_corrected, static_argnums=0)
@@ -239,9 +312,8 @@ def recomputed(arguments: Mapping[str, Any], fill: FiniteFill, low: Array, out: 
     # A modifier or another rule may close over tracers, so it cannot be a key of jit's cache.
     is_static = not any(mods) and fill.rule in (replacing, adding)
     correct = _corrected_once if is_static else _corrected
-    return correct(
-        settings, _Inputs(operands, logits, make_sinks(arguments, operands), *mods), low, out
-    )
+    inputs = _Inputs(operands, logits, make_sinks(arguments, operands), *mods)
+    return correct(settings, inputs, low, out)
 
 
 def attend_with_fill(arguments: Mapping[str, Any], fill: FiniteFill) -> Array:

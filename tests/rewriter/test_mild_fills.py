@@ -7,7 +7,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import jax_cudnn_fmha as fmha
-from jax_cudnn_fmha._api import finite_fill
+from jax_cudnn_fmha._rewriter import low_rows
 from tests.rewriter.test_positions import IDS, alibi, grid, same_document
 from tests.support import smooth
 from tests.support.compare import draw
@@ -183,34 +183,40 @@ def test_only_a_fill_within_reach_has_a_branch(before, dtype, has_a_branch):
     assert ("cond" in names) == has_a_branch
 
 
-@pytest.fixture
-def slow_rows(monkeypatch):
-    """Grows whenever the rare branch runs."""
-    calls, softmax = [], finite_fill._softmax
-
-    def noting(*arguments):
-        jax.debug.callback(lambda: calls.append(True))
-        return softmax(*arguments)
-
-    monkeypatch.setattr(finite_fill, "_softmax", noting)
-    jax.clear_caches()
-    yield calls
-    jax.clear_caches()
+def in_documents(fill):
+    return attention(lambda s, _, ids: fill(s, MASKS["ids"](ids), -(2.0**30)))
 
 
 @pytest.mark.parametrize("fill", [chosen, added])
-def test_ordinary_calls_skip_the_branch_also_with_empty_rows_and_under_vmap(fill, slow_rows):
-    function = attention(lambda s, _, ids: fill(s, MASKS["ids"](ids), -(2.0**30)))
-    pair = (
-        jax.jit(jax.vmap(lambda x, f=f: f((*x, {}), IDS)))
-        for f in (function, fmha.fuse_attention(function, implementation="xla"))
+def test_ordinary_rows_and_rows_without_keys_do_not_ask_for_the_branch(fill, monkeypatch):
+    monkeypatch.setattr(
+        low_rows, "recomputed", lambda _, __, low, out: out * 0 + low.any().astype(out.dtype)
     )
-    original, fused = pair
-    for second, is_slow in (QKV, False), (moved(-(2.0**32), 0), True):
-        stacked = [np.stack(x) for x in zip(QKV, second, strict=True)]
-        np.testing.assert_allclose(fused(stacked), original(stacked), atol=1e-4)
-        jax.effects_barrier()
-        assert bool(slow_rows) == is_slow
+    fused = jax.jit(fmha.fuse_attention(in_documents(fill), implementation="xla"))
+    asks = [bool(fused((*x, {}), IDS).any()) for x in (QKV, moved(-(2.0**32), 0))]
+    assert asks == [False, True]
+
+
+@pytest.mark.parametrize("outer", [jax.vmap, lambda f: jax.vmap(jax.checkpoint(f))])
+def test_under_vmap_it_stays_a_branch(outer):
+    def mapped(f):
+        return outer(lambda x: f((*with_fixed_first_feature(x), {}), IDS))
+
+    function = in_documents(chosen)
+    fused = mapped(fmha.fuse_attention(function, implementation="xla"))
+    stacked = [np.stack(x) for x in zip(QKV, moved(-(2.0**32), 0), strict=True)]
+    assert any(x.primitive.name == "cond" for x in equations(fused, stacked))
+    pairs = (results_and_gradients(f, [stacked]) for f in (fused, mapped(function)))
+    for actual, expected in zip(*pairs, strict=True):
+        np.testing.assert_allclose(actual, expected, atol=1e-4)
+
+
+def test_the_branch_saves_nothing_for_the_backward_pass():
+    fused = fmha.fuse_attention(attention(lambda s, _, m: chosen(s, m)), implementation="xla")
+    step = jax.value_and_grad(lambda x, mask: fused((*x, {}), mask).sum())
+    branches = [x for x in equations(step, QKV, MASK) if x.primitive.name == "cond"]
+    # The output; then its cotangent, and the gradients of query, key and value.
+    assert [len(x.outvars) for x in branches] == [1, 4]
 
 
 @pytest.mark.parametrize("fill", [chosen, added])
@@ -244,7 +250,7 @@ SHARDED = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", SHARDED)
-@pytest.mark.parametrize("kind", ["auto", "explicit", "shard_map"])
+@pytest.mark.parametrize("kind", ["auto", "explicit", "shard_map", "partial shard_map"])
 def test_low_rows_on_only_some_devices(name, kind):
     mesh, spec = make_mesh("auto" if kind == "auto" else "explicit"), P("data", None, "model")
     function, (query, key, value) = attention(SHARDED[name]), moved(-6e4, 0)
@@ -254,6 +260,9 @@ def test_low_rows_on_only_some_devices(name, kind):
     if kind == "shard_map":
         specs = (*[spec] * 3, P()), P("data")
         function = jax.shard_map(function, in_specs=specs, out_specs=spec)
+    elif kind == "partial shard_map":
+        specs = (*[P("data")] * 3, P()), P("data")
+        function = jax.shard_map(function, in_specs=specs, out_specs=P("data"), axis_names={"data"})
     fused = fmha.fuse_attention(function, implementation="xla", strict=True)
     with jax.set_mesh(mesh):
         primals = *jax.device_put((query, key, value), spec), jax.device_put(extras, P())
