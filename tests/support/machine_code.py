@@ -62,3 +62,30 @@ def overwritten_operands(cubin):
         if (left := re.match(r"R\d+, R(\d+)", operands))
         if any("F2FP" in writers(int(left[1]) + x, i) for x in range(4))
     ]
+
+
+def _registers(suffix, operands):
+    """Those that an instruction names, with the neighbours that a wide access takes."""
+    count = 4 if ".128" in suffix else 2 if ".64" in suffix or ".WIDE" in suffix else 1
+    first, *others = [int(x) for x in re.findall(r"\bR(\d+)", operands)] or [None]
+    return set() if first is None else {*range(first, first + count), *others}
+
+
+def registers_at_calls(cubin, function):
+    """Those that the function touches, and those of GEMMs that still run while it is called."""
+    text = disassemble(cubin)
+    code = re.search(rf"(?ms)^\$\w+\$_Z\d+{function}\w+:$(.*?)^\s+\.(?:type|section)", text)[1]
+    touched = set().union(*(_registers(*line[3:]) for line in _LINE.findall(code)))
+    # The last group is the one that is not committed yet.
+    groups, busy = [set()], set()
+    for *_, opcode, suffix, operands in _LINE.findall(text):
+        if opcode == "HGMMA":
+            result, left = re.match(r"R(?:Z|(\d+)), (?:R(\d+))?", operands).groups()
+            for first, count in (result, int(suffix.split("x")[1]) // 2), (left, 4):
+                groups[-1].update(range(int(first), int(first) + count) if first else ())
+            groups += [set()] * ("gsb0" in operands)
+        elif opcode == "WARPGROUP" and "DEPBAR" in suffix:
+            groups = groups[-1 - int(operands.split()[-1], 16) :]
+        elif opcode == "CALL" and function in operands:
+            busy.update(*groups)
+    return touched, busy

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from jax import Array
 
-from jax_cudnn_fmha._backends.flash.generator import terms
+from jax_cudnn_fmha._backends.flash.generator import costs, terms
 from jax_cudnn_fmha._backends.flash.generator.scalars import NotCompiled
 from jax_cudnn_fmha._backends.flash.generator.splitting import Split
 from jax_cudnn_fmha._backends.flash.generator.values import View
@@ -21,6 +21,7 @@ class Function(NamedTuple):
     terms: tuple[terms.Term, ...]
     # An expression: whether the query `int other` is sure to give the same as `at.query`.
     same_query: str
+    instructions: int = 0
 
 
 def _same_query(split: Split) -> str:
@@ -42,11 +43,11 @@ def generate(modifier: Modifier) -> Function:
     for equation in split.equations:
         split.write(equation)
     end = f"return {split.result()};"
-    return Function(
-        "\n".join([*split.writer.lines, end]), (*split.terms.values(),), _same_query(split)
-    )
+    body = "\n".join([*split.writer.lines, end])
+    return Function(body, (*split.terms.values(),), _same_query(split), split.writer.instructions)
 
 
+@functools.lru_cache(256)
 def obstacle(modifier: Modifier) -> str | None:
     """What keeps it from being compiled."""
     try:
@@ -58,12 +59,14 @@ def obstacle(modifier: Modifier) -> str | None:
 
 def lines(modifier: Modifier | None) -> list[str]:
     """What kernels/cells.cuh and those that include it need."""
-    body, own, same_query = ("return true;", (), "true") if modifier is None else generate(modifier)
+    function = Function("return true;", (), "true") if modifier is None else generate(modifier)
+    body, own, same_query, instructions = function
+    qualifier = costs.qualifier(instructions, costs.MOST_INLINED_FOR_MASKS)
     return [
         '#include "ptx/basics.cuh"',
         '#include "special.cuh"',
         f"constexpr int kMaskTerms = {max(len(own), 1)};",
-        f"DEVICE bool mask_mod(const Term* terms, Position at) {{\n{body}\n}}",
+        f"{qualifier} bool mask_mod(const Term* terms, Position at) {{\n{body}\n}}",
         "DEVICE bool same_query(const Term* terms, Position at, int other)",
         f"{{ return {same_query}; }}",
     ]

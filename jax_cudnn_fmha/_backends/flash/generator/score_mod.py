@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax.extend.core import JaxprEqn, Var
 
+from jax_cudnn_fmha._backends.flash.generator import costs
 from jax_cudnn_fmha._backends.flash.generator.distances import worth_a_vector
 from jax_cudnn_fmha._backends.flash.generator.scalars import NotCompiled
 from jax_cudnn_fmha._backends.flash.generator.splitting import Split
@@ -35,6 +36,8 @@ class Function(NamedTuple):
 
     body: str
     terms: tuple[Term, ...]
+    # Whether the kernels inline it or call it.
+    qualifier: str = "DEVICE"
     partials: tuple[Partial, ...] = ()
     # Whether the derivative by the score is known to be 1.
     adds_only: bool = False
@@ -135,7 +138,8 @@ def generate(modifier: Modifier, capture_grads: tuple[int, ...] | None = None) -
     split = _written(modifier)
     value, terms = split.result(), (*split.terms.values(),)
     if capture_grads is None:
-        return Function(_body(split, value, "0", ()), terms)
+        qualifier = costs.qualifier(split.writer.instructions, costs.MOST_INLINED_FOR_SCORES)
+        return Function(_body(split, value, "0", ()), terms, qualifier)
     loads = _learned_loads(split, capture_grads)
     if (count := sum(jaxprs.type_of(x).size for x in loads)) > _MOST_PARTIALS:
         raise NotCompiled(f"the gradients of {count} loaded values")
@@ -143,7 +147,8 @@ def generate(modifier: Modifier, capture_grads: tuple[int, ...] | None = None) -
     partials = [x for pair in zip(loads, rest, strict=True) for x in _partials(split, *pair)]
     adds_only = slope.item() == split.writer.constant(1, np.dtype("f4")).item()
     body = _body(split, value, slope.item(), partials)
-    return Function(body, terms, (*(x[0] for x in partials),), adds_only)
+    qualifier = costs.qualifier(split.writer.instructions, costs.MOST_INLINED_WITH_DERIVATIVES)
+    return Function(body, terms, qualifier, (*(x[0] for x in partials),), adds_only)
 
 
 @functools.lru_cache(256)
@@ -153,6 +158,7 @@ def has_look_up(modifier: Modifier) -> bool:
     return any(isinstance(split.values[x.outvars[0]], View) for x in split.equations)
 
 
+@functools.lru_cache(256)
 def obstacle(modifier: Modifier, capture_grads: tuple[int, ...] | None = None) -> str | None:
     """What keeps it from being compiled."""
     try:
@@ -164,12 +170,12 @@ def obstacle(modifier: Modifier, capture_grads: tuple[int, ...] | None = None) -
 
 def lines(function: Function | None) -> list[str]:
     """What kernels/scores.cuh needs."""
-    body, terms, partials, _ = function or Function("return {};", ())
+    body, terms, qualifier, partials, _ = function or Function("return {};", ())
     kinds = "".join(f"n == {n} ? k{x.along.title()} : " for n, x in enumerate(partials) if x.along)
     return [
         f"constexpr int kScoreTerms = {max(len(terms), 1)}, kPartials = {len(partials)};",
         '#include "modified.cuh"',
         f"DEVICE Along along_of(int n) {{ return {kinds}kLookUp; }}",
-        "DEVICE Modified score_mod(const Term* terms, float score, float unit, Position at,",
+        f"{qualifier} Modified score_mod(const Term* terms, float score, float unit, Position at,",
         f"                          Indices indices) {{\n{body}\n}}",
     ]

@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Literal
 
-from jax_cudnn_fmha._backends.flash.generator import scalars
+from jax_cudnn_fmha._backends.flash.generator import costs, scalars
 from jax_cudnn_fmha._backends.flash.generator.scalars import NotCompiled
 from jax_cudnn_fmha._core.jaxprs import ALL_CALLS, needed_for, type_of
 
@@ -103,20 +103,25 @@ class Writer:
         # The names of what depends on a score.
         self.of_scores: set[str] = set()
         self._defined: dict[tuple[str, str], str] = {}
+        # An estimate for all statements so far.
+        self.instructions = 0
 
     @property
     def lines(self) -> list[str]:
         return [f"const {kind} {x} = {kind}({code});" for (kind, code), x in self._defined.items()]
 
-    def define(self, dtype: Any, code: str) -> str:
+    def define(self, dtype: Any, code: str, instructions: int = 1) -> str:
         key = scalars.type_name(dtype), code
+        self.instructions += instructions * (key not in self._defined)
+        if self.instructions > costs.MOST_INSTRUCTIONS:
+            raise NotCompiled(f"more than {costs.MOST_INSTRUCTIONS} instructions for each score")
         return self._defined.setdefault(key, f"x{len(self._defined)}")
 
     def constant(self, value: Any, dtype: Any) -> np.ndarray:
         if np.size(value) > MOST_ENTRIES:
             raise NotCompiled(f"a constant of shape {np.shape(value)}")
         array = np.asarray(value, dtype)
-        names = [self.define(dtype, scalars.literal(x, dtype)) for x in array.flat]
+        names = [self.define(dtype, scalars.literal(x, dtype), 0) for x in array.flat]
         self._constants.update(names)
         return np.array(names, object).reshape(array.shape)
 
@@ -125,7 +130,7 @@ class Writer:
             return value
         if not 0 < math.prod(value.shape) <= MOST_ENTRIES:
             raise NotCompiled(f"work on an array of shape {value.shape}")
-        names = [self.define(dtype, f"load({value.pointer} + ({x}))") for x in value.offsets]
+        names = [self.define(dtype, f"load({value.pointer} + ({x}))", costs.LOAD) for x in value.offsets]
         for fits, fill in value.fills:
             names = [self.define(dtype, f"{fits} ? {x} : {fill}") for x in names]
         return np.array(names, object).reshape(value.shape)
@@ -144,12 +149,12 @@ class Writer:
 
         def step(*operands: str) -> str:
             is_constant = self._constants.issuperset(operands)
+            is_by_constant = operands[-1] in self._constants
             form = scalars.form(name, equation.params, dtypes, result, is_constant)
             if is_of_score := not self.of_scores.isdisjoint(operands):
-                form = (
-                    scalars.form_for_scores(name, result, operands[-1] in self._constants) or form
-                )
-            defined = self.define(result, form.format(*operands))
+                form = scalars.form_for_scores(name, result, is_by_constant) or form
+            cost = 0 if is_constant else costs.of_operation(name, result, is_by_constant)
+            defined = self.define(result, form.format(*operands), cost)
             self.of_scores.update([defined] * is_of_score)
             self._constants.update([defined] * is_constant)
             return defined

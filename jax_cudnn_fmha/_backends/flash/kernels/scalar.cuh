@@ -4,6 +4,9 @@
 // what this and special.cuh use of ptx/basics.cuh.
 #pragma once
 
+// In place of DEVICE, for a modifier that is too long to be copied for each of a thread's scores.
+#define OUTLINED __attribute__((noinline))
+
 using i8 = signed char;
 using i16 = short;
 using i32 = int;
