@@ -85,15 +85,23 @@ def needed_for(
     )
 
 
-def function_for(jaxpr: Jaxpr, atom: Any, apply: Apply = bind) -> Callable[..., Array]:
-    """One value of the jaxpr, as a function of all its inputs."""
-    equations = needed_for(jaxpr, [atom])
+def function_for_all(
+    jaxpr: Jaxpr, atoms: Sequence[Any], apply: Apply = bind
+) -> Callable[..., list[Array]]:
+    """Some values of the jaxpr, as a function of all its inputs."""
+    equations = needed_for(jaxpr, atoms)
 
-    def function(*inputs: Any) -> Array:
-        given = dict(zip(jaxpr.invars, inputs, strict=True))
-        return jnp.asarray(evaluate(equations, given, [atom], apply)[0], atom.aval.dtype)
+    def function(*inputs: Any) -> list[Array]:
+        values = evaluate(equations, dict(zip(jaxpr.invars, inputs, strict=True)), atoms, apply)
+        return [jnp.asarray(x, atom.aval.dtype) for x, atom in zip(values, atoms, strict=True)]
 
     return function
+
+
+def function_for(jaxpr: Jaxpr, atom: Any, apply: Apply = bind) -> Callable[..., Array]:
+    """One value of the jaxpr, as a function of all its inputs."""
+    function = function_for_all(jaxpr, [atom], apply)
+    return lambda *inputs: function(*inputs)[0]
 
 
 def sources(

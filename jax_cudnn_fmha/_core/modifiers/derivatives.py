@@ -55,6 +55,11 @@ def guarded(jaxpr: Jaxpr, atom: Any) -> Callable[..., Array]:
     return jaxprs.function_for(jaxpr, atom, _bind_guarded)
 
 
+def guarded_all(jaxpr: Jaxpr, atoms: Sequence[Any]) -> Callable[..., list[Array]]:
+    """`guarded` for several values, which computes what they share only once."""
+    return jaxprs.function_for_all(jaxpr, atoms, _bind_guarded)
+
+
 def guarded_where(jaxpr: Jaxpr) -> Callable[..., Array]:
     """The modifier, whose first argument is now the score and whether that is kept.
 

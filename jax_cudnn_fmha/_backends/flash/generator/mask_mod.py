@@ -27,10 +27,10 @@ class Function(NamedTuple):
 def _same_query(split: Split) -> str:
     if any(x is split.jaxpr.invars[ROW] for equation in split.equations for x in equation.invars):
         return "false"
-    views = ((term, split.values[var]) for var, term in split.terms.items())
+    firsts = (split.values[var] for var, entry in split.first_entries.items() if entry == 0)
     checks = [
         f"same_bits<{term.entries}>({view.pointer}, at.query, other)"
-        for term, view in views
+        for term, view in zip(split.terms, firsts, strict=True)
         if term.side == "query" and isinstance(view, View)
     ]
     return " & ".join(checks) or "true"
@@ -44,7 +44,7 @@ def generate(modifier: Modifier) -> Function:
         split.write(equation)
     end = f"return {split.result()};"
     body = "\n".join([*split.writer.lines, end])
-    return Function(body, (*split.terms.values(),), _same_query(split), split.writer.instructions)
+    return Function(body, (*split.terms,), _same_query(split), split.writer.instructions)
 
 
 @functools.lru_cache(256)

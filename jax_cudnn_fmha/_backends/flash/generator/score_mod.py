@@ -55,7 +55,7 @@ def _shortcut(split: Split, equation: JaxprEqn) -> str | None:
         return "-indices.distance"
     if name == "add" and right is inputs[SCORE]:
         left, right = right, left
-    if left is not inputs[SCORE] or SCORE in jaxprs.sources(split.jaxpr)(right):
+    if left is not inputs[SCORE] or SCORE in split.sources(right):
         return None
     return (
         f"fmaf(score, unit, {sign}{split.writer.entries(split.read(right), np.dtype('f4')).item()})"
@@ -83,15 +83,16 @@ def _derivatives(split: Split, wanted: Sequence[Var]) -> list[np.ndarray]:
     """By the score and by loaded values. To the arithmetic, a look-up's result is an input."""
     given = [var for var, x in split.values.items() if isinstance(x, View)]
     given += [split.jaxpr.invars[place] for place in (SCORE, ROW, KEY)]
+    places = {var: place for place, var in enumerate(given)}
     arithmetic = jaxprs.needed_for(
-        split.jaxpr, split.jaxpr.outvars, lambda x: x.outvars[0] not in given
+        split.jaxpr, split.jaxpr.outvars, lambda x: x.outvars[0] not in places
     )
 
     def value(*inputs: Any) -> Any:
         values = dict(zip(given, inputs, strict=True))
         return jax.numpy.asarray(jaxprs.evaluate(arithmetic, values, split.jaxpr.outvars)[0])
 
-    gradient = jax.grad(value, [*map(given.index, wanted)])
+    gradient = jax.grad(value, [places[var] for var in wanted])
     types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in map(jaxprs.type_of, given)]
     with jaxprs.without_mesh():
         traced = jax.make_jaxpr(gradient)(*types)
@@ -120,8 +121,8 @@ def _partials(split: Split, var: Var, names: np.ndarray) -> Iterator[tuple[Parti
     view = split.values[var]
     assert isinstance(view, View)
     for entry, (name, offset) in enumerate(zip(names.flat, view.offsets, strict=True)):
-        if var in split.terms:
-            yield Partial(view.term, entry, split.terms[var].side or "key"), name, "0"
+        if (first := split.first_entries.get(var)) is not None:
+            yield Partial(view.term, first + entry, split.terms[view.term].side or "key"), name, "0"
         else:
             yield Partial(view.term, None, None), f"{view.is_inside} ? {name} : 0", offset
 
@@ -136,7 +137,7 @@ def _body(split: Split, value: str, slope: str, partials: Sequence[tuple[Any, st
 def generate(modifier: Modifier, capture_grads: tuple[int, ...] | None = None) -> Function:
     """Without `capture_grads` it finds no derivative at all. Raises NotCompiled."""
     split = _written(modifier)
-    value, terms = split.result(), (*split.terms.values(),)
+    value, terms = split.result(), (*split.terms,)
     if capture_grads is None:
         qualifier = costs.qualifier(split.writer.instructions, costs.MOST_INLINED_FOR_SCORES)
         return Function(_body(split, value, "0", ()), terms, qualifier)

@@ -130,7 +130,9 @@ class Writer:
             return value
         if not 0 < math.prod(value.shape) <= MOST_ENTRIES:
             raise NotCompiled(f"work on an array of shape {value.shape}")
-        names = [self.define(dtype, f"load({value.pointer} + ({x}))", costs.LOAD) for x in value.offsets]
+        names = [
+            self.define(dtype, f"load({value.pointer} + ({x}))", costs.LOAD) for x in value.offsets
+        ]
         for fits, fill in value.fills:
             names = [self.define(dtype, f"{fits} ? {x} : {fill}") for x in names]
         return np.array(names, object).reshape(value.shape)
