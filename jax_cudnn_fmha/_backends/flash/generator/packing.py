@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.extend.core import Jaxpr, Var
 
 from jax_cudnn_fmha._backends.flash.generator import scalars
@@ -23,6 +23,8 @@ from jax_cudnn_fmha._core.problem import BATCH, HEAD, KEY, ROW
 _MOST_UNPACKED = 16
 # A term takes 16 of the 4096 bytes of a kernel's arguments, and a kernel may have two modifiers.
 MOST_TERMS = 64
+# XLA computes so many values in one fusion. One concatenation of hundreds compiles for minutes.
+_RUN = 8
 
 Sources = Callable[[Any], frozenset[int]]
 
@@ -52,7 +54,13 @@ def groups(values: Sequence[Var], sources: Sources) -> list[list[Var]]:
 
 def _side_by_side(jaxpr: Jaxpr, group: Sequence[Var]) -> Callable[..., Array]:
     parts, dtype = guarded_all(jaxpr, group), scalars.held_as(jaxprs.type_of(group[0]).dtype)
-    return lambda *inputs: jnp.concatenate([x.astype(dtype).ravel() for x in parts(*inputs)])
+
+    def function(*inputs: Array) -> Array:
+        flat = [x.astype(dtype).ravel() for x in parts(*inputs)]
+        runs = [jnp.concatenate(flat[i : i + _RUN]) for i in range(0, len(flat), _RUN)]
+        return jnp.concatenate(lax.optimization_barrier(runs))
+
+    return function
 
 
 def term_of(jaxpr: Jaxpr, group: Sequence[Var], sources: Sources) -> Term:
