@@ -7,7 +7,7 @@ from typing import Any
 from jax import Array
 
 from jax_cudnn_fmha._core import jaxprs
-from jax_cudnn_fmha._core.modifiers.derivatives import guarded
+from jax_cudnn_fmha._core.modifiers.derivatives import guarded_all
 from jax_cudnn_fmha._core.modifiers.grid import over_grid, varying_axes
 from jax_cudnn_fmha._core.problem import KEY, SCORE, Config, Operands
 from jax_cudnn_fmha._core.visibility import indices
@@ -34,11 +34,12 @@ def their_sum(config: Config) -> tuple[Callable[..., Array], frozenset[int]]:
     """As a function of the modifier's inputs, and those that it reads."""
     assert config.score_mod is not None
     jaxpr, terms = config.score_mod.jaxpr, added_terms(config)[1]
+    values, sources = guarded_all(jaxpr, [x for _, x in terms]), jaxprs.sources(jaxpr)
 
     def total(*arguments: Array) -> Any:
-        return sum(sign * guarded(jaxpr, x)(*arguments) for sign, x in terms)
+        return sum(sign * x for (sign, _), x in zip(terms, values(*arguments), strict=True))
 
-    return total, frozenset[int]().union(*(jaxprs.sources(jaxpr)(x) for _, x in terms))
+    return total, frozenset[int]().union(*(sources(x) for _, x in terms))
 
 
 def dense_size(reads: frozenset[int], operands: Operands) -> int:
