@@ -64,7 +64,7 @@ def test_a_predicate_beside_a_score_mod_and_a_bias(implementation):
 
 
 def test_a_predicate_that_cannot_be_compiled(implementation):
-    check(*draw(**SIZES), mask_mod=NOT_COMPILED["cond"], implementation=implementation)
+    check(*draw(**SIZES), mask_mod=NOT_COMPILED["while"], implementation=implementation)
 
 
 @pytest.mark.parametrize("kind", ["array", "predicate", "blocks", "blocks of 64 for one example"])

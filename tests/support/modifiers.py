@@ -48,6 +48,18 @@ def all_indices(score, b, h, q, kv):
     return score * (1 + b / 4) - SLOPES[h] * abs(q - kv) / 4 + (kv < LIMITS[b]) + (q % 5 == kv % 3)
 
 
+def with_branches(w, s, b, h, q, kv):
+    """Each branch, or its derivative, is NaN somewhere that it is not taken."""
+    distance = jnp.float32(q - kv)
+    root = jax.lax.cond(s > 0, lambda: s * jnp.sqrt(s) * w[h], lambda: s * jnp.log(1 - s) / 2)
+    options = [
+        lambda: jnp.log(-distance) * w[(q + kv) % 20] / 4,
+        lambda: jax.lax.fori_loop(0, 2, lambda i, x: jnp.tanh(x * w[6 + i]), s),
+        lambda: jnp.sqrt(distance * w[9] ** 2) / 8,
+    ]
+    return root / 2 + jax.lax.switch(jnp.sign(q - kv) + 1, options)
+
+
 def _filled(w, *index):
     return w.at[index].get(mode="fill", fill_value=0.5)
 

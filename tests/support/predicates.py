@@ -1,5 +1,6 @@
 """Functions for `mask_mod`, written and drawn."""
 
+import functools
 import operator
 
 import jax.numpy as jnp
@@ -34,6 +35,40 @@ def _by_searching(b, h, q, kv):
     return jnp.searchsorted(ends, q) == jnp.searchsorted(ends, kv)
 
 
+def _by_branches(b, h, q, kv):
+    def far():
+        return lax.fori_loop(0, 3, lambda i, x: x * 3 + i + kv, q) % 5 > 1
+
+    near = functools.partial(lax.cond, q > kv, lambda: (q - kv) % 3 == 0, lambda: kv < 9)
+    return lax.switch(abs(q - kv) // 40 - h, [near, lambda: _table(90, dtype=bool)[q + kv], far])
+
+
+def _halvings(b, h, q, kv):
+    return lax.while_loop(lambda x: x > 9, lambda x: x // 2, q + kv) % 2 == 0
+
+
+def behind_no_edge(count):
+    """A block-causal mask, with two terms for each edge between blocks."""
+    edges = jnp.arange(count) * 2 + 2
+    return lambda b, h, q, kv: (
+        sum(((q < edges[n]) & (kv >= edges[n])).astype(jnp.int32) for n in range(count)) == 0
+    )
+
+
+def _of_many_kinds(b, h, q, kv):
+    """Its terms differ in their side, dtype, shape, and in whether they vary with the head."""
+    rows, sizes = _table(50, 3, high=9), _table(50, high=9, dtype=np.float16)
+    return (
+        sum(
+            (rows[(q + n) % 50] == rows[(kv + h) % 50]).sum()
+            + jnp.int32(sizes[q // (n + 1) % 50] > sizes[(kv + b + n) % 50])
+            + _table(4 + n, high=3)[(q + kv) % 4]
+            for n in range(5)
+        )
+        > 8
+    )
+
+
 # Their arrays are smaller than most calls, so indices also run out of range.
 COMPILED = {
     "causal": lambda b, h, q, kv: q >= kv,
@@ -57,11 +92,14 @@ COMPILED = {
     "spans": _in_one_span,
     "points": _near_in_space,
     "a search on each side": _by_searching,
+    "branches and a loop": _by_branches,
+    "many terms": lambda *place: behind_no_edge(40)(*place),
+    "terms of many kinds": _of_many_kinds,
 }
 
 # By the operation that keeps each from being compiled.
 NOT_COMPILED = {
-    "cond": lambda b, h, q, kv: lax.cond(q > kv, lambda: (q - kv) % 3 == 0, lambda: kv < 9),
+    "while": _halvings,
     "cumsum": lambda b, h, q, kv: jnp.cumsum(jnp.array([q, -kv]))[1] >= 0,
     "work on an array of shape (40,)": lambda b, h, q, kv: (jnp.arange(40) * 3 == q - kv).any(),
     "rounding to bfloat16": lambda b, h, q, kv: (q + kv).astype(jnp.bfloat16) < 99,

@@ -18,13 +18,20 @@ _LINEAR |= {"gather", "dynamic_slice", "slice", "reshape", "concatenate"}
 _MOST_GUARDED_ENTRIES = 16
 
 
+def is_nonlinear(equation: JaxprEqn) -> bool:
+    """Whether its derivative may turn a cotangent of zero into NaN."""
+    return equation.primitive.name not in _LINEAR and jaxprs.carries_gradients(equation)
+
+
+def can_be_guarded(equation: JaxprEqn) -> bool:
+    return all(jaxprs.type_of(x).size <= _MOST_GUARDED_ENTRIES for x in equation.invars)
+
+
 def _needing_a_guard(equation: JaxprEqn) -> list[int]:
     """The places of those operands."""
-    types = [*map(jaxprs.type_of, equation.invars)]
-    is_small = all(x.size <= _MOST_GUARDED_ENTRIES for x in types)
-    if equation.primitive.name in _LINEAR or not (is_small and jaxprs.carries_gradients(equation)):
+    if not (is_nonlinear(equation) and can_be_guarded(equation)):
         return []
-    return [i for i, x in enumerate(types) if jaxprs.is_float(x.dtype)]
+    return [i for i, x in enumerate(equation.invars) if jaxprs.is_float(jaxprs.type_of(x).dtype)]
 
 
 def _bind_guarded(equation: JaxprEqn, arguments: Sequence[Any]) -> Sequence[Array]:

@@ -12,6 +12,7 @@ from jax.errors import TracerArrayConversionError, TracerIntegerConversionError
 from jax.extend.core import Jaxpr, Literal
 
 from jax_cudnn_fmha._core import jaxprs
+from jax_cudnn_fmha._core.modifiers import control_flow
 from jax_cudnn_fmha._core.problem import FIRST_CAPTURE, SCORE, Modifier
 from jax_cudnn_fmha._core.symbolic import require_static
 
@@ -49,6 +50,11 @@ _MASK_MOD = _Role(
 
 def _types(arrays: Any) -> list[jax.ShapeDtypeStruct]:
     return [jax.ShapeDtypeStruct(np.shape(array), jnp.result_type(array)) for array in arrays]
+
+
+def _scalars(dtype: Any) -> list[jax.ShapeDtypeStruct]:
+    """The score and its four indices."""
+    return [jax.ShapeDtypeStruct((), kind) for kind in (dtype or jnp.float32, *[jnp.int32] * 4)]
 
 
 def _check_elementwise(role: _Role, jaxpr: Jaxpr) -> None:
@@ -97,9 +103,34 @@ def _digest(jaxpr: Jaxpr, types: list[jax.ShapeDtypeStruct]) -> str:
     return digest.hexdigest()
 
 
+def _simplified(
+    role: _Role, jaxpr: Jaxpr, arrays: list[Any], dtype: Any
+) -> tuple[Jaxpr, list[Any]]:
+    """With all the arrays that are its last inputs, which may now be more."""
+
+    def plain(*inputs: Array) -> Array:
+        return jnp.asarray(jaxprs.simplified(jaxpr, inputs, role.calls, dtype)[0], dtype)
+
+    simple, nested = jaxprs.trace_without_constants(plain, *_scalars(dtype), *_types(arrays))
+    _check_elementwise(role, simple)
+    _check_static(role, simple)
+    return simple, [*arrays, *nested]
+
+
+def _straightened(
+    role: _Role, jaxpr: Jaxpr, arrays: list[Any], dtype: Any
+) -> tuple[Jaxpr, list[Any]]:
+    """Takes and gives what `_simplified` does. The floats of former branches take `dtype` too."""
+    rules = control_flow.Rules(role.calls, has_derivatives=role is _SCORE_MOD)
+    if (function := control_flow.as_straight_line(jaxpr, rules)) is None:
+        return jaxpr, arrays
+    straight, nested = jaxprs.trace_without_constants(function, *_scalars(dtype), *_types(arrays))
+    return _simplified(role, straight, [*arrays, *nested], dtype)
+
+
 def _trace(role: _Role, function: Callable[..., Any], dtype: Any) -> Traced:
     """All floats take `dtype`, unless that is None."""
-    scalars = [jax.ShapeDtypeStruct((), kind) for kind in (dtype or jnp.float32, *[jnp.int32] * 4)]
+    scalars = _scalars(dtype)
 
     def checked(*inputs: Array) -> Array:
         try:
@@ -121,15 +152,9 @@ def _trace(role: _Role, function: Callable[..., Any], dtype: Any) -> Traced:
 
     written, captures = jaxprs.trace_without_constants(checked, *scalars)
     _check_elementwise(role, written)
-
-    def plain(*inputs: Array) -> Array:
-        return jnp.asarray(jaxprs.simplified(written, inputs, role.calls, dtype)[0], dtype)
-
     with jaxprs.without_mesh():
-        jaxpr, nested = jaxprs.trace_without_constants(plain, *scalars, *_types(captures))
-        _check_elementwise(role, jaxpr)
-        _check_static(role, jaxpr)
-        captures = [*captures, *nested]
+        jaxpr, captures = _simplified(role, written, captures, dtype)
+        jaxpr, captures = _straightened(role, jaxpr, captures, dtype)
         digest = _digest(jaxpr, [*scalars, *_types(captures)])
     traced = tuple(i for i, x in enumerate(captures) if isinstance(x, jax.core.Tracer))
     return Modifier(jaxpr, digest, traced), tuple(map(jnp.asarray, captures))

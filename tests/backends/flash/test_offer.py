@@ -58,12 +58,12 @@ def test_float32_and_forward_mode_run_on_flash(hopper):
     assert (tangent.implementation, tangent.reason) == ("xla", "cuDNN has no kernel for tangents")
 
 
-def with_a_branch(score, b, h, q, kv):
-    return score + jax.lax.cond(q + kv > 9, lambda: 1.0, lambda: 0.0)
+def with_a_loop(score, b, h, q, kv):
+    return score + jax.lax.while_loop(lambda x: x > 9, lambda x: x // 2, q + kv).astype(float)
 
 
 REFUSED = {
-    "cannot compile cond in score_mod": ({}, {"score_mod": with_a_branch}),
+    "cannot compile while in score_mod": ({}, {"score_mod": with_a_loop}),
     "beyond 1.7e38": ({}, {"scale": 3e38}),
 }
 

@@ -45,10 +45,20 @@ def doubled_gradient(x):
 
 doubled_gradient.defvjp(lambda x: (x, None), lambda _, g: (2 * g,))
 
+
+def with_many_terms(s, b, h, q, kv):
+    """Values with and without gradients share terms, and one such term is also indexed."""
+    spans = sum(jnp.float32(q > n + b) * jnp.float32(kv < 3 * n) for n in range(9))
+    gates = jnp.tanh(TABLE[q % 9]) * TABLE[(kv + b) % 9] * TABLE[(q - kv) % 9, h]
+    return s * gates.sum() + spans * TABLE[0, 0] + TABLE[1, 1] * TABLE[:, 1][(q + kv) % 9]
+
+
 MODIFIERS = {
     **{name: x["score_mod"](jnp.asarray(x["learned"])) for name, x in modifiers.LEARNED.items()},
     "t5": score_mods.t5_relative_bias(TABLE[:8], max_distance=9, query_offset=[0, 5]),
     "all indices": modifiers.all_indices,
+    "many terms": with_many_terms,
+    "branches": lambda *inputs: modifiers.with_branches(TABLE.ravel(), *inputs),
     "by the score": lambda s, b, h, q, kv: s * TABLE[jnp.int32(s * 4), h],
     "a clamped index": lambda s, b, h, q, kv: s + TABLE[:, 0][q + kv - 9],
     "a row of a table": lambda s, b, h, q, kv: s * TABLE[(q + kv) % 9][::2].prod(),

@@ -150,6 +150,9 @@ class Writer:
         result = type_of(equation.outvars[0]).dtype
 
         def step(*operands: str) -> str:
+            # A guard on a derivative changes no value, so a position behind one stays exact.
+            if name == "stop_gradient" or (name == "select_n" and len({*operands[1:]}) == 1):
+                return operands[-1]
             is_constant = self._constants.issuperset(operands)
             is_by_constant = operands[-1] in self._constants
             form = scalars.form(name, equation.params, dtypes, result, is_constant)
