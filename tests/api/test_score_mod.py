@@ -72,6 +72,28 @@ def test_integer_arithmetic_is_exact(step):
     np.testing.assert_allclose(lse[0], expected, atol=1e-3)
 
 
+def test_run_time_powers_of_any_base():
+    def score_mod(s, b, h, q, kv):
+        return s + (jnp.float32(q) / 2 - 2) ** exponents[h]
+
+    exponents = jnp.float32([0, 1, 2, 3, -3, 0.5])
+    query, key, value = arrays(b=1, t=9, n=6)
+    options = {"local_window_size": 0, "return_residual": True, "implementation": "cudnn"}
+    _, lse = fmha.dot_product_attention(query * 0, key, value, score_mod=score_mod, **options)
+    with np.errstate(all="ignore"):
+        expected = (np.arange(9)[:, None] / 2 - 2) ** np.float64(exponents)
+    is_finite = np.isfinite(expected)
+    np.testing.assert_allclose(np.array(lse[0])[is_finite], expected[is_finite], 1e-4, 1e-4)
+
+
+def test_a_negative_score_to_a_run_time_power(implementation):
+    def score_mod(s, b, h, q, kv):
+        power = (jnp.tanh(s) - 3) ** jnp.float32([2, 1, -1, 0])[h] / 4
+        return s + power + jnp.where((q + kv) % 5 == 0, 0.5, 0.0)
+
+    check(*arrays(b=1, t=100), score_mod=score_mod, implementation=implementation, error_cap=0.02)
+
+
 SMALL_ARGUMENTS = {
     "expm1": lambda s: jnp.expm1(s * 1e-7) * 1e7,
     "log1p": lambda s: jnp.log1p(s * 1e-7) * 1e7,
@@ -217,9 +239,10 @@ def test_what_cudnn_cannot_compute_from_positions_is_computed_ahead(name):
         (lambda s, *_: jnp.sin(s), {}, "applies sin to the score"),
         (lambda s, *_: s + SLOPES[jnp.int32(s > 0)], {}, "applies a gather to the score"),
         (lambda s, *_: sum(jnp.tanh(s + i) / 70 for i in range(70)), {}, "over 64 constants"),
+        (lambda s, *_: functools.reduce(jnp.maximum, [s] * 600), {}, "chains over 256 operations"),
         (AHEAD["a table"][0], {"t": 2**15}, "a gather, which is too large"),
     ],
-    ids=["sine", "gather", "constants", "size"],
+    ids=["sine", "gather", "constants", "chain", "size"],
 )
 def test_the_rest_runs_blockwise_and_says_why(score_mod, sizes, cause):
     route = fmha.explain(*shapes(**sizes), score_mod=score_mod, implementation="cudnn").forward

@@ -7,12 +7,18 @@ def _divide(a, b):
     return np.float32(a) * (1 / np.float32(b))
 
 
+def _power(a, b):
+    """As on the GPU, where a negative base gives NaN."""
+    with np.errstate(all="ignore"):
+        return np.exp2(b * np.log2(a))
+
+
 def _index(axis):
     return lambda x: np.arange(x.shape[axis]).reshape((-1, 1) if axis == 2 else -1)
 
 
 _EXACT_ON_INTEGERS = {"add", "sub", "mul", "neg", "eq", "ne", "lt", "le", "gt", "ge"}
-_NAMED_ALIKE = ["abs", "floor", "ceil", "exp", "log", "sqrt", "tanh", "add", "pow"]
+_NAMED_ALIKE = ["abs", "floor", "ceil", "exp", "log", "sqrt", "tanh", "add"]
 _OPERATIONS = {name: getattr(np, name) for name in _NAMED_ALIKE} | {
     "row": _index(2),
     "column": _index(3),
@@ -24,6 +30,7 @@ _OPERATIONS = {name: getattr(np, name) for name in _NAMED_ALIKE} | {
     "sub": np.subtract,
     "mul": np.multiply,
     "div": _divide,
+    "pow": _power,
     "rem": np.fmod,
     "min": np.fmin,
     "max": np.fmax,

@@ -91,10 +91,26 @@ def _integer_power(w: Writer, base: Term, *, y: int) -> Term:
     return w.step("mul", w.step("mul", half, half), base) if y % 2 else w.step("mul", half, half)
 
 
+def _is_whole(w: Writer, x: Term) -> Term:
+    return w.compare("eq", w.step("floor", x), x)
+
+
+def _any_power(w: Writer, base: Term, exponent: Term) -> Term:
+    """cuDNN's own goes through a logarithm, so it gives NaN for a negative base and for 0 ** 0."""
+    zero, one = like(base, 0), like(base, 1)
+    size = w.step("pow", w.select(_is_whole(w, exponent), w.step("abs", base), base), exponent)
+    is_even = _is_whole(w, w.step("mul", exponent, like(exponent, 0.5)))
+    keeps_sign = w.step("max", is_even, w.compare("ge", base, zero))
+    signed = w.select(keeps_sign, size, w.step("neg", size))
+    return w.select(w.compare("ne", exponent, zero), signed, one)
+
+
 def _power(w: Writer, base: Term, exponent: Term) -> Term:
     if exponent.constant is not None and float(exponent.constant).is_integer():
         return _integer_power(w, base, y=int(exponent.constant))
-    return w.step("pow", base, w.cast(exponent, FLOAT))
+    is_plain = exponent.constant is not None or base.range[0] > 0
+    exponent = w.cast(exponent, FLOAT)
+    return w.step("pow", base, exponent) if is_plain else _any_power(w, base, exponent)
 
 
 def _polynomial(w: Writer, x: Term, coefficients: Sequence[float]) -> Term:

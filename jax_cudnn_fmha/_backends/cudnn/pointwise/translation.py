@@ -25,6 +25,8 @@ from jax_cudnn_fmha._core.problem import KEY, ROW, SCORE
 _HUGE = 2.0**16
 # With 92 constants, cuDNN builds a plan and then fails to run it.
 _MOST_ARGUMENTS = 64
+# The translation recurses along a chain of operations, and must stay within Python's stack.
+_LONGEST_CHAIN = 256
 
 _IN_KERNEL = {np.dtype("float32"): FLOAT, np.dtype("bool"): FLOAT, np.dtype("int32"): INT}
 _MAY_FILL = {"add", "sub", "select_n", "min", "max", "clamp"}
@@ -80,12 +82,17 @@ class _Translator:
         self.terms = {jaxpr.invars[SCORE]: Term(FLOAT, "score")}
         self.terms[jaxpr.invars[arguments]] = Term(FLOAT, "d_score")
         self.may_fill, self.loaded_floats = False, set[Term]()
+        self._depth = 0
 
     def term(self, atom: Any) -> Term:
         if isinstance(atom, Literal):
             return self._constant(atom)
         if atom not in self.terms:
+            if self._depth > _LONGEST_CHAIN:
+                raise UnsupportedError(f"score_mod chains over {_LONGEST_CHAIN} operations")
+            self._depth += 1
             self.terms[atom] = self._translate(atom)
+            self._depth -= 1
         return self.terms[atom]
 
     def _function(self, atom: Any) -> Callable[..., Array]:
