@@ -49,21 +49,28 @@ def version(gpu: Gpu) -> tuple[int, int]:
 
 
 @functools.cache
-def _knows(gpu: Gpu) -> bool:
+def _failure(gpu: Gpu) -> str | None:
+    """What NVRTC says, on one line, if it cannot compile even an empty program for that GPU."""
     try:
         extension.native.compile(gpu.cuda, "", {}, options(gpu))
-    except RuntimeError:
-        return False
-    return True
+    except RuntimeError as error:
+        # The first line is the extension's own if a log follows.
+        first, _, log = str(error).partition("\n")
+        return " ".join((log.strip() or first).split())
+    return None
 
 
 def require(gpu: Gpu) -> None:
     """Raises UnsupportedError if nothing can be compiled for that GPU."""
     major, minor = version(gpu)
-    if not _knows(gpu):
-        raise UnsupportedError(
-            f"NVRTC {major}.{minor} cannot compile for SM{gpu.sm}. Run: {INSTALL}"
-        )
+    if (failure := _failure(gpu)) is None:
+        return
+    if "gpu-architecture" in failure:
+        cause, remedy = f"cannot compile for SM{gpu.sm}", f"Run: {INSTALL}"
+    else:
+        cause = "lacks its builtins library" if "builtins" in failure else "does not work"
+        remedy = f"Check that LD_LIBRARY_PATH names no other copy of it, or run: {INSTALL}"
+    raise UnsupportedError(f"NVRTC {major}.{minor} {cause} ({failure}). {remedy}")
 
 
 def compile_with_log(program: Program, gpu: Gpu) -> tuple[bytes, str]:

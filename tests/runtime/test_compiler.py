@@ -2,7 +2,8 @@
 
 import pytest
 
-from jax_cudnn_fmha._runtime import kernel_cache, nvrtc
+from jax_cudnn_fmha import UnsupportedError
+from jax_cudnn_fmha._runtime import extension, kernel_cache, nvrtc
 from tests.support.processes import ROOT, python
 
 SPIN = nvrtc.Program('#include "spin.cuh"', ROOT / "tests/support")
@@ -82,6 +83,31 @@ def test_the_cache_lies_in_the_users_cache_folder(monkeypatch, tmp_path):
 def test_a_failed_compile_shows_its_log(compiler):
     with pytest.raises(RuntimeError, match=r'(?s)NVRTC cannot compile.*"nonsense" is undefined'):
         nvrtc.cubin(SPIN._replace(source="nonsense x;"), compiler)
+
+
+def test_an_unknown_gpu_is_refused_in_nvrtcs_words(compiler):
+    with pytest.raises(UnsupportedError, match=r"^NVRTC \S+ cannot compile for SM990 \(nvrtc: err"):
+        nvrtc.require(compiler._replace(sm=990))
+
+
+@pytest.mark.parametrize(
+    ("log", "cause"),
+    [
+        ("nvrtc: error: failed to open libnvrtc-builtins.so.13.0.", "lacks its builtins library"),
+        ("", "does not work"),
+    ],
+    ids=["no builtins", "no log"],
+)
+def test_a_broken_installation_is_not_blamed_on_the_gpu(compiler, monkeypatch, log, cause):
+    def fail(*_):
+        raise RuntimeError(f"NVRTC cannot compile a kernel (NVRTC_ERROR_INTERNAL_ERROR):\n{log}")
+
+    monkeypatch.setattr(extension.native, "compile", fail)
+    monkeypatch.setattr(nvrtc, "_failure", nvrtc._failure.__wrapped__)
+    with pytest.raises(UnsupportedError, match=rf"^NVRTC \S+ {cause} ") as refusal:
+        nvrtc.require(compiler)
+    assert (log or "NVRTC_ERROR_INTERNAL_ERROR") in str(refusal.value)
+    assert "SM" not in str(refusal.value)
 
 
 @pytest.mark.gpu
