@@ -1,4 +1,4 @@
-"""Programs that release 0.1.0 exported on an H100, and the results that it gave for them."""
+"""Programs that releases 0.1.0 and 0.2.0 exported on an H100, and the results that they gave."""
 
 import json
 import re
@@ -10,37 +10,51 @@ import pytest
 from tests.support.export_programs import ARGUMENT, PROGRAMS, TARGETS
 from tests.support.processes import ROOT
 
-FOLDER = ROOT / "tests/data/programs-v1"
-NAMES = [program.__name__ for program in PROGRAMS]
+NAMES = {x: [f"programs-v{x}/{y.__name__}" for y in programs] for x, programs in PROGRAMS.items()}
+EACH = pytest.mark.parametrize("name", [*NAMES[1], *NAMES[2]])
 
 
 def stored(name):
-    return (FOLDER / f"{name}.jax").read_bytes()
+    return (ROOT / f"tests/data/{name}.jax").read_bytes()
 
 
-def descriptions(program):
+def descriptions(version):
     """They stand in a serialised program as plain text."""
-    text, decoder = program.decode("latin-1"), json.JSONDecoder()
-    return [decoder.raw_decode(text, x.start())[0] for x in re.finditer(r'\{"version":1,', text)]
+    text, decoder = b"".join(map(stored, NAMES[version])).decode("latin-1"), json.JSONDecoder()
+    starts = re.finditer(rf'\{{"version":{version},', text)
+    return [decoder.raw_decode(text, x.start())[0] for x in starts]
+
+
+def documented(heading):
+    """The names in the first column of that section's tables."""
+    manual = (ROOT / "docs/description.md").read_text()
+    rows = re.search(rf"^#+ {heading}$(.*?)^#", manual, re.MULTILINE | re.DOTALL)[1]
+    cells = re.findall(r"^\| (`[^|]*`) (?=\|)", rows, re.MULTILINE)
+    return set(re.findall(r"`(\w+)`", " ".join(cells)))
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", NAMES)
+@EACH
 def test_a_stored_program_gives_its_results(name):
-    results = jax.export.deserialize(bytearray(stored(name))).call(ARGUMENT)
-    for actual, expected in zip(np.asarray(results), np.load(FOLDER / f"{name}.npy"), strict=True):
+    results = np.asarray(jax.export.deserialize(bytearray(stored(name))).call(ARGUMENT))
+    for actual, expected in zip(results, np.load(ROOT / f"tests/data/{name}.npy"), strict=True):
         assert np.linalg.norm(actual - expected) < 2e-3 * np.linalg.norm(expected)
 
 
-def test_they_hold_every_field_and_call_every_handler():
-    manual = (ROOT / "docs/description.md").read_text()
-    rows = re.search(r"^### Fields$(.*?)^#", manual, re.MULTILINE | re.DOTALL)[1]
-    fields = set(re.findall(r"`(\w+)`", " ".join(re.findall(r"^\|[^|]*", rows, re.MULTILINE))))
-    programs = b"".join(map(stored, NAMES))
-    assert {field for description in descriptions(programs) for field in description} == fields
-    assert all(target.encode() in programs for target in TARGETS)
+def test_those_of_version_1_hold_every_field_and_call_every_handler():
+    assert {field for x in descriptions(1) for field in x} == documented("Fields")
+    assert all(target.encode() in b"".join(map(stored, NAMES[1])) for target in TARGETS)
 
 
-@pytest.mark.parametrize("name", NAMES)
+def test_those_of_version_2_hold_every_field_and_type():
+    launches = [x for description in descriptions(2) for x in description["launches"]]
+    arguments = [x for launch in launches for x in launch["arguments"]]
+    fields = {field for x in (*descriptions(2), *launches) for field in x}
+    assert fields | {x["type"] for x in arguments} == documented("Version 2")
+    assert {x["pass"] for x in descriptions(2)} == {"forward", "backward"}
+    assert any(x.get("offset") for x in arguments)
+
+
+@EACH
 def test_they_name_no_source_file(name):
     assert b".py" not in stored(name)

@@ -1,11 +1,12 @@
-"""Exports the programs of tests/data/programs-v1 and their results. It needs an H100.
+"""Exports the programs of tests/data/programs-v* and their results. It needs an H100.
 
-    PYTHONPATH=<a built checkout of a release> python export_programs.py FOLDER
+    PYTHONPATH=<a built checkout of a release> python export_programs.py VERSION FOLDER [NAME...]
 
-Together they hold every field of that release's description. Each takes one integer, draws its own
-inputs from it, and returns a sample of each result, which keeps the data small.
+Together those of a version hold every field of that description. Each takes one integer, draws its
+own inputs from it, and returns a sample of each result, which keeps the data small.
 """
 
+import functools
 import sys
 from pathlib import Path
 
@@ -28,9 +29,9 @@ def tokens(seed, b=2, t=200, s=None, n=4, k=2, d=64, dtype=jnp.bfloat16):
     return [normal(seed + i, *shape, dtype=dtype) for i, shape in enumerate(shapes)]
 
 
-def train(*primals, **options):
+def train(*primals, implementation="cudnn", **options):
     def attention(*arrays):
-        return fmha.dot_product_attention(*arrays, implementation="cudnn", **options)
+        return fmha.dot_product_attention(*arrays, implementation=implementation, **options)
 
     out, pull_back = jax.vjp(attention, *primals)
     return out, *pull_back(primals[0])
@@ -111,18 +112,74 @@ def run_time_window(seed):
     return train(*tokens(seed, t=2048, n=16), mask=(distance >= 0) & (distance < seed))
 
 
-PROGRAMS = (
-    band,
-    packed,
-    drawn_dropout,
-    own_bias_gradient,
-    cudnn_bias_gradient,
-    score_programs,
-    dense_cache,
-    paged_cache,
-    fp8,
-    run_time_window,
-)
+ON_FLASH = {"implementation": "flash"}
+
+
+def lengths_and_ids(seed):
+    ids = jnp.where(jnp.arange(200) < 190, jnp.arange(200) // (seed // 4), -1)
+    options = {"segment_ids": ids, "key_value_seq_lengths": jnp.array([200, 77]), **ON_FLASH}
+    return train(*tokens(seed, dtype=jnp.float16), is_causal=True, **options)
+
+
+def summed_queries(seed):
+    return train(*tokens(seed, t=1024), accurate_grad=True, **ON_FLASH)
+
+
+def bias_and_dropout(seed):
+    bias, dropout = normal(seed + 3, 4, 200, 200, dtype=jnp.float32), jax.random.key(seed)
+    return train(*tokens(seed), bias, dropout_rate=0.25, dropout_rng=dropout, **ON_FLASH)
+
+
+def masks_in_forward_mode(seed):
+    masks = {"mask": normal(seed + 3, 200, 200) > -1, "mask_mod": lambda b, h, i, j: j < i + seed}
+    attention = functools.partial(fmha.dot_product_attention, **masks, **ON_FLASH)
+    primals = tokens(seed, dtype=jnp.float32)
+    return jax.jvp(attention, primals, primals)
+
+
+def small_pages(seed):
+    pools = (normal(seed + i, 128, 16, 2, 128) for i in (1, 2))
+    table, lengths = jnp.arange(128)[::-1].reshape(2, 64), jnp.array([1000, 700])
+    query = normal(seed, 2, 3, 4, 128)
+    return fmha.paged_attention(query, *pools, table, lengths, return_residual=True, **ON_FLASH)
+
+
+def wide_values(seed):
+    return [fmha.dot_product_attention(*tokens(seed, t=2, s=1000, d=640), **ON_FLASH)]
+
+
+def eight_bits(seed):
+    bias = normal(seed + 3, 200, 200).astype(jnp.float8_e4m3fn)
+    return [
+        fmha.dot_product_attention(*tokens(seed), bias, **ON_FLASH),
+        fmha.fp8_attention(*tokens(seed, t=256, d=128), is_causal=True, **ON_FLASH),
+    ]
+
+
+# By the version of the description.
+PROGRAMS = {
+    1: (
+        band,
+        packed,
+        drawn_dropout,
+        own_bias_gradient,
+        cudnn_bias_gradient,
+        score_programs,
+        dense_cache,
+        paged_cache,
+        fp8,
+        run_time_window,
+    ),
+    2: (
+        lengths_and_ids,
+        summed_queries,
+        bias_and_dropout,
+        masks_in_forward_mode,
+        small_pages,
+        wide_values,
+        eight_bits,
+    ),
+}
 
 
 def export(program, folder):
@@ -140,6 +197,7 @@ def export(program, folder):
 if __name__ == "__main__":
     # Source locations would name this machine's folders.
     jax.config.update("jax_traceback_in_locations_limit", 0)
-    for program in PROGRAMS:
-        if program.__name__ in sys.argv[2:] or not sys.argv[2:]:
-            export(program, Path(sys.argv[1]))
+    version, folder, *names = sys.argv[1:]
+    for program in PROGRAMS[int(version)]:
+        if program.__name__ in names or not names:
+            export(program, Path(folder))
