@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -13,6 +13,7 @@ from jax_cudnn_fmha._backends.blockwise import offer as blockwise
 from jax_cudnn_fmha._backends.cudnn import offer as cudnn
 from jax_cudnn_fmha._backends.flash import offer as flash
 from jax_cudnn_fmha._backends.shared import chunks
+from jax_cudnn_fmha._backends.shared.large_logits import unless_coarse
 from jax_cudnn_fmha._core.cells import Pair
 from jax_cudnn_fmha._core.errors import UnsupportedError
 from jax_cudnn_fmha._core.offers import Call, Offer, Route
@@ -25,7 +26,6 @@ from jax_cudnn_fmha._core.problem import (
     Operands,
     blank_outputs,
     differentiated,
-    for_gradients,
 )
 
 # By the value of `implementation`.
@@ -33,7 +33,7 @@ _FUSED = {"flash": flash, "cudnn": cudnn}
 _SHORT_CACHE, _MANY_HEADS = 256, 512
 
 _NOTHING = Backend(
-    lambda config, operands: blank_outputs(operands, config.accurate),
+    lambda config, operands: blank_outputs(operands, config),
     lambda config, operands, *_: jax.tree.map(jnp.zeros_like, differentiated(config, operands)),
     lambda _, __, outputs, ___: Cotangents(*map(jnp.zeros_like, outputs[:2])),
 )
@@ -59,15 +59,10 @@ def _forward_of(call: Call) -> Call:
     return call._replace(config=call.config.for_forward(), outputs=None, vector=None)
 
 
-def _possible_passes(call: Call) -> list[Call]:
+def _both_passes(call: Call) -> list[Call]:
     """In a form that is the same whichever of them `call` is."""
-    forward, outputs = _forward_of(call), blank_outputs(call.operands, call.config.accurate)
-    configs = {forward.config: None}
-    if not call.config.implementation:
-        traced = call.config.score_mod.traced if call.config.score_mod else ()
-        configs[for_gradients(forward.config, call.operands, True, traced)] = None
-    backward = forward._replace(outputs=outputs, vector=Cotangents(outputs.out))
-    return [forward, *(backward._replace(config=config) for config in configs)]
+    forward, outputs = _forward_of(call), blank_outputs(call.operands, call.config)
+    return [forward, forward._replace(outputs=outputs, vector=Cotangents(outputs.out))]
 
 
 def _with(offer: Offer, **changes: Any) -> Offer:
@@ -92,48 +87,46 @@ def _offer_of(name: str, call: Call) -> Offer | str:
         return str(refusal)
 
 
-def _obstacle(offers: Iterable[Offer | str], has_rival: bool) -> str | None:
-    """A drawback counts only if another fused backend would serve."""
-    causes = (x if isinstance(x, str) else x.drawback if has_rival else None for x in offers)
-    return next(filter(None, causes), None)
+def _first_refusal(offers: Iterable[Offer | str]) -> str | None:
+    return next((x for x in offers if isinstance(x, str)), None)
 
 
-def _compared(call: Call, for_cudnn: Sequence[Call]) -> tuple[Offer | None, dict[str, str]]:
-    """The better fused offer, and why one that comes first does not run, or neither does.
+def _trusted_offer(call: Call) -> Offer | str:
+    """That of cuDNN, or why the default cannot take it."""
+    try:
+        cudnn.check_limits(call)
+        return cudnn.flaw(call) or _offer_of("cudnn", call)
+    except UnsupportedError as refusal:
+        return str(refusal)
 
-    cuDNN must serve all of `for_cudnn`, and its offer is for the first.
-    """
+
+def _beside_large_logits(offer: Offer, rival: Offer) -> Offer:
+    """cuDNN's backward pass takes the logsumexp as one float."""
+    reason = f"at run time, a call with very large logits goes to {rival.route.implementation}"
+    offer = _with(offer, adapters=((unless_coarse.__name__, reason), *offer.route.adapters))
+    return offer._replace(backend=unless_coarse(offer.backend, rival.backend))
+
+
+def _compared(call: Call, fallback: Offer) -> tuple[Offer | None, dict[str, str]]:
+    """The better fused offer, and why one that comes first does not run, or neither does."""
     ours = _offer_of("flash", call)
     weakness = ours if isinstance(ours, str) else ours.drawback or _cudnn_is_faster(call)
-    if not isinstance(ours, str) and weakness is None:
-        return ours, {}
-    theirs = [_offer_of("cudnn", x) for x in for_cudnn]
-    if cause := _obstacle(theirs, has_rival=isinstance(ours, Offer)):
-        if isinstance(ours, Offer):
-            return ours, {"cudnn": cause}
-        return None, {"flash": ours, "cudnn": cause}
-    assert isinstance(theirs[0], Offer) and weakness is not None
-    return theirs[0], {"flash": weakness}
-
-
-def _under_dropout_rng(call: Call) -> tuple[Offer | None, dict[str, str]]:
-    """cuDNN draws a mask of its own, so it serves all passes or none."""
-    first, reasons = _compared(_forward_of(call), _possible_passes(call))
-    if call.pass_name == "forward":
-        return first, reasons
-    if first and first.route.implementation == "cudnn":
-        # A refusal here must reach the user.
-        return cudnn.offer(call), reasons
-    cause = reasons.get("cudnn", "cuDNN cannot repeat the dropout mask of the forward pass")
-    if isinstance(ours := _offer_of("flash", call), str):
-        return None, {"flash": ours, "cudnn": cause}
-    return ours, reasons
+    rival = None if isinstance(ours, str) else ours
+    if weakness is None:
+        return rival, {}
+    if isinstance(theirs := _trusted_offer(call), str):
+        return rival, ({} if rival else {"flash": weakness}) | {"cudnn": theirs}
+    if rival and theirs.drawback:
+        return rival, {"cudnn": theirs.drawback}
+    if call.pass_name == "backward":
+        theirs = _beside_large_logits(theirs, rival or fallback)
+    return theirs, {"flash": weakness}
 
 
 def _as_asked(name: str, call: Call) -> tuple[Offer | None, dict[str, str]]:
+    # cuDNN draws a dropout mask of its own, so it serves both passes or none.
     if name == "cudnn" and call.operands.dropout_seed is not None:
-        offers = (_offer_of(name, x) for x in _possible_passes(call))
-        cause = _obstacle(offers, has_rival=False)
+        cause = _first_refusal(_offer_of(name, x) for x in _both_passes(call))
         return (None, {name: cause}) if cause else (cudnn.offer(call), {})
     offer = _offer_of(name, call)
     return (None, {name: offer}) if isinstance(offer, str) else (offer, {})
@@ -146,8 +139,8 @@ def _kept_out_of_export(call: Call) -> str | None:
     if not config.is_exported or is_newer or operands.page_table is not None:
         return None
     draws = operands.dropout_seed is not None
-    passes = _possible_passes(call)[:2] if draws else [_forward_of(call)]
-    cause = _obstacle((_offer_of("cudnn", x) for x in passes), has_rival=False)
+    passes = _both_passes(call) if draws else [_forward_of(call)]
+    cause = _first_refusal(_offer_of("cudnn", x) for x in passes)
     return cause and f'{cause}, and an export then holds kernels only if it asks for "flash"'
 
 
@@ -160,12 +153,11 @@ def _best_offer(call: Call) -> Offer:
         offer, passed_over = _as_asked(asked, call)
     elif cause := _kept_out_of_export(call):
         offer, passed_over = None, {"cudnn": cause}
-    elif call.operands.dropout_seed is not None:
-        offer, passed_over = _under_dropout_rng(call)
     else:
-        offer, passed_over = _compared(call, [call])
+        offer, passed_over = _compared(call, fallback)
     if offer is None:
-        offer = _with(fallback, reason=passed_over.pop(asked or "cudnn"))
+        # Flash takes the most, so its refusal says best what to change.
+        offer = _with(fallback, reason=passed_over.pop(next(iter(passed_over))))
     return _with(offer, passed_over=tuple(passed_over.items()))
 
 
@@ -173,11 +165,11 @@ def check_repeatable(call: Call) -> None:
     """For a derivative other than the backward pass, which cuDNN lacks."""
     if call.operands.dropout_seed is None or 0 in call.operands.sizes:
         return
-    if _best_offer(_forward_of(call)).route.implementation == "cudnn":
+    if call.config.implementation == "cudnn":
         raise UnsupportedError(
             "cuDNN draws this call's dropout mask, which nothing else can repeat, so the call has "
-            'no forward mode and no second derivatives. Pass implementation="flash" or "xla", or '
-            "a dropout_mask."
+            "no forward mode and no second derivatives. Leave implementation unset, or pass a "
+            "dropout_mask."
         )
 
 
@@ -216,6 +208,17 @@ def lasting_refusal(call: Call) -> Route | None:
     except UnsupportedError as refusal:
         return Route("blockwise", str(refusal))
     return None
+
+
+def library_versions(platform: str) -> list[Any]:
+    """Those of cuDNN and NVRTC, on which the routes depend. None stands for one that is missing."""
+
+    def version(backend: Any) -> Any:
+        with contextlib.suppress(UnsupportedError):
+            return backend.version(platform)
+        return None
+
+    return [*map(version, _FUSED.values())]
 
 
 def may_read_bits(config: Config, operands: Operands) -> bool:

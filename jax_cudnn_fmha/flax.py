@@ -13,12 +13,13 @@ from jax import Array
 from jax_cudnn_fmha._api.arrays import clamped_side
 from jax_cudnn_fmha._api.attention import DEFAULTS, dot_product_attention
 from jax_cudnn_fmha._api.block_masks import BlockMask
-from jax_cudnn_fmha._api.finite_fill import FiniteFill, attend_with_fill, real_tokens
+from jax_cudnn_fmha._api.finite_fill import FiniteFill, attend_with_fill
 from jax_cudnn_fmha._api.operands import make_operands
 from jax_cudnn_fmha._api.options import flag, window_sides
 from jax_cudnn_fmha._core.modifiers.grid import inputs_read
 from jax_cudnn_fmha._core.modifiers.tracing import trace_mask_mod, trace_score_mod
 from jax_cudnn_fmha._core.problem import ROW, Operands, stats_dtype
+from jax_cudnn_fmha._core.visibility import real_tokens
 
 __all__ = ["attention_fn", "make_attention_fn"]
 

@@ -23,6 +23,7 @@ import jax
 import pytest
 
 from jax_cudnn_fmha import FallbackWarning, UnsupportedError
+from jax_cudnn_fmha._backends.blockwise.products import Products
 from jax_cudnn_fmha._backends.cudnn import library
 from jax_cudnn_fmha._backends.flash import choice, portable
 from jax_cudnn_fmha._ops import on_device
@@ -166,6 +167,18 @@ def hopper(compiler, monkeypatch):
     gpu = compiler._replace(sm=90)
     monkeypatch.setattr(gpus, "find", lambda *_: gpu)
     yield gpu
+    jax.clear_caches()
+
+
+@pytest.fixture
+def rounding_as_on_a_gpu(monkeypatch):
+    """On the CPU, the blockwise products would not round their operands."""
+    if not ON_GPU:
+        monkeypatch.setattr(
+            Products, "rounds", property(lambda x: x.operands.query.dtype.itemsize == 2)
+        )
+    jax.clear_caches()
+    yield
     jax.clear_caches()
 
 

@@ -54,15 +54,16 @@ def dot_product_attention(
     """Computes `softmax(scale * query @ key.T + bias) @ value` without storing the scores.
 
     It takes the arguments of `jax.nn.dot_product_attention`, and more. All masks combine by AND. A
-    row that sees no key gives zeros, a logsumexp of -inf and zero gradients.
+    row that sees no key gives zeros and zero gradients. Its logsumexp is -inf, or its sink.
 
     Args:
       query: `[..., T, N, D]`, with any number of batch dimensions.
       key: `[..., S, K, D]`, where K divides N.
       value: `[..., S, K, Dv]`.
       bias: floats that broadcast to `[..., N, T, S]`, added to the scaled scores. May hold -inf.
-      mask: booleans that broadcast to `[..., N, T, S]`, or a `BlockMask`. True keeps.
-      scale: a scalar, by default `1 / sqrt(D)`. A traced one is multiplied into the query.
+      mask: booleans that broadcast to `[..., N, T, S]`, or a `BlockMask`. True keeps. A key that
+        it hides from every query is padding, and may hold NaN.
+      scale: a scalar, by default `1 / sqrt(D)`. It may be traced, and learned.
       is_causal: the row at position p sees only keys up to p.
       query_seq_lengths: `[...]`, the real queries of each example. The rest is padding, which
         gives zeros and may hold NaN. Lengths are clamped to the array's size.
@@ -94,8 +95,8 @@ def dot_product_attention(
       precision: for float32 inputs, as `jnp.einsum` takes it. None follows
         `jax_default_matmul_precision`, and keeps float32's accuracy where that is unset.
         "tensorfloat32" is faster.
-      accurate_grad: keep 16-bit gradients within about 1% of float32's, also where one key
-        dominates or the keys share a large mean. It saves one more array of the output's size.
+      accurate_grad: keep 16-bit gradients within about 1% of float32's also where the keys share a
+        large mean, which unfused attention does not.
       return_max_logits: also return each head's largest kept logit, float32 `[..., N]`, without the
         sinks. It is -inf if there is none, and has no gradient.
       checkpoint_name: the `jax.ad_checkpoint.checkpoint_name` of what the backward pass needs from

@@ -46,7 +46,8 @@ def simplify_mask(mask: np.ndarray, config: Config, operands: Operands) -> tuple
             right=_tighter(config.right, right),
             bottom_right=bottom_right,
         )
-        if matches(start, end):
+        # A key that no row sees is padding, which a band cannot say.
+        if matches(start, end) and mask.any(axis=(-3, -2)).all():
             return banded, operands._replace(mask=None)
         if t == s and mask.shape[-3] == 1 and operands.q_segments is None:
             ids = _segment_ids(first, stop)[..., 0, :]

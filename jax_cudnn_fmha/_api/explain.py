@@ -13,6 +13,7 @@ from jax_cudnn_fmha._api.masks import with_examined_array
 from jax_cudnn_fmha._core.dropout import with_dropout_keys
 from jax_cudnn_fmha._core.errors import UnsupportedError
 from jax_cudnn_fmha._core.offers import Call, Route
+from jax_cudnn_fmha._core.precision import for_derivatives
 from jax_cudnn_fmha._core.problem import Cotangents, blank_outputs, differentiated, for_gradients
 from jax_cudnn_fmha._dispatch import choose
 from jax_cudnn_fmha._ops.batching import flatten
@@ -28,6 +29,8 @@ class Explanation:
     tangent: Route | None = dataclasses.field(default=None, compare=False, repr=False)
     # For a GPU that is not there: what only a machine with one could tell.
     unchecked: str | None = dataclasses.field(default=None, compare=False, repr=False)
+    # The forward pass under a derivative, which must keep more digits than `forward`.
+    training_forward: Route | None = dataclasses.field(default=None, compare=False, repr=False)
 
     def _of_both(self, field: str) -> str:
         forward, backward = getattr(self.forward, field), getattr(self.backward, field)
@@ -44,8 +47,10 @@ class Explanation:
         return self._of_both("implementation")
 
     def __str__(self) -> str:
-        lines = []
-        for name, route in (("forward", self.forward), ("backward", self.backward)):
+        lines, routes, training = [], {"forward": self.forward}, self.training_forward
+        if training and training.implementation != self.forward.implementation:
+            routes["forward in training"] = training
+        for name, route in (routes | {"backward": self.backward}).items():
             lines.append(f"{name}: {route.implementation} ({route.reason})")
             if route.backend == "cudnn" and not self.unchecked:
                 engines = f"engine {', '.join(map(str, route.engines))}; " * bool(route.engines)
@@ -121,7 +126,7 @@ def explain(
     leaves, tree = jax.tree.flatten(dict(arguments.arguments))
     shapes = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.ShapeDtypeStruct)}
     absent = None if gpu is None else _absent_gpu(gpu)
-    platform, routes = _platform(query) if gpu is None else "cuda", list[Any]()
+    platform, routes = _platform(query) if gpu is None else "cuda", dict[str, Any]()
 
     def trace(abstract: dict[int, jax.Array]) -> None:
         config, operands, sinks, with_lse = _REDUCERS[of](
@@ -129,18 +134,21 @@ def explain(
         )
         operands = with_dropout_keys(with_examined_array(config, operands))
         operands = flatten(operands, operands.query.shape[:-3])
-        outputs = blank_outputs(operands, config.accurate)
-        cotangents = Cotangents(outputs.out, outputs.lse if with_lse or sinks is not None else None)
         traced = config.score_mod.traced if config.score_mod else ()
-        training = for_gradients(config, operands, of_bias=True, of_captures=traced)
+        training = for_derivatives(for_gradients(config, operands, True, traced, True), operands)
+        outputs = blank_outputs(operands, training)
+        cotangents = Cotangents(outputs.out, outputs.lse if with_lse or sinks is not None else None)
         alone = config.for_forward().replace(stands_alone=config.fp8)
-        routes.append(choose(Call(platform, alone, operands)).route)
-        routes.append(choose(Call(platform, training, operands, outputs, cotangents)).route)
+        routes["forward"] = choose(Call(platform, alone, operands)).route
+        routes["backward"] = choose(Call(platform, training, operands, outputs, cotangents)).route
+        if operands.page_table is None:
+            call = Call(platform, training.for_forward(), operands)
+            routes["training_forward"] = choose(call).route
         try:
             call = Call(platform, training, operands, outputs, differentiated(training, operands))
-            routes.append(choose(call).route)
+            routes["tangent"] = choose(call).route
         except UnsupportedError as refusal:
-            routes.append(Route("none", str(refusal)))
+            routes["tangent"] = Route("none", str(refusal))
 
     with gpus.standing_in(absent):
         jax.eval_shape(trace, shapes)
@@ -148,4 +156,4 @@ def explain(
         f"without an SM{absent.sm} here, whether cuDNN has an engine for each graph, and the sizes "
         "of workspaces. Where it has none, the pass goes to flash or to the blockwise backend"
     )
-    return dataclasses.replace(Explanation(*routes), unchecked=unchecked)
+    return Explanation(**routes, unchecked=unchecked)

@@ -23,7 +23,7 @@ from jax_cudnn_fmha._api.operands import make_operands, make_sinks, with_traced_
 from jax_cudnn_fmha._api.options import make_config
 from jax_cudnn_fmha._core.jaxprs import trace_without_constants
 from jax_cudnn_fmha._core.problem import Config, Operands, stats_dtype, wide_dtype
-from jax_cudnn_fmha._core.visibility import indices, visible
+from jax_cudnn_fmha._core.visibility import indices, real_tokens, visible
 from jax_cudnn_fmha._ops.defining import define, nonzero, partial_jvp
 from jax_cudnn_fmha._ops.manual_axes import vary_together
 
@@ -54,14 +54,6 @@ class FiniteFill(NamedTuple):
     # Otherwise a row without keys stays 0, for a caller that has a faster way to fill it.
     covers_empty_rows: bool = False
     rule: Rule = replacing
-
-
-def real_tokens(lengths: Array | None, ids: Array | None, shape: tuple[int, ...]) -> Array:
-    """[..., tokens], false for padding."""
-    real = jnp.ones(shape, bool) if ids is None else ids >= 0
-    if lengths is None:
-        return real
-    return real & (lax.broadcasted_iota(jnp.int32, shape, len(shape) - 1) < lengths[..., None])
 
 
 def _kept(config: Config, mask_mod: Any, operands: Operands, rows: Array) -> Array:
@@ -155,6 +147,7 @@ def _plain_attention(settings: _Settings, inputs: _Inputs) -> Array:
         keep = _kept(config, mask_mod, operands, row[None])[..., 0, :]
         keep &= terms.get("mask", True)
         scores = product("...kgd,...skd->...kgs", query, key) * config.scale
+        scores *= 1 if operands.scale is None else operands.scale[..., None]
         if config.soft_cap is not None:
             scores = config.soft_cap * jnp.tanh(scores / config.soft_cap)
         if score_mod is not None:

@@ -18,7 +18,7 @@ from jax_cudnn_fmha._api.arrays import (
     mask_hint,
     with_rank,
 )
-from jax_cudnn_fmha._api.options import dropout_rate, window_sides
+from jax_cudnn_fmha._api.options import HeadScales, dropout_rate, window_sides
 from jax_cudnn_fmha._core.problem import LARGEST_HEAD, UNBOUNDED, Operands, stats_dtype
 from jax_cudnn_fmha._core.seeds import seed_from
 
@@ -187,22 +187,18 @@ def make_sinks(arguments: Mapping[str, Any], operands: Operands) -> Array | None
     return sinks
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def _scaled(query: Array, scale: Array, dtype: Any) -> Array:
-    """NaN in the padding stays out of the scale's gradient, where its cotangent of 0 would keep it.
-
-    NaN in a real row still shows there, since that row's cotangent is NaN.
-    """
-    wide, scale, finite = query.astype(dtype), scale.astype(dtype), jnp.isfinite(query)
-    rest = jnp.where(finite, 0, wide) * lax.stop_gradient(scale)
-    return (jnp.where(finite, wide, 0) * scale + rest).astype(query.dtype)
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _by_head(scale: Array, shape: tuple[int, ...], dtype: Any) -> Array:
+    return jnp.broadcast_to(scale.astype(dtype), shape)
 
 
 def with_traced_scale(operands: Operands, scale: Any) -> Operands:
-    """A traced scale cannot be part of the config, so it is multiplied into the query."""
-    if not isinstance(scale, jax.core.Tracer):
+    """A traced scale cannot be part of the config. Each example and head gets a copy."""
+    if not isinstance(scale, jax.core.Tracer | HeadScales):
         return operands
-    return operands._replace(query=_scaled(operands.query, scale, stats_dtype(operands)))
+    scale = scale.values if isinstance(scale, HeadScales) else scale
+    shape = scores_shape(operands)[:-2]
+    return operands._replace(scale=_by_head(scale, shape, stats_dtype(operands)))
 
 
 def make_operands(arguments: Mapping[str, Any], shards: int = 1) -> Operands:

@@ -4,7 +4,7 @@ import functools
 import math
 import numbers
 from collections.abc import Container, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,12 @@ from jax_cudnn_fmha._core.problem import Config, Implementation, Operands
 from jax_cudnn_fmha._core.symbolic import require_static
 
 _WIDEST_ON_CUDNN = 256
+
+
+class HeadScales(NamedTuple):
+    """The rewriter passes this as `scale` for a temperature. It broadcasts to [..., N]."""
+
+    values: jax.Array
 
 
 def flag(arguments: Mapping[str, Any], name: str) -> bool:
@@ -54,7 +60,9 @@ def implementation_of(arguments: Mapping[str, Any]) -> Implementation:
 
 
 def _scale(scale: Any, head_size: int) -> float:
-    """A traced scale counts as 1 here: the caller multiplies it into the query."""
+    """A traced scale counts as 1 here: it travels with the operands."""
+    if isinstance(scale, HeadScales):
+        return 1.0
     if scale is None:
         return 1 / math.sqrt(head_size)
     is_array = hasattr(scale, "shape") and hasattr(scale, "dtype")

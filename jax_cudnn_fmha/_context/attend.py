@@ -55,7 +55,9 @@ def _by_blocks(
 
     zigzag = len(rows) == 2
     plan = Plan(config, axis_name, schedule, zigzag and size % 2 == 1, with_lse)
-    shared = Shared(operands.q_lengths, operands.kv_lengths, operands.dropout_seed, captures)
+    shared = Shared(
+        operands.q_lengths, operands.kv_lengths, operands.dropout_seed, operands.scale, captures
+    )
     results = differentiable(plan, (rows, keys, shared, sinks))
     return from_zigzag(results, axis_name, size) if zigzag else results[0]
 
@@ -72,8 +74,10 @@ def _by_heads(
     first = lax.axis_index(axis_name) * operands.sizes.n
     if operands.dropout_seed is not None:
         operands = operands._replace(dropout_seed=derive(operands.dropout_seed, first))
-    if sinks is not None:
-        sinks = lax.dynamic_slice_in_dim(sinks, first, operands.sizes.n)
+    sinks, scale = jax.tree.map(
+        lambda x: lax.dynamic_slice_in_dim(x, first, operands.sizes.n, -1), (sinks, operands.scale)
+    )
+    operands = operands._replace(scale=scale)
     config, operands = with_modifiers(config, operands, captures, {HEAD: first})
     out, lse, _ = attend(config, operands, sinks, with_lse)
     results = out, None if lse is None else lse.swapaxes(-1, -2)[..., None]

@@ -13,13 +13,16 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jax_cudnn_fmha._context.blocks import Blocks, Returning, Shared
 from jax_cudnn_fmha._context.modifiers import Captures
 from jax_cudnn_fmha._context.schedules import Results, Runs
-from jax_cudnn_fmha._context.tokens import Run, add
+from jax_cudnn_fmha._context.tokens import TOKENS, Run, add
 from jax_cudnn_fmha._core.jaxprs import is_float
-from jax_cudnn_fmha._core.partials import Partial
-from jax_cudnn_fmha._core.problem import Config
+from jax_cudnn_fmha._core.partials import by_head, by_token
+from jax_cudnn_fmha._core.precision import for_derivatives
+from jax_cudnn_fmha._core.problem import Config, Cotangents, Operands, Outputs
+from jax_cudnn_fmha._core.remainder import rounded
+from jax_cudnn_fmha._core.visibility import real_tokens
 from jax_cudnn_fmha._ops.defining import partial_jvp
 from jax_cudnn_fmha._ops.forward_mode import with_forward_mode
-from jax_cudnn_fmha._ops.sinks import sinks_gradient, with_sinks
+from jax_cudnn_fmha._ops.sinks import by_row, sinks_gradient, through_sinks, with_sinks
 
 Arguments = tuple[Runs, Runs, Shared, Array | None]
 
@@ -36,63 +39,90 @@ class Plan(NamedTuple):
         return self.schedule(blocks, self.axis_name, rows, keys)
 
 
-def _results(
-    plan: Plan, rows: Runs, keys: Runs, shared: Shared, sinks: Array | None
-) -> list[Partial]:
-    def finished(result: Partial) -> Partial:
+def _for_derivatives(plan: Plan, arguments: Arguments, **learned: Any) -> Plan:
+    rows, keys, _, sinks = arguments
+    operands = Operands(rows[0].arrays, *keys[0].arrays)
+    config = plan.config.replace(rounds_lse=not plan.with_lse and sinks is None, **learned)
+    return plan._replace(config=for_derivatives(config, operands))
+
+
+def _merged(plan: Plan, arguments: Arguments) -> list[Outputs]:
+    """For each run of queries, over all keys. They are not rounded, and have no sink in them."""
+    return [result.outputs for result in plan.run(False, *arguments[:3])[0]]
+
+
+def _sinks_of(run: Run, outputs: Outputs, shared: Shared, sinks: Array) -> Array:
+    shape = run.arrays.shape[: TOKENS + 1]
+    stop = run.stop if shared.q_lengths is None else jnp.minimum(run.stop, shared.q_lengths)
+    ids = None if run.ids is None else run.ids[..., 0, 0]
+    is_real = real_tokens(jnp.broadcast_to(stop - run.start, shape[:-1]), ids, shape)
+    return by_row(sinks, is_real, outputs)
+
+
+def _returned(plan: Plan, arguments: Arguments, results: Sequence[Outputs]) -> Any:
+    rows, _, shared, sinks = arguments
+
+    def finished(run: Run, outputs: Outputs) -> tuple[Array, Array | None]:
+        out, lse = outputs.out, outputs.whole_lse
         if sinks is not None:
-            result = Partial.of(with_sinks(result.outputs, sinks))
-        return result._replace(out=result.out.astype(rows[0].arrays.dtype))
+            out, lse = with_sinks(outputs, _sinks_of(run, outputs, shared, sinks))
+        return out.astype(run.arrays.dtype), by_token(lse) if plan.with_lse else None
 
-    return [finished(result) for result in plan.run(False, rows, keys, shared)[0]]
-
-
-def _returned(plan: Plan, results: Sequence[Partial]) -> Any:
-    return tuple((x.out, x.lse + x.offset if plan.with_lse else None) for x in results)
+    return tuple(map(finished, rows, results))
 
 
 def _plain(plan: Plan, arguments: Arguments) -> Any:
-    return _returned(plan, _results(plan, *arguments))
+    return _returned(plan, arguments, _merged(plan, arguments))
 
 
 def _attend_forward(plan: Plan, primals: Any) -> tuple[Any, Any]:
-    arguments = custom_vjp_primal_tree_values(primals)
-    captures = enumerate(primals[2].captures.of_scores)
-    learned = tuple(i for i, x in captures if x.perturbed and is_float(x.value.dtype))
-    results = checkpoint_name(_results(plan, *arguments), plan.config.checkpoint_name)
-    return _returned(plan, results), (
-        plan.config.replace(capture_grads=learned),
+    arguments, shared = custom_vjp_primal_tree_values(primals), primals[2]
+    captures = enumerate(shared.captures.of_scores)
+    plan = _for_derivatives(
+        plan,
         arguments,
-        results,
+        capture_grads=tuple(i for i, x in captures if x.perturbed and is_float(x.value.dtype)),
+        scale_grad=shared.scale is not None and shared.scale.perturbed,
     )
 
+    def saved(outputs: Outputs) -> Outputs:
+        dtype = arguments[0][0].arrays.dtype
+        if plan.config.keeps_remainder:
+            return rounded(plan.config, outputs, dtype)
+        return outputs._replace(out=outputs.out.astype(dtype))
 
-def _attend_backward(plan: Plan, residuals: Any, cotangents: Any) -> tuple[Any]:
+    results = checkpoint_name([*map(saved, _merged(plan, arguments))], plan.config.checkpoint_name)
+    return _returned(plan, arguments, results), (plan.config, arguments, results)
+
+
+def _attend_backward(plan: Plan, residuals: Any, given: Any) -> tuple[Any]:
     config, (rows, keys, shared, sinks), results = residuals
 
-    def returning(run: Run, result: Partial, given: Any) -> Run:
+    def returning(run: Run, outputs: Outputs, given: Any) -> tuple[Run, Array | None]:
+        """And the run's part of the sinks' gradient."""
         d_out, d_lse = (None if isinstance(x, SymbolicZero) else x for x in given)
-        d_out = jnp.zeros_like(result.out) if d_out is None else d_out
-        return run._replace(arrays=Returning(run.arrays, result, d_out, d_lse))
+        d_out = jnp.zeros_like(outputs.out) if d_out is None else d_out
+        cotangents, d_sinks = Cotangents(d_out, None if d_lse is None else by_head(d_lse)), None
+        if sinks is not None:
+            own = _sinks_of(run, outputs, shared, sinks)
+            outputs, cotangents, of_rows = through_sinks(outputs, cotangents, own)
+            d_sinks = sinks_gradient(sinks, of_rows)
+        return run._replace(arrays=Returning.of(run.arrays, outputs, cotangents)), d_sinks
 
     def as_runs(gradients: Any) -> Any:
         narrow = jax.tree.map(lambda x: x.astype(rows[0].arrays.dtype), gradients)
         return tuple(Run(arrays, None, None, None) for arrays in narrow)  # type: ignore[arg-type]
 
-    rows_back = tuple(map(returning, rows, results, cotangents))
+    rows_back, d_sinks = zip(*map(returning, rows, results, given), strict=True)
     d_rows, d_keys = plan._replace(config=config).run(True, rows_back, keys, shared)
-    d_queries, d_captures = zip(*d_rows, strict=True)
-    summed = functools.reduce(add, d_captures)
+    d_queries, d_learned = zip(*d_rows, strict=True)
+    d_captures, d_scale = functools.reduce(add, d_learned)
     of_scores = tuple(
-        summed[i][0].astype(x.dtype) if i in config.capture_grads else None
+        d_captures[i][0].astype(x.dtype) if i in config.capture_grads else None
         for i, x in enumerate(shared.captures.of_scores)
     )
-    d_shared = Shared(None, None, None, Captures(of_scores, None))  # type: ignore[arg-type]
-    d_sinks = None
-    if sinks is not None:
-        sides = [run.arrays for run in rows_back]
-        d_sinks = sum(sinks_gradient(x.result.outputs, x.cotangents, sinks) for x in sides)
-    return ((as_runs(d_queries), as_runs(d_keys), d_shared, d_sinks),)
+    d_shared = Shared(None, None, None, d_scale, Captures(of_scores, None))  # type: ignore[arg-type]
+    return ((as_runs(d_queries), as_runs(d_keys), d_shared, functools.reduce(add, d_sinks)),)
 
 
 _attend = jax.custom_vjp(_plain, nondiff_argnums=(0,))
@@ -101,6 +131,7 @@ _attend.defvjp(_attend_forward, _attend_backward, symbolic_zeros=True)
 
 def _tangent(plan: Plan, arguments: Arguments, changes: Any) -> Any:
     """The forward schedule runs again, with each block's tangent beside its result."""
+    plan = _for_derivatives(plan, arguments)
     return partial_jvp(functools.partial(_plain, plan), arguments, changes)[1]
 
 

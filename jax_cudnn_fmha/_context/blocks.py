@@ -1,5 +1,6 @@
 """One block of the score matrix, some queries against some keys, as a call of the primitives."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -9,11 +10,19 @@ from jax import Array
 from jax_cudnn_fmha._context.modifiers import Captures, with_modifiers
 from jax_cudnn_fmha._context.tokens import TOKENS, Run, add, placed
 from jax_cudnn_fmha._core.dropout import with_dropout_keys
-from jax_cudnn_fmha._core.partials import Partial, by_head, merge
-from jax_cudnn_fmha._core.problem import KEY, ROW, Config, Cotangents, Operands, stats_dtype
+from jax_cudnn_fmha._core.partials import Partial, by_head, by_token, merge
+from jax_cudnn_fmha._core.problem import (
+    KEY,
+    ROW,
+    Config,
+    Cotangents,
+    Operands,
+    Outputs,
+    map_arrays,
+    stats_dtype,
+)
 from jax_cudnn_fmha._core.seeds import derive
 from jax_cudnn_fmha._ops import primitives
-from jax_cudnn_fmha._ops.sinks import for_backward
 
 
 class Shared(NamedTuple):
@@ -22,6 +31,7 @@ class Shared(NamedTuple):
     q_lengths: Array | None
     kv_lengths: Array | None
     dropout_seed: Array | None
+    scale: Array | None
     captures: Captures
 
 
@@ -29,20 +39,30 @@ class Returning(NamedTuple):
     """The queries' side of the backward pass, with the results over all keys."""
 
     query: Array
-    result: Partial
-    d_out: Array
-    d_lse: Array | None
+    # With the tokens before the heads in every array, as a run has them.
+    outputs: Outputs
+    cotangents: Cotangents
+
+    @staticmethod
+    def of(query: Array, outputs: Outputs, cotangents: Cotangents) -> "Returning":
+        return Returning(query, *(_turned(x, by_token) for x in (outputs, cotangents)))
 
     @property
-    def cotangents(self) -> Cotangents:
-        return Cotangents(self.d_out, None if self.d_lse is None else by_head(self.d_lse))
+    def arguments(self) -> tuple[Outputs, Cotangents]:
+        """As the backward pass takes them."""
+        return _turned(self.outputs, by_head), _turned(self.cotangents, by_head)
+
+
+def _turned(group: Any, of_statistic: Callable[[Array], Array]) -> Any:
+    by_axes = {"btne": lambda x: x, "bnt": of_statistic, "bnt.": lambda x: x.swapaxes(-2, -3)}
+    return map_arrays(lambda x, axes: by_axes[axes](x), group)
 
 
 class Blocks(NamedTuple):
     """One pass. A block gives a result for its queries and one for its keys.
 
     Forward they are a `Partial` and nothing. Backward they are the gradients, and those of the
-    score_mod's arrays go with the queries'. All are float32.
+    scale and the score_mod's arrays go with the queries'. All are float32.
     """
 
     config: Config
@@ -66,15 +86,15 @@ class Blocks(NamedTuple):
         )
         if not self.is_backward:
             return Partial.of(primitives.forward(config, operands)), None
-        side, wide = rows.arrays, stats_dtype(operands)
-        config, outputs = config.replace(part_of_softmax=True), for_backward(side.result.outputs)
-        gradients = primitives.backward(config, operands, outputs, side.cotangents)
-        gradients = jax.tree.map(lambda x: x.astype(wide), gradients)
-        return (gradients.query, gradients.captures), (gradients.key, gradients.value)
+        config = config.replace(part_of_softmax=True)
+        gradients = primitives.backward(config, operands, *rows.arrays.arguments)
+        gradients = jax.tree.map(lambda x: x.astype(stats_dtype(operands)), gradients)
+        of_learned = gradients.captures, gradients.scale
+        return (gradients.query, of_learned), (gradients.key, gradients.value)
 
     def _operands(self, query: Array, rows: Run, keys: Run) -> Operands:
-        q_lengths, kv_lengths, seed, _ = self.shared
-        operands = Operands(query, *keys.arrays)
+        q_lengths, kv_lengths, seed, scale, _ = self.shared
+        operands = Operands(query, *keys.arrays)._replace(scale=scale)
         if seed is not None:
             seed = derive(seed, rows.start, keys.start)
             operands = with_dropout_keys(operands._replace(dropout_seed=seed))

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_cudnn_fmha._core.problem import Outputs
+from jax_cudnn_fmha._core.remainder import unrounded
 
 
 def by_head(stats: Array) -> Array:
@@ -13,7 +14,7 @@ def by_head(stats: Array) -> Array:
     return stats[..., 0].swapaxes(-1, -2)
 
 
-def _by_token(stats: Array) -> Array:
+def by_token(stats: Array) -> Array:
     return stats.swapaxes(-1, -2)[..., None]
 
 
@@ -26,9 +27,9 @@ class Partial(NamedTuple):
 
     @staticmethod
     def of(outputs: Outputs) -> "Partial":
-        out, lse, offset, *_ = outputs
+        _, lse, offset, *_ = outputs
         offset = jnp.zeros_like(lse) if offset is None else offset
-        return Partial(out.astype(lse.dtype), _by_token(lse), _by_token(offset))
+        return Partial(unrounded(outputs), by_token(lse), by_token(offset))
 
     @property
     def outputs(self) -> Outputs:

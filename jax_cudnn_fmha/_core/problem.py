@@ -27,6 +27,8 @@ ABSORBING_BIAS = 2.0**28
 LARGEST_HEAD = 1024
 # Below this, a float32 logsumexp is too coarse to recover the probabilities from.
 COARSE_LSE = -(2.0**18)
+# So many entries of an output's row share the unit of their remainders.
+REMAINDER_RUN = 64
 # Where a modifier's jaxpr takes its scalars. The arrays that it closes over follow.
 SCORE, BATCH, HEAD, ROW, KEY, FIRST_CAPTURE = range(6)
 
@@ -50,6 +52,7 @@ class Modifier:
 class Config:
     """Everything about a call that is fixed at trace time."""
 
+    # It is 1 beside `Operands.scale`.
     scale: float
     # The row at position p sees keys p - left to p + right. None leaves that side open.
     left: int | None = None
@@ -63,9 +66,10 @@ class Config:
     examine_mask: bool = True
     deterministic: bool = False
     bias_grad: bool = False
+    scale_grad: bool = False
     # The captured arrays that get a gradient.
     capture_grads: tuple[int, ...] = ()
-    # Whether the logsumexp that the backward pass gets also counts a sink, or other keys.
+    # Whether the logsumexp that the backward pass gets also counts keys that it lacks.
     part_of_softmax: bool = False
     fp8: bool = False
     # Whether a forward pass may round its scores otherwise than the passes of a derivative do.
@@ -74,6 +78,12 @@ class Config:
     tf32: bool = False
     # For `accurate_grad` in 16 bits.
     accurate: bool = False
+    # For derivatives in 16 bits: whether the outputs have a remainder, and whether that and P
+    # get twice the bits. See precision.py.
+    keeps_remainder: bool = False
+    fine_delta: bool = False
+    # Whether only the derivatives read the logsumexp, so that it may sum P as that was rounded.
+    rounds_lse: bool = False
     # Whether `Outputs.offset` must be each row's largest logit.
     max_logits: bool = False
     checkpoint_name: str = ""
@@ -105,6 +115,7 @@ class Config:
         return self.replace(
             deterministic=self.deterministic and self.dropout_rate > 0,
             bias_grad=False,
+            scale_grad=False,
             capture_grads=(),
             part_of_softmax=False,
             checkpoint_name="",
@@ -131,6 +142,7 @@ _OPERAND_AXES = {
     "value": "Bske",
     **dict.fromkeys(("bias", "mask", "dropout_mask"), "BNTS"),
     **dict.fromkeys(("q_lengths", "kv_lengths", "batch_index", "capture_index"), "b"),
+    "scale": "bn",
     "window": "B.",
     "q_segments": "bt",
     "kv_segments": "bs",
@@ -184,6 +196,8 @@ class Operands:
     value: Array
     bias: Array | None = None
     mask: Array | None = None
+    # A scale that is run-time data, in the dtype of the sums.
+    scale: Array | None = None
     # Both or neither; int32 and within range.
     q_lengths: Array | None = None
     kv_lengths: Array | None = None
@@ -284,8 +298,9 @@ class Outputs(NamedTuple):
     offset: Array | None = None
     # With a dropout seed: what besides it the drawn mask depends on. No backend sees it.
     draw_size: Array | None = None
-    # With `Config.accurate`: what rounding took from the output.
+    # With `Config.keeps_remainder`: what rounding took from the output. See remainder.py.
     remainder: Array | None = None
+    remainder_unit: Array | None = None
 
     @property
     def whole_lse(self) -> Array:
@@ -293,7 +308,7 @@ class Outputs(NamedTuple):
 
     def axes(self) -> dict[str, str]:
         rows = {"out": "btne", "lse": "bnt", "offset": "bnt", "remainder": "btne"}
-        return rows | {"draw_size": "bn"}
+        return rows | {"draw_size": "bn", "remainder_unit": "bnt."}
 
 
 class Cotangents(NamedTuple):
@@ -301,7 +316,7 @@ class Cotangents(NamedTuple):
 
     out: Array
     lse: Array | None = None
-    # With `Config.accurate` and sinks: the weight that they leave to the keys.
+    # With sinks: the weight that they leave to the keys.
     share: Array | None = None
 
     def axes(self) -> dict[str, str]:
@@ -317,9 +332,10 @@ class Gradients(NamedTuple):
     bias: Array | None = None
     # For `Config.capture_grads`, by position.
     captures: dict[int, Array] | None = None
+    scale: Array | None = None
 
     def axes(self) -> dict[str, str]:
-        return {"query": "btnd", "key": "Bskd", "value": "Bske", "bias": "BNTS"}
+        return {name: _OPERAND_AXES[name] for name in self._fields if name != "captures"}
 
 
 class Backend(NamedTuple):
@@ -355,16 +371,18 @@ def differentiated(config: Config, operands: Operands) -> Gradients:
     """The operands that get a gradient."""
     bias = operands.bias if config.bias_grad else None
     captures = {i: x for i, x in enumerate(operands.captures or ()) if i in config.capture_grads}
-    return Gradients(*operands.qkv, bias, captures or None)
+    scale = operands.scale if config.scale_grad else None
+    return Gradients(*operands.qkv, bias, captures or None, scale)
 
 
 def for_gradients(
-    config: Config, operands: Operands, of_bias: bool, of_captures: Iterable[int]
+    config: Config, operands: Operands, of_bias: bool, of_captures: Iterable[int], of_scale: bool
 ) -> Config:
     """For a pass that differentiates. A bias that is constant along the keys needs none."""
     captures = operands.captures or ()
     return config.replace(
         bias_grad=of_bias and operands.bias is not None and operands.bias.shape[-1] != 1,
+        scale_grad=of_scale and operands.scale is not None,
         capture_grads=tuple(
             i for i in of_captures if jnp.issubdtype(captures[i].dtype, jnp.floating)
         ),
@@ -389,10 +407,21 @@ def stats_dtype(operands: Operands) -> jnp.dtype:
     return wide_dtype(operands.query.dtype)
 
 
-def blank_outputs(operands: Operands, with_remainder: bool = False) -> Outputs:
-    """The outputs of a problem in which no row sees a key."""
+def remainder_runs(value_size: int) -> int:
+    return -(-value_size // REMAINDER_RUN)
+
+
+def remainder_dtype(config: Config) -> jnp.dtype:
+    return jnp.dtype(jnp.int16 if config.fine_delta else jnp.int8)
+
+
+def blank_outputs(operands: Operands, config: Config | None = None) -> Outputs:
+    """The outputs of a problem in which no row sees a key, with any remainder that `config` has."""
     *batch, t, n, _ = operands.query.shape
     out = jnp.zeros((*batch, t, n, operands.sizes.e), operands.query.dtype)
     lse = jnp.full((*batch, n, t), -jnp.inf, stats_dtype(operands))
     offset = jnp.zeros_like(lse) if operands.needs_offset else None
-    return Outputs(out, lse, offset, remainder=out if with_remainder else None)
+    if config is None or not config.keeps_remainder:
+        return Outputs(out, lse, offset)
+    unit = jnp.zeros((*lse.shape, remainder_runs(operands.sizes.e)), lse.dtype)
+    return Outputs(out, lse, offset, None, jnp.zeros(out.shape, remainder_dtype(config)), unit)

@@ -124,6 +124,23 @@ def may_have_empty_rows(config: Config, operands: Operands) -> bool:
     return operands.q_lengths is not None or (bound is not None and sizes.t > sizes.s + bound)
 
 
+def real_tokens(lengths: Array | None, ids: Array | None, shape: tuple[int, ...]) -> Array:
+    """[..., tokens], false for padding."""
+    real = jnp.ones(shape, bool) if ids is None else ids >= 0
+    if lengths is None:
+        return real
+    return real & (lax.broadcasted_iota(jnp.int32, shape, len(shape) - 1) < lengths[..., None])
+
+
+def real_queries(operands: Operands) -> Array:
+    """[..., T], false for padding."""
+    shape, starts, lengths = operands.query.shape[:-2], operands.q_starts, operands.q_lengths
+    if starts is None or lengths is None:
+        return real_tokens(lengths, operands.q_segments, shape)
+    # The first and the last ragged sequence own the rows outside the offsets.
+    return real_tokens(starts[..., -1], None, shape) & ~real_tokens(lengths[..., 0], None, shape)
+
+
 def zero_tokens(tokens: Array, keep: Array) -> Array:
     """Clears the tokens of [B, T, heads, size] where `keep`, [B, T], is false."""
     return jnp.where(keep[:, :, None, None], tokens, 0)

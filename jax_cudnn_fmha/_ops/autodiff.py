@@ -9,16 +9,12 @@ from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
+from jax_cudnn_fmha._core.precision import for_derivatives
 from jax_cudnn_fmha._core.problem import Config, Cotangents, Operands, Outputs, for_gradients
+from jax_cudnn_fmha._core.visibility import real_queries
 from jax_cudnn_fmha._ops import primitives
 from jax_cudnn_fmha._ops.forward_mode import with_forward_mode
-from jax_cudnn_fmha._ops.sinks import (
-    sink_gradient_by_row,
-    sinks_gradient,
-    summed_like,
-    through_sinks,
-    with_sinks,
-)
+from jax_cudnn_fmha._ops.sinks import by_row, sinks_gradient, summed_like, through_sinks, with_sinks
 
 Residuals = tuple[Config, Operands, Outputs, Array | None]
 
@@ -37,13 +33,14 @@ def differentiable(
 ) -> Result:
     def plain(arguments: tuple[Operands, Array | None]) -> Result:
         outputs = primitives.forward(config.replace(stands_alone=config.fp8), arguments[0])
-        return _result(config, with_lse, outputs, arguments[1])
+        return _result(config, with_lse, outputs, *arguments)
 
     def reverse(arguments: tuple[Operands, Array | None]) -> tuple[Result, Any]:
-        result, outputs = _attend(config, with_lse, *arguments)
+        result, outputs = _attend(derived, with_lse, *arguments)
         return result, (*arguments, outputs)
 
-    push = functools.partial(_tangent, config, with_lse)
+    derived = for_derivatives(config, operands).replace(rounds_lse=not with_lse and sinks is None)
+    push = functools.partial(_tangent, derived, with_lse)
     return with_forward_mode(plain, reverse, push)((operands, sinks))
 
 
@@ -53,10 +50,13 @@ def _peaks(outputs: Outputs) -> Array:
     return lax.stop_gradient(jnp.where(jnp.isfinite(outputs.lse), outputs.offset, outputs.lse))
 
 
-def _result(config: Config, with_lse: bool, outputs: Outputs, sinks: Array | None) -> Result:
-    peaks = _peaks(outputs) if config.max_logits else None
-    outputs = outputs if sinks is None else with_sinks(outputs, sinks)
-    return Result(outputs.out, outputs.whole_lse if with_lse else None, peaks)
+def _result(
+    config: Config, with_lse: bool, outputs: Outputs, operands: Operands, sinks: Array | None
+) -> Result:
+    out, lse = outputs.out, outputs.whole_lse
+    if sinks is not None:
+        out, lse = with_sinks(outputs, by_row(sinks, real_queries(operands), outputs))
+    return Result(out, lse if with_lse else None, _peaks(outputs) if config.max_logits else None)
 
 
 def _tangent(config: Config, with_lse: bool, needed: Any, changes: Any) -> Result:
@@ -68,7 +68,7 @@ def _tangent(config: Config, with_lse: bool, needed: Any, changes: Any) -> Resul
         of_sinks = jnp.zeros_like(sinks)
 
     def finished(out: Array, lse: Array, sinks: Array | None) -> Result:
-        return _result(config, with_lse, outputs._replace(out=out, lse=lse), sinks)
+        return _result(config, with_lse, outputs._replace(out=out, lse=lse), operands, sinks)
 
     return jax.jvp(finished, (*outputs[:2], sinks), (*of_rows[:2], of_sinks))[1]
 
@@ -79,19 +79,17 @@ def _attend(
 ) -> tuple[Result, Outputs]:
     """The outputs serve forward mode, and get no cotangent."""
     outputs = primitives.forward(config, operands)
-    return _result(config, with_lse, outputs, sinks), outputs
+    return _result(config, with_lse, outputs, operands, sinks), outputs
 
 
 def _row_bias_gradient(
-    bias: Array, outputs: Outputs, cotangents: Cotangents, sinks: Array | None
+    bias: Array, outputs: Outputs, d_lse: Array | None, d_sinks: Array | None
 ) -> Array | None:
     """Such a bias moves only the logsumexp. A sum over the scores' gradients would be all noise."""
-    if cotangents.lse is None and sinks is None:
+    if d_lse is None and d_sinks is None:
         return None
-    per_row = 0 if cotangents.lse is None else jnp.where(outputs.lse != -jnp.inf, cotangents.lse, 0)
-    if sinks is not None:
-        per_row -= sink_gradient_by_row(outputs, cotangents, sinks)
-    return summed_like(bias, jnp.asarray(per_row)[..., None])
+    of_keys = (0 if d_lse is None else d_lse) - (0 if d_sinks is None else d_sinks)
+    return summed_like(bias, jnp.where(outputs.lse != -jnp.inf, of_keys, 0)[..., None])
 
 
 def _attend_forward(
@@ -99,10 +97,12 @@ def _attend_forward(
 ) -> tuple[tuple[Result, Outputs], Residuals]:
     operands, sinks = custom_vjp_primal_tree_values((primals, sinks))
     of_captures = (i for i, x in enumerate(primals.captures or ()) if x.perturbed)
-    of_bias = primals.bias is not None and primals.bias.perturbed
-    config = for_gradients(config, operands, of_bias, of_captures)
+    of_bias, of_scale = (x is not None and x.perturbed for x in (primals.bias, primals.scale))
+    config = for_gradients(config, operands, of_bias, of_captures, of_scale)
+    config = for_derivatives(config, operands)
     outputs = checkpoint_name(primitives.forward(config, operands), config.checkpoint_name)
-    return (_result(config, with_lse, outputs, sinks), outputs), (config, operands, outputs, sinks)
+    result = _result(config, with_lse, outputs, operands, sinks)
+    return (result, outputs), (config, operands, outputs, sinks)
 
 
 def _attend_backward(
@@ -111,17 +111,17 @@ def _attend_backward(
     config, operands, outputs, sinks = residuals
     d_out, d_lse = (None if isinstance(x, SymbolicZero) else x for x in given[0][:2])
     cotangents = Cotangents(jnp.zeros_like(outputs.out) if d_out is None else d_out, d_lse)
-    for_kernel = outputs, cotangents
+    of_sinks = None
     if sinks is not None:
-        config = config.replace(part_of_softmax=True)
-        outputs, for_kernel = through_sinks(outputs, cotangents, sinks, config.accurate)
-    gradients = primitives.backward(config, operands, *for_kernel)
+        rows = by_row(sinks, real_queries(operands), outputs)
+        outputs, cotangents, of_sinks = through_sinks(outputs, cotangents, rows)
+    gradients = primitives.backward(config, operands, outputs, cotangents)
     d_bias, d_captures = gradients.bias, gradients.captures
     if operands.bias is not None and operands.bias.shape[-1] == 1:
-        d_bias = _row_bias_gradient(operands.bias, outputs, cotangents, sinks)
+        d_bias = _row_bias_gradient(operands.bias, outputs, d_lse, of_sinks)
     captures: Any = d_captures and tuple(map(d_captures.get, range(len(operands.captures or ()))))
-    d_sinks = None if sinks is None else sinks_gradient(outputs, cotangents, sinks)
-    return Operands(*gradients[:3], d_bias, captures=captures), d_sinks
+    d_sinks = None if sinks is None or of_sinks is None else sinks_gradient(sinks, of_sinks)
+    return Operands(*gradients[:3], d_bias, scale=gradients.scale, captures=captures), d_sinks
 
 
 _attend.defvjp(_attend_forward, _attend_backward, symbolic_zeros=True)

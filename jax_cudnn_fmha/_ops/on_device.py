@@ -24,10 +24,11 @@ def announce(platform: str, pass_name: PassName, config: Config, route: Route) -
             f'implementation="{config.implementation}" cannot run the {pass_name} pass: '
             f"{route.reason}."
         )
-    if platform == "cuda" and route.reason not in _warned_causes:
-        _warned_causes.add(route.reason)
+    others = "".join(f"Not {name} either: {reason}. " for name, reason in route.passed_over)
+    if platform == "cuda" and (causes := f"{route.reason}. {others}") not in _warned_causes:
+        _warned_causes.add(causes)
         warnings.warn(
-            f"jax_cudnn_fmha uses its slower blockwise backend: {route.reason}. "
+            f"jax_cudnn_fmha uses its slower blockwise backend: {causes}"
             'Pass implementation="xla" to choose that backend without this warning.',
             FallbackWarning,
             stacklevel=1,

@@ -26,9 +26,11 @@ from jax_cudnn_fmha._core.problem import (
     PassName,
     differentiated,
     for_gradients,
+    remainder_dtype,
+    remainder_runs,
     stats_dtype,
 )
-from jax_cudnn_fmha._dispatch import check_repeatable, lasting_refusal
+from jax_cudnn_fmha._dispatch import check_repeatable, lasting_refusal, library_versions
 from jax_cudnn_fmha._ops import on_device, partitioning
 from jax_cudnn_fmha._ops.batching import flatten_groups, with_mapped_axis, with_mapped_captures
 from jax_cudnn_fmha._ops.defining import define, nonzero
@@ -48,7 +50,9 @@ def backward(
 def tangent(config: Config, operands: Operands, outputs: Outputs, changes: Any) -> Cotangents:
     """`changes` has the operands' tangents, and None for zero."""
     captures = {i: x for i, x in enumerate(changes.captures or ()) if x is not None}
-    config = for_gradients(config, operands, changes.bias is not None, captures)
+    config = for_gradients(
+        config, operands, changes.bias is not None, captures, changes.scale is not None
+    )
     pairs = zip(operands.qkv, changes.qkv, strict=True)
     query, key, value = (jnp.zeros_like(primal) if x is None else x for primal, x in pairs)
     tangents = differentiated(config, changes._replace(query=query, key=key, value=value))
@@ -83,12 +87,14 @@ def result_types(pass_name: PassName, config: Config, operands: Any) -> Any:
     out = like_query((t, n, operands.sizes.e), query.dtype, t_spec, n_spec, None)
     if pass_name == "tangent":
         return Cotangents(out, stats)
-    return Outputs(
-        out,
-        stats,
-        stats,
-        None if operands.dropout_seed is None else like_query((n,), np.dtype(np.int32), n_spec),
-        out if config.accurate else None,
+    outputs = Outputs(out, stats, stats)
+    if operands.dropout_seed is not None:
+        outputs = outputs._replace(draw_size=like_query((n,), np.dtype(np.int32), n_spec))
+    if not config.keeps_remainder:
+        return outputs
+    unit = like_query((n, t, remainder_runs(operands.sizes.e)), stats.dtype, n_spec, t_spec, None)
+    return outputs._replace(
+        remainder=out.update(dtype=remainder_dtype(config)), remainder_unit=unit
     )
 
 
@@ -138,7 +144,7 @@ def _lower(
         functools.partial(on_device.run, pass_name, platform, config),
         groups,
         result_types(pass_name, config, operands),
-        f"{pass_name} {config} {tree}",
+        f"{pass_name} {config} {tree} {library_versions(platform)}",
         token,
     )
     return partitioning.lower(context, call, functools.partial(_bind, pass_name, config), values)

@@ -1,7 +1,7 @@
 """Attention sinks: one more logit a head, which has no value.
 
-They only rescale each row, so they are applied around the kernel. Given the rescaled output and the
-whole logsumexp, the backward pass needs no other change.
+They only rescale each row, so they are applied around the kernel, whose own outputs are what this
+module takes. Given the logsumexp with the sink in it, the backward pass needs no other change.
 """
 
 import jax
@@ -9,76 +9,55 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_cudnn_fmha._core.problem import UNREACHABLE_LSE, Cotangents, Outputs
+from jax_cudnn_fmha._core.remainder import row_products, unrounded
 from jax_cudnn_fmha._core.visibility import zero_rows
 
 
-def _by_row(sinks: Array, outputs: Outputs) -> Array:
-    return lax.broadcast_to_rank(sinks.astype(outputs.lse.dtype)[:, None], outputs.lse.ndim)
+def by_row(sinks: Array, is_real: Array, outputs: Outputs) -> Array:
+    """[..., N, T] from [N]. A row of padding, where `is_real` [..., T] is false, has no sink."""
+    logits = lax.broadcast_to_rank(sinks.astype(outputs.lse.dtype)[:, None], outputs.lse.ndim)
+    return jnp.where(is_real[..., None, :], logits, -jnp.inf)
 
 
-def _logits(sinks: Array, outputs: Outputs) -> Array:
-    """Counted from the same offset as the logsumexp."""
+def _lead(outputs: Outputs, sinks: Array) -> Array:
+    """How far the keys' logsumexp lies above the sink. The two large terms cancel first."""
     assert outputs.offset is not None
-    return _by_row(sinks, outputs) - outputs.offset
+    return jnp.where(outputs.lse != -jnp.inf, (outputs.offset - sinks) + outputs.lse, -jnp.inf)
 
 
-def _share(outputs: Outputs, sinks: Array) -> Array:
-    """The weight that is left to the keys."""
-    live = outputs.lse != -jnp.inf
-    return jax.nn.sigmoid(jnp.where(live, outputs.lse - _logits(sinks, outputs), -jnp.inf))
-
-
-def with_sinks(outputs: Outputs, sinks: Array) -> Outputs:
-    logits, live = _logits(sinks, outputs), outputs.lse != -jnp.inf
-    share = _share(outputs, sinks).swapaxes(-1, -2)[..., None]
-    # Rows without keys stay out of the sums, whose derivatives would be NaN there.
-    own = jnp.where(live, outputs.lse, 0)
-    lse = jnp.where(live, jnp.logaddexp(own, logits), -jnp.inf)
+def with_sinks(outputs: Outputs, sinks: Array) -> tuple[Array, Array]:
+    """The output and the whole logsumexp. The sinks are by row."""
+    lead = _lead(outputs, sinks)
+    share = jax.nn.sigmoid(lead).swapaxes(-1, -2)[..., None]
     out = (outputs.out.astype(share.dtype) * share).astype(outputs.out.dtype)
-    assert outputs.offset is not None
-    # Where the sink outweighs the keys, their offset would swallow it. An infinite one leaves them
-    # their offset, from which `for_backward` counts.
-    outweighs = live & (logits > outputs.lse) & (_by_row(sinks, outputs) != jnp.inf)
-    offset = jnp.where(outweighs, 0, outputs.offset)
-    plain = jnp.logaddexp(own + outputs.offset, _by_row(sinks, outputs))
-    return outputs._replace(
-        out=out, lse=jnp.where(offset == outputs.offset, lse, plain), offset=offset
+    # The larger of the two logits takes the other's part as a small term.
+    keys_lead = lead > 0
+    rest = jnp.log1p(jnp.exp(jnp.where(keys_lead, -lead, lead)))
+    return out, jnp.where(
+        keys_lead, outputs._replace(lse=outputs.lse + rest).whole_lse, sinks + rest
     )
 
 
-def for_backward(outputs: Outputs) -> Outputs:
-    """Keeps the logsumexp of an infinite sink from the kernels."""
-    return outputs._replace(lse=jnp.where(outputs.lse == jnp.inf, UNREACHABLE_LSE, outputs.lse))
-
-
-def _row_products(d_out: Array, out: Array, outputs: Outputs) -> Array:
-    """[..., N, T]. In a row without keys, the cotangent may be NaN."""
-    d_out = zero_rows(d_out, outputs.lse != -jnp.inf).astype(outputs.lse.dtype)
-    return (d_out * out.astype(d_out.dtype)).sum(axis=-1).swapaxes(-1, -2)
-
-
 def through_sinks(
-    outputs: Outputs, cotangents: Cotangents, sinks: Array, with_share: bool
-) -> tuple[Outputs, tuple[Outputs, Cotangents]]:
-    """The unrounded outputs with sinks, and the arguments of the backward pass.
+    outputs: Outputs, cotangents: Cotangents, sinks: Array
+) -> tuple[Outputs, Cotangents, Array]:
+    """The arguments of the backward pass, and the sinks' gradient by row.
 
-    Rounding the rescaled output would show in the gradients of rows with few keys. So the kernel
-    gets its own output back, and the difference as a cotangent of the logsumexp.
+    Rounding the rescaled output would show in the gradients. So the kernel gets its own output
+    back, and the difference in delta as a cotangent of the logsumexp.
     """
-    own = outputs.out.astype(outputs.lse.dtype)
-    exact = with_sinks(outputs._replace(out=own), sinks)
-    d_lse = _row_products(cotangents.out, own - exact.out, outputs)
-    d_lse = d_lse if cotangents.lse is None else d_lse + cotangents.lse
-    cotangents = Cotangents(cotangents.out, d_lse, _share(outputs, sinks) if with_share else None)
-    return exact, (for_backward(exact)._replace(out=outputs.out), cotangents)
-
-
-def sink_gradient_by_row(outputs: Outputs, cotangents: Cotangents, sinks: Array) -> Array:
-    """[..., N, T], from the outputs that `with_sinks` gave."""
-    mean, live = _row_products(cotangents.out, outputs.out, outputs), outputs.lse != -jnp.inf
-    d_weights = -mean if cotangents.lse is None else cotangents.lse - mean
-    lead = jnp.where(jnp.isinf(outputs.lse), 0, _logits(sinks, outputs) - outputs.lse)
-    return jnp.where(live, jnp.exp(lead) * d_weights, 0)
+    lead, has_keys = _lead(outputs, sinks), outputs.lse != -jnp.inf
+    share, sink_share = jax.nn.sigmoid(lead), jax.nn.sigmoid(-lead)
+    # In a row without keys, the cotangent may be NaN.
+    delta = row_products(zero_rows(cotangents.out, has_keys), unrounded(outputs), lead.dtype)
+    d_lse = 0 if cotangents.lse is None else cotangents.lse
+    d_sinks = sink_share * (jnp.where(sinks != -jnp.inf, d_lse, 0) - share * delta)
+    with_sink = outputs.lse - jax.nn.log_sigmoid(jnp.where(has_keys, lead, 0))
+    return (
+        outputs._replace(lse=jnp.minimum(with_sink, UNREACHABLE_LSE)),
+        Cotangents(cotangents.out, d_lse + sink_share * delta, share),
+        d_sinks,
+    )
 
 
 def summed_like(primal: Array, gradient: Array) -> Array:
@@ -91,5 +70,5 @@ def summed_like(primal: Array, gradient: Array) -> Array:
     return jax.vjp(spread, primal)[1](gradient)[0]
 
 
-def sinks_gradient(outputs: Outputs, cotangents: Cotangents, sinks: Array) -> Array:
-    return summed_like(sinks[:, None], sink_gradient_by_row(outputs, cotangents, sinks))[:, 0]
+def sinks_gradient(sinks: Array, of_rows: Array) -> Array:
+    return summed_like(sinks[:, None], of_rows)[:, 0]

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_cudnn_fmha._api.attention import dot_product_attention
+from jax_cudnn_fmha._api.options import HeadScales
 from jax_cudnn_fmha._core.problem import Config, Operands, wide_dtype
 from jax_cudnn_fmha._core.visibility import all_visible
 from jax_cudnn_fmha._ops.higher_order import Point
@@ -73,6 +74,13 @@ class _Deviation:
         return [(_to_first_order if order == 1 else _to_any_order)(self.scale, *tokens)]
 
 
+def with_constant_scale(query: Array, scale: float | HeadScales) -> tuple[Array, float]:
+    """A temperature goes into the query, which is widened for it."""
+    if not isinstance(scale, HeadScales):
+        return query, scale
+    return query.astype(scale.values.dtype) * scale.values[..., None, :, None], 1.0
+
+
 def _deviation(query: Array, key: Array, value: Array, scale: float) -> Array:
     """Zero, with the derivatives that flow through scores which a huge added fill absorbs."""
 
@@ -100,7 +108,8 @@ def filler(masking: Masking, arguments: Mapping[str, Any]) -> Any:
     mean = _mean(value, query.shape[-2], arguments["dropout_mask"], arguments["dropout_rate"])
     mean = mean.astype(wide_dtype(value.dtype))
     if masking.empty_rows == "mean with score gradients":
-        mean = mean + _deviation(query, key, value, arguments["scale"])
+        query, scale = with_constant_scale(query, arguments["scale"])
+        mean = mean + _deviation(query, key, value, scale)
     if sinks is None:
         return mean
     # A sink takes all the weight, unless it is switched off by a number as low as the fill.

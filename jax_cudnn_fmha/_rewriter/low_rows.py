@@ -17,7 +17,7 @@ from jax_cudnn_fmha._core.visibility import indices, visible
 from jax_cudnn_fmha._rewriter import axes
 from jax_cudnn_fmha._rewriter.axes import Layout
 from jax_cudnn_fmha._rewriter.bounds import ORDINARY_SCORE
-from jax_cudnn_fmha._rewriter.empty_rows import for_each_head
+from jax_cudnn_fmha._rewriter.empty_rows import for_each_head, with_constant_scale
 from jax_cudnn_fmha._rewriter.expressions import Read, fold, views
 from jax_cudnn_fmha._rewriter.masking import Masking
 from jax_cudnn_fmha._rewriter.mild_fills import MaskedFill, MildFills
@@ -44,7 +44,8 @@ def _low_rows(
     highest, has_keys = fills.value + fills.biases, lse != -jnp.inf
     if not fills.is_added:
         return has_keys & may_get_weight(highest, lse)
-    bound = _score_bound(operands, arguments["scale"], arguments["logits_soft_cap"])
+    query, scale = with_constant_scale(operands.query, arguments["scale"])
+    bound = _score_bound(operands._replace(query=query), scale, arguments["logits_soft_cap"])
     if fills.modified is not None:
         bound = jnp.where(bound <= ORDINARY_SCORE, fills.modified, jnp.inf)
     low = has_keys & may_get_weight(highest + bound, lse)

@@ -11,10 +11,11 @@ from jax import Array, lax
 
 from jax_cudnn_fmha._api.attention import dot_product_attention
 from jax_cudnn_fmha._api.finite_fill import FiniteFill, attend_with_fill
+from jax_cudnn_fmha._api.options import HeadScales
 from jax_cudnn_fmha._core.problem import Config, Operands, wide_dtype
 from jax_cudnn_fmha._rewriter import axes, empty_rows, low_rows, modifiers
 from jax_cudnn_fmha._rewriter.axes import Layout
-from jax_cudnn_fmha._rewriter.expressions import Condition, Read, View, all_of, computed
+from jax_cudnn_fmha._rewriter.expressions import Condition, Read, View, all_of, computed, varies
 from jax_cudnn_fmha._rewriter.formulas import Formula
 from jax_cudnn_fmha._rewriter.masking import Masking
 from jax_cudnn_fmha._rewriter.matching import Match
@@ -104,8 +105,28 @@ def _side_by_side(arrays: Sequence[Array]) -> Array:
     )
 
 
+def _temperature(match: Match) -> list[Factor]:
+    """The factors that all products share, and that are the same for all queries."""
+    first, *others = match.logits.products
+    shared = (x for x in first.factors if all(_is_among(x, y.factors) for y in others))
+    return [x for x in shared if not varies(x.expr, match.roles.queries)]
+
+
+def _is_among(factor: Factor, factors: Sequence[Factor]) -> bool:
+    return any(factor is x for x in factors)
+
+
+def _scale(match: Match, read: Read) -> float | HeadScales:
+    """The kernels take a temperature as it is. In the query, it would be rounded."""
+    if not (factors := _temperature(match)):
+        return match.logits.scale
+    layout = (*match.roles.batch, match.roles.heads)
+    ones = jnp.ones((1,) * len(layout), wide_dtype(match.dtype))
+    return HeadScales(_multiplied(ones, match.logits.scale, factors, read, layout))
+
+
 def _tokens(match: Match, read: Read) -> dict[str, Array]:
-    roles, products = match.roles, match.logits.products
+    roles, products, temperature = match.roles, match.logits.products, _temperature(match)
 
     def tokens(view: View, layout: Layout) -> Array:
         array = axes.arranged(jnp.asarray(read(view.value)), view.layout, layout, expand=True)
@@ -116,7 +137,8 @@ def _tokens(match: Match, read: Read) -> dict[str, Array]:
         # The call's scale is that of the first.
         ratio = 1 if product.scale == products[0].scale else product.scale / products[0].scale
         query = tokens(product.query, roles.of_queries(product.features))
-        queries.append(_multiplied(query, ratio, product.factors, read, roles.of_queries()))
+        factors = [x for x in product.factors if not _is_among(x, temperature)]
+        queries.append(_multiplied(query, ratio, factors, read, roles.of_queries()))
         keys.append(tokens(product.key, roles.of_keys(product.features)))
     value = tokens(match.value, roles.of_keys(match.value_features))
     return {"query": _side_by_side(queries), "key": _side_by_side(keys), "value": value}
@@ -151,7 +173,7 @@ def _arguments(match: Match, read: Read) -> dict[str, Any]:
         "mask_mod": modifiers.mask_mod(match.options, read, scores),
         "score_mod": modifiers.score_mod(match.options, read, scores),
         "sinks": _sinks(match, read),
-        "scale": match.logits.scale,
+        "scale": _scale(match, read),
         "logits_soft_cap": match.logits.cap,
         "dropout_mask": dropout_mask,
         "dropout_rate": 1 - 1 / after if dropout_mask is not None and 1 <= after < 1e6 else 0.0,
@@ -183,6 +205,11 @@ def _attend(match: Match, read: Read, arguments: dict[str, Any]) -> Array:
     if not (masking.mild_fills or (has_modifier and masking.empty_rows != "zero")):
         return _with_empty_rows(masking, arguments, dot_product_attention(**arguments), None)
     out, lse = dot_product_attention(**arguments, return_residual=True)
+    if (sinks := arguments["sinks"]) is not None:
+        # From here on, -inf marks the rows whose keys have no weight.
+        lse = jnp.where(
+            lse <= lax.broadcast_to_rank(sinks.astype(lse.dtype), lse.ndim), -jnp.inf, lse
+        )
     out = _with_empty_rows(masking, arguments, out, lse)
     return low_rows.corrected(masking, arguments, read, scores, out, lse)
 

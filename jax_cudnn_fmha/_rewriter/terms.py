@@ -16,8 +16,8 @@ from jax_cudnn_fmha._rewriter.reader import Reader
 
 # A score this low gets no weight beside an ordinary one.
 HIDING = -1e4
-# A fill this low stands for float32's lowest number, as `jax.nn`'s 0.7 of it does.
-_BOTTOM = -1e38
+# No logit counts as reaching a fill this low: float32 cannot even hold its square.
+_BOTTOM = -1e20
 
 
 class Factor(NamedTuple):

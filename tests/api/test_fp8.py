@@ -77,7 +77,7 @@ CASES = {
 def test_agrees_with_the_oracle_and_closely_with_the_emulation(case):
     sizes, options = CASES[case]
     primals = draw(**{"t": 256, "k": 2, "d": 128} | sizes)
-    explanation = fmha.explain(*primals, of=fmha.fp8_attention, **options)
+    explanation = fmha.explain(*primals, of=fmha.fp8_attention, **options, implementation="cudnn")
     assert "round_inputs" in adapters(explanation.backward)
     on_cudnn, emulated = (check(primals, implementation=x, **options) for x in ("cudnn", "xla"))
     for name in NAMES:

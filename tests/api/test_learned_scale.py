@@ -1,4 +1,6 @@
-"""A traced scale beside padding that holds NaN."""
+"""A scale that is run-time data."""
+
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -7,7 +9,8 @@ import pytest
 
 import jax_cudnn_fmha as fmha
 from tests.support.caches import NEWEST, paginate
-from tests.support.compare import check_forward, draw, spoil_primals, uneven_cotangent
+from tests.support.compare import check_forward, draw, normal, spoil_primals, uneven_cotangent
+from tests.support.smooth import check_derivative, jvp, jvp_of_grad, vjp
 
 LENGTHS = {"query_seq_lengths": np.int32([32, 9]), "key_value_seq_lengths": np.int32([20, 32])}
 IDS = {"segment_ids": np.int32([0] * 11 + [-1] * 9 + [1] * 12)}
@@ -25,6 +28,53 @@ def gradients(primals, **options):
         return pull_back(uneven_cotangent(out.shape, out.dtype))
 
     return [run(*x, SCALE) for x in primals]
+
+
+@pytest.mark.parametrize("t", [1, 192])
+@pytest.mark.parametrize(
+    ("dtype", "size", "scale"), [(np.float16, 2000, 20.0), (jnp.bfloat16, 4, -1.37)]
+)
+def test_it_gives_what_a_constant_does(own, t, dtype, size, scale):
+    query, key, value = draw(t=t, s=192, k=2, dtype=dtype)
+    tokens = (query * size).astype(dtype), (np.float32(key) / size / scale).astype(dtype), value
+    attention = functools.partial(fmha.dot_product_attention, *tokens, implementation=own)
+    traced, constant = np.float32([jax.jit(attention)(scale=scale), attention(scale=scale)])
+    assert np.linalg.norm(traced - constant) < 3e-4 * np.linalg.norm(constant)
+
+
+BESIDE = {
+    "nothing": ({}, {}),
+    "zero": ({}, {"learned_scale": np.float32(0), "is_causal": True}),
+    "a cap": ({}, {"logits_soft_cap": 4.0, "learned_scale": np.float32(-0.3)}),
+    "a bias": ({"t": 600}, {"bias": normal((600, 600)), "return_residual": True, **LENGTHS}),
+    "float16": ({"dtype": np.float16}, {"is_causal": True}),
+    "float32": ({"dtype": np.float32}, {"sinks": np.float32([0, 1, 2, 3])}),
+    "few queries": ({"t": 2, "s": 600}, {}),
+}
+
+
+@pytest.mark.parametrize("derivative", [vjp, jvp])
+@pytest.mark.parametrize(
+    "name",
+    [x if x == "nothing" else pytest.param(x, marks=pytest.mark.slow_on_cpu) for x in BESIDE],
+)
+def test_its_derivatives(own, name, derivative):
+    sizes, options = BESIDE[name]
+    options = {"learned_scale": SCALE, "implementation": own} | options
+    check_derivative(derivative, *draw(**{"t": 130, "k": 2} | sizes), **options)
+
+
+@pytest.mark.slow
+def test_its_second_derivative(own):
+    check_derivative(jvp_of_grad, *draw(dtype=np.float32), learned_scale=SCALE, implementation=own)
+
+
+@pytest.mark.gpu
+@pytest.mark.hopper
+@pytest.mark.parametrize("scale", [0, 0.05])
+def test_with_wide_heads(scale):
+    tokens, options = draw(t=130, k=2, d=320), {"learned_scale": np.float32(scale)}
+    check_derivative(vjp, *tokens, **options, tolerance=0.02, implementation="flash")
 
 
 @pytest.mark.parametrize("options", [LENGTHS, IDS], ids=["lengths", "ids"])

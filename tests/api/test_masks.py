@@ -41,7 +41,7 @@ def spread(blocks, size, t, s):
 
 @pytest.mark.parametrize("name", ["all", "keys alone", "queries alone", "a table", "spans"])
 def test_a_predicate(name, implementation):
-    options = {"mask_mod": COMPILED[name], "return_residual": True, "excuse_rounding": True}
+    options = {"mask_mod": COMPILED[name], "return_residual": True, "more_grids": True}
     check(*draw(**SIZES), **options, implementation=implementation)
 
 
@@ -79,7 +79,7 @@ def test_a_block_mask_alone_and_beside_a_predicate(kind, implementation):
     }.get(kind, lambda: fmha.block_mask(blocks, shape=SHAPE, block_size=size))
     for predicate in None, COMPILED["by distance"]:
         options = {"mask": mask, "mask_mod": predicate, "implementation": implementation}
-        check(*draw(**SIZES), attention=through(make), **options, excuse_rounding=True)
+        check(*draw(**SIZES), attention=through(make), **options, more_grids=True)
 
 
 def test_blocks_shared_along_one_of_two_batch_dimensions(implementation):

@@ -130,7 +130,7 @@ def test_explain_names_a_refused_page_size():
     assert usual.backend == odd.backend == "cudnn"
     assert "no power of two" in str(odd) and "no power of two" not in str(usual)
     assert usual.backward == fmha.Route("none", "paged_attention has no derivatives")
-    assert "multiples of 8" in fmha.explain(*small(d=20), of=fmha.paged_attention).forward.reason
+    assert "multiples of 8" in explain(*small(d=20)).forward.reason
 
 
 @pytest.mark.parametrize("transform", [jax.grad, jax.jacfwd])

@@ -9,10 +9,8 @@ import pytest
 from jax import lax
 
 import jax_cudnn_fmha as fmha
-from jax_cudnn_fmha._backends.blockwise import products
 from jax_cudnn_fmha.flax import attention_fn, make_attention_fn
 from tests.api.test_large_logits import OPTIONS, tied
-from tests.conftest import ON_GPU
 from tests.support.compare import check, draw, normal, random_mask
 from tests.support.jaxprs import equations, shapes
 from tests.support.smooth import check_derivative, jvp, vjp
@@ -141,10 +139,6 @@ def test_flax_and_the_rewriter_pass_on_the_models_precision():
         assert takes_tf32(fused) == (second == "default")
 
 
-def dominant_key(**sizes):
-    return draw(**{"t": 256, "s": 2} | sizes), {"bias": np.float32([6, 0])}
-
-
 def shared_mean(**sizes):
     query, key, value = draw(**{"t": 512, "k": 2, "d": 32} | sizes)
     query[..., :16] = key[..., :16] = 30
@@ -157,30 +151,49 @@ def mean_in_the_keys_alone(**sizes):
     return (query, key, value), {}
 
 
-@pytest.fixture
-def rounding_as_on_a_gpu(monkeypatch):
-    """On the CPU, the blockwise products would not round their operands."""
-    if not ON_GPU:
-        monkeypatch.setattr(products, "_takes_16_bits", lambda platform: True)
-    jax.clear_caches()
-    yield
-    jax.clear_caches()
-
-
 def errors_of(tokens, **options):
     _, gradients = check_derivative(vjp, *tokens, tolerance=np.inf, in_float64=True, **options)
     print(options.get("accurate_grad"), gradients)
     return gradients
 
 
-@pytest.mark.parametrize("case", [dominant_key, shared_mean])
-def test_accurate_grad_mends_what_16_bits_spoil(own, case, rounding_as_on_a_gpu):
-    tokens, options = case()
+def test_accurate_grad_mends_what_16_bits_spoil(own, rounding_as_on_a_gpu):
+    tokens, options = shared_mean()
     plain, accurate = (
         errors_of(tokens, **options, accurate_grad=x, implementation=own) for x in (False, True)
     )
     assert plain["query"] > 0.02
     assert max(accurate.values()) < 0.01
+
+
+def with_a_huge_key(**options):
+    query, key, value = draw(t=192, k=2)
+    query[..., 0], key[:, 100, :, 0] = -1, 1e18
+    return (query, key, value), options
+
+
+def with_a_mean_in_one_document():
+    query, key, value = draw(t=192, k=2)
+    key[:, 96:, :, :16] += 60
+    return (query, key, value), {"segment_ids": np.arange(192) // 96}
+
+
+UNLIKE_THE_OTHERS = {
+    "a later key": lambda: with_a_huge_key(is_causal=True),
+    "a key without weight": with_a_huge_key,
+    "another document": with_a_mean_in_one_document,
+}
+
+
+@pytest.mark.parametrize("name", UNLIKE_THE_OTHERS)
+def test_accurate_grad_heeds_only_a_rows_own_keys(own, name, rounding_as_on_a_gpu):
+    tokens, options = UNLIKE_THE_OTHERS[name]()
+
+    def of_first_rows(f, *arguments):
+        return vjp(f, *arguments)[1]["query"][:, :96]
+
+    options |= {"accurate_grad": True, "implementation": own}
+    check_derivative(of_first_rows, *tokens, **options, tolerance=4e-3)
 
 
 BESIDE_IT = {
@@ -194,6 +207,7 @@ BESIDE_IT = {
     "dropout": {"dropout_rate": 0.3, "dropout_mask": random_mask((512, 512))},
     "a bias": {"bias": normal((4, 512, 512)), "deterministic_grad": True},
     "a modifier": {"score_mod": lambda score, *_: score / 2, "scale": -0.2},
+    "a learned scale": {"learned_scale": np.float32(-0.2)},
 }
 
 

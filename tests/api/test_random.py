@@ -360,7 +360,7 @@ def check_cache(*arrays, page_size, **options):
         check_decoding(*arrays, **NEWEST, **options)
 
 
-check_training = functools.partial(check, excuse_rounding=True)
+check_training = functools.partial(check, more_grids=True)
 
 # How each kind of case is drawn and checked.
 KINDS = {

@@ -252,8 +252,9 @@ def test_the_rest_runs_blockwise_and_says_why(score_mod, sizes, cause):
 
 def test_other_gpus_take_added_tables_and_nothing_else():
     with routed_for(80):
-        assert fmha.explain(*shapes(), score_mod=AHEAD["a table"][0]).backend == "cudnn"
-        assert "only on Hopper" in fmha.explain(*shapes(), score_mod=all_indices).forward.reason
+        explain = functools.partial(fmha.explain, *shapes(), implementation="cudnn")
+        assert explain(score_mod=AHEAD["a table"][0]).implementation == "cudnn"
+        assert "only on Hopper" in explain(score_mod=all_indices).forward.reason
 
 
 def test_values_that_a_mask_hides_need_not_be_finite(implementation):

@@ -110,8 +110,9 @@ def test_explain_transfers_nothing():
     primals, data = jax.device_put((draw(t=T), DATA))
     with jax.transfer_guard("disallow"):
         score_mod = score_mods.alibi(data["per_head"])
-        report = fmha.explain(*primals, mask=data["mask"], scale=data["scale"], score_mod=score_mod)
-    assert report.backend == "cudnn"
+        options = {"mask": data["mask"], "scale": data["scale"], "implementation": "cudnn"}
+        report = fmha.explain(*primals, **options, score_mod=score_mod)
+    assert report.implementation == "cudnn"
 
 
 def exported(function, *shapes):

@@ -20,9 +20,7 @@ from tests.support.jaxprs import shapes
 )
 def test_a_bias_along_some_of_three_batch_dimensions(implementation, shape):
     arrays = draw(b=(2, 3, 2), t=70, s=72, d=16)
-    check(
-        *arrays, normal(shape), is_causal=True, implementation=implementation, excuse_rounding=True
-    )
+    check(*arrays, normal(shape), is_causal=True, implementation=implementation, more_grids=True)
 
 
 def repeated(axes):

@@ -1,15 +1,19 @@
 """What runs on GPUs other than Hopper. Real cuDNN releases judge its graphs, without a device."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jax_cudnn_fmha as fmha
 from jax_cudnn_fmha import mask_mods, score_mods
 from jax_cudnn_fmha._backends.cudnn import library
+from jax_cudnn_fmha._backends.cudnn import offer as cudnn_offer
+from jax_cudnn_fmha._backends.flash import offer as flash
 from jax_cudnn_fmha._runtime import gpus
 from jax_cudnn_fmha._verify.cases import all_cases
 from tests.api.test_random import drawn
@@ -49,12 +53,13 @@ def implementations(explanation):
         ({"is_causal": True, "local_window_size": 99}, CUDNN, CUDNN),
         ({"key_value_seq_lengths": [9, 9], "sinks": np.zeros(4)}, CUDNN, CUDNN),
         ({"bias": BIAS}, CUDNN, CUDNN),
-        (DRAWN, CUDNN, CUDNN),
+        (DRAWN, FLASH, FLASH),
         ({"segment_ids": IDS}, MIXED, CUDNN),
-        ({"segment_ids": IDS, **DRAWN}, FLASH, CUDNN),
+        ({"bias": BIAS, "key_value_seq_lengths": [9, 9]}, FLASH, FLASH),
+        ({"scale": jax.ShapeDtypeStruct((), jnp.float32)}, FLASH, FLASH),
+        ({"deterministic_grad": True}, MIXED, CUDNN),
         ({"segment_ids": IDS, "bias": BIAS}, FLASH, FLASH),
         ({"logits_soft_cap": 30.0}, MIXED, MIXED),
-        ({"logits_soft_cap": 30.0, **DRAWN}, FLASH, FLASH),
         ({"mask": KEPT}, FLASH, FLASH),
         ({"mask_mod": mask_mods.chunked(64)}, FLASH, FLASH),
         ({"local_window_size": jax.ShapeDtypeStruct((), jnp.int32)}, FLASH, FLASH),
@@ -69,6 +74,37 @@ def test_cudnn_keeps_what_it_does_natively(explain_on, options, on_ampere, on_bl
         explanation = explain_on(sm, 92700, *ARRAYS, **options)
         assert implementations(explanation) == expected, str(explanation)
         assert "flash" not in expected or "not cudnn: " in str(explanation)
+        assert explanation.training_forward.implementation == "flash"
+        assert ("forward in training: flash" in str(explanation)) == (expected != FLASH)
+
+
+NEWEST = {"is_causal": True, "causal_alignment": "bottom_right"}
+
+
+@pytest.mark.parametrize(
+    ("sizes", "options", "route", "distrusted", "trusted"),
+    [
+        ({"t": 1, "s": 512}, NEWEST, "forward", (89, 92700), (80, 92700)),
+        ({"t": 200, "s": 4096}, NEWEST, "forward", (120, 92700), (100, 92700)),
+        ({}, {"deterministic_grad": True}, "backward", (120, 92700), (100, 92700)),
+        ({"d": 256}, {"local_window_size": 99}, "forward", (100, 92700), (80, 92700)),
+        ({"t": 1, "s": 512, "k": 4}, {}, "forward", (100, 92000), (100, 92700)),
+    ],
+)
+def test_what_others_distrust_takes_flash(explain_on, sizes, options, route, distrusted, trusted):
+    arrays = shapes(**{"t": 512, "n": 8} | sizes)
+    found = (getattr(explain_on(*gpu, *arrays, **options), route) for gpu in (distrusted, trusted))
+    assert [x.implementation for x in found] == ["flash", "cudnn"]
+
+
+@pytest.mark.parametrize(
+    ("sizes", "expected"),
+    [({"dtype": jnp.float16}, MIXED), ({"t": 2**17}, MIXED), ({"t": 2**19}, FLASH)],
+    ids=str,
+)
+def test_so_does_what_would_underflow_or_fade(explain_on, sizes, expected):
+    arrays = shapes(**{"b": 1, "t": 512, "n": 4, "k": 1} | sizes)
+    assert implementations(explain_on(80, 92700, *arrays)) == expected
 
 
 @pytest.mark.parametrize(
@@ -95,18 +131,18 @@ def test_a_float32_bias_that_the_newest_cudnn_may_crash_on_takes_flash(explain_o
     assert implementations(explain_on(100, 92900, *ARRAYS, bias)) == FLASH
 
 
-def test_a_backward_pass_that_cudnn_refuses_takes_the_dropout_with_it():
-    """As datacentre Blackwell does for a bias gradient beside `dropout_rng`."""
+def test_the_digest_under_auto_axes_holds_the_libraries_versions(monkeypatch):
+    def lowered(cudnn, nvrtc):
+        monkeypatch.setattr(flash, "version", lambda _: nvrtc)
+        sharding = NamedSharding(Mesh(np.array(jax.devices("cpu")[:2]), "x"), PartitionSpec("x"))
+        monkeypatch.setattr(cudnn_offer, "version", lambda _: cudnn)
+        attention = functools.partial(fmha.dot_product_attention, implementation="xla")
+        text = jax.jit(attention, in_shardings=(sharding,) * 3).lower(*ARRAYS).as_text()
+        (digest,) = re.findall(r"dense<.*> : tensor<8xui32>", text)
+        return digest
 
-    def refuse(description, _):
-        if "dbias" in description:
-            raise fmha.UnsupportedError("no engine")
-
-    stand_in = double.cudnn(library.Target(100, 92900), refuse)
-    with finding(lambda _: stand_in):
-        # Flash refuses the second, and cuDNN is the same.
-        for gpu, expected in ("sm100", FLASH), ("sm75", ("xla", "xla")):
-            assert implementations(fmha.explain(*ARRAYS, BIAS, **DRAWN, gpu=gpu)) == expected
+    versions = (91900, (13, 0)), (91900, (13, 0)), (92700, (13, 0)), (91900, (13, 1))
+    assert len({lowered(*x) for x in versions}) == 3
 
 
 @pytest.mark.slow
@@ -131,7 +167,7 @@ def test_drawn_calls_find_a_route_and_keep_to_one_dropout_mask(explain_on, sm):
         sizes, options = drawn("cudnn", sm, index)
         options = {x: y for x, y in options.items() if x not in ("bias_grad", "dropout_mask")}
         found = explain_on(sm, 92900, *draw(**sizes), **options | DRAWN)
-        assert implementations(found) in (CUDNN, FLASH), str(found)
+        assert implementations(found) == FLASH, str(found)
 
 
 @pytest.mark.parametrize(

@@ -301,7 +301,8 @@ def test_reverse_mode_runs_two_passes_and_keeps_only_what_they_need():
     step = jax.grad(lambda *xs: function(*xs)[0].astype("f").sum(), (0, 1, 2))
     assert primitives_of(step, *tokens) == ["backward", "forward"]
     kept = {id(x): x.nbytes for x in jax.tree.leaves(jax.vjp(function, *tokens)[1])}
-    needed = *tokens, sinks, tokens[0], *[np.zeros((2, 4, T), "f")] * 2
+    # The output with its remainder, and three floats for each row.
+    needed = *tokens, sinks, tokens[0], tokens[0].astype("i1"), *[np.zeros((2, 4, T), "f")] * 3
     assert sum(kept.values()) == sum(x.nbytes for x in needed)
 
 
@@ -322,14 +323,13 @@ def test_a_flow_models_step_needs_no_higher_derivative():
     check_derivative(derivative, *arrays(), implementation="xla")
 
 
-@pytest.mark.parametrize("asked", ["cudnn", None])
 @pytest.mark.parametrize("derivative", [jvp, smooth.gradient_penalty], ids=name_of)
-def test_a_mask_that_cudnn_drew_has_only_reverse_mode(derivative, asked):
+def test_a_mask_that_cudnn_drew_has_only_reverse_mode(derivative):
     x = draw()
-    with routed_for(90), pytest.raises(fmha.UnsupportedError, match='implementation="flash"'):
-        jax.jit(lambda x: derivative(lambda x: (attention_with(asked, **DRAWN)(*x),), x, x, x[:1]))(
-            tuple(x)
-        )
+    with routed_for(90), pytest.raises(fmha.UnsupportedError, match="Leave implementation unset"):
+        jax.jit(
+            lambda x: derivative(lambda x: (attention_with("cudnn", **DRAWN)(*x),), x, x, x[:1])
+        )(tuple(x))
 
 
 def test_fp8_derivatives_pass_through_the_rounding():

@@ -19,8 +19,8 @@ _NOISE = {2: 2e-6, 4: 2e-5}
 # With a single key the gradients of the scores cancel. The oracle subtracts a number from itself
 # there, while fused attention subtracts two float32 sums, and such residues add up over rows.
 _CANCELLATION_NOISE = 5e-4
-# For rows that see a single key, dropout's rescaling must not round the output: fused attention
-# gets the gradients of the scores from it, while in plain attention they cancel exactly.
+# Under this rate, dropout's rescaling rounds nothing. The gradients of a row that sees a single key
+# then cancel exactly, also on cuDNN and under huge logits.
 EXACT_RATE = 0.5
 # Options that get a gradient. The oracle says what `learned` is.
 _EXTRAS = "sinks", "learned"
@@ -117,6 +117,8 @@ def _padding(tokens, options, side):
     padded = positions >= (len(positions) if lengths is None else np.asarray(lengths)[..., None])
     if (ids := options.get("segment_ids")) is not None:
         padded = padded | ((ids[side != "query"] if isinstance(ids, tuple) else ids) < 0)
+    if side != "query" and isinstance(mask := options.get("mask"), np.ndarray):
+        padded = padded | ~mask.reshape((1,) * (tokens.ndim - mask.ndim) + mask.shape).any((-3, -2))
     return np.broadcast_to(padded[..., None, None], tokens.shape)
 
 
@@ -166,14 +168,13 @@ def check_function(
     plain_form=None,
     spoil=None,
     error_cap=None,
-    excuse_rounding=False,
+    more_grids=False,
 ):
     """Compares `function(*primals, **arrays)` and its gradients with the oracle under `options`.
 
     `plain_form` maps the primals to the oracle's, if they differ. Returns the results by name.
 
-    `excuse_rounding` is for inputs that nobody chose. A gradient may then meet its bound around
-    `exact_given_output` instead, and a small array gets enough grids for its bound.
+    `more_grids` is for inputs that nobody chose, where a small array needs them for its bound.
     """
     dtype, with_lse = primals[0].dtype, options.get("return_residual", False)
     wide = [np.asarray(x, np.float32) for x in primals]
@@ -214,10 +215,10 @@ def check_function(
             gradients[3] = _round(gradients[3], grid, primals[3].dtype)
         return out, *[lse] * with_lse, *gradients, *(others if extras else ())
 
-    exact_lse = oracle.attention(plain_primals, cotangents, options)[1] if excuse_rounding else None
+    exact_lse = oracle.attention(plain_primals, cotangents, options)[1] if more_grids else None
 
     def compare(name, index, from_output=False):
-        grids = _enough_grids(actual[index], exact_lse) if excuse_rounding else _GRIDS
+        grids = _enough_grids(actual[index], exact_lse) if more_grids else _GRIDS
         plain = (reference(grid, from_output)[index] for grid in grids)
         assert_close(name, dtype, actual[index], reference(None, from_output)[index], plain)
 
@@ -228,8 +229,9 @@ def check_function(
         try:
             compare(name, index)
         except AssertionError:
-            # The output comes first, so it has met its own bound by the time it explains anything.
-            if not excuse_rounding or name in ("out", "lse"):
+            # Only where cuDNN is asked for does a backward pass read the rounded output alone.
+            is_cudnn = more_grids and options.get("implementation") == "cudnn"
+            if not is_cudnn or name in ("out", "lse"):
                 raise
             compare(f"{name}, given the output", index, True)
         if error_cap and name != "lse":
@@ -251,11 +253,12 @@ def check_forward(actual, primals, options):
     assert actual[0].dtype == dtype
     for index, name in enumerate(("out", "lse")[: len(actual)]):
         assert_close(name, dtype, actual[index], exact[index], (plain(x)[index] for x in _GRIDS))
-    assert not np.asarray(actual[0])[exact[1] == -np.inf].any(), "a row without keys is not zero"
+    has_no_keys = oracle.attention(primals, cotangents, options | {"sinks": None})[1] == -np.inf
+    assert not np.asarray(actual[0])[has_no_keys].any(), "a row without keys is not zero"
 
 
 def exact_given_output(out, primals, d_out, options, d_lse=0, rounded=lambda x: x):
-    """The oracle's gradients, for a backward pass that reads this rounded output.
+    """The oracle's gradients as `implementation="cudnn"` takes them, from this rounded output.
 
     With `rounded` they also carry the roundings of plain 16-bit attention.
     """
@@ -310,7 +313,7 @@ def check(
     attention=fmha.dot_product_attention,
     bias_grad=True,
     error_cap=None,
-    excuse_rounding=False,
+    more_grids=False,
     **options,
 ):
     """Runs `attention` forward and backward, with NaN in all padding.
@@ -340,7 +343,7 @@ def check(
         arrays,
         spoil=spoil,
         error_cap=error_cap,
-        excuse_rounding=excuse_rounding,
+        more_grids=more_grids,
     )
     for name, side in {"out": "query", "dq": "query", "dk": "key_value", "dv": "key_value"}.items():
         padded = results[name][_padding(results[name], options, side)]

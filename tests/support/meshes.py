@@ -1,12 +1,15 @@
 """Meshes of the eight CPU devices, and what a program sends between them."""
 
+import functools
 import re
 from collections import Counter
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType, Mesh
 
+import jax_cudnn_fmha as fmha
 from tests.conftest import ON_GPU
 
 KINDS = {
@@ -29,3 +32,10 @@ def make_mesh(kind="explicit", **sizes):
 
 def collectives(compiled):
     return Counter(re.findall(_COLLECTIVE, compiled.as_text()))
+
+
+def in_context(*tokens, **options):
+    """Context parallelism on two ranks of one device, with every derivative."""
+    shards = (jnp.stack(jnp.split(x, 2, axis=1)) for x in tokens)
+    attention = functools.partial(fmha.context_parallel_attention, axis_name="rank", **options)
+    return jnp.concatenate([*jax.vmap(attention, axis_name="rank")(*shards)], axis=1)

@@ -36,6 +36,15 @@ def keep_mask(batch, t, s, options):
     return keep
 
 
+def real_rows(batch, t, options):
+    """[..., 1, T, 1], false for padding."""
+    lengths, ids = options.get("query_seq_lengths"), options.get("segment_ids")
+    real = np.arange(t) < (t if lengths is None else np.asarray(lengths)[..., None])
+    if ids is not None:
+        real = real & (np.asarray(ids[0] if isinstance(ids, tuple) else ids) >= 0)
+    return np.broadcast_to(real, (*batch, t))[..., None, :, None]
+
+
 @functools.lru_cache(1)
 def kept_by(mask_mod, shape):
     """[..., N, T, S], as JAX itself evaluates the predicate."""
@@ -102,10 +111,10 @@ def attention(primals, cotangents, options, rounded=lambda x: x):
         keep = keep & kept_by(options["mask_mod"], (*batch, n, t, s))
     scores, through_modifiers = _modified(rounded(q @ key.mT) * scale, options)
     scores = np.where(keep, scores + sum(bias), -np.inf)
-    live = scores.max(axis=-1, keepdims=True) != -np.inf
     sinks = np.float32(-np.inf if options.get("sinks") is None else options["sinks"])
-    sinks = np.where(live, np.reshape(sinks, (-1, 1, 1)), -np.inf)
+    sinks = np.where(real_rows(batch, t, options), np.reshape(sinks, (-1, 1, 1)), -np.inf)
     peak = np.maximum(scores.max(axis=-1, keepdims=True), sinks)
+    live = peak != -np.inf
     weights, sink_weights = (np.exp(x - np.where(live, peak, 0)) for x in (scores, sinks))
     sink_weights = np.where(sinks == np.inf, 1, sink_weights)
     total = np.where(live, weights.sum(axis=-1, keepdims=True) + sink_weights, 1)

@@ -1,6 +1,8 @@
 """Naive attention in plain JAX, as the oracle for every derivative. It runs on the CPU."""
 
 import contextlib
+import functools
+import operator
 
 import jax
 import jax.numpy as jnp
@@ -10,13 +12,16 @@ import jax_cudnn_fmha as fmha
 from tests.support import compare, oracle
 from tests.support.settings import lenient
 
-DIFFERENTIATED = "query", "key", "value", "bias", "sinks", "learned"
+DIFFERENTIATED = "query", "key", "value", "bias", "sinks", "learned", "learned_scale"
 # By norm. The first derivatives of plain 16-bit attention are about half as far off.
 TOLERANCES = {"bfloat16": 1.2e-2, "float16": 1.5e-3, "float32": 2e-5}
 
 
-def attention(primals, options):
-    """Takes the differentiated arrays by name, and returns the output and the logsumexp."""
+def attention(primals, options, rounded=lambda x: x, rounds_scores=False):
+    """Takes the differentiated arrays by name, and returns the output and the logsumexp.
+
+    `rounded` gets the operands of the products. With `rounds_scores`, also dS.
+    """
     query, key, value = (primals[name].swapaxes(-2, -3) for name in DIFFERENTIATED[:3])
     *batch, n, t, d = query.shape
     key, value = (jnp.repeat(x, n // x.shape[-3], axis=-3) for x in (key, value))
@@ -25,7 +30,11 @@ def attention(primals, options):
     if options.get("mask") is not None:
         keep = keep & options["mask"]
 
-    scores = query @ key.mT * (d**-0.5 if options.get("scale") is None else options["scale"])
+    scale = primals.get("learned_scale", options.get("scale"))
+    scores = query @ key.mT
+    if rounds_scores:
+        scores = jax.lax.stop_gradient(scores) + rounded(scores - jax.lax.stop_gradient(scores))
+    scores *= d**-0.5 if scale is None else scale
     if (cap := options.get("logits_soft_cap")) is not None:
         scores = cap * jnp.tanh(scores / cap)
     if (score_mod := options.get("score_mod")) is not None:
@@ -35,13 +44,14 @@ def attention(primals, options):
         scores = jnp.broadcast_to(score_mod(scores, *map(jnp.int32, places)), scores.shape)
     scores = scores + primals.get("bias", 0)
     scores = jnp.where(keep & (scores != -jnp.inf), scores, -jnp.inf)
-    live = (scores != -jnp.inf).any(axis=-1, keepdims=True)
     sinks = primals.get("sinks", jnp.full(n, -jnp.inf))[:, None, None]
+    sinks = jnp.where(oracle.real_rows(batch, t, options), sinks, -jnp.inf)
+    live = (scores != -jnp.inf).any(axis=-1, keepdims=True) | (sinks != -jnp.inf)
     logits = jnp.concatenate([scores, jnp.where(live, sinks, 0)], axis=-1)
     peak = jax.lax.stop_gradient(logits.max(axis=-1, keepdims=True))
     total = jnp.exp(logits - peak).sum(axis=-1, keepdims=True)
     kept = options.get("dropout_mask", True) / (1 - options.get("dropout_rate", 0))
-    out = (jnp.exp(scores - peak) / total * kept) @ value
+    out = rounded(rounded(jnp.exp(scores - peak) / total * kept) @ value)
     lse = jnp.where(live, peak + jnp.log(total), -jnp.inf)[..., 0]
     return out.swapaxes(-2, -3), lse.mT
 
@@ -88,11 +98,13 @@ def check_derivative(
     tolerance=None,
     floor=0.0,
     in_float64=False,
+    like_unfused=False,
     **options,
 ):
     """Compares `derivative(f, primals, direction, cotangents)` for ours and for the oracle.
 
-    The padding of the primals and of the direction holds NaN. Returns the errors.
+    The padding of the primals and of the direction holds NaN. Returns the errors. With
+    `like_unfused`, the tolerance is 1%, or twice the error that `jax.nn` has on tensor cores.
     """
     primals = {"query": query, "key": key, "value": value}
     primals |= {name: options.pop(name) for name in DIFFERENTIATED[3:] if name in options}
@@ -101,6 +113,8 @@ def check_derivative(
 
     def ours(primals, arrays):
         given = {name: x for name, x in primals.items() if name in ("bias", "sinks")}
+        if "learned_scale" in primals:
+            given["scale"] = primals["learned_scale"]
         if "learned" in primals:
             given["score_mod"] = options["score_mod"](jax.tree.map(jnp.asarray, primals["learned"]))
         tokens = (primals[name] for name in DIFFERENTIATED[:3])
@@ -128,11 +142,22 @@ def check_derivative(
     )
     dtype = np.float64 if in_float64 else np.float32
     wide = jax.tree.map(lambda x: x.astype(dtype), (primals, direction, cotangents))
-    with on_the_cpu(), jax.enable_x64(in_float64):
-        exact = jax.jit(lambda *xs: derivative(lambda x: attention(x, options)[:count], *xs))(*wide)
-    errors = relative_errors(*jax.device_get((actual, exact)), floor)
-    tolerance = tolerance or TOLERANCES[query.dtype.name]
-    assert all(x < tolerance for x in jax.tree.leaves(errors)), errors
+
+    def plain(*rounding):
+        def f(x):
+            return attention(x, options, *rounding)[:count]
+
+        with on_the_cpu(), jax.enable_x64(in_float64):
+            return jax.device_get(jax.jit(functools.partial(derivative, f))(*wide))
+
+    exact = plain()
+    errors = relative_errors(jax.device_get(actual), exact, floor)
+    bounds = jax.tree.map(lambda _: tolerance or TOLERANCES[query.dtype.name], errors)
+    if like_unfused:
+        bits = {"exponent_bits": 8, "mantissa_bits": jnp.finfo(query.dtype).nmant}
+        unfused = plain(functools.partial(jax.lax.reduce_precision, **bits), derivative is vjp)
+        bounds = jax.tree.map(lambda x: max(2 * x, 0.01), relative_errors(unfused, exact, floor))
+    assert jax.tree.all(jax.tree.map(operator.lt, errors, bounds)), (errors, bounds)
     return errors
 
 

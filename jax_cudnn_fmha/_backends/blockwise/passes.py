@@ -8,15 +8,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_cudnn_fmha._backends.blockwise.products import Products, swapped
-from jax_cudnn_fmha._backends.blockwise.row_stats import (
-    RowStats,
-    given_stats,
-    has_slopes,
-    is_coarse,
-    refined,
-    sums_of_tile,
+from jax_cudnn_fmha._backends.blockwise.row_stats import RowStats, given_stats, refined
+from jax_cudnn_fmha._backends.blockwise.scores import (
+    dropout,
+    masked,
+    modified,
+    read_keys,
+    survivors,
+    times_scale,
 )
-from jax_cudnn_fmha._backends.blockwise.scores import dropout, masked, modified, read_keys
 from jax_cudnn_fmha._backends.blockwise.tiles import (
     Block,
     Tiling,
@@ -24,6 +24,7 @@ from jax_cudnn_fmha._backends.blockwise.tiles import (
     for_row_blocks,
     for_visible_key_blocks,
 )
+from jax_cudnn_fmha._backends.shared.large_logits import is_coarse
 from jax_cudnn_fmha._backends.shared.row_sums import RowSums, corrected
 from jax_cudnn_fmha._core.kv_cache import scaled
 from jax_cudnn_fmha._core.modifiers.derivatives import pulled_back
@@ -40,10 +41,11 @@ from jax_cudnn_fmha._core.problem import (
     stats_dtype,
     with_primals,
 )
+from jax_cudnn_fmha._core.remainder import rounded
 from jax_cudnn_fmha._core.sharing import summed
 from jax_cudnn_fmha._core.visibility import zero_rows
 
-_Sums = tuple[Gradients, tuple[Array, ...] | None]
+_Sums = tuple[Gradients, RowSums | None]
 
 
 def backend(platform: str) -> Backend:
@@ -56,8 +58,11 @@ def _finite_or_zero(peak: Array) -> Array:
 
 
 def _softmax_step(peak: Array, scores: Array) -> tuple[Array, Array, Array]:
-    """The new peak, the tile's weights under it, and the factor for the sums so far."""
-    new_peak = lax.stop_gradient(jnp.maximum(peak, scores.max(axis=-1)))
+    """The new peak, the tile's weights under it, and the factor for the sums so far.
+
+    The peak has a tangent too, which keeps the mean of the scores' tangents out of the products.
+    """
+    new_peak = jnp.maximum(peak, scores.max(axis=-1))
     weights = jnp.exp(scores - _finite_or_zero(new_peak)[..., None])
     return new_peak, weights, jnp.exp(peak - _finite_or_zero(new_peak))
 
@@ -70,46 +75,53 @@ def _forward(platform: str, config: Config, operands: Operands) -> Outputs:
     def attend(rows: Block, outputs: Outputs) -> Outputs:
         query = swapped(rows.read(operands.query, 1))
 
-        def absorb(keys: Block, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            peak, total, weighted = carry
-            key, value = map(swapped, read_keys(config, operands, keys))
-            logits = scaled(products.tile(query, key), operands.key_scale) * config.scale
-            scores = modified(config, operands, logits, rows, keys)
+        def absorb(keys: Block, carry: Any) -> Any:
+            peak, total, rounded_total, weighted = carry
+            key, value = map(swapped, read_keys(config, operands, rows, keys))
+            tile = scaled(products.tile(query, key), operands.key_scale)
+            scores = modified(config, operands, times_scale(config, operands, tile), rows, keys)
             scores = masked(config, operands, scores, rows, keys)
-            new_peak, weights, decay = _softmax_step(peak, scores)
-            drop = dropout(config, operands, rows, keys)
-            weighted *= decay[..., None]
-            weighted += products.per_row(drop(weights), value)
-            return new_peak, total * decay + weights.sum(axis=-1), weighted
+            peak, weights, decay = _softmax_step(peak, scores)
+            parts = [products.as_operand(weights)]
+            if config.fine_delta and products.rounds:
+                parts.append(weights - parts[0])
+            keep = survivors(config, operands, rows, keys)
+            own = sum(products.per_row(jnp.where(keep, x, 0), value) for x in parts)
+            return (
+                peak,
+                total * decay + weights.sum(axis=-1),
+                rounded_total * decay + sum(x.sum(axis=-1) for x in parts),
+                weighted * decay[..., None] + own,
+            )
 
         zeros = jnp.zeros((b, n, rows.positions.size), stats_dtype(operands))
-        empty = zeros - jnp.inf, zeros, jnp.zeros((*zeros.shape, e), zeros.dtype)
-        peak, total, weighted = for_visible_key_blocks(
+        empty = zeros - jnp.inf, zeros, zeros, jnp.zeros((*zeros.shape, e), zeros.dtype)
+        peak, total, rounded_total, weighted = for_visible_key_blocks(
             config, operands, rows, tiling, absorb, empty
         )
-        out = zero_rows(
-            swapped(scaled(weighted / total[..., None], operands.value_scale)), total != 0
-        )
+        # Under the sum of the weights as they were rounded, a mean of the values stays exact.
+        out = weighted / (rounded_total * (1 - config.dropout_rate))[..., None]
+        out = zero_rows(swapped(scaled(out, operands.value_scale)), total != 0)
         if operands.needs_offset:
             block = Outputs(out, jnp.log(total), _finite_or_zero(peak))
         else:
             block = Outputs(out, peak + jnp.log(total))
-        if config.accurate:
-            rounded = products.rounded(out)
-            block = block._replace(out=rounded, remainder=out - rounded)
+        if config.keeps_remainder:
+            block = rounded(config, block, operands.query.dtype)
         return map_arrays(
             lambda whole, axes, part: rows.write(whole, part, axes.index("t")), outputs, block
         )
 
-    return for_row_blocks(operands, tiling, attend, blank_outputs(operands, config.accurate))
+    return for_row_blocks(operands, tiling, attend, blank_outputs(operands, config))
 
 
 def _tangent(
     platform: str, config: Config, operands: Operands, outputs: Outputs, tangents: Gradients
 ) -> Cotangents:
     def attend(primals: Gradients) -> tuple[Array, Array]:
-        plain = config.for_forward().replace(accurate=False)
-        return _forward(platform, plain, with_primals(operands, primals))[:2]
+        plain = config.for_forward().replace(keeps_remainder=False)
+        result = _forward(platform, plain, with_primals(operands, primals))
+        return result.out, result.whole_lse
 
     out, lse = jax.jvp(attend, (differentiated(config, operands),), (tangents,))[1]
     # A row that the forward pass spoiled stays so.
@@ -139,8 +151,8 @@ def _recomputed_stats(
 
         def absorb(keys: Block, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             peak, total, weighted = carry
-            key, value = map(swapped, read_keys(config, operands, keys))
-            logits = products.tile(query, key) * config.scale
+            key, value = map(swapped, read_keys(config, operands, rows, keys))
+            logits = times_scale(config, operands, products.tile(query, key))
             scores = masked(
                 config, operands, modified(config, operands, logits, rows, keys), rows, keys
             )
@@ -172,9 +184,11 @@ def _backward(
 
     def recompute(given: RowStats) -> RowStats:
         own = _recomputed_stats(config, products, tiling, cotangents.out, given)
-        return refined(given, own, outputs.out, cotangents.out, config.part_of_softmax)
+        better = refined(config, given, own, outputs.out, cotangents)
+        return RowStats(*(jnp.where(coarse, *pair) for pair in zip(better, given, strict=True)))
 
-    stats = lax.cond(is_coarse(stats).any(), recompute, lambda given: given, stats)
+    coarse = is_coarse(outputs)
+    stats = lax.cond(coarse.any(), recompute, lambda given: given, stats)
     if cotangents.lse is not None:
         stats = stats._replace(mean=stats.mean - cotangents.lse)
 
@@ -188,8 +202,9 @@ def _backward(
 
         def absorb(keys: Block, carry: _Sums) -> _Sums:
             sums, row_sums = carry
-            key, value = map(swapped, read_keys(config, operands, keys))
-            logits = products.tile(query, key) * config.scale
+            key, value = map(swapped, read_keys(config, operands, rows, keys))
+            tile = products.tile(query, key)
+            logits = times_scale(config, operands, tile)
 
             def modify(inputs: tuple[Array, Any]) -> Array:
                 given = with_primals(operands, Gradients(*operands.qkv, captures=inputs[1]))
@@ -204,12 +219,13 @@ def _backward(
             if config.score_mod is not None:
                 # Where a score is hidden, the modifier's derivative need not be finite.
                 d_logits = jnp.where(d_scores == 0, 0, d_logits)
-            d_logits *= config.scale
+            d_scale = jnp.where(d_logits == 0, 0, d_logits * tile).sum(axis=(2, 3)) * config.scale
+            d_logits = times_scale(config, operands, d_logits)
             if row_sums is not None:
                 slopes = jnp.where(weights == 0, 0, pull_back_modifiers(weights)[0][0])
-                exact, d_logits = d_logits, products.as_operand(d_logits)
-                own = sums_of_tile(config, d_logits, exact, d_scores, slopes)
-                row_sums = jax.tree.map(jnp.add, row_sums, own)
+                rounding = products.as_operand(d_logits) - d_logits
+                terms = d_scores, rounding, times_scale(config, operands, slopes)
+                row_sums = RowSums(*(x + y.sum(-1) for x, y in zip(row_sums, terms, strict=True)))
             d_key, d_value = (
                 swapped(summed(products.per_key(*pair), operands.key_sharing))
                 for pair in ((d_logits, query), (drop(weights), d_out))
@@ -221,6 +237,7 @@ def _backward(
                 keys.add(sums.value, d_value, 1),
                 None if sums.bias is None else _add_bias_gradient(sums.bias, d_bias, rows, keys),
                 jax.tree.map(lambda total, x: total + x.astype(dtype), sums.captures, d_captures),
+                None if sums.scale is None else sums.scale + d_scale,
             )
             return sums, row_sums
 
@@ -234,13 +251,10 @@ def _backward(
     zeros = jax.tree.map(lambda primal: jnp.zeros(primal.shape, dtype), primals)
     # Each row of the query's gradient is written once, so it needs no wide accumulator.
     zeros = zeros._replace(query=jnp.zeros_like(operands.query))
-    row_sums = (
-        (jnp.zeros_like(stats.lse),) * (1 + 2 * has_slopes(config)) if config.accurate else None
-    )
+    row_sums = RowSums(*[jnp.zeros_like(stats.lse)] * 3) if config.accurate else None
     gradients, row_sums = for_row_blocks(operands, tiling, pull_back, (zeros, row_sums))
     if row_sums is not None:
-        d_query = corrected(
-            gradients.query, RowSums(*row_sums), config, operands, outputs, cotangents
-        )
+        problem = config, operands, outputs, cotangents
+        d_query = corrected(gradients.query, row_sums, backend(platform).forward, *problem)
         gradients = gradients._replace(query=d_query)
     return jax.tree.map(lambda gradient, primal: gradient.astype(primal.dtype), gradients, primals)

@@ -8,11 +8,6 @@ from jax import Array, lax
 from jax_cudnn_fmha._core.problem import Config, Operands, stats_dtype
 
 
-def _takes_16_bits(platform: str) -> bool:
-    """CPUs have no fast 16-bit products."""
-    return platform != "cpu"
-
-
 class Products(NamedTuple):
     """The three matrix products of attention, over [B, heads, rows or keys, ...].
 
@@ -23,23 +18,27 @@ class Products(NamedTuple):
     config: Config
     operands: Operands
 
-    def rounded(self, array: Array) -> Array:
-        """To the query's dtype and back. XLA may drop a pair of casts that nothing parts."""
-        return lax.optimization_barrier(array.astype(self.operands.query.dtype)).astype(array.dtype)
+    @property
+    def rounds(self) -> bool:
+        """Whether operands have 16 bits' precision. CPUs have no fast products of those."""
+        return self.platform != "cpu" and self.operands.query.dtype.itemsize == 2
 
     def as_operand(self, array: Array) -> Array:
-        """What a product takes from it. A sum over this then reads the same 16-bit array."""
-        return self.rounded(array) if _takes_16_bits(self.platform) else array
+        """What a product takes from it. XLA may drop a pair of casts, but not this."""
+        mantissa_bits = jnp.finfo(self.operands.query.dtype).nmant
+        return lax.reduce_precision(array, 8, mantissa_bits) if self.rounds else array
 
     def _einsum(self, subscripts: str, left: Array, right: Array) -> Array:
+        """float16 goes as TF32, which has its digits and the range that P and dS need."""
         accumulator = stats_dtype(self.operands)
-        dtype = self.operands.query.dtype if _takes_16_bits(self.platform) else accumulator
-        precision = lax.Precision.HIGH if self.config.tf32 else lax.Precision.HIGHEST
+        is_narrow = self.rounds and self.operands.query.dtype == jnp.bfloat16
+        dtype = jnp.bfloat16 if is_narrow else accumulator
+        precision = lax.Precision.HIGH if self.config.tf32 or self.rounds else lax.Precision.HIGHEST
         return jnp.einsum(
             subscripts,
             left.astype(dtype),
             right.astype(dtype),
-            precision=precision if dtype == accumulator else None,
+            precision=None if is_narrow else precision,
             preferred_element_type=accumulator,
         )
 
@@ -53,10 +52,14 @@ class Products(NamedTuple):
         return self._unstacked(self._einsum("bktd,bksd->bkts", self._stacked(rows), keys))
 
     def per_row(self, tile: Array, keys: Array) -> Array:
-        return self._unstacked(self._einsum("bkts,bksd->bktd", self._stacked(tile), keys))
+        return self._unstacked(
+            self._einsum("bkts,bksd->bktd", self._stacked(self.as_operand(tile)), keys)
+        )
 
     def per_key(self, tile: Array, rows: Array) -> Array:
-        return self._einsum("bkts,bktd->bksd", self._stacked(tile), self._stacked(rows))
+        return self._einsum(
+            "bkts,bktd->bksd", self._stacked(self.as_operand(tile)), self._stacked(rows)
+        )
 
 
 def swapped(array: Array) -> Array:

@@ -16,7 +16,16 @@ from jax_cudnn_fmha._core.sharing import spread
 from jax_cudnn_fmha._core.visibility import reach, same_segment, visible, zero_padding, zero_tokens
 
 
-def read_keys(config: Config, operands: Operands, keys: Block) -> tuple[Array, Array]:
+def _kept_by_masks(config: Config, operands: Operands, rows: Block, keys: Block) -> Array | None:
+    keep = None if operands.mask is None else keys.read(rows.read(operands.mask, 2), 3)
+    if config.mask_mod is None:
+        return keep
+    by_rule = kept_by(config.mask_mod, operands.mask_mod_source, rows.positions, keys.positions)
+    return by_rule if keep is None else keep & by_rule
+
+
+def read_keys(config: Config, operands: Operands, rows: Block, keys: Block) -> tuple[Array, Array]:
+    """With zeros for padding, and for keys that the masks hide from all of these rows."""
     if operands.page_table is not None:
         first, *_, end = (edge[:, None] for edge in reach(config, operands))
         positions = keys.positions[None]
@@ -29,7 +38,14 @@ def read_keys(config: Config, operands: Operands, keys: Block) -> tuple[Array, A
     )
     if operands.kv_segments is not None:
         key, value = (zero_tokens(x, keys.read(operands.kv_segments, 1) >= 0) for x in (key, value))
+    if (keep := _kept_by_masks(config, operands, rows, keys)) is not None:
+        key, value = (zero_tokens(x, keep.any(axis=(1, 2))) for x in (key, value))
     return key, value
+
+
+def times_scale(config: Config, operands: Operands, tile: Array) -> Array:
+    tile *= config.scale
+    return tile if operands.scale is None else tile * operands.scale[..., None, None]
 
 
 def modified(config: Config, operands: Operands, scores: Array, rows: Block, keys: Block) -> Array:
@@ -47,10 +63,8 @@ def masked(config: Config, operands: Operands, scores: Array, rows: Block, keys:
     if operands.bias is not None:
         bias = keys.read(rows.read(operands.bias, 2), 3)
         scores += spread(bias, operands.bias_sharing).astype(scores.dtype)
-    if operands.mask is not None:
-        keep &= keys.read(rows.read(operands.mask, 2), 3)
-    if config.mask_mod is not None:
-        keep &= kept_by(config.mask_mod, operands.mask_mod_source, rows.positions, keys.positions)
+    if (by_masks := _kept_by_masks(config, operands, rows, keys)) is not None:
+        keep &= by_masks
     if operands.q_segments is not None and operands.kv_segments is not None:
         keep &= same_segment(rows.read(operands.q_segments, 1), keys.read(operands.kv_segments, 1))
     # A hidden score's tangent may be anything.
@@ -76,17 +90,22 @@ def shielded(
     return jnp.where(live, logits, -jnp.inf)
 
 
+def survivors(config: Config, operands: Operands, rows: Block, keys: Block) -> Array | bool:
+    """True for the weights that dropout keeps."""
+    if operands.dropout_mask is not None:
+        return keys.read(rows.read(operands.dropout_mask, 2), 3)
+    if operands.dropout_seed is None:
+        return True
+    # As cuDNN's fallback, it gets only the seed.
+    streams = with_dropout_keys(operands).dropout_keys
+    assert streams is not None
+    return drawn_mask(streams, config.dropout_rate, rows.positions, keys.positions)
+
+
 def dropout(
     config: Config, operands: Operands, rows: Block, keys: Block
 ) -> Callable[[Array], Array]:
-    kept_share = 1 - config.dropout_rate
-    if operands.dropout_mask is not None:
-        keep = keys.read(rows.read(operands.dropout_mask, 2), 3)
-    elif operands.dropout_seed is not None:
-        # As cuDNN's fallback, it gets only the seed.
-        streams = with_dropout_keys(operands).dropout_keys
-        assert streams is not None
-        keep = drawn_mask(streams, config.dropout_rate, rows.positions, keys.positions)
-    else:
-        return lambda tile: tile
-    return lambda tile: jnp.where(keep, tile / kept_share, 0)
+    keep = survivors(config, operands, rows, keys)
+    return lambda tile: (
+        tile if keep is True else jnp.where(keep, tile / (1 - config.dropout_rate), 0)
+    )

@@ -12,7 +12,9 @@ from jax import Array, lax
 
 from jax_cudnn_fmha._backends.blockwise import scores
 from jax_cudnn_fmha._backends.blockwise.products import Products, swapped
+from jax_cudnn_fmha._backends.blockwise.row_stats import RowStats, given_stats, holds_all
 from jax_cudnn_fmha._backends.blockwise.tiles import Block, Tiling, fixed_block, for_row_blocks
+from jax_cudnn_fmha._backends.shared.large_logits import is_coarse
 from jax_cudnn_fmha._core.jaxprs import is_float
 from jax_cudnn_fmha._core.problem import (
     Config,
@@ -22,9 +24,11 @@ from jax_cudnn_fmha._core.problem import (
     Outputs,
     blank_outputs,
     differentiated,
+    map_arrays,
     stats_dtype,
     with_primals,
 )
+from jax_cudnn_fmha._core.remainder import unrounded
 from jax_cudnn_fmha._core.visibility import zero_rows
 
 # A strip has at most so many scores, unless that leaves it fewer rows than the least.
@@ -49,9 +53,9 @@ def _scores_and_values(
 ) -> tuple[Array, Array, Any]:
     """Also the dropout. Rows that are not live may hold NaN."""
     keys = fixed_block(0, operands.sizes.s)
-    key, value = map(swapped, scores.read_keys(config, operands, keys))
+    key, value = map(swapped, scores.read_keys(config, operands, rows, keys))
     query = swapped(zero_rows(rows.read(operands.query, 1), live))
-    logits = products.tile(query, key) * config.scale
+    logits = scores.times_scale(config, operands, products.tile(query, key))
     masked = scores.shielded(config, operands, logits, rows, keys, live[..., None])
     return masked, value, scores.dropout(config, operands, rows, keys)
 
@@ -88,26 +92,53 @@ def tangent(
     return result._replace(out=result.out.astype(dtype))
 
 
-def _potential(
+def _own_stats(logits: Array, d_weights: Array) -> RowStats:
+    """A row without keys here gets zeros."""
+    peak = lax.stop_gradient(logits.max(axis=-1))
+    has_keys = peak != -jnp.inf
+    peak = jnp.where(has_keys, peak, 0)
+    weights = jnp.exp(logits - peak[..., None])
+    total = jnp.where(has_keys, weights.sum(axis=-1), 1)
+    return RowStats(peak, jnp.log(total), (weights * d_weights).sum(axis=-1) / total)
+
+
+def _strip_gradients(
     config: Config,
     products: Products,
     outputs: Outputs,
     cotangents: Cotangents,
     rows: Block,
     primals: Gradients,
-) -> Array:
-    """The sum of P * (dP - mean). With the outputs held fixed, the pass gives its gradient."""
-    assert outputs.offset is not None
+) -> Gradients:
+    """A strip with all of its rows' weight takes their statistics from its own scores.
+
+    Those of the forward pass come from other roundings, which large logits would magnify.
+    """
     live = (rows.read(outputs.lse, 2) != -jnp.inf) & rows.fresh[None, None]
-    offset, lse, d_lse = (
-        0 if x is None else jnp.where(live, rows.read(x, 2), 0)[..., None]
-        for x in (outputs.offset, outputs.lse, cotangents.lse)
-    )
-    out, d_out = (swapped(zero_rows(rows.read(x, 1), live)) for x in (outputs.out, cotangents.out))
-    given = with_primals(products.operands, primals)
-    logits, value, drop = _scores_and_values(config, products, given, rows, live)
-    mean = (out * d_out).sum(axis=-1, keepdims=True) - d_lse
-    return (jnp.exp(logits - offset - lse) * (drop(products.tile(d_out, value)) - mean)).sum()
+
+    def read(array: Array, axes: str) -> Array:
+        own = rows.read(array, axes.index("t"))
+        return zero_rows(own, live) if axes == "btne" else jnp.where(live, own, 0)
+
+    outputs, cotangents = map_arrays(read, outputs), map_arrays(read, cotangents)
+
+    def both_products(primals: Gradients) -> tuple[Array, Array]:
+        given = with_primals(products.operands, primals)
+        logits, value, drop = _scores_and_values(config, products, given, rows, live)
+        return logits, drop(products.tile(swapped(cotangents.out), value))
+
+    (logits, d_weights), pull_back = jax.vjp(both_products, primals)
+    given, own = given_stats(outputs, cotangents.out), _own_stats(logits, d_weights)
+    # A row that the forward pass spoiled stays so.
+    is_whole = ~jnp.isnan(given.lse)
+    if config.part_of_softmax:
+        is_whole &= is_coarse(outputs) & holds_all(given, own) & (logits != -jnp.inf).any(axis=-1)
+    offset, lse, mean = (jnp.where(is_whole, *x)[..., None] for x in zip(own, given, strict=True))
+    weights = jnp.exp(logits - offset - lse)
+    if cotangents.share is not None:
+        weights *= jnp.where(is_whole, cotangents.share, 1)[..., None]
+    mean -= 0 if cotangents.lse is None else cotangents.lse[..., None]
+    return pull_back((weights * (d_weights - mean), weights))[0]
 
 
 def backward(
@@ -117,11 +148,11 @@ def backward(
     config, operands, outputs, cotangents = _widened(
         config, stats_dtype(operands), operands, outputs, cotangents
     )
-    if outputs.remainder is not None:
-        outputs = outputs._replace(out=outputs.out + outputs.remainder)
+    outputs = Outputs(unrounded(outputs), outputs.lse, outputs.offset)
     products, primals = Products(platform, config, operands), differentiated(config, operands)
-    potential = functools.partial(_potential, config, products, outputs, cotangents)
-    pull_back = jax.checkpoint(jax.grad(potential, argnums=1))
+    pull_back = jax.checkpoint(
+        functools.partial(_strip_gradients, config, products, outputs, cotangents)
+    )
 
     def step(rows: Block, sums: Gradients) -> Gradients:
         return jax.tree.map(jnp.add, sums, pull_back(rows, primals))

@@ -12,6 +12,7 @@ from jax_cudnn_fmha._backends.cudnn import kernel, library
 from jax_cudnn_fmha._backends.cudnn.adapters import sharing
 from jax_cudnn_fmha._backends.cudnn.adapters.slices import first_seeds_part, one_seed_at_a_time
 from jax_cudnn_fmha._backends.cudnn.problem import Config, Operands
+from jax_cudnn_fmha._backends.cudnn.route import flaws
 from jax_cudnn_fmha._backends.cudnn.route.call import Call
 from jax_cudnn_fmha._backends.cudnn.route.detours import detour
 from jax_cudnn_fmha._backends.cudnn.route.order import LASTING_LIMITS, RULES
@@ -66,7 +67,7 @@ def _entering(inner: Backend, **more: Any) -> Backend:
     ) -> Gradients:
         config, operands = _in_own_types(config, operands, **more)
         if not operands.needs_offset:
-            outputs = Outputs(outputs.out, outputs.whole_lse)
+            outputs = outputs._replace(lse=outputs.whole_lse, offset=None)
         return inner.backward(config, operands, outputs, cotangents)
 
     return Backend(forward, backward)
@@ -86,6 +87,7 @@ def offer(call: offers.Call) -> Offer:
         route, backend, drawback = _offer_for([sharing.repeated(operands), *rest], call)
         adapter = sharing.repeat_shared_arrays
         adapters = (adapter.__name__, sharing.REASON), *route.adapters
+        drawback = drawback or (operands.bias_sharing and sharing.REASON)
         return Offer(dataclasses.replace(route, adapters=adapters), adapter(backend), drawback)
     if operands.dropout_seed is not None and len(operands.dropout_seed) > 1:
         route, backend, drawback = _offer_for(first_seeds_part(*call.arrays), call)
@@ -108,6 +110,15 @@ def _traced_offer(call: offers.Call) -> Offer:
     workspace_bytes = max(plan.workspace_bytes for plan in plans)
     route = Route("cudnn", str(cudnn.target), tuple(adapters), engines, workspace_bytes)
     return Offer(route, backend, detour(_as_made(call, cudnn.target)))
+
+
+def version(platform: str) -> int:
+    return library.find(platform).target.version
+
+
+def flaw(call: offers.Call) -> str | None:
+    """Why the default must not run this on cuDNN, whatever it would offer."""
+    return flaws.flaw(_as_made(call, library.find(call.platform).target))
 
 
 def check_limits(call: offers.Call) -> None:

@@ -1,5 +1,6 @@
 """Launches kernels/backward.cuh once or several times, with those of kernels/query_rows.cuh."""
 
+import functools
 import math
 from typing import Any
 
@@ -9,6 +10,7 @@ from jax import Array
 
 from jax_cudnn_fmha._backends.flash import (
     bias_gradient,
+    lift,
     masks,
     scores,
     tables,
@@ -19,13 +21,14 @@ from jax_cudnn_fmha._backends.flash import (
 from jax_cudnn_fmha._backends.flash.bias import with_sharers_together
 from jax_cudnn_fmha._backends.flash.blocks import schedule_of_keys
 from jax_cudnn_fmha._backends.flash.choice import backward_variants
+from jax_cudnn_fmha._backends.flash.forward import run as run_forward
 from jax_cudnn_fmha._backends.flash.forward import schedule_of_queries
 from jax_cudnn_fmha._backends.flash.schedule import WORKSPACES
 from jax_cudnn_fmha._backends.flash.source import program_of
 from jax_cudnn_fmha._backends.flash.tiling import Gives
 from jax_cudnn_fmha._backends.flash.variant import Variant
 from jax_cudnn_fmha._backends.shared.alignment import aligned
-from jax_cudnn_fmha._backends.shared.row_sums import RowSums, corrected
+from jax_cudnn_fmha._backends.shared.row_sums import RowSums, corrected, whole_scale
 from jax_cudnn_fmha._core.problem import Config, Cotangents, Gradients, Operands, Outputs
 from jax_cudnn_fmha._core.sharing import Sharing, summed
 from jax_cudnn_fmha._runtime import launches, nvrtc
@@ -127,18 +130,18 @@ def _with_prepare(
     stats: jax.ShapeDtypeStruct,
     outputs: Outputs,
     d_lse: Array | None,
+    exponent: Array | None,
 ) -> Plan:
     given = {
-        "remainder": outputs.remainder,
-        "lse": outputs.lse,
-        "offset": outputs.offset,
-        "d_lse": d_lse,
+        name: getattr(outputs, name) for name in ("remainder", "remainder_unit", "lse", "offset")
     }
+    given |= {"d_lse": d_lse, "lift": exponent}
     inputs = {**plan.inputs, **tokens.as_read(gpu, variant, out=outputs.out)}
     inputs |= {name: x for name, x in given.items() if x is not None}
-    names = "out", "remainder", "d_out", "lse", "offset", "d_lse"
     arguments = {
-        **{name: Pointer(name) if name in inputs else None for name in names},
+        **{name: Pointer(name) for name in ("out", "d_out")},
+        "remainders": tokens.remainders(inputs),
+        **{x: Pointer(x) if x in inputs else None for x in ("lse", "offset", "d_lse", "lift")},
         **{f"{name}_scales": tokens.scales(name, inputs) for name in ("out", "d_out")},
         "stats": Pointer("stats"),
         "sums": Pointer("sums") if variant.gives is Gives.ALL_GRADIENTS else None,
@@ -181,7 +184,8 @@ def plans(
 
     first, *rest = map(plan, variants)
     stats = _stats(variants[0], operands)
-    first = _with_prepare(gpu, first, variants[0], stats, outputs, cotangents.lse)
+    exponent = lift.exponent(config, operands, outputs, cotangents) if variants[0].lifts else None
+    first = _with_prepare(gpu, first, variants[0], stats, outputs, cotangents.lse, exponent)
     if variants[0].gives is Gives.ALL_GRADIENTS:
         first = _with_sums(first, variants[0], config.scale)
     return [first, *rest]
@@ -195,6 +199,17 @@ def _summed(parts: Array, primal: Array, sharing: Sharing | None) -> Array:
     return summed(parts.sum(axis=-2, dtype=jnp.float32), sharing).astype(primal.dtype)
 
 
+def _read_row_sums(sums: Array, config: Config, operands: Operands) -> RowSums:
+    """From the buffer of kernels/row_sums.cuh."""
+    columns, scale = (
+        jnp.unstack(sums[:, :, : operands.sizes.t], axis=-1),
+        whole_scale(config, operands),
+    )
+    if len(columns) == 1:
+        return RowSums(0, columns[0] * config.scale, scale)
+    return RowSums(columns[0], columns[1] * config.scale, columns[2] * scale)
+
+
 def run(
     gpu: Gpu, config: Config, operands: Operands, outputs: Outputs, cotangents: Cotangents
 ) -> Gradients:
@@ -204,21 +219,21 @@ def run(
         inputs = {**plan.inputs, **({"stats": results["stats"]} if results else {})}
         arrays = launches.run("backward", plan._replace(inputs=inputs), gpu)
         results.update(zip(plan.outputs, arrays, strict=True))
-    d_query = results["d_query"]
+    d_query, unit = (
+        results["d_query"],
+        jnp.exp2(-all_plans[0].inputs.get("lift", 0.0)).astype(jnp.float32),
+    )
     if config.accurate:
-        sums = RowSums(*jnp.unstack(results["row_sums"][:, :, : operands.sizes.t], axis=-1))
-        d_query = corrected(d_query, sums, config, operands, outputs, cotangents)
+        sums = _read_row_sums(results["row_sums"] * unit, config, operands)
+        forward = functools.partial(run_forward, gpu)
+        d_query = corrected(d_query, sums, forward, config, operands, outputs, cotangents)
     gradients = Gradients(
         d_query,
         _summed(results["d_key"], operands.key, operands.key_sharing),
         _summed(results["d_value"], operands.value, operands.key_sharing),
     )
     summing = backward_variants(gpu, config, operands)[0]
-    if config.capture_grads:
-        captures = term_sums.capture_gradients(summing, config, operands, results)
-        gradients = gradients._replace(captures=captures)
-    if summing.sums_bias:
-        return gradients._replace(bias=term_sums.bias_gradient(operands, results))
-    if operands.bias is not None and config.bias_grad:
+    gradients = gradients._replace(**term_sums.gradients(summing, config, operands, results, unit))
+    if operands.bias is not None and "d_bias" in results:
         return gradients._replace(bias=bias_gradient.finished(results["d_bias"], operands.bias))
     return gradients

@@ -17,6 +17,7 @@ from jax_cudnn_fmha._backends.flash.variant import Variant
 from jax_cudnn_fmha._core.cells import CELL, EMPTY, regridded
 from jax_cudnn_fmha._core.problem import Config, Operands, Outputs
 from jax_cudnn_fmha._core.ragged import by_sequence
+from jax_cudnn_fmha._core.remainder import rounded
 from jax_cudnn_fmha._core.visibility import indices, key_range, reach
 from jax_cudnn_fmha._runtime import launches
 from jax_cudnn_fmha._runtime.gpus import Gpu
@@ -81,8 +82,11 @@ def _tile_lists(config: Config, operands: Operands, columns: int) -> dict[str, A
     tiles = jnp.broadcast_to(indices(math.ceil(s / columns)), (b, math.ceil(s / columns)))
     first, *_, end = (edge[:, None] for edge in reach(config, operands))
     is_seen = (kinds[:, 0] != EMPTY) & (first < (tiles + 1) * columns) & (tiles * columns < end)
+    entries = 2 * tiles
+    if (is_real := masks.real_keys(config, operands)) is not None:
+        entries += masks.padded_tiles(is_real, columns).astype(entries.dtype)
     return {
-        "tile_lists": lax.sort(jnp.where(is_seen, tiles, tiles.shape[1])),
+        "tile_lists": lax.sort(jnp.where(is_seen, entries, 2 * tiles.shape[1])),
         "tile_counts": is_seen.sum(axis=1, dtype=jnp.int32),
     }
 
@@ -180,7 +184,9 @@ def plan(gpu: Gpu, config: Config, operands: Operands) -> Plan:
     (inputs, pools), rows = _pools(variant, operands), _most_rows(variant, operands)
     inputs |= _inputs(gpu, variant, config, operands)
     stats = jax.ShapeDtypeStruct((b, n, t), jnp.float32)
-    out = jax.ShapeDtypeStruct((b, t, n, e), operands.query.dtype)
+    out = jax.ShapeDtypeStruct(
+        (b, t, n, e), jnp.float32 if config.keeps_remainder else operands.query.dtype
+    )
     blocks, team_size = choose_teams(gpu.sms, variant, n, k)
     partials = jax.ShapeDtypeStruct((blocks, 2, rows, variant.value_size + 4), jnp.float32)
 
@@ -227,4 +233,5 @@ def plan(gpu: Gpu, config: Config, operands: Operands) -> Plan:
 
 
 def run(gpu: Gpu, config: Config, operands: Operands) -> Outputs:
-    return Outputs(*launches.run("forward", plan(gpu, config, operands), gpu))
+    outputs = Outputs(*launches.run("forward", plan(gpu, config, operands), gpu))
+    return rounded(config, outputs, operands.query.dtype) if config.keeps_remainder else outputs

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jax_cudnn_fmha._backends.flash import bias, portable, tables
+from jax_cudnn_fmha._backends.flash import bias, masks, portable, tables
 from jax_cudnn_fmha._backends.flash.schedule import Band, band_of
 from jax_cudnn_fmha._backends.flash.tiling import (
     PANEL_COLUMNS,
@@ -19,6 +19,7 @@ from jax_cudnn_fmha._backends.flash.tiling import (
 )
 from jax_cudnn_fmha._backends.flash.variant import Variant, score_hook
 from jax_cudnn_fmha._backends.shared.alignment import aligned
+from jax_cudnn_fmha._backends.shared.long_sums import LONGEST_SUM, longest_sum
 from jax_cudnn_fmha._core.cells import CELL
 from jax_cudnn_fmha._core.dropout import kept_of_65536
 from jax_cudnn_fmha._core.problem import Config, Operands
@@ -31,6 +32,9 @@ _STEP_COLUMNS, _TASK_COLUMNS = 32, 64
 _WIDEST_PAIR, _WIDEST_SPLIT_PAIR = 320, 256
 # So few tiles leave a quarter of Hopper's SMs idle.
 _FEW_TILES = 100
+_FORWARD = Gives.OUT, Gives.FROM_CACHE
+# Over more keys than these, the output fades by more than its remainder's precision.
+_LONGEST_FOR_DELTA = 4096
 # For wide heads in float32 or with tangents, from the best to the one that takes the least memory.
 _CRAMPED_TILES = Tile(128, 16), Tile(64, 32), Tile(64, 16)
 
@@ -84,7 +88,8 @@ def _with_best_tile(variant: Variant, band: Band) -> Variant:
     if not narrowest.fits_shared_memory and variant.gives is not Gives.ALL_GRADIENTS:
         cramped = [dataclasses.replace(variant, tile=tile) for tile in _CRAMPED_TILES]
         return next((x for x in cramped if x.fits_shared_memory), cramped[-1])
-    if variant.is_portable and variant.gives is Gives.OUT and not variant.parts:
+    has_more_sums = variant.parts or variant.splits_weights or variant.park_tokens
+    if variant.is_portable and variant.gives is Gives.OUT and not has_more_sums:
         others += [dataclasses.replace(x, strips=2) for x in others if x.tile.rows == 128]
     fitting = [x for x in others if x.spare_registers >= 0 and x.fits_shared_memory]
     return min([narrowest, *fitting], key=lambda x: _duration(x, band))
@@ -119,6 +124,15 @@ def _for_wide_heads(variant: Variant) -> Variant:
     return dataclasses.replace(variant, tile=Tile(WARPGROUP_ROWS, CELL), value_size=columns)
 
 
+def _park_tokens(gives: Gives, config: Config, operands: Operands) -> int:
+    """The longer a row, the smaller its gradients are beside an error in delta."""
+    tokens = longest_sum(config, operands.sizes, gives.owns_keys)
+    if gives is Gives.OUT and config.keeps_remainder and tokens > _LONGEST_FOR_DELTA:
+        return _LONGEST_FOR_DELTA >> (tokens > 2**14) + (tokens > 2**16)
+    has_no_sums = gives in (Gives.D_BIAS, Gives.FROM_BLOCKS)
+    return 0 if has_no_sums or tokens <= LONGEST_SUM else LONGEST_SUM // 8
+
+
 def _untiled(gpu: Gpu, gives: Gives, config: Config, operands: Operands) -> Variant:
     has_ids, kinds = operands.q_segments is not None, operands.cell_kinds
     may_hide_rows = has_ids or kinds is not None or may_have_empty_rows(config, operands)
@@ -141,16 +155,25 @@ def _untiled(gpu: Gpu, gives: Gives, config: Config, operands: Operands) -> Vari
         has_bits=operands.query_bits is not None,
         mask_mod=config.mask_mod,
         masks_by_head=kinds is not None and kinds.shape[1] > 1,
+        has_real_keys=masks.has_real_keys(config, operands),
         shares_keys=operands.key_sharing is not None,
         score_mod=config.score_mod,
         capture_grads=config.capture_grads * gives_sums,
         sums_bias=gives_sums and config.bias_grad and form is not None and not form.by_query,
+        has_head_scales=operands.scale is not None,
+        sums_scale=gives_sums and config.scale_grad,
         bias=form if has_bias_tiles else form and form._replace(tile_entry_bytes=0),
         kept=None if operands.dropout_keys is None else kept_of_65536(config.dropout_rate),
         has_dropout_mask=operands.dropout_mask is not None,
         parts=_parts_of_a_float(config, operands),
-        is_accurate=config.accurate and gives not in (Gives.D_BIAS, Gives.TANGENT),
+        is_accurate=config.accurate and gives.needs_d_weights,
+        keeps_remainder=config.keeps_remainder,
+        rounds_lse=config.rounds_lse and gives in _FORWARD,
+        fine_delta=config.fine_delta,
+        has_long_rows=gives in _FORWARD and longest_sum(config, operands.sizes, False) > 2**17,
+        park_tokens=_park_tokens(gives, config, operands),
         moves_bias=gives is Gives.TANGENT and config.bias_grad,
+        moves_scale=gives is Gives.TANGENT and config.scale_grad,
         is_fp8=config.fp8,
     )
 
@@ -169,7 +192,7 @@ def reads_cache(config: Config, operands: Operands) -> bool:
         return True
     lacks: tuple[Any, ...] = operands.q_segments, operands.dropout_keys, operands.dropout_mask
     lacks += operands.key_sharing, operands.bias_sharing
-    if any(x is not None for x in lacks) or config.accurate or _parts_of_a_float(config, operands):
+    if any(x is not None for x in lacks) or _parts_of_a_float(config, operands):
         return False
     b, t, s, n, k, *_ = operands.sizes
     has_few_queries = t == 1 or (t <= 32 and s >= 8 * t) or (t <= 128 and s >= 16 * t)

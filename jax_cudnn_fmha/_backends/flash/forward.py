@@ -1,7 +1,6 @@
 """Launches kernels/forward.cuh."""
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
 from jax_cudnn_fmha._backends.flash import masks, scores, tables, tokens
@@ -11,7 +10,7 @@ from jax_cudnn_fmha._backends.flash.schedule import WORKSPACES, Schedule, band_o
 from jax_cudnn_fmha._backends.flash.source import program_of
 from jax_cudnn_fmha._backends.flash.tiling import Tile
 from jax_cudnn_fmha._backends.flash.variant import Variant
-from jax_cudnn_fmha._core.problem import Config, Operands, Outputs
+from jax_cudnn_fmha._core.problem import Config, Operands, Outputs, blank_outputs
 from jax_cudnn_fmha._runtime import launches
 from jax_cudnn_fmha._runtime.gpus import Gpu
 from jax_cudnn_fmha._runtime.launches import Plan, Pointer
@@ -42,18 +41,17 @@ def arrays_for_queries(
 
 
 def plan(gpu: Gpu, config: Config, operands: Operands) -> Plan:
-    variant, (b, t, _, n, k, _, e) = forward_variant(gpu, config, operands), operands.sizes
-    tile, out = variant.tile, jax.ShapeDtypeStruct((b, t, n, e), operands.query.dtype)
+    variant, (_, _, _, n, k, _, e) = forward_variant(gpu, config, operands), operands.sizes
+    tile, blank = variant.tile, jax.eval_shape(lambda: blank_outputs(operands, config))
+    outputs = {name: x for name, x in blank._asdict().items() if x is not None}
     schedule = schedule_of_queries(config, operands, tile)
     arrays = arrays_for_queries(gpu, variant, config, operands, schedule)
     arrays |= tokens.in_8_bits(operands) if variant.is_fp8 else {}
     arguments = {
         "query": tokens.operand_map(variant, "query", arrays, tile.rows),
         **{x: tokens.operand_map(variant, x, arrays, tile.columns) for x in ("key", "value")},
-        "out": tokens.result_map(variant, "out", out.shape),
-        "remainder": tokens.result_map(variant, "remainder", out.shape)
-        if config.accurate
-        else None,
+        "out": tokens.result_map(variant, "out", blank.out.shape),
+        "remainders": tokens.remainders(outputs),
         "lse": Pointer("lse"),
         "offset": Pointer("offset"),
         "scales": tokens.all_scales(arrays),
@@ -63,9 +61,6 @@ def plan(gpu: Gpu, config: Config, operands: Operands) -> Plan:
         "first_column": 0,
         **scores.arguments(variant, config, operands, arrays),
     }
-    stats = jax.ShapeDtypeStruct((b, n, t), jnp.float32)
-    outputs = {"out": out, "lse": stats, "offset": stats}
-    outputs |= {"remainder": out} if config.accurate else {}
     launch = variant.launch("flash_forward", variant.resident_blocks(gpu), arguments)
     slices = (
         launch._replace(arguments=arguments | {"first_column": first})

@@ -28,7 +28,7 @@ from jax_cudnn_fmha._backends.shared import dense_mask
 from jax_cudnn_fmha._backends.shared.alignment import ALIGNMENT, with_aligned_heads
 from jax_cudnn_fmha._backends.shared.fp8 import round_inputs
 from jax_cudnn_fmha._backends.shared.rewriting import rewriting
-from jax_cudnn_fmha._backends.shared.scale import make_scale_positive
+from jax_cudnn_fmha._backends.shared.scale import make_scale_positive, scale_gradient_from_query
 from jax_cudnn_fmha._core.cells import Pair
 from jax_cudnn_fmha._core.errors import UnsupportedError
 from jax_cudnn_fmha._core.offers import Call, Offer, Route
@@ -61,6 +61,11 @@ def _usable_gpu(platform: str) -> gpus.Gpu:
     if gpu.ordinal is not None:
         nvrtc.require(gpu)
     return gpu
+
+
+def version(platform: str) -> tuple[int, int]:
+    """Of NVRTC."""
+    return nvrtc.version(gpus.find(platform, "flash"))
 
 
 def refusal(config: Config, operands: Operands) -> str | None:
@@ -171,6 +176,8 @@ def _adapters(gpu: gpus.Gpu, call: Call) -> Iterator[tuple[Adapter, str]]:
         yield round_inputs, "only Hopper has a kernel in 8 bits"
     elif call.config.fp8 and (is_wide(call.operands) or reads_cache(call.config, call.operands)):
         yield round_inputs, "there is no 8-bit kernel for wide heads or for few queries"
+    if call.config.scale_grad and is_wide(call.operands):
+        yield scale_gradient_from_query, "the kernels for wide heads do not sum a scale's gradient"
     if call.config.scale <= 0:
         yield make_scale_positive, "the kernels find a row's peak before they scale its scores"
     if math.gcd(*call.operands.sizes[-2:]) % ALIGNMENT:
@@ -196,7 +203,7 @@ def _workspace_bytes(gpu: gpus.Gpu, call: Call, adapters: Sequence[tuple[Adapter
 
     def of_forward(config: Config, operands: Operands) -> Outputs:
         sizes.append(_forward_of(config, operands).plan(gpu, config, operands).workspace_bytes)
-        return blank_outputs(operands, config.accurate)
+        return blank_outputs(operands, config)
 
     def of_backward(config: Config, operands: Operands, *rest: Any) -> Gradients:
         sizes.extend(x.workspace_bytes for x in backward.plans(gpu, config, operands, *rest))

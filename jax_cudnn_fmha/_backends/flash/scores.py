@@ -31,6 +31,7 @@ def arrays(gpu: Gpu, variant: Variant, operands: Operands) -> dict[str, Array]:
     in_tiles = variant.bias is not None and variant.bias.tile_entry_bytes > 0
     found = {
         "bias": bias.as_read(operands) if in_tiles else operands.bias,
+        "head_scales": None if operands.scale is None else operands.scale[..., None, None],
         "dropout_keys": operands.dropout_keys,
     }
     if operands.dropout_mask is not None:
@@ -55,6 +56,7 @@ def arguments(
         "scores": {
             **terms.named("terms", terms.arguments("score_terms", given, starts)),
             "bias": masks.grid("bias", given),
+            "head_scales": masks.grid("head_scales", given),
             "dropout": dropout,
             "hook": score_hook(config, operands).members,
         },

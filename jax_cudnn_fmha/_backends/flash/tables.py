@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jax_cudnn_fmha._backends.flash import masks
 from jax_cudnn_fmha._backends.flash.schedule import Band, Schedule
 from jax_cudnn_fmha._core.cells import CELL, EMPTY, FULL, regridded
 from jax_cudnn_fmha._core.problem import Config, Operands
@@ -155,6 +156,10 @@ def build(
         sources.append(_by_ids(tables["row_ids"], tables["column_ids"]))
     if kinds is not None:
         sources.append(_by_cells(kinds.swapaxes(2, 3) if owns_keys else kinds, schedule))
+    if (is_harmless := masks.harmless_keys(config, operands)) is not None:
+        padded = masks.padded_tiles(is_harmless, tile.rows if owns_keys else tile.columns)
+        padded = jnp.expand_dims(padded, (1, 2 + owns_keys, 4))
+        sources.append(_Flags(jnp.bool_(True), jnp.bool_(False), padded))
     if not sources:
         return tables | {"ranked": _by_length(end - first)}
     in_band = _by_band(band, first, end, schedule, operands.kv_lengths is not None)

@@ -23,8 +23,13 @@ def plan(
     arrays |= tokens.as_read(
         gpu, variant, d_query=tangents.query, d_key=tangents.key, d_value=tangents.value
     )
-    given = {"out": outputs.out, "lse": outputs.lse, "offset": outputs.offset}
-    arrays |= {name: x for name, x in (given | {"d_bias": tangents.bias}).items() if x is not None}
+    given = {
+        name: getattr(outputs, name)
+        for name in ("out", "lse", "offset", "remainder", "remainder_unit")
+    }
+    given["d_bias"] = tangents.bias
+    given["d_head_scales"] = None if tangents.scale is None else tangents.scale[..., None, None]
+    arrays |= {name: x for name, x in given.items() if x is not None}
     boxes = {"query": variant.tile.rows, "key": variant.tile.columns, "value": variant.tile.columns}
     arguments = {
         "primals": {x: tokens.operand_map(variant, x, arrays, box) for x, box in boxes.items()},
@@ -33,11 +38,12 @@ def plan(
         },
         "d_out": tokens.result_map(variant, "d_out", outputs.out.shape),
         "out": tokens.token_array("out", outputs.out.shape),
+        "remainders": tokens.remainders(arrays),
         **{name: Pointer(name) for name in ("lse", "offset", "d_lse")},
         "scales": tokens.all_scales(arrays),
         "tangent_scales": tokens.all_scales(arrays, "d_"),
         "schedule": schedule.arguments(arrays, masks.arguments(arrays)),
-        "d_bias": masks.grid("d_bias", arrays),
+        **{name: masks.grid(name, arrays) for name in ("d_bias", "d_head_scales")},
         "group": sizes.n // sizes.k,
         "scale": config.scale,
         **scores.arguments(variant, config, operands, arrays),

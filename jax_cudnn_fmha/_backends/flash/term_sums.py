@@ -38,7 +38,7 @@ def _loaded(variant: Variant, operands: Operands) -> list[Array]:
 def buffers(variant: Variant, operands: Operands) -> dict[str, jax.ShapeDtypeStruct]:
     shapes = [x.shape for x in jax.eval_shape(lambda x: _loaded(variant, x), operands)]
     b, _, s, n, *_ = operands.sizes
-    shapes += [(b, n, s)] * variant.sums_bias
+    shapes += [(b, n, s)] * (variant.sums_bias + variant.sums_scale)
     return terms.named(_NAME, [jax.ShapeDtypeStruct(x, jnp.float32) for x in shapes])
 
 
@@ -49,7 +49,8 @@ def arguments(variant: Variant, operands: Operands, given: Mapping[str, Any]) ->
             entries if entry is None else 1
         )
 
-    starts = [start(*partial) for partial in variant.partials] + [0] * variant.sums_bias
+    starts = [start(*partial) for partial in variant.partials]
+    starts += [0] * (variant.sums_bias + variant.sums_scale)
     return terms.named(_NAME, terms.arguments(_NAME, given, starts))
 
 
@@ -64,23 +65,38 @@ def with_cleared(plan: Plan, sums: Mapping[str, jax.ShapeDtypeStruct]) -> Plan:
     )
 
 
-def _sums(results: Mapping[str, Array]) -> list[Array]:
-    return [x for name, x in results.items() if name.startswith(_NAME)]
+def gradients(
+    variant: Variant,
+    config: Config,
+    operands: Operands,
+    results: Mapping[str, Array],
+    unit: Array | float,
+) -> dict[str, Any]:
+    """The fields of `Gradients` that this launch has summed, in that unit."""
+    sums = [x * unit for name, x in results.items() if name.startswith(_NAME)]
+    found = dict[str, Any]()
+    if variant.sums_scale:
+        found["scale"] = sums.pop().sum(axis=-1) * config.scale
+    if variant.sums_bias:
+        found["bias"] = _bias_gradient(operands, sums.pop())
+    if config.capture_grads:
+        found["captures"] = capture_gradients(variant, config, operands, sums)
+    return found
 
 
 def capture_gradients(
-    variant: Variant, config: Config, operands: Operands, results: Mapping[str, Array]
+    variant: Variant, config: Config, operands: Operands, sums: list[Array]
 ) -> dict[int, Array]:
     def loaded(captures: Any) -> list[Array]:
         return _loaded(variant, with_primals(operands, Gradients(*operands.qkv, captures=captures)))
 
     _, pull_back = jax.vjp(loaded, differentiated(config, operands).captures)
-    return pulled_back(config, pull_back, _sums(results)[: len(variant.partials)])
+    return pulled_back(config, pull_back, sums)
 
 
-def bias_gradient(operands: Operands, results: Mapping[str, Array]) -> Array:
+def _bias_gradient(operands: Operands, sums: Array) -> Array:
     """Of a bias that is the same for all queries."""
     assert operands.bias is not None
-    sums = summed(_sums(results)[-1], operands.bias_sharing)
     shared = [axis for axis in range(2) if operands.bias.shape[axis] == 1]
-    return sums.sum(shared, keepdims=True)[:, :, None].astype(operands.bias.dtype)
+    sums = summed(sums, operands.bias_sharing).sum(shared, keepdims=True)
+    return sums[:, :, None].astype(operands.bias.dtype)

@@ -99,6 +99,14 @@ def token_array(name: str, shape: tuple[int, ...]) -> dict[str, Any]:
     return {"data": Pointer(name), **dict(zip(("tokens", "heads", "size"), shape[1:], strict=True))}
 
 
+def remainders(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The members of Remainders."""
+    if "remainder" not in given:
+        return {"steps": token_array("", (0,) * 4) | {"data": None}, "units": None}
+    steps = token_array("remainder", given["remainder"].shape)
+    return {"steps": steps, "units": Pointer("remainder_unit")}
+
+
 def panels_of(buffer: str, tokens: int) -> TensorMap:
     """Moves that many tokens of one head of [B, tokens, heads, size] to or from a Tile."""
     return TensorMap(buffer, (1, tokens, 1, PANEL_COLUMNS), ROW_BYTES, element_bytes=2)

@@ -58,12 +58,17 @@ class Variant:
     has_bits: bool = False
     mask_mod: Modifier | None = None
     masks_by_head: bool = False
+    # Whether they say which keys are padding.
+    has_real_keys: bool = False
     # Whether a table names the keys and values that each example reads.
     shares_keys: bool = False
     score_mod: Modifier | None = None
     # The modifier's arrays whose gradients this launch sums, and whether it does a bias's by key.
     capture_grads: tuple[int, ...] = ()
     sums_bias: bool = False
+    # Whether the scale is run-time data, and whether this launch sums its gradient.
+    has_head_scales: bool = False
+    sums_scale: bool = False
     bias: BiasForm | None = None
     # The dtype in which D_BIAS is written.
     bias_result: str = "float32"
@@ -74,8 +79,17 @@ class Variant:
     parts: int = 0
     # Whether this launch has a part in `accurate_grad`.
     is_accurate: bool = False
-    # Whether the bias has a tangent.
+    # As in the config.
+    keeps_remainder: bool = False
+    fine_delta: bool = False
+    rounds_lse: bool = False
+    # After so many tokens it parks its accumulators, or never. See kernels/parking.cuh.
+    park_tokens: int = 0
+    # Whether float32 would lose digits in the plain sum of a row's weights.
+    has_long_rows: bool = False
+    # Whether the bias has a tangent, and the scale.
     moves_bias: bool = False
+    moves_scale: bool = False
     # Over a KV cache.
     page_size: int | None = None
     has_draft: bool = False
@@ -123,7 +137,17 @@ class Variant:
         """See kernels/backward.cuh."""
         needs_more = not self.adds_only or bool(self.partials) or self.sums_bias
         sums_slopes = self.is_accurate and self.gives is Gives.D_QUERY
-        return self.gives.needs_d_weights and (self.is_modified or sums_slopes) and needs_more
+        is_needed = (self.is_modified or sums_slopes) and needs_more
+        return self.gives.needs_d_weights and (is_needed or self.sums_scale)
+
+    @property
+    def splits_weights(self) -> bool:
+        return self.fine_delta and self.gives in (Gives.OUT, Gives.FROM_CACHE) and not self.is_wide
+
+    @property
+    def lifts(self) -> bool:
+        """Whether it scales P up to use float16's range."""
+        return self.dtype == "float16"
 
     @property
     def drops(self) -> bool:
@@ -195,12 +219,16 @@ class Variant:
         for_slopes *= not self.is_modified
         for_slopes += columns // 2 * (gives is Gives.TANGENT and not self.adds_only)
         for_scores = 8 * (self.bias is not None) + 8 * self.drops
-        for_scores += 8 * (self.score_mod is not None) + (columns // 2 - 16) * self.in_one_loop
-        for_scores += columns // 4 * max(len(self.partials) - 1, 0)
-        for_scores += 8 * (self.is_accurate and gives.needs_d_weights) + 8 * (
-            gives is Gives.TANGENT
+        for_scores += (
+            8 * (self.score_mod is not None or self.sums_scale)
+            + (columns // 2 - 16) * self.in_one_loop
         )
-        for_scores += columns // 4 * self.moves_bias
+        for_scores += columns // 4 * max(len(self.partials) - 1, 0)
+        for_scores += 8 * self.is_accurate + (8 + columns // 4) * (gives is Gives.TANGENT)
+        for_scores += columns // 4 * (self.moves_bias + self.splits_weights)
+        for_scores += (
+            columns // 2 * self.moves_scale + 8 * (self.park_tokens > 0) * self.is_portable
+        )
         for_scores += 16 * (self.parts > 0 and Gives.KEY_GRADIENTS in gives)
         for_scores += (8 * self.has_draft + 16 * self.has_mask) * (gives is Gives.FROM_CACHE)
         for_scores += (self.head_size // 8 + 4) * self.is_fp8

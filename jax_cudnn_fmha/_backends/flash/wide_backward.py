@@ -16,6 +16,7 @@ from jax_cudnn_fmha._backends.flash.source import program_of
 from jax_cudnn_fmha._backends.flash.tiling import WARP_ROWS, WARPGROUP_ROWS
 from jax_cudnn_fmha._backends.flash.tokens import panels_of
 from jax_cudnn_fmha._backends.flash.variant import Variant
+from jax_cudnn_fmha._backends.shared.long_sums import LONGEST_SUM
 from jax_cudnn_fmha._core.problem import Config, Operands
 from jax_cudnn_fmha._core.sharing import spread
 from jax_cudnn_fmha._core.visibility import zero_padding, zero_rows, zero_tokens
@@ -42,9 +43,11 @@ def _evenly(total: int, most: int) -> int:
 def choose_extent(schedule: Schedule, group: int, key_slices: int, sms: int) -> Extent:
     """With few keys, a group of query heads is split so that the keys' jobs fill the GPU."""
     columns, heads = _evenly(schedule.column_tiles, _BLOCK_COLUMNS), schedule.batch * schedule.heads
-    most_members = min(heads * columns * key_slices // (2 * sms), _BLOCK_TILES // columns)
+    # So many tiles of queries go into one accumulator.
+    most_rows = min(_BLOCK_TILES // columns, LONGEST_SUM // schedule.tile.rows)
+    most_members = min(heads * columns * key_slices // (2 * sms), most_rows)
     members = max(x for x in range(1, max(min(group, most_members), 1) + 1) if group % x == 0)
-    rows = _evenly(schedule.row_tiles, _BLOCK_TILES // (columns * members))
+    rows = _evenly(schedule.row_tiles, most_rows // members)
     units = _evenly(heads // members, _BLOCK_TILES // (columns * members * rows))
     return Extent(units, members, rows, columns)
 
@@ -92,7 +95,9 @@ def _blocks(schedule: Schedule, extent: Extent, is_needed: np.ndarray) -> Iterat
         yield block, carries
 
 
-def _tokens(variant: Variant, operands: Operands, lse: Array, d_out: Array) -> dict[str, Array]:
+def _tokens(
+    variant: Variant, config: Config, operands: Operands, lse: Array, d_out: Array
+) -> dict[str, Array]:
     """A weight of zero does not keep NaN out of a product, so padding is cleared."""
     query, key, value = operands.qkv
     if variant.has_dead_rows:
@@ -100,6 +105,8 @@ def _tokens(variant: Variant, operands: Operands, lse: Array, d_out: Array) -> d
     own_key = zero_padding(spread(key, operands.key_sharing), operands.kv_lengths)
     if operands.kv_segments is not None:
         own_key = zero_tokens(own_key, operands.kv_segments >= 0)
+    if (is_real := masks.real_keys(config, operands)) is not None:
+        own_key = zero_tokens(own_key, is_real)
     return {"query": query, "key": key, "own_key": own_key, "value": value, "d_out": d_out}
 
 
@@ -132,7 +139,7 @@ def plan(
     schedule = Schedule(band_of(config, operands.sizes), tile, b, n, 1, 1)
     extent = choose_extent(schedule, n // k, math.ceil((d + e) / variant.slice_columns), gpu.sms)
     is_needed = needed_blocks(schedule, extent, not (variant.has_bands and config.bottom_right))
-    arrays = _tokens(variant, operands, lse, d_out) | masks.arrays(config, operands, False)
+    arrays = _tokens(variant, config, operands, lse, d_out) | masks.arrays(config, operands, False)
     arrays |= scores.arrays(gpu, variant, operands) | tables.copies(operands)
     if variant.has_tables:
         built = tables.build(gpu.sms, config, operands, schedule, False)
@@ -162,6 +169,7 @@ def plan(
             },
             **{f"results[{i}]": panels_of(name, WARP_ROWS) for i, name in enumerate(shapes)},
             **carries,
+            "stats": Pointer("stats"),
             **shared,
             "scale": config.scale,
             "survivors_factor": of_scores["scores"]["dropout"]["factor"] if variant.drops else 1.0,

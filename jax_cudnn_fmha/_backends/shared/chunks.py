@@ -47,6 +47,8 @@ def chunks_of(operands: Operands) -> Chunks:
     )
     if operands.window is not None and len(operands.window) > 1:
         chunked = chunked._replace(window=operands.window[example])
+    if operands.scale is not None:
+        chunked = chunked._replace(scale=operands.scale[example])
     if operands.capture_index is not None:
         # A modifier over ragged queries finds its token as the sum of these two indices.
         chunked = chunked._replace(batch_index=first, capture_index=operands.capture_index[example])

@@ -1,54 +1,87 @@
-"""The part of `accurate_grad` that keeps a mean which the keys share out of dQ.
+"""`accurate_grad`, which keeps a mean that the keys share out of dQ.
 
 dQ is dS K, so whatever a row of dS adds up to is multiplied by that mean. Rounding dS to 16 bits
 moves this sum, and so does any error in the row's delta. The right sum is known: it is zero, but
 for the logsumexp's cotangent.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jax_cudnn_fmha._core.problem import Config, Cotangents, Operands, Outputs
 from jax_cudnn_fmha._core.sharing import spread
 from jax_cudnn_fmha._core.visibility import indices, reach
 
+# A key's squared distance from the mean may be this many times its squared length.
+_FARTHEST = 1.25
+
+Forward = Callable[[Config, Operands], Outputs]
+
 
 class RowSums(NamedTuple):
-    """[B, N, T], over a row's keys. A slope is the derivative of the cap and the score_mod."""
+    """[B, N, T], over a row's keys. A slope is the logit's derivative by the product of Q and K."""
 
-    # Of dS. Where every slope is 1, this may be taken after rounding, and stand for all three.
-    d_scores: Array
-    # Of what rounding added to dS times the slope.
-    rounding: Array | float = 0.0
+    # Of dS.
+    d_scores: Array | float
+    # Of what rounding added to dS times the slope. Under a slope that is the same for all keys,
+    # this may be the sum of the whole rounded product, with 0 for `d_scores`.
+    rounding: Array
     # Of P times the slope, through which an error in the delta reaches dQ.
-    slopes: Array | float = 1.0
+    slopes: Array | float
 
 
-def _mean_key(config: Config, operands: Operands) -> Array:
-    """[B, 1, N, D]. Any vector gives the right gradient, and one near the keys the least error."""
+def whole_scale(config: Config, operands: Operands) -> Array | float:
+    """It broadcasts to [B, N, T]."""
+    return config.scale if operands.scale is None else operands.scale[..., None] * config.scale
+
+
+def _mean_key(config: Config, operands: Operands) -> tuple[Array, Array]:
+    """[B, 1, N, D], and whether it is about as near to every key as zero is, or nearer.
+
+    It then does no harm to any row, whichever keys that sees and weighs.
+    """
     (_, _, s, n, k, *_), key = operands.sizes, spread(operands.key, operands.key_sharing)
     first, *_, end = (edge[:, None] for edge in reach(config, operands))
     is_read = (first <= indices(s)[None]) & (indices(s)[None] < end)
     if operands.kv_segments is not None:
         is_read &= operands.kv_segments >= 0
-    counts = is_read[..., None, None] & jnp.isfinite(key)
-    mean = jnp.mean(key, axis=1, dtype=jnp.float32, keepdims=True, where=counts)
-    return jnp.repeat(jnp.where(jnp.isfinite(mean), mean, 0), n // k, axis=2)
+    counts, key = is_read[..., None, None] & jnp.isfinite(key), key.astype(jnp.float32)
+    mean = jnp.nan_to_num(jnp.mean(key, axis=1, keepdims=True, where=counts))
+    excess = jnp.sum((key - mean) ** 2 - _FARTHEST * key**2, axis=-1, where=counts)
+    return jnp.repeat(mean, n // k, axis=2), (excess <= 0).all()
+
+
+def _weighted_keys(forward: Forward, config: Config, operands: Operands) -> Array:
+    """[B, T, N, D]: each row's own mean, under its weights."""
+    plain = config.for_forward().replace(dropout_rate=0.0, keeps_remainder=False, fine_delta=False)
+    undropped = operands._replace(dropout_mask=None, dropout_seed=None, dropout_keys=None)
+    return forward(plain, undropped._replace(value=operands.key)).out.astype(jnp.float32)
 
 
 def corrected(
     d_query: Array,
     sums: RowSums,
+    forward: Forward,
     config: Config,
     operands: Operands,
     outputs: Outputs,
     cotangents: Cotangents,
 ) -> Array:
+    """Any mean gives the right gradient, and one near the row's keys the least error."""
     right = 0 if cotangents.lse is None else cotangents.lse
     right = right if cotangents.share is None else right * cotangents.share
     error = sums.rounding + (sums.d_scores - right) * sums.slopes
-    error = jnp.where(outputs.lse != -jnp.inf, error * config.scale, 0).swapaxes(1, 2)[..., None]
-    wide = d_query.astype(jnp.float32)
-    return (wide - error * _mean_key(config, operands)).astype(d_query.dtype)
+    error = jnp.where(outputs.lse != -jnp.inf, error, 0).swapaxes(1, 2)[..., None]
+
+    def without(mean: Array) -> Array:
+        return (d_query.astype(jnp.float32) - error * mean).astype(d_query.dtype)
+
+    mean, serves_all = _mean_key(config, operands)
+    return lax.cond(
+        serves_all,
+        lambda: without(mean),
+        lambda: without(_weighted_keys(forward, config, operands)),
+    )

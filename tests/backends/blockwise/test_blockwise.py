@@ -87,6 +87,6 @@ def test_large_heads(case, tiled_as_on_a_gpu):
 
 
 def test_head_sizes_above_1024_are_refused_by_name():
-    assert "above 1024 are not supported" in fmha.explain(*shapes(d=1032)).forward.reason
+    assert "above 1024 are not supported" in str(fmha.explain(*shapes(d=1032)))
     with pytest.raises(fmha.UnsupportedError, match="above 1024 are not supported"):
         fmha.dot_product_attention(*draw(t=4, d=1032), implementation="cudnn")

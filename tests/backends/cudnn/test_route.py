@@ -180,7 +180,7 @@ def test_asking_for_cudnn_raises_instead():
 def test_the_cpu_runs_blockwise_without_a_warning():
     with finding(REAL_FIND), jax.default_device(jax.devices("cpu")[0]):
         assert fmha.explain(*shapes()).forward == fmha.Route(
-            "blockwise", "cuDNN needs an NVIDIA GPU, and this call runs on cpu"
+            "blockwise", "flash needs an NVIDIA GPU, and this call runs on cpu"
         )
         check(*draw())
         with pytest.raises(fmha.UnsupportedError, match="needs an NVIDIA GPU"):

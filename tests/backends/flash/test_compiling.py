@@ -12,6 +12,7 @@ from jax_cudnn_fmha._api.masks import with_examined_array
 from jax_cudnn_fmha._backends.flash import backward, cache, forward, masks, tangent, tokens
 from jax_cudnn_fmha._backends.flash.choice import cache_variant
 from jax_cudnn_fmha._core.dropout import with_dropout_keys
+from jax_cudnn_fmha._core.precision import for_derivatives
 from jax_cudnn_fmha._core.problem import Cotangents, blank_outputs, differentiated, for_gradients
 from jax_cudnn_fmha._runtime import extension, launches, nvrtc
 from tests.support.cards import OTHER_SMS
@@ -35,12 +36,13 @@ def plans_of(gpu, t=4096, d=128, dv=None, dtype=jnp.bfloat16, has_ids=False, mas
         config, operands, *_ = reduce_arguments(DEFAULTS | options | given)
         operands = with_dropout_keys(with_examined_array(config, operands))
         config = for_gradients(
-            config, operands, learns, range(len(operands.captures or ()) * learns)
+            config, operands, learns, range(len(operands.captures or ()) * learns), learns
         )
-        outputs = blank_outputs(operands, config.accurate)
-        plans.append(forward.plan(gpu, config.replace(fp8=is_fp8), operands))
         if is_fp8:
-            return
+            return plans.append(forward.plan(gpu, config.replace(fp8=True), operands))
+        config = for_derivatives(config, operands).replace(rounds_lse=not has_ids)
+        outputs = blank_outputs(operands, config)
+        plans.append(forward.plan(gpu, config, operands))
         plans.extend(backward.plans(gpu, config, operands, outputs, Cotangents(*outputs[:2])))
         if has_tangent:
             plans.append(
@@ -123,6 +125,8 @@ COVER = [
     {"d": 64, "t": 192, "has_tangent": True},
     {"d": 64, "dtype": jnp.float32, "has_tangent": True},
     {"accurate_grad": True},
+    {"t": 2**17, "has_tangent": True},
+    {"scale": jax.ShapeDtypeStruct((), jnp.float32), "dtype": jnp.float16, "has_tangent": True},
     {"d": 192, "dv": 128, "has_ids": True},
     {"d": 256},
     {"d": 320, "has_ids": True},

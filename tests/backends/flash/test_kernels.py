@@ -30,7 +30,7 @@ CAUSAL = {"is_causal": True}
 def test_lengths_at_the_edges_of_tiles(t, band, parts):
     for s in 1, 65, 127, 128, 129, 400:
         arrays = draw(b=1, t=t, s=s, n=4, k=2, d=128 if s % 2 else 64)
-        check(*arrays, **band, return_residual=True, excuse_rounding=True)
+        check(*arrays, **band, return_residual=True, more_grids=True)
 
 
 @pytest.mark.sanitized
@@ -71,7 +71,7 @@ def test_any_sharing_of_the_keys_among_blocks(splits, folded, parts, monkeypatch
     ids=["one query", "a narrow head", "more tiles than SMs"],
 )
 def test_blocks_that_take_turns(sizes, band, parts):
-    check(*draw(**sizes), **band, deterministic_grad=True, excuse_rounding=True)
+    check(*draw(**sizes), **band, deterministic_grad=True, more_grids=True)
 
 
 # Each width of a last panel, each way to share out the gradients, and sizes that need padding.
@@ -90,19 +90,19 @@ def test_head_sizes(d, dv, parts):
 
 @pytest.mark.parametrize("scale", [1.0, 1e-3, -0.2, 0.0])
 def test_scale(scale):
-    check(*draw(t=200), scale=scale, **CAUSAL, excuse_rounding=True)
+    check(*draw(t=200), scale=scale, **CAUSAL, more_grids=True)
 
 
 def test_a_cap_beside_sinks_and_a_window():
     query, key, value = draw(t=400, k=2)
     options = {"logits_soft_cap": 50, "sinks": np.float32([50, -1, np.inf, -np.inf])}
-    check(query * 30, key, value, **options, local_window_size=(150, 0), excuse_rounding=True)
+    check(query * 30, key, value, **options, local_window_size=(150, 0), more_grids=True)
 
 
 def test_very_negative_logits_in_a_partial_tile():
     query, key, value = draw(t=65, s=65)
     query[..., 0], key[..., 0] = 40, -40
-    check(query, key, value, excuse_rounding=True)
+    check(query, key, value, more_grids=True)
 
 
 @pytest.mark.parametrize("size", [2.0**4, 2.0**9, 2.0**16, 2.0**40])

@@ -71,7 +71,7 @@ def test_each_tile_size_with_a_mask_for_each_head_and_padding(form, d, dv, parts
         "key_value_seq_lengths": np.int32([300, 450]),
     }
     options[form] = patchy((2, 4, 333, 450)) if form == "mask" else COMPILED["a table"]
-    check(*draw(t=333, s=450, k=2, d=d, dv=dv), **options, excuse_rounding=True)
+    check(*draw(t=333, s=450, k=2, d=d, dv=dv), **options, more_grids=True)
 
 
 @pytest.mark.sanitized
@@ -80,7 +80,7 @@ def test_each_tile_size_with_a_mask_for_each_head_and_padding(form, d, dv, parts
 )
 def test_broadcast_shapes(shape):
     mask = patchy(shape, 3) if shape[2:] != (1, 1) else random_mask(shape)
-    check(*draw(t=300, s=400, k=2), mask=mask, **CAUSAL, **BOTTOM_RIGHT, excuse_rounding=True)
+    check(*draw(t=300, s=400, k=2), mask=mask, **CAUSAL, **BOTTOM_RIGHT, more_grids=True)
 
 
 @pytest.mark.parametrize("place", [(0, 0), (63, 64), (127, 128), (299, 0), (0, 299), (200, 127)])
@@ -90,7 +90,7 @@ def test_a_mask_that_differs_from_a_band_in_one_entry(place):
     query[0, place[0]] = key[0, place[1]] / 2
     mask = np.tri(300, dtype=bool)
     mask[place] ^= True
-    check(query, key, value, mask=mask, excuse_rounding=True)
+    check(query, key, value, mask=mask, more_grids=True)
 
 
 @pytest.mark.parametrize("splits", [1, 2, 6])
@@ -107,7 +107,7 @@ def test_rows_that_are_folded_at_run_time(t, by_head, parts, monkeypatch):
     monkeypatch.setattr(blocks, "choose_blocks", lambda *_, **__: blocks.Blocks(1, True))
     monkeypatch.setattr(tables, "_folds", lambda counts: jnp.arange(2).reshape(2, 1, 1) == 0)
     mask = patchy((2, 2 if by_head else 1, t, 300 if t > 1000 else t))
-    check(*draw(t=t, s=mask.shape[-1], n=2, k=1, d=64), mask=mask, excuse_rounding=True)
+    check(*draw(t=t, s=mask.shape[-1], n=2, k=1, d=64), mask=mask, more_grids=True)
 
 
 @pytest.mark.parametrize("name", ["dilated by head", "by distance", "chosen blocks", "points"])
@@ -116,9 +116,9 @@ def test_more_tasks_than_sms_and_more_tiles_than_a_word_has_bits(name, parts):
     check(
         *draw(b=1, t=130, s=4500, n=4, k=4 if name == "points" else 2, d=64),
         **options,
-        excuse_rounding=True,
+        more_grids=True,
     )
-    check(*draw(b=3, t=300, n=16, d=64), **options, excuse_rounding=True)
+    check(*draw(b=3, t=300, n=16, d=64), **options, more_grids=True)
 
 
 def test_layers_share_one_examination_and_have_no_branch():

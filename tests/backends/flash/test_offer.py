@@ -1,6 +1,7 @@
 """Which calls go to flash, and what the user is told about the rest. Needs no GPU."""
 
 import json
+import functools
 import re
 
 import jax
@@ -63,17 +64,17 @@ def with_a_loop(score, b, h, q, kv):
 
 
 REFUSED = {
-    "cannot compile while in score_mod": ({}, {"score_mod": with_a_loop}),
-    "beyond 1.7e38": ({}, {"scale": 3e38}),
+    "cannot compile while in score_mod": ({}, {"score_mod": with_a_loop}, "xla"),
+    "beyond 1.7e38": ({}, {"scale": 3e38}, "cudnn"),
 }
 
 
 @pytest.mark.parametrize("cause", REFUSED)
-def test_the_rest_goes_to_cudnn_with_the_reason(hopper, cause):
-    sizes, options = REFUSED[cause]
+def test_the_rest_goes_elsewhere_with_the_reason(hopper, cause):
+    sizes, options, expected = REFUSED[cause]
     explanation = fmha.explain(*shapes(**SIZES | sizes), **options)
-    assert explanation.implementation == "cudnn"
-    assert re.search(f"not flash: .*{cause}", str(explanation))
+    assert explanation.forward.implementation == expected
+    assert re.search(f"(not flash: |forward: xla ).*{cause}", str(explanation))
     asked = fmha.explain(*shapes(**SIZES | sizes), **options, implementation="flash")
     assert asked.implementation == "xla" and cause in asked.forward.reason
 
@@ -97,6 +98,12 @@ def test_deterministic_gradients_of_what_a_modifier_reads(hopper, name, options,
     explained(LEARNED[name]["learned"])
 
 
+def test_a_warning_leads_with_the_cause_that_the_user_can_change(hopper):
+    attention = jax.jit(functools.partial(fmha.dot_product_attention, score_mod=with_a_loop))
+    with pytest.warns(fmha.FallbackWarning, match="backend: flash cannot compile while.*Not cudnn"):
+        attention.trace(*shapes(**SIZES)).lower(lowering_platforms=("cuda",))
+
+
 def test_cudnn_never_goes_first_under_dropout_rng(hopper):
     assert fmha.explain(*shapes(t=1, s=8192), **DRAWN).implementation == "flash"
 
@@ -107,7 +114,7 @@ def test_a_predicate_that_cannot_be_compiled_becomes_an_array_while_that_is_smal
     )
     assert (small.implementation, large.implementation) == ("flash", "xla")
     assert "mask_mod_as_array: flash cannot compile cumsum in mask_mod" in str(small)
-    assert "not flash: flash cannot compile cumsum in mask_mod, and as an array" in str(large)
+    assert "forward: xla (flash cannot compile cumsum in mask_mod, and as an array" in str(large)
 
 
 @pytest.mark.filterwarnings("ignore::jax_cudnn_fmha.FallbackWarning")

@@ -39,7 +39,7 @@ def test_lengths_at_the_edges_of_tiles_and_out_of_range(band, d, parts):
 def test_any_segment_ids(band, d, parts):
     ids = np.stack([*IDS.values()], dtype=np.int32)
     arrays = draw(b=len(ids), t=700, k=2, d=d)
-    check(*arrays, **band, segment_ids=ids, return_residual=True, excuse_rounding=True)
+    check(*arrays, **band, segment_ids=ids, return_residual=True, more_grids=True)
 
 
 @pytest.mark.sanitized

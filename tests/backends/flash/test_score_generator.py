@@ -85,7 +85,7 @@ def test_values_slopes_and_gradients(name, tmp_path):
     config, operands, *_ = reduce_arguments(
         DEFAULTS | given | {"score_mod": (MODIFIERS | SLOW)[name]}
     )
-    config = for_gradients(config, operands, False, range(len(operands.captures)))
+    config = for_gradients(config, operands, False, range(len(operands.captures)), False)
     variant, jaxpr = backward_variants(H100, config, operands)[0], config.score_mod.jaxpr
     values, gradients = normal(SHAPE, np.float32), normal(SHAPE, np.float32, 1)
 
@@ -113,7 +113,7 @@ def test_values_slopes_and_gradients(name, tmp_path):
     library = host.build(tmp_path, [*generator.lines(variant.function), LOOP])
     library.run(terms, pointers, np.int32(SHAPE).ctypes, values.ctypes, gradients.ctypes)
     pull_back = jax.jit(lambda sums: term_sums.capture_gradients(variant, config, operands, sums))
-    actual = values, gradients, pull_back(sums) if config.capture_grads else {}
+    actual = values, gradients, pull_back([*sums.values()]) if config.capture_grads else {}
     for found, wanted in zip(*map(jax.tree.leaves, (actual, expected)), strict=True):
         np.testing.assert_allclose(
             found, wanted, 2e-5, 2e-5 * np.abs(wanted[np.isfinite(wanted)]).max()

@@ -69,7 +69,7 @@ def test_a_huge_fill_that_is_known_only_at_run_time():
 def test_gradients_of_learned_arrays(name, parts):
     # With wider heads, a look-up would become a bias.
     primals = arrays(d=32 if name in ("a table by both", "indices out of range") else 64, dv=8)
-    check(*primals, **LEARNED[name], **LENGTHS, return_residual=True, excuse_rounding=True)
+    check(*primals, **LEARNED[name], **LENGTHS, return_residual=True, more_grids=True)
 
 
 def test_a_look_up_that_many_examples_share_becomes_a_bias():
@@ -83,14 +83,14 @@ def test_a_look_up_that_many_examples_share_becomes_a_bias():
 @pytest.mark.parametrize("beside", BESIDE)
 def test_a_t5_table_beside_masks(beside, d):
     options = {"score_mod": score_mods.t5_relative_bias, "learned": normal((32, 4), np.float32)}
-    check(*arrays(d=d), **options, **BESIDE[beside], excuse_rounding=True)
+    check(*arrays(d=d), **options, **BESIDE[beside], more_grids=True)
 
 
 @pytest.mark.sanitized
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32])
 @pytest.mark.parametrize("d", [64, 128, 256])
 def test_a_bias_in_tiles(d, dtype, parts):
-    check(*arrays(d=d), normal((4, 200, 264), dtype), **LENGTHS, excuse_rounding=True)
+    check(*arrays(d=d), normal((4, 200, 264), dtype), **LENGTHS, more_grids=True)
 
 
 @pytest.mark.sanitized
@@ -98,7 +98,7 @@ def test_a_bias_in_tiles(d, dtype, parts):
 @pytest.mark.parametrize("pattern", ["bnts", "b1ts", "11ts", "bn1s", "111s", "b1t1"])
 def test_each_broadcast_of_a_bias(pattern, s):
     shape = [{"b": 2, "n": 4, "t": 200, "s": s, "1": 1}[axis] for axis in pattern]
-    options = {"local_window_size": (60, 9), "return_residual": True, "excuse_rounding": True}
+    options = {"local_window_size": (60, 9), "return_residual": True, "more_grids": True}
     check(*arrays(s=s), normal(shape, jnp.float16), **options)
 
 
@@ -113,7 +113,7 @@ def test_a_much_shared_bias_with_odd_rows(dtype):
 def test_a_bias_gradient_in_parts_beside_masks(beside, count, monkeypatch):
     monkeypatch.setattr(bias_gradient, "choose_parts", lambda *_: count)
     jax.clear_caches()
-    check(*arrays(), normal((200, 264)), **BESIDE[beside], excuse_rounding=True)
+    check(*arrays(), normal((200, 264)), **BESIDE[beside], more_grids=True)
 
 
 def test_more_tiles_of_a_bias_than_sms():
@@ -148,13 +148,13 @@ def test_a_bias_gradient_is_rounded_once():
 @pytest.mark.parametrize("kind", ["dropout_rng", "dropout_mask"])
 def test_dropout(kind, d, parts):
     given = KEY if kind == "dropout_rng" else random_mask((4, 200, 264))
-    check(*arrays(d=d), **{kind: given}, dropout_rate=EXACT_RATE, **LENGTHS, excuse_rounding=True)
+    check(*arrays(d=d), **{kind: given}, dropout_rate=EXACT_RATE, **LENGTHS, more_grids=True)
 
 
 @pytest.mark.parametrize("parts", ["summed"], indirect=True)
 def test_one_warp_draws_beside_those_that_add_in_turns(parts):
     options = {"dropout_rng": KEY, "dropout_rate": EXACT_RATE, "deterministic_grad": True}
-    check(*arrays(b=9, t=260, n=8), **options, **CAUSAL, excuse_rounding=True)
+    check(*arrays(b=9, t=260, n=8), **options, **CAUSAL, more_grids=True)
 
 
 @pytest.mark.parametrize("sizes", [{}, {"t": 77, "s": 333, "d": 128}, {"b": (3, 2)}], ids=label)
@@ -181,7 +181,7 @@ def test_everything_together(beside, parts):
     options = (
         LEARNED["a gate by key"] | dropout | BESIDE[beside] | {"sinks": np.float32([0, 1, 2, 3])}
     )
-    check(*arrays(), normal((4, 200, 264)), **options, excuse_rounding=True)
+    check(*arrays(), normal((4, 200, 264)), **options, more_grids=True)
 
 
 @pytest.mark.parametrize("implementation", [None, "xla"])

@@ -110,7 +110,7 @@ def test_several_blocks_are_launched_in_one_call(hopper):
 def test_what_flash_lacks_there_is_named(hopper):
     explanation = fmha.explain(*shapes(t=128, d=512), normal((128, 128)))
     assert explanation.forward.implementation == "flash"
-    assert "no gradient of a bias" in dict(explanation.backward.passed_over)["flash"]
+    assert "no gradient of a bias" in explanation.backward.reason
     assert "no forward mode" in explanation.tangent.reason
     route = fmha.explain(*shapes(t=128, d=512, dtype=jnp.float32)).forward
-    assert "in float32 or with accurate_grad" in dict(route.passed_over)["flash"]
+    assert "in float32 or with accurate_grad" in route.reason

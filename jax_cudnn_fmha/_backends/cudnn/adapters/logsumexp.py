@@ -11,10 +11,12 @@ from jax import Array, lax
 from jax_cudnn_fmha._backends.cudnn.adapters.shapes import head_alignment
 from jax_cudnn_fmha._backends.cudnn.problem import Config, Operands
 from jax_cudnn_fmha._core.problem import Backend, Cotangents, Gradients, Outputs
-from jax_cudnn_fmha._core.visibility import indices
+from jax_cudnn_fmha._core.remainder import remainder_of, row_products
 
 # A cotangent this much smaller than the row sum is lost in every sum that it enters.
 _NEGLIGIBLE = 2.0**-40
+# So many bfloat16s hold a float32.
+_COLUMNS = 3
 
 
 def _to_bfloat16_precision(x: Array) -> Array:
@@ -22,32 +24,51 @@ def _to_bfloat16_precision(x: Array) -> Array:
     return lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7)
 
 
+def exact_delta(inner: Backend) -> Backend:
+    """The output's remainder changes the row sum as a cotangent of the logsumexp would."""
+
+    def backward(
+        config: Config, operands: Operands, outputs: Outputs, cotangents: Cotangents
+    ) -> Gradients:
+        missing = row_products(cotangents.out, remainder_of(outputs), outputs.lse.dtype)
+        d_lse = -missing if cotangents.lse is None else cotangents.lse - missing
+        return inner.backward(
+            config.replace(keeps_remainder=False),
+            operands,
+            outputs._replace(remainder=None, remainder_unit=None),
+            cotangents._replace(lse=d_lse),
+        )
+
+    return inner._replace(backward=backward)
+
+
 def fold_into_output(inner: Backend) -> Backend:
     """Makes up an O whose product with dO is the wanted row sum. Needs bfloat16's range.
 
-    Its first column carries the sum, and its second what rounding took from the first.
+    Its first column carries the sum, and each of the next two what rounding took from those before.
     """
 
     def backward(
         config: Config, operands: Operands, outputs: Outputs, cotangents: Cotangents
     ) -> Gradients:
-        assert cotangents.lse is not None
-        dtype, d_out = outputs.out.dtype, cotangents.out.astype(jnp.float32)
-        wanted = (d_out * outputs.out.astype(jnp.float32)).sum(axis=-1)
-        wanted = (wanted - cotangents.lse.swapaxes(1, 2))[..., None]
-
-        # Those two columns of dO are divided by, so they are kept from being zero.
-        column = indices(d_out.shape[-1])[None, None, None]
+        dtype, (d_out, d_lse, _) = outputs.out.dtype, cotangents
+        assert d_lse is not None
+        wanted = (row_products(d_out, outputs.out, d_lse.dtype) - d_lse).swapaxes(1, 2)
         floor = _to_bfloat16_precision(jnp.abs(wanted) * _NEGLIGIBLE)
-        d_out = jnp.where((column < 2) & (jnp.abs(d_out) < floor), floor, d_out)
+        factors, parts = [], []
+        for column in jnp.unstack(d_out[..., :_COLUMNS].astype(wanted.dtype), axis=-1):
+            # These columns of dO are divided by, so they are kept from being zero.
+            factors.append(factor := jnp.where(jnp.abs(column) < floor, floor, column))
+            parts.append(_to_bfloat16_precision(jnp.where(factor == 0, 0, wanted / factor)))
+            wanted -= parts[-1] * factor
 
-        def quotient(product: Array, factor: Array) -> Array:
-            return _to_bfloat16_precision(jnp.where(factor == 0, 0, product / factor))
+        def replaced(array: Array, columns: list[Array]) -> Array:
+            # XLA would otherwise repeat the work above for each entry of a row.
+            first = lax.optimization_barrier(jnp.stack(columns, axis=-1).astype(dtype))
+            return jnp.concatenate([first, array[..., _COLUMNS:]], axis=-1)
 
-        first = quotient(wanted, d_out[..., :1])
-        second = quotient(wanted - first * d_out[..., :1], d_out[..., 1:2])
-        out = jnp.where(column == 0, first, jnp.where(column == 1, second, 0)).astype(dtype)
-        outputs, cotangents = outputs._replace(out=out), Cotangents(d_out.astype(dtype))
+        outputs = outputs._replace(out=replaced(jnp.zeros_like(d_out), parts))
+        cotangents = Cotangents(replaced(d_out, factors))
         return inner.backward(config, operands, outputs, cotangents)
 
     return inner._replace(backward=backward)

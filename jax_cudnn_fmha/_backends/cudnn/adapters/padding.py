@@ -9,7 +9,7 @@ from jax_cudnn_fmha._backends.cudnn.adapters.bias import row_peaks
 from jax_cudnn_fmha._backends.cudnn.problem import Config, Operands
 from jax_cudnn_fmha._backends.shared.rewriting import rewriting
 from jax_cudnn_fmha._core.problem import UNREACHABLE_LSE, Backend, Cotangents, Gradients, Outputs
-from jax_cudnn_fmha._core.visibility import sees_keys, zero_padding, zero_rows
+from jax_cudnn_fmha._core.visibility import sees_keys, zero_padding, zero_rows, zero_tokens
 
 
 def clear_padding(inner: Backend) -> Backend:
@@ -31,6 +31,13 @@ def clear_padding(inner: Backend) -> Backend:
         return inner.backward(config, operands, outputs, cotangents)
 
     return Backend(forward, backward)
+
+
+@rewriting
+def clear_hidden_keys(config: Config, operands: Operands) -> tuple[Config, Operands]:
+    assert operands.mask is not None
+    key, value = (zero_tokens(x, operands.mask.any(axis=(1, 2))) for x in operands.qkv[1:])
+    return config, operands._replace(key=key, value=value)
 
 
 @rewriting

@@ -8,6 +8,7 @@ from jax import Array
 
 from jax_cudnn_fmha._backends.cudnn.problem import Config, Operands
 from jax_cudnn_fmha._backends.shared.rewriting import rewriting
+from jax_cudnn_fmha._backends.shared.scale import times_scale
 from jax_cudnn_fmha._core.problem import Backend, Gradients
 
 
@@ -19,6 +20,13 @@ def power_of_two(scale: float) -> float:
 def _times(array: Array, factor: float) -> Array:
     # In the array's own dtype, the factor would be rounded too.
     return (array.astype(jnp.float32) * factor).astype(array.dtype)
+
+
+@rewriting
+def traced_scale_into_query(config: Config, operands: Operands) -> tuple[Config, Operands]:
+    assert operands.scale is not None
+    query = times_scale(operands.query, operands.scale)
+    return config.replace(scale_grad=False), operands._replace(query=query, scale=None)
 
 
 @rewriting

@@ -16,6 +16,9 @@ def detour(call: Call) -> str | None:
         and not conditions.can_pack(call),
         is_dense("this band"): conditions.needs_score_program(call),
         "cuDNN would read this bias at the size of the scores": conditions.bias_lacks_entries(call),
+        "cuDNN's route would copy this bias for each example": call.has_lengths
+        and operands.bias is not None
+        and len(operands.bias) < call.sizes.b,
         "cuDNN is several times slower under a dropout_mask": operands.dropout_mask is not None,
         "cuDNN would cut these pages into small ones": page_size(operands).bit_count() != 1,
         "cuDNN's backward pass would skip no tiles of this band": call.is_backward

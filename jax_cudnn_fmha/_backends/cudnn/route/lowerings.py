@@ -8,6 +8,7 @@ from jax_cudnn_fmha._backends.cudnn.adapters import (
     band,
     bias,
     logsumexp,
+    scale,
     score_mod,
     segments,
     shapes,
@@ -23,6 +24,13 @@ MASK_MOD = Rule(
     "cuDNN cannot run a mask_mod, so it becomes a dense mask",
     lambda call: call.config.mask_mod is not None,
     mask_mod_as_array,
+    FRONTEND,
+)
+
+RUN_TIME_SCALE = Rule(
+    "a graph fixes its scale, so a traced one is rounded into the query",
+    lambda call: call.operands.scale is not None,
+    scale.traced_scale_into_query,
     FRONTEND,
 )
 

@@ -18,13 +18,16 @@ LASTING_LIMITS = (
 
 RULES = (
     *LASTING_LIMITS,
+    workarounds.ROUNDED_DELTA,
     workarounds.FP8,
+    lowerings.RUN_TIME_SCALE,
     limits.PAGED_HEAD_SIZE,
     limits.PAGED_QUERIES,
     limits.PAGED_OPTIONS,
     limits.PAGED_WINDOW,
     limits.LARGE_MASK_MOD,
     lowerings.MASK_MOD,
+    workarounds.NAN_IN_HIDDEN_KEYS,
     lowerings.RUN_TIME_WINDOW,
     lowerings.ODD_PAGES,
     lowerings.LARGE_PAGES,

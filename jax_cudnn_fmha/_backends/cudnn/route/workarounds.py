@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax_cudnn_fmha._backends.cudnn.adapters import (
     bias,
     dropout,
+    logsumexp,
     padding,
     scale,
     score_mod,
@@ -26,6 +27,20 @@ FP8 = Rule(
     "runs, so this pass runs in 16 bits",
     lambda call: call.config.fp8,
     fp8.round_inputs,
+    MEASURED,
+)
+
+ROUNDED_DELTA = Rule(
+    "the rounding of the output would show in the gradients of dominated rows",
+    lambda call: call.is_backward and call.config.keeps_remainder,
+    logsumexp.exact_delta,
+    MEASURED,
+)
+
+NAN_IN_HIDDEN_KEYS = Rule(
+    "NaN in a key that the mask hides from every query reaches the output and the gradients",
+    lambda call: call.operands.mask is not None,
+    padding.clear_hidden_keys,
     MEASURED,
 )
 

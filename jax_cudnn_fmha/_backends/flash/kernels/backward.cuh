@@ -109,12 +109,13 @@ class Passers {
     if (is_first || !kOwnsKeys || kWalksHeads || ++member_ == a_.schedule.members) {
       step_ = walk_.next(), member_ = walk_.member();
     }
+    if (kOwnsKeys && kHasRealKeys && is_first) task_.is_padded = step_.is_padded;
     load_passing(a_, shared, turn, step_, task_, first_head_ + member_);
   }
 
  private:
   const BackwardArguments& a_;
-  const Task& task_;
+  Task& task_;
   Walk& walk_;
   const int first_head_;
   Step step_;
@@ -149,9 +150,16 @@ struct BackwardRows {
   float d_qk[kHeadSize / 2] = {}, d_value[kValueSize / 2] = {};
   OwnStats stats;  // If the rows are queries.
   RowSums row_sums;
+  Parking qk_parking, value_parking;
 
   DEVICE int query_head(const Passing& note) const {
     return kOwnsKeys ? note.head : task.corner.head;
+  }
+
+  // For a block that owns keys.
+  DEVICE bool is_padding(int key) const {
+    if (task.is_padded && is_never_seen(a.schedule.masks, task.corner.batch, key)) return true;
+    return mask.is_padding(key);
   }
 
   DEVICE void begin() {
@@ -159,9 +167,9 @@ struct BackwardRows {
       stats.read(a.stats + in_workspace(a, {task.corner.batch, 0, task.corner.head}),
                  corner_of(task, warp).token, a.schedule.band.rows);
     }
-    if (kSumsQueries && (kHasBands || kHasIds)) {
+    if (kSumsQueries && (kHasBands || kHasIds || (kHasRealKeys && task.is_padded))) {
       const int row = warp * kWarpRows + lane_index() % kWarpRows;
-      clear_rows(row, lane_index() < kWarpRows && mask.is_padding(task.corner.token + row), own.qk,
+      clear_rows(row, lane_index() < kWarpRows && is_padding(task.corner.token + row), own.qk,
                  own.vo);
     }
     own_qk.hold(), own_vo.hold();
@@ -178,12 +186,12 @@ struct BackwardRows {
 
   // Leaves P times the hook's slope in place of the scores. Unless that is P, also rounds P.
   template <typename Round, typename Keeps, typename Exponent>
-  DEVICE void weigh(float (&scores)[kCount], Round round_weights, Keeps keeps,
+  DEVICE void weigh(float (&scores)[kCount], const Scores& tile, Round round_weights, Keeps keeps,
                     Exponent exponent) const {
     float wide[kCount];
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      const Score score = kIsModified ? Score{scores[i], 1} : a.scores.hook(scores[i]);
+      const Score score = kIsModified ? Score{scores[i], 1} : a.scores.hook(tile.scaled(scores[i]));
       const float power = exponent(score.value, i);
       wide[i] = fast_exp2(keeps(i) ? power : -infinity());
       scores[i] = wide[i] * score.slope;
@@ -191,13 +199,13 @@ struct BackwardRows {
     if (!kIsLinear) round_weights(wide);
   }
 
-  // P after dropout but without its factor, and dS without the scale.
+  // P after dropout but without its factor, and dS without a scale that is a constant.
   DEVICE void find_factors(Tokens<kColumns>& passing, const Passing& note, u32 turn, Left& weights,
                            Left& d_scores) {
     clear_padding(passing, note);
     mask.look_ahead(note.step, note.mask, query_head(note));
     differentiate(passing, note, turn, weights, d_scores);
-    if (kSumsOwnRows) d_scores.add_rows(row_sums.rounded);
+    if (kSumsOwnRows) add_rows(row_sums.rounded, d_scores.pairs);
   }
 
   DEVICE void start_adding(const Tokens<kColumns>& passing, Left& weights, Left& d_scores) {
@@ -230,6 +238,10 @@ struct BackwardRows {
     };
 
     float scores[kCount], d_weights[kCount];
+    // Left undefined, these would be copied while a product still writes them.
+#pragma unroll
+    for (int i = 0; i < kCount * Variant::kSumsScale; ++i) scores[i] = 0;
+    if (Variant::kSumsScale) pin(scores);
     mma_fence();
     own_qk.start_product(scores, passing.qk);
     if (kGivesQk) own_vo.start_product(d_weights, passing.vo);
@@ -258,10 +270,9 @@ struct BackwardRows {
         const float d_score =
             weight * centred(d_weights[i], mean(i), a.scores.dropout, survivors(i));
         // Where there is no weight, a derivative may be anything.
-        sums.add(i, x, d_score, weight != 0);
-        scores[i] = weight, d_weights[i] = kAddsOnly     ? d_score
-                                           : weight != 0 ? d_score * x.slope
-                                                         : 0;
+        sums.add(i, x, x.slope * scores[i], d_score, weight != 0);
+        scores[i] = weight;
+        d_weights[i] = tile.scaled(kAddsOnly ? d_score : weight != 0 ? d_score * x.slope : 0);
         if (kSumsOwnRows)
           row_sums.add(i, d_score, d_weights[i], weight != 0 ? weight * x.slope : 0);
       });
@@ -275,12 +286,12 @@ struct BackwardRows {
     const auto fine = [&](float score, int i) { return score * unit_log2 - shift(i); };
     if (has_coarse_rows) {
       const auto peak = peaks();
-      weigh(scores, round_weights, kept,
+      weigh(scores, tile, round_weights, kept,
             [&](float score, int i) { return above(score, unit, peak(i)) * kLog2E - shift(i); });
     } else if (is_full) {
-      weigh(scores, round_weights, [](int) { return true; }, fine);
+      weigh(scores, tile, round_weights, [](int) { return true; }, fine);
     } else {
-      weigh(scores, round_weights, kept, fine);
+      weigh(scores, tile, round_weights, kept, fine);
     }
     const auto mean =
         either<kOwnsKeys>([&] { return Column(note.stats.delta); }, [&] { return stats.delta; });
@@ -294,10 +305,20 @@ struct BackwardRows {
     if (kGivesQk) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
-        scores[i] *= centred(d_weights[i], mean(i), a.scores.dropout, survivors(i));
+        scores[i] *= tile.scaled(centred(d_weights[i], mean(i), a.scores.dropout, survivors(i)));
       }
       d_scores.round(scores, of_qk);
     }
+  }
+
+  // After each step, with no product under way.
+  DEVICE void park(ParkedSums<kHeadSize / 2>& qk, ParkedSums<kValueSize / 2>& values) {
+    if (kGivesQk) qk_parking.step(d_qk, qk);
+    if (kGivesValues) value_parking.step(d_value, values);
+  }
+
+  DEVICE void unpark(ParkedSums<kHeadSize / 2>& qk, ParkedSums<kValueSize / 2>& values) {
+    qk_parking.finish(d_qk, qk), value_parking.finish(d_value, values);
   }
 
   DEVICE void store_row_sums() const {
@@ -316,9 +337,10 @@ struct BackwardRows {
   DEVICE void store(const float (&gradient)[kCount], float factor, const Own& tile,
                     const ResultMap& map, const Staging* staging) const {
     const auto is_live = [&](int half) {
-      return kOwnsKeys ? !mask.is_padding(mask.row(half))
+      return kOwnsKeys ? !is_padding(mask.row(half))
                        : !Variant::kHasDeadRows || stats.lse.values[half] != infinity();
     };
+    factor *= gradient_unit(a.stats);
     const RowFactors factors = {{factor, factor}, {is_live(0), is_live(1)}};
     send(gradient, factors, map, task, warp, staging, tile);
   }

@@ -157,8 +157,10 @@ DEVICE void add_member(float (&sums)[kColumns / 2], const BiasGradientArguments&
 }
 
 // Neighbouring lanes trade, so that each has four columns in a row.
-DEVICE void store(const float (&sums)[kColumns / 2], const Grid<Result>& result, Position tile,
+DEVICE void store(const float (&sums)[kColumns / 2], const BiasGradientArguments& a, Position tile,
                   int warp) {
+  const Grid<Result>& result = a.result;
+  const float unit = gradient_unit(a.stats);
   struct alignas(4 * sizeof(Result)) Four {
     Result entries[4];
   };
@@ -173,7 +175,8 @@ DEVICE void store(const float (&sums)[kColumns / 2], const Grid<Result>& result,
       Four four;
 #pragma unroll
       for (int j = 0; j < 2; ++j) {
-        const float left = sums[8 * k + 2 * half + j], right = sums[8 * k + 4 + 2 * half + j];
+        const float left = sums[8 * k + 2 * half + j] * unit;
+        const float right = sums[8 * k + 4 + 2 * half + j] * unit;
         const float theirs = __shfl_xor_sync(kWholeWarp, is_odd ? left : right, 1);
         narrow(four.entries[j], is_odd ? theirs : left);
         narrow(four.entries[2 + j], is_odd ? right : theirs);

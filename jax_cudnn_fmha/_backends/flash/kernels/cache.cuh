@@ -37,7 +37,7 @@ struct PackedRows {
   const RowMask masks[2];
   // By position, the warp's rows see all of the tiles that start from the first to the last.
   const int first_full, last_full;
-  const float key_scale = scale_in(a.key_scale);
+  const float product_scales[2] = {product_scale(0), product_scale(1)};
   Kept kept_ahead;
 
   DEVICE PackedRows(const CacheArguments& a, Shared& shared, const Bundle& bundle, int warp)
@@ -73,6 +73,10 @@ struct PackedRows {
     return kHasScales ? __ldg(scales.at(at.batch, u32(at.head) / a.work.group, 0, 0)) : 1;
   }
 
+  DEVICE float product_scale(int half) const {
+    return scale_in(a.key_scale) * a.scores.head_scale(rows[half].at.batch, rows[half].at.head);
+  }
+
   DEVICE Kept find_kept(Step step) const {
     const Kept kept = {{masks[0].kept(a.masks, rows[0].at, step.column),
                         masks[1].kept(a.masks, rows[1].at, step.column)}};
@@ -103,16 +107,21 @@ struct PackedRows {
       const Indices indices = {at.query, i64{first_key} + column_step(i),
                                i64{first_key - at.query} + column_step(i)};
       const float bias = kHasBias ? load_bias(a.scores.bias, at, at) : 0;
-      scores[i] = a.scores.modified(scores[i] * key_scale, bias, at, indices).value;
+      const float factor = product_scales[half_of(i)];
+      const float product = kHasHeadScales ? __fmul_rn(scores[i], factor) : scores[i] * factor;
+      scores[i] = a.scores.modified(product, bias, at, indices).value;
     }
   }
 
   DEVICE bool has_padding(Step step) const {
+    if (kHasRealKeys && step.is_padded) return true;
     return kUsesTma && (step.column < reach.first || step.column + kColumns > reach.end);
   }
 
   DEVICE bool is_padding(Step step, int row) const {
-    return row < kColumns && (step.column + row < reach.first || step.column + row >= reach.end);
+    const int key = step.column + row;
+    return row < kColumns &&
+           (key < reach.first || key >= reach.end || is_never_seen(a.masks, rows[0].at.batch, key));
   }
 
   DEVICE Kept survivors(u32, Step) const { return {}; }
@@ -146,8 +155,7 @@ DEVICE void store(Attention<View>& attention, int warp, bool is_start, bool is_e
       auto* const out = results.out + row.in_tokens(work) * results.size + first + lane_column();
 #pragma unroll
       for (int i = 0; i < kOutColumns / 8; ++i) {
-        if (first + 8 * i < results.columns)
-          *reinterpret_cast<u32*>(out + 8 * i) = pack(pair(i).x, pair(i).y);
+        if (first + 8 * i < results.columns) store_pair(out + 8 * i, pair(i));
       }
       if (lane_column() != 0 || is_follower()) continue;
       results.lse[row.in_stats(work)] = softmax.log_sum(half);

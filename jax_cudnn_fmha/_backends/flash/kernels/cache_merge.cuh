@@ -13,10 +13,18 @@ struct alignas(16) PartialRow {
   float lse, offset;
 };
 
+// For a derivative, XLA rounds the few rows and finds their remainders.
+using OutElement = Either<kKeepsRemainder, float, Variant::Element>;
+
+DEVICE void store_pair(float* to, float2 x) { *reinterpret_cast<float2*>(to) = x; }
+DEVICE void store_pair(Variant::Element* to, float2 x) {
+  *reinterpret_cast<u32*>(to) = pack(x.x, x.y);
+}
+
 struct Results {
-  int size, columns;      // The second counts those of this launch.
-  Variant::Element* out;  // [B, T, N, size], from the launch's first column on.
-  float *lse, *offset;    // [B, N, T]
+  int size, columns;    // The second counts those of this launch.
+  OutElement* out;      // [B, T, N, size], from the launch's first column on.
+  float *lse, *offset;  // [B, N, T]
   PartialRow* partials;
 
   DEVICE PartialRow& partial(const Work& work, int block, bool is_start, int row) const {
@@ -66,13 +74,13 @@ struct Merged {
 
   DEVICE void store(const Work& work, const Results& results, const Row& row) const {
     const float factor = total == 0 ? 0 : fast_reciprocal(total);
-    auto* const out = reinterpret_cast<uint2*>(results.out + row.in_tokens(work) * results.size);
+    auto* const out = results.out + row.in_tokens(work) * results.size;
 #pragma unroll
     for (int i = 0; i < kFours; ++i) {
       const int four = 32 * i + lane_index();
       if (4 * four >= results.columns) continue;
-      out[four] = {pack(sums[i].x * factor, sums[i].y * factor),
-                   pack(sums[i].z * factor, sums[i].w * factor)};
+      store_pair(out + 4 * four, {sums[i].x * factor, sums[i].y * factor});
+      store_pair(out + 4 * four + 2, {sums[i].z * factor, sums[i].w * factor});
     }
     if (lane_index() != 0) return;
     results.lse[row.in_stats(work)] = __logf(total);

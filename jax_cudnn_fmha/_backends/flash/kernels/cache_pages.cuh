@@ -8,7 +8,7 @@ constexpr int kPageSize = kIsPaged ? Variant::kPageSize : 1;
 
 struct Tables {
   const int* page_table;  // [sequences, table_size]
-  const int* tile_lists;  // [sequences, list_size], under a mask.
+  const int* tile_lists;  // [sequences, list_size], under a mask. Twice a tile, plus 1 if padded.
   int table_size, list_size;
 };
 
@@ -25,9 +25,10 @@ class Pages {
         sequence_(bundle.sequence),
         first_tile_(bundle.first_tile) {}
 
-  DEVICE int column_of(int step) const {
-    const int* const list = tables_.tile_lists + u64(sequence_) * tables_.list_size;
-    return (kHasTable ? __ldg(list + step) : first_tile_ + step) * kColumns;
+  DEVICE Step step_of(int step) const {
+    if (!kHasTable) return {(first_tile_ + step) * kColumns};
+    const u32 entry = __ldg(tables_.tile_lists + u64(sequence_) * tables_.list_size + step);
+    return {int(entry / 2 * kColumns), false, short(entry % 2)};
   }
 
   // Of so many keys that lie together, or -1 if they are out of reach. A dense cache has one
@@ -63,7 +64,8 @@ struct CopiedRows {
   static constexpr int kEntries = 16 / sizeof(Variant::Stored), kLanes = kPanelColumns / kEntries;
   static constexpr int kRoundRows = kCopiers / kLanes, kRounds = ceil_div(kColumns, kRoundRows);
 
-  int column, pages[kRounds];
+  Step step;
+  int pages[kRounds];
 
   DEVICE static int row(int round) { return round * kRoundRows + threadIdx.x % kCopiers / kLanes; }
 
@@ -84,9 +86,9 @@ struct CopiedRows {
     }
   }
 
-  DEVICE CopiedRows(const Pages& given, int step) : column(given.column_of(step)) {
+  DEVICE CopiedRows(const Pages& given, int index) : step(given.step_of(index)) {
 #pragma unroll
-    for (int i = 0; i < kRounds; ++i) pages[i] = given.page_of(column + row(i), 1);
+    for (int i = 0; i < kRounds; ++i) pages[i] = given.page_of(step.column + row(i), 1);
   }
 
   // To `to(panel, round)`. What is out of reach becomes zeros, so there is no padding to clear.
@@ -98,7 +100,7 @@ struct CopiedRows {
     const auto* const pool = (is_value ? pools.value : pools.key) + head * size + entry;
 #pragma unroll
     for (int i = 0; i < kRounds; ++i) {
-      const u32 key = column + row(i);
+      const u32 key = step.column + row(i);
       const u64 token = kIsPaged ? u64{u32(pages[i])} * kPageSize + key % kPageSize
                                  : u64{u32(pages[i])} * u32(pools.page_size) + key;
       const auto* const from = pool + token * (pools.heads * size);

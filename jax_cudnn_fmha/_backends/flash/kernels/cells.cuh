@@ -46,5 +46,6 @@ struct Grid {
 struct Masks {
   Grid<const i8> kinds;       // With queries as rows.
   Grid<const CellBits> bits;  // With the block's own side as rows.
+  Grid<const u8> real_keys;   // [B, 1, 1, S]. Those that no query sees are padding.
   Term terms[kMaskTerms];
 };

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "mask.cuh"
+#include "operands.cuh"
 #include "philox.cuh"
 
 constexpr bool kHasDropoutMask = Variant::kHasDropoutMask;
@@ -134,6 +135,20 @@ template <int kCount>
 DEVICE void drop(float (&weights)[kCount], Kept survivors) {
 #pragma unroll
   for (int i = 0; i < kCount * kDrops; ++i) weights[i] = survivors(i) ? weights[i] : 0;
+}
+
+// The same once they are rounded.
+DEVICE void drop(u32 (&pairs)[kColumns / 4], Kept survivors) {
+#pragma unroll
+  for (int i = 0; i < kColumns / 4 * kDrops; ++i) {
+    if (!survivors(2 * i)) pairs[i] &= 0xFFFF0000;
+    if (!survivors(2 * i + 1)) pairs[i] &= 0xFFFF;
+  }
+}
+
+DEVICE void drop(Left& weights, Kept survivors) {
+  drop(weights.pairs, survivors);
+  if (kParts == 2 || kSplitsWeights) drop(weights.second_parts, survivors);
 }
 
 // What multiplies a weight in its score's gradient. `mean` is the row's delta.

@@ -6,8 +6,8 @@
 struct ForwardArguments {
   TensorMap query, key, value;
   ResultMap out;
-  Either<kIsAccurate, TensorMap, const void*> remainder;  // What rounding takes from the output.
-  float *lse, *offset;                                    // [B, N, T]
+  Remainders remainders;
+  float *lse, *offset;  // [B, N, T]
   AllScales scales;
   Grid<const float> key_units;  // [B, K, 1, 1], of keys in 8 bits.
   Schedule schedule;
@@ -121,20 +121,6 @@ struct Rows : Attention<Queries> {
     const int column = kFollowerWarps ? a.first_column + is_follower() * kOutColumns : 0;
     const Staging* const staging = shared.staging + is_follower() * kConsumerWarps;
     send(out, factors, a.out, task, warp, staging, query_tile, column);
-    store_remainder(factors, a.remainder);
-  }
-
-  DEVICE void store_remainder(const RowFactors&, const void*) {}
-
-  DEVICE void store_remainder(const RowFactors& factors, const TensorMap& map) {
-#pragma unroll
-    for (int i = 0; i < kOutColumns / 2; i += 2) {
-      const float factor = factors.values[half_of(i)];
-      const float2 exact = {__fmul_rn(out[i], factor), __fmul_rn(out[i + 1], factor)};
-      const float2 rounded = unpack(pack(exact.x, exact.y), Variant::Element{});
-      out[i] = exact.x - rounded.x, out[i + 1] = exact.y - rounded.y;
-    }
-    const RowFactors live = {{1, 1}, {factors.is_live[0], factors.is_live[1]}};
-    send(out, live, map, task, warp, shared.staging, query_tile);
+    if (kKeepsRemainder) a.remainders.store(out, factors, corner_of(task, warp), column);
   }
 };

@@ -100,8 +100,9 @@ class TileMask {
   }
 
   DEVICE bool is_padding(Step step, int column) const {
-    return column < kColumns &&
-           (kHasIds ? __ldg(column_ids(step) + column) < 0 : step.column + column >= band_.columns);
+    if (column >= kColumns) return false;
+    if (is_never_seen(s_.masks, batch_, step.column + column)) return true;
+    return kHasIds ? __ldg(column_ids(step) + column) < 0 : step.column + column >= band_.columns;
   }
 
   DEVICE bool has_padding(Step step) const {

@@ -9,6 +9,10 @@
 
 constexpr int kParts = Variant::kParts;
 constexpr bool kIsSplit = kParts > 0;
+// Whether the forward pass also multiplies the values with what rounding took from P.
+constexpr bool kSplitsWeights = Variant::kSplitsWeights;
+// float16's range is too short for the P and dS of a long row, unless they are scaled up.
+constexpr bool kLifts = Variant::kLifts;
 
 // So many tokens of one head.
 template <int kCount, int kSize, bool kInterleaves = false>
@@ -123,6 +127,28 @@ class OwnRows {
   u32 held_[kHeld > 0 ? 4 * kHeld : 1];
 };
 
+// Adds a thread's entries of each row of a left operand, as they were rounded.
+DEVICE void add_rows(float (&sums)[2], const u32 (&pairs)[kColumns / 4]) {
+#pragma unroll
+  for (int i = 0; i < kColumns / 4; ++i) {
+    const float2 pair = unpack(pairs[i], Variant::Element{});
+    sums[i % 2] += pair.x + pair.y;
+  }
+}
+
+// The same by a product, in which each lane of a quad gets a quarter of the row's sum. That is
+// faster where it can wait for the warpgroup's own products, and much slower anywhere else.
+DEVICE void add_rows_by_product(float (&sums)[2], const u32 (&pairs)[kColumns / 4]) {
+  const u32 quarters = pack(0.25f, 0.25f);
+  float even[4] = {}, odd[4] = {};
+#pragma unroll
+  for (int k = 0; k < kColumns / 16; ++k) {
+    const u32* const x = pairs + 4 * k;
+    warp_mma(k % 2 ? odd : even, {x[0], x[2]}, {x[1], x[3]}, {quarters, quarters});
+  }
+  sums[0] += even[0] + odd[0], sums[1] += even[2] + odd[2];
+}
+
 // A tile of weights or of their derivatives, in registers, to be multiplied with passing tokens.
 struct Left {
   u32 pairs[kColumns / 4], second_parts[kColumns / 4];
@@ -131,7 +157,15 @@ struct Left {
   // `scales` has those tokens as its columns. Each row of each tile gets a scale of its own, so
   // that no length and no derivative leaves float16's range.
   DEVICE void round(const float (&x)[kColumns / 2], const Scales& scales) {
-    if constexpr (!kIsSplit) return pack(pairs, x);
+    if constexpr (!kIsSplit) {
+      pack(pairs, x);
+#pragma unroll
+      for (int i = 0; i < kColumns / 4 * kSplitsWeights; ++i) {
+        const float2 rounded = unpack(pairs[i], Variant::Element{});
+        second_parts[i] = pack(x[2 * i] - rounded.x, x[2 * i + 1] - rounded.y);
+      }
+      return;
+    }
     float scaled[kColumns / 2], peaks[2] = {}, inverses[2];
 #pragma unroll
     for (int i = 0; i < kColumns / 2; ++i) {
@@ -151,18 +185,9 @@ struct Left {
     }
   }
 
-  // Adds a thread's entries of each row, as a product of 16 bits reads them.
-  DEVICE void add_rows(float (&sums)[2]) const {
-#pragma unroll
-    for (int i = 0; i < kColumns / 4; ++i) {
-      const float2 pair = unpack(pairs[i], Variant::Element{});
-      sums[i % 2] += pair.x + pair.y;
-    }
-  }
-
   DEVICE void pin_registers() {
     pin(pairs);
-    if (kParts == 2) pin(second_parts);
+    if (kParts == 2 || kSplitsWeights) pin(second_parts);
   }
 
   // Starts adding the product. For float32 it also waits, and adds outside the tensor cores, whose
@@ -170,6 +195,7 @@ struct Left {
   template <int kCount, typename Tokens>
   DEVICE void start_adding(float (&sum)[kCount], const Tokens& tile) {
     if constexpr (!kIsSplit) {
+      if (kSplitsWeights) start_term(sum, second_parts, tile, 0, true);
       start_term(sum, pairs, tile, 0, true);
     } else {
       constexpr int kSize = 2 * kCount, kWidth = kSize % kPanelColumns == 0 ? kPanelColumns : 32;

@@ -1,7 +1,7 @@
 // What the backward kernels need of each query.
 #pragma once
 
-#include "pipeline.cuh"
+#include "operands.cuh"
 
 // The workspaces have an entry for each tile of so many queries.
 constexpr int kQueries = Variant::kQueries;
@@ -19,7 +19,10 @@ struct TileStats {
   RowStats<kQueries> rows;
   float offset[kQueries];
   u32 turns[2];  // For each share of the sums, the tile of keys that adds next.
+  float unit;    // With kLifts, P and dS count in this power of two. It is the same in every tile.
 };
+
+DEVICE float gradient_unit(const TileStats* stats) { return kLifts ? __ldg(&stats->unit) : 1; }
 
 // A statistic for each of a thread's entries, where queries are rows.
 struct ByRow {

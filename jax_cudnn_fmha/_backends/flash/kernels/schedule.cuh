@@ -15,6 +15,8 @@ constexpr bool kHasBands = Variant::kHasBands, kHasIds = Variant::kHasIds;
 // Whether there is a mask array or a mask_mod, and whether the heads differ under them.
 constexpr bool kHasBits = Variant::kHasBits, kHasMaskMod = Variant::kHasMaskMod;
 constexpr bool kMasksByHead = Variant::kMasksByHead;
+// Whether those say which keys are padding.
+constexpr bool kHasRealKeys = Variant::kHasRealKeys;
 // Whether a table names the tiles to visit. It then has a bit for each head that passes by, or one
 // for all.
 constexpr bool kHasTable = kHasIds || kHasBits || kHasMaskMod;
@@ -29,7 +31,7 @@ constexpr bool kIsOnGrid = Variant::kIsOnGrid;
 constexpr bool kMayLoadPadding = kHasTable || (kIsOnGrid && kHasBands);
 
 // For 32 tiles of a row of tiles: those that are not empty, those in which the ids or a mask hide
-// something, and those with padding in a column.
+// something, and those with padding among their keys.
 struct TileBits {
   u32 visited, mixed, padded;
 };
@@ -63,6 +65,7 @@ struct Task {
   Corner corner;
   int steps;  // A negative number ends the block.
   Band band;
+  bool is_padded;  // With kHasRealKeys: whether some keys that the block owns are padding.
 };
 
 struct Step {
@@ -72,6 +75,10 @@ struct Step {
 
 DEVICE Band band_of(const Schedule& s, int example) {
   return kHasBands ? s.bands[example] : s.band;
+}
+
+DEVICE bool is_never_seen(const Masks& masks, int example, int key) {
+  return kHasRealKeys && !__ldg(masks.real_keys.at(example, 0, 0, key));
 }
 
 DEVICE int key_copy(const Schedule& s, int example) {

@@ -9,14 +9,22 @@ constexpr bool kHasScoreMod = Variant::kHasScoreMod;
 // If not, the softmax takes the hook's values and folds its unit into its own factor.
 constexpr bool kIsModified = kHasScoreMod || kHasBias;
 
+// Whether the scale is run-time data. It may have any sign, so it multiplies each product first.
+constexpr bool kHasHeadScales = Variant::kHasHeadScales;
+
 struct ScoreArguments {
   Term terms[kScoreTerms];
   Grid<const BiasElement> bias;
+  Grid<const float> head_scales;  // [B, N, 1, 1]
   Dropout dropout;
   Variant::ScoreHook hook;
 
   DEVICE float unit() const { return kIsModified ? 1 : hook.unit; }
   DEVICE float survivors_factor() const { return kDrops ? dropout.factor : 1; }
+
+  DEVICE float head_scale(int example, int head) const {
+    return kHasHeadScales ? __ldg(head_scales.at(example, head, 0, 0)) : 1;
+  }
 
   // Each rounding is spelled out, so that all kernels get the same logit.
   DEVICE Modified modified(float product, const float& bias, Position at, Indices indices) const {
@@ -41,7 +49,11 @@ class Scores {
         s_(s),
         rows_{own.batch, own.token + warp * kWarpRows, own.head},
         warp_(warp),
-        step_(step) {}
+        step_(step),
+        head_scale_(a.head_scale(own.batch, own.head)) {}
+
+  // A product times the head's scale. A modified score's slope is by this, and still lacks it.
+  DEVICE float scaled(float x) const { return kHasHeadScales ? __fmul_rn(x, head_scale_) : x; }
 
   DEVICE Position position(int i) const {
     const int row = rows_.token + lane_row(half_of(i));
@@ -62,7 +74,7 @@ class Scores {
 #pragma unroll
       for (int i = 8 * k; i < 8 * k + 8; ++i) {
         if (kHasBias && kBiasStages == 0) bias[i % 8] = load_bias(a_.bias, matrix, position(i));
-        take(i, a_.modified(products[i], bias[i % 8], position(i), indices(i)));
+        take(i, a_.modified(scaled(products[i]), bias[i % 8], position(i), indices(i)));
       }
     }
   }
@@ -86,4 +98,5 @@ class Scores {
   const Corner rows_;
   const int warp_;
   const Step step_;
+  const float head_scale_;
 };

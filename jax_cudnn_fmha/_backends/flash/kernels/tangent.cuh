@@ -3,6 +3,9 @@
 // With P from the forward pass's logsumexp, and C = P times the logits' tangent, the output's
 // tangent is P dV + C V - rowsum(C) O, and the logsumexp's is rowsum(C). Each consumer warpgroup
 // owns 64 queries and their tangents, and the keys and values pass by with theirs.
+//
+// A constant in a row of the logits' tangent cancels, but would swamp C when that is rounded. So C
+// counts from the row's anchor: the mean over its first tiles that have any weight to speak of.
 #pragma once
 
 #include "results.cuh"
@@ -17,11 +20,13 @@ struct TangentArguments {
   TokenMaps primals, tangents;
   ResultMap d_out;
   TokenArray<const Either<kIsSplit, float, Variant::Element>> out;
+  Remainders remainders;
   const float *lse, *offset;  // [B, N, T]
   float* d_lse;
   AllScales scales, tangent_scales;
   Schedule schedule;
   Grid<const BiasElement> d_bias;
+  Grid<const float> d_head_scales;
   int group;
   float scale;
   ScoreArguments scores;
@@ -82,8 +87,8 @@ DEVICE float2 load_pair(const Variant::Element* from) {
 // One warp's share of a task.
 struct Rows {
   static constexpr int kCount = kColumns / 2;
-  // The sum of C as it was rounded cancels a dominant key's C V exactly.
-  static constexpr bool kSumsRounded = !kIsSplit && !kDrops;
+  // An anchor still moves while the weight so far is below this, so that the move is lost in it.
+  static constexpr float kNegligible = 0x1p-30f;
 
   const TangentArguments& a;
   Shared& shared;
@@ -94,9 +99,16 @@ struct Rows {
   TileMask<false> mask{a.schedule, task, warp};
   OwnRows<kHeadSize, Variant::kHeld> queries{own.primal, warp};
   OwnRows<kHeadSize, 0> d_queries{own.tangent, warp};
-  float d_out[kValueSize / 2] = {}, sums[2] = {}, rounded_sums[2] = {};
+  float d_out[kValueSize / 2] = {}, sums[2] = {};
+  // The sum of C as it was rounded, before dropout, cancels a dominant key's C V exactly.
+  float rounded_sums[2] = {};
   // In base 2. It is +inf, which leaves no weight, in a row without keys.
   float lse[2] = {infinity(), infinity()}, offset[2] = {};
+  float anchors[2] = {}, anchored_weights[2] = {};
+  // With kLifts, P and C are multiplied with these. They fall as a row's C grows.
+  float lifts[2] = {0x1p14f, 0x1p14f};
+  float2 decay = {1, 1};
+  Parking parking;
 
   DEVICE u64 in_stats(int half) const {
     const u64 head = task.corner.batch * a.schedule.heads + task.corner.head;
@@ -113,6 +125,48 @@ struct Rows {
     }
   }
 
+  template <typename Change>
+  DEVICE void move_anchors(const float (&weights)[kCount], Change change) {
+    if (!__any_sync(kWholeWarp, fminf(anchored_weights[0], anchored_weights[1]) < kNegligible))
+      return;
+    float totals[2] = {}, weighted[2] = {};
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      totals[half_of(i)] += weights[i];
+      weighted[half_of(i)] += weights[i] != 0 ? weights[i] * change(i, 0) : 0;
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float total = quad_sum(totals[half]),
+                  mean = fast_quotient(quad_sum(weighted[half]), total);
+      if (anchored_weights[half] < kNegligible && total > anchored_weights[half]) {
+        anchors[half] = mean, anchored_weights[half] = total;
+      }
+    }
+  }
+
+  // Fills float16's range with the larger of P and C, and brings the sums so far to that unit.
+  DEVICE void lift(float (&weights)[kCount], float (&changes)[kCount]) {
+    float peaks[2] = {1, 1}, ratios[2];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i)
+      peaks[half_of(i)] = fmaxf(peaks[half_of(i)], fabsf(changes[i]));
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const Scale scale(quad_max(peaks[half]));
+      ratios[half] = fminf(scale.inverse * fast_reciprocal(lifts[half]), 1);
+      lifts[half] *= ratios[half], rounded_sums[half] *= ratios[half];
+    }
+    if (__any_sync(kWholeWarp, ratios[0] != 1 || ratios[1] != 1)) {
+#pragma unroll
+      for (int i = 0; i < kValueSize / 2; ++i) d_out[i] *= ratios[half_of(i)];
+    }
+    decay = {ratios[0], ratios[1]};
+#pragma unroll
+    for (int i = 0; i < kCount; ++i)
+      weights[i] *= lifts[half_of(i)], changes[i] *= lifts[half_of(i)];
+  }
+
   // P and C, after dropout but without its factor.
   DEVICE void weigh(const Dual<kColumns, kHeadSize>& keys, const Passing& note, u32 turn,
                     Left& weights, Left& changes) {
@@ -127,7 +181,7 @@ struct Rows {
     const Kept survivors = shared.survivors.take(turn, a.scores.dropout, task.corner, warp, step);
 
     // Under different scales, the two terms of the tangent cannot share an accumulator.
-    float scores[kCount], d_scores[kCount], second_term[kCount], slopes[kCount];
+    float scores[kCount], d_scores[kCount], second_term[kCount], slopes[kCount], products[kCount];
     mma_fence();
     queries.start_product(scores, keys.primal);
     d_queries.start_product(d_scores, keys.primal);
@@ -139,6 +193,7 @@ struct Rows {
     pin(scores);
     of_scores.apply(scores);
     tile.modify(scores, bias_stage, [&](int i, const Modified& x) {
+      products[i] = scores[i];
       scores[i] = above(x.value, a.scores.unit(), offset[half_of(i)]);
       slopes[i] = Variant::kAddsOnly ? a.scale : a.scale * x.slope;
     });
@@ -155,20 +210,34 @@ struct Rows {
     pin(d_scores);
     if (kIsSplit) pin(second_term), by_query.apply(d_scores), by_key.apply(second_term);
     const Position matrix = in_bias(a.schedule, a.d_bias, tile.position(0));
+    const float d_scale = Variant::kMovesScale
+                              ? __ldg(a.d_head_scales.at(task.corner.batch, task.corner.head, 0, 0))
+                              : 0;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      float change = (kIsSplit ? d_scores[i] + second_term[i] : d_scores[i]) * slopes[i];
-      if (Variant::kMovesBias) change += load_bias(a.d_bias, matrix, tile.position(i));
+      float change = tile.scaled(kIsSplit ? d_scores[i] + second_term[i] : d_scores[i]);
+      if (Variant::kMovesScale) change += d_scale * products[i];
+      d_scores[i] = change;
+    }
+    const auto change = [&](int i, float anchor) {
+      const float x = fmaf(d_scores[i], slopes[i], -anchor);
+      return Variant::kMovesBias ? x + load_bias(a.d_bias, matrix, tile.position(i)) : x;
+    };
+    move_anchors(scores, change);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
       // Where there is no weight, a tangent may be anything.
-      d_scores[i] = scores[i] != 0 ? scores[i] * change : 0;
+      d_scores[i] = scores[i] != 0 ? scores[i] * change(i, anchors[half_of(i)]) : 0;
       sums[half_of(i)] += d_scores[i];
     }
-    drop(scores, survivors), drop(d_scores, survivors);
+    if (kLifts) lift(scores, d_scores);
     weights.round(scores, scales(a.scales.query, a.tangent_scales.value));
     changes.round(d_scores, scales(a.scales.query, a.scales.value));
+    if (!kIsSplit && kDrops) add_rows(rounded_sums, changes.pairs);
+    drop(weights, survivors), drop(changes, survivors);
   }
 
-  DEVICE void step(u32 turn) {
+  DEVICE void step(u32 turn, ParkedSums<kValueSize / 2>& parked) {
     const u32 stage = shared.steps.wait(turn);
     const Passing& note = shared.steps.notes[stage];
     auto& values = shared.values[stage];
@@ -179,7 +248,6 @@ struct Rows {
     mask.look_ahead(note.step, note.mask, task.corner.head);
     Left weights, changes;
     weigh(shared.keys[stage], note, turn, weights, changes);
-    if (kSumsRounded) changes.add_rows(rounded_sums);
 
     const auto pin_operands = [&] { pin(d_out), weights.pin_registers(), changes.pin_registers(); };
     pin_operands();
@@ -187,24 +255,35 @@ struct Rows {
     weights.start_adding(d_out, values.tangent);
     changes.start_adding(d_out, values.primal);
     mma_commit();
+    if (!kIsSplit && !kDrops) add_rows_by_product(rounded_sums, changes.pairs);
     mma_wait<0>();
     pin_operands();
     shared.steps.release(turn);
+    parking.step(d_out, parked, decay);
   }
 
-  DEVICE void store() {
-    const RowFactors factors = {{1, 1}, {lse[0] != infinity(), lse[1] != infinity()}};
+  DEVICE void store(ParkedSums<kValueSize / 2>& parked) {
+    parking.finish(d_out, parked);
+    const auto unit = [&](int half) { return kLifts ? fast_reciprocal(lifts[half]) : 1; };
+    const RowFactors factors = {{unit(0), unit(1)}, {lse[0] != infinity(), lse[1] != infinity()}};
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       sums[half] = quad_sum(sums[half]);
-      rounded_sums[half] = kSumsRounded ? quad_sum(rounded_sums[half]) : sums[half];
+      rounded_sums[half] = kIsSplit ? sums[half] : quad_sum(rounded_sums[half]);
       if (lane_column() != 0 || mask.row(half) >= a.schedule.band.rows) continue;
-      a.d_lse[in_stats(half)] = factors.is_live[half] ? sums[half] : 0;
+      a.d_lse[in_stats(half)] = factors.is_live[half] ? sums[half] + anchors[half] : 0;
     }
 #pragma unroll
     for (int i = 0; i < kValueSize / 2; i += 2) {
-      const auto* const place = a.out.pair(corner_of(task, warp), i);
-      const float2 out = place ? load_pair(place) : float2{};
+      // What lies past the end is not stored. Without a condition, the loads can start together.
+      const int half = half_of(i), column = min(lane_column() + column_step(i), a.out.size - 2);
+      const Corner at = {task.corner.batch, min(mask.row(half), a.out.tokens - 1),
+                         task.corner.head};
+      float2 out = load_pair(a.out.row(at) + column);
+      if (kKeepsRemainder) {
+        const float2 rest = a.remainders.pair(at, column, column_step(i) / kRemainderRun);
+        out.x += rest.x, out.y += rest.y;
+      }
       d_out[i] = d_out[i] * a.scores.survivors_factor() - rounded_sums[half_of(i)] * out.x;
       d_out[i + 1] = d_out[i + 1] * a.scores.survivors_factor() - rounded_sums[half_of(i)] * out.y;
     }

@@ -1,4 +1,4 @@
-// The gradients of a score_mod's terms, and of a bias that is the same for all queries.
+// The gradients of a score_mod's terms, of a bias that is the same for all queries, and of a scale.
 //
 // A block that owns keys adds them to float32 sums in global memory, after each step. A warp first
 // adds up what goes to one place. A key's sum has only one thread that adds to it, so its order is
@@ -7,18 +7,21 @@
 
 #include "scores.cuh"
 
-// The bias's comes last.
-constexpr int kSums = kPartials + Variant::kSumsBias;
+// Those of the bias and the scale come last, in this order.
+constexpr int kSums = kPartials + Variant::kSumsBias + Variant::kSumsScale;
 
 class TermSums {
  public:
   // `at` is the place of the thread's first entry.
   DEVICE TermSums(const Term* sums, Position at) : sums_(sums), at_(at) {}
 
-  DEVICE void add(int i, const Modified& x, float d_score, bool has_weight) {
+  // `by_scale` is the logit's derivative by the scale.
+  DEVICE void add(int i, const Modified& x, float by_scale, float d_score, bool has_weight) {
 #pragma unroll
     for (int n = 0; n < kSums; ++n) {
-      const float part = !has_weight ? 0 : n < kPartials ? d_score * x.partials[n] : d_score;
+      const bool is_scale = Variant::kSumsScale && n == kSums - 1;
+      const float partial = n < kPartials ? x.partials[n] : is_scale ? by_scale : 1;
+      const float part = has_weight ? d_score * partial : 0;
       if (along(n) == kKey) parts_[n][half_of(i)] += part;
       if (along(n) == kQuery) parts_[n][i / 4 * 2 + i % 2] += part;
       if (along(n) == kDistance) parts_[n][(i / 4 - half_of(i) + 1) * 2 + i % 2] += part;

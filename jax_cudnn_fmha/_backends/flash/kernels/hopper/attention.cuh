@@ -56,28 +56,38 @@ struct Attention {
   DEVICE void attend(u32 turn, int steps, Meanwhile meanwhile) {
     float scores[kColumns / 2];
     Left weights;
+    ParkedSums<kOutColumns / 2> parked;
+    Parking parking;
     queries.hold();
     if constexpr (kIsFp8) softmax.scale_units(view.key_unit(), queries);
     Step step = start_scores(scores, turn);
     const Scales of_first_values = view.value_scales(step);
-    weigh<0>(scores, turn, step, view.key_scales(step));
+    Kept survivors = weigh<0>(scores, turn, step, view.key_scales(step));
     if (Own::kIsAllHeld) view.free_queries();
     weights.round(scores, of_first_values);
+    // A test for parking inside the inner loop would slow that down.
 #pragma unroll 1
-    for (const u32 last = turn + steps - 1; turn != last; ++turn) {
-      const Step next = start_scores(scores, turn + 1);
-      const Scales of_scores = view.key_scales(next), of_values = view.value_scales(next);
-      start_output(weights, turn, step);
-      weigh<1>(scores, turn + 1, step = next, of_scores);
-      finish_output(weights, turn);
-      weights.round(scores, of_values);
-      softmax.rescale(out);
+    for (const u32 last = turn + steps - 1;; parking.park(out, parked)) {
+      const u32 stop = kParks ? turn + min(last - turn, u32{kParkSteps}) : last;
+#pragma unroll 1
+      for (; turn != stop; ++turn) {
+        const Step next = start_scores(scores, turn + 1);
+        const Scales of_scores = view.key_scales(next), of_values = view.value_scales(next);
+        start_output(weights, survivors, turn, step);
+        survivors = weigh<1>(scores, turn + 1, step = next, of_scores);
+        finish_output(weights, turn);
+        weights.round(scores, of_values);
+        softmax.rescale(out);
+        parking.decay(softmax.decay());
+      }
+      if (!kParks || turn == last) break;
     }
     queries.let_go(view.never());
     if (!Own::kIsAllHeld) view.free_queries();
-    start_output(weights, turn, step);
+    start_output(weights, survivors, turn, step);
     meanwhile();
     finish_output(weights, turn);
+    parking.finish(out, parked);
   }
 
  private:
@@ -89,9 +99,9 @@ struct Attention {
     return view.shared.rings.keys.notes[stage];
   }
 
-  // Waits for the scores, and turns them into weights.
+  // Waits for the scores, and turns them into weights. Returns those that survive dropout.
   template <int kStillRunning>
-  DEVICE void weigh(float (&scores)[kColumns / 2], u32 turn, Step step, const Scales& of_scores) {
+  DEVICE Kept weigh(float (&scores)[kColumns / 2], u32 turn, Step step, const Scales& of_scores) {
     const bool is_full = view.is_full(step);
     const Kept kept = is_full ? Kept{} : view.kept(turn, step);
     const Kept survivors = view.survivors(turn, step);
@@ -102,11 +112,14 @@ struct Attention {
     view.modify(scores, turn, step);
     if (!is_full) hide(scores, kept);
     softmax.absorb(scores);
-    drop(scores, survivors);
     pin(scores);
+    return survivors;
   }
 
-  DEVICE void start_output(Left& weights, u32 turn, Step step) {
+  // The work on the weights comes here, where the tensor cores have the next scores to do.
+  DEVICE void start_output(Left& weights, Kept survivors, u32 turn, Step step) {
+    softmax.add_rounded(weights.pairs);
+    drop(weights, survivors);
     auto& values = view.shared.slots.values[view.shared.rings.values.wait(turn)];
     if (view.has_padding(step)) {
       clear_rows(threadIdx.x % 128, view.is_padding(step, threadIdx.x % 128), values);

@@ -135,10 +135,15 @@ DEVICE void consume(const BackwardArguments& a, Shared& shared, int warp) {
     if (task.steps > 0) {
       const u32 end = turn + task.steps;
       u32 place;
+      ParkedSums<kHeadSize / 2> parked_qk;
+      ParkedSums<kValueSize / 2> parked_values;
       rows.begin();
       if (kSumsQueries) rows.step<false>(turn++, place);
 #pragma unroll 1
-      for (; turn != end; ++turn) rows.step<kSumsQueries>(turn, place);
+      for (; turn != end; ++turn) {
+        rows.step<kSumsQueries>(turn, place), rows.park(parked_qk, parked_values);
+      }
+      rows.unpark(parked_qk, parked_values);
       rows.own_qk.let_go(a.schedule.members == 0), rows.own_vo.let_go(a.schedule.members == 0);
       if (kSumsQueries) {
         QueryShare d_query;

@@ -37,7 +37,7 @@ DEVICE void consume(const BiasGradientArguments& a, Shared& shared, int warp) {
       }
       shared.bias.release(round++);
     }
-    store(sums, a.result, tile, warp);
+    store(sums, a, tile, warp);
   });
 }
 

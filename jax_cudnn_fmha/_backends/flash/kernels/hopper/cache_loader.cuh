@@ -37,7 +37,8 @@ class Loader {
   static constexpr int kOwnBoxes = kBoxes / kWarpsEach, kRounds = ceil_div(kOwnBoxes, 32);
 
   struct Found {
-    int column, pages[kRounds];
+    Step step;
+    int pages[kRounds];
   };
 
   DEVICE int row_of(int round) const {
@@ -45,10 +46,10 @@ class Loader {
   }
 
   DEVICE Found find(const Pages& pages, int step) const {
-    Found found = {pages.column_of(step)};
+    Found found = {pages.step_of(step)};
 #pragma unroll
     for (int i = 0; i < kRounds; ++i) {
-      found.pages[i] = pages.page_of(found.column + row_of(i), kBoxTokens);
+      found.pages[i] = pages.page_of(found.step.column + row_of(i), kBoxTokens);
     }
     return found;
   }
@@ -60,13 +61,13 @@ class Loader {
     const TensorMap& map = load.is_value ? a_.pools.value : a_.pools.key;
     const u32 stage = ring.acquire(load.turn);
     if (part_ == 0 && lane_index() == 0) {
-      ring.notes[stage] = {found.column};
+      ring.notes[stage] = found.step;
       ring.filled[stage].arrive_expecting(sizeof(Slot));
     }
 #pragma unroll
     for (int i = 0; i < kRounds; ++i) {
       if (32 * i + lane_index() >= kOwnBoxes) continue;
-      const u32 key = found.column + row_of(i);
+      const u32 key = found.step.column + row_of(i);
       const Corner at = {found.pages[i], int(kIsPaged ? key % kPageSize : key), head};
       // TMA takes about as long for a box as for 4 KB, so a small page should come in one.
       if constexpr (Variant::kInterleaves) {

@@ -48,7 +48,7 @@ class Widener {
   template <typename Slot>
   DEVICE void fetch(const Slot&, Load load, const RawRows& found, int head) {
     const u32 stage = fetched_ % kRawStages;
-    if (threadIdx.x == 0) shared_.raw_columns[stage] = found.column;
+    if (threadIdx.x == 0) shared_.raw_columns[stage] = found.step.column;
     const int first_entry = load.column + (load.is_value ? a_.first_column : 0);
     found.copy<Slot::kPanels>(a_.pools, load.is_value, head, first_entry, [&](int panel, int i) {
       return shared_address(&shared_.raw[stage].sixteens[panel][i][threadIdx.x]);

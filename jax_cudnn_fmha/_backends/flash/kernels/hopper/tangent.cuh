@@ -30,15 +30,16 @@ DEVICE void consume(const TangentArguments& a, Shared& shared, int warp) {
     const Task task = read_task(shared.tasks.notes[stage]);
     if (task.steps < 0) return;
     Rows rows{a, shared, task, shared.queries[stage], warp};
+    ParkedSums<kValueSize / 2> parked;
     if (task.steps > 0) {
       rows.read_stats();
       rows.queries.hold();
 #pragma unroll 1
-      for (const u32 end = turn + task.steps; turn != end; ++turn) rows.step(turn);
+      for (const u32 end = turn + task.steps; turn != end; ++turn) rows.step(turn, parked);
       rows.queries.let_go(a.group == 0);
     }
     if (kFreesRowsEarly) shared.tasks.release(round);
-    rows.store();
+    rows.store(parked);
     if (!kFreesRowsEarly) wait_until_stores_have_read(), shared.tasks.release(round);
   }
 }

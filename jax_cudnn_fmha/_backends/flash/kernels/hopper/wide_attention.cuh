@@ -60,14 +60,19 @@ struct Attention {
   template <typename Meanwhile>
   DEVICE void attend(u32 turn, int steps, Meanwhile meanwhile) {
     const u32 end = turn + steps;
+    ParkedSums<kOutColumns / 2> parked;
+    Parking parking;
     if (__all_sync(kWholeWarp, is_follower())) {
       view.free_queries();
 #pragma unroll 1
-      for (; turn != end; ++turn) follow(turn);
+      for (; turn != end; ++turn) follow(turn), parking.step(out, parked, softmax.decay());
     } else {
 #pragma unroll 1
-      for (; turn != end; ++turn) lead(turn, turn + 1 == end);
+      for (; turn != end; ++turn) {
+        lead(turn, turn + 1 == end), parking.step(out, parked, softmax.decay());
+      }
     }
+    parking.finish(out, parked);
     meanwhile();
   }
 
@@ -104,9 +109,10 @@ struct Attention {
     view.modify(scores, turn, step);
     if (!is_full) hide(scores, kept);
     softmax.absorb(scores);
-    drop(scores, survivors);
     u32 weights[kColumns / 4];
     pack(weights, scores);
+    softmax.add_rounded(weights);
+    drop(weights, survivors);
 
     auto& handover = view.shared.rings.handovers[warp_];
     Handover& note = handover.notes[handover.acquire(turn)];

@@ -28,6 +28,7 @@ struct GradientsArguments {
   TensorMap weights, d_scores;
   TensorMap tokens[3], results[3];  // By Gradient. dK and dV have a head for each unit.
   Carry carries[2];
+  const TileStats* stats;
   Schedule schedule;
   Block block;
   int group;
@@ -197,7 +198,8 @@ DEVICE void store(float (&sums)[kSliceColumns / 2], const GradientsArguments& a,
     }
     return;
   }
-  const float factor = job.gradient == kDValue ? a.survivors_factor : a.scale;
+  const float factor =
+      (job.gradient == kDValue ? a.survivors_factor : a.scale) * gradient_unit(a.stats);
   u32 pairs[kSliceColumns / 4];
   pack(pairs, sums, {{factor, factor}, {true, true}});
   staging.strip(0).send(pairs, a.results[job.gradient], corner_of({job.corner}, warp), job.column);

@@ -123,12 +123,13 @@ DEVICE void consume(const WeightsArguments& a, WeightsShared& shared, int warp) 
     for (int half = 0; half < 2; ++half) {
       if (stats.lse.values[half] == infinity()) kept.bits[half] = 0;
     }
-    Scores(a.scores, a.schedule, own, warp, step).modify(scores, 0, [&](int i, const Modified& x) {
+    const Scores tile(a.scores, a.schedule, own, warp, step);
+    tile.modify(scores, 0, [&](int i, const Modified& x) {
       const float power = above(x.value, a.scores.unit(), stats.offset(i)) * kLog2E - stats.lse(i);
       const float weight = fast_exp2(kept(i) ? power : -infinity());
       const float factor = centred(d_weights[i], stats.delta(i), a.scores.dropout, survivors(i));
       // Where there is no weight, the rest may be anything.
-      d_weights[i] = weight != 0 ? weight * factor * x.slope : 0;
+      d_weights[i] = weight != 0 ? tile.scaled(weight * factor * x.slope) : 0;
       scores[i] = survivors(i) ? weight : 0;
     });
     u32 pairs[kColumns / 4];

@@ -11,7 +11,7 @@
 using QueryTile = TokenTile<kRows, kHeadSize>;
 
 constexpr int kOutColumns = kValueSize, kStages = Variant::kStages;
-static_assert(kStrips == 1 || !kIsSplit);
+static_assert(kStrips == 1 || !(kIsSplit || kSplitsWeights || kParks));
 
 struct Rings {
   Step steps[kStages];
@@ -46,8 +46,9 @@ struct Attention {
     view.modify(scores, turn, step);
     if (!is_full) hide(scores, view.kept(turn, step));
     softmax.absorb(scores);
-    drop(scores, view.survivors(turn, step));
     weights.round(scores, view.value_scales(step));
+    softmax.add_rounded(weights.pairs);
+    drop(weights, view.survivors(turn, step));
     softmax.rescale(out);
   }
 };
@@ -74,6 +75,8 @@ struct Strips {
     const auto await = [&](auto& slot) {
       wait_for_copies<kUnderWay>(), source.finish(slot), __syncthreads();
     };
+    ParkedSums<kOutColumns / 2> parked;
+    Parking parking;
     load_keys(0);
 #pragma unroll 1
     for (int i = 1; i < kStages; ++i) load_values(i - 1), load_keys(i);
@@ -93,8 +96,9 @@ struct Strips {
         clear_rows(threadIdx.x % 128, view.is_padding(step, threadIdx.x % 128),
                    slots.values[stage]);
       }
-      if (is_seen) add(slots.values[stage]);
+      if (is_seen) add(slots.values[stage]), parking.step(first.out, parked, first.softmax.decay());
     }
+    parking.finish(first.out, parked);
     __syncthreads();
   }
 

@@ -77,11 +77,17 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     if (task.steps > 0) {
       Passers passers(a, task, walk);
       Barrier done;
+      ParkedSums<kHeadSize / 2> parked_qk;
+      ParkedSums<kValueSize / 2> parked_values;
       shared.own.qk.load(a.own.qk, passers.own, done);
       if (kGivesQk) shared.own.vo.load(a.own.vo, passers.own, done);
       for_each_step(
           task.steps, [&](u32 turn) { passers.load(shared, turn, turn == 0); },
-          [&] { rows.begin(); }, [&](u32 turn, auto load_next) { rows.step(turn, load_next); });
+          [&] { rows.begin(); },
+          [&](u32 turn, auto load_next) {
+            rows.step(turn, load_next), rows.park(parked_qk, parked_values);
+          });
+      rows.unpark(parked_qk, parked_values);
       if (kSumsQueries) rows.add_d_query(task.steps - 1), __syncthreads();
     }
     rows.store(nullptr);

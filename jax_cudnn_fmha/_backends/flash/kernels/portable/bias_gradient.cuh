@@ -14,6 +14,6 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
       load_member(a, shared, sharers, 0, 0), commit_copies(), await_copies();
       add_member(sums, a, shared, 0, 0, 0, warp_index());
     }
-    store(sums, a.result, tile, warp_index());
+    store(sums, a, tile, warp_index());
   });
 }

@@ -27,7 +27,7 @@ class CachedTiles {
   DEVICE Step load_keys(u32 stage) {
     rows_ = next_, next_ = Rows(pages_, min(++step_, end_ - 1));
     copy(slots_.keys[stage], false);
-    return {rows_.column};
+    return rows_.step;
   }
 
   DEVICE void load_values(u32 stage) { copy(slots_.values[stage], true); }

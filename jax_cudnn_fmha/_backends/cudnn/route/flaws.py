@@ -1,0 +1,71 @@
+"""Where the results of cuDNN are, or may be, worse than the default promises."""
+
+import jax.numpy as jnp
+
+from jax_cudnn_fmha._backends.cudnn.route.call import Call
+from jax_cudnn_fmha._backends.cudnn.route.conditions import (
+    CONSUMER_BLACKWELL,
+    DATACENTRE_BLACKWELL,
+    head_size,
+)
+from jax_cudnn_fmha._backends.shared.added_terms import added_terms
+from jax_cudnn_fmha._backends.shared.long_sums import LONGEST_SUM, longest_sum
+from jax_cudnn_fmha._core.problem import SCORE, Config
+
+
+def _only_adds(config: Config) -> bool:
+    assert config.score_mod is not None
+    return added_terms(config)[0] is config.score_mod.jaxpr.invars[SCORE]
+
+
+def _less_accurate(call: Call) -> dict[str, bool]:
+    config, operands = call.config, call.operands
+    return {
+        "cuDNN's forward pass drops digits of the output that derivatives need": (
+            config.keeps_remainder and not call.is_backward
+        ),
+        "cuDNN's dropout mask would tie the gradients to its forward pass": call.draws_dropout,
+        "cuDNN's arithmetic in a score_mod is not JAX's in every case": call.has_score_mod
+        and not (call.is_backward and _only_adds(config) and not config.fine_delta),
+        "cuDNN would round a traced scale into the query": operands.scale is not None,
+        "cuDNN's float16 gradients underflow on long rows": (
+            call.is_backward and operands.query.dtype == jnp.float16
+        ),
+        "cuDNN's sums over so many tokens fade": max(
+            longest_sum(config, call.sizes, False),
+            longest_sum(config, call.sizes, True) * call.is_backward,
+        )
+        > LONGEST_SUM,
+    }
+
+
+def _distrusted(call: Call) -> dict[str, bool]:
+    """On GPUs that this package has not run on. docs/cudnn.md names the sources."""
+    (sm, version, _), config, (_, t, s, *_) = call.target, call.config, call.sizes
+    is_consumer = sm in CONSUMER_BLACKWELL
+    reads_cache = not call.is_backward and (
+        call.is_paged or (t < s and (config.bottom_right or t <= 128))
+    )
+    return {
+        "TransformerEngine turns cuDNN off for KV caches on this GPU": (
+            reads_cache and (sm == 89 or is_consumer)
+        ),
+        "TransformerEngine turns cuDNN off for deterministic gradients on this GPU": (
+            call.is_backward and config.deterministic and (sm // 10 == 8 or is_consumer)
+        ),
+        "TransformerEngine turns cuDNN off for this window at this head size on this GPU": (
+            sm in DATACENTRE_BLACKWELL
+            and head_size(call) > 192
+            and config.left is not None
+            and config.right != 0
+        ),
+        "this cuDNN is reported to decode wrongly on this GPU": (
+            sm in DATACENTRE_BLACKWELL and version < 92100 and t == 1 and call.sizes.k < 8
+        ),
+    }
+
+
+def flaw(call: Call) -> str | None:
+    """For a call as the user made it."""
+    causes = _less_accurate(call) | _distrusted(call)
+    return next((cause for cause, holds in causes.items() if holds), None)

@@ -1,0 +1,61 @@
+// Keeps an accumulator small over a very long sum.
+//
+// Tensor cores cut each product off at the accumulator's last place, so a long sum fades. Every
+// kParkSteps steps, a thread adds its accumulator to a copy in local memory, and starts from zero.
+#pragma once
+
+#include "ptx/fragments.cuh"
+
+constexpr int kParkSteps = Variant::kParkSteps;
+constexpr bool kParks = kParkSteps > 0;
+
+// Declare it as a variable of its own. As a member, it would take its whole struct to local memory.
+template <int kCount>
+struct ParkedSums {
+  float4 fours[kParks ? kCount / 4 : 1];
+
+  // No grid has a second dimension. The compiler cannot know that, and so takes no registers.
+  DEVICE float4& four(int i) { return fours[i / 4 + blockIdx.y]; }
+};
+
+class Parking {
+ public:
+  // For each step: what it multiplied the rows' earlier sums with.
+  DEVICE void decay(float2 factors) { decay_[0] *= factors.x, decay_[1] *= factors.y; }
+
+  // With no product under way.
+  template <int kCount>
+  DEVICE void park(float (&sums)[kCount], ParkedSums<kCount>& parked) {
+    finish(sums, parked);
+#pragma unroll
+    for (int i = 0; i < kCount * kParks; i += 4) {
+      parked.four(i) = {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]};
+      sums[i] = sums[i + 1] = sums[i + 2] = sums[i + 3] = 0;
+    }
+    decay_[0] = decay_[1] = 1, has_parked_ = true, steps_ = 0;
+  }
+
+  // Both of those, for a loop that calls this after each step.
+  template <int kCount>
+  DEVICE void step(float (&sums)[kCount], ParkedSums<kCount>& parked, float2 factors = {1, 1}) {
+    decay(factors);
+    if (kParks && ++steps_ == kParkSteps) park(sums, parked);
+  }
+
+  // Adds what was parked.
+  template <int kCount>
+  DEVICE void finish(float (&sums)[kCount], ParkedSums<kCount>& parked) const {
+    if (!has_parked_) return;
+#pragma unroll
+    for (int i = 0; i < kCount * kParks; i += 4) {
+      const float4 x = parked.four(i);
+      sums[i] += x.x * decay_[0], sums[i + 1] += x.y * decay_[0];
+      sums[i + 2] += x.z * decay_[1], sums[i + 3] += x.w * decay_[1];
+    }
+  }
+
+ private:
+  int steps_ = 0;
+  bool has_parked_ = false;
+  float decay_[2] = {1, 1};
+};

@@ -1,0 +1,38 @@
+"""Rows whose logits are so large that one float32 logsumexp cannot give their weights back."""
+
+import functools
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jax_cudnn_fmha._core.problem import (
+    UNREACHABLE_LSE,
+    Backend,
+    Config,
+    Gradients,
+    Operands,
+    Outputs,
+)
+
+# Up to here, rounding a float32 logsumexp moves the probabilities by at most 2^-17.
+_FINE_LSE = 256.0
+
+
+def is_coarse(outputs: Outputs) -> Array:
+    """[B, N, T]. False where the logsumexp is NaN, or leaves the keys no weight."""
+    has_weight = jnp.isfinite(outputs.lse) & (outputs.lse != UNREACHABLE_LSE)
+    return has_weight & (jnp.abs(outputs.whole_lse) > _FINE_LSE)
+
+
+def unless_coarse(usual: Backend, careful: Backend) -> Backend:
+    """Chooses between two backward passes on the device."""
+
+    def backward(config: Config, operands: Operands, outputs: Outputs, *rest: Any) -> Gradients:
+        passes = (
+            functools.partial(x.backward, config, operands, outputs, *rest)
+            for x in (careful, usual)
+        )
+        return lax.cond(is_coarse(outputs).any(), *passes)
+
+    return usual._replace(backward=backward)
