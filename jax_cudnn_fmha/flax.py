@@ -18,7 +18,7 @@ from jax_cudnn_fmha._api.operands import make_operands
 from jax_cudnn_fmha._api.options import flag, window_sides
 from jax_cudnn_fmha._core.modifiers.grid import inputs_read
 from jax_cudnn_fmha._core.modifiers.tracing import trace_mask_mod, trace_score_mod
-from jax_cudnn_fmha._core.problem import ROW, Operands, stats_dtype
+from jax_cudnn_fmha._core.problem import ROW, Operands, stats_dtype, wide_dtype
 from jax_cudnn_fmha._core.visibility import real_tokens
 
 __all__ = ["attention_fn", "make_attention_fn"]
@@ -311,8 +311,9 @@ def _with_flax_mask(arguments: dict[str, Any]) -> Array:
     top_left = arguments.get("causal_alignment", "top_left") == "top_left"
     mask, is_causal = arguments["mask"], flag(arguments, "is_causal") and top_left
     if arguments["bias"] is not None and (mask is not None or is_causal):
-        lowest = float(jnp.finfo(arguments["query"].dtype).min)
-        out = attend_with_fill(arguments, FiniteFill(lowest))
+        dtype = arguments["query"].dtype
+        lowest = jnp.asarray(float(jnp.finfo(dtype).min), wide_dtype(dtype))
+        out = attend_with_fill(arguments, FiniteFill(lowest)).out
     else:
         out = dot_product_attention(**arguments)
     if mask is None:

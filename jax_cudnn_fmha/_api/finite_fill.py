@@ -8,24 +8,21 @@ are any.
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
-from jax.interpreters import ad, mlir
 from jax.tree_util import Partial
 
-from jax_cudnn_fmha._api.attention import DEFAULTS, dot_product_attention
-from jax_cudnn_fmha._api.operands import make_operands, make_sinks, with_traced_scale
+from jax_cudnn_fmha._api.attention import DEFAULTS, reduce_arguments, run, with_score_mod
+from jax_cudnn_fmha._api.operands import make_operands
 from jax_cudnn_fmha._api.options import make_config
-from jax_cudnn_fmha._core.jaxprs import trace_without_constants
-from jax_cudnn_fmha._core.problem import Config, Operands, stats_dtype, wide_dtype
+from jax_cudnn_fmha._core.problem import Config, Operands, stats_dtype
 from jax_cudnn_fmha._core.visibility import indices, real_tokens, visible
-from jax_cudnn_fmha._ops.defining import define, nonzero, partial_jvp
 from jax_cudnn_fmha._ops.manual_axes import vary_together
+from jax_cudnn_fmha._ops.rare_branch import Noted, with_rare_branch
 
 # A logit this far below the logsumexp has no weight that float32 could show.
 NEGLIGIBLE = 30.0
@@ -51,9 +48,21 @@ class FiniteFill(NamedTuple):
     logits: Any
     # Whether masked keys are cleared again after the softmax.
     masks_weights: bool = False
-    # Otherwise a row without keys stays 0, for a caller that has a faster way to fill it.
-    covers_empty_rows: bool = False
     rule: Rule = replacing
+    # Whether the call's bias is added to the fill too.
+    precedes_bias: bool = False
+    # A bound on each row's masked logits, [..., T, N]. The default suits `replacing`.
+    highest: Array | float | None = None
+    # Which rows with a logsumexp of -inf are computed again, [..., T, N]. By default only those
+    # that keep a key, which the bias hides. The others stay 0: callers fill them faster.
+    empty_rows: Array | bool | None = None
+
+
+class Filled(NamedTuple):
+    out: Array
+    # [..., T, N]: the rows that were computed again, and the logsumexp without masked keys.
+    is_low: Array
+    lse: Array
 
 
 def _kept(config: Config, mask_mod: Any, operands: Operands, rows: Array) -> Array:
@@ -103,31 +112,40 @@ def _softmax(scores: Array, sinks: Array | None) -> Array:
 
 
 class _Settings(NamedTuple):
+    # The fused call's config, in which a constant mask may have become a band, and the caller's.
+    fused: Config
     config: Config
     rule: Rule
     masks_weights: bool
-    covers_empty_rows: bool
+    precedes_bias: bool
 
 
 class _Inputs(NamedTuple):
-    """All arrays that the rare branch reads. A modifier that is a pytree shows those it holds."""
+    """All arrays that the branches read. A modifier that is a pytree shows those it holds."""
 
-    operands: Operands
+    fused: Operands
+    # The fields of the operands that a constant mask may have changed, as the caller gave them.
+    masks: dict[str, Any]
     fill_logits: Any
     sinks: Array | None
     score_mod: Partial | None
     mask_mod: Partial | None
 
+    @property
+    def operands(self) -> Operands:
+        return self.fused._replace(**self.masks)
+
 
 def _plain_attention(settings: _Settings, inputs: _Inputs) -> Array:
     """In linear memory."""
-    config, (operands, fill_logits, sinks, score_mod, mask_mod) = settings.config, inputs
+    config, operands = settings.config, inputs.operands
+    *_, fill, sinks, score_mod, mask_mod = inputs
     wide, sizes = stats_dtype(operands), operands.sizes
     real = real_tokens(operands.kv_lengths, operands.kv_segments, operands.key.shape[:-2])
     key, value = (jnp.where(real[..., None, None], x, 0) for x in (operands.key, operands.value))
     over_scores = {"bias": operands.bias, "mask": operands.mask, "dropout": operands.dropout_mask}
     given = {name: x for name, x in over_scores.items() if x is not None}
-    arrays, tree = jax.tree.flatten(given | {"fill": fill_logits})
+    arrays, tree = jax.tree.flatten(given | {"fill": fill})
     by_row = [None if x.shape[-2] == 1 else jnp.moveaxis(x, -2, 0) for x in arrays]
 
     def product(subscripts: str, heads: Array, tokens: Array) -> Array:
@@ -154,6 +172,8 @@ def _plain_attention(settings: _Settings, inputs: _Inputs) -> Array:
             scores = _modified(score_mod, scores, row)
         if "bias" in terms:
             scores = scores + terms["bias"].astype(wide)
+            if settings.precedes_bias:
+                terms["fill"] = terms["fill"] + terms["bias"].astype(wide)
         scores = jnp.where(
             real[..., None, :], settings.rule(scores, keep, row, terms["fill"]), -jnp.inf
         )
@@ -166,84 +186,6 @@ def _plain_attention(settings: _Settings, inputs: _Inputs) -> Array:
 
     rows = indices(sizes.t), jnp.moveaxis(operands.query, -3, 0), by_row
     return jnp.moveaxis(lax.map(attend, rows, batch_size=min(_ROWS_AT_ONCE, sizes.t)), 0, -3)
-
-
-# A `lax.cond` whose common branch pays nothing for the rare one. JAX's own derivative of `cond`
-# fills a buffer for each array that the other branch reads, masks of T x S included, and keeps it
-# for the backward pass. Its `vmap` runs both branches. This primitive transforms each branch by
-# itself instead, so the rare one must be right also where it is not needed.
-_Branch = Callable[[Sequence[Array]], Sequence[Array]]
-
-
-def _branched(is_rare: Array, arrays: Sequence[Array], *branches: _Branch) -> list[Array]:
-    """The rare branch comes first. Neither may close over tracers."""
-    jaxpr = jax.make_jaxpr(lambda flag, xs: lax.cond(flag, *branches, xs))(is_rare, [*arrays])
-    return _BRANCHED.bind(is_rare, *arrays, branches=branches, jaxpr=jaxpr)
-
-
-def _branched_jvp(
-    primals: Sequence[Array], tangents: Sequence[Any], **params: Any
-) -> tuple[list[Array], list[Array]]:
-    (is_rare, *arrays), moved = primals, nonzero(tangents[1:])
-    count, places = len(arrays), [*moved]
-
-    def pushed(branch: _Branch, inputs: Sequence[Array]) -> Sequence[Array]:
-        changes = dict(zip(places, inputs[count:], strict=True))
-        return partial_jvp(branch, inputs[:count], [*map(changes.get, range(count))])[1]
-
-    branches = (functools.partial(pushed, branch) for branch in params["branches"])
-    results = _BRANCHED.bind(*primals, **params)
-    return results, _branched(is_rare, [*arrays, *moved.values()], *branches)
-
-
-def _branched_transpose(
-    cotangents: Sequence[Any], is_rare: Array, *arrays: Any, **params: Any
-) -> list[Array | None]:
-    linear = {i: x.aval for i, x in enumerate(arrays) if ad.is_undefined_primal(x)}
-    places = [i for i in range(len(arrays)) if i not in linear]
-
-    def pulled(branch: _Branch, inputs: Sequence[Array]) -> Sequence[Array]:
-        known = dict(zip(places, inputs, strict=False))
-        zeros = {i: ad.instantiate_zeros(ad.Zero(aval)) for i, aval in linear.items()}
-        _, pull = jax.vjp(lambda xs: branch([x for _, x in sorted((known | xs).items())]), zeros)
-        return [*pull(inputs[len(places) :])[0].values()]
-
-    inputs = [*(arrays[i] for i in places), *map(ad.instantiate_zeros, cotangents)]
-    results = _branched(
-        is_rare, inputs, *(functools.partial(pulled, x) for x in params["branches"])
-    )
-    return [None, *map(dict(zip(linear, results, strict=True)).get, range(len(arrays)))]
-
-
-def _branched_batch(
-    arrays: Sequence[Array], mapped_axes: Sequence[int | None], **params: Any
-) -> tuple[list[Array], list[int]]:
-    size = next(x.shape[i] for x, i in zip(arrays, mapped_axes, strict=True) if i is not None)
-    branches = (jax.vmap(x, ([*mapped_axes[1:]],), axis_size=size) for x in params["branches"])
-    results = _branched(arrays[0].any(), arrays[1:], *branches)
-    return results, [0] * len(results)
-
-
-def _branched_lower(_: str, context: mlir.LoweringRuleContext, *values: Any, **params: Any) -> Any:
-    return mlir.lower_fun(jaxpr_as_fun(params["jaxpr"]), multiple_results=True)(context, *values)
-
-
-_BRANCHED = define(
-    "fmha_rare_branch",
-    ("branches", "jaxpr"),
-    _branched_jvp,
-    lambda *_, **params: params["jaxpr"].out_avals,
-    _branched_batch,
-    _branched_lower,
-)
-ad.primitive_transposes[_BRANCHED] = _branched_transpose
-
-
-def _rarely(is_rare: Array, change: Callable[[Array], Array], array: Array) -> Array:
-    """`change(array)` if `is_rare`, and otherwise the array."""
-    jaxpr, captures = trace_without_constants(change, array)
-    rare = jaxpr_as_fun(ClosedJaxpr(jaxpr, ()))
-    return _branched(is_rare, [array, *captures], lambda xs: rare(*xs), lambda xs: xs[:1])[0]
 
 
 def _in_auto_axes(function: Callable[..., Array], like: Array) -> Callable[..., Array]:
@@ -261,58 +203,80 @@ def _with_keys(config: Config, inputs: _Inputs, low: Array) -> Array:
     return low & keep.any(axis=-1).swapaxes(-1, -2)
 
 
-def _with_low_rows(settings: _Settings, inputs: _Inputs, low: Array, out: Array) -> Array:
-    # Other rows may be padding that holds NaN.
-    own = inputs.operands._replace(query=jnp.where(low[..., None], inputs.operands.query, 0))
-    return jnp.where(low[..., None], _plain_attention(settings, inputs._replace(operands=own)), out)
-
-
-def _corrected(settings: _Settings, inputs: _Inputs, low: Array, out: Array) -> Array:
-    if not settings.covers_empty_rows:
-        low = _in_auto_axes(functools.partial(_with_keys, settings.config), low)(inputs, low)
-    # In a shard_map, only some devices may take the branch. A sum of gradients in it would hang.
-    *varying, low, out = vary_together(*inputs, low, out)
-    rare = _in_auto_axes(functools.partial(_with_low_rows, settings), out)
-    return _rarely(low.any(), functools.partial(rare, _Inputs(*varying), low), out)
-
-
-_corrected_once = jax.jit(_corrected, static_argnums=0)
-
-
-def _as_pytree(function: Any) -> Partial | None:
-    return function if isinstance(function, Partial | None) else Partial(function)
-
-
 def may_get_weight(logit: Array | float, lse: Array) -> Array:
     """Whether a key with at most this logit would show in a row with this logsumexp."""
     # The factor allows for the rounding of a huge logsumexp.
     return lse.astype(jnp.result_type(logit)) <= logit * (1 - 1e-6) + NEGLIGIBLE
 
 
-def recomputed(arguments: Mapping[str, Any], fill: FiniteFill, low: Array, out: Array) -> Array:
-    """The fused call's output, with the fill applied in the rows where `low`, [..., T, N], holds.
+def _row_max(logits: Array) -> Array:
+    """[..., T, N] from [..., N, T, S]."""
+    return lax.stop_gradient(logits).max(axis=-1, initial=-jnp.inf).swapaxes(-1, -2)
 
-    Takes `dot_product_attention`'s arguments by name.
-    """
-    arguments = DEFAULTS | dict(arguments)
-    operands = with_traced_scale(make_operands(arguments), arguments["scale"])
-    if 0 in (*out.shape, operands.sizes.s):
+
+def _fused(settings: _Settings, inputs: _Inputs, highest: Any, empty_rows: Any) -> Noted:
+    """The output under a true mask. The notes are the low rows and the logsumexp."""
+    config, operands = with_score_mod(settings.fused, inputs.fused, inputs.score_mod)
+    out, lse = run(config, operands, inputs.sinks, True)
+    lse = lax.stop_gradient(lse)
+    if highest is None:
+        highest = _row_max(inputs.fill_logits)
+        if settings.precedes_bias and operands.bias is not None:
+            highest += _row_max(operands.bias).astype(highest.dtype)
+    low = may_get_weight(highest, lse)
+    if empty_rows is None:
+        low = _in_auto_axes(functools.partial(_with_keys, settings.config), low)(inputs, low)
+    else:
+        low &= (lse != -jnp.inf) | empty_rows
+    return [out], [low, lse]
+
+
+def _with_low_rows(settings: _Settings, inputs: _Inputs, low: Array, out: Array) -> Array:
+    if 0 in (*out.shape, inputs.fused.sizes.s):
         return out
-    config = make_config(arguments, operands)
-    settings = _Settings(config, fill.rule, fill.masks_weights, fill.covers_empty_rows)
-    logits = jax.tree.map(lambda x: lax.broadcast_to_rank(x, out.ndim), fill.logits)
-    mods = [_as_pytree(arguments[name]) for name in ("score_mod", "mask_mod")]
+    # Other rows may be padding that holds NaN.
+    own = inputs.fused._replace(query=jnp.where(low[..., None], inputs.fused.query, 0))
+    return jnp.where(low[..., None], _plain_attention(settings, inputs._replace(fused=own)), out)
+
+
+def _vary_together(inputs: _Inputs) -> _Inputs:
+    """Keeps a shard_map's sums of gradients out of the branch, so each device decides alone."""
+    # The fused call derives each device's dropout seed itself.
+    fused, *others = vary_together(inputs.fused._replace(dropout_seed=None), *inputs[1:])
+    return _Inputs(fused._replace(dropout_seed=inputs.fused.dropout_seed), *others)
+
+
+def _attend(settings: _Settings, inputs: _Inputs, highest: Any, empty_rows: Any) -> Filled:
+    inputs = _vary_together(inputs)
+    correct = functools.partial(_with_low_rows, settings)
+    results, notes = with_rare_branch(
+        lambda: _fused(settings, inputs, highest, empty_rows),
+        lambda low, outs: [_in_auto_axes(correct, out)(inputs, low, out) for out in outs],
+    )
+    return Filled(*results, *notes)
+
+
+_attend_once = jax.jit(_attend, static_argnums=0)
+
+
+def _as_pytree(function: Any) -> Any:
+    is_plain = callable(function) and not isinstance(function, Partial)
+    return Partial(function) if is_plain else function
+
+
+def attend_with_fill(arguments: Mapping[str, Any], fill: FiniteFill) -> Filled:
+    """Takes `dot_product_attention`'s arguments by name."""
+    arguments = DEFAULTS | dict(arguments)
+    fused, given = reduce_arguments(arguments | {"score_mod": None}), make_operands(arguments)
+    inputs = _Inputs(
+        fused.operands,
+        {name: getattr(given, name) for name in ("mask", "q_segments", "kv_segments")},
+        jax.tree.map(lambda x: lax.broadcast_to_rank(x, given.query.ndim), fill.logits),
+        fused.sinks,
+        *(_as_pytree(arguments[name]) for name in ("score_mod", "mask_mod")),
+    )
+    config = make_config(arguments, given)
+    settings = _Settings(fused.config, config, fill.rule, fill.masks_weights, fill.precedes_bias)
     # A modifier or another rule may close over tracers, so it cannot be a key of jit's cache.
-    is_static = not any(mods) and fill.rule in (replacing, adding)
-    correct = _corrected_once if is_static else _corrected
-    inputs = _Inputs(operands, logits, make_sinks(arguments, operands), *mods)
-    return correct(settings, inputs, low, out)
-
-
-def attend_with_fill(arguments: Mapping[str, Any], fill: FiniteFill) -> Array:
-    """Takes `dot_product_attention`'s arguments by name, and a fill that replaces logits."""
-    out, lse = dot_product_attention(**{**arguments, "return_residual": True})
-    logits = lax.broadcast_to_rank(jnp.asarray(fill.logits, wide_dtype(out.dtype)), out.ndim)
-    highest = lax.stop_gradient(logits).max(axis=-1, initial=-jnp.inf).swapaxes(-1, -2)
-    low = may_get_weight(highest, lax.stop_gradient(lse))
-    return recomputed(arguments, fill._replace(logits=logits), low, out)
+    is_static = not (inputs.score_mod or inputs.mask_mod) and fill.rule in (replacing, adding)
+    return (_attend_once if is_static else _attend)(settings, inputs, fill.highest, fill.empty_rows)

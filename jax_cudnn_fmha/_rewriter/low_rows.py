@@ -1,7 +1,6 @@
-"""Finds the rows in which a mild fill leaves weight to masked keys, and computes them again.
+"""Describes a mild fill to `attend_with_fill`, with a bound on each row's masked logits.
 
-The search reads the logsumexp, and for an added fill the norms of queries and keys. It builds
-nothing of T x S.
+For an added fill, the bound reads the norms of queries and keys. Nothing of T x S is built.
 """
 
 import functools
@@ -11,7 +10,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_cudnn_fmha._api.finite_fill import FiniteFill, adding, may_get_weight, recomputed
+from jax_cudnn_fmha._api.finite_fill import FiniteFill, adding
 from jax_cudnn_fmha._core.problem import Operands, stats_dtype
 from jax_cudnn_fmha._core.visibility import indices, visible
 from jax_cudnn_fmha._rewriter import axes
@@ -37,21 +36,13 @@ def _score_bound(operands: Operands, scale: float, cap: float | None) -> Array:
     return bound if cap is None else jnp.minimum(bound, cap)
 
 
-def _low_rows(
-    fills: MildFills, masking: Masking, operands: Operands, arguments: Mapping[str, Any], lse: Array
-) -> Array:
-    """[..., T, N]. Rows without keys are left to `empty_rows.py`, unless their scores show."""
-    highest, has_keys = fills.value + fills.biases, lse != -jnp.inf
-    if not fills.is_added:
-        return has_keys & may_get_weight(highest, lse)
+def _added_to(fills: MildFills, operands: Operands, arguments: Mapping[str, Any]) -> Array:
+    """[..., T, N]: a bound on the modified scores that a fill is added to."""
     query, scale = with_constant_scale(operands.query, arguments["scale"])
     bound = _score_bound(operands._replace(query=query), scale, arguments["logits_soft_cap"])
-    if fills.modified is not None:
-        bound = jnp.where(bound <= ORDINARY_SCORE, fills.modified, jnp.inf)
-    low = has_keys & may_get_weight(highest + bound, lse)
-    if masking.empty_rows != "mean with score gradients":
-        return low
-    return low | (~has_keys & (bound > max(ORDINARY_SCORE, -fills.value / _ABSORBING_RATIO)))
+    if fills.modified is None:
+        return bound
+    return jnp.where(bound <= ORDINARY_SCORE, fills.modified, jnp.inf)
 
 
 def _step_by_step(
@@ -95,19 +86,17 @@ def _fill(fills: MildFills, operands: Operands, read: Read, scores: Layout) -> F
     return FiniteFill(leaves, rule=functools.partial(_step_by_step, fills.steps, operands))
 
 
-def corrected(
-    masking: Masking,
-    arguments: Mapping[str, Any],
-    read: Read,
-    scores: Layout,
-    out: Array,
-    lse: Array,
-) -> Array:
-    """Takes the fused call's arguments and results."""
+def mild_fill(
+    masking: Masking, arguments: Mapping[str, Any], read: Read, scores: Layout
+) -> FiniteFill | None:
+    """Rows without keys are left to `empty_rows.py`, unless their scores show."""
     if (fills := masking.mild_fills) is None:
-        return out
+        return None
     operands = Operands(arguments["query"], arguments["key"], arguments["value"])
-    low = _low_rows(fills, masking, operands, arguments, lax.stop_gradient(lse))
-    fill = _fill(fills, operands, read, scores)
-    fill = fill._replace(masks_weights=masking.masks_weights, covers_empty_rows=True)
-    return recomputed(arguments, fill, low, out)
+    bound = lax.stop_gradient(_added_to(fills, operands, arguments)) if fills.is_added else 0.0
+    absorbed = max(ORDINARY_SCORE, -fills.value / _ABSORBING_RATIO)
+    return _fill(fills, operands, read, scores)._replace(
+        masks_weights=masking.masks_weights,
+        highest=fills.value + fills.biases + bound,
+        empty_rows=masking.empty_rows == "mean with score gradients" and bound > absorbed,
+    )

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jax_cudnn_fmha._api.attention import dot_product_attention
-from jax_cudnn_fmha._api.finite_fill import FiniteFill, attend_with_fill
+from jax_cudnn_fmha._api.finite_fill import FiniteFill, attend_with_fill, may_get_weight
 from jax_cudnn_fmha._api.options import HeadScales
 from jax_cudnn_fmha._core.problem import Config, Operands, wide_dtype
 from jax_cudnn_fmha._rewriter import axes, empty_rows, low_rows, modifiers
@@ -182,36 +182,49 @@ def _arguments(match: Match, read: Read) -> dict[str, Any]:
     }
 
 
-def _with_empty_rows(masking: Masking, arguments: dict[str, Any], out: Array, lse: Any) -> Array:
-    """Without the logsumexp, the mask and the band say which rows have no keys."""
-    if masking.empty_rows == "zero":
-        return out
-    if lse is None:
-        operands = Operands(arguments["query"], arguments["key"], arguments["value"])
-        empty = empty_rows.sees_nothing(arguments["mask"], masking.band, operands)
-    else:
-        empty = (lax.stop_gradient(lse) == -jnp.inf)[..., None]
-    return jnp.where(empty, jnp.asarray(empty_rows.filler(masking, arguments), out.dtype), out)
+def _reached_fill(match: Match, read: Read) -> FiniteFill:
+    """For a site whose biases may be as low as its fill."""
+    masking, terms = match.masking, match.masking.masked_logits
+    first_bias = len(terms) - len(masking.biases)
+    # A second path to a learned bias would add zeros to its gradient in every call.
+    precedes_bias = first_bias > 0 and all(isinstance(x, Bias) for x in terms[first_bias:])
+    own = terms[:first_bias] if precedes_bias else terms
+    return FiniteFill(
+        _masked_logits(own, read, match.roles.scores, wide_dtype(match.dtype)),
+        masking.masks_weights,
+        precedes_bias=precedes_bias,
+        empty_rows=len(terms) > 1 or None,
+    )
+
+
+def _without_keys(masking: Masking, sinks: Array | None, lse: Array) -> Array:
+    """[..., T, N]. Beside a sink that outweighs the fill, the fused call's zeros are right."""
+    if sinks is None:
+        return lse == -jnp.inf
+    by_head = lax.broadcast_to_rank(sinks.astype(lse.dtype), lse.ndim)
+    return (lse <= by_head) & may_get_weight(masking.fill, lse)
 
 
 def _attend(match: Match, read: Read, arguments: dict[str, Any]) -> Array:
-    masking, scores = match.masking, match.roles.scores
-    if terms := masking.masked_logits:
-        logits = _masked_logits(terms, read, scores, wide_dtype(match.dtype))
-        out = attend_with_fill(arguments, FiniteFill(logits, masking.masks_weights, len(terms) > 1))
-        return _with_empty_rows(masking, arguments, out, None)
+    masking, empty = match.masking, None
     # No array shows which rows a modifier hides.
     has_modifier = arguments["mask_mod"] or arguments["score_mod"]
-    if not (masking.mild_fills or (has_modifier and masking.empty_rows != "zero")):
-        return _with_empty_rows(masking, arguments, dot_product_attention(**arguments), None)
-    out, lse = dot_product_attention(**arguments, return_residual=True)
-    if (sinks := arguments["sinks"]) is not None:
-        # From here on, -inf marks the rows whose keys have no weight.
-        lse = jnp.where(
-            lse <= lax.broadcast_to_rank(sinks.astype(lse.dtype), lse.ndim), -jnp.inf, lse
-        )
-    out = _with_empty_rows(masking, arguments, out, lse)
-    return low_rows.corrected(masking, arguments, read, scores, out, lse)
+    if masking.masked_logits:
+        out = attend_with_fill(arguments, _reached_fill(match, read)).out
+    elif fill := low_rows.mild_fill(masking, arguments, read, match.roles.scores):
+        out, is_low, lse = attend_with_fill(arguments, fill)
+        empty = (_without_keys(masking, arguments["sinks"], lse) & ~is_low)[..., None]
+    elif has_modifier and masking.empty_rows != "zero":
+        out, lse = dot_product_attention(**arguments, return_residual=True)
+        empty = _without_keys(masking, arguments["sinks"], lax.stop_gradient(lse))[..., None]
+    else:
+        out = dot_product_attention(**arguments)
+    if masking.empty_rows == "zero":
+        return out
+    if empty is None:
+        operands = Operands(arguments["query"], arguments["key"], arguments["value"])
+        empty = empty_rows.sees_nothing(arguments["mask"], masking.band, operands)
+    return jnp.where(empty, jnp.asarray(empty_rows.filler(masking, arguments), out.dtype), out)
 
 
 def fused(match: Match, read: Read) -> Array:

@@ -82,7 +82,7 @@ def test_a_mild_constant_bias_needs_no_branch():
     def has_a_branch(bias):
         function = attention(lambda s, *_: jnp.where(causal(), s + bias, LOWEST))
         fused = fmha.fuse_attention(function, implementation="xla")
-        return any(x.primitive.name == "cond" for x in equations(fused, (*QKV, {})))
+        return any(x.primitive.name == "fmha_rare_branch" for x in equations(fused, (*QKV, {})))
 
     assert [has_a_branch(x) for x in (EXTRAS["bias"], padding(LOWEST)["bias"])] == [False, True]
 

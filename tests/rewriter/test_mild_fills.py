@@ -7,7 +7,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import jax_cudnn_fmha as fmha
-from jax_cudnn_fmha._rewriter import low_rows
+from jax_cudnn_fmha._api import finite_fill
 from tests.rewriter.test_positions import IDS, alibi, grid, same_document
 from tests.support import smooth
 from tests.support.compare import draw
@@ -180,7 +180,7 @@ def test_other_derivatives(derivative):
 def test_only_a_fill_within_reach_has_a_branch(before, dtype, has_a_branch):
     fused = fmha.fuse_attention(attention(lambda s, *_: before(s)), implementation="xla")
     names = {x.primitive.name for x in equations(fused, (*shapes(t=T, dtype=dtype), {}))}
-    assert ("cond" in names) == has_a_branch
+    assert ("fmha_rare_branch" in names) == has_a_branch
 
 
 def in_documents(fill):
@@ -189,11 +189,9 @@ def in_documents(fill):
 
 @pytest.mark.parametrize("fill", [chosen, added])
 def test_ordinary_rows_and_rows_without_keys_do_not_ask_for_the_branch(fill, monkeypatch):
-    monkeypatch.setattr(
-        low_rows, "recomputed", lambda _, __, low, out: out * 0 + low.any().astype(out.dtype)
-    )
+    monkeypatch.setattr(finite_fill, "_with_low_rows", lambda *given: given[-1] + jnp.nan)
     fused = jax.jit(fmha.fuse_attention(in_documents(fill), implementation="xla"))
-    asks = [bool(fused((*x, {}), IDS).any()) for x in (QKV, moved(-(2.0**32), 0))]
+    asks = [np.isnan(fused((*x, {}), IDS)).any() for x in (QKV, moved(-(2.0**32), 0))]
     assert asks == [False, True]
 
 
@@ -205,18 +203,10 @@ def test_under_vmap_it_stays_a_branch(outer):
     function = in_documents(chosen)
     fused = mapped(fmha.fuse_attention(function, implementation="xla"))
     stacked = [np.stack(x) for x in zip(QKV, moved(-(2.0**32), 0), strict=True)]
-    assert any(x.primitive.name == "cond" for x in equations(fused, stacked))
+    assert "stablehlo.case" in jax.jit(fused).lower(stacked).as_text()
     pairs = (results_and_gradients(f, [stacked]) for f in (fused, mapped(function)))
     for actual, expected in zip(*pairs, strict=True):
         np.testing.assert_allclose(actual, expected, atol=1e-4)
-
-
-def test_the_branch_saves_nothing_for_the_backward_pass():
-    fused = fmha.fuse_attention(attention(lambda s, _, m: chosen(s, m)), implementation="xla")
-    step = jax.value_and_grad(lambda x, mask: fused((*x, {}), mask).sum())
-    branches = [x for x in equations(step, QKV, MASK) if x.primitive.name == "cond"]
-    # The output; then its cotangent, and the gradients of query, key and value.
-    assert [len(x.outvars) for x in branches] == [1, 4]
 
 
 @pytest.mark.parametrize("fill", [chosen, added])

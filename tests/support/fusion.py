@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_cudnn_fmha as fmha
-from jax_cudnn_fmha._api import finite_fill
 from jax_cudnn_fmha._rewriter import replacement
 from tests.support.compare import normal
 from tests.support.jaxprs import equations
@@ -78,21 +77,19 @@ def check_fused(
 
 def fused_call(function, *arguments, gpus=(), implementation=None):
     """The options that the one site passes. On each of `gpus`, flash must run it as it is."""
-    calls = []
+    calls, arguments_of = [], replacement._arguments
 
-    def spy(**options):
+    def spy(*site):
+        options = arguments_of(*site)
         calls.append({name: x for name, x in options.items() if x is not None})
         for gpu in gpus:
             explanation = fmha.explain(**options, gpu=gpu)
             assert explanation.implementation == "flash", str(explanation)
             assert "mask_mod_as_array" not in str(explanation)
-        return fmha.dot_product_attention(**options)
+        return options
 
     fused = fmha.fuse_attention(lenient()(function), implementation=implementation, strict=True)
-    with (
-        mock.patch.object(replacement, "dot_product_attention", spy),
-        mock.patch.object(finite_fill, "dot_product_attention", spy),
-    ):
+    with mock.patch.object(replacement, "_arguments", spy):
         jax.eval_shape(fused, *arguments)
     (call,) = calls
     return call

@@ -1,0 +1,145 @@
+"""Corrects some rows of a computation in a branch that other calls do not pay for.
+
+JAX's derivative of a `lax.cond` would fill a buffer for each array that the branch reads, and add
+zeros to each gradient. Its `vmap` would run the branch always. This primitive holds the computation
+and its correction together. Each transformation gives another such pair, whose `cond` comes last
+and ordinarily hands the results through.
+"""
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax import Array, lax
+from jax.extend.core import ClosedJaxpr, Jaxpr, jaxpr_as_fun
+from jax.interpreters import ad, mlir
+
+from jax_cudnn_fmha._core.jaxprs import function_for, trace_without_constants, type_of
+from jax_cudnn_fmha._ops.defining import define, nonzero, partial_jvp, restricted
+
+# Results of floats, and notes that have no derivative. The first note flags the rows to correct.
+Noted = tuple[list[Array], list[Array]]
+
+
+def with_rare_branch(
+    common: Callable[[], Noted], rare: Callable[[Array, list[Array]], list[Array]]
+) -> Noted:
+    """What `common` gives, but with the results `rare(flags, results)` if any flag is set.
+
+    Both may close over tracers. `rare` must replace the flagged rows and keep the others: under
+    `vmap` it runs for all examples. No row's derivatives may depend on another row's result.
+    """
+    first, own = trace_without_constants(common)
+    types = [*map(type_of, first.outvars)]
+    count = next(i for i, x in enumerate(types) if x.dtype == bool)
+    second, others = trace_without_constants(rare, types[count], types[:count])
+    # An array that both read is one operand, so that its gradient is not a sum of two.
+    arrays = {id(x): x for x in (*own, *others)}
+    places = tuple([*arrays].index(id(x)) for x in others)
+    outputs = _PRIMITIVE.bind(*arrays.values(), common=first, rare=second, places=places)
+    return outputs[:count], outputs[count:]
+
+
+class _Pair(NamedTuple):
+    """The primitive's parameters."""
+
+    common: Jaxpr
+    rare: Jaxpr
+    # The operands that `rare` reads. `common` reads the first ones.
+    places: tuple[int, ...]
+
+    def run(self, arrays: Sequence[Array]) -> Noted:
+        outputs = jaxpr_as_fun(ClosedJaxpr(self.common, ()))(*arrays[: len(self.common.invars)])
+        return outputs[: len(self.rare.outvars)], outputs[len(self.rare.outvars) :]
+
+    def flags(self, arrays: Sequence[Any]) -> Array:
+        """Reads only the operands that the flags depend on."""
+        flags = self.common.outvars[len(self.rare.outvars)]
+        return function_for(self.common, flags)(*arrays[: len(self.common.invars)])
+
+    def correct(self, arrays: Sequence[Array], flags: Array, results: list[Array]) -> list[Array]:
+        function = jaxpr_as_fun(ClosedJaxpr(self.rare, ()))
+        return function(flags, *results, *(arrays[i] for i in self.places))
+
+
+def _jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
+    pair, arrays = _Pair(**params), [*primals]
+    changes = [*map(nonzero(tangents).get, range(len(primals)))]
+    function, points, moving = restricted(pair.run, arrays, changes)
+    plain, linear, notes = jax.linearize(function, points, has_aux=True)
+    results, _ = with_rare_branch(
+        lambda: (plain, notes[:1]), functools.partial(pair.correct, arrays)
+    )
+    # Keeping the uncorrected results as residuals would make the `cond` copy them.
+    corrected = dict(zip(map(id, plain), results, strict=True))
+    linear = jax.tree.map(lambda x: corrected.get(id(x), x), linear)
+
+    def pushed(flags: Array, of_plain: list[Array]) -> list[Array]:
+        point, change = (arrays, results), (changes, of_plain)
+        return partial_jvp(lambda x: pair.correct(x[0], flags, x[1]), point, change)[1]
+
+    of_results, _ = with_rare_branch(lambda: (linear(moving), notes[:1]), pushed)
+    return results + notes, of_results + [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in notes]
+
+
+def _agreed(flag: Array, gradients: Iterable[Any]) -> Array:
+    """Devices of a shard_map that sum a gradient in the branch must all take it, or they hang."""
+    varying = jax.typeof(flag).manual_axis_type.varying
+    summed = {axis for x in gradients for axis in varying - x.manual_axis_type.varying}
+    return lax.pmax(flag.astype("int32"), tuple(sorted(summed))) > 0 if summed else flag
+
+
+def _transpose(cotangents: Sequence[Any], *arrays: Any, **params: Any) -> list[Array | None]:
+    """The rare branch runs the common backward pass again, without the flagged rows.
+
+    Clearing their cotangents ahead of a single pass would cost every call a copy.
+    """
+    types = {i: x.aval for i, x in enumerate(arrays) if ad.is_undefined_primal(x)}
+    pair = _Pair(**params)
+    flags, given = pair.flags(arrays), cotangents[: len(pair.rare.outvars)]
+
+    def pulled(corrects: bool) -> list[Array]:
+        def function(linear: dict[int, Array]) -> list[Array]:
+            inputs = [linear.get(*x) for x in enumerate(arrays)]
+            results, _ = pair.run(inputs)
+            return pair.correct(inputs, flags, results) if corrects else results
+
+        return [
+            *jax.linear_transpose(function, types)([*map(ad.instantiate_zeros, given)])[0].values()
+        ]
+
+    is_rare = _agreed(flags.any(), types.values())
+    gradients, _ = with_rare_branch(lambda: (pulled(False), [is_rare]), lambda *_: pulled(True))
+    return [*map(dict(zip(types, gradients, strict=True)).get, range(len(arrays)))]
+
+
+def _batch(
+    arrays: Sequence[Array], mapped_axes: Sequence[int | None], **params: Any
+) -> tuple[list[Array], list[int]]:
+    pair, axes = _Pair(**params), [*mapped_axes]
+    common, rare = jax.vmap(pair.run, (axes,)), jax.vmap(pair.correct, (axes, 0, 0))
+    results, notes = with_rare_branch(lambda: common([*arrays]), functools.partial(rare, [*arrays]))
+    return results + notes, [0] * len(results + notes)
+
+
+def _expanded(*arrays: Array, **params: Any) -> list[Array]:
+    pair = _Pair(**params)
+    results, notes = pair.run(arrays)
+    rare = functools.partial(pair.correct, arrays, notes[0])
+    return lax.cond(notes[0].any(), rare, lambda same: same, results) + notes
+
+
+def _lower(_: str, context: mlir.LoweringRuleContext, *values: Any, **params: Any) -> Any:
+    return mlir.lower_fun(_expanded, multiple_results=True)(context, *values, **params)
+
+
+_PRIMITIVE = define(
+    "fmha_rare_branch",
+    _Pair._fields,
+    _jvp,
+    lambda *_, common, **__: [x.aval for x in common.outvars],
+    _batch,
+    _lower,
+)
+ad.primitive_transposes[_PRIMITIVE] = _transpose
