@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jax_cudnn_fmha._api.arrays import clamped_side
 from jax_cudnn_fmha._api.attention import DEFAULTS, dot_product_attention
 from jax_cudnn_fmha._api.block_masks import BlockMask
-from jax_cudnn_fmha._api.finite_fill import FiniteFill, attend_with_fill
-from jax_cudnn_fmha._api.operands import make_operands
+from jax_cudnn_fmha._api.finite_fill import FiniteFill, attend_with_fill, share_of_keys
+from jax_cudnn_fmha._api.operands import make_operands, make_sinks
 from jax_cudnn_fmha._api.options import flag, window_sides
 from jax_cudnn_fmha._core.modifiers.grid import inputs_read
 from jax_cudnn_fmha._core.modifiers.tracing import trace_mask_mod, trace_score_mod
@@ -304,6 +304,10 @@ def _at_the_end_of_the_mask(arguments: dict[str, Any]) -> dict[str, Any]:
     return arguments | moved
 
 
+def _fill(dtype: Any) -> Array:
+    return jnp.asarray(float(jnp.finfo(dtype).min), wide_dtype(dtype))
+
+
 def _with_flax_mask(arguments: dict[str, Any]) -> Array:
     """Flax masks with a finite number, which shows in rows that have nothing higher."""
     if isinstance(arguments["mask"], BlockMask):
@@ -311,9 +315,7 @@ def _with_flax_mask(arguments: dict[str, Any]) -> Array:
     top_left = arguments.get("causal_alignment", "top_left") == "top_left"
     mask, is_causal = arguments["mask"], flag(arguments, "is_causal") and top_left
     if arguments["bias"] is not None and (mask is not None or is_causal):
-        dtype = arguments["query"].dtype
-        lowest = jnp.asarray(float(jnp.finfo(dtype).min), wide_dtype(dtype))
-        out = attend_with_fill(arguments, FiniteFill(lowest)).out
+        out = attend_with_fill(arguments, FiniteFill(_fill(arguments["query"].dtype))).out
     else:
         out = dot_product_attention(**arguments)
     if mask is None:
@@ -327,10 +329,13 @@ def _with_flax_mask(arguments: dict[str, Any]) -> Array:
     if isinstance(hidden, np.ndarray) and not hidden.any():
         return out
     operands = make_operands(DEFAULTS | arguments | {"bias": None, "mask": None})
-    return _average_hidden_rows(out, hidden, operands, arguments.get("dropout_rate", 0.0))
+    sinks = make_sinks(DEFAULTS | arguments, operands)
+    mean = _of_a_hidden_row(operands, arguments.get("dropout_rate", 0.0), sinks)
+    queries = real_tokens(operands.q_lengths, operands.q_segments, out.shape[:-2])
+    return jnp.where((hidden.swapaxes(-1, -2) & queries[..., None])[..., None], mean, out)
 
 
-def _average_hidden_rows(out: Array, hidden: Any, operands: Operands, dropout_rate: float) -> Array:
+def _of_a_hidden_row(operands: Operands, dropout_rate: float, sinks: Array | None) -> Array:
     """A row without keys weighs all of them equally, but for padding, which may hold NaN."""
     wide, sizes = stats_dtype(operands), operands.sizes
     keys = real_tokens(operands.kv_lengths, operands.kv_segments, operands.key.shape[:-2])
@@ -344,6 +349,9 @@ def _average_hidden_rows(out: Array, hidden: Any, operands: Operands, dropout_ra
         total = jnp.einsum(
             "ts,...skd->...tkd", keep, value, precision="highest", preferred_element_type=wide
         ) / (1 - dropout_rate)
-    mean = jnp.repeat((total / count).astype(out.dtype), sizes.n // sizes.k, axis=-2)
-    queries = real_tokens(operands.q_lengths, operands.q_segments, out.shape[:-2])
-    return jnp.where((hidden.swapaxes(-1, -2) & queries[..., None])[..., None], mean, out)
+    mean = jnp.repeat(total / count, sizes.n // sizes.k, axis=-2)
+    if sinks is not None:
+        # A sink takes all the weight, unless it is as low as the fill.
+        by_head = lax.broadcast_to_rank(sinks.astype(wide)[:, None], mean.ndim)
+        mean *= share_of_keys(_fill(value.dtype), by_head, jnp.log(count))
+    return mean.astype(value.dtype)

@@ -401,6 +401,27 @@ def test_left_padding_as_a_bias(level, rate):
         np.testing.assert_allclose(actual, expected, atol=5e-5, equal_nan=False)
 
 
+@pytest.mark.parametrize("beside", ["nothing", "left padding"])
+@pytest.mark.usefixtures("full_precision")
+def test_hidden_rows_beside_sinks(beside):
+    mask = np.tri(T, dtype=bool) & (np.arange(T) % 7 > 0)[:, None]
+    padding = [np.where(REAL, 0, LOWEST)[:, None, None]] * (beside != "nothing")
+
+    @lenient()
+    def plain(query, key, value, sinks, bias=0):
+        logits = jnp.where(mask, jnp.einsum("btnd,bsnd->bnts", query, key) / 4 + bias, LOWEST)
+        column = jnp.broadcast_to(sinks[:, None, None], (*logits.shape[:-1], 1))
+        weights = jax.nn.softmax(jnp.concatenate([logits, column], -1))[..., :-1]
+        return jnp.einsum("bnts,bsnd->btnd", weights, value)
+
+    def ours(query, key, value, sinks, bias=None):
+        return attention_fn(query, key, value, bias, mask, sinks=sinks, implementation="xla")
+
+    primals = *draw(t=T, d=16, dtype=np.float32), np.float32([-np.inf, LOWEST, 0.5, -1e9]), *padding
+    for actual, expected in zip(*(gradients(f, *primals) for f in (ours, plain)), strict=True):
+        np.testing.assert_allclose(actual, expected, atol=2e-5, equal_nan=False)
+
+
 def test_left_padding_as_a_bias_on_cudnn_with_grouped_heads_and_a_modifier():
     slopes = np.float32([0.1, 0.2, 0.3, 0.4])
     alibi = -slopes[:, None, None] * np.abs(np.arange(T)[:, None] - np.arange(T), dtype=np.float32)

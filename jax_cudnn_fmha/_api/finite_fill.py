@@ -209,6 +209,12 @@ def may_get_weight(logit: Array | float, lse: Array) -> Array:
     return lse.astype(jnp.result_type(logit)) <= logit * (1 - 1e-6) + NEGLIGIBLE
 
 
+def share_of_keys(fill: Array | float, sinks: Array, log_count: Array | float) -> Array:
+    """The weight that a sink leaves to a row's keys, if each has the fill as its logit."""
+    # Without the clip, XLA would add the two constants first, and the fill would absorb the other.
+    return jax.nn.sigmoid(log_count + jnp.clip(fill - sinks, -1e4, 1e4))
+
+
 def _row_max(logits: Array) -> Array:
     """[..., T, N] from [..., N, T, S]."""
     return lax.stop_gradient(logits).max(axis=-1, initial=-jnp.inf).swapaxes(-1, -2)

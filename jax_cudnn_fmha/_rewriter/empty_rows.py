@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_cudnn_fmha._api.attention import dot_product_attention
+from jax_cudnn_fmha._api.finite_fill import share_of_keys
 from jax_cudnn_fmha._api.options import HeadScales
 from jax_cudnn_fmha._core.problem import Config, Operands, wide_dtype
 from jax_cudnn_fmha._core.visibility import all_visible
@@ -113,5 +114,4 @@ def filler(masking: Masking, arguments: Mapping[str, Any]) -> Any:
     if sinks is None:
         return mean
     # A sink takes all the weight, unless it is switched off by a number as low as the fill.
-    lead = masking.fill - sinks.astype(mean.dtype)
-    return mean * jax.nn.sigmoid(lead + math.log(key.shape[-3]))
+    return mean * share_of_keys(masking.fill, sinks.astype(mean.dtype), math.log(key.shape[-3]))

@@ -86,17 +86,22 @@ def _fill(fills: MildFills, operands: Operands, read: Read, scores: Layout) -> F
     return FiniteFill(leaves, rule=functools.partial(_step_by_step, fills.steps, operands))
 
 
-def mild_fill(
+def reachable_fill(
     masking: Masking, arguments: Mapping[str, Any], read: Read, scores: Layout
 ) -> FiniteFill | None:
     """Rows without keys are left to `empty_rows.py`, unless their scores show."""
-    if (fills := masking.mild_fills) is None:
-        return None
     operands = Operands(arguments["query"], arguments["key"], arguments["value"])
+    has_score_gradients = masking.empty_rows == "mean with score gradients"
+    if (fills := masking.mild_fills) is None:
+        if arguments["sinks"] is None or not has_score_gradients:
+            return None
+        # A sink as low as the fill changes those gradients, which `empty_rows.py` does not follow.
+        logits = jnp.asarray(masking.fill, stats_dtype(operands))
+        return FiniteFill(logits, rule=adding, empty_rows=False)
     bound = lax.stop_gradient(_added_to(fills, operands, arguments)) if fills.is_added else 0.0
     absorbed = max(ORDINARY_SCORE, -fills.value / _ABSORBING_RATIO)
     return _fill(fills, operands, read, scores)._replace(
         masks_weights=masking.masks_weights,
         highest=fills.value + fills.biases + bound,
-        empty_rows=masking.empty_rows == "mean with score gradients" and bound > absorbed,
+        empty_rows=has_score_gradients and bound > absorbed,
     )

@@ -182,7 +182,7 @@ def _arguments(match: Match, read: Read) -> dict[str, Any]:
     }
 
 
-def _reached_fill(match: Match, read: Read) -> FiniteFill:
+def _fill_beside_biases(match: Match, read: Read) -> FiniteFill:
     """For a site whose biases may be as low as its fill."""
     masking, terms = match.masking, match.masking.masked_logits
     first_bias = len(terms) - len(masking.biases)
@@ -210,8 +210,8 @@ def _attend(match: Match, read: Read, arguments: dict[str, Any]) -> Array:
     # No array shows which rows a modifier hides.
     has_modifier = arguments["mask_mod"] or arguments["score_mod"]
     if masking.masked_logits:
-        out = attend_with_fill(arguments, _reached_fill(match, read)).out
-    elif fill := low_rows.mild_fill(masking, arguments, read, match.roles.scores):
+        out = attend_with_fill(arguments, _fill_beside_biases(match, read)).out
+    elif fill := low_rows.reachable_fill(masking, arguments, read, match.roles.scores):
         out, is_low, lse = attend_with_fill(arguments, fill)
         empty = (_without_keys(masking, arguments["sinks"], lse) & ~is_low)[..., None]
     elif has_modifier and masking.empty_rows != "zero":
