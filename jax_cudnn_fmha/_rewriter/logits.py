@@ -87,8 +87,11 @@ def _plus(reader: Reader, logits: Logits, bias: Bias, room: Room) -> Logits:
     found: list[Product | Bias] = [bias]
     if logits.is_linear and logits.scale and all(isinstance(x, Bias) for x in logits.terms):
         found = summands(reader, bias, room)
-    products = *logits.products, *(x for x in found if isinstance(x, Product))
-    if sum(axes.size_of(x.features) for x in products) > room.widest:
+    further = [x for x in found if isinstance(x, Product)]
+    products = *logits.products, *further
+    if any(x.may_learn_a_factor and x.is_finer_than(room.dtype) for x in further):
+        raise NearMiss("a further product has float32 scores and a run-time factor of its own")
+    if not room.joins(products):
         products, found = logits.products, [bias]
     terms = (added(reader, x) for x in found if isinstance(x, Bias))
     return dataclasses.replace(logits, products=products, terms=(*logits.terms, *terms))
@@ -108,6 +111,9 @@ def _with_step(reader: Reader, logits: Logits, step: Step, room: Room) -> Logits
         if (number := factor.number(reader)) is not None:
             return logits.times(number)
         if not is_bare or varies(factor.expr, room.keys):
+            return None
+        # The kernels take a scale for each head, but not for each query.
+        if varies(factor.expr, room.queries) and logits.products[0].is_finer_than(room.dtype):
             return None
         return Logits(tuple(x._replace(factors=(*x.factors, factor)) for x in logits.products))
     if name == "tanh" and is_bare:

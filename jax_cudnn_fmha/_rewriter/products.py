@@ -1,6 +1,7 @@
 """The products of queries and keys. A sum of several is one product over all their features."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -27,6 +28,23 @@ class Product(NamedTuple):
     features: Group
     scale: float
     factors: tuple[Factor, ...] = ()
+
+    @property
+    def may_learn_a_factor(self) -> bool:
+        """Its gradient is a sum that mostly cancels, which a rounded dQ or dS is too coarse for."""
+        return not all(x.expr.is_constant for x in self.factors)
+
+    def is_finer_than(self, dtype: Any) -> bool:
+        """Whether its result has digits that a query of this dtype would lose to a factor."""
+        return dtype.itemsize == 2 and self.node.outputs[0].aval.dtype.itemsize > 2
+
+    def ratio_to(self, first: "Product") -> float:
+        return 1 if self.scale == first.scale else self.scale / first.scale
+
+    def needs_remainder(self, first: "Product", dtype: Any) -> bool:
+        """Whether its query must be passed as two terms, to hold its factors and its ratio."""
+        is_power_of_two = abs(math.frexp(self.ratio_to(first))[0]) == 0.5
+        return self.is_finer_than(dtype) and (bool(self.factors) or not is_power_of_two)
 
 
 def _widens(node: Node) -> bool:
@@ -73,6 +91,12 @@ class Room(NamedTuple):
     def holds(self, tokens: View) -> bool:
         is_narrower = tokens.dtype in FLOATS and tokens.dtype.itemsize < self.dtype.itemsize
         return is_narrower or tokens.dtype == self.dtype
+
+    def joins(self, products: Sequence[Product]) -> bool:
+        """Whether they can become one product."""
+        split = [x for x in products if x.needs_remainder(products[0], self.dtype)]
+        head_size = sum(axes.size_of(x.features) for x in (*products, *split))
+        return head_size <= self.widest and not any(x.may_learn_a_factor for x in split)
 
 
 def _further_product(reader: Reader, view: View, room: Room) -> Product | None:

@@ -19,6 +19,7 @@ from jax_cudnn_fmha._rewriter.expressions import Condition, Read, View, all_of, 
 from jax_cudnn_fmha._rewriter.formulas import Formula
 from jax_cudnn_fmha._rewriter.masking import Masking
 from jax_cudnn_fmha._rewriter.matching import Match
+from jax_cudnn_fmha._rewriter.products import Product
 from jax_cudnn_fmha._rewriter.terms import Bias, Factor, Term
 
 
@@ -125,6 +126,13 @@ def _scale(match: Match, read: Read) -> float | HeadScales:
     return HeadScales(_multiplied(ones, match.logits.scale, factors, read, layout))
 
 
+def _with_remainder(wide: Array, dtype: Any) -> list[Array]:
+    """Two arrays of 16 bits whose sum has twice the digits. The first carries the derivatives."""
+    # XLA may drop a cast to 16 bits and back.
+    rounded = lax.reduce_precision(wide, jnp.finfo(dtype).nexp, jnp.finfo(dtype).nmant)
+    return [rounded.astype(dtype), lax.stop_gradient(wide - rounded).astype(dtype)]
+
+
 def _tokens(match: Match, read: Read) -> dict[str, Array]:
     roles, products, temperature = match.roles, match.logits.products, _temperature(match)
 
@@ -132,14 +140,20 @@ def _tokens(match: Match, read: Read) -> dict[str, Array]:
         array = axes.arranged(jnp.asarray(read(view.value)), view.layout, layout, expand=True)
         return array.astype(match.dtype)
 
+    def query_terms(product: Product) -> list[Array]:
+        """They hold what the call's scale, which is the first product's, leaves out."""
+        factors = tuple(x for x in product.factors if not _is_among(x, temperature))
+        rest = product.ratio_to(products[0]), factors, read, roles.of_queries()
+        query = tokens(product.query, roles.of_queries(product.features))
+        if product._replace(factors=factors).needs_remainder(products[0], match.own_dtype):
+            return _with_remainder(_multiplied(_wide(query), *rest), match.dtype)
+        return [_multiplied(query, *rest)]
+
     queries, keys = [], []
     for product in products:
-        # The call's scale is that of the first.
-        ratio = 1 if product.scale == products[0].scale else product.scale / products[0].scale
-        query = tokens(product.query, roles.of_queries(product.features))
-        factors = [x for x in product.factors if not _is_among(x, temperature)]
-        queries.append(_multiplied(query, ratio, factors, read, roles.of_queries()))
-        keys.append(tokens(product.key, roles.of_keys(product.features)))
+        terms = query_terms(product)
+        queries += terms
+        keys += [tokens(product.key, roles.of_keys(product.features))] * len(terms)
     value = tokens(match.value, roles.of_keys(match.value_features))
     return {"query": _side_by_side(queries), "key": _side_by_side(keys), "value": value}
 
