@@ -2,7 +2,7 @@
 
 JAX's derivative of a `lax.cond` would fill a buffer for each array that the branch reads, and add
 zeros to each gradient. Its `vmap` would run the branch always. This primitive holds the computation
-and its correction together. Each transformation gives another such pair, whose `cond` comes last
+and its correction together. Each transformation gives another such pair, whose branch comes last
 and ordinarily hands the results through.
 """
 
@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 
 import jax
 from jax import Array, lax
-from jax.extend.core import ClosedJaxpr, Jaxpr, jaxpr_as_fun
+from jax.experimental.layout import Layout, with_layout_constraint
+from jax.extend.core import ClosedJaxpr, Jaxpr, jaxpr_as_fun, jaxprs_in_params
 from jax.interpreters import ad, mlir
 
 from jax_cudnn_fmha._core.jaxprs import function_for, trace_without_constants, type_of
@@ -58,7 +59,7 @@ class _Pair(NamedTuple):
         flags = self.common.outvars[len(self.rare.outvars)]
         return function_for(self.common, flags)(*arrays[: len(self.common.invars)])
 
-    def correct(self, arrays: Sequence[Array], flags: Array, results: list[Array]) -> list[Array]:
+    def correct(self, arrays: Any, flags: Array, results: list[Array]) -> list[Array]:
         function = jaxpr_as_fun(ClosedJaxpr(self.rare, ()))
         return function(flags, *results, *(arrays[i] for i in self.places))
 
@@ -71,7 +72,7 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> tu
     results, _ = with_rare_branch(
         lambda: (plain, notes[:1]), functools.partial(pair.correct, arrays)
     )
-    # Keeping the uncorrected results as residuals would make the `cond` copy them.
+    # Keeping the uncorrected results as residuals would make the branch copy them.
     corrected = dict(zip(map(id, plain), results, strict=True))
     linear = jax.tree.map(lambda x: corrected.get(id(x), x), linear)
 
@@ -123,11 +124,35 @@ def _batch(
     return results + notes, [0] * len(results + notes)
 
 
+def _in_row_major(array: Array) -> Array:
+    """XLA would give the branch's arrays the layouts that suit it, and transpose them outside."""
+    return with_layout_constraint(array, Layout(tuple(range(array.ndim))))
+
+
+def _has_loop(jaxpr: Jaxpr) -> bool:
+    return any(
+        x.primitive.name == "while"
+        or (x.primitive.name == "scan" and x.params["length"] > 1)
+        or any(map(_has_loop, jaxprs_in_params(x.params)))
+        for x in jaxpr.eqns
+    )
+
+
 def _expanded(*arrays: Array, **params: Any) -> list[Array]:
     pair = _Pair(**params)
     results, notes = pair.run(arrays)
-    rare = functools.partial(pair.correct, arrays, notes[0])
-    return lax.cond(notes[0].any(), rare, lambda same: same, results) + notes
+    read, is_rare = {i: arrays[i] for i in pair.places}, notes[0].any()
+
+    def correct(state: tuple[Array, list[Array]]) -> tuple[Array, list[Array]]:
+        # The barrier ties all to the state, so that XLA cannot move work ahead of the branch.
+        is_due, *given = lax.optimization_barrier((state[0], read, notes[0], state[1]))
+        corrected = pair.correct(*jax.tree.map(_in_row_major, given))
+        return ~is_due, jax.tree.map(_in_row_major, corrected)
+
+    # A `cond` copies what it hands through, but can decide on the device unless it holds a loop.
+    if _has_loop(pair.rare):
+        return lax.while_loop(lambda state: state[0], correct, (is_rare, results))[1] + notes
+    return lax.cond(is_rare, correct, lambda state: state, (is_rare, results))[1] + notes
 
 
 def _lower(_: str, context: mlir.LoweringRuleContext, *values: Any, **params: Any) -> Any:

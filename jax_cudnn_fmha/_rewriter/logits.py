@@ -84,14 +84,13 @@ class Logits:
 
 
 def _plus(reader: Reader, logits: Logits, bias: Bias, room: Room) -> Logits:
-    found: list[Product | Bias] = [bias]
-    if logits.is_linear and logits.scale and all(isinstance(x, Bias) for x in logits.terms):
-        found = summands(reader, bias, room)
+    found = summands(reader, bias, room)
     further = [x for x in found if isinstance(x, Product)]
-    products = *logits.products, *further
     if any(x.may_learn_a_factor and x.is_finer_than(room.dtype) for x in further):
         raise NearMiss("a further product has float32 scores and a run-time factor of its own")
-    if not room.joins(products):
+    products = *logits.products, *further
+    is_open = logits.is_linear and logits.scale and all(isinstance(x, Bias) for x in logits.terms)
+    if not (is_open and room.joins(products)):
         products, found = logits.products, [bias]
     terms = (added(reader, x) for x in found if isinstance(x, Bias))
     return dataclasses.replace(logits, products=products, terms=(*logits.terms, *terms))

@@ -22,9 +22,6 @@ from jax_cudnn_fmha._rewriter.masking import Masking
 from jax_cudnn_fmha._rewriter.mild_fills import MaskedFill, MildFills
 from jax_cudnn_fmha._rewriter.terms import Bias
 
-# float32 rounds a score away when it adds it to a fill that is so many times as large.
-_ABSORBING_RATIO = 2.0**25
-
 
 def _score_bound(operands: Operands, scale: float, cap: float | None) -> Array:
     """[..., T, N]: no score of the row is larger, masked or not, by Cauchy-Schwarz."""
@@ -89,19 +86,17 @@ def _fill(fills: MildFills, operands: Operands, read: Read, scores: Layout) -> F
 def reachable_fill(
     masking: Masking, arguments: Mapping[str, Any], read: Read, scores: Layout
 ) -> FiniteFill | None:
-    """Rows without keys are left to `empty_rows.py`, unless their scores show."""
+    """Rows without keys are left to `empty_rows.py`."""
     operands = Operands(arguments["query"], arguments["key"], arguments["value"])
-    has_score_gradients = masking.empty_rows == "mean with score gradients"
     if (fills := masking.mild_fills) is None:
-        if arguments["sinks"] is None or not has_score_gradients:
+        if arguments["sinks"] is None or masking.empty_rows != "mean with score gradients":
             return None
         # A sink as low as the fill changes those gradients, which `empty_rows.py` does not follow.
         logits = jnp.asarray(masking.fill, stats_dtype(operands))
         return FiniteFill(logits, rule=adding, empty_rows=False)
     bound = lax.stop_gradient(_added_to(fills, operands, arguments)) if fills.is_added else 0.0
-    absorbed = max(ORDINARY_SCORE, -fills.value / _ABSORBING_RATIO)
     return _fill(fills, operands, read, scores)._replace(
         masks_weights=masking.masks_weights,
         highest=fills.value + fills.biases + bound,
-        empty_rows=has_score_gradients and bound > absorbed,
+        empty_rows=False,
     )

@@ -1,11 +1,10 @@
 """Decides at trace time whether products of queries and keys can give a masked key weight.
 
-A finite fill such as -1e4 or -1e9 becomes a true mask in the fused call. The two differ in a row
+A finite fill such as -1e4 becomes a true mask in the fused call. The two differ in a row
 whose kept logits are no higher than its masked ones. `low_rows.py` finds those rows at run time.
 """
 
 import itertools
-import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -18,6 +17,9 @@ from jax_cudnn_fmha._rewriter.expressions import Expression, all_of
 from jax_cudnn_fmha._rewriter.logits import Logits
 from jax_cudnn_fmha._rewriter.reader import Reader
 from jax_cudnn_fmha._rewriter.terms import Bias, Fill, Term
+
+# Looking out for larger ones would make every model that fills with -1e9 wait for the device.
+_LARGEST_PRODUCT = 1e8
 
 
 class MaskedFill(NamedTuple):
@@ -64,12 +66,12 @@ def _steps(reader: Reader, terms: Sequence[Term], scores: Layout) -> list[Masked
 def find_mild_fills(
     reader: Reader, logits: Logits, terms: Sequence[Term], scores: Layout
 ) -> MildFills | None:
-    """None if no finite logit can come near a masked one."""
+    """None if no logit can come near a masked one."""
     mild = [x for x in terms if isinstance(x, Fill) and x.conditions and not x.is_lowest]
     if not mild:
         return None
     value, biases = max(x.value for x in mild), of_biases(reader, terms, scores)
-    largest, modified = abs(logits.cap or math.inf), None
+    largest, modified = abs(logits.cap or _LARGEST_PRODUCT), None
     if modifier := logits.modifier:
         largest = of_modifier(reader, modifier, scores, largest)
         modified = of_modifier(reader, modifier, scores)

@@ -16,8 +16,6 @@ from jax_cudnn_fmha._rewriter.reader import Reader
 
 # A score this low gets no weight beside an ordinary one.
 HIDING = -1e4
-# No logit counts as reaching a fill this low: float32 cannot even hold its square.
-_BOTTOM = -1e20
 
 
 class Factor(NamedTuple):
@@ -44,7 +42,7 @@ class Fill(NamedTuple):
 
     conditions: list[Condition]
     value: float
-    # Whether it is the lowest number of the scores' dtype or nearly so, which no product reaches.
+    # Whether it is the lowest number of the scores' dtype, which no product reaches.
     is_lowest: bool
     # If it is added: the same as a bias.
     bias: Bias | None = None
@@ -60,7 +58,7 @@ Term = Bias | Fill
 
 
 def is_lowest(value: float, dtype: Any) -> bool:
-    return value <= max(_BOTTOM, float(jnp.finfo(dtype).min))
+    return value <= float(jnp.finfo(dtype).min)
 
 
 def other_operand(reader: Reader, link: Link, layout: Layout) -> Expression:

@@ -85,12 +85,6 @@ def test_masked_scores_that_outweigh_an_added_fill(name, levels):
     check(attention(lambda s, *_: added(s, MASKS[name](None))), moved(*levels))
 
 
-@pytest.mark.parametrize("name", ["lengths", "ids", "array"])
-def test_a_huge_added_fill_beside_rows_without_keys(name):
-    function = attention(lambda s, _, ids: added(s, MASKS[name](ids), -(2.0**30)))
-    check(function, moved(-(2.0**32), 0), IDS)
-
-
 def with_a_sink(scores):
     sinks = jnp.full((*scores.shape[:-1], 1), -1e4)
     return jax.nn.softmax(jnp.concatenate([scores, sinks], -1))[..., :-1]
@@ -164,7 +158,8 @@ def test_other_derivatives(derivative):
 @pytest.mark.parametrize(
     ("before", "dtype", "has_a_branch"),
     [
-        (lambda s: chosen(s, causal(), -1e9), jnp.bfloat16, True),
+        (lambda s: chosen(s, causal(), -1e8), jnp.bfloat16, True),
+        (lambda s: chosen(s, causal(), -1e9), jnp.bfloat16, False),
         (lambda s: chosen(s, causal(), -5e4), jnp.float16, True),
         (lambda s: chosen(s, causal(), -65504), jnp.float32, True),
         (lambda s: s + jnp.where(causal(), 0, jnp.float16(-65504)), jnp.float32, True),
@@ -183,15 +178,13 @@ def test_only_a_fill_within_reach_has_a_branch(before, dtype, has_a_branch):
     assert ("fmha_rare_branch" in names) == has_a_branch
 
 
-def in_documents(fill):
-    return attention(lambda s, _, ids: fill(s, MASKS["ids"](ids), -(2.0**30)))
+IN_DOCUMENTS = attention(lambda s, _, ids: chosen(s, MASKS["ids"](ids), -(2.0**26)))
 
 
-@pytest.mark.parametrize("fill", [chosen, added])
-def test_ordinary_rows_and_rows_without_keys_do_not_ask_for_the_branch(fill, monkeypatch):
+def test_ordinary_rows_and_rows_without_keys_do_not_ask_for_the_branch(monkeypatch):
     monkeypatch.setattr(finite_fill, "_with_low_rows", lambda *given: given[-1] + jnp.nan)
-    fused = jax.jit(fmha.fuse_attention(in_documents(fill), implementation="xla"))
-    asks = [np.isnan(fused((*x, {}), IDS)).any() for x in (QKV, moved(-(2.0**32), 0))]
+    fused = jax.jit(fmha.fuse_attention(IN_DOCUMENTS, implementation="xla"))
+    asks = [np.isnan(fused((*x, {}), IDS)).any() for x in (QKV, moved(-(2.0**28), 0))]
     assert asks == [False, True]
 
 
@@ -200,11 +193,10 @@ def test_under_vmap_it_stays_a_branch(outer):
     def mapped(f):
         return outer(lambda x: f((*with_fixed_first_feature(x), {}), IDS))
 
-    function = in_documents(chosen)
-    fused = mapped(fmha.fuse_attention(function, implementation="xla"))
-    stacked = [np.stack(x) for x in zip(QKV, moved(-(2.0**32), 0), strict=True)]
+    fused = mapped(fmha.fuse_attention(IN_DOCUMENTS, implementation="xla"))
+    stacked = [np.stack(x) for x in zip(QKV, moved(-(2.0**28), 0), strict=True)]
     assert "stablehlo.case" in jax.jit(fused).lower(stacked).as_text()
-    pairs = (results_and_gradients(f, [stacked]) for f in (fused, mapped(function)))
+    pairs = (results_and_gradients(f, [stacked]) for f in (fused, mapped(IN_DOCUMENTS)))
     for actual, expected in zip(*pairs, strict=True):
         np.testing.assert_allclose(actual, expected, atol=1e-4)
 
@@ -213,7 +205,7 @@ def test_under_vmap_it_stays_a_branch(outer):
 def test_neither_branch_builds_an_array_of_all_scores(fill):
     t = 2**15
     function = attention(
-        lambda s, *_: alibi(fill(fill(s, causal(t), -1e9), distance(t) % 2 == 0, -2e9))
+        lambda s, *_: alibi(fill(fill(s, causal(t), -1e7), distance(t) % 2 == 0, -2e7))
     )
     results = equations(fmha.fuse_attention(function, strict=True), (*shapes(t=t), {}))
     assert max(x.aval.size for equation in results for x in equation.outvars) < t * t / 16

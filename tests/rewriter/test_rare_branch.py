@@ -24,7 +24,7 @@ from tests.support.sites import MASK, PADDING, QKV, B, N, T, attention, causal
 
 pytestmark = pytest.mark.usefixtures("full_precision")
 
-LONG = 128
+LONG = 256
 TOKENS, BIAS = shapes(b=2, t=LONG, n=2), jax.ShapeDtypeStruct((2, LONG, LONG), jnp.bfloat16)
 FREE = {"parameter", "get-tuple-element", "bitcast"}
 
@@ -32,16 +32,15 @@ FREE = {"parameter", "get-tuple-element", "bitcast"}
 def ordinary_writes(function, *arguments):
     """Counts the optimised program's operations that write as many floats as the queries hold.
 
-    Of a conditional, only the branch for false counts.
+    The rare branch, a loop whose state starts with a flag, does not count.
     """
     text = jax.jit(function).lower(*arguments).compile().as_text()
     bodies = dict(re.findall(r"^(ENTRY|%\S+) [^\n]*\{\n(.*?)^\}", text, re.M | re.S))
     found, waiting = collections.Counter(), ["ENTRY"]
     while waiting:
         body = bodies[waiting.pop()]
-        waiting += re.findall(
-            r"(?:branch_computations=\{|false_computation=|body=)(%[\w.-]+)", body
-        )
+        waiting += re.findall(r"= \((?!pred)[^\n]* body=(%[\w.-]+)", body)
+        waiting += re.findall(r"(?:branch_computations=\{|false_computation=)(%[\w.-]+)", body)
         for shape, name in re.findall(r"= b?f\d+\[([\d,]+)\]\S* ([\w-]+)\(", body):
             size = math.prod(map(int, shape.split(",")))
             found[name] += name not in FREE and size >= TOKENS[0].size
@@ -53,7 +52,7 @@ def rewritten(before):
         function = attention(lambda s, bias, _: before(s, bias, fill))
         return fmha.fuse_attention(function, implementation="cudnn", strict=True)
 
-    return with_fill(-1e9), with_fill(-jnp.inf)
+    return with_fill(-1e6), with_fill(-jnp.inf)
 
 
 def chosen(scores, fill):
@@ -142,7 +141,7 @@ def test_the_branch_saves_nothing_for_the_backward_pass():
         )
         return sum(x.nbytes for x in jax.tree.leaves(pull_back))
 
-    assert saved(-1e9) < saved(-1e30) + QKV[0].nbytes / 4
+    assert saved(-1e6) < saved(-1e30) + QKV[0].nbytes / 4
 
 
 LOW = np.where(PADDING, normal((B, N, T, T), np.float32), np.finfo(np.float32).min)
@@ -185,6 +184,15 @@ def test_low_rows_under_transformations(name):
         results_and_gradients(TRANSFORMS[name](in_flax(f)), [(*QKV, LOW)]) for f in functions
     )
     assert max(smooth.relative_errors(ours, flax)) < 2e-5
+
+
+@pytest.mark.parametrize("kind", ["auto", "explicit"])
+def test_the_branch_keeps_a_sharded_batch_sharded(kind):
+    step = jax.jit(gradient(in_flax(make_attention_fn(implementation="xla"))))
+    with jax.set_mesh(make_mesh(kind)):
+        program = step.lower(jax.device_put((*QKV, LOW), P("data"))).compile()
+    assert "all-gather" not in program.as_text()
+    assert all(x.spec[0] == "data" for x in program.output_shardings)
 
 
 def test_a_second_eager_step_compiles_nothing(caplog):

@@ -80,7 +80,8 @@ FORMS = {
     "by query, an added fill": (ADDED, BY_QUERY, N),
     "a constant ratio": (of_halves(lambda a, b, t: (a * 0.3 + b * 1.4) * t), (), N),
     "a constant array on one product": (of_halves(lambda a, b, t: (a * RISING + b) * t), (), N),
-    "on the first of two products": (of_halves(lambda a, b, t: a * t * 1.4 + b), BY_HEAD, N),
+    "on one of two products, by query": (of_halves(lambda a, b, t: a + b * t), BY_QUERY, 2),
+    "on one of two products": (of_halves(lambda a, b, t: a * t * 1.4 + b), BY_HEAD, N),
 }
 
 
@@ -158,9 +159,10 @@ def test_only_a_factor_that_would_lose_digits_costs_more(function, shape, head_s
     assert (call["query"].shape[-1], {"score_mod", "bias"} & {*call}) == (head_size, options)
 
 
-def test_a_learned_factor_on_a_further_product_leaves_the_site_alone():
-    function = of_halves(lambda a, b, t: a + b * t)
-    check_left_alone(function, inputs("by query", 5.3), MASK, reason="run-time factor of its own")
+@pytest.mark.parametrize("name", ["by head", "by query"])
+def test_a_learned_factor_on_each_product_leaves_the_site_alone(name):
+    function = of_halves(lambda a, b, t: a * t + b / t)
+    check_left_alone(function, inputs(name, 5.3), MASK, reason="run-time factor of its own")
 
 
 def test_a_product_whose_remainder_has_no_room_stays_a_bias():
