@@ -131,6 +131,15 @@ def test_over_long_rows(keys):
     check(vjp, *means(t=256, s=keys, n=1, k=1), causal_alignment="bottom_right", is_causal=True)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("d", [64, 128])
+def test_parked_sums_follow_a_rising_peak(d):
+    """The kernels go from the last key to the first."""
+    query, key, value = draw(b=1, t=6000, n=1, d=d)
+    query[..., 5], key[0, :, 0, 5] = d**0.5, np.linspace(4, 0, 6000)
+    check(vjp, query, key, value, is_causal=True, implementation="flash")
+
+
 @INPUTS
 @pytest.mark.parametrize(
     "options",

@@ -88,7 +88,7 @@ def _with_best_tile(variant: Variant, band: Band) -> Variant:
     if not narrowest.fits_shared_memory and variant.gives is not Gives.ALL_GRADIENTS:
         cramped = [dataclasses.replace(variant, tile=tile) for tile in _CRAMPED_TILES]
         return next((x for x in cramped if x.fits_shared_memory), cramped[-1])
-    has_more_sums = variant.parts or variant.splits_weights or variant.park_tokens
+    has_more_sums = variant.parts or variant.splits_weights
     if variant.is_portable and variant.gives is Gives.OUT and not has_more_sums:
         others += [dataclasses.replace(x, strips=2) for x in others if x.tile.rows == 128]
     fitting = [x for x in others if x.spare_registers >= 0 and x.fits_shared_memory]

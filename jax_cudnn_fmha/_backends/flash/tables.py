@@ -17,6 +17,8 @@ _WORD = 32
 _MARGIN = 1.4
 # Folding serves a head if it evens its rows out to within this factor.
 _EVEN = 1.1
+# Sorting so many pieces takes longer than so many steps, and can gain no more than one piece.
+_MANY_PIECES, _FEW_STEPS = 1024, 8
 
 
 class _Flags(NamedTuple):
@@ -140,6 +142,13 @@ def _by_deadline(counts: Array, schedule: Schedule, sms: int) -> Array:
     return lax.sort_key_val(starts, jnp.where(steps > 0, entries, -1))[1]
 
 
+def _ranked(counts: Array, schedule: Schedule, sms: int, ranks_heads: bool) -> Array:
+    entries = schedule.batch * schedule.row_tiles * (schedule.heads if ranks_heads else 1)
+    if entries > _MANY_PIECES and schedule.column_tiles * schedule.members <= _FEW_STEPS:
+        return indices(entries) * (2 if ranks_heads else 1)
+    return _by_deadline(counts, schedule, sms) if ranks_heads else _by_length(counts)
+
+
 def build(
     sms: int, config: Config, operands: Operands, schedule: Schedule, owns_keys: bool
 ) -> dict[str, Array]:
@@ -161,10 +170,10 @@ def build(
         padded = jnp.expand_dims(padded, (1, 2 + owns_keys, 4))
         sources.append(_Flags(jnp.bool_(True), jnp.bool_(False), padded))
     if not sources:
-        return tables | {"ranked": _by_length(end - first)}
+        return tables | {"ranked": _ranked(end - first, schedule, sms, False)}
     in_band = _by_band(band, first, end, schedule, operands.kv_lengths is not None)
     flags = functools.reduce(_Flags.together, sources, in_band)
     counts = flags.visited.sum(axis=(3, 4), dtype=jnp.int32)
     ranks_heads = kinds is not None and (owns_keys or kinds.shape[1] > 1)
-    ranked = _by_deadline(counts, schedule, sms) if ranks_heads else _by_length(counts)
+    ranked = _ranked(counts, schedule, sms, ranks_heads)
     return tables | {"ranked": ranked, "counts": counts, "bits": _as_words(flags)}

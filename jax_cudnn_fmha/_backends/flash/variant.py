@@ -226,9 +226,8 @@ class Variant:
         for_scores += columns // 4 * max(len(self.partials) - 1, 0)
         for_scores += 8 * self.is_accurate + (8 + columns // 4) * (gives is Gives.TANGENT)
         for_scores += columns // 4 * (self.moves_bias + self.splits_weights)
-        for_scores += (
-            columns // 2 * self.moves_scale + 8 * (self.park_tokens > 0) * self.is_portable
-        )
+        for_scores += columns // 2 * self.moves_scale
+        for_scores += 8 * (self.park_tokens > 0 and self.is_portable and self.strips == 1)
         for_scores += 16 * (self.parts > 0 and Gives.KEY_GRADIENTS in gives)
         for_scores += (8 * self.has_draft + 16 * self.has_mask) * (gives is Gives.FROM_CACHE)
         for_scores += (self.head_size // 8 + 4) * self.is_fp8

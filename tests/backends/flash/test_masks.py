@@ -121,6 +121,10 @@ def test_more_tasks_than_sms_and_more_tiles_than_a_word_has_bits(name, parts):
     check(*draw(b=3, t=300, n=16, d=64), **options, more_grids=True)
 
 
+def test_many_short_rows_that_are_not_ranked(parts):
+    check(*draw(b=1100, t=70, n=1, d=32), mask=random_mask((1100, 1, 1, 70)), more_grids=True)
+
+
 def test_layers_share_one_examination_and_have_no_branch():
     def loss(x, mask):
         for _ in range(3):

@@ -1,7 +1,7 @@
 """Which calls go to flash, and what the user is told about the rest. Needs no GPU."""
 
-import json
 import functools
+import json
 import re
 
 import jax

@@ -132,6 +132,14 @@ def test_heads_stay_together_but_long_tasks_start_in_time():
     assert np.ptp(ends) <= 2
 
 
+@pytest.mark.parametrize("owns_keys", [False, True])
+def test_many_short_pieces_stay_in_their_order(owns_keys):
+    options = {"mask": patchy((600, 1, 1, 128))}
+    found = built(options, Tile(64, 64), owns_keys, b=600, t=128, s=128, n=2)
+    # Blocks that own keys rank each head, in even entries.
+    assert found["ranked"].tolist() == [*(range(0, 4800, 2) if owns_keys else range(1200))]
+
+
 def test_only_heads_whose_rows_form_a_ramp_are_folded():
     counts = np.int32([[[9, 7, 5, 3, 1], [4, 4, 4, 4, 4], [9, 1, 1, 1, 1]]])
     entries = ranked(counts, may_fold=True)

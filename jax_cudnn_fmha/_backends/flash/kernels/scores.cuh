@@ -88,7 +88,8 @@ class Scores {
   // In this form the compiler sees that half of a thread's distances are those of the other half.
   DEVICE Indices indices(int i) const {
     const Position first = position(0);
-    const i64 down = 8 * half_of(i), right = column_step(i), distance = first.key - first.query;
+    const i64 down = 8 * half_of(i), right = column_step(i);
+    const i64 distance = opaque(first.key - first.query);
     const i64 queries = kOwnsKeys ? right : down, keys = kOwnsKeys ? down : right;
     return {first.query + queries, first.key + keys, distance + (keys - queries)};
   }

@@ -11,7 +11,7 @@
 using QueryTile = TokenTile<kRows, kHeadSize>;
 
 constexpr int kOutColumns = kValueSize, kStages = Variant::kStages;
-static_assert(kStrips == 1 || !(kIsSplit || kSplitsWeights || kParks));
+static_assert(kStrips == 1 || !(kIsSplit || kSplitsWeights));
 
 struct Rings {
   Step steps[kStages];
@@ -58,6 +58,8 @@ template <typename View>
 struct Strips {
   Attention<View>&first, &second;
 
+  DEVICE Attention<View>& strip(int i) { return i == 0 ? first : second; }
+
   // Over at least one step. The queries' load has been started.
   template <typename Source>
   DEVICE void attend(Source source, int steps) {
@@ -75,8 +77,8 @@ struct Strips {
     const auto await = [&](auto& slot) {
       wait_for_copies<kUnderWay>(), source.finish(slot), __syncthreads();
     };
-    ParkedSums<kOutColumns / 2> parked;
-    Parking parking;
+    ParkedSums<kOutColumns / 2> parked[kStrips];
+    Parking parkings[kStrips];
     load_keys(0);
 #pragma unroll 1
     for (int i = 1; i < kStages; ++i) load_values(i - 1), load_keys(i);
@@ -96,9 +98,15 @@ struct Strips {
         clear_rows(threadIdx.x % 128, view.is_padding(step, threadIdx.x % 128),
                    slots.values[stage]);
       }
-      if (is_seen) add(slots.values[stage]), parking.step(first.out, parked, first.softmax.decay());
+      if (is_seen) add(slots.values[stage]);
+#pragma unroll
+      for (int i = 0; i < kStrips * kParks; ++i) {
+        if (is_seen) parkings[i].decay(strip(i).softmax.decay());
+        if ((turn + 1) % max(kParkSteps, 1) == 0) parkings[i].park(strip(i).out, parked[i]);
+      }
     }
-    parking.finish(first.out, parked);
+#pragma unroll
+    for (int i = 0; i < kStrips; ++i) parkings[i].finish(strip(i).out, parked[i]);
     __syncthreads();
   }
 

@@ -88,6 +88,12 @@ DEVICE float fast_reciprocal(float x) {
   return x;
 }
 
+// The compiler then takes no sum apart that went into x.
+DEVICE long long opaque(long long x) {
+  asm("" : "+l"(x));
+  return x;
+}
+
 // See `choose` in scalar.cuh.
 DEVICE u32 opaque_select(bool condition, u32 x, u32 y) {
   asm("{ .reg .pred p; setp.ne.u32 p, %2, 0; selp.b32 %0, %0, %1, p; }"
