@@ -89,6 +89,7 @@ NEWEST = {"is_causal": True, "causal_alignment": "bottom_right"}
         ({}, {"deterministic_grad": True}, "backward", (120, 92700), (100, 92700)),
         ({"d": 256}, {"local_window_size": 99}, "forward", (100, 92700), (80, 92700)),
         ({"t": 1, "s": 512, "k": 4}, {}, "forward", (100, 92000), (100, 92700)),
+        ({"t": 1, "s": 512}, {}, "forward", (100, 92500), (100, 92501)),
     ],
 )
 def test_what_others_distrust_takes_flash(explain_on, sizes, options, route, distrusted, trusted):

@@ -59,8 +59,8 @@ def _distrusted(call: Call) -> dict[str, bool]:
             and config.left is not None
             and config.right != 0
         ),
-        "this cuDNN is reported to decode wrongly on this GPU": (
-            sm in DATACENTRE_BLACKWELL and version < 92100 and t == 1 and call.sizes.k < 8
+        "PyTorch turns this cuDNN off on this GPU for one query, which it gets wrong": (
+            100 <= sm < 120 and version <= 92500 and version != 92401 and t == 1
         ),
     }
 
