@@ -44,7 +44,7 @@ def what_runs(case: Case, way: Way) -> list[str]:
     options = {**case.options, "implementation": way.implementation}
     with gpus.standing_in(way.stand_in):
         explanation = fmha.explain(*case.primals, of=case.function, **options)
-    passes = ["tangent"] if case.last_pass == "tangent" else ["forward", case.last_pass]
+    passes = ["training_forward", "backward"] if case.last_pass == "backward" else [case.last_pass]
     return list(dict.fromkeys(getattr(explanation, name).implementation for name in passes))
 
 
