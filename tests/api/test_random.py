@@ -439,7 +439,7 @@ def test_the_long_run_reaches_every_edge():
         assert {x[name] for x in sizes} >= {*EDGE_HEAD_SIZES, 1}
 
 
-# One of two keys has nearly all the weight, so the output's rounding dominates dQ and dK.
+# One of two keys has nearly all the weight, so the output's rounding would dominate dQ and dK.
 DOMINANT_KEY = {"bias": np.float32([[8, 0]]), "bias_grad": False}
 BESIDE_IT = {
     "nothing": {},
@@ -460,8 +460,17 @@ def with_scaled_dq(factor):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("options", BESIDE_IT.values(), ids=BESIDE_IT)
-def test_the_outputs_rounding_is_excused_and_a_fault_is_not(options, implementation):
-    arrays, options = draw(s=2), DOMINANT_KEY | options | {"implementation": implementation}
+def test_our_own_backends_need_no_excuse_for_the_outputs_rounding(options, own):
+    arrays, options = draw(s=2), DOMINANT_KEY | options | {"implementation": own}
+    check_training(*arrays, **options)
+    with pytest.raises(AssertionError, match="dq: rms"):
+        check_training(*arrays, **options, attention=with_scaled_dq(1.03))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", BESIDE_IT.values(), ids=BESIDE_IT)
+def test_cudnn_by_name_is_excused_that_rounding_and_no_fault(options):
+    arrays, options = draw(s=2), DOMINANT_KEY | options | {"implementation": "cudnn"}
     check_training(*arrays, **options)
     with pytest.raises(AssertionError, match="dq, given the output: rms"):
         check_training(*arrays, **options, attention=with_scaled_dq(1.03))

@@ -361,8 +361,8 @@ def test_any_other_gradient_comes_from_the_blockwise_backend(dropout):
     @jax.jit
     def explained(factors):
         report = fmha.explain(*arrays(), score_mod=learned_temperature(factors), **options)
-        assert report.backend == ("blockwise" if dropout else "mixed")
-        assert "no gradient for an array that score_mod closes over" in report.backward.reason
+        assert report.implementation == "xla"
+        assert "cudnn" in dict(report.backward.passed_over)
 
     with routed_for(90):
         explained(factors)

@@ -1,4 +1,4 @@
-"""Programs that releases 0.1.0 and 0.2.0 exported on an H100, and the results that they gave."""
+"""Programs that releases 0.1.0 and 0.2.0 exported on Hopper, and the results that they gave."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""Exports the programs of tests/data/programs-v* and their results. It needs an H100.
+"""Exports the programs of tests/data/programs-v* and their results. It needs Hopper.
 
     PYTHONPATH=<a built checkout of a release> python export_programs.py VERSION FOLDER [NAME...]
 

@@ -346,11 +346,11 @@ def test_cudnns_shared_bias_gradient_has_only_the_errors_of_three_roundings():
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
-def test_the_rounded_output_explains_the_gradients_beside_a_dominant_key(implementation, dtype):
+def test_the_rounded_output_explains_the_gradients_beside_a_dominant_key(dtype):
     """That rounding takes them far past the usual bound. What is left is three more roundings."""
     primals, options = draw(s=2, dtype=dtype), {"bias": np.float32([[6, 0]])}
     d_out = uneven_cotangent(primals[0].shape, dtype)
-    step = training_step(implementation=implementation)
+    step = training_step(implementation="cudnn")
     out, *actual = map(np.float32, step(primals, d_out, **options))
     exact = exact_given_output(out, [*primals, options["bias"]], d_out, options)
     for x, y in zip(actual, exact[:3], strict=True):
