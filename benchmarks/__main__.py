@@ -1,6 +1,6 @@
 """Runs the workloads beside the peers, and replaces their rows in benchmarks/results.json.
 
-Exits with 1 if ours does not run, a result differs from ours, or a floor is missed or cannot be
+Exits with 1 if ours does not run, its result is in doubt, or a floor is missed or cannot be
 measured.
 """
 

@@ -87,6 +87,13 @@ def disagreeing(workload: Workload, row: Row) -> list[str]:
     return [name for name, r in row.contenders.items() if not (r.difference or 0) < tolerance]
 
 
+def _is_in_doubt(workload: Workload, row: Row) -> bool:
+    """A rival that differs from ours and from another rival has a fault of its own."""
+    differing = {*disagreeing(workload, row)}
+    agreeing = {x for x in RIVALS if x in row.times and row.contenders[x].difference is not None}
+    return bool(differing - {*RIVALS} if agreeing - differing else differing)
+
+
 def passes(workload: Workload, row: Row, with_floors: bool = True) -> bool:
     reached = not with_floors or all(x.reached for x in (*floors(workload, row), *leads(row)))
-    return reached and OURS in row.times and not disagreeing(workload, row)
+    return reached and OURS in row.times and not _is_in_doubt(workload, row)

@@ -182,7 +182,7 @@ _AS_ARRAYS = (
 WORKLOADS = (
     Workload("llama", *_LLAMA, {"jax-cudnn": 1.03, "fa3": 1.07}, causal=True),
     Workload("scanned", *_LLAMA, {"jax-cudnn": 1.0}, causal=True, layers=4),
-    Workload("llama-2k", 8, 2048, 16, 16, 128, {"fa3": 1.12}, causal=True),
+    Workload("llama-2k", 8, 2048, 16, 16, 128, {"fa3": 1.04}, causal=True),
     Workload("dit", 2, 8192, 24, 24, 128, {"fa3": 1.0}),
     Workload("mqa", 1, 8192, 16, 1, 128, {"fa3": 1.0}, causal=True),
     Workload("gpt2", *_GPT2, {BEST_PEER: 1.12}, causal=True),
@@ -198,7 +198,7 @@ WORKLOADS = (
     Workload("t5", 8, 2048, 16, 16, 64, {OURS_ON_CUDNN: 1.8}, score_mod="t5"),
     Workload("dropout", *_LLAMA, {PLAIN: 1 / 1.35}, causal=True, dropout="dropout_rng"),
     Workload("flax-dropout", *_GPT2, {PLAIN: 1 / 1.2}, causal=True, dropout="dropout_mask"),
-    Workload("packed", *_LLAMA, {"jax-cudnn": 5, "fa3": 1.08}, causal=True, documents=_DOCUMENTS),
+    Workload("packed", *_LLAMA, {"jax-cudnn": 5, "fa3": 1.01}, causal=True, documents=_DOCUMENTS),
     Workload("mask-causal", 2, 4096, 32, 8, 128, {BEST_PEER: 2.2}, causal=True, dense_mask=True),
     Workload(
         "mask-packed", *_LLAMA, {BEST_PEER: 6}, causal=True, documents=_DOCUMENTS, dense_mask=True
@@ -217,7 +217,7 @@ WORKLOADS = (
     Workload("vit-f32", *_VIT, {JAX_XLA: 1.4}, dtype="float32"),
     Workload("vit-tf32", *_VIT, {JAX_XLA: 2.3}, dtype="float32", precision="tensorfloat32"),
     Workload("head512", 1, 4096, 16, 4, 512, {JAX_XLA: 1.8}, causal=True),
-    Workload("portable", *_LLAMA, {RATE: 290}, causal=True, portable=True),
+    Workload("portable", *_LLAMA, {RATE: 270}, causal=True, portable=True),
     Workload("draft4", 1, 4, 32, 8, 128, {"fa3": 1.0}, keys=131072, causal=True, inference=True),
     Workload("prefill-paged", 4, 512, *_HEADS, {DENSE: 1 / 1.1}, keys=8192, **_PAGED),
     Workload(
@@ -237,13 +237,13 @@ WORKLOADS = (
     Workload(
         "mla",
         *(64, 1, 128, 1, 576),
-        {EINSUMS: 2.5},
+        {EINSUMS: 2.35},
         keys=4096,
         value_size=512,
         latent=True,
         **_PAGED | {"page_size": 64},
     ),
-    Workload("fp8", *_LLAMA, {BF16: 1.1}, causal=True, inference=True, fp8=True),
+    Workload("fp8", *_LLAMA, {BF16: 0.98}, causal=True, inference=True, fp8=True),
 )
 
 

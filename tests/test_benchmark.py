@@ -30,6 +30,20 @@ def row_of(entries):
     return Row("a card", "1.2", "9.3", 4, wrapped)
 
 
+@pytest.mark.parametrize(
+    ("differences", "passes"),
+    [
+        ({"fa3": float("nan"), "jax-cudnn": 0.004}, True),
+        ({"fa3": float("nan"), "jax-cudnn": 0.5}, False),
+        ({"fa3": float("nan"), "fmha-cudnn": 0.004}, False),
+        ({"fa3": 0.004, "fmha-cudnn": 0.5}, False),
+    ],
+)
+def test_only_another_rival_outvotes_one_that_disagrees(differences, passes):
+    row = row_of({name: Result(2.0, difference=x) for name, x in differences.items()})
+    assert verdicts.passes(TINY, row, with_floors=False) == passes
+
+
 def run(workload, *names):
     return row_of(measure(workload, prepare({workload: names})[workload], rounds=1))
 
@@ -266,8 +280,8 @@ def test_publishing_refuses_an_unusable_run(record, rows, cause, tmp_path, capsy
     assert cause in capsys.readouterr().err and results.load(results.CHECKED_IN) == record
 
 
-@pytest.mark.parametrize(("milliseconds", "reached"), [(13.2, True), (13.4, False)])
+@pytest.mark.parametrize(("milliseconds", "reached"), [(14.2, True), (14.4, False)])
 def test_a_floor_may_be_a_rate(milliseconds, reached):
     row = row_of({"fmha": results.Result(milliseconds=milliseconds)})
     assert verdicts.passes(NAMED["portable"], row) == reached
-    assert "floor 290 TFLOP/s: 2" in report(NAMED["portable"], row, with_floors=True)
+    assert "floor 270 TFLOP/s: 2" in report(NAMED["portable"], row, with_floors=True)
