@@ -126,7 +126,16 @@ def _batch(
 
 def _in_row_major(array: Array) -> Array:
     """XLA would give the branch's arrays the layouts that suit it, and transpose them outside."""
+    # In older releases, the constraint may gather a sharded array and lose its manual axes.
+    if jax.__version_info__ < (0, 11, 2):
+        return array
     return with_layout_constraint(array, Layout(tuple(range(array.ndim))))
+
+
+def _after(flag: Array, array: Array) -> Array:
+    """Keeps XLA from moving work on the array ahead of the loop, unless that changes its type."""
+    of_flag, own = (jax.typeof(x).manual_axis_type.varying for x in (flag, array))
+    return lax.optimization_barrier((flag, array))[1] if of_flag <= own else array
 
 
 def _has_loop(jaxpr: Jaxpr) -> bool:
@@ -144,9 +153,9 @@ def _expanded(*arrays: Array, **params: Any) -> list[Array]:
     read, is_rare = {i: arrays[i] for i in pair.places}, notes[0].any()
 
     def correct(state: tuple[Array, list[Array]]) -> tuple[Array, list[Array]]:
-        # The barrier ties all to the state, so that XLA cannot move work ahead of the branch.
-        is_due, *given = lax.optimization_barrier((state[0], read, notes[0], state[1]))
-        corrected = pair.correct(*jax.tree.map(_in_row_major, given))
+        is_due, plain = state
+        given = jax.tree.map(lambda x: _in_row_major(_after(is_due, x)), (read, notes[0], plain))
+        corrected = pair.correct(*given)
         return ~is_due, jax.tree.map(_in_row_major, corrected)
 
     # A `cond` copies what it hands through, but can decide on the device unless it holds a loop.

@@ -141,7 +141,8 @@ def arranged(array: Any, layout: Layout, wanted: Layout, expand: bool = False) -
     """A dimension along which the array does not vary gets size 1, unless it is to `expand`."""
     own, groups = all_axes(layout), [finest(group) for group in wanted]
     order = all_axes(groups)
-    array = array.reshape([axis.size for axis in own])
+    # On explicit axes, jax 0.10 cannot split one dimension and drop another in a single reshape.
+    array = array.squeeze().reshape([axis.size for axis in own])
     array = array.transpose([own.index(axis) for axis in order if axis in own])
     array = array.reshape([axis.size if axis in own else 1 for axis in order])
     kept = [group if expand or any(axis in own for axis in group) else () for group in groups]
