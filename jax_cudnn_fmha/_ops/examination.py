@@ -150,7 +150,8 @@ def _lower(
         functools.partial(_run, platform, config, size),
         (source,),
         _result_types(size, source),
-        f"examine {config} {size} {tree} {_dispatch.library_versions(platform)}",
+        platform,
+        f"examine {config} {size} {tree}",
     )
     return partitioning.lower(context, call, functools.partial(_bind, config, size), values)
 

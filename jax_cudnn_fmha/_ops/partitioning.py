@@ -23,6 +23,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jax_cudnn_fmha._core.jaxprs import without_mesh
 from jax_cudnn_fmha._core.problem import Operands, map_arrays
+from jax_cudnn_fmha._dispatch import library_versions
 from jax_cudnn_fmha._ops.layout import Layout, MeshAxes, choose_layout, on_shard
 
 
@@ -32,7 +33,9 @@ class Pass(NamedTuple):
     # The types of those groups and of the result.
     groups: Sequence[Any]
     result: Any
-    # All that `run` depends on besides its arguments, as text that is the same in every process.
+    platform: str
+    # What `run` depends on besides its arguments and that platform's libraries, as text that is the
+    # same in every process.
     identity: str
     # Passes with the same token must be divided alike.
     token: Hashable | None = None
@@ -174,7 +177,8 @@ def _source_digest() -> bytes:
 
 def _fingerprint(call: Pass) -> np.ndarray:
     """The compilation cache sees none of what runs on a shard. This operand stands in for it."""
-    return np.frombuffer(hashlib.sha256(_source_digest() + call.identity.encode()).digest(), "u4")
+    identity = f"{call.identity} {library_versions(call.platform)}"
+    return np.frombuffer(hashlib.sha256(_source_digest() + identity.encode()).digest(), "u4")
 
 
 def _lower_auto(

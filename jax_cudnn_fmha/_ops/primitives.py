@@ -30,7 +30,7 @@ from jax_cudnn_fmha._core.problem import (
     remainder_runs,
     stats_dtype,
 )
-from jax_cudnn_fmha._dispatch import check_repeatable, lasting_refusal, library_versions
+from jax_cudnn_fmha._dispatch import check_repeatable, lasting_refusal
 from jax_cudnn_fmha._ops import on_device, partitioning
 from jax_cudnn_fmha._ops.batching import flatten_groups, with_mapped_axis, with_mapped_captures
 from jax_cudnn_fmha._ops.defining import define, nonzero
@@ -144,7 +144,8 @@ def _lower(
         functools.partial(on_device.run, pass_name, platform, config),
         groups,
         result_types(pass_name, config, operands),
-        f"{pass_name} {config} {tree} {library_versions(platform)}",
+        platform,
+        f"{pass_name} {config} {tree}",
         token,
     )
     return partitioning.lower(context, call, functools.partial(_bind, pass_name, config), values)
