@@ -120,6 +120,12 @@ def sources(
     return of
 
 
+def holds(equation: JaxprEqn, is_wanted: Callable[[JaxprEqn], bool]) -> bool:
+    """Whether it is such an equation, or has one in its bodies at any depth."""
+    inner = (x for body in jaxprs_in_params(equation.params) for x in body.eqns)
+    return is_wanted(equation) or any(holds(x, is_wanted) for x in inner)
+
+
 def is_float(dtype: Any) -> bool:
     return jnp.issubdtype(dtype, jnp.floating)
 

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import jax
 from jax import Array, lax
 from jax.experimental.layout import Layout, with_layout_constraint
-from jax.extend.core import ClosedJaxpr, Jaxpr, jaxpr_as_fun, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxpr_as_fun
 from jax.interpreters import ad, mlir
 
-from jax_cudnn_fmha._core.jaxprs import function_for, trace_without_constants, type_of
+from jax_cudnn_fmha._core.jaxprs import function_for, holds, trace_without_constants, type_of
 from jax_cudnn_fmha._ops.defining import define, nonzero, partial_jvp, restricted
 
 # Results of floats, and notes that have no derivative. The first note flags the rows to correct.
@@ -138,13 +138,9 @@ def _after(flag: Array, array: Array) -> Array:
     return lax.optimization_barrier((flag, array))[1] if of_flag <= own else array
 
 
-def _has_loop(jaxpr: Jaxpr) -> bool:
-    return any(
-        x.primitive.name == "while"
-        or (x.primitive.name == "scan" and x.params["length"] > 1)
-        or any(map(_has_loop, jaxprs_in_params(x.params)))
-        for x in jaxpr.eqns
-    )
+def _is_loop(equation: JaxprEqn) -> bool:
+    name = equation.primitive.name
+    return name == "while" or (name == "scan" and equation.params["length"] > 1)
 
 
 def _expanded(*arrays: Array, **params: Any) -> list[Array]:
@@ -159,7 +155,7 @@ def _expanded(*arrays: Array, **params: Any) -> list[Array]:
         return ~is_due, jax.tree.map(_in_row_major, corrected)
 
     # A `cond` copies what it hands through, but can decide on the device unless it holds a loop.
-    if _has_loop(pair.rare):
+    if any(holds(x, _is_loop) for x in pair.rare.eqns):
         return lax.while_loop(lambda state: state[0], correct, (is_rare, results))[1] + notes
     return lax.cond(is_rare, correct, lambda state: state, (is_rare, results))[1] + notes
 

@@ -2,10 +2,8 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator
-from typing import Any
 
-from jax.extend.core import jaxprs_in_params
-
+from jax_cudnn_fmha._core.jaxprs import holds
 from jax_cudnn_fmha._rewriter import axes
 from jax_cudnn_fmha._rewriter.chains import keeps_entries
 from jax_cudnn_fmha._rewriter.graph import Node, Value, sources_first
@@ -15,11 +13,6 @@ _SHIFTS = {"add", "sub", "broadcast_in_dim", "convert_element_type", "select_n"}
 
 # The operations on the ways back to a product and on to one. None where no way leads to any.
 Obstacles = tuple[str | None, str | None]
-
-
-def _holds_a_product(equation: Any) -> bool:
-    inner = (x for body in jaxprs_in_params(equation.params) for x in body.eqns)
-    return equation.primitive.name == "dot_general" or any(map(_holds_a_product, inner))
 
 
 def _broadcasts(node: Node, operand: Value) -> bool:
@@ -45,7 +38,7 @@ def _obstacle(starts: Iterable[Value], is_onward: bool, outside: str | None) -> 
         if is_edge and outside:
             return found[value] or outside
         for node, operand, result in _edges(value, is_onward):
-            if _holds_a_product(node.equation):
+            if holds(node.equation, lambda x: x.primitive.name == "dot_general"):
                 return found[value] or node.name
             beyond = result if is_onward else operand
             if beyond not in found and not _broadcasts(node, operand):
