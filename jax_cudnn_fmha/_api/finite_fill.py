@@ -53,9 +53,9 @@ class FiniteFill(NamedTuple):
     precedes_bias: bool = False
     # A bound on each row's masked logits, [..., T, N]. The default suits `replacing`.
     highest: Array | float | None = None
-    # Which rows with a logsumexp of -inf are computed again, [..., T, N]. By default only those
-    # that keep a key, which the bias hides. The others stay 0: callers fill them faster.
-    empty_rows: Array | bool | None = None
+    # Whether rows with a logsumexp of -inf are computed again. By default only those that keep a
+    # key, which the bias hides, are. The others stay 0: callers fill them faster.
+    empty_rows: bool | None = None
 
 
 class Filled(NamedTuple):
