@@ -26,7 +26,7 @@ def check_files() -> None:
     assert folders == {"jax_cudnn_fmha", metadata}, folders
     assert {"jax_cudnn_fmha/py.typed", "jax_cudnn_fmha/_native.pyi"} <= files
     kernels = "jax_cudnn_fmha/_backends/flash/kernels"
-    assert {f"{kernels}/forward.cuh", f"{kernels}/ptx/wgmma.cuh"} <= files
+    assert {f"{kernels}/sm90/forward.cuh", f"{kernels}/ptx/wgmma.cuh"} <= files
     tag = "cp312-abi3" if sys.version_info >= (3, 12) else "cp311-cp311"
     assert f"Tag: {tag}-" in (DISTRIBUTION.read_text("WHEEL") or "")
     assert DISTRIBUTION.metadata["License-Expression"] == "Apache-2.0"

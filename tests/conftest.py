@@ -25,7 +25,7 @@ import pytest
 from jax_cudnn_fmha import FallbackWarning, UnsupportedError
 from jax_cudnn_fmha._backends.blockwise.products import Products
 from jax_cudnn_fmha._backends.cudnn import library
-from jax_cudnn_fmha._backends.flash import choice, portable
+from jax_cudnn_fmha._backends.flash.heuristics import choice, sm80
 from jax_cudnn_fmha._ops import on_device
 from tests.support import deviceless, double
 from tests.support.cards import H100
@@ -36,7 +36,7 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 ON_GPU = bool(gpus.nvidia_gpus())
 REAL_FIND = library.find
-IS_PORTABLE = ON_GPU and portable.serves(gpus.find("cuda", "these tests"))
+IS_PORTABLE = ON_GPU and sm80.serves(gpus.find("cuda", "these tests"))
 
 # On the CPU the tests spend most of their time compiling.
 jax.config.update("jax_disable_most_optimizations", not ON_GPU)
@@ -213,5 +213,5 @@ def routed_for(sm, version=91900, support_check=None):
         return double.cudnn(target, support_check)
 
     with finding(find), pytest.MonkeyPatch.context() as patch:
-        patch.setattr(portable, "OLDEST_SM", 1000)
+        patch.setattr(sm80, "OLDEST_SM", 1000)
         yield

@@ -6,7 +6,7 @@ import pytest
 
 import jax_cudnn_fmha as fmha
 from jax_cudnn_fmha import mask_mods
-from jax_cudnn_fmha._backends.flash.generator.mask_mod import obstacle
+from jax_cudnn_fmha._backends.flash.codegen.mask_mod import obstacle
 from jax_cudnn_fmha._core.modifiers.tracing import trace_mask_mod
 from tests.support.oracle import kept_by
 

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 from jax.tree_util import Partial
 
-from jax_cudnn_fmha._backends.flash.generator.scalars import NotCompiled, form, held_as
+from jax_cudnn_fmha._backends.flash.codegen.scalars import NotCompiled, form, held_as
 from jax_cudnn_fmha._core.jaxprs import is_float
 from jax_cudnn_fmha._core.problem import KEY, ROW, SCORE
 from jax_cudnn_fmha._core.sharding import replicated

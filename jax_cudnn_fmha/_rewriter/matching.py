@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 
 from jax_cudnn_fmha._api.options import is_coarse_precision
-from jax_cudnn_fmha._backends.flash.portable import WIDEST
+from jax_cudnn_fmha._backends.flash.heuristics.sm80 import WIDEST
 from jax_cudnn_fmha._core.problem import LARGEST_HEAD, Implementation
 from jax_cudnn_fmha._rewriter import axes, chains
 from jax_cudnn_fmha._rewriter.axes import Axis, Group, Layout, NearMiss

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_cudnn_fmha as fmha
-from jax_cudnn_fmha._backends.flash import portable
+from jax_cudnn_fmha._backends.flash.heuristics import sm80
 from jax_cudnn_fmha._core.problem import Implementation
 from jax_cudnn_fmha._runtime import gpus
 from jax_cudnn_fmha._verify.cases import Case, normal
@@ -29,8 +29,8 @@ class Way(NamedTuple):
 def ways() -> list[Way]:
     """Hopper runs both families of our kernels."""
     found = [Way("default", None), Way("flash", "flash"), Way("cudnn", "cudnn")]
-    if gpus.nvidia_gpus() and not portable.serves(gpu := gpus.find("cuda", "--verify")):
-        found.insert(2, Way("portable", "flash", gpu._replace(imitates=portable.OLDEST_SM)))
+    if gpus.nvidia_gpus() and not sm80.serves(gpu := gpus.find("cuda", "--verify")):
+        found.insert(2, Way("portable", "flash", gpu._replace(imitates=sm80.OLDEST_SM)))
     return found
 
 

@@ -10,7 +10,7 @@ from jax import lax
 from jax.sharding import PartitionSpec
 
 import jax_cudnn_fmha as fmha
-from jax_cudnn_fmha._backends.flash.generator import score_mod as generator
+from jax_cudnn_fmha._backends.flash.codegen import score_mod as generator
 from jax_cudnn_fmha._core import jaxprs
 from jax_cudnn_fmha._core.modifiers.tracing import trace_score_mod
 from tests.support.compare import check, draw, normal

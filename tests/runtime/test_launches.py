@@ -5,7 +5,7 @@ import json
 import jax
 import pytest
 
-from jax_cudnn_fmha._backends.flash import forward
+from jax_cudnn_fmha._backends.flash.launch import forward
 from jax_cudnn_fmha._core.problem import Config, Operands
 from jax_cudnn_fmha._runtime import extension, launches, nvrtc
 from tests.support.compare import check, draw

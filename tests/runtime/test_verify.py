@@ -72,10 +72,8 @@ def test_a_fault_in_the_portable_kernels_fails_their_column_alone(verify, monkey
 
     def with_fault(folder):
         sources = headers(folder)
-        assert line in sources["portable/attention.cuh"]
-        return sources | {
-            "portable/attention.cuh": sources["portable/attention.cuh"].replace(line, "")
-        }
+        assert line in sources["sm80/attention.cuh"]
+        return sources | {"sm80/attention.cuh": sources["sm80/attention.cuh"].replace(line, "")}
 
     monkeypatch.setattr(nvrtc, "_headers", with_fault)
     monkeypatch.setattr(nvrtc, "cubin", nvrtc.cubin.__wrapped__)

@@ -17,7 +17,7 @@
 #define __popcll(x) __builtin_popcountll(x)
 #define __clzll(x) ((x) ? __builtin_clzll(x) : 64)
 
-#include "special.cuh"
+#include "common/special.cuh"
 
 // By bisection.
 inline double erfinv(double y) {

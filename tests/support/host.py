@@ -3,7 +3,7 @@
 import ctypes
 import subprocess
 
-from jax_cudnn_fmha._backends.flash.source import KERNELS
+from jax_cudnn_fmha._backends.flash.codegen.source import KERNELS
 from tests.support.processes import ROOT
 
 

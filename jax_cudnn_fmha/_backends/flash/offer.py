@@ -9,20 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_cudnn_fmha._backends.flash import (
-    backward,
-    bias,
-    cache,
-    forward,
-    masks,
-    portable,
-    score_mods,
-    tangent,
-)
-from jax_cudnn_fmha._backends.flash.choice import is_wide, reads_cache, token_columns
-from jax_cudnn_fmha._backends.flash.generator.mask_mod import obstacle
-from jax_cudnn_fmha._backends.flash.source import ELEMENTS
-from jax_cudnn_fmha._backends.flash.tiling import WIDEST_NARROW
+from jax_cudnn_fmha._backends.flash.codegen.mask_mod import obstacle
+from jax_cudnn_fmha._backends.flash.codegen.source import ELEMENTS
+from jax_cudnn_fmha._backends.flash.features import bias, masks, score_mods
+from jax_cudnn_fmha._backends.flash.heuristics import sm80
+from jax_cudnn_fmha._backends.flash.heuristics.choice import is_wide, reads_cache, token_columns
+from jax_cudnn_fmha._backends.flash.heuristics.tiling import WIDEST_NARROW
+from jax_cudnn_fmha._backends.flash.launch import backward, decode, forward, tangent
 from jax_cudnn_fmha._backends.flash.variant import score_hook
 from jax_cudnn_fmha._backends.shared import dense_mask
 from jax_cudnn_fmha._backends.shared.alignment import ALIGNMENT, with_aligned_heads
@@ -56,7 +49,7 @@ _LARGEST_FACTOR = float(np.finfo(np.float32).max) / 2
 
 def _usable_gpu(platform: str) -> gpus.Gpu:
     gpu = gpus.find(platform, "flash")
-    if gpu.sm < portable.OLDEST_SM:
+    if gpu.sm < sm80.OLDEST_SM:
         raise UnsupportedError(f"flash needs Ampere or later, and the {gpu.name} is SM{gpu.sm}")
     if gpu.ordinal is not None:
         nvrtc.require(gpu)
@@ -100,9 +93,9 @@ def _wide_refusal(call: Call) -> str | None:
 
 def _portable_refusal(gpu: gpus.Gpu, call: Call) -> str | None:
     columns = token_columns(call.config, call.operands) * (1 + (call.pass_name == "tangent"))
-    if not portable.serves(gpu) or columns <= portable.WIDEST:
+    if not sm80.serves(gpu) or columns <= sm80.WIDEST:
         return None
-    largest = portable.WIDEST * max(call.operands.sizes[-2:]) // columns
+    largest = sm80.WIDEST * max(call.operands.sizes[-2:]) // columns
     kind = f"{call.operands.query.dtype}{' in forward mode' * (call.pass_name == 'tangent')}"
     return f"off Hopper, flash takes head sizes up to {largest} for {kind}"
 
@@ -172,7 +165,7 @@ def _adapters(gpu: gpus.Gpu, call: Call) -> Iterator[tuple[Adapter, str]]:
             round_inputs,
             "a derivative's passes must agree in their scores, so all run in 16 bits",
         )
-    elif call.config.fp8 and portable.serves(gpu):
+    elif call.config.fp8 and sm80.serves(gpu):
         yield round_inputs, "only Hopper has a kernel in 8 bits"
     elif call.config.fp8 and (is_wide(call.operands) or reads_cache(call.config, call.operands)):
         yield round_inputs, "there is no 8-bit kernel for wide heads or for few queries"
@@ -185,7 +178,7 @@ def _adapters(gpu: gpus.Gpu, call: Call) -> Iterator[tuple[Adapter, str]]:
 
 
 def _forward_of(config: Config, operands: Operands) -> Any:
-    return cache if reads_cache(config, operands) else forward
+    return decode if reads_cache(config, operands) else forward
 
 
 def _run_forward(gpu: gpus.Gpu, config: Config, operands: Operands) -> Outputs:
@@ -233,11 +226,11 @@ def offer(call: Call) -> Offer:
     in_8_bits = call.config.fp8 and all(adapter is not round_inputs for adapter, _ in adapters)
     route = Route(
         "cudnn",
-        f"our own {'portable ' * portable.serves(gpu)}kernels{' for KV caches' * is_cached}"
+        f"our own {'portable ' * sm80.serves(gpu)}kernels{' for KV caches' * is_cached}"
         f"{' in 8 bits' * in_8_bits} on SM{gpu.sm}",
         tuple((adapter.__name__, reason) for adapter, reason in adapters),
         workspace_bytes=_workspace_bytes(gpu, call, adapters),
         implementation="flash",
     )
-    drawback = "only cuDNN's kernels are tuned for this GPU" if gpu.sm != portable.HOPPER else None
+    drawback = "only cuDNN's kernels are tuned for this GPU" if gpu.sm != sm80.HOPPER else None
     return Offer(route, _wrapped(kernels, adapters), drawback)

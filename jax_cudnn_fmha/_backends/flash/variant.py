@@ -5,12 +5,17 @@ import math
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
-from jax_cudnn_fmha._backends.flash import portable, tiling
-from jax_cudnn_fmha._backends.flash.bias import BiasForm
-from jax_cudnn_fmha._backends.flash.generator import score_mod
-from jax_cudnn_fmha._backends.flash.generator.score_mod import Function, Partial
-from jax_cudnn_fmha._backends.flash.generator.terms import Term
-from jax_cudnn_fmha._backends.flash.tiling import PANEL_COLUMNS, WARPGROUP_ROWS, Gives, Tile
+from jax_cudnn_fmha._backends.flash.codegen import score_mod
+from jax_cudnn_fmha._backends.flash.codegen.score_mod import Function, Partial
+from jax_cudnn_fmha._backends.flash.codegen.terms import Term
+from jax_cudnn_fmha._backends.flash.features.bias import BiasForm
+from jax_cudnn_fmha._backends.flash.heuristics import sm80, tiling
+from jax_cudnn_fmha._backends.flash.heuristics.tiling import (
+    PANEL_COLUMNS,
+    WARPGROUP_ROWS,
+    Gives,
+    Tile,
+)
 from jax_cudnn_fmha._core.cells import CELL, CELL_WORDS
 from jax_cudnn_fmha._core.problem import Config, Modifier, Operands
 from jax_cudnn_fmha._runtime.gpus import Gpu
@@ -18,7 +23,7 @@ from jax_cudnn_fmha._runtime.launches import Launch
 
 
 class Hook(NamedTuple):
-    """A struct of kernels/hooks.cuh, and the values of its members."""
+    """A struct of kernels/score/hooks.cuh, and the values of its members."""
 
     name: Literal["Scaled", "SoftCapped", "FinelyCapped"]
     members: dict[str, float]
@@ -83,7 +88,7 @@ class Variant:
     keeps_remainder: bool = False
     fine_delta: bool = False
     rounds_lse: bool = False
-    # After so many tokens it parks its accumulators, or never. See kernels/parking.cuh.
+    # After so many tokens it parks its accumulators, or never. See kernels/common/parking.cuh.
     park_tokens: int = 0
     # Whether float32 would lose digits in the plain sum of a row's weights.
     has_long_rows: bool = False
@@ -93,21 +98,21 @@ class Variant:
     # Over a KV cache.
     page_size: int | None = None
     has_draft: bool = False
-    # See kernels/softmax.cuh.
+    # See kernels/common/softmax.cuh.
     has_few_rows: bool = False
     # Whether it waits for memory, and not for many rows, for widening or for a modifier.
     is_memory_bound: bool = False
-    # See kernels/tile.cuh.
+    # See kernels/common/tile.cuh.
     interleaves: bool = False
     # The dtype of pages that are widened from 8 bits.
     stored: str | None = None
     has_scales: bool = False
-    # See kernels/hopper/wide_attention.cuh. A forward pass's value size is then one launch's.
+    # See kernels/sm90/wide_attention.cuh. A forward pass's value size is then one launch's.
     is_wide: bool = False
     keeps_keys: bool = False
     # Whether queries and keys are multiplied in 8 bits.
     is_fp8: bool = False
-    # How many times 16 rows a warp has. See kernels/portable/attention.cuh.
+    # How many times 16 rows a warp has. See kernels/sm80/attention.cuh.
     strips: int = 1
 
     @property
@@ -134,7 +139,7 @@ class Variant:
 
     @property
     def in_one_loop(self) -> bool:
-        """See kernels/backward.cuh."""
+        """See kernels/passes/backward.cuh."""
         needs_more = not self.adds_only or bool(self.partials) or self.sums_bias
         sums_slopes = self.is_accurate and self.gives is Gives.D_QUERY
         is_needed = (self.is_modified or sums_slopes) and needs_more
@@ -189,13 +194,13 @@ class Variant:
 
     @property
     def slice_columns(self) -> int:
-        """See kernels/hopper/wide_gradients.cuh."""
+        """See kernels/sm90/wide_gradients.cuh."""
         panels = tiling.panels(max(self.head_size, self.value_size))
         return PANEL_COLUMNS * math.ceil(panels / math.ceil(panels / 4))
 
     @property
     def share_columns(self) -> int:
-        """Of a warp's share of dQ. See kernels/query_sums.cuh."""
+        """Of a warp's share of dQ. See kernels/epilogue/dq_sums.cuh."""
         if self.is_portable:
             needed = math.ceil(self.head_size * self.tile.columns / 128)
             return max(1 << (needed - 1).bit_length(), 16)
@@ -206,7 +211,7 @@ class Variant:
     @property
     def registers(self) -> tuple[int, int]:
         if self.is_portable:
-            return 0, portable.REGISTERS
+            return 0, sm80.REGISTERS
         draws_much = self.kept is not None and self.gives is Gives.OUT
         is_busy = draws_much or self.is_wide or self.gives in (Gives.D_BIAS, Gives.FROM_CACHE)
         return tiling.registers(self.tile, is_busy, self.stored is not None)
@@ -266,7 +271,7 @@ class Variant:
         sizes, extras = (self.head_size, self.value_size), self._extras
         widens = self.stored is not None
         if self.is_portable:
-            budget = portable.budget(self.gives, *sizes, self.tile, self.spare_registers, extras)
+            budget = sm80.budget(self.gives, *sizes, self.tile, self.spare_registers, extras)
             # That leaves room for a second block.
             return budget._replace(stages=1, held=0) if self.strips == 2 else budget
         if self.is_wide:
@@ -283,12 +288,12 @@ class Variant:
         if not self.is_portable:
             return tiling.SHARED_BYTES
         sizes = self.head_size, self.value_size
-        return portable.shared_bytes(self.gives, *sizes, self.tile, self._extras, self.budget)
+        return sm80.shared_bytes(self.gives, *sizes, self.tile, self._extras, self.budget)
 
     @property
     def fits_shared_memory(self) -> bool:
         if self.is_portable:
-            return self.shared_bytes <= portable.SHARED_BYTES
+            return self.shared_bytes <= sm80.SHARED_BYTES
         # The sums of dQ leave through the staging.
         budget, sums = self.budget, self.gives is Gives.ALL_GRADIENTS
         return budget.stages >= 2 and (budget.staging_panels > 0 or not sums)

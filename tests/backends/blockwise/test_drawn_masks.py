@@ -33,7 +33,7 @@ def drawn(rate, seed=(0, 1), b=2, n=2, rows=range(1024), keys=range(1024)):
 
 def test_the_kernels_code_draws_the_same_words_for_any_tile(tmp_path):
     streams, mask = drawn(0.1, b=1, n=1, rows=range(5, 40), keys=range(27, 70))
-    code = f"""#include "philox.cuh"
+    code = f"""#include "score/philox.cuh"
     extern "C" bool keeps(DropoutKey* key, u32 q, u32 k) {{
       const u32 word = drawn_word(*key, {dropout.kept_of_65536(0.1)}, q & ~8, k / 16 * 16);
       return word >> (q / 8 % 2 * 16 + k % 8 / 2 * 4 + k / 8 % 2 * 2 + k % 2) & 1;

@@ -6,8 +6,8 @@ import pytest
 
 import jax_cudnn_fmha as fmha
 from jax_cudnn_fmha._api.attention import DEFAULTS, reduce_arguments
-from jax_cudnn_fmha._backends.flash.cache import choose_teams
-from jax_cudnn_fmha._backends.flash.choice import cache_variant
+from jax_cudnn_fmha._backends.flash.heuristics.choice import cache_variant
+from jax_cudnn_fmha._backends.flash.launch.decode import choose_teams
 from tests.support.caches import NEWEST
 from tests.support.cards import H100
 from tests.support.compare import check, check_inference, draw, normal, random_mask

@@ -9,8 +9,9 @@ from jax_cudnn_fmha import score_mods
 from jax_cudnn_fmha._api import paged, ragged
 from jax_cudnn_fmha._api.attention import DEFAULTS, reduce_arguments
 from jax_cudnn_fmha._api.masks import with_examined_array
-from jax_cudnn_fmha._backends.flash import backward, cache, forward, masks, tangent, tokens
-from jax_cudnn_fmha._backends.flash.choice import cache_variant
+from jax_cudnn_fmha._backends.flash.features import masks, tokens
+from jax_cudnn_fmha._backends.flash.heuristics.choice import cache_variant
+from jax_cudnn_fmha._backends.flash.launch import backward, decode, forward, tangent
 from jax_cudnn_fmha._core.dropout import with_dropout_keys
 from jax_cudnn_fmha._core.precision import for_derivatives
 from jax_cudnn_fmha._core.problem import Cotangents, blank_outputs, differentiated, for_gradients
@@ -78,8 +79,8 @@ def cache_plans_of(gpu, t=1, d=128, page_size=16, sequences=None, mask=None, **o
         given |= {"key": key, "value": value, "mask": mask and jnp.ones(mask, bool)}
         api = ragged if sequences else paged
         config, operands, *_ = (api.reduce_arguments if page_size else reduce_arguments)(given)
-        plans.append(cache.plan(gpu, config, operands := with_examined_array(config, operands)))
-        plans.append(cache.work_plan(gpu, cache_variant(gpu, config, operands), config, operands))
+        plans.append(decode.plan(gpu, config, operands := with_examined_array(config, operands)))
+        plans.append(decode.work_plan(gpu, cache_variant(gpu, config, operands), config, operands))
 
     jax.eval_shape(trace, *shapes(t=t, s=page_size or 4096, d=d, **sizes))
     return plans
@@ -213,7 +214,7 @@ def test_arguments_out_of_order_would_show(compiler):
 
 def compile_changed(program, gpu, old, new):
     source = program.source
-    for include in source.splitlines()[-1], '#include "hopper/attention.cuh"':
+    for include in source.splitlines()[-1], '#include "sm90/attention.cuh"':
         source = source.replace(include, (program.folder / include.split('"')[1]).read_text())
     assert old in source
     return nvrtc.compile_with_log(program._replace(source=source.replace(old, new)), gpu)

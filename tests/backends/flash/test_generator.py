@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 from jax import lax
 
-from jax_cudnn_fmha._backends.flash.generator import scalars, terms
-from jax_cudnn_fmha._backends.flash.generator.mask_mod import generate, obstacle, term_arrays
-from jax_cudnn_fmha._backends.flash.generator.mask_mod import lines as mask_mod_lines
-from jax_cudnn_fmha._backends.flash.source import KERNELS
+from jax_cudnn_fmha._backends.flash.codegen import scalars, terms
+from jax_cudnn_fmha._backends.flash.codegen.mask_mod import generate, obstacle, term_arrays
+from jax_cudnn_fmha._backends.flash.codegen.mask_mod import lines as mask_mod_lines
+from jax_cudnn_fmha._backends.flash.codegen.source import KERNELS
 from jax_cudnn_fmha._core import jaxprs
 from jax_cudnn_fmha._core.modifiers.grid import grid_indices
 from jax_cudnn_fmha._core.modifiers.tracing import trace_mask_mod

@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 import jax_cudnn_fmha as fmha
 from benchmarks.ranks import on_emulated_ranks
-from jax_cudnn_fmha._backends.flash import blocks
+from jax_cudnn_fmha._backends.flash.schedule import key_blocks
 from tests.api.test_attention import BANDS, BOTTOM_RIGHT, label
 from tests.ops.test_sharding import manual, mapped, scanned, sharded
 from tests.support import compare
@@ -52,7 +52,9 @@ def test_more_tiles_than_sms_in_several_sections(dtype, options, parts, monkeypa
 @pytest.mark.parametrize("splits", [1, 2, 6])
 @pytest.mark.parametrize("folded", [False, True])
 def test_any_sharing_of_the_keys_among_blocks(splits, folded, parts, monkeypatch):
-    monkeypatch.setattr(blocks, "choose_blocks", lambda *_, **__: blocks.Blocks(splits, folded))
+    monkeypatch.setattr(
+        key_blocks, "choose_blocks", lambda *_, **__: key_blocks.Blocks(splits, folded)
+    )
     jax.clear_caches()
     check(*draw(b=1, t=300, n=12, k=2), **CAUSAL, return_residual=True)
     check(*draw(b=1, t=500, n=6, k=1), local_window_size=(70, 30))

@@ -7,7 +7,7 @@ import pytest
 import jax_cudnn_fmha as fmha
 from benchmarks.patterns import PATTERNS
 from jax_cudnn_fmha import mask_mods, score_mods
-from jax_cudnn_fmha._backends.flash.generator import mask_mod, packing, score_mod
+from jax_cudnn_fmha._backends.flash.codegen import mask_mod, packing, score_mod
 from jax_cudnn_fmha._core.modifiers.tracing import trace_mask_mod, trace_score_mod
 from jax_cudnn_fmha._runtime import nvrtc
 from tests.backends.flash.test_compiling import cache_plans_of, plans_of, with_layout_checks

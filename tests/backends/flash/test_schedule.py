@@ -9,11 +9,11 @@ import pytest
 
 from jax_cudnn_fmha._api.attention import DEFAULTS, reduce_arguments
 from jax_cudnn_fmha._api.masks import with_examined_array
-from jax_cudnn_fmha._backends.flash import tables
-from jax_cudnn_fmha._backends.flash.blocks import choose_blocks
-from jax_cudnn_fmha._backends.flash.choice import backward_variants, forward_variant
-from jax_cudnn_fmha._backends.flash.schedule import Band, Schedule, band_of
-from jax_cudnn_fmha._backends.flash.tiling import Gives, Tile
+from jax_cudnn_fmha._backends.flash.heuristics.choice import backward_variants, forward_variant
+from jax_cudnn_fmha._backends.flash.heuristics.tiling import Gives, Tile
+from jax_cudnn_fmha._backends.flash.schedule import tables
+from jax_cudnn_fmha._backends.flash.schedule.key_blocks import choose_blocks
+from jax_cudnn_fmha._backends.flash.schedule.order import Band, Schedule, band_of
 from jax_cudnn_fmha._core.problem import Config, Operands, Sizes
 from tests.backends.flash.test_masks import patchy
 from tests.support.cards import A100, H100

@@ -8,9 +8,9 @@ from jax import lax
 
 from jax_cudnn_fmha import score_mods
 from jax_cudnn_fmha._api.attention import DEFAULTS, reduce_arguments
-from jax_cudnn_fmha._backends.flash import scores, term_sums
-from jax_cudnn_fmha._backends.flash.choice import backward_variants
-from jax_cudnn_fmha._backends.flash.generator import score_mod as generator
+from jax_cudnn_fmha._backends.flash.codegen import score_mod as generator
+from jax_cudnn_fmha._backends.flash.features import scores, term_sums
+from jax_cudnn_fmha._backends.flash.heuristics.choice import backward_variants
 from jax_cudnn_fmha._core.jaxprs import function_for
 from jax_cudnn_fmha._core.modifiers.grid import over_grid
 from jax_cudnn_fmha._core.modifiers.tracing import trace_score_mod
@@ -22,7 +22,7 @@ from tests.support.settings import lenient
 
 SHAPE = 2, 3, 21, 37
 TABLE = jnp.asarray(normal((9, 3), np.float32))
-# What kernels/scores.cuh and term_sums.cuh do, one score at a time.
+# What kernels/score/scores.cuh and score/term_sums.cuh do, one score at a time.
 LOOP = """
 extern "C" void run(Term* terms, Term* sums, int* shape, float* values, float* gradients) {
   over_grid([&](const Term*, Position at) {

@@ -7,7 +7,7 @@ import pytest
 
 import jax_cudnn_fmha as fmha
 from jax_cudnn_fmha import score_mods
-from jax_cudnn_fmha._backends.flash import bias_gradient
+from jax_cudnn_fmha._backends.flash.launch import bias_gradient
 from tests.api.test_attention import label
 from tests.api.test_score_mod import unforeseen_fill
 from tests.backends.flash.test_kernels import CAUSAL, check, draw

@@ -38,7 +38,7 @@ struct AsyncBarrier {
   }
 };
 
-// Where all warps go in step, as portable/block.cuh has them, there is nothing to wait for.
+// Where all warps go in step, as sm80/block.cuh has them, there is nothing to wait for.
 struct NoBarrier {
   DEVICE void arrive_expecting(int) {}
   DEVICE void arrive() {}

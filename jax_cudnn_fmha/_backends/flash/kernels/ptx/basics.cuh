@@ -94,7 +94,7 @@ DEVICE long long opaque(long long x) {
   return x;
 }
 
-// See `choose` in scalar.cuh.
+// See `choose` in common/scalar.cuh.
 DEVICE u32 opaque_select(bool condition, u32 x, u32 y) {
   asm("{ .reg .pred p; setp.ne.u32 p, %2, 0; selp.b32 %0, %0, %1, p; }"
       : "+r"(x)

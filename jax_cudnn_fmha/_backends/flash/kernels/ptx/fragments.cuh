@@ -6,7 +6,7 @@
 #include "ptx/basics.cuh"
 
 constexpr int kWarpRows = 16, kWarpgroupRows = 64;
-// In shared memory, operands lie in panels. See tile.cuh.
+// In shared memory, operands lie in panels. See common/tile.cuh.
 constexpr int kPanelColumns = 64, kRowBytes = 2 * kPanelColumns;
 
 // A thread holds entries of two rows. These place entry i among the 16 rows of its warp.

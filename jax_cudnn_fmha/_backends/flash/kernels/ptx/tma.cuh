@@ -1,8 +1,8 @@
 // Bulk copies between global and shared memory. One thread issues each.
 #pragma once
 
+#include "common/token_view.cuh"
 #include "ptx/barrier.cuh"
-#include "token_array.cuh"
 
 DEVICE void tma_load(u32 to, const OpaqueMap& map, Corner at, int column, Barrier& done) {
   asm volatile(

@@ -1,0 +1,69 @@
+"""The parts of a modifier that XLA computes ahead, with any operation at all.
+
+A term is linear in the length: it varies with the query, with the key, with their distance, or with
+none. It lies in memory as [B or 1, N or 1, tokens, *shape].
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jax_cudnn_fmha._backends.flash.codegen import scalars
+from jax_cudnn_fmha._core.cells import Pair
+from jax_cudnn_fmha._core.modifiers.grid import over_grid, varying_axes
+from jax_cudnn_fmha._core.problem import MaskSource, Operands
+from jax_cudnn_fmha._core.visibility import indices
+from jax_cudnn_fmha._runtime.launches import Pointer
+
+Side = Literal["query", "key", "distance"] | None
+
+
+class Term(NamedTuple):
+    # Of all the modifier's inputs.
+    function: Callable[..., Array]
+    reads: frozenset[int]
+    side: Side
+    # For each token.
+    entries: int
+
+
+def origin(side: Side, reach: Pair) -> int:
+    """Which of a term's tokens has the index 0."""
+    return reach[0] - 1 if side == "distance" else 0
+
+
+def computed(term: Term, source: MaskSource | Operands, size: Pair, reach: Pair) -> Array:
+    """[B or 1, N or 1, entries]. The kernel may go as far as `reach`, and finds the last token."""
+    rows, keys = (jnp.minimum(indices(x), last - 1) for x, last in zip(reach, size, strict=True))
+    varies = varying_axes(term.reads, source)
+    if term.side == "distance":
+        keys = jnp.clip(
+            indices(sum(reach) - 1) - origin(term.side, reach), 1 - size[0], size[1] - 1
+        )
+        varies[2:] = False, True
+    array = over_grid(term.function, source, None, rows, keys, varies)
+    return array.reshape(*array.shape[:2], -1).astype(scalars.held_as(array.dtype))
+
+
+def named(name: str, arrays: Sequence[Any]) -> dict[str, Any]:
+    return {f"{name}[{i}]": array for i, array in enumerate(arrays)}
+
+
+def arguments(name: str, buffers: Mapping[str, Any], starts: Sequence[int] = ()) -> list[Any]:
+    """For an array of Term from the buffers of that name. C++ does not allow it to be empty."""
+
+    def members(data: Pointer | None, b: int, n: int, entries: int) -> dict[str, Any]:
+        return {
+            "data": data,
+            "batch_stride": n * entries * (b > 1),
+            "head_stride": entries * (n > 1),
+        }
+
+    own = {key: x for key, x in buffers.items() if key.startswith(f"{name}[")}
+    given = [
+        members(Pointer(key, start * x.dtype.itemsize), *x.shape)
+        for (key, x), start in zip(own.items(), starts or [0] * len(own), strict=True)
+    ]
+    return given or [members(None, 0, 0, 0)]

@@ -1,0 +1,1 @@
+"""What several kernels take: tokens, masks, a bias and modifiers."""

@@ -1,0 +1,96 @@
+"""How kernels/score/bias.cuh reads a bias, and the order of work that keeps a shared one in L2."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jax_cudnn_fmha._backends.flash.heuristics.tiling import PANEL_COLUMNS, ROW_BYTES, Tile
+from jax_cudnn_fmha._backends.flash.schedule.order import Schedule
+from jax_cudnn_fmha._backends.shared.alignment import aligned
+from jax_cudnn_fmha._core.problem import Operands
+from jax_cudnn_fmha._runtime.launches import TensorMap
+
+# By dtype, an unsigned type of its size.
+ELEMENTS = {
+    **dict.fromkeys(("float8_e4m3fn", "float8_e5m2"), "u8"),
+    **dict.fromkeys(("bfloat16", "float16"), "u16"),
+    "float32": "u32",
+    "float64": "u64",
+}
+# So many of those who share a tile run at a time. More would crowd their keys out of the L2 cache.
+_NEIGHBOURS = 8
+# With so many sharers, a copy with aligned rows is small beside the scores, and is read faster.
+# Rows within one panel are not.
+_SHARERS_FOR_PADDING = 8
+
+
+class BiasForm(NamedTuple):
+    dtype: str
+    by_query: bool
+    by_key: bool
+    # Of an entry, if TMA brings tiles. Otherwise 0.
+    tile_entry_bytes: int
+    has_aligned_rows: bool
+    # Whether a table names each example's copy.
+    is_partly_shared: bool
+    # Whether examples share what heads do not, so that a head goes through the batch.
+    goes_by_head: bool
+
+    @property
+    def is_matrix(self) -> bool:
+        return self.by_query and self.by_key
+
+    def slot_bytes(self, tile: Tile, owns_keys: bool) -> int:
+        queries, keys = tile[::-1] if owns_keys else tile
+        return queries * aligned(keys * self.tile_entry_bytes, ROW_BYTES)
+
+    def map(self, tile: Tile, owns_keys: bool) -> TensorMap | None:
+        if not self.tile_entry_bytes:
+            return None
+        box = 1, 1, tile.columns if owns_keys else tile.rows, ROW_BYTES // self.tile_entry_bytes
+        return TensorMap("bias", box, ROW_BYTES)
+
+
+def _missing_keys(bias: Array) -> int:
+    """TMA needs rows that start at multiples of 16 bytes."""
+    return -bias.shape[-1] % (16 // bias.dtype.itemsize)
+
+
+def _comes_in_tiles(bias: Array, operands: Operands) -> bool:
+    b, n, t, s = bias.shape
+    is_worth_padding = operands.sizes.b * operands.sizes.n >= _SHARERS_FOR_PADDING * b * n
+    is_worth_padding &= s > PANEL_COLUMNS
+    is_matrix = min(t, s) > 1 and bias.dtype.itemsize in (2, 4)
+    return is_matrix and (is_worth_padding or not _missing_keys(bias))
+
+
+def as_read(operands: Operands) -> Array | None:
+    if (bias := operands.bias) is None or not _comes_in_tiles(bias, operands):
+        return bias
+    return jnp.pad(bias, [(0, 0)] * 3 + [(0, _missing_keys(bias))]) if _missing_keys(bias) else bias
+
+
+def form_of(operands: Operands) -> BiasForm | None:
+    if (bias := operands.bias) is None:
+        return None
+    b, n, t, s = bias.shape
+    return BiasForm(
+        bias.dtype.name,
+        t > 1,
+        s > 1,
+        bias.dtype.itemsize * _comes_in_tiles(bias, operands),
+        not _missing_keys(bias),
+        operands.bias_sharing is not None,
+        min(n, t, s) > 1 and b < operands.sizes.b,
+    )
+
+
+def with_sharers_together(schedule: Schedule, operands: Operands) -> Schedule:
+    form = form_of(operands)
+    if operands.bias is None or form is None or not form.is_matrix:
+        return schedule
+    b, n = operands.bias.shape[:2]
+    sharers = schedule.batch // b * (schedule.heads if n == 1 else 1)
+    heads = max(schedule.section_heads, min(sharers, _NEIGHBOURS))
+    return schedule._replace(section_heads=heads, last_heads=max(schedule.last_heads, heads))

@@ -1,0 +1,41 @@
+"""The power of two by which the backward kernels multiply P in float16.
+
+The P and dS of a long row lie below float16's normal range. The kernels take this factor out of
+their results again.
+"""
+
+import jax.numpy as jnp
+from jax import Array
+
+from jax_cudnn_fmha._backends.flash.features import masks
+from jax_cudnn_fmha._core.problem import Config, Cotangents, Operands, Outputs
+from jax_cudnn_fmha._core.sharing import spread
+from jax_cudnn_fmha._core.visibility import real_tokens
+
+# Two to this power is the largest in float16.
+_LARGEST_EXPONENT = 15
+
+
+def _largest(magnitudes: Array, counts: Array) -> Array:
+    return jnp.where(counts & jnp.isfinite(magnitudes), magnitudes, 0).max()
+
+
+def _lengths(tokens: Array) -> Array:
+    return jnp.linalg.norm(tokens.astype(jnp.float32), axis=-1)
+
+
+def exponent(config: Config, operands: Operands, outputs: Outputs, cotangents: Cotangents) -> Array:
+    """The highest under which no dS can overflow. Neither dP nor delta exceeds |dO| |V|."""
+    (b, _, s, *_), is_live = operands.sizes, outputs.lse != -jnp.inf
+    is_real = real_tokens(operands.kv_lengths, operands.kv_segments, (b, s))
+    if (by_masks := masks.real_keys(config, operands)) is not None:
+        is_real &= by_masks
+    value = _largest(spread(_lengths(operands.value), operands.key_sharing), is_real[..., None])
+    d_out = _largest(_lengths(cotangents.out).swapaxes(1, 2), is_live)
+    bound = 2 * d_out * value / (1 - config.dropout_rate)
+    if cotangents.lse is not None:
+        bound += _largest(jnp.abs(cotangents.lse), is_live)
+    if operands.scale is not None:
+        bound *= jnp.abs(operands.scale).max()
+    highest = _LARGEST_EXPONENT - jnp.ceil(jnp.log2(bound))
+    return jnp.where(highest > 0, jnp.minimum(highest, _LARGEST_EXPONENT), 0)

@@ -1,0 +1,166 @@
+"""Launches kernels/mask/examine.cuh, and hands a mask's arrays to the passes."""
+
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jax_cudnn_fmha._backends.flash.codegen import mask_mod as generator
+from jax_cudnn_fmha._backends.flash.codegen import terms
+from jax_cudnn_fmha._backends.flash.codegen.source import KERNELS
+from jax_cudnn_fmha._core.cells import CELL, CELL_WORDS, Pair, cell_counts
+from jax_cudnn_fmha._core.modifiers.grid import inputs_read, kept_by
+from jax_cudnn_fmha._core.problem import ROW, Cells, Config, MaskSource, Modifier, Operands
+from jax_cudnn_fmha._core.sharing import spread
+from jax_cudnn_fmha._core.visibility import indices
+from jax_cudnn_fmha._runtime import launches
+from jax_cudnn_fmha._runtime.gpus import Gpu
+from jax_cudnn_fmha._runtime.launches import Launch, Plan, Pointer
+from jax_cudnn_fmha._runtime.nvrtc import Program
+
+# As in kernels/mask/examine.cuh.
+_WARPS = 4
+# So many warps fill an SM several times over. With fewer, each reuses its keys' terms for longer.
+_WARPS_PER_SM = 64
+# The products of such entries stay finite.
+_LARGEST_HARMLESS = 2.0**32
+
+
+def grid(name: str, arrays: Mapping[str, Any]) -> dict[str, Any]:
+    """The members of a Grid."""
+    data, shape = (Pointer(name), arrays[name].shape) if name in arrays else (None, (0,) * 4)
+    return {
+        "data": data,
+        **dict(zip(("batch", "heads", "rows", "columns"), shape[:4], strict=True)),
+    }
+
+
+def _term_arguments(given: Mapping[str, Array]) -> dict[str, Any]:
+    return terms.named("terms", terms.arguments("terms", given))
+
+
+def _program(mask_mod: Modifier | None) -> Program:
+    lines = [
+        '#define FMHA_ELEMENT "bf16"',
+        *generator.lines(mask_mod),
+        '#include "mask/examine.cuh"',
+    ]
+    return Program("\n".join(lines), KERNELS)
+
+
+def packing_plan(mask: Array) -> Plan:
+    b, n, t, s = mask.shape
+    rows, columns = cell_counts((t, s))
+    outputs = {
+        "kinds": jax.ShapeDtypeStruct((b, n, rows, columns), jnp.int8),
+        "query_bits": jax.ShapeDtypeStruct((b, n, rows, columns, CELL_WORDS), jnp.uint32),
+        "key_bits": jax.ShapeDtypeStruct((b, n, columns, rows, CELL_WORDS), jnp.uint32),
+    }
+    inputs = {"mask": mask}
+    arguments = {"mask": grid("mask", inputs), **{name: grid(name, outputs) for name in outputs}}
+    blocks = math.ceil(outputs["kinds"].size / _WARPS)
+    launch = Launch("flash_pack", blocks, 32 * _WARPS, arguments)
+    return Plan(_program(None), inputs, outputs, {}, [launch])
+
+
+def classifying_plan(gpu: Gpu, mask_mod: Modifier, source: MaskSource, size: Pair) -> Plan:
+    inputs, (rows, columns) = generator.term_arrays(mask_mod, source, size), cell_counts(size)
+    b, n = source.along_heads(jnp.shape)
+    outputs = {"kinds": jax.ShapeDtypeStruct((b, n, rows, columns), jnp.int8)}
+    splits = min(math.ceil(gpu.sms * _WARPS_PER_SM / (b * n * columns)), rows)
+    arguments = {
+        "kinds": grid("kinds", outputs),
+        **_term_arguments(inputs),
+        "queries": size[0],
+        "keys": size[1],
+        "splits": splits,
+    }
+    launch = Launch(
+        "flash_classify", math.ceil(b * n * columns * splits / _WARPS), 32 * _WARPS, arguments
+    )
+    return Plan(_program(mask_mod), inputs, outputs, {}, [launch])
+
+
+def pack(gpu: Gpu, mask: Array) -> Cells:
+    return Cells(*launches.run("forward", packing_plan(mask), gpu))
+
+
+def classify(gpu: Gpu, mask_mod: Modifier, source: MaskSource, size: Pair) -> Cells:
+    return Cells(*launches.run("forward", classifying_plan(gpu, mask_mod, source, size), gpu))
+
+
+def _ignores_queries(mask_mod: Modifier | None) -> bool:
+    return mask_mod is not None and ROW not in inputs_read(mask_mod)
+
+
+def has_real_keys(config: Config, operands: Operands) -> bool:
+    return operands.mask is not None or _ignores_queries(config.mask_mod)
+
+
+def _seen_in_bits(key_bits: Array) -> Array:
+    """[B, keys of whole cells]. The bits are an eighth of the mask."""
+    words = lax.reduce_or(key_bits, (1, 3))
+    # By cell, warp, row and lane of a quad. Each half of a word is for a row of its own.
+    words = lax.reduce_or(words.reshape(len(words), -1, 1, 8, 4), (4,))
+    return (jnp.concatenate([words & 0xFFFF, words >> 16], axis=2) != 0).reshape(len(words), -1)
+
+
+def real_keys(config: Config, operands: Operands) -> Array | None:
+    """[B or 1, S]: false for the keys that the masks hide from every query, which are padding."""
+    mask, keys, seen = operands.mask, operands.sizes.s, []
+    if mask is not None and operands.key_bits is not None:
+        is_small = mask.shape[2] < CELL or mask.shape[3] == 1
+        seen.append(
+            mask.any(axis=(1, 2)) if is_small else _seen_in_bits(operands.key_bits)[:, :keys]
+        )
+    if config.mask_mod is not None and _ignores_queries(config.mask_mod):
+        source = operands.mask_mod_source
+        seen.append(kept_by(config.mask_mod, source, indices(1), indices(keys)).any(axis=(1, 2)))
+    return functools.reduce(jnp.logical_and, seen, jnp.ones((1, keys), bool)) if seen else None
+
+
+def harmless_keys(config: Config, operands: Operands) -> Array | None:
+    """Like `real_keys`, but it may count padding that a weight of 0 keeps out of every result.
+
+    A mask by key may hide some in every tile. Beside many queries, reading all keys once costs
+    less than clearing those.
+    """
+    is_real, kinds = real_keys(config, operands), operands.cell_kinds
+    if is_real is None or kinds is None or kinds.shape[2] > 1 or operands.sizes.t <= CELL:
+        return is_real
+    largest = min(_LARGEST_HARMLESS, float(jnp.finfo(operands.key.dtype).max))
+    keys, values = ((jnp.abs(x) <= largest).all(axis=(2, 3)) for x in operands.qkv[1:])
+    return is_real | spread(keys & values, operands.key_sharing)
+
+
+def padded_tiles(is_real: Array, columns: int) -> Array:
+    """[B or 1, tiles]: those that hold a key which is not real."""
+    hidden = jnp.pad(~is_real, [(0, 0), (0, -is_real.shape[1] % columns)])
+    return hidden.reshape(len(hidden), -1, columns).any(axis=-1)
+
+
+def arrays(config: Config, operands: Operands, owns_keys: bool) -> dict[str, Array]:
+    """What the kernels of a pass read in their partial tiles."""
+    bits = operands.key_bits if owns_keys else operands.query_bits
+    found = {} if bits is None else {"cell_bits": bits}
+    if (is_real := real_keys(config, operands)) is not None:
+        found["real_keys"] = is_real[:, None, None]
+    if config.mask_mod is None or operands.cell_kinds is None:
+        return found
+    _, t, s, *_ = operands.sizes
+    found["kinds"] = operands.cell_kinds
+    return found | generator.term_arrays(config.mask_mod, operands.mask_mod_source, (t, s))
+
+
+def arguments(given: Mapping[str, Array]) -> dict[str, Any]:
+    """The members of Masks."""
+    return {
+        "kinds": grid("kinds", given),
+        "bits": grid("cell_bits", given),
+        "real_keys": grid("real_keys", given),
+        **_term_arguments(given),
+    }

@@ -1,0 +1,102 @@
+"""The buffers of kernels/score/term_sums.cuh, and the gradients that follow from them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jax_cudnn_fmha._backends.flash.codegen import terms
+from jax_cudnn_fmha._backends.flash.features import scores
+from jax_cudnn_fmha._backends.flash.variant import Variant
+from jax_cudnn_fmha._core.modifiers.derivatives import pulled_back
+from jax_cudnn_fmha._core.problem import Config, Gradients, Operands, differentiated, with_primals
+from jax_cudnn_fmha._core.sharing import summed
+from jax_cudnn_fmha._runtime.launches import Launch, Plan, Pointer
+
+_NAME = "term_sums"
+# As flash_clear has them.
+_THREADS = 1024
+
+
+def _loaded(variant: Variant, operands: Operands) -> list[Array]:
+    """For each partial derivative, the values that it is by, laid out as its sums are."""
+    (b, _, _, n, *_), (queries, keys) = operands.sizes, scores.reach(variant, operands)
+    tokens = {"query": queries, "key": keys, "distance": queries + keys - 1}
+    arrays = scores.term_arrays(variant, operands)
+
+    def laid_out(term: int, entry: int | None, along: str | None) -> Array:
+        if along is None:
+            return arrays[term]
+        own = arrays[term].reshape(*arrays[term].shape[:2], -1, variant.terms[term].entries)
+        return jnp.broadcast_to(own[..., entry], (b, n, tokens[along]))
+
+    return [laid_out(*partial) for partial in variant.partials]
+
+
+def buffers(variant: Variant, operands: Operands) -> dict[str, jax.ShapeDtypeStruct]:
+    shapes = [x.shape for x in jax.eval_shape(lambda x: _loaded(variant, x), operands)]
+    b, _, s, n, *_ = operands.sizes
+    shapes += [(b, n, s)] * (variant.sums_bias + variant.sums_scale)
+    return terms.named(_NAME, [jax.ShapeDtypeStruct(x, jnp.float32) for x in shapes])
+
+
+def arguments(variant: Variant, operands: Operands, given: Mapping[str, Any]) -> dict[str, Any]:
+    def start(term: int, entry: int | None, _: Any) -> int:
+        side, entries = variant.terms[term].side, variant.terms[term].entries
+        return terms.origin(side, scores.reach(variant, operands)) * (
+            entries if entry is None else 1
+        )
+
+    starts = [start(*partial) for partial in variant.partials]
+    starts += [0] * (variant.sums_bias + variant.sums_scale)
+    return terms.named(_NAME, terms.arguments(_NAME, given, starts))
+
+
+def with_cleared(plan: Plan, sums: Mapping[str, jax.ShapeDtypeStruct]) -> Plan:
+    def clear(name: str) -> Launch:
+        blocks, rest = divmod(sums[name].size, _THREADS)
+        arguments = {"sums": Pointer(name), "whole_blocks": blocks, "rest": rest}
+        return Launch("flash_clear", blocks + 1, _THREADS, arguments)
+
+    return plan._replace(
+        outputs={**plan.outputs, **sums}, launches=[*map(clear, sums), *plan.launches]
+    )
+
+
+def gradients(
+    variant: Variant,
+    config: Config,
+    operands: Operands,
+    results: Mapping[str, Array],
+    unit: Array | float,
+) -> dict[str, Any]:
+    """The fields of `Gradients` that this launch has summed, in that unit."""
+    sums = [x * unit for name, x in results.items() if name.startswith(_NAME)]
+    found = dict[str, Any]()
+    if variant.sums_scale:
+        found["scale"] = sums.pop().sum(axis=-1) * config.scale
+    if variant.sums_bias:
+        found["bias"] = _bias_gradient(operands, sums.pop())
+    if config.capture_grads:
+        found["captures"] = capture_gradients(variant, config, operands, sums)
+    return found
+
+
+def capture_gradients(
+    variant: Variant, config: Config, operands: Operands, sums: list[Array]
+) -> dict[int, Array]:
+    def loaded(captures: Any) -> list[Array]:
+        return _loaded(variant, with_primals(operands, Gradients(*operands.qkv, captures=captures)))
+
+    _, pull_back = jax.vjp(loaded, differentiated(config, operands).captures)
+    return pulled_back(config, pull_back, sums)
+
+
+def _bias_gradient(operands: Operands, sums: Array) -> Array:
+    """Of a bias that is the same for all queries."""
+    assert operands.bias is not None
+    shared = [axis for axis in range(2) if operands.bias.shape[axis] == 1]
+    sums = summed(sums, operands.bias_sharing).sum(shared, keepdims=True)
+    return sums[:, :, None].astype(operands.bias.dtype)

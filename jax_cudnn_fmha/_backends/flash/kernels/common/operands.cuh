@@ -1,0 +1,229 @@
+// The operands of a warpgroup's products. In 16 bits they are the numbers themselves.
+//
+// A float32 is one or two float16s times a power of two, as common/split_float32.cuh makes them.
+// With two parts, a product takes three on the tensor cores: the product of the second parts is too
+// small to matter.
+#pragma once
+
+#include "ptx/floats.cuh"
+#include "scheduler/schedule.cuh"
+
+constexpr int kParts = Variant::kParts;
+constexpr bool kIsSplit = kParts > 0;
+// Whether the forward pass also multiplies the values with what rounding took from P.
+constexpr bool kSplitsWeights = Variant::kSplitsWeights;
+// float16's range is too short for the P and dS of a long row, unless they are scaled up.
+constexpr bool kLifts = Variant::kLifts;
+
+// So many tokens of one head.
+template <int kCount, int kSize, bool kInterleaves = false>
+using TokenTile = Tile<kCount, (kParts == 2 ? 2 : 1) * kSize, kInterleaves>;
+
+// Of one array of tokens. It goes on past its end, so that a whole tile can be read.
+struct TokenScales {
+  const unsigned short* data;
+  int heads, length;
+  int group;  // The query heads that read each of its own.
+
+  DEVICE const unsigned short* at(int example, int query_head, int token) const {
+    return data + (u32(example * heads + u32(query_head) / group) * length + token);
+  }
+};
+
+struct AllScales {
+  TokenScales query, key, value, d_out;
+};
+
+// Those of a thread's rows and columns in one tile. `own` has the block's corner and a query head.
+class Scales {
+ public:
+  Scales() = default;  // For 16 bits.
+
+  DEVICE Scales(const TokenScales& of_queries, const TokenScales& of_keys, const Schedule& s,
+                Corner own, int warp, Step step) {
+    if constexpr (kIsSplit) {
+      const int row = own.token + warp * kWarpRows + lane_row(0);
+      const int column = step.column + lane_column();
+      const auto* const queries = of_queries.at(own.batch, own.head, kOwnsKeys ? column : row);
+      const auto* const keys =
+          of_keys.at(key_copy(s, own.batch), own.head, kOwnsKeys ? row : column);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        rows_[half] = widen(bfloat16(__ldg((kOwnsKeys ? keys : queries) + 8 * half)));
+      }
+#pragma unroll
+      for (int i = 0; i < kColumns / 8; ++i) {
+        columns_[i] = __ldg(reinterpret_cast<const u32*>(kOwnsKeys ? queries : keys) + 4 * i);
+      }
+    }
+  }
+
+  DEVICE float of_column(int i) const {
+    const float2 pair = unpack(columns_[i / 4], bfloat16{});
+    return i % 2 ? pair.y : pair.x;
+  }
+
+  // For the product of the two arrays.
+  DEVICE void apply(float (&products)[kColumns / 2]) const {
+#pragma unroll
+    for (int i = 0; i < kColumns / 2 * kIsSplit; ++i)
+      products[i] *= rows_[half_of(i)] * of_column(i);
+  }
+
+ private:
+  float rows_[2];
+  u32 columns_[kColumns / 8];
+};
+
+// A warpgroup's rows of a tile as the left operand of many products. Shared memory's bandwidth
+// bounds those, so spare registers hold the first kHeld times 16 columns.
+template <int kSize, int kHeld>
+class OwnRows {
+ public:
+  static constexpr bool kIsAllHeld = 16 * kHeld == kSize && kParts < 2;
+
+  DEVICE OwnRows(const TokenTile<kRows, kSize>& tile, int warp) : tile_(tile), warp_(warp) {}
+
+  DEVICE void hold() {
+    if constexpr (kHeld > 0) tile_.strip(warp_ * kWarpRows).read(held_), pin(held_);
+  }
+
+  // After the last product. Before CUDA 13.3, ptxas takes registers that only one product reads for
+  // dead after it, even in a loop, and gives them to the next product of that shape. So it must see
+  // another use, which `never` keeps from running.
+  DEVICE void let_go(bool never) const {
+    if (never) tile_.strip(0).template write<16 * kHeld>(held_);
+  }
+
+  // Starts the product with all rows of another tile. The tensor cores truncate their sums, so the
+  // small terms come first, in an order that is the same whichever side the block owns.
+  template <typename Tokens>
+  DEVICE void start_product(float (&result)[kColumns / 2], const Tokens& other,
+                            bool add = false) const {
+    if constexpr (kParts == 2) {
+      start_term<kOwnsKeys, !kOwnsKeys>(result, other, add);
+      start_term<!kOwnsKeys, kOwnsKeys>(result, other, true);
+    }
+    start_term<0, 0>(result, other, add || kParts == 2);
+    mma_commit();
+  }
+
+ private:
+  template <int kOwnPart, int kOtherPart, typename Tokens>
+  DEVICE void start_term(float (&result)[kColumns / 2], const Tokens& other, bool add) const {
+#pragma unroll
+    for (int k = 0; k < kSize / 16; ++k) {
+      const int own = k + kOwnPart * kSize / 16;
+      const auto right = other.columns(k + kOtherPart * kSize / 16);
+      if (own < kHeld) {
+        mma(result, held_ + 4 * own, right, add || k > 0);
+      } else {
+        mma(result, tile_.columns(own, warp_ / 4 * kWarpgroupRows), right, add || k > 0);
+      }
+    }
+  }
+
+  const TokenTile<kRows, kSize>& tile_;
+  const int warp_;
+  u32 held_[kHeld > 0 ? 4 * kHeld : 1];
+};
+
+// Adds a thread's entries of each row of a left operand, as they were rounded.
+DEVICE void add_rows(float (&sums)[2], const u32 (&pairs)[kColumns / 4]) {
+#pragma unroll
+  for (int i = 0; i < kColumns / 4; ++i) {
+    const float2 pair = unpack(pairs[i], Variant::Element{});
+    sums[i % 2] += pair.x + pair.y;
+  }
+}
+
+// The same by a product, in which each lane of a quad gets a quarter of the row's sum. That is
+// faster where it can wait for the warpgroup's own products, and much slower anywhere else.
+DEVICE void add_rows_by_product(float (&sums)[2], const u32 (&pairs)[kColumns / 4]) {
+  const u32 quarters = pack(0.25f, 0.25f);
+  float even[4] = {}, odd[4] = {};
+#pragma unroll
+  for (int k = 0; k < kColumns / 16; ++k) {
+    const u32* const x = pairs + 4 * k;
+    warp_mma(k % 2 ? odd : even, {x[0], x[2]}, {x[1], x[3]}, {quarters, quarters});
+  }
+  sums[0] += even[0] + odd[0], sums[1] += even[2] + odd[2];
+}
+
+// A tile of weights or of their derivatives, in registers, to be multiplied with passing tokens.
+struct Left {
+  u32 pairs[kColumns / 4], second_parts[kColumns / 4];
+  float units[2];
+
+  // `scales` has those tokens as its columns. Each row of each tile gets a scale of its own, so
+  // that no length and no derivative leaves float16's range.
+  DEVICE void round(const float (&x)[kColumns / 2], const Scales& scales) {
+    if constexpr (!kIsSplit) {
+      pack(pairs, x);
+#pragma unroll
+      for (int i = 0; i < kColumns / 4 * kSplitsWeights; ++i) {
+        const float2 rounded = unpack(pairs[i], Variant::Element{});
+        second_parts[i] = pack(x[2 * i] - rounded.x, x[2 * i + 1] - rounded.y);
+      }
+      return;
+    }
+    float scaled[kColumns / 2], peaks[2] = {}, inverses[2];
+#pragma unroll
+    for (int i = 0; i < kColumns / 2; ++i) {
+      scaled[i] = x[i] * scales.of_column(i);
+      peaks[half_of(i)] = fmaxf(peaks[half_of(i)], fabsf(scaled[i]));
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const Scale scale(quad_max(peaks[half]));
+      units[half] = scale.unit, inverses[half] = scale.inverse;
+    }
+#pragma unroll
+    for (int i = 0; i < kColumns / 4; ++i) {
+      const uint2 parts =
+          in_two_parts(scaled[2 * i] * inverses[i % 2], scaled[2 * i + 1] * inverses[i % 2]);
+      pairs[i] = parts.x, second_parts[i] = parts.y;
+    }
+  }
+
+  DEVICE void pin_registers() {
+    pin(pairs);
+    if (kParts == 2 || kSplitsWeights) pin(second_parts);
+  }
+
+  // Starts adding the product. For float32 it also waits, and adds outside the tensor cores, whose
+  // truncation would grow with the length.
+  template <int kCount, typename Tokens>
+  DEVICE void start_adding(float (&sum)[kCount], const Tokens& tile) {
+    if constexpr (!kIsSplit) {
+      if (kSplitsWeights) start_term(sum, second_parts, tile, 0, true);
+      start_term(sum, pairs, tile, 0, true);
+    } else {
+      constexpr int kSize = 2 * kCount, kWidth = kSize % kPanelColumns == 0 ? kPanelColumns : 32;
+#pragma unroll
+      for (int first = 0; first < kSize; first += kWidth) {
+        float part[kWidth / 2];
+        mma_fence();
+        if constexpr (kParts == 2) {
+          start_term(part, second_parts, tile, first, false);
+          start_term(part, pairs, tile, kSize + first, true);
+        }
+        start_term(part, pairs, tile, first, kParts == 2);
+        mma_commit();
+        mma_wait<0>();
+        pin(part);
+#pragma unroll
+        for (int i = 0; i < kWidth / 2; ++i) sum[first / 2 + i] += part[i] * units[half_of(i)];
+      }
+    }
+  }
+
+ private:
+  template <int kCount, typename Tokens>
+  DEVICE static void start_term(float (&sum)[kCount], const u32* left, const Tokens& tile,
+                                int column, bool add) {
+#pragma unroll
+    for (int k = 0; k < kColumns / 16; ++k)
+      mma(sum, left + 4 * k, tile.rows(k, column), add || k > 0);
+  }
+};

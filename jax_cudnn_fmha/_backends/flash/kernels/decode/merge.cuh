@@ -1,0 +1,133 @@
+// Merges the results of a unit whose keys were cut among several blocks.
+#pragma once
+
+#include "common/softmax.cuh"
+#include "decode/rows.cuh"
+
+constexpr int kMergeWarps = 8;
+
+// Attention over some of a row's keys. Each block has two places for `most_rows` of these: for the
+// unit that it goes on with, and for the one that it only starts.
+struct alignas(16) PartialRow {
+  float out[kValueSize];
+  float lse, offset;
+};
+
+// For a derivative, XLA rounds the few rows and finds their remainders.
+using OutElement = Either<kKeepsRemainder, float, Variant::Element>;
+
+DEVICE void store_pair(float* to, float2 x) { *reinterpret_cast<float2*>(to) = x; }
+DEVICE void store_pair(Variant::Element* to, float2 x) {
+  *reinterpret_cast<u32*>(to) = pack(x.x, x.y);
+}
+
+struct Results {
+  int size, columns;    // The second counts those of this launch.
+  OutElement* out;      // [B, T, N, size], from the launch's first column on.
+  float *lse, *offset;  // [B, N, T]
+  PartialRow* partials;
+
+  DEVICE PartialRow& partial(const Work& work, int block, bool is_start, int row) const {
+    return partials[(2 * block + is_start) * work.most_rows + row];
+  }
+};
+
+struct MergeArguments {
+  Work work;
+  Results results;
+  // 1, or for units of few rows all: one long sequence may have a part in every team.
+  int warps_per_row;
+};
+
+// A lane's columns of a row. The sums of the weights and of the outputs count from the peak.
+struct Merged {
+  static constexpr int kFours = ceil_div(kValueSize, 128);
+  float4 sums[kFours];
+  float peak, total;
+
+  DEVICE static Merged nothing() { return {{}, kLowest, 0}; }
+
+  DEVICE static Merged of(const PartialRow& part) {
+    const auto [lse, offset] = __ldg(reinterpret_cast<const float2*>(&part.lse));
+    Merged x = {{}, lse == -infinity() ? kLowest : offset, fast_exp2(lse * kLog2E)};
+#pragma unroll
+    for (int i = 0; i < kFours; ++i) {
+      const float4 out = __ldg(reinterpret_cast<const float4*>(part.out) +
+                               min(32 * i + lane_index(), kValueSize / 4 - 1));
+      x.sums[i] = {out.x * x.total, out.y * x.total, out.z * x.total, out.w * x.total};
+    }
+    return x;
+  }
+
+  DEVICE void add(const Merged& other) {
+    const float higher = fmaxf(peak, other.peak);
+    const float ours = fast_exp2((peak - higher) * kLog2E),
+                theirs = fast_exp2((other.peak - higher) * kLog2E);
+    peak = higher, total = total * ours + other.total * theirs;
+#pragma unroll
+    for (int i = 0; i < kFours; ++i) {
+      const float4 x = sums[i], y = other.sums[i];
+      sums[i] = {x.x * ours + y.x * theirs, x.y * ours + y.y * theirs, x.z * ours + y.z * theirs,
+                 x.w * ours + y.w * theirs};
+    }
+  }
+
+  DEVICE void store(const Work& work, const Results& results, const Row& row) const {
+    const float factor = total == 0 ? 0 : fast_reciprocal(total);
+    auto* const out = results.out + row.in_tokens(work) * results.size;
+#pragma unroll
+    for (int i = 0; i < kFours; ++i) {
+      const int four = 32 * i + lane_index();
+      if (4 * four >= results.columns) continue;
+      store_pair(out + 4 * four, {sums[i].x * factor, sums[i].y * factor});
+      store_pair(out + 4 * four + 2, {sums[i].z * factor, sums[i].w * factor});
+    }
+    if (lane_index() != 0) return;
+    results.lse[row.in_stats(work)] = __logf(total);
+    results.offset[row.in_stats(work)] = total == 0 ? 0 : peak;
+  }
+};
+
+// Latency bounds it, that of its instructions too: the cache's keys have pushed them out of L2.
+extern "C" __global__ void __launch_bounds__(32 * kMergeWarps) flash_merge(const MergeArguments a) {
+  constexpr int kAtOnce = 3;
+  __shared__ Merged of_warps[kMergeWarps][32];
+  const Work& work = a.work;
+  const bool share_a_row = a.warps_per_row > 1;
+  const u32 warp = threadIdx.x / 32;
+  const u32 blocks_per_unit = share_a_row ? work.most_rows : ceil_div(work.most_rows, kMergeWarps);
+  const u32 block = blockIdx.x / blocks_per_unit, team = block / work.team_size;
+  const u32 within = blockIdx.x % blocks_per_unit,
+            row = share_a_row ? within : within * kMergeWarps + warp;
+  const int followers = __ldg(&work.cuts[team].followers),
+            index = __ldg(&work.cuts[team + 1].bundle);
+  if (followers == 0 || row >= work.most_rows) return;
+  const Bundle bundle = work.bundles[index];
+
+  Merged merged = Merged::nothing();
+#pragma unroll 1
+  for (int first = share_a_row ? warp * kAtOnce : 0; first <= followers;
+       first += kAtOnce * a.warps_per_row) {
+    Merged parts[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      const int part = min(first + i, followers);
+      parts[i] = Merged::of(a.results.partial(work, block + part * work.team_size, part == 0, row));
+    }
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      if (first + i <= followers) merged.add(parts[i]);
+    }
+  }
+  if (share_a_row) {
+    of_warps[warp][lane_index()] = merged;
+    __syncthreads();
+    if (warp > 0) return;
+#pragma unroll 1
+    for (int i = 1; i < kMergeWarps && i * kAtOnce <= followers; ++i)
+      merged.add(of_warps[i][lane_index()]);
+  }
+  // Only now, so that the loads need not wait. The parts of a row that is none hold anything.
+  const Row own(work, bundle, block, row);
+  if (own.exists) merged.store(work, a.results, own);
+}

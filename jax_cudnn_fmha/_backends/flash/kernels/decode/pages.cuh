@@ -1,0 +1,114 @@
+// Finds a KV cache's tokens.
+#pragma once
+
+#include "decode/rows.cuh"
+
+constexpr bool kIsPaged = Variant::kPageSize > 0;
+constexpr int kPageSize = kIsPaged ? Variant::kPageSize : 1;
+
+struct Tables {
+  const int* page_table;  // [sequences, table_size]
+  const int* tile_lists;  // [sequences, list_size], under a mask. Twice a tile, plus 1 if padded.
+  int table_size, list_size;
+};
+
+// Where the keys of this block's unit lie. Loaders ask a step ahead, since the tables may be as far
+// away as the cache.
+class Pages {
+ public:
+  const int head;
+
+  DEVICE Pages(const Work& work, const Tables& tables, const Bundle& bundle)
+      : head((bundle.first_unit + blockIdx.x % work.team_size) / bundle.row_tiles),
+        tables_(tables),
+        reach_(bundle.band),
+        sequence_(bundle.sequence),
+        first_tile_(bundle.first_tile) {}
+
+  DEVICE Step step_of(int step) const {
+    if (!kHasTable) return {(first_tile_ + step) * kColumns};
+    const u32 entry = __ldg(tables_.tile_lists + u64(sequence_) * tables_.list_size + step);
+    return {int(entry / 2 * kColumns), false, short(entry % 2)};
+  }
+
+  // Of so many keys that lie together, or -1 if they are out of reach. A dense cache has one
+  // page, whose end TMA heeds by itself.
+  DEVICE int page_of(int key, int count) const {
+    const bool is_in_reach = key + count > reach_.first && key < reach_.end;
+    if (!kIsPaged) return is_in_reach || !kIsPortable ? sequence_ : -1;
+    const int* const table = tables_.page_table + u64(sequence_) * tables_.table_size;
+    return is_in_reach ? __ldg(table + u32(key) / kPageSize) : -1;
+  }
+
+ private:
+  const Tables& tables_;
+  const KeysInReach reach_;
+  const int sequence_, first_tile_;
+};
+
+struct PoolMaps {
+  TensorMap key, value;
+};
+
+// [pages, page size, heads, size]
+struct RawPools {
+  const Variant::Stored *key, *value;
+  int page_size, heads, key_size, value_size;
+  int value_columns;  // Fewer than that size if the values are a part of the keys.
+};
+
+// A thread's rows of a step's tile, if so many threads copy it by themselves.
+template <int kCopiers>
+struct CopiedRows {
+  // A copy has so many entries, and so many threads share a row of a panel.
+  static constexpr int kEntries = 16 / sizeof(Variant::Stored), kLanes = kPanelColumns / kEntries;
+  static constexpr int kRoundRows = kCopiers / kLanes, kRounds = ceil_div(kColumns, kRoundRows);
+
+  Step step;
+  int pages[kRounds];
+
+  DEVICE static int row(int round) { return round * kRoundRows + threadIdx.x % kCopiers / kLanes; }
+
+  // Of its first entry in a Tile.
+  template <typename Slot>
+  DEVICE static u32 place(const Slot& slot, int panel, int round, int eight = 0) {
+    return slot.eight(row(0), threadIdx.x % kLanes * (kEntries / 8) + eight) +
+           panel * Slot::kPanelBytes + round * kRoundRows * kRowBytes;
+  }
+
+  // For a copy of 8-bit entries.
+  template <typename Slot>
+  DEVICE static void store_widened(const Slot& slot, int panel, int round, uint4 x) {
+    if constexpr (kEntries == 16) {
+      store_shared(place(slot, panel, round), widened<Variant::Element, Variant::Stored>(x.x, x.y));
+      store_shared(place(slot, panel, round, 1),
+                   widened<Variant::Element, Variant::Stored>(x.z, x.w));
+    }
+  }
+
+  DEVICE CopiedRows(const Pages& given, int index) : step(given.step_of(index)) {
+#pragma unroll
+    for (int i = 0; i < kRounds; ++i) pages[i] = given.page_of(step.column + row(i), 1);
+  }
+
+  // To `to(panel, round)`. What is out of reach becomes zeros, so there is no padding to clear.
+  template <int kPanels, typename To>
+  DEVICE void copy(const RawPools& pools, bool is_value, int head, int first_entry, To to) const {
+    const u32 size = is_value ? pools.value_size : pools.key_size;
+    const int entry = first_entry + threadIdx.x % kLanes * kEntries;
+    const int entries = (is_value ? pools.value_columns : pools.key_size) - entry;
+    const auto* const pool = (is_value ? pools.value : pools.key) + head * size + entry;
+#pragma unroll
+    for (int i = 0; i < kRounds; ++i) {
+      const u32 key = step.column + row(i);
+      const u64 token = kIsPaged ? u64{u32(pages[i])} * kPageSize + key % kPageSize
+                                 : u64{u32(pages[i])} * u32(pools.page_size) + key;
+      const auto* const from = pool + token * (pools.heads * size);
+#pragma unroll
+      for (int panel = 0; panel < kPanels; ++panel) {
+        start_copy(to(panel, i), from + panel * kPanelColumns,
+                   pages[i] >= 0 && panel * kPanelColumns < entries);
+      }
+    }
+  }
+};

@@ -1,0 +1,145 @@
+// A unit's rows, each a query and a head of its own, and what they see of a KV cache.
+#pragma once
+
+#include "decode/work.cuh"
+#include "score/scores.cuh"
+
+constexpr bool kHasDraft = Variant::kHasDraft;
+
+struct Work {
+  const Bundle* bundles;
+  const Cut* cuts;
+  int team_size;
+  // An example has several sequences if its queries are ragged.
+  int sequences_per_example, tokens, heads, group;
+  int most_rows;  // That exist in a unit.
+};
+
+// Calls `visit(bundle, first, end)` for the steps that this block has of each of its bundles.
+template <typename Visit>
+DEVICE void for_each_piece(const Work& work, Visit visit) {
+  const Cut* const cuts = work.cuts + blockIdx.x / work.team_size;
+  // The shuffles tell the compiler that the loops are uniform.
+  const auto uniform = [](int x) { return __shfl_sync(kWholeWarp, x, 0); };
+  int index = uniform(cuts[0].bundle), first = uniform(cuts[0].step);
+  const int last = uniform(cuts[1].bundle), last_end = uniform(cuts[1].step);
+#pragma unroll 1
+  for (; index < last + (last_end > 0); ++index, first = 0) {
+    const Bundle bundle = work.bundles[index];
+    visit(bundle, first, index == last ? last_end : uniform(bundle.steps));
+  }
+}
+
+// One row of a unit. Past the last, it repeats that one's place.
+struct Row {
+  Position at;
+  int token;  // In its sequence.
+  bool exists;
+
+  DEVICE Row(const Work& work, const Bundle& bundle, int block, int row) {
+    const u32 unit = bundle.first_unit + u32(block) % work.team_size;
+    const u32 packed = unit % bundle.row_tiles * kRows + row;
+    exists = packed / work.group < bundle.tokens;
+    token = min(packed / work.group, u32(bundle.tokens - 1));
+    const int head = unit / bundle.row_tiles * work.group + packed % work.group;
+    at = {int(u32(bundle.sequence) / work.sequences_per_example), head, bundle.first_token + token};
+  }
+
+  // In [B, T, N], and in [B, N, T].
+  DEVICE u64 in_tokens(const Work& work) const {
+    return (u64(at.batch) * work.tokens + at.query) * work.heads + at.head;
+  }
+  DEVICE u64 in_stats(const Work& work) const {
+    return (u64(at.batch) * work.heads + at.head) * work.tokens + at.query;
+  }
+};
+
+// The keys that any row of a sequence sees. The others may hold anything.
+struct KeysInReach {
+  int first, end;
+
+  DEVICE explicit KeysInReach(const Band& band)
+      : first(max(band.low, 0)), end(min(band.rows + band.high, band.columns)) {}
+};
+
+struct Draft {
+  const u8* draft_mask;   // [B, T, T]
+  const int* first_keys;  // [B, T]
+};
+
+// For one of a thread's two rows. Its bits are those of Kept.
+class RowMask {
+ public:
+  DEVICE RowMask(const Work& work, const Draft& draft, const Band& band, const Row& row)
+      : is_live_(row.exists && row.token < band.rows),
+        first_(max(row.token + band.low, 0)),
+        last_(min(row.token + band.high, band.columns - 1)) {
+    if constexpr (kHasDraft) {
+      const u64 place = u64(row.at.batch) * work.tokens + row.token;
+      first_ = __ldg(draft.first_keys + place), older_ = band.columns - band.rows;
+      draft_ = draft.draft_mask + place * work.tokens;
+    }
+  }
+
+  DEVICE bool is_live() const { return is_live_; }
+
+  // The first and the last column at which a tile may start that position leaves whole.
+  DEVICE int first_full() const { return is_live_ ? first_ : 0; }
+  DEVICE int last_full() const {
+    return is_live_ ? (kHasDraft ? older_ : last_ + 1) - kColumns : 1 << 30;
+  }
+
+  // A row that is not live keeps everything, since its results are dropped.
+  DEVICE u32 kept(const Masks& masks, Position at, int column) const {
+    if (!is_live_) return ~0u;
+    u32 bits = Kept::between(first_, last_, column);
+    if (kHasDraft && column + kColumns > older_) bits &= ~hidden_by_draft(column);
+#pragma unroll
+    for (int i = 0; i < kColumns / kCell; ++i) {
+      const int first = column + i * kCell;
+      if (kHasBits) bits &= ~((~of_array(masks, at, first) & 0xFFFF) << 16 * i);
+      if (kHasMaskMod && first <= last_) bits &= ~(hidden_by_mask_mod(masks, at, first) << 16 * i);
+    }
+    return bits | ~(~0u >> (32 - kColumns / 4));
+  }
+
+ private:
+  DEVICE static int key_of(int bit, int column) {
+    return column + lane_column() + bit / 2 * 8 + bit % 2;
+  }
+
+  DEVICE u32 hidden_by_draft(int column) const {
+    u32 bits = 0;
+#pragma unroll 8
+    for (int bit = 0; bit < kColumns / 4; ++bit) {
+      const int key = key_of(bit, column);
+      if (older_ <= key && key <= last_ && !__ldg(draft_ + (key - older_))) bits |= 1u << bit;
+    }
+    return bits;
+  }
+
+  // Its cell has the bits in the order of a tile whose rows are plain queries.
+  DEVICE static u32 of_array(const Masks& masks, Position at, int column) {
+    const u32 row = at.query;
+    const CellBits& cell = *masks.bits.at(at.batch, at.head, row / kCell, u32(column) / kCell);
+    return __ldg(&cell.words[row % kCell / kWarpRows][row % 8 * 4 + lane_index() % 4]) >>
+           (row & 8) * 2;
+  }
+
+  DEVICE static u32 hidden_by_mask_mod(const Masks& masks, Position at, int column) {
+    const i8 kind =
+        __ldg(masks.kinds.at(at.batch, at.head, u32(at.query) / kCell, u32(column) / kCell));
+    if (kind != kPartial) return kind == kFull ? 0 : 0xFFFF;
+    u32 bits = 0;
+#pragma unroll 4
+    for (int bit = 0; bit < kCell / 4; ++bit) {
+      at.key = key_of(bit, column);
+      if (!mask_mod(masks.terms, at)) bits |= 1u << bit;
+    }
+    return bits;
+  }
+
+  const bool is_live_;
+  int first_, last_, older_;
+  const u8* draft_;
+};

@@ -1,0 +1,57 @@
+// The float32 sums of dQ in global memory, to which blocks that own keys add.
+#pragma once
+
+#include "epilogue/store.cuh"
+#include "passes/row_stats.cuh"
+
+constexpr bool kSumsQueries = Variant::kSumsQueries;
+
+// Eight warps share a tile of dQ. Each has 16 queries, and some of their columns.
+constexpr int kSummingWarps = 8, kShareColumns = Variant::kShareColumns;
+static_assert(!kSumsQueries || (kConsumerWarps == kSummingWarps &&
+                                kQueries * kHeadSize <= 2 * kWarpgroupRows * kShareColumns));
+
+struct Share {
+  static constexpr int kRowWarps = ceil_div(kQueries + !kQueries, kWarpRows);
+  int row, column;
+
+  DEVICE explicit Share(u32 warp)
+      : row(warp % kRowWarps * kWarpRows), column(warp / kRowWarps * kShareColumns) {}
+};
+
+// A warp's 16 rows of a share, in the order of its registers.
+struct WarpSums {
+  float4 entries[kShareColumns / 8][32];
+
+  // Portable warps add one register at a time, so there its lanes lie side by side.
+  DEVICE float* at(int i) { return reinterpret_cast<float*>(entries) + 32 * i + lane_index(); }
+
+  DEVICE void write(const float (&x)[kShareColumns / 2]) {
+#pragma unroll
+    for (int i = 0; i < kShareColumns / 8; ++i) {
+      entries[i][lane_index()] = {x[4 * i], x[4 * i + 1], x[4 * i + 2], x[4 * i + 3]};
+    }
+  }
+
+  DEVICE void read(float (&x)[kShareColumns / 2]) {
+#pragma unroll
+    for (int i = 0; i < kShareColumns / 8; ++i) {
+      const float4 four = kIsPortable
+                              ? float4{*at(4 * i), *at(4 * i + 1), *at(4 * i + 2), *at(4 * i + 3)}
+                              : entries[i][lane_index()];
+      x[4 * i] = four.x, x[4 * i + 1] = four.y, x[4 * i + 2] = four.z, x[4 * i + 3] = four.w;
+    }
+  }
+};
+
+struct QuerySums {
+  WarpSums warps[kSummingWarps];
+
+  // By a block of flash_prepare.
+  DEVICE void clear() {
+#pragma unroll
+    for (int first = 0; first < kSummingWarps; first += kQueries / kWarpRows) {
+      warps[first + threadIdx.x / 32].write({});
+    }
+  }
+};

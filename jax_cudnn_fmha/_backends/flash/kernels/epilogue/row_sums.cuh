@@ -1,0 +1,31 @@
+// For `accurate_grad`: the sums over each row of dS, in a launch that owns queries.
+//
+// _backends/shared/row_sums.py says what they are for.
+#pragma once
+
+#include "common/operands.cuh"
+#include "passes/row_stats.cuh"
+
+// If every slope is 1, the sum of dS as it was rounded is all that it takes.
+constexpr int kRowSums = Variant::kAddsOnly ? 1 : 3;
+
+struct RowSums {
+  float rounded[2] = {}, exact[2] = {}, d_scores[2] = {}, slopes[2] = {};
+
+  DEVICE void add(int i, float d_score, float d_logit, float weighted_slope) {
+    d_scores[half_of(i)] += d_score, exact[half_of(i)] += d_logit;
+    slopes[half_of(i)] += weighted_slope;
+  }
+
+  // `to` is for the warp's first row, from which on so many exist.
+  DEVICE void store(float* to, int rows) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float all[] = {quad_sum(kRowSums == 1 ? rounded[half] : d_scores[half]),
+                           quad_sum(rounded[half] - exact[half]), quad_sum(slopes[half])};
+      if (lane_column() != 0 || lane_row(half) >= rows) continue;
+#pragma unroll
+      for (int i = 0; i < kRowSums; ++i) to[lane_row(half) * kRowSums + i] = all[i];
+    }
+  }
+};

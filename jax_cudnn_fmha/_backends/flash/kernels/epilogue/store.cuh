@@ -1,0 +1,79 @@
+// How a warp's 16 rows of a result reach global memory.
+#pragma once
+
+#include "common/operands.cuh"
+
+using ResultMap = Either<kIsSplit, TokenArray<float>, TensorMap>;
+
+// A factor for each of a thread's two rows. A row that is not live gives exact zeros.
+struct RowFactors {
+  float values[2];
+  bool is_live[2];
+};
+
+template <int kCount>
+DEVICE void pack(u32 (&pairs)[kCount], const float (&x)[2 * kCount], const RowFactors& factors) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    const u32 pair = pack(x[2 * i] * factors.values[i % 2], x[2 * i + 1] * factors.values[i % 2]);
+    pairs[i] = factors.is_live[i % 2] ? pair : 0;
+  }
+}
+
+// Where a warp's results wait for their store. Without room for it, they take the place of the
+// warp's own rows, and the next ones are loaded later.
+template <typename Own>
+DEVICE auto outlet(const Staging* staging, const Own& own, int warp) {
+  if constexpr (kHasStaging) {
+    return staging[warp].strip(0);
+  } else {
+    sync_warpgroup();
+    return own.strip(warp * kWarpRows);
+  }
+}
+
+template <int kCount, typename Own>
+DEVICE void send(const float (&x)[kCount], const RowFactors& factors, const OpaqueMap& to,
+                 const Task& task, int warp, const Staging* staging, const Own& own,
+                 int column = 0) {
+  u32 rounded[kCount / 2];
+  pack(rounded, x, factors);
+  outlet(staging, own, warp).send(rounded, to, corner_of(task, warp), column);
+}
+
+// Without TMA, neighbouring lanes trade, so that a quad writes a whole sector.
+template <int kCount, typename... Unused>
+DEVICE void send(const float (&x)[kCount], const RowFactors& factors,
+                 const TokenArray<unsigned short>& to, const Task& task, int warp,
+                 const Unused&...) {
+  u32 pairs[kCount / 2];
+  pack(pairs, x, factors);
+  const bool is_odd = lane_index() % 2;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    Corner at = corner_of(task, warp);
+    at.token += lane_row(half);
+    const int first = 8 * is_odd + (lane_index() & 2) * 2,
+              columns = at.token < to.tokens ? to.size - first : 0;
+    uint2* const row = reinterpret_cast<uint2*>(to.row(at) + first);
+#pragma unroll
+    for (int k = 0; k < kCount / 8; ++k) {
+      const u32 left = pairs[4 * k + half], right = pairs[4 * k + 2 + half];
+      const u32 theirs = __shfl_xor_sync(kWholeWarp, is_odd ? left : right, 1);
+      if (16 * k < columns) row[4 * k] = is_odd ? uint2{theirs, right} : uint2{left, theirs};
+    }
+  }
+}
+
+// In float32, a quad writes a whole sector.
+template <int kCount, typename... Unused>
+DEVICE void send(const float (&x)[kCount], const RowFactors& factors, const TokenArray<float>& to,
+                 const Task& task, int warp, const Unused&...) {
+#pragma unroll
+  for (int i = 0; i < kCount; i += 2) {
+    const float factor = factors.values[half_of(i)];
+    const float2 pair = {x[i] * factor, x[i + 1] * factor};
+    float* const place = to.pair(corner_of(task, warp), i);
+    if (place) *reinterpret_cast<float2*>(place) = factors.is_live[half_of(i)] ? pair : float2{};
+  }
+}

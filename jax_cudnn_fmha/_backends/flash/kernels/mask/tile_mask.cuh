@@ -1,0 +1,213 @@
+// What is hidden inside a tile. The main loops know a mask only through this and their steps.
+#pragma once
+
+#include "scheduler/schedule.cuh"
+
+// Which entries of a tile a thread keeps: a bit for each in either of its rows.
+struct Kept {
+  static_assert(kColumns <= 128);
+  u32 bits[2] = {~0u, ~0u};
+
+  DEVICE bool operator()(int i) const { return bits[half_of(i)] >> bit_in_half(i) & 1; }
+  DEVICE void operator&=(Kept other) { bits[0] &= other.bits[0], bits[1] &= other.bits[1]; }
+
+  // Sets the bits of the i-th 64 columns from a word of CellBits.
+  DEVICE void add_cell(u32 i, u32 word) {
+    bits[0] |= (word & 0xFFFF) << 16 * i, bits[1] |= word >> 16 << 16 * i;
+  }
+
+  // One row's bits for the columns from `first` to `last`, in a tile that starts at `column`.
+  DEVICE static u32 between(int first, int last, int column) {
+    const int origin = column + lane_column();
+    return before(last + 1 - origin) & ~before(first - origin);
+  }
+
+ private:
+  // The bits of a thread's entries that lie less than so many columns after its first.
+  DEVICE static u32 before(int columns) {
+    columns = max(columns, 0);
+    return __funnelshift_lc(~0u, 0, (columns >> 3) * 2 + min(columns & 7, 2));
+  }
+};
+
+DEVICE void hide(float (&scores)[kColumns / 2], Kept kept) {
+#pragma unroll
+  for (int i = 0; i < kColumns / 2; ++i) scores[i] = kept(i) ? scores[i] : -infinity();
+}
+
+// The cells that a tile may touch.
+constexpr int kRowCells = kRows / kCell, kColumnCells = kCell % kColumns == 0 ? 1 : 2;
+
+// From the words of those cells.
+template <int kUnrolled, typename Word>
+DEVICE Kept by_cells(Step step, Word word_in) {
+  const u32 offset = kColumns % kCell == 0 ? 0 : u32(step.column) % kCell;
+  Kept kept = {{0, 0}};
+#pragma unroll kUnrolled
+  for (u32 i = 0; i < kColumnCells && i * kCell < offset + kColumns; ++i) {
+    kept.add_cell(i, word_in(i));
+  }
+  return {{kept.bits[0] >> offset / 4, kept.bits[1] >> offset / 4}};
+}
+
+// What the producer fetches for a mixed tile, since a consumer would wait for global memory.
+template <bool kIsUsed = kHasBits || kHasMaskMod>
+struct MaskNote {
+  alignas(16) char bits[kHasBits ? kRowCells : 1][kColumnCells][kHasBits ? sizeof(CellBits) : 1];
+  i8 kinds[kRowCells][kColumnCells];
+
+  // Before the arrival on the barrier, which must expect the bytes that this returns.
+  DEVICE int load(const Masks& masks, Corner own, Step step, int head, Barrier& done) {
+    if (!step.is_mixed) return 0;
+#pragma unroll
+    for (int i = 0; i < kRowCells; ++i) {
+#pragma unroll
+      for (int j = 0; j < kColumnCells; ++j) {
+        const int row = u32(own.token) / kCell + i, column = u32(step.column) / kCell + j;
+        if (kHasBits) bulk_load(bits[i][j], masks.bits.at(own.batch, head, row, column), done);
+        if (!kHasMaskMod) continue;
+        kinds[i][j] = __ldg(kOwnsKeys ? masks.kinds.at(own.batch, head, column, row)
+                                      : masks.kinds.at(own.batch, head, row, column));
+      }
+    }
+    return kHasBits * sizeof(bits);
+  }
+};
+
+template <>
+struct MaskNote<false> {
+  DEVICE int load(const Masks&, Corner, Step, int, Barrier&) { return 0; }
+};
+
+// For a warp's 16 rows. A full tile costs two comparisons. A row of padding need not be hidden
+// unless it would reach other rows' results.
+template <bool kHidesPadding>
+class TileMask {
+ public:
+  DEVICE TileMask(const Schedule& s, const Task& task, int warp)
+      : s_(s),
+        band_(kHasBands ? task.band : s.band),
+        warp_(warp),
+        batch_(task.corner.batch),
+        row_(task.corner.token + warp * kWarpRows),
+        first_full_(first_seen(row_ + kWarpRows - 1)),
+        last_full_(min(last_seen(row_), last_seen(row_ + kWarpRows - 1)) - (kColumns - 1)) {}
+
+  DEVICE int row(int half) const { return row_ + lane_row(half); }
+
+  DEVICE bool is_padding(int row) const {
+    return kHasIds ? row_id(row) < 0 : kHasBands && row >= band_.rows;
+  }
+
+  DEVICE bool is_padding(Step step, int column) const {
+    if (column >= kColumns) return false;
+    if (is_never_seen(s_.masks, batch_, step.column + column)) return true;
+    return kHasIds ? __ldg(column_ids(step) + column) < 0 : step.column + column >= band_.columns;
+  }
+
+  DEVICE bool has_padding(Step step) const {
+    return kMayLoadPadding && (kHasTable ? step.is_padded : step.column + kColumns > band_.columns);
+  }
+
+  DEVICE bool is_full(Step step) const {
+    return is_inside_band(step) && !(kHasTable && step.is_mixed);
+  }
+
+  // For the whole warpgroup.
+  DEVICE bool is_empty(Step step) const {
+    const int top = row_ & -kWarpgroupRows, bottom = top + kWarpgroupRows - 1;
+    return top >= band_.rows || top + band_.low >= step.column + kColumns ||
+           bottom + band_.high < step.column;
+  }
+
+  // Before a step's products start. Their results leave no registers for arbitrary code, and a
+  // call in it would make ptxas serialise them.
+  template <typename Note>
+  DEVICE void look_ahead(const Step& step, const Note& note, int head) {
+    if constexpr (kHasMaskMod) {
+      by_mask_mod_ = {};
+      if (!step.is_mixed) return;
+      by_mask_mod_ = by_cells<1>(step, [&](u32 i) {
+        return mask_mod_word(u32(step.column) / kCell + i, note.kinds[warp_ / kCellWarps][i], head);
+      });
+    }
+  }
+
+  template <typename Note>
+  DEVICE Kept kept(Step step, const Note& note) const {
+    Kept kept;
+    if (!kHasTable || !is_inside_band(step)) kept = by_band(step);
+    if (kHasIds && step.is_mixed) hide_other_segments(kept, step);
+    if constexpr (kHasBits) {
+      if (step.is_mixed) {
+        kept &= by_cells<2>(step, [&](u32 i) {
+          const CellBits& cell =
+              reinterpret_cast<const CellBits&>(note.bits[warp_ / kCellWarps][i]);
+          return cell.words[warp_ % kCellWarps][lane_index()];
+        });
+      }
+    }
+    if (kHasMaskMod) kept &= by_mask_mod_;
+    return kept;
+  }
+
+ private:
+  DEVICE bool is_inside_band(Step step) const {
+    return first_full_ <= step.column && step.column <= last_full_;
+  }
+
+  DEVICE Kept by_band(Step step) const {
+    Kept kept;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      kept.bits[half] = Kept::between(first_seen(row(half)), last_seen(row(half)), step.column);
+    }
+    return kept;
+  }
+
+  DEVICE int first_seen(int row) const { return max(row + band_.low, 0); }
+
+  DEVICE int last_seen(int row) const {
+    return kHidesPadding && row >= band_.rows ? -1 : min(row + band_.high, band_.columns - 1);
+  }
+
+  DEVICE int row_id(int row) const {
+    return __ldg(s_.row_ids + u64(batch_) * s_.row_tiles * kRows + row);
+  }
+
+  DEVICE const int* column_ids(Step step) const {
+    return s_.column_ids + u64(batch_) * s_.column_tiles * kColumns + step.column;
+  }
+
+  DEVICE void hide_other_segments(Kept& kept, Step step) const {
+    const int own[] = {row_id(row(0)), row_id(row(1))};
+    const int2* const pairs = reinterpret_cast<const int2*>(column_ids(step) + lane_column());
+#pragma unroll
+    for (int i = 0; i < kColumns / 8; ++i) {
+      const int2 ids = __ldg(pairs + 4 * i);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        if (ids.x != own[half]) kept.bits[half] &= ~(1u << 2 * i);
+        if (ids.y != own[half]) kept.bits[half] &= ~(2u << 2 * i);
+      }
+    }
+  }
+
+  // Terms end with the last cell, so nothing is evaluated beyond it.
+  DEVICE u32 mask_mod_word(u32 cell, i8 kind, int head) const {
+    const int column = cell * kCell;
+    if (row_ >= band_.rows || column >= band_.columns) return 0;
+    if (kind != kPartial) return kind == kFull ? ~0u : 0;
+    const auto position = [&](int own, int other) {
+      return kOwnsKeys ? Position{batch_, head, other, own} : Position{batch_, head, own, other};
+    };
+    return word_of([&](int own, int other) {
+      return mask_mod(s_.masks.terms, position(row_ + own, column + other));
+    });
+  }
+
+  const Schedule& s_;
+  const Band band_;
+  const int warp_, batch_, row_, first_full_, last_full_;
+  Kept by_mask_mod_;
+};

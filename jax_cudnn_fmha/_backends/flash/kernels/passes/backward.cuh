@@ -1,0 +1,347 @@
+// The backward pass.
+//
+// A block owns rows of one side, and the other side passes by, so the rows' gradients never leave
+// its registers. Each consumer warpgroup owns 64 rows. It recomputes their P and dS, which feed the
+// gradients from registers. A block that owns keys goes through several query heads of their group.
+//
+// One launch can give all three gradients: it owns keys, and adds each tile's dQ to sums in global
+// memory, one step late so that neither warpgroup waits for the other. Or a second launch owns the
+// queries. That costs two more products, but needs no sums and fewer registers.
+#pragma once
+
+#include "epilogue/row_sums.cuh"
+#include "passes/prepare_finish.cuh"
+#include "score/term_sums.cuh"
+
+// Which gradients of the block's own rows it computes.
+constexpr bool kGivesQk = Variant::kGivesQk, kGivesValues = Variant::kGivesValues;
+// Whether the logit's derivative by the scaled product is 1. If it takes more than the hook's to
+// find it, or there are sums to add to, one loop does all for an entry once both products are in.
+constexpr bool kAddsOnly = Variant::kAddsOnly, kInOneLoop = Variant::kInOneLoop;
+constexpr bool kSumsOwnRows = kIsAccurate && !kOwnsKeys;
+static_assert(!kOwnsKeys || kQueries == kColumns);
+
+// Of either side: the queries or keys, and the values or the output's cotangent.
+template <typename Map>
+struct Maps {
+  Map qk, vo;
+};
+
+template <int kCount>
+struct Tokens {
+  TokenTile<kCount, kHeadSize> qk;
+  TokenTile<kCount, kValueSize> vo;
+};
+
+struct BackwardArguments {
+  Maps<TensorMap> own, passing;
+  Maps<ResultMap> gradients;
+  TileStats* stats;
+  QuerySums* sums;
+  float* row_sums;  // [B, N, query_tiles * kQueries, kRowSums]
+  AllScales scales;
+  Schedule schedule;
+  // So many of the schedule's heads share a key head. With a group of query heads split among
+  // several blocks, dK and dV have a head for each split.
+  int sharing;
+  int query_tiles;
+  float scale;
+  Term term_sums[kSums > 0 ? kSums : 1];
+  ScoreArguments scores;
+  Variant::BiasMap bias;
+};
+
+struct Passing {
+  RowStats<kOwnsKeys ? kQueries : 1> stats;  // If queries pass by.
+  Step step;
+  int head;
+  u32 in_workspace;
+  MaskNote<> mask;
+};
+
+DEVICE u32 in_workspace(const BackwardArguments& a, Corner queries) {
+  const u32 head = queries.batch * a.schedule.heads * a.schedule.members + queries.head;
+  return head * a.query_tiles + u32(queries.token) / kQueries;
+}
+
+template <typename Shared>
+DEVICE void load_passing(const BackwardArguments& a, Shared& shared, u32 turn, Step step,
+                         const Task& task, int head) {
+  const int batch = task.corner.batch;
+  shared.survivors.ask(turn, {batch, task.corner.token, kOwnsKeys ? head : task.corner.head}, step);
+  const Corner at = {kOwnsKeys ? batch : key_copy(a.schedule, batch), step.column, head};
+  const u32 stage = shared.steps.acquire(turn), place = kOwnsKeys ? in_workspace(a, at) : 0;
+  Passing& note = shared.steps.notes[stage];
+  Barrier& done = shared.steps.filled[stage];
+  note.step = step, note.head = at.head, note.in_workspace = place;
+  const int mask_bytes = note.mask.load(a.schedule.masks, task.corner, step,
+                                        kOwnsKeys ? head : task.corner.head, done);
+  done.arrive_expecting(sizeof(Tokens<kColumns>) + kOwnsKeys * sizeof(note.stats) + mask_bytes);
+  shared.passing[stage].qk.load(a.passing.qk, at, done);
+  shared.passing[stage].vo.load(a.passing.vo, at, done);
+  if (kOwnsKeys) bulk_load(note.stats, a.stats + place, done);
+  if (kBiasStages == 0) return;
+  const Position tile = kOwnsKeys
+                            ? Position{batch, head, step.column, task.corner.token}
+                            : Position{batch, task.corner.head, task.corner.token, step.column};
+  shared.bias.load(turn, a.bias, in_bias(a.schedule, a.scores.bias, tile));
+}
+
+// Goes through a task's steps: its tiles, and for each the query heads that pass by.
+class Passers {
+ public:
+  const int key_head;
+  const Corner own;  // In the array of the block's own rows.
+
+  DEVICE Passers(const BackwardArguments& a, Task& task, Walk& walk)
+      : key_head(u32(task.corner.head) / a.sharing),
+        own{kOwnsKeys ? key_copy(a.schedule, task.corner.batch) : task.corner.batch,
+            task.corner.token, kOwnsKeys ? key_head : task.corner.head},
+        a_(a),
+        task_(task),
+        walk_(walk),
+        first_head_(kOwnsKeys ? task.corner.head * a.schedule.members : key_head) {
+    if (!kWalksHeads) task.steps *= a.schedule.members;
+  }
+
+  template <typename Shared>
+  DEVICE void load(Shared& shared, u32 turn, bool is_first) {
+    if (is_first || !kOwnsKeys || kWalksHeads || ++member_ == a_.schedule.members) {
+      step_ = walk_.next(), member_ = walk_.member();
+    }
+    if (kOwnsKeys && kHasRealKeys && is_first) task_.is_padded = step_.is_padded;
+    load_passing(a_, shared, turn, step_, task_, first_head_ + member_);
+  }
+
+ private:
+  const BackwardArguments& a_;
+  Task& task_;
+  Walk& walk_;
+  const int first_head_;
+  Step step_;
+  int member_;
+};
+
+template <bool kFirst, typename First, typename Second>
+DEVICE auto either(First first, Second second) {
+  if constexpr (kFirst) {
+    return first();
+  } else {
+    return second();
+  }
+}
+
+// One warp's share of a task.
+template <typename Shared>
+struct BackwardRows {
+  static constexpr int kCount = kColumns / 2;
+  static constexpr bool kIsLinear = kIsModified || Variant::ScoreHook::kIsLinear;
+
+  const BackwardArguments& a;
+  Shared& shared;
+  const Task& task;
+  Tokens<kRows>& own;
+  const int warp;
+
+  TileMask<(kSumsQueries || kSums > 0)> mask{a.schedule, task, warp};
+  OwnRows<kHeadSize, Variant::kHeld> own_qk{own.qk, warp};
+  OwnRows<kValueSize, Variant::kHeldValues> own_vo{own.vo, warp};
+  // One that the launch does not give takes no registers.
+  float d_qk[kHeadSize / 2] = {}, d_value[kValueSize / 2] = {};
+  OwnStats stats;  // If the rows are queries.
+  RowSums row_sums;
+  Parking qk_parking, value_parking;
+
+  DEVICE int query_head(const Passing& note) const {
+    return kOwnsKeys ? note.head : task.corner.head;
+  }
+
+  // For a block that owns keys.
+  DEVICE bool is_padding(int key) const {
+    if (task.is_padded && is_never_seen(a.schedule.masks, task.corner.batch, key)) return true;
+    return mask.is_padding(key);
+  }
+
+  DEVICE void begin() {
+    if (!kOwnsKeys) {
+      stats.read(a.stats + in_workspace(a, {task.corner.batch, 0, task.corner.head}),
+                 corner_of(task, warp).token, a.schedule.band.rows);
+    }
+    if (kSumsQueries && (kHasBands || kHasIds || (kHasRealKeys && task.is_padded))) {
+      const int row = warp * kWarpRows + lane_index() % kWarpRows;
+      clear_rows(row, lane_index() < kWarpRows && is_padding(task.corner.token + row), own.qk,
+                 own.vo);
+    }
+    own_qk.hold(), own_vo.hold();
+  }
+
+  DEVICE void clear_padding(Tokens<kColumns>& passing, const Passing& note) const {
+    const int row = threadIdx.x % 128;
+    if (kOwnsKeys && Variant::kHasDeadRows && note.stats.has_dead_rows) {
+      clear_rows(row, row < kColumns && note.stats.lse[row] == infinity(), passing.qk, passing.vo);
+    } else if (!kOwnsKeys && mask.has_padding(note.step)) {
+      clear_rows(row, mask.is_padding(note.step, row), passing.qk, passing.vo);
+    }
+  }
+
+  // Leaves P times the hook's slope in place of the scores. Unless that is P, also rounds P.
+  template <typename Round, typename Keeps, typename Exponent>
+  DEVICE void weigh(float (&scores)[kCount], const Scores& tile, Round round_weights, Keeps keeps,
+                    Exponent exponent) const {
+    float wide[kCount];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const Score score = kIsModified ? Score{scores[i], 1} : a.scores.hook(tile.scaled(scores[i]));
+      const float power = exponent(score.value, i);
+      wide[i] = fast_exp2(keeps(i) ? power : -infinity());
+      scores[i] = wide[i] * score.slope;
+    }
+    if (!kIsLinear) round_weights(wide);
+  }
+
+  // P after dropout but without its factor, and dS without a scale that is a constant.
+  DEVICE void find_factors(Tokens<kColumns>& passing, const Passing& note, u32 turn, Left& weights,
+                           Left& d_scores) {
+    clear_padding(passing, note);
+    mask.look_ahead(note.step, note.mask, query_head(note));
+    differentiate(passing, note, turn, weights, d_scores);
+    if (kSumsOwnRows) add_rows(row_sums.rounded, d_scores.pairs);
+  }
+
+  DEVICE void start_adding(const Tokens<kColumns>& passing, Left& weights, Left& d_scores) {
+    if (kGivesValues) weights.start_adding(d_value, passing.vo);
+    if (kGivesQk) d_scores.start_adding(d_qk, passing.qk);
+    mma_commit();
+  }
+
+  DEVICE void differentiate(const Tokens<kColumns>& passing, const Passing& note, u32 turn,
+                            Left& weights, Left& d_scores) {
+    using Column = ByColumn<Variant::kReadsAhead>;
+    // First, since these loads would queue behind the products' reads of shared memory.
+    const Step step = note.step;
+    const bool has_coarse_rows =
+        kOwnsKeys ? note.stats.has_coarse_rows
+                  : __any_sync(kWholeWarp, stats.offset(0) != 0 || stats.offset(2) != 0);
+    const auto shift =
+        either<kOwnsKeys>([&] { return Column(note.stats.lse); }, [&] { return stats.lse; });
+    const Corner own = {task.corner.batch, task.corner.token, query_head(note)};
+    const Scores tile(a.scores, a.schedule, own, warp, step);
+    const Kept survivors = shared.survivors.take(turn, a.scores.dropout, own, warp, step);
+    const Scales of_qk(a.scales.query, a.scales.key, a.schedule, own, warp, step);
+    const Scales of_vo(a.scales.d_out, a.scales.value, a.schedule, own, warp, step);
+    const auto round_weights = [&](const float (&x)[kCount]) {
+      float kept[kCount];
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) kept[i] = x[i];
+      drop(kept, survivors);
+      if (kGivesValues) weights.round(kept, of_vo);
+    };
+
+    float scores[kCount], d_weights[kCount];
+    // Left undefined, these would be copied while a product still writes them.
+#pragma unroll
+    for (int i = 0; i < kCount * Variant::kSumsScale; ++i) scores[i] = 0;
+    if (Variant::kSumsScale) pin(scores);
+    mma_fence();
+    own_qk.start_product(scores, passing.qk);
+    if (kGivesQk) own_vo.start_product(d_weights, passing.vo);
+    const bool is_full = mask.is_full(step);
+    const Kept kept = is_full ? Kept{} : mask.kept(step, note.mask);
+    const auto peaks = [&] {
+      return either<kOwnsKeys>([&] { return ByColumn<false>(a.stats[note.in_workspace].offset); },
+                               [&] { return stats.offset; });
+    };
+    const u32 bias_stage = shared.bias.wait(turn);
+    mma_wait<kGivesQk && !kInOneLoop>();
+    pin(scores);
+    of_qk.apply(scores);
+
+    if constexpr (kInOneLoop) {
+      pin(d_weights);
+      of_vo.apply(d_weights);
+      const auto peak = peaks();
+      const auto mean = either<kOwnsKeys>([&] { return ByColumn<false>(note.stats.delta); },
+                                          [&] { return stats.delta; });
+      TermSums sums(a.term_sums, tile.position(0));
+      tile.modify(scores, bias_stage, [&](int i, const Modified& x) {
+        const float logit = kIsModified ? x.value : __fmul_rn(x.value, a.scores.unit());
+        const float power = (logit - (has_coarse_rows ? peak(i) : 0)) * kLog2E - shift(i);
+        const float weight = fast_exp2(kept(i) ? power : -infinity());
+        const float d_score =
+            weight * centred(d_weights[i], mean(i), a.scores.dropout, survivors(i));
+        // Where there is no weight, a derivative may be anything.
+        sums.add(i, x, x.slope * scores[i], d_score, weight != 0);
+        scores[i] = weight;
+        d_weights[i] = tile.scaled(kAddsOnly ? d_score : weight != 0 ? d_score * x.slope : 0);
+        if (kSumsOwnRows)
+          row_sums.add(i, d_score, d_weights[i], weight != 0 ? weight * x.slope : 0);
+      });
+      shared.bias.release(turn);
+      round_weights(scores), d_scores.round(d_weights, of_qk);
+      return sums.finish();
+    }
+
+    if (kIsModified) tile.modify(scores, bias_stage), shared.bias.release(turn);
+    const float unit = a.scores.unit(), unit_log2 = unit * kLog2E;
+    const auto fine = [&](float score, int i) { return score * unit_log2 - shift(i); };
+    if (has_coarse_rows) {
+      const auto peak = peaks();
+      weigh(scores, tile, round_weights, kept,
+            [&](float score, int i) { return above(score, unit, peak(i)) * kLog2E - shift(i); });
+    } else if (is_full) {
+      weigh(scores, tile, round_weights, [](int) { return true; }, fine);
+    } else {
+      weigh(scores, tile, round_weights, kept, fine);
+    }
+    const auto mean =
+        either<kOwnsKeys>([&] { return Column(note.stats.delta); }, [&] { return stats.delta; });
+    if (kGivesQk) {
+      pin(scores);
+      mma_wait<0>();
+      pin(d_weights);
+      of_vo.apply(d_weights);
+    }
+    if (kIsLinear) round_weights(scores);
+    if (kGivesQk) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        scores[i] *= tile.scaled(centred(d_weights[i], mean(i), a.scores.dropout, survivors(i)));
+      }
+      d_scores.round(scores, of_qk);
+    }
+  }
+
+  // After each step, with no product under way.
+  DEVICE void park(ParkedSums<kHeadSize / 2>& qk, ParkedSums<kValueSize / 2>& values) {
+    if (kGivesQk) qk_parking.step(d_qk, qk);
+    if (kGivesValues) value_parking.step(d_value, values);
+  }
+
+  DEVICE void unpark(ParkedSums<kHeadSize / 2>& qk, ParkedSums<kValueSize / 2>& values) {
+    qk_parking.finish(d_qk, qk), value_parking.finish(d_value, values);
+  }
+
+  DEVICE void store_row_sums() const {
+    const auto [batch, first, head] = corner_of(task, warp);
+    const u64 row = u64{in_workspace(a, {batch, 0, head})} * kQueries + first;
+    row_sums.store(a.row_sums + row * kRowSums, a.schedule.band.rows - first);
+  }
+
+  DEVICE void store(const Staging* staging) const {
+    if (kGivesQk) store(d_qk, a.scale, own.qk, a.gradients.qk, staging);
+    if (kGivesValues) store(d_value, a.scores.survivors_factor(), own.vo, a.gradients.vo, staging);
+    if (kSumsOwnRows) store_row_sums();
+  }
+
+  template <int kCount, typename Own>
+  DEVICE void store(const float (&gradient)[kCount], float factor, const Own& tile,
+                    const ResultMap& map, const Staging* staging) const {
+    const auto is_live = [&](int half) {
+      return kOwnsKeys ? !is_padding(mask.row(half))
+                       : !Variant::kHasDeadRows || stats.lse.values[half] != infinity();
+    };
+    factor *= gradient_unit(a.stats);
+    const RowFactors factors = {{factor, factor}, {is_live(0), is_live(1)}};
+    send(gradient, factors, map, task, warp, staging, tile);
+  }
+};

@@ -1,0 +1,211 @@
+// The kernels before and after the backward one.
+//
+// A block of each takes one tile of queries of one head. Both are bound by memory.
+#pragma once
+
+#include "common/softmax.cuh"
+#include "epilogue/dq_sums.cuh"
+
+// Neighbouring blocks take neighbouring heads, which lie side by side in memory.
+struct QueryBlocks {
+  int tokens, heads, tiles;
+  int parts;  // Of 16 bytes, in a row.
+
+  DEVICE u32 head() const { return blockIdx.x % heads; }
+  DEVICE u32 tile() const { return blockIdx.x / heads % tiles; }
+  DEVICE u32 batch() const { return blockIdx.x / heads / tiles; }
+  DEVICE u32 in_workspace() const { return (batch() * heads + head()) * tiles + tile(); }
+  DEVICE int first_token() const { return tile() * kQueries; }
+  DEVICE bool exists(int token, int part) const { return token < tokens && part < parts; }
+
+  // In [B, T, N, D], and in [B, N, T].
+  DEVICE u64 in_tokens(int token, int part) const {
+    return ((u64{batch()} * tokens + token) * heads + head()) * parts + part;
+  }
+  DEVICE u64 in_stats(int token) const { return u64{batch() * heads + head()} * tokens + token; }
+};
+
+struct PrepareArguments {
+  const uint4 *out, *d_out;
+  Remainders remainders;
+  const float *lse, *offset, *d_lse;  // The last may be null.
+  const float* lift;                  // With kLifts, the power of two that P is multiplied with.
+  TokenScales out_scales, d_out_scales;
+  TileStats* stats;
+  QuerySums* sums;
+  QueryBlocks blocks;
+};
+
+// A quad has loaded 32 columns of a row. Each of its lanes gets four of either 16.
+DEVICE void deal(uint4 x, uint2 (&sixteens)[2]) {
+  const bool is_low = lane_index() % 4 < 2;
+  const uint2 theirs = {__shfl_xor_sync(kWholeWarp, is_low ? x.z : x.x, 2),
+                        __shfl_xor_sync(kWholeWarp, is_low ? x.w : x.y, 2)};
+  sixteens[0] = is_low ? uint2{x.x, x.y} : theirs;
+  sixteens[1] = is_low ? theirs : uint2{x.z, x.w};
+}
+
+// So many columns fit the registers at once.
+constexpr int kRunColumns = kValueSize < 256 ? kValueSize : 256;
+
+// The sum of eight products.
+DEVICE float dot(const RemainderSteps<8>& steps, uint4 d_out) {
+  const u32 pairs[] = {d_out.x, d_out.y, d_out.z, d_out.w};
+  float sum = 0;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const float2 pair = unpack(pairs[i], Variant::Element{});
+    sum += steps.values[2 * i] * pair.x + steps.values[2 * i + 1] * pair.y;
+  }
+  return sum;
+}
+
+// Of dO * O. The diagonals of the first two have the rounded output's. Each lane of a row's quad
+// has a part of the remainder's.
+struct Deltas {
+  float upper[4] = {}, lower[4] = {}, of_remainders[2] = {};
+};
+
+// Adds the products of a warp's rows of two arrays, over one such run.
+DEVICE void add_products(Deltas& sums, const PrepareArguments& a, int first_token, int column,
+                         const uint4* outs, const uint4* d_outs) {
+  constexpr int kLoads = ceil_div(kRunColumns, 32);
+  const QueryBlocks& blocks = a.blocks;
+  uint4 out[kLoads][2] = {}, d_out[kLoads][2] = {};
+  Either<Variant::kFineDelta, uint4, uint2> steps[kLoads][2] = {};
+  float units[ceil_div(kLoads, 2)][2] = {};
+#pragma unroll
+  for (int i = 0; i < 2 * kLoads; ++i) {
+    const int token = first_token + lane_row(i % 2),
+              part = column / 8 + i / 2 * 4 + lane_index() % 4;
+    if (!blocks.exists(token, part)) continue;
+    const u64 place = blocks.in_tokens(token, part);
+    out[i / 2][i % 2] = __ldg(outs + place), d_out[i / 2][i % 2] = __ldg(d_outs + place);
+    if (!kKeepsRemainder) continue;
+    steps[i / 2][i % 2] =
+        __ldg(reinterpret_cast<decltype(&steps[0][0])>(a.remainders.steps.data) + place);
+    const float* const of_row =
+        a.remainders.units_of({int(blocks.batch()), token, int(blocks.head())});
+    if (i / 2 % 2 == 0) units[i / 4][i % 2] = __ldg(of_row + column / kRemainderRun + i / 4);
+  }
+#pragma unroll
+  for (int i = 0; i < 2 * kLoads * kKeepsRemainder; ++i) {
+    sums.of_remainders[i % 2] +=
+        units[i / 4][i % 2] *
+        dot(bit_cast<RemainderSteps<8>>(steps[i / 2][i % 2]), d_out[i / 2][i % 2]);
+  }
+#pragma unroll
+  for (int i = 0; i < kLoads; ++i) {
+    uint2 x[2][2], y[2][2];
+    deal(out[i][0], x[0]), deal(out[i][1], x[1]), deal(d_out[i][0], y[0]), deal(d_out[i][1], y[1]);
+#pragma unroll
+    for (int k = 0; k < 2; ++k) {
+      warp_mma(sums.upper, x[0][k], x[1][k], y[0][k]);
+      warp_mma(sums.lower, x[0][k], x[1][k], y[1][k]);
+    }
+  }
+}
+
+// The sums of dO * O for a quad's two rows, in the lane that holds the products' diagonal.
+//
+// They come from the tensor cores, 16 columns at a time, as dP does. Where one key has all the
+// weight, the two then cancel exactly. Huge queries and keys would magnify any remainder.
+DEVICE float2 row_sums(const PrepareArguments& a, int first_token) {
+  Deltas sums;
+  const auto add = [&](const uint4* out, const uint4* d_out) {
+#pragma unroll 1
+    for (int column = 0; column < kValueSize; column += kRunColumns) {
+      add_products(sums, a, first_token, column, out, d_out);
+    }
+  };
+  if (kParts == 2) add(a.out + kValueSize / 8, a.d_out), add(a.out, a.d_out + kValueSize / 8);
+  add(a.out, a.d_out);
+  float2 deltas =
+      lane_row(0) % 2 ? float2{sums.upper[1], sums.lower[3]} : float2{sums.upper[0], sums.lower[2]};
+  if (kKeepsRemainder) {
+    deltas.x += quad_sum(sums.of_remainders[0]), deltas.y += quad_sum(sums.of_remainders[1]);
+  }
+  return deltas;
+}
+
+// Writes the rows' statistics, and clears the sums of dQ if there are any.
+extern "C" __global__ void __launch_bounds__(2 * kQueries) flash_prepare(const PrepareArguments a) {
+  const QueryBlocks& blocks = a.blocks;
+  const int first_row = threadIdx.x / 32 * kWarpRows;
+  const bool has_diagonal = lane_row(0) / 2 == lane_index() % 4;
+  float lse[2] = {-infinity(), -infinity()}, offset[2] = {}, d_lse[2] = {}, unit[2] = {1, 1};
+  bool has_coarse_rows = false, has_dead_rows = false;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int token = blocks.first_token() + first_row + lane_row(half);
+    if (!has_diagonal || !blocks.exists(token, 0)) continue;
+    const u64 place = blocks.in_stats(token);
+    lse[half] = a.lse[place], offset[half] = a.offset[place];
+    if (a.d_lse) d_lse[half] = a.d_lse[place];
+    if (!kIsSplit) continue;
+    unit[half] = widen(bfloat16(*a.out_scales.at(blocks.batch(), blocks.head(), token))) *
+                 widen(bfloat16(*a.d_out_scales.at(blocks.batch(), blocks.head(), token)));
+  }
+  if (kSumsQueries) a.sums[blocks.in_workspace()].clear();
+  const float2 sums = row_sums(a, blocks.first_token() + first_row);
+
+  TileStats& stats = a.stats[blocks.in_workspace()];
+  const float lift = kLifts ? __ldg(a.lift) : 0;
+  if (kLifts && threadIdx.x == 0) stats.unit = fast_exp2(-lift);
+#pragma unroll
+  for (int half = 0; half < 2 && has_diagonal; ++half) {
+    const int row = first_row + lane_row(half);
+    const float whole = offset[half] + lse[half], rest = offset[half] - whole + lse[half];
+    const bool is_live = lse[half] != -infinity(), splits = is_live && is_coarse(whole);
+    stats.offset[row] = splits ? whole : 0;
+    stats.rows.lse[row] = is_live ? (splits ? rest : whole) * kLog2E - lift : infinity();
+    stats.rows.delta[row] = is_live ? (half ? sums.y : sums.x) * unit[half] - d_lse[half] : 0;
+    has_coarse_rows |= splits;
+    has_dead_rows |= !is_live && blocks.exists(blocks.first_token() + row, 0);
+  }
+  const int2 flags = {__syncthreads_or(has_coarse_rows), __syncthreads_or(has_dead_rows)};
+  if (threadIdx.x == 0) stats.rows.has_coarse_rows = flags.x, stats.rows.has_dead_rows = flags.y;
+  if (kTakesTurns && threadIdx.x < kAdderWarps) stats.turns[threadIdx.x] = 0;
+}
+
+struct FinishArguments {
+  const TileStats* stats;
+  QuerySums* sums;
+  uint4* d_query;
+  QueryBlocks blocks;
+  float scale;
+};
+
+// Scales and rounds the sums of dQ, and brings them from the order of the registers into rows.
+extern "C" __global__ void __launch_bounds__(32 * kSummingWarps)
+    flash_finish(const FinishArguments a) {
+  constexpr int kRowParts = kShareColumns / 8;
+  // The padding spreads a warp's eight rows over the banks.
+  __shared__ __align__(16) u32 pairs[kSummingWarps][kWarpRows][kShareColumns / 2 + 4];
+  const QueryBlocks& blocks = a.blocks;
+  const int warp = threadIdx.x / 32;
+  const Share share(warp);
+  const int first_row = share.row;
+  const float* const lse = a.stats[blocks.in_workspace()].rows.lse + first_row;
+  const auto is_live = [&](int half) {
+    return !Variant::kHasDeadRows || lse[lane_row(half)] != infinity();
+  };
+  const float scale = a.scale * gradient_unit(a.stats);
+  const RowFactors factors = {{scale, scale}, {is_live(0), is_live(1)}};
+  float sums[kShareColumns / 2];
+  u32 rounded[kShareColumns / 4];
+  a.sums[blocks.in_workspace()].warps[warp].read(sums);
+  pack(rounded, sums, factors);
+#pragma unroll
+  for (int i = 0; i < 2 * kRowParts; ++i) {
+    pairs[warp][lane_row(i % 2)][i / 2 * 4 + lane_index() % 4] = rounded[i];
+  }
+  __syncwarp();
+#pragma unroll
+  for (int i = 0; i < ceil_div(kRowParts, 2); ++i) {
+    const int row = (32 * i + lane_index()) / kRowParts, part = (32 * i + lane_index()) % kRowParts;
+    const int token = blocks.first_token() + first_row + row, place = share.column / 8 + part;
+    if (row >= kWarpRows || !blocks.exists(token, place)) continue;
+    a.d_query[blocks.in_tokens(token, place)] = reinterpret_cast<uint4*>(pairs[warp][row])[part];
+  }
+}

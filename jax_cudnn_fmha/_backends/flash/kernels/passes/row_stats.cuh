@@ -1,0 +1,67 @@
+// What the backward kernels need of each query.
+#pragma once
+
+#include "common/operands.cuh"
+
+// The workspaces have an entry for each tile of so many queries.
+constexpr int kQueries = Variant::kQueries;
+
+// P is exp2(log2(e) (logit - offset) - lse). The offset is 0 unless the row is coarse.
+template <int kCount>
+struct alignas(16) RowStats {
+  float lse[kCount];    // It is +inf, which leaves no weight, in a row without keys.
+  float delta[kCount];  // The row's sum of dO * O, less the logsumexp's cotangent.
+  int has_coarse_rows, has_dead_rows;
+};
+
+// The workspace is [B, N, tiles of queries] of these. The offsets are too rare to be loaded always.
+struct TileStats {
+  RowStats<kQueries> rows;
+  float offset[kQueries];
+  u32 turns[2];  // For each share of the sums, the tile of keys that adds next.
+  float unit;    // With kLifts, P and dS count in this power of two. It is the same in every tile.
+};
+
+DEVICE float gradient_unit(const TileStats* stats) { return kLifts ? __ldg(&stats->unit) : 1; }
+
+// A statistic for each of a thread's entries, where queries are rows.
+struct ByRow {
+  float values[2];
+
+  DEVICE float operator()(int i) const { return values[half_of(i)]; }
+};
+
+struct OwnStats {
+  ByRow lse = {infinity(), infinity()}, delta = {}, offset = {};
+
+  // For the warp's rows from `first` on, of the `tokens` that a head has.
+  DEVICE void read(const TileStats* of_head, int first, int tokens) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const u32 token = first + lane_row(half), row = token % kQueries;
+      if (token >= tokens) continue;
+      const TileStats& stats = of_head[token / kQueries];
+      lse.values[half] = __ldg(stats.rows.lse + row);
+      delta.values[half] = __ldg(stats.rows.delta + row);
+      offset.values[half] = __ldg(stats.offset + row);
+    }
+  }
+};
+
+// And where they are columns, of which a thread has two in every eight.
+template <bool kReadsAhead>
+struct ByColumn {
+  const float2* const pairs;
+  float2 ahead[kColumns / 8];
+
+  DEVICE explicit ByColumn(const float* values)
+      : pairs(reinterpret_cast<const float2*>(values + lane_column())) {
+#pragma unroll
+    for (int i = 0; i < kColumns / 8 * kReadsAhead; ++i) ahead[i] = pairs[4 * i];
+  }
+
+  DEVICE float operator()(int i) const {
+    const float2 pair = kReadsAhead ? ahead[i / 4] : pairs[i / 4 * 4];
+    return i % 2 ? pair.y : pair.x;
+  }
+};

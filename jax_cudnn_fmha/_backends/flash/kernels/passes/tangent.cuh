@@ -1,0 +1,292 @@
+// Forward mode.
+//
+// With P from the forward pass's logsumexp, and C = P times the logits' tangent, the output's
+// tangent is P dV + C V - rowsum(C) O, and the logsumexp's is rowsum(C). Each consumer warpgroup
+// owns 64 queries and their tangents, and the keys and values pass by with theirs.
+//
+// A constant in a row of the logits' tangent cancels, but would swamp C when that is rounded. So C
+// counts from the row's anchor: the mean over its first tiles that have any weight to speak of.
+#pragma once
+
+#include "common/softmax.cuh"
+#include "epilogue/store.cuh"
+#include "score/scores.cuh"
+
+struct TokenMaps {
+  TensorMap query, key, value;
+};
+
+struct TangentArguments {
+  TokenMaps primals, tangents;
+  ResultMap d_out;
+  TokenArray<const Either<kIsSplit, float, Variant::Element>> out;
+  Remainders remainders;
+  const float *lse, *offset;  // [B, N, T]
+  float* d_lse;
+  AllScales scales, tangent_scales;
+  Schedule schedule;
+  Grid<const BiasElement> d_bias;
+  Grid<const float> d_head_scales;
+  int group;
+  float scale;
+  ScoreArguments scores;
+  Variant::BiasMap bias;
+};
+
+template <int kCount, int kSize>
+struct Dual {
+  TokenTile<kCount, kSize> primal, tangent;
+
+  DEVICE void load(const TensorMap& primals, const TensorMap& tangents, Corner at, Barrier& done) {
+    primal.load(primals, at, done), tangent.load(tangents, at, done);
+  }
+};
+
+struct Passing {
+  Step step;
+  MaskNote<> mask;
+};
+
+struct Shared {
+  Ring<Passing, Variant::kStages> steps;
+  Ring<Task, Variant::kOwnStages> tasks;
+  BiasRing<> bias;
+  Survivors<> survivors;
+  Dual<kRows, kHeadSize> queries[Variant::kOwnStages];
+  Dual<kColumns, kHeadSize> keys[Variant::kStages];
+  Dual<kColumns, kValueSize> values[Variant::kStages];
+  Staging staging[kConsumerWarps];
+  static constexpr int kUnusedBytes = kHasStaging ? 0 : sizeof(staging);
+
+  DEVICE void init() { steps.init(), tasks.init(), bias.init(), survivors.init(); }
+};
+
+DEVICE void load_passing(const TangentArguments& a, Shared& shared, u32 turn, Corner own,
+                         Step step) {
+  shared.survivors.ask(turn, own, step);
+  const Corner at = {key_copy(a.schedule, own.batch), step.column, int(u32(own.head) / a.group)};
+  const u32 stage = shared.steps.acquire(turn);
+  Passing& note = shared.steps.notes[stage];
+  Barrier& done = shared.steps.filled[stage];
+  note.step = step;
+  const int mask_bytes = note.mask.load(a.schedule.masks, own, step, own.head, done);
+  done.arrive_expecting(sizeof(shared.keys[0]) + sizeof(shared.values[0]) + mask_bytes);
+  shared.keys[stage].load(a.primals.key, a.tangents.key, at, done);
+  shared.values[stage].load(a.primals.value, a.tangents.value, at, done);
+  if (kBiasStages == 0) return;
+  const Position tile = {own.batch, own.head, own.token, step.column};
+  shared.bias.load(turn, a.bias, in_bias(a.schedule, a.scores.bias, tile));
+}
+
+DEVICE float2 load_pair(const float* from) { return __ldg(reinterpret_cast<const float2*>(from)); }
+
+DEVICE float2 load_pair(const Variant::Element* from) {
+  return unpack(__ldg(reinterpret_cast<const u32*>(from)), Variant::Element{});
+}
+
+// One warp's share of a task.
+struct Rows {
+  static constexpr int kCount = kColumns / 2;
+  // An anchor still moves while the weight so far is below this, so that the move is lost in it.
+  static constexpr float kNegligible = 0x1p-30f;
+
+  const TangentArguments& a;
+  Shared& shared;
+  const Task& task;
+  const Dual<kRows, kHeadSize>& own;
+  const int warp;
+
+  TileMask<false> mask{a.schedule, task, warp};
+  OwnRows<kHeadSize, Variant::kHeld> queries{own.primal, warp};
+  OwnRows<kHeadSize, 0> d_queries{own.tangent, warp};
+  float d_out[kValueSize / 2] = {}, sums[2] = {};
+  // The sum of C as it was rounded, before dropout, cancels a dominant key's C V exactly.
+  float rounded_sums[2] = {};
+  // In base 2. It is +inf, which leaves no weight, in a row without keys.
+  float lse[2] = {infinity(), infinity()}, offset[2] = {};
+  float anchors[2] = {}, anchored_weights[2] = {};
+  // With kLifts, P and C are multiplied with these. They fall as a row's C grows.
+  float lifts[2] = {0x1p14f, 0x1p14f};
+  float2 decay = {1, 1};
+  Parking parking;
+
+  DEVICE u64 in_stats(int half) const {
+    const u64 head = task.corner.batch * a.schedule.heads + task.corner.head;
+    return head * a.schedule.band.rows + mask.row(half);
+  }
+
+  DEVICE void read_stats() {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (mask.row(half) >= a.schedule.band.rows) continue;
+      const float given = __ldg(a.lse + in_stats(half));
+      lse[half] = given == -infinity() ? infinity() : given * kLog2E;
+      offset[half] = __ldg(a.offset + in_stats(half));
+    }
+  }
+
+  template <typename Change>
+  DEVICE void move_anchors(const float (&weights)[kCount], Change change) {
+    if (!__any_sync(kWholeWarp, fminf(anchored_weights[0], anchored_weights[1]) < kNegligible))
+      return;
+    float totals[2] = {}, weighted[2] = {};
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      totals[half_of(i)] += weights[i];
+      weighted[half_of(i)] += weights[i] != 0 ? weights[i] * change(i, 0) : 0;
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float total = quad_sum(totals[half]),
+                  mean = fast_quotient(quad_sum(weighted[half]), total);
+      if (anchored_weights[half] < kNegligible && total > anchored_weights[half]) {
+        anchors[half] = mean, anchored_weights[half] = total;
+      }
+    }
+  }
+
+  // Fills float16's range with the larger of P and C, and brings the sums so far to that unit.
+  DEVICE void lift(float (&weights)[kCount], float (&changes)[kCount]) {
+    float peaks[2] = {1, 1}, ratios[2];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i)
+      peaks[half_of(i)] = fmaxf(peaks[half_of(i)], fabsf(changes[i]));
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const Scale scale(quad_max(peaks[half]));
+      ratios[half] = fminf(scale.inverse * fast_reciprocal(lifts[half]), 1);
+      lifts[half] *= ratios[half], rounded_sums[half] *= ratios[half];
+    }
+    if (__any_sync(kWholeWarp, ratios[0] != 1 || ratios[1] != 1)) {
+#pragma unroll
+      for (int i = 0; i < kValueSize / 2; ++i) d_out[i] *= ratios[half_of(i)];
+    }
+    decay = {ratios[0], ratios[1]};
+#pragma unroll
+    for (int i = 0; i < kCount; ++i)
+      weights[i] *= lifts[half_of(i)], changes[i] *= lifts[half_of(i)];
+  }
+
+  // P and C, after dropout but without its factor.
+  DEVICE void weigh(const Dual<kColumns, kHeadSize>& keys, const Passing& note, u32 turn,
+                    Left& weights, Left& changes) {
+    const Step step = note.step;
+    const auto scales = [&](const TokenScales& of_queries, const TokenScales& of_keys) {
+      return Scales(of_queries, of_keys, a.schedule, task.corner, warp, step);
+    };
+    const Scales of_scores = scales(a.scales.query, a.scales.key);
+    const Scales by_query = scales(a.tangent_scales.query, a.scales.key);
+    const Scales by_key = scales(a.scales.query, a.tangent_scales.key);
+    const Scores tile(a.scores, a.schedule, task.corner, warp, step);
+    const Kept survivors = shared.survivors.take(turn, a.scores.dropout, task.corner, warp, step);
+
+    // Under different scales, the two terms of the tangent cannot share an accumulator.
+    float scores[kCount], d_scores[kCount], second_term[kCount], slopes[kCount], products[kCount];
+    mma_fence();
+    queries.start_product(scores, keys.primal);
+    d_queries.start_product(d_scores, keys.primal);
+    queries.start_product(kIsSplit ? second_term : d_scores, keys.tangent, !kIsSplit);
+    const bool is_full = mask.is_full(step);
+    const Kept kept = is_full ? Kept{} : mask.kept(step, note.mask);
+    const u32 bias_stage = shared.bias.wait(turn);
+    mma_wait<2>();
+    pin(scores);
+    of_scores.apply(scores);
+    tile.modify(scores, bias_stage, [&](int i, const Modified& x) {
+      products[i] = scores[i];
+      scores[i] = above(x.value, a.scores.unit(), offset[half_of(i)]);
+      slopes[i] = Variant::kAddsOnly ? a.scale : a.scale * x.slope;
+    });
+    shared.bias.release(turn);
+    if (!is_full) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) scores[i] = kept(i) ? scores[i] : -infinity();
+    }
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) scores[i] = fast_exp2(scores[i] * kLog2E - lse[half_of(i)]);
+    pin(scores);
+
+    mma_wait<0>();
+    pin(d_scores);
+    if (kIsSplit) pin(second_term), by_query.apply(d_scores), by_key.apply(second_term);
+    const Position matrix = in_bias(a.schedule, a.d_bias, tile.position(0));
+    const float d_scale = Variant::kMovesScale
+                              ? __ldg(a.d_head_scales.at(task.corner.batch, task.corner.head, 0, 0))
+                              : 0;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      float change = tile.scaled(kIsSplit ? d_scores[i] + second_term[i] : d_scores[i]);
+      if (Variant::kMovesScale) change += d_scale * products[i];
+      d_scores[i] = change;
+    }
+    const auto change = [&](int i, float anchor) {
+      const float x = fmaf(d_scores[i], slopes[i], -anchor);
+      return Variant::kMovesBias ? x + load_bias(a.d_bias, matrix, tile.position(i)) : x;
+    };
+    move_anchors(scores, change);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      // Where there is no weight, a tangent may be anything.
+      d_scores[i] = scores[i] != 0 ? scores[i] * change(i, anchors[half_of(i)]) : 0;
+      sums[half_of(i)] += d_scores[i];
+    }
+    if (kLifts) lift(scores, d_scores);
+    weights.round(scores, scales(a.scales.query, a.tangent_scales.value));
+    changes.round(d_scores, scales(a.scales.query, a.scales.value));
+    if (!kIsSplit && kDrops) add_rows(rounded_sums, changes.pairs);
+    drop(weights, survivors), drop(changes, survivors);
+  }
+
+  DEVICE void step(u32 turn, ParkedSums<kValueSize / 2>& parked) {
+    const u32 stage = shared.steps.wait(turn);
+    const Passing& note = shared.steps.notes[stage];
+    auto& values = shared.values[stage];
+    if (mask.has_padding(note.step)) {
+      const int row = threadIdx.x % 128;
+      clear_rows(row, mask.is_padding(note.step, row), values.primal, values.tangent);
+    }
+    mask.look_ahead(note.step, note.mask, task.corner.head);
+    Left weights, changes;
+    weigh(shared.keys[stage], note, turn, weights, changes);
+
+    const auto pin_operands = [&] { pin(d_out), weights.pin_registers(), changes.pin_registers(); };
+    pin_operands();
+    mma_fence();
+    weights.start_adding(d_out, values.tangent);
+    changes.start_adding(d_out, values.primal);
+    mma_commit();
+    if (!kIsSplit && !kDrops) add_rows_by_product(rounded_sums, changes.pairs);
+    mma_wait<0>();
+    pin_operands();
+    shared.steps.release(turn);
+    parking.step(d_out, parked, decay);
+  }
+
+  DEVICE void store(ParkedSums<kValueSize / 2>& parked) {
+    parking.finish(d_out, parked);
+    const auto unit = [&](int half) { return kLifts ? fast_reciprocal(lifts[half]) : 1; };
+    const RowFactors factors = {{unit(0), unit(1)}, {lse[0] != infinity(), lse[1] != infinity()}};
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      sums[half] = quad_sum(sums[half]);
+      rounded_sums[half] = kIsSplit ? sums[half] : quad_sum(rounded_sums[half]);
+      if (lane_column() != 0 || mask.row(half) >= a.schedule.band.rows) continue;
+      a.d_lse[in_stats(half)] = factors.is_live[half] ? sums[half] + anchors[half] : 0;
+    }
+#pragma unroll
+    for (int i = 0; i < kValueSize / 2; i += 2) {
+      // What lies past the end is not stored. Without a condition, the loads can start together.
+      const int half = half_of(i), column = min(lane_column() + column_step(i), a.out.size - 2);
+      const Corner at = {task.corner.batch, min(mask.row(half), a.out.tokens - 1),
+                         task.corner.head};
+      float2 out = load_pair(a.out.row(at) + column);
+      if (kKeepsRemainder) {
+        const float2 rest = a.remainders.pair(at, column, column_step(i) / kRemainderRun);
+        out.x += rest.x, out.y += rest.y;
+      }
+      d_out[i] = d_out[i] * a.scores.survivors_factor() - rounded_sums[half_of(i)] * out.x;
+      d_out[i + 1] = d_out[i + 1] * a.scores.survivors_factor() - rounded_sums[half_of(i)] * out.y;
+    }
+    send(d_out, factors, a.d_out, task, warp, shared.staging, own.primal);
+  }
+};

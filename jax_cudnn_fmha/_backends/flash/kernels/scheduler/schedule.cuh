@@ -1,0 +1,269 @@
+// Which rows a block takes, and which tiles of them it visits.
+//
+// On Hopper, one persistent block on each SM takes tasks from a counter. A block waits for another
+// only if they take turns, and then only for an earlier task, which a running block has taken.
+// A portable block has one piece of work.
+#pragma once
+
+#include "common/pipeline.cuh"
+#include "mask/block_mask.cuh"
+#include "scheduler/band.cuh"
+
+constexpr bool kOwnsKeys = Variant::kOwnsKeys;
+// Whether each example has its own band, and whether there are segment ids.
+constexpr bool kHasBands = Variant::kHasBands, kHasIds = Variant::kHasIds;
+// Whether there is a mask array or a mask_mod, and whether the heads differ under them.
+constexpr bool kHasBits = Variant::kHasBits, kHasMaskMod = Variant::kHasMaskMod;
+constexpr bool kMasksByHead = Variant::kMasksByHead;
+// Whether those say which keys are padding.
+constexpr bool kHasRealKeys = Variant::kHasRealKeys;
+// Whether a table names the tiles to visit. It then has a bit for each head that passes by, or one
+// for all.
+constexpr bool kHasTable = kHasIds || kHasBits || kHasMaskMod;
+constexpr bool kWalksHeads = kOwnsKeys && kMasksByHead;
+// Whether a table gives the order of work, and whether that is one for each head's rows.
+constexpr bool kIsRanked = kHasBands || kHasTable;
+constexpr bool kRanksHeads = (kHasBits || kHasMaskMod) && (kOwnsKeys || kMasksByHead);
+
+// Whether the tiles start at multiples of their width. Others end with the band, which needs the
+// fewest and loads no padding.
+constexpr bool kIsOnGrid = Variant::kIsOnGrid;
+constexpr bool kMayLoadPadding = kHasTable || (kIsOnGrid && kHasBands);
+
+// For 32 tiles of a row of tiles: those that are not empty, those in which the ids or a mask hide
+// something, and those with padding among their keys.
+struct TileBits {
+  u32 visited, mixed, padded;
+};
+
+struct Schedule {
+  // How much work was handed out. Unless they take turns, blocks have their first without it.
+  u32* taken;
+  const Band* bands;  // [B], with kHasBands.
+  // All rows of tiles in the order in which to take them. With kRanksHeads an entry is twice its
+  // row's number, plus 1 if that is folded; or -1 past the last piece.
+  const int* ranked;
+  // With kHasTable.
+  const int* counts;     // [B, heads or 1, row_tiles]
+  const TileBits* bits;  // [B, heads or 1, row_tiles, words]
+  // The ids fill whole tiles, and padding has another id in rows than in columns.
+  const int *row_ids, *column_ids;
+  // [B]: whose keys and values an example reads, and whose bias, if they are partly shared.
+  const int *key_copies, *bias_copies;
+  Masks masks;
+  Band band;
+  int batch, heads, row_tiles, column_tiles;
+  // A head has a piece of work for each row of tiles, or for each two.
+  int pieces;
+  // The last section takes all heads that are left.
+  int section_heads, last_section;
+  int members;  // The heads that pass by in a task.
+};
+
+// What the producer tells the consumers about their rows, and about each tile.
+struct Task {
+  Corner corner;
+  int steps;  // A negative number ends the block.
+  Band band;
+  bool is_padded;  // With kHasRealKeys: whether some keys that the block owns are padding.
+};
+
+struct Step {
+  int column;
+  short is_mixed, is_padded;
+};
+
+DEVICE Band band_of(const Schedule& s, int example) {
+  return kHasBands ? s.bands[example] : s.band;
+}
+
+DEVICE bool is_never_seen(const Masks& masks, int example, int key) {
+  return kHasRealKeys && !__ldg(masks.real_keys.at(example, 0, 0, key));
+}
+
+DEVICE int key_copy(const Schedule& s, int example) {
+  return Variant::kSharesKeys ? __ldg(s.key_copies + example) : example;
+}
+
+// In the tables of counts and bits.
+DEVICE u32 row_of(const Schedule& s, Corner corner) {
+  const u32 head = kMasksByHead ? corner.batch * s.heads + corner.head : corner.batch;
+  return head * s.row_tiles + u32(corner.token) / kRows;
+}
+
+DEVICE short bit_of(const u32& word, u32 tile) { return __ldg(&word) >> tile % 32 & 1; }
+
+// For a block that owns queries and picks its own tiles. False if that one is empty.
+DEVICE bool find_step(Step& step, const Schedule& s, Corner corner, int column) {
+  step = {column};
+  if constexpr (kHasTable) {
+    const u32 tile = u32(column) / kColumns;
+    const TileBits& bits =
+        s.bits[u64{row_of(s, corner)} * ceil_div(s.column_tiles, 32) + tile / 32];
+    step.is_mixed = bit_of(bits.mixed, tile);
+    return bit_of(bits.visited, tile);
+  } else {
+    const Band band = band_of(s, corner.batch);
+    const int bottom = min(corner.token + kRows, band.rows) - 1;
+    return corner.token <= bottom && corner.token + band.low < column + kColumns &&
+           column <= min(bottom + band.high, band.columns - 1);
+  }
+}
+
+// For a task that loads nothing.
+template <int kStages>
+DEVICE void announce(Ring<Task, kStages>& ring, u32 turn, const Task& task) {
+  const u32 stage = ring.acquire(turn);
+  ring.notes[stage] = task;
+  ring.filled[stage].arrive();
+}
+
+// The shuffle tells the compiler that loops over the steps are uniform.
+DEVICE Task read_task(Task task) {
+  task.steps = __shfl_sync(kWholeWarp, task.steps, 0);
+  return task;
+}
+
+DEVICE Corner corner_of(const Task& task, int warp) {
+  return {task.corner.batch, task.corner.token + warp * kWarpRows, task.corner.head};
+}
+
+struct Piece {
+  int batch, head;
+  int rank;  // Rank 0 has the most work. A negative one has none, nor have later pieces.
+  bool is_folded;
+};
+
+// Heads, counted through the batch, go in sections that share the L2 cache. Within a section, long
+// rows come first, so that short ones fill the gaps. Examples that share a bias are neighbours.
+DEVICE Piece by_sections(const Schedule& s, u32 index) {
+  const u32 section = min(index / u32(s.section_heads * s.pieces), u32(s.last_section));
+  const u32 first_head = section * s.section_heads, within = index - first_head * s.pieces;
+  const u32 size = section == s.last_section ? s.batch * s.heads - first_head : s.section_heads;
+  const u32 head = first_head + within % size;
+  const bool is_folded = kOwnsKeys && !kTakesTurns && s.pieces < s.row_tiles;
+  if (Variant::kGoesByHead) {
+    return {int(head % s.batch), int(head / s.batch), int(within / size), is_folded};
+  }
+  return {int(head / s.heads), int(head % s.heads), int(within / size), is_folded};
+}
+
+// Here the rank is the row of tiles itself.
+DEVICE Piece by_ranking(const Schedule& s, u32 index) {
+  if (kRanksHeads) {
+    const int entry = __ldg(s.ranked + index);
+    const u32 row = u32(entry) / 2, head = row / s.pieces;
+    return {int(head / s.heads), int(head % s.heads), entry < 0 ? -1 : int(row % s.pieces),
+            kOwnsKeys && entry % 2 == 1};
+  }
+  // Neighbouring rows of one head share most of their columns, and so the L2 cache. So a head goes
+  // through this many before the next does.
+  constexpr u32 kRun = 16;
+  const u32 first = index / (kRun * s.heads) * kRun, within = index - first * s.heads;
+  const u32 size = min(s.batch * s.pieces - first, kRun);
+  const u32 row = __ldg(s.ranked + first + within % size);
+  return {int(row / s.pieces), int(within / size), int(row % s.pieces)};
+}
+
+// Goes through the tiles of a row that are not empty, as a rule from the last to the first.
+//
+// Q, dO and the sums of dQ stay in the L2 cache only for a few steps. So blocks that own keys keep
+// to the same queries: in a window, each starts where its neighbours do, and wraps around.
+class Walk {
+ public:
+  DEVICE Walk(const Schedule& s, const Band& band, Corner corner, bool upward)
+      : direction_(upward ? 1 : -1), members_(kWalksHeads ? s.members : 1) {
+    const int end = min(corner.token + kRows, band.rows);
+    const int first = max(corner.token + band.low, 0);
+    const int last = min(end - 1 + band.high, band.columns - 1);
+    if (!kIsOnGrid) origin_ = int(u32(last) % kColumns) + 1 - kColumns;
+    first_ = u32(first - origin_) / kColumns, last_ = u32(last - origin_) / kColumns;
+    count_ = corner.token < end && first <= last ? last_ - first_ + 1 : 0;
+    tile_ = upward ? first_ : last_;
+    if (kOwnsKeys && !kWalksHeads && !upward && count_ > 0) rotate(s, band);
+    if (kWalksHeads) {
+      first_ *= members_, last_ = (last_ + 1) * members_ - 1;
+      tile_ = upward ? first_ : last_;
+    }
+    if (kHasTable) {
+      const u32 row = row_of(s, corner);
+      bits_ = s.bits + u64{row} * ceil_div(s.column_tiles * members_, 32);
+      count_ = __ldg(s.counts + row);
+    }
+  }
+
+  DEVICE int count() const { return count_; }
+
+  // At most `count` times.
+  DEVICE Step next() {
+    if (tile_ < first_) tile_ = last_;
+    if (kHasTable) skip_empty_tiles();
+    const int tile = tile_;
+    tile_ += direction_;
+    if (!kHasTable) return {origin_ + tile * kColumns};
+    const TileBits& bits = bits_[u32(tile) / 32];
+    return {int(u32(tile) / members_) * kColumns, bit_of(bits.mixed, tile),
+            bit_of(bits.padded, tile)};
+  }
+
+  // Which head the last step is for, or the first that it is for.
+  DEVICE int member() const { return u32(tile_ - direction_) % members_; }
+
+ private:
+  DEVICE void rotate(const Schedule& s, const Band& band) {
+    const u32 offset = u32(band.low % kColumns + kColumns) % kColumns;
+    const u32 period = (kRows + band.high - band.low + offset + kColumns - 1) / kColumns;
+    const int back = period - u32(s.column_tiles - 1 - last_) % period;
+    if (back < count_) tile_ -= back;
+  }
+
+  DEVICE void skip_empty_tiles() {
+    for (u32 word; kOwnsKeys && kRanksHeads && direction_ > 0;) {
+      word = __ldg(&bits_[u32(tile_) / 32].visited) >> (tile_ & 31);
+      tile_ += word == 0 ? 32 - (tile_ & 31) : __ffs(word) - 1;
+      if (word != 0) return;
+    }
+    for (u32 word; true;) {
+      word = __ldg(&bits_[u32(tile_) / 32].visited) << (31 - (tile_ & 31));
+      tile_ -= word == 0 ? (tile_ & 31) + 1 : __clz(word);
+      if (word != 0) return;
+      if (tile_ < first_) tile_ = last_;
+    }
+  }
+
+  const TileBits* bits_;
+  const int direction_, members_;
+  int origin_ = 0, first_, last_, count_, tile_;
+};
+
+// Calls `visit(task, walk)` for each task that this block gets. A task has a step for each tile.
+//
+// A piece of two rows serves causal masks. It takes a short row from the last query down, and then
+// the matching long one from the diagonal up, so that all take equally long and stay in step.
+template <typename Visit>
+DEVICE void for_each_task(const Schedule& s, Visit visit) {
+  const u32 total = s.batch * s.heads * s.pieces;
+  const u32 given = kTakesTurns ? 0 : gridDim.x;
+  const auto take = [&] { return given + atomicAdd(s.taken, 1); };
+  bool is_second = false;
+#pragma unroll 1
+  for (u32 index = kTakesTurns ? take() : blockIdx.x; index < total;) {
+    const Piece piece = kIsRanked ? by_ranking(s, index) : by_sections(s, index);
+    if (kRanksHeads && piece.rank < 0) return;
+    const bool from_end = piece.is_folded ? !is_second : !kOwnsKeys && !kIsRanked;
+    const int row_tile = from_end ? s.row_tiles - 1 - piece.rank : piece.rank;
+    const Corner corner = {piece.batch, row_tile * kRows, piece.head};
+    const Band band = band_of(s, piece.batch);
+    Walk walk(s, band, corner, is_second);
+    is_second = piece.is_folded && row_tile > piece.rank;
+    visit(Task{corner, walk.count(), band}, walk);
+    if (!is_second) index = !kIsPortable && total > given ? take() : total;
+  }
+}
+
+struct ResetArguments {
+  u32* taken;
+};
+
+// Runs first, since a workspace may hold anything.
+extern "C" __global__ void flash_reset(const ResetArguments a) { *a.taken = 0; }

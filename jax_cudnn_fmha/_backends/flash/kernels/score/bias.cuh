@@ -1,0 +1,100 @@
+// How a warp gets its entries of the bias, which stays where and as the user has it.
+//
+// TMA brings whole tiles if the array suits it. Otherwise each thread loads its own entries.
+#pragma once
+
+#include "ptx/floats.cuh"
+#include "scheduler/schedule.cuh"
+
+using BiasElement = Variant::BiasElement;
+constexpr bool kHasBias = Variant::kHasBias;
+constexpr int kBiasStages = Variant::kBiasStages;
+
+// Its rows are queries, whichever side the block owns. Tile counts columns of two bytes.
+constexpr int kBiasPanelKeys = kRowBytes / sizeof(BiasElement);
+using BiasTile =
+    Tile<kOwnsKeys ? kColumns : kRows, (kOwnsKeys ? kRows : kColumns) * sizeof(BiasElement) / 2>;
+
+// The slots lie at the end of shared memory.
+DEVICE BiasTile& bias_slot(u32 stage) {
+  char* const end = shared_memory() + Variant::kSharedBytes;
+  return (reinterpret_cast<BiasTile*>(end) - kBiasStages)[stage];
+}
+
+// Which of the bias's matrices an example and a head read, and from which query on.
+DEVICE Position in_bias(const Schedule& s, const Grid<const BiasElement>& bias, Position at) {
+  const int copy = Variant::kSharesBias ? __ldg(s.bias_copies + at.batch) : at.batch;
+  return {min(copy, bias.batch - 1), min(at.head, bias.heads - 1), at.query, at.key};
+}
+
+template <int kStages = kBiasStages>
+struct BiasRing : Ring<char, kStages> {
+  static constexpr int kSlotBytes = kStages * sizeof(BiasTile);
+
+  // For the producer. The map is of [B, N, T, S], so its axes have other names than a Corner's.
+  DEVICE void load(u32 turn, const OpaqueMap& map, Position at) {
+    const u32 stage = this->acquire(turn);
+    this->filled[stage].arrive_expecting(sizeof(BiasTile));
+#pragma unroll
+    for (int i = 0; i < BiasTile::kPanels; ++i) {
+      tma_load(shared_address(bias_slot(stage).panels[i]), map, {at.batch, at.head, at.query},
+               at.key + i * kBiasPanelKeys, this->filled[stage]);
+    }
+  }
+};
+
+template <>
+struct BiasRing<0> {
+  static constexpr int kSlotBytes = 0;
+
+  DEVICE void init() {}
+  DEVICE void load(u32, const void*, Position) {}
+  DEVICE u32 wait(u32) { return 0; }
+  DEVICE void release(u32) {}
+};
+
+// Of a query and a key of the tile, under the swizzle.
+DEVICE const char* in_tile(const BiasTile& tile, u32 query, u32 key) {
+  const u32 byte = key % kBiasPanelKeys * sizeof(BiasElement);
+  return tile.panels[key / kBiasPanelKeys] + query * kRowBytes + (byte ^ query % 8 * 16);
+}
+
+// A thread's eight entries in the k-th 16 columns.
+template <typename Element>
+DEVICE void read_bias(float (&x)[8], const BiasTile& tile, int warp, int k, Element element) {
+  const u32 lane = lane_index(), row = warp * kWarpRows, column = 16 * k;
+  if constexpr (sizeof(Element) == 2) {
+    u32 pairs[4];
+    if (kOwnsKeys) {
+      const char* const from = in_tile(tile, column + lane / 16 * 8 + lane % 8, row + (lane & 8));
+      load_transposed_matrices(shared_address(from), pairs);
+    } else {
+      load_matrices(shared_address(in_tile(tile, row + lane % 16, column + lane / 16 * 8)), pairs);
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float2 pair = unpack(pairs[i], element);
+      x[2 * i] = pair.x, x[2 * i + 1] = pair.y;
+    }
+  } else {
+#pragma unroll
+    for (int i = 0; i < 8; i += 2) {
+      const u32 own = row + lane_row(half_of(i)), other = column + lane_column() + column_step(i);
+      if (kOwnsKeys) {
+        x[i] = *reinterpret_cast<const float*>(in_tile(tile, other, own));
+        x[i + 1] = *reinterpret_cast<const float*>(in_tile(tile, other + 1, own));
+      } else {
+        const float2 pair = *reinterpret_cast<const float2*>(in_tile(tile, own, other));
+        x[i] = pair.x, x[i + 1] = pair.y;
+      }
+    }
+  }
+}
+
+// Past the array's end, it repeats the last entry.
+DEVICE float load_bias(const Grid<const BiasElement>& bias, Position matrix, Position at) {
+  const int query = Variant::kBiasByQuery ? at.query : 0, key = Variant::kBiasByKey ? at.key : 0;
+  using Bits = Variant::BiasBits;
+  const auto* const entry = bias.at(matrix.batch, matrix.head, query, key);
+  return widen(bit_cast<BiasElement>(__ldg(reinterpret_cast<const Bits*>(entry))));
+}

@@ -1,0 +1,95 @@
+// The portable backward pass.
+#pragma once
+
+#include "passes/backward.cuh"
+#include "sm80/block.cuh"
+
+// The dS of two steps, side by side, with the keys as rows.
+using Exchange = Tile<kRows, 2 * kColumns>;
+// Once registers hold the block's own values, it can take their place.
+constexpr bool kReusesValues =
+    16 * Variant::kHeldValues == kValueSize && sizeof(Exchange) <= sizeof(Tokens<kRows>::vo);
+
+struct Shared {
+  Ring<Passing, 2> steps;
+  BiasRing<> bias;
+  Survivors<> survivors;
+  Tokens<kRows> own;
+  Tokens<kColumns> passing[2];
+  Exchange spare;
+  static constexpr int kUnusedBytes = kSumsQueries && !kReusesValues ? 0 : sizeof(spare);
+
+  DEVICE Exchange& exchange() {
+    return kReusesValues ? reinterpret_cast<Exchange&>(own.vo) : spare;
+  }
+};
+
+struct Rows : BackwardRows<Shared> {
+  u32 place;  // Of the last step's sums of dQ.
+
+  // One warpgroup adds the last step's dQ first, and the other last. So each finds its weights
+  // while the other's products run.
+  template <typename LoadNext>
+  DEVICE void step(u32 turn, LoadNext load_next) {
+    const Passing& note = shared.steps.notes[turn % 2];
+    const bool lags = kSumsQueries && turn > 0;
+    if (lags && warp < 4) add_d_query(turn - 1);
+    load_next();
+    if (!kSumsQueries && __all_sync(kWholeWarp, mask.is_empty(note.step))) return;
+    Left weights, d_scores;
+    find_factors(shared.passing[turn % 2], note, turn, weights, d_scores);
+    if (kSumsQueries) exchange(d_scores.pairs, turn);
+    start_adding(shared.passing[turn % 2], weights, d_scores);
+    if (lags && warp >= 4) add_d_query(turn - 1);
+    place = note.in_workspace;
+  }
+
+  DEVICE void exchange(const u32 (&d_scores)[kColumns / 4], u32 turn) const {
+    const u32 row = warp * kWarpRows + lane_row(0);
+    const u32 origin = shared.exchange().eight(row, turn % 2 * kColumns / 8) + 2 * lane_column();
+#pragma unroll
+    for (int i = 0; i < kColumns / 4; ++i) {
+      store_shared_word((origin ^ i / 2 * 16) + i % 2 * 8 * kRowBytes, d_scores[i]);
+    }
+  }
+
+  // A warp's share of dS K, once all have written that step's dS.
+  DEVICE void add_d_query(u32 turn) const {
+    const Share share(warp);
+    float sums[kShareColumns / 2];
+#pragma unroll
+    for (int k = 0; k < kRows / 16; ++k) {
+      u32 left[4];
+      shared.exchange().rows(k, turn % 2 * kColumns + share.row).load<true>(left, 0, 0);
+      mma(sums, left, own.qk.rows(k, share.column), k > 0);
+    }
+#pragma unroll
+    for (int i = 0; i < kShareColumns / 2; ++i)
+      add_atomically(a.sums[place].warps[warp].at(i), sums[i]);
+  }
+};
+
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
+    flash_backward(const __grid_constant__ BackwardArguments a) {
+  Shared& shared = shared_memory_as<Shared>();
+  for_each_task(a.schedule, [&](Task task, Walk& walk) {
+    Rows rows{{a, shared, task, shared.own, warp_index()}};
+    if (task.steps > 0) {
+      Passers passers(a, task, walk);
+      Barrier done;
+      ParkedSums<kHeadSize / 2> parked_qk;
+      ParkedSums<kValueSize / 2> parked_values;
+      shared.own.qk.load(a.own.qk, passers.own, done);
+      if (kGivesQk) shared.own.vo.load(a.own.vo, passers.own, done);
+      for_each_step(
+          task.steps, [&](u32 turn) { passers.load(shared, turn, turn == 0); },
+          [&] { rows.begin(); },
+          [&](u32 turn, auto load_next) {
+            rows.step(turn, load_next), rows.park(parked_qk, parked_values);
+          });
+      rows.unpark(parked_qk, parked_values);
+      if (kSumsQueries) rows.add_d_query(task.steps - 1), __syncthreads();
+    }
+    rows.store(nullptr);
+  });
+}

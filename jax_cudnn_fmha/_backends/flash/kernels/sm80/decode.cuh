@@ -1,0 +1,85 @@
+// The portable forward pass over KV caches.
+#pragma once
+
+#include "decode/split_kv.cuh"
+
+struct Shared {
+  Rings rings;
+  BiasRing<0> bias;
+  QueryTile queries;
+  Slots slots;
+  static constexpr int kUnusedBytes = 0;
+};
+
+// Some steps of a unit, as sm80/attention.cuh takes them.
+class CachedTiles {
+ public:
+  DEVICE CachedTiles(const CacheArguments& a, Slots& slots, const Bundle& bundle, int first,
+                     int end)
+      : a_(a),
+        slots_(slots),
+        pages_(a.work, a.tables, bundle),
+        step_(first),
+        end_(end),
+        next_(pages_, first),
+        rows_(next_) {}
+
+  DEVICE Step load_keys(u32 stage) {
+    rows_ = next_, next_ = Rows(pages_, min(++step_, end_ - 1));
+    copy(slots_.keys[stage], false);
+    return rows_.step;
+  }
+
+  DEVICE void load_values(u32 stage) { copy(slots_.values[stage], true); }
+
+  // A thread widens its own 8-bit entries where they landed, and over the 16 bytes beside them.
+  template <typename Slot>
+  DEVICE void finish(Slot& slot) {
+    if (!is_copier()) return;
+#pragma unroll
+    for (int i = 0; i < Slot::kPanels * Rows::kRounds * (Rows::kEntries == 16); ++i) {
+      const u32 place = Rows::place(slot, i / Rows::kRounds, i % Rows::kRounds);
+      const uint2 low = load_shared(place), high = load_shared(place + 8);
+      Rows::store_widened(slot, i / Rows::kRounds, i % Rows::kRounds,
+                          {low.x, low.y, high.x, high.y});
+    }
+  }
+
+ private:
+  // With few rows, the first warp computes alone. So it leaves the copies to the last warpgroup.
+  static constexpr int kCopiers = Variant::kHasFewRows ? 128 : kThreads;
+  using Rows = CopiedRows<kCopiers>;
+
+  DEVICE static bool is_copier() { return threadIdx.x + kCopiers >= kThreads; }
+
+  template <typename Slot>
+  DEVICE void copy(Slot& slot, bool is_value) {
+    if (!is_copier()) return;
+    rows_.copy<Slot::kPanels>(a_.pools, is_value, pages_.head, 0, [&](int panel, int round) {
+      return Rows::place(slot, panel, round);
+    });
+  }
+
+  const CacheArguments& a_;
+  Slots& slots_;
+  const Pages pages_;
+  int step_, end_;
+  Rows next_, rows_;
+};
+
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
+    flash_cache(const __grid_constant__ CacheArguments a) {
+  Shared& shared = shared_memory_as<Shared>();
+  const int warp = warp_index();
+  for_each_piece(a.work, [&](const Bundle& bundle, int first, int end) {
+    PackedRows<Shared> rows(a, shared, bundle, warp);
+    Attention<PackedRows<Shared>> attention(rows, shared.queries, warp);
+    if (first < end) {
+      rows.load_queries(warp);
+      Strips<PackedRows<Shared>>{attention, attention}.attend(
+          CachedTiles(a, shared.slots, bundle, first, end), end - first);
+    }
+    store(attention, warp, first == 0, end == bundle.steps);
+    __syncwarp();
+  });
+}

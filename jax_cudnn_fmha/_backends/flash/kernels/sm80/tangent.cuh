@@ -1,0 +1,23 @@
+// Portable forward mode.
+#pragma once
+
+#include "passes/tangent.cuh"
+#include "sm80/block.cuh"
+
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
+    flash_tangent(const __grid_constant__ TangentArguments a) {
+  Shared& shared = shared_memory_as<Shared>();
+  for_each_task(a.schedule, [&](const Task& task, Walk& walk) {
+    Rows rows{a, shared, task, shared.queries[0], warp_index()};
+    ParkedSums<kValueSize / 2> parked;
+    if (task.steps > 0) {
+      shared.queries[0].load(a.primals.query, a.tangents.query, task.corner,
+                             shared.tasks.filled[0]);
+      for_each_step(
+          task.steps, [&](u32 turn) { load_passing(a, shared, turn, task.corner, walk.next()); },
+          [&] { rows.read_stats(), rows.queries.hold(); },
+          [&](u32 turn, auto load_next) { load_next(), rows.step(turn, parked); });
+    }
+    rows.store(parked);
+  });
+}

@@ -1,0 +1,35 @@
+// Gives each warp of a block its role.
+#pragma once
+
+#include "common/pipeline.cuh"
+
+// With one consumer, each thread has all the registers that it can name.
+constexpr bool kTradesRegisters = kThreads > 256;
+
+template <typename Shared, bool kMayDraw = true, typename Arguments>
+DEVICE void run_block(const Arguments& a) {
+  Shared& shared = shared_memory_as<Shared>();
+  if (threadIdx.x == 0) {
+    shared.init();
+    fence_async_proxy();
+  }
+  __syncthreads();
+  const int warp = warp_index();
+  if (warp < kProducerWarps) {
+    if constexpr (kTradesRegisters) shrink_registers<Variant::kProducerRegisters>();
+    if constexpr (Variant::kLoadsInAllWarps) {
+      produce(a, shared, warp);
+    } else if (warp == 0) {
+      if (is_leader()) produce(a, shared);
+    } else if (warp <= kAdderWarps) {
+      if constexpr (kTakesTurns) add_in_turns(a, shared, warp - 1);
+    } else if constexpr (kDraws && kMayDraw) {
+      shared.survivors.draw(a.scores.dropout, warp - 1 - kAdderWarps);
+    }
+  } else {
+    if constexpr (kTradesRegisters) grow_registers<Variant::kConsumerRegisters>();
+    // Knowing the warp's range, the compiler keeps addresses in uniform registers.
+    consume(a, shared, (warp - kProducerWarps) & 15);
+    wait_until_stores_have_read();
+  }
+}

@@ -1,0 +1,64 @@
+// The forward pass over KV caches on Hopper. The producer's warps load the keys and values, and the
+// consumers fetch their own queries.
+#pragma once
+
+#include "decode/split_kv.cuh"
+#include "sm90/block.cuh"
+#include "sm90/decode_loader.cuh"
+#include "sm90/decode_widener.cuh"
+
+struct Shared {
+  Rings rings;
+  BiasRing<0> bias;
+  int raw_columns[kRawStages > 0 ? kRawStages : 1];
+  QueryTile queries;
+  Slots slots;
+  RawSlot raw[kRawStages > 0 ? kRawStages : 1];
+  static constexpr int kUnusedBytes = kWidens ? 0 : sizeof(raw);
+
+  DEVICE void init() { rings.init(kWidens ? kProducerWarps : 1); }
+};
+
+DEVICE void produce(const CacheArguments& a, Shared& shared, int warp) {
+  Either<kWidens, Widener<CacheArguments, Shared>, Loader<CacheArguments, Shared>> loader(a, shared,
+                                                                                          warp);
+  if (loader.is_idle()) return;
+  for_each_piece(a.work, [&](const Bundle& bundle, int first, int end) {
+    if (first < end) loader.load(Pages(a.work, a.tables, bundle), first, end);
+  });
+  loader.finish();
+}
+
+DEVICE void consume(const CacheArguments& a, Shared& shared, int warp) {
+  u32 turn = 0;
+  warp = among_rows(warp);
+  for_each_piece(a.work, [&](const Bundle& bundle, int first, int end) {
+    PackedRows<Shared> rows(a, shared, bundle, warp);
+    Attention<PackedRows<Shared>> attention(rows, shared.queries, warp);
+    // Beside a prompt's chunk, the second warpgroup has nothing to do for a single token.
+    const Row top(a.work, bundle, blockIdx.x, warp / 4 * kWarpgroupRows);
+    const bool has_rows = kFollowerWarps > 0 || (top.exists && top.token < bundle.band.rows);
+    if (__all_sync(kWholeWarp, has_rows && first < end)) {
+      if (!__all_sync(kWholeWarp, is_follower())) rows.load_queries(warp);
+      attention.attend(turn, end - first, [] {});
+    } else if (kFollowerWarps == 0) {
+#pragma unroll 1
+      for (u32 own = turn; own != turn + end - first; ++own) {
+#pragma unroll
+        for (int i = 0; i < kLoads; ++i) {
+          shared.slots.with_load(shared.rings, own, i, [](auto& ring, auto*, Load load) {
+            ring.wait(load.turn), ring.release(load.turn);
+          });
+        }
+      }
+    }
+    turn += end - first;
+    store(attention, warp, first == 0, end == bundle.steps);
+    __syncwarp();
+  });
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
+    flash_cache(const __grid_constant__ CacheArguments a) {
+  run_block<Shared>(a);
+}

@@ -1,0 +1,88 @@
+// Loads a KV cache's tokens of 16 bits through TMA.
+#pragma once
+
+#include "decode/pages.cuh"
+
+// One of the producer's warps. It serves half of the slots, and its lanes each bring a page or a
+// part of one. One warp alone could not keep up with small pages.
+template <typename Arguments, typename Shared>
+class Loader {
+ public:
+  DEVICE Loader(const Arguments& a, Shared& shared, int warp)
+      : a_(a), shared_(shared), side_(warp % 2), part_(warp / 2) {}
+
+  DEVICE bool is_idle() const { return part_ >= kWarpsEach; }
+
+  DEVICE void load(const Pages& pages, int first, int end) {
+    Found next = find(pages, first);
+#pragma unroll 1
+    for (int step = first; step < end; ++step, ++turn_) {
+      const Found found = next;
+      next = find(pages, min(step + 1, end - 1));
+#pragma unroll 2
+      for (int i = 0; i < kLoads; ++i) {
+        shared_.slots.with_load(shared_.rings, turn_, i, [&](auto& ring, auto* slots, Load load) {
+          if (load.side == side_) fill(ring, slots, load, found, pages.head);
+        });
+      }
+    }
+  }
+
+  DEVICE void finish() {}
+
+ private:
+  // So many tokens lie together. A dense cache has whole tiles.
+  static constexpr int kBoxTokens = Variant::kBoxTokens, kBoxes = kColumns / kBoxTokens;
+  static constexpr int kWarpsEach = kBoxes > 1 ? kProducerWarps / 2 : 1;
+  static constexpr int kOwnBoxes = kBoxes / kWarpsEach, kRounds = ceil_div(kOwnBoxes, 32);
+
+  struct Found {
+    Step step;
+    int pages[kRounds];
+  };
+
+  DEVICE int row_of(int round) const {
+    return (part_ * kOwnBoxes + (32 * round + lane_index()) % kOwnBoxes) * kBoxTokens;
+  }
+
+  DEVICE Found find(const Pages& pages, int step) const {
+    Found found = {pages.step_of(step)};
+#pragma unroll
+    for (int i = 0; i < kRounds; ++i) {
+      found.pages[i] = pages.page_of(found.step.column + row_of(i), kBoxTokens);
+    }
+    return found;
+  }
+
+  // For page -1, TMA gives zeros without reading anything.
+  template <int kStages, typename Slot>
+  DEVICE void fill(Ring<Step, kStages>& ring, Slot* slots, Load load, const Found& found,
+                   int head) const {
+    const TensorMap& map = load.is_value ? a_.pools.value : a_.pools.key;
+    const u32 stage = ring.acquire(load.turn);
+    if (part_ == 0 && lane_index() == 0) {
+      ring.notes[stage] = found.step;
+      ring.filled[stage].arrive_expecting(sizeof(Slot));
+    }
+#pragma unroll
+    for (int i = 0; i < kRounds; ++i) {
+      if (32 * i + lane_index() >= kOwnBoxes) continue;
+      const u32 key = found.step.column + row_of(i);
+      const Corner at = {found.pages[i], int(kIsPaged ? key % kPageSize : key), head};
+      // TMA takes about as long for a box as for 4 KB, so a small page should come in one.
+      if constexpr (Variant::kInterleaves) {
+        const int group = at.batch * (kPageSize / 8) + at.token / 8;
+        slots[stage].load_groups(map, group, head, ring.filled[stage], row_of(i));
+      } else {
+        const int column = load.column + (load.is_value ? a_.first_column : 0);
+        slots[stage].load(map, at, ring.filled[stage], column, row_of(i));
+      }
+    }
+    __syncwarp();
+  }
+
+  const Arguments& a_;
+  Shared& shared_;
+  const int side_, part_;
+  u32 turn_ = 0;
+};

@@ -1,0 +1,80 @@
+// How Hopper's warpgroups compute their shares of dQ, and add them to the sums.
+#pragma once
+
+#include "epilogue/dq_sums.cuh"
+
+DEVICE WarpSums& sums_in(Staging& staging) {
+  static_assert(!kSumsQueries || sizeof(WarpSums) <= sizeof(Staging));
+  return reinterpret_cast<WarpSums&>(staging);
+}
+
+DEVICE void stage_sums(const float (&x)[kShareColumns / 2], Staging& staging) {
+  wait_until_stores_have_read();
+  sums_in(staging).write(x);
+  fence_async_proxy();
+  __syncwarp();
+}
+
+// A bulk addition from shared memory is much faster than atomics from registers.
+DEVICE void add_sums(WarpSums* to, const float (&x)[kShareColumns / 2], Staging& staging) {
+  stage_sums(x, staging);
+  if (!is_leader()) return;
+  bulk_add(to, sums_in(staging));
+  commit_stores();
+}
+
+// A right operand whose product with dS has the sums of its rows in each of 8 columns.
+struct Ones {
+  Tile<8, kPanelColumns> tile;
+
+  DEVICE void init() {
+    for (u32& pair : reinterpret_cast<u32(&)[sizeof(tile) / 4]>(tile)) pair = pack(1, 1);
+  }
+};
+
+struct QueryShare {
+  float d_query[kShareColumns / 2], row_sums[4];
+};
+
+// dQ needs the dS of both warpgroups, which they exchange here.
+//
+// A warpgroup writes a step's dS only after the other has written the one before, and so has read
+// the one three steps back. Hence three tiles need no barrier for being free.
+struct Exchange {
+  static constexpr int kStages = 3;
+  using Tiles = Tile<kRows, kColumns>[kStages];
+  Barrier filled[kStages];
+
+  DEVICE void init() {
+    for (Barrier& barrier : filled) barrier.init(kConsumerWarps);
+  }
+
+  DEVICE void write(Tiles& tiles, u32 turn, int warp, const u32 (&d_scores)[kColumns / 4]) {
+    tiles[turn % kStages].strip(warp * kWarpRows).write<kColumns>(d_scores);
+    if (lane_index() == 0) filled[turn % kStages].arrive();
+  }
+
+  // Starts a warpgroup's share of dS K, and for `accurate_grad` of the sums of dS's rows.
+  DEVICE void start_product(QueryShare& result, const Tiles& tiles, u32 turn,
+                            const TokenTile<kRows, kHeadSize>& keys, const Ones& ones,
+                            int warpgroup) {
+    const Share share(4 * warpgroup);
+    filled[turn % kStages].wait(turn / kStages);
+    mma_fence();
+#pragma unroll
+    for (int k = 0; k < kRows / 16; ++k) {
+      mma(result.d_query, tiles[turn % kStages].rows(k, share.row), keys.rows(k, share.column),
+          k > 0);
+    }
+    // Warpgroups that have the same queries take half of the keys each.
+    constexpr int kSteps = kQueries == 128 ? kRows / 16 : kRows / 32;
+    auto d_scores = tiles[turn % kStages].rows(0, share.row);
+    if (share.column > 0) d_scores.base += kSteps * kRowBytes;
+#pragma unroll
+    for (int k = 0; k < kSteps * kIsAccurate; ++k) {
+      mma(result.row_sums, d_scores, ones.tile.columns(0), k > 0);
+      d_scores.constant += kRowBytes;
+    }
+    mma_commit();
+  }
+};

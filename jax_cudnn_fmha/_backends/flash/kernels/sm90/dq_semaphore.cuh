@@ -1,0 +1,39 @@
+// Deterministic sums of dQ: the tiles of keys add to each share in their order, from the first.
+//
+// The fences take about as long as a step. So a consumer warpgroup only stages its share, and a
+// warp of the producer, its adder, waits for the turn.
+#pragma once
+
+#include "sm90/dq_exchange.cuh"
+
+// Between a warpgroup and its adder. Both number the steps as the ring does.
+struct Handover {
+  Barrier staged, read;
+
+  DEVICE void init() { staged.init(4), read.init(1); }
+
+  // For each warp, before it writes its staging.
+  DEVICE void wait_until_free(u32 step) { read.wait(step - 1); }
+
+  DEVICE void give(u32 step, const float (&d_query)[kShareColumns / 2], Staging& staging) {
+    wait_until_free(step);
+    stage_sums(d_query, staging);
+    if (lane_index() == 0) staged.arrive();
+  }
+
+  // For the adder. The sums and the staging are those of the warpgroup's first warp.
+  DEVICE void add(u32 step, WarpSums* sums, Staging* staging, u32* turn, u32 key_tile) {
+    while (__any_sync(kWholeWarp, load_acquire(turn) != key_tile)) continue;
+    fence_async_proxy_global();
+    staged.wait(step);
+    if (is_leader()) {
+#pragma unroll
+      for (int warp = 0; warp < 4; ++warp) bulk_add(sums + warp, sums_in(staging[warp]));
+      commit_stores();
+    }
+    wait_until_stores_have_read();
+    if (is_leader()) read.arrive();
+    wait_until_stores_are_done();
+    if (is_leader()) store_release(turn, key_tile + 1);
+  }
+};

@@ -1,0 +1,76 @@
+// The product of queries and keys in e4m3. The keys arrive so, and a warp rounds its own queries.
+//
+// The weights and their sums over the keys stay as they are in 16 bits. In 8, small weights would
+// vanish beside a dominant key, and the tensor cores' short sums would fade with the length.
+#pragma once
+
+#include "common/operands.cuh"
+
+constexpr bool kIsFp8 = Variant::kIsFp8;
+
+// As OwnRows, with a scale for each row. _core/fp8.py has the same arithmetic.
+class RoundedRows {
+ public:
+  static constexpr bool kIsAllHeld = true;
+
+  DEVICE RoundedRows(const TokenTile<kRows, kHeadSize>& tile, int warp)
+      : tile_(tile), warp_(warp) {}
+
+  // A thread has four neighbours in every 16 columns.
+  DEVICE void hold() {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      uint2 fours[kHeadSize / 16];
+      u32 peaks = 0;
+#pragma unroll
+      for (int k = 0; k < kHeadSize / 16; ++k) {
+        const u32 eight =
+            tile_.eight(warp_ * kWarpRows + lane_row(half), 2 * k + lane_index() % 4 / 2);
+        fours[k] = load_shared(eight + lane_index() % 2 * 8);
+        peaks = __vimax3_u16x2(peaks, fours[k].x & 0x7FFF7FFF, fours[k].y & 0x7FFF7FFF);
+      }
+      const float scale = scale_for(peaks);
+      const auto scaled = [&](u32 pair) {
+        const float2 x = unpack(pair, Variant::Element{});
+        return float2{x.x * scale, x.y * scale};
+      };
+      units_[half] = fast_reciprocal(scale);
+#pragma unroll
+      for (int k = 0; k < kHeadSize / 16; ++k) {
+        held_[2 * k + half] = in_e4m3(scaled(fours[k].x), scaled(fours[k].y));
+      }
+    }
+    pin(held_);
+  }
+
+  DEVICE float unit(int half) const { return units_[half]; }
+
+  DEVICE void let_go(bool never) const {
+    if (never) tile_.strip(0).template write<kHeadSize / 2>(held_);
+  }
+
+  template <typename Keys>
+  DEVICE void start_product(float (&result)[kColumns / 2], const Keys& keys) const {
+#pragma unroll
+    for (int k = 0; k < kHeadSize / 32; ++k)
+      mma_e4m3(result, held_ + 4 * k, keys.columns(k), k > 0);
+    mma_commit();
+  }
+
+ private:
+  // From two magnitudes in each lane of the row's quad. As integers, NaN is the largest.
+  DEVICE static float scale_for(u32 peaks) {
+    u32 bits = max(peaks >> 16, peaks & 0xFFFF);
+    bits = max(bits, __shfl_xor_sync(kWholeWarp, bits, 1));
+    bits = max(bits, __shfl_xor_sync(kWholeWarp, bits, 2));
+    const float peak = widen(Variant::Element(bits));
+    // 448 is 1.75 times 2^8, and larger fractions carry into the exponent.
+    const int exponent = int(__float_as_uint(peak) + 0x1FFFFF >> 23) - 127;
+    return peak < infinity() ? __int_as_float(min(8 - exponent, 48) + 127 << 23) : peak - peak;
+  }
+
+  const TokenTile<kRows, kHeadSize>& tile_;
+  const int warp_;
+  u32 held_[kHeadSize / 8];
+  float units_[2];
+};

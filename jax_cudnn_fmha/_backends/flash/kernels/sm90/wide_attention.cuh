@@ -1,0 +1,206 @@
+// The main loop of attention.cuh for head sizes above 256, with the same names.
+//
+// One warpgroup cannot hold the output of its 64 rows. So the leader computes their weights and
+// hands them to a follower, and each multiplies them with half of the values. Keys and values pass
+// through one ring, a panel at a time.
+#pragma once
+
+#include "common/softmax.cuh"
+#include "score/scores.cuh"
+
+using QueryTile = Tile<kRows, kHeadSize>;
+using Panel = Tile<kColumns, kPanelColumns>;
+
+constexpr int kOutColumns = kValueSize / 2;
+constexpr int kKeyPanels = kHeadSize / kPanelColumns, kOutPanels = kOutColumns / kPanelColumns;
+// In latent attention, the keys' first panels stay to serve as the values.
+constexpr int kKeptPanels = Variant::kKeepsKeys ? 2 * kOutPanels : 0;
+constexpr int kLoads = kKeyPanels + 2 * kOutPanels - kKeptPanels;
+constexpr int kPanelStages = Variant::kPanelStages;
+
+// From each lane of a leader's warp to the same lane of its follower.
+struct Handover {
+  uint4 pairs[kColumns / 16][32];
+  float4 progress[32];
+};
+
+struct Rings {
+  Ring<Handover, 1> handovers[kConsumerWarps];
+  // Each warp takes every turn, also for panels that it does not read. A wait knows only a parity.
+  Ring<Step, kPanelStages> panels;
+
+  DEVICE void init(int writers) {
+    for (auto& handover : handovers) handover.init(1);
+    panels.init(kConsumerWarps + kFollowerWarps, writers);
+  }
+};
+
+struct Slots {
+  Panel panels[kPanelStages];
+
+  // The two warpgroups' values alternate.
+  template <typename Visit>
+  DEVICE void with_load(Rings& rings, u32 turn, int index, Visit visit) {
+    const u32 own = turn * kLoads + index, value = index - kKeyPanels;
+    const int panel = index < kKeyPanels ? index : value % 2 * kOutPanels + value / 2;
+    visit(rings.panels, panels,
+          Load{own, index >= kKeyPanels, panel * kPanelColumns, int(own % kPanelStages % 2)});
+  }
+};
+
+template <typename View>
+struct Attention {
+  View& view;
+  OnlineSoftmax softmax;
+  float out[kOutColumns / 2] = {};
+
+  DEVICE Attention(View& view, const QueryTile& tile, int warp)
+      : view(view), softmax(view.a.scores.unit()), queries_(tile), warp_(warp) {}
+
+  template <typename Meanwhile>
+  DEVICE void attend(u32 turn, int steps, Meanwhile meanwhile) {
+    const u32 end = turn + steps;
+    ParkedSums<kOutColumns / 2> parked;
+    Parking parking;
+    if (__all_sync(kWholeWarp, is_follower())) {
+      view.free_queries();
+#pragma unroll 1
+      for (; turn != end; ++turn) follow(turn), parking.step(out, parked, softmax.decay());
+    } else {
+#pragma unroll 1
+      for (; turn != end; ++turn) {
+        lead(turn, turn + 1 == end), parking.step(out, parked, softmax.decay());
+      }
+    }
+    parking.finish(out, parked);
+    meanwhile();
+  }
+
+ private:
+  // So many panels' products are under way while the next is awaited.
+  static constexpr int kAhead = 2;
+  // A step's panels then lie side by side.
+  static constexpr bool kHoldsWholeSteps = kPanelStages % kLoads == 0;
+
+  DEVICE static Turn<kPanelStages> of_load(u32 turn, int index) {
+    constexpr int kSteps = ceil_div(kPanelStages, kLoads);
+    if (!kHoldsWholeSteps) return turn * kLoads + index;
+    return {turn % kSteps * kLoads + index, turn / kSteps};
+  }
+
+  DEVICE Ring<Step, kPanelStages>& ring() const { return view.shared.rings.panels; }
+  DEVICE u32 wait(u32 turn, int index) const { return ring().wait(of_load(turn, index)); }
+  DEVICE void release(u32 turn, int index) const { ring().release(of_load(turn, index)); }
+  DEVICE void pass(u32 turn, int index) const { wait(turn, index), release(turn, index); }
+
+  DEVICE Panel& panel(u32 turn, int index) const {
+    return view.shared.slots.panels[of_load(turn, index).stage];
+  }
+
+  DEVICE void lead(u32 turn, bool is_last) {
+    const Step step = ring().notes[wait(turn, 0)];
+    view.look_ahead(step, turn % Variant::kStages);
+    const bool is_full = __all_sync(kWholeWarp, view.is_full(step));
+    const Kept kept = is_full ? Kept{} : view.kept(turn, step);
+    const Kept survivors = view.survivors(turn, step);
+    float scores[kColumns / 2];
+    find_scores(scores, turn);
+    if (is_last) view.free_queries();
+    view.modify(scores, turn, step);
+    if (!is_full) hide(scores, kept);
+    softmax.absorb(scores);
+    u32 weights[kColumns / 4];
+    pack(weights, scores);
+    softmax.add_rounded(weights);
+    drop(weights, survivors);
+
+    auto& handover = view.shared.rings.handovers[warp_];
+    Handover& note = handover.notes[handover.acquire(turn)];
+#pragma unroll
+    for (int k = 0; k < kColumns / 16; ++k) {
+      const u32* const x = weights + 4 * k;
+      note.pairs[k][lane_index()] = {x[0], x[1], x[2], x[3]};
+    }
+    note.progress[lane_index()] = softmax.progress();
+    __syncwarp();
+    if (lane_index() == 0) handover.filled[0].arrive();
+    add_values<false>(weights, turn, step);
+  }
+
+  DEVICE void follow(u32 turn) {
+    const Step step = ring().notes[wait(turn, 0)];
+#pragma unroll
+    for (int i = 0; i < kKeyPanels; ++i) {
+      if (i > 0) wait(turn, i);
+      if (i < kKeptPanels / 2 || i >= kKeptPanels) release(turn, i);
+    }
+    auto& handover = view.shared.rings.handovers[warp_];
+    const Handover& note = handover.notes[handover.wait(turn)];
+    u32 weights[kColumns / 4];
+#pragma unroll
+    for (int k = 0; k < kColumns / 16; ++k) {
+      const uint4 x = note.pairs[k][lane_index()];
+      u32* const to = weights + 4 * k;
+      to[0] = x.x, to[1] = x.y, to[2] = x.z, to[3] = x.w;
+    }
+    softmax.follow(note.progress[lane_index()]);
+    handover.release(turn);
+    add_values<true>(weights, turn, step);
+  }
+
+  DEVICE void find_scores(float (&scores)[kColumns / 2], u32 turn) {
+#pragma unroll
+    for (int i = 0; i < kKeyPanels; ++i) {
+      if (i > 0) wait(turn, i);
+      mma_fence();
+#pragma unroll
+      for (int k = 0; k < 4; ++k) {
+        mma(scores, queries_.columns(4 * i + k), panel(turn, i).columns(k), i + k > 0);
+      }
+      mma_commit();
+      if (i - kAhead >= kKeptPanels / 2) mma_wait<kAhead>(), release(turn, i - kAhead);
+    }
+    mma_wait<0>();
+    pin(scores);
+#pragma unroll
+    for (int i = kKeyPanels - kAhead; i < kKeyPanels; ++i) {
+      if (i >= kKeptPanels / 2) release(turn, i);
+    }
+  }
+
+  // One product takes as many panels as lie side by side.
+  template <bool kFollows>
+  DEVICE void add_values(u32 (&weights)[kColumns / 4], u32 turn, Step step) {
+    constexpr int kAtOnce = kKeptPanels && kHoldsWholeSteps ? kOutPanels : 1;
+    using Values = Tile<kColumns, kAtOnce * kPanelColumns>;
+    const auto index = [](int i) {
+      return kKeptPanels ? kFollows * kOutPanels + i : kKeyPanels + 2 * i + kFollows;
+    };
+    softmax.rescale(out);
+    const bool has_padding = __any_sync(kWholeWarp, view.has_padding(step));
+    const bool is_padding = has_padding && view.is_padding(step, threadIdx.x % 128);
+    pin(out, weights);
+#pragma unroll
+    for (int i = 0; i < kOutPanels; i += kAtOnce) {
+      if (!kKeptPanels && kFollows) pass(turn, index(i) - 1);
+      if (!kKeptPanels) wait(turn, index(i));
+      Values& values = reinterpret_cast<Values&>(panel(turn, index(i)));
+      if (has_padding) clear_rows(threadIdx.x % 128, is_padding, values);
+      mma_fence();
+      auto& sums =
+          reinterpret_cast<float (&)[kAtOnce * kPanelColumns / 2]>(out[i * kPanelColumns / 2]);
+#pragma unroll
+      for (int k = 0; k < kColumns / 16; ++k) mma(sums, weights + 4 * k, values.rows(k), true);
+      mma_commit();
+      if (i > 0) mma_wait<1>(), release(turn, index(i - 1));
+      if (!kKeptPanels && !kFollows) pass(turn, index(i) + 1);
+    }
+    mma_wait<0>();
+    pin(out, weights);
+#pragma unroll
+    for (int i = kOutPanels - kAtOnce; i < kOutPanels; ++i) release(turn, index(i));
+  }
+
+  const QueryTile& queries_;
+  const int warp_;
+};

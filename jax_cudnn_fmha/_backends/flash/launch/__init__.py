@@ -1,0 +1,1 @@
+"""For each kernel, what it is compiled for and the arguments of its launch."""

@@ -1,0 +1,238 @@
+"""Launches kernels/decode/split_kv.cuh with its merge, after kernels/decode/plan.cuh."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jax_cudnn_fmha._backends.flash.codegen.source import KERNELS, program_of
+from jax_cudnn_fmha._backends.flash.features import masks, scores
+from jax_cudnn_fmha._backends.flash.features.tokens import panels_of
+from jax_cudnn_fmha._backends.flash.heuristics.choice import cache_variant
+from jax_cudnn_fmha._backends.flash.heuristics.tiling import PANEL_COLUMNS, ROW_BYTES
+from jax_cudnn_fmha._backends.flash.schedule import tables
+from jax_cudnn_fmha._backends.flash.variant import Variant
+from jax_cudnn_fmha._core.cells import CELL, EMPTY, regridded
+from jax_cudnn_fmha._core.problem import Config, Operands, Outputs
+from jax_cudnn_fmha._core.ragged import by_sequence
+from jax_cudnn_fmha._core.remainder import rounded
+from jax_cudnn_fmha._core.visibility import indices, key_range, reach
+from jax_cudnn_fmha._runtime import launches
+from jax_cudnn_fmha._runtime.gpus import Gpu
+from jax_cudnn_fmha._runtime.launches import Launch, Plan, Pointer, TensorMap
+from jax_cudnn_fmha._runtime.nvrtc import Program
+
+# As in the kernels: the ints of a Bundle and of a Cut, and the size of two blocks.
+_BUNDLE_INTS, _CUT_INTS = 11, 3
+_PLAN_THREADS, _MERGE_WARPS = 256, 8
+# Up to so many rows of a unit, each gets a whole block of the merge.
+_FEW_ROWS = 16
+# To write and merge so many entries of each unit takes about as long as a step.
+_MERGED_PER_STEP = 4096
+# Memory gives the most if a team reads so many neighbouring heads. That is worth this share of the
+# SMs.
+_HEADS_SIDE_BY_SIDE, _MOST_IDLE = 8, 1 / 32
+
+
+def _sequences(operands: Operands) -> int:
+    return operands.sizes.b if operands.q_starts is None else operands.q_starts.size
+
+
+class Teams(NamedTuple):
+    blocks: int
+    # It divides the blocks, and the units of any number of tokens.
+    size: int
+
+
+def choose_teams(sms: int, variant: Variant, heads: int, key_heads: int) -> Teams:
+    """Where memory is the limit, a few SMs may idle for the sake of larger teams."""
+    rows = variant.tile.rows
+    units = key_heads if heads // key_heads % rows else heads // rows
+    idle = sms % math.gcd(units, _HEADS_SIDE_BY_SIDE)
+    blocks = sms - idle if variant.is_memory_bound and idle <= sms * _MOST_IDLE else sms
+    return Teams(blocks, math.gcd(blocks, units))
+
+
+def _most_rows(variant: Variant, operands: Operands) -> int:
+    _, t, _, n, k, *_ = operands.sizes
+    return min(variant.tile.rows, t * n // k)
+
+
+def _pointers(arrays: Mapping[str, Any], *names: str) -> dict[str, Pointer | None]:
+    return {name: Pointer(name) if name in arrays else None for name in names}
+
+
+def _bands(config: Config, operands: Operands) -> Array:
+    band = tables.bands(config, by_sequence(operands), _sequences(operands))
+    if operands.draft_mask is not None:
+        band = band._replace(low=reach(config, operands).first[:, None])
+    return jnp.concatenate(band, axis=1)
+
+
+def _tile_lists(config: Config, operands: Operands, columns: int) -> dict[str, Array]:
+    """Of each example, the tiles of which a row sees something, and their number."""
+    if operands.cell_kinds is None:
+        return {}
+    b, _, s, *_ = operands.sizes
+    kinds = regridded(
+        operands.cell_kinds.max(axis=(1, 2))[:, None], (1, CELL), (1, columns), (1, s)
+    )
+    tiles = jnp.broadcast_to(indices(math.ceil(s / columns)), (b, math.ceil(s / columns)))
+    first, *_, end = (edge[:, None] for edge in reach(config, operands))
+    is_seen = (kinds[:, 0] != EMPTY) & (first < (tiles + 1) * columns) & (tiles * columns < end)
+    entries = 2 * tiles
+    if (is_real := masks.real_keys(config, operands)) is not None:
+        entries += masks.padded_tiles(is_real, columns).astype(entries.dtype)
+    return {
+        "tile_lists": lax.sort(jnp.where(is_seen, entries, 2 * tiles.shape[1])),
+        "tile_counts": is_seen.sum(axis=1, dtype=jnp.int32),
+    }
+
+
+def work_plan(
+    gpu: Gpu, variant: Variant, config: Config, operands: Operands, tile_counts: Array | None = None
+) -> Plan:
+    """It reads no tokens, so XLA runs it once for all layers."""
+    (b, t, _, n, k, *_), tile = operands.sizes, variant.tile
+    blocks, team_size = choose_teams(gpu.sms, variant, n, k)
+    given = {"first_tokens": operands.q_starts, "tile_counts": tile_counts}
+    inputs = {"bands": _bands(config, operands)} | {x: y for x, y in given.items() if y is not None}
+    # Each ragged sequence may start a tile of its own.
+    row_tiles = b * math.ceil(t * n / k / tile.rows) + _sequences(operands) - b
+    bundles, teams = row_tiles * k // team_size, blocks // team_size
+    outputs = {
+        "bundles": jax.ShapeDtypeStruct((bundles, _BUNDLE_INTS), jnp.int32),
+        "cuts": jax.ShapeDtypeStruct((teams + 1, _CUT_INTS), jnp.int32),
+    }
+    workspaces = {
+        "first_bundles": jax.ShapeDtypeStruct((_sequences(operands), 2), jnp.uint32),
+        "places": jax.ShapeDtypeStruct((bundles, 2), jnp.uint32),
+    }
+    arguments = {
+        **_pointers(inputs, "bands", *given),
+        **{name: Pointer(name) for name in outputs | workspaces},
+        "sequences": _sequences(operands),
+        "tokens": t,
+        "key_heads": k,
+        "group": n // k,
+        "teams": teams,
+        "team_size": team_size,
+        "tile_rows": tile.rows,
+        "tile_columns": tile.columns,
+        "merge_steps": 1 + _most_rows(variant, operands) * variant.value_size // _MERGED_PER_STEP,
+        "is_draft": operands.draft_mask is not None,
+    }
+    program = Program('#define FMHA_ELEMENT "bf16"\n#include "decode/plan.cuh"', KERNELS)
+    launch = Launch("flash_plan", 1, _PLAN_THREADS, arguments)
+    return Plan(program, inputs, outputs, workspaces, [launch])
+
+
+def _inputs(gpu: Gpu, variant: Variant, config: Config, operands: Operands) -> dict[str, Array]:
+    arrays = {"query": operands.query}
+    if operands.page_table is not None:
+        arrays["page_table"] = operands.page_table
+    scales = {"key_scale": operands.key_scale, "value_scale": operands.value_scale}
+    arrays |= {name: x[..., None, None] for name, x in scales.items() if x is not None}
+    if operands.draft_mask is not None:
+        first_keys = key_range(config, operands, indices(operands.sizes.t))[0]
+        arrays |= {"draft_mask": operands.draft_mask, "first_keys": first_keys}
+    arrays |= _tile_lists(config, operands, variant.tile.columns)
+    work = work_plan(gpu, variant, config, operands, arrays.pop("tile_counts", None))
+    arrays |= dict(zip(work.outputs, launches.run("forward", work, gpu), strict=True))
+    return arrays | masks.arrays(config, operands, False) | scores.arrays(gpu, variant, operands)
+
+
+def _in_groups(name: str, pool: Array, tokens: int) -> tuple[Array, TensorMap]:
+    """The pool as `Tile::load_groups` reads it. This reshape copies nothing."""
+    panels = pool.shape[-1] // PANEL_COLUMNS
+    groups = pool.reshape(-1, 8, pool.shape[-2] * panels, PANEL_COLUMNS)
+    return groups, TensorMap(name, (tokens // 8, panels, 8, PANEL_COLUMNS), ROW_BYTES, (0, 2, 1, 3))
+
+
+def _pools(variant: Variant, operands: Operands) -> tuple[dict[str, Array], dict[str, Any]]:
+    """The buffers, and the members of Pools."""
+    key, value = (x if operands.page_table is None else x[0] for x in operands.qkv[1:])
+    arrays = {"key": key} if operands.is_latent else {"key": key, "value": value}
+    names = {"key": "key", "value": [*arrays][-1]}
+    if variant.stored or variant.is_portable:
+        _, _, _, _, k, d, e = operands.sizes
+        sizes = {"page_size": key.shape[1], "heads": k, "key_size": d}
+        sizes |= {"value_size": arrays[names["value"]].shape[-1], "value_columns": e}
+        return arrays, {side: Pointer(name) for side, name in names.items()} | sizes
+    maps = {side: panels_of(name, variant.box_tokens) for side, name in names.items()}
+    for name in arrays if variant.interleaves else ():
+        arrays[name], maps[name] = _in_groups(name, arrays[name], variant.box_tokens)
+    return arrays, maps
+
+
+def _with_merge(blocks: int, variant: Variant, arguments: dict[str, Any]) -> list[Launch]:
+    rows = arguments["work"]["most_rows"]
+    warps_per_row = _MERGE_WARPS if rows <= _FEW_ROWS else 1
+    merge = Launch(
+        "flash_merge",
+        blocks * math.ceil(rows * warps_per_row / _MERGE_WARPS),
+        32 * _MERGE_WARPS,
+        {name: arguments[name] for name in ("work", "results")} | {"warps_per_row": warps_per_row},
+    )
+    return [variant.launch("flash_cache", blocks, arguments), merge]
+
+
+def plan(gpu: Gpu, config: Config, operands: Operands) -> Plan:
+    variant, (b, t, s, n, k, d, e) = cache_variant(gpu, config, operands), operands.sizes
+    (inputs, pools), rows = _pools(variant, operands), _most_rows(variant, operands)
+    inputs |= _inputs(gpu, variant, config, operands)
+    stats = jax.ShapeDtypeStruct((b, n, t), jnp.float32)
+    out = jax.ShapeDtypeStruct(
+        (b, t, n, e), jnp.float32 if config.keeps_remainder else operands.query.dtype
+    )
+    blocks, team_size = choose_teams(gpu.sms, variant, n, k)
+    partials = jax.ShapeDtypeStruct((blocks, 2, rows, variant.value_size + 4), jnp.float32)
+
+    def arguments(first_column: int) -> dict[str, Any]:
+        return {
+            "pools": pools,
+            "work": {
+                **_pointers(inputs, "bundles", "cuts"),
+                "team_size": team_size,
+                "sequences_per_example": _sequences(operands) // b,
+                "tokens": t,
+                "heads": n,
+                "group": n // k,
+                "most_rows": rows,
+            },
+            "results": {
+                "size": e,
+                "columns": min(e - first_column, variant.value_size),
+                "out": Pointer("out", first_column * out.dtype.itemsize),
+                **{name: Pointer(name) for name in ("lse", "offset", "partials")},
+            },
+            "query": Pointer("query"),
+            "tables": {
+                **_pointers(inputs, "page_table", "tile_lists"),
+                "table_size": s // (variant.page_size or s),
+                "list_size": math.ceil(s / variant.tile.columns),
+            },
+            "draft": _pointers(inputs, "draft_mask", "first_keys"),
+            "masks": masks.arguments(inputs),
+            **{name: masks.grid(name, inputs) for name in ("key_scale", "value_scale")},
+            "query_size": d,
+            "first_column": first_column,
+            **scores.arguments(variant, config, operands, inputs),
+        }
+
+    slices = map(arguments, range(0, e, variant.value_size))
+    return Plan(
+        program_of(variant),
+        inputs,
+        {"out": out, "lse": stats, "offset": stats},
+        {"partials": partials},
+        [launch for x in slices for launch in _with_merge(blocks, variant, x)],
+    )
+
+
+def run(gpu: Gpu, config: Config, operands: Operands) -> Outputs:
+    outputs = Outputs(*launches.run("forward", plan(gpu, config, operands), gpu))
+    return rounded(config, outputs, operands.query.dtype) if config.keeps_remainder else outputs

@@ -1,0 +1,184 @@
+"""Launches wide_probabilities.cuh and wide_gradients.cuh for each block of the scores."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jax_cudnn_fmha._backends.flash.codegen.source import program_of
+from jax_cudnn_fmha._backends.flash.features import masks, scores
+from jax_cudnn_fmha._backends.flash.features.tokens import panels_of
+from jax_cudnn_fmha._backends.flash.heuristics.tiling import WARP_ROWS, WARPGROUP_ROWS
+from jax_cudnn_fmha._backends.flash.schedule import tables
+from jax_cudnn_fmha._backends.flash.schedule.order import WORKSPACES, Schedule, band_of
+from jax_cudnn_fmha._backends.flash.variant import Variant
+from jax_cudnn_fmha._backends.shared.long_sums import LONGEST_SUM
+from jax_cudnn_fmha._core.problem import Config, Operands
+from jax_cudnn_fmha._core.sharing import spread
+from jax_cudnn_fmha._core.visibility import zero_padding, zero_rows, zero_tokens
+from jax_cudnn_fmha._runtime.gpus import Gpu
+from jax_cudnn_fmha._runtime.launches import Launch, Plan, Pointer
+
+# A block's P and dS take 512 MiB. In this shape, no job is long beside an SM's share of it.
+_BLOCK_TILES, _BLOCK_COLUMNS = 8192, 64
+
+
+class Extent(NamedTuple):
+    """Of the blocks. See kernels/sm90/wide_blocks.cuh."""
+
+    units: int
+    members: int
+    row_tiles: int
+    column_tiles: int
+
+
+def _evenly(total: int, most: int) -> int:
+    return math.ceil(total / math.ceil(total / max(most, 1)))
+
+
+def choose_extent(schedule: Schedule, group: int, key_slices: int, sms: int) -> Extent:
+    """With few keys, a group of query heads is split so that the keys' jobs fill the GPU."""
+    columns, heads = _evenly(schedule.column_tiles, _BLOCK_COLUMNS), schedule.batch * schedule.heads
+    # So many tiles of queries go into one accumulator.
+    most_rows = min(_BLOCK_TILES // columns, LONGEST_SUM // schedule.tile.rows)
+    most_members = min(heads * columns * key_slices // (2 * sms), most_rows)
+    members = max(x for x in range(1, max(min(group, most_members), 1) + 1) if group % x == 0)
+    rows = _evenly(schedule.row_tiles, most_rows // members)
+    units = _evenly(heads // members, _BLOCK_TILES // (columns * members * rows))
+    return Extent(units, members, rows, columns)
+
+
+def needed_blocks(schedule: Schedule, extent: Extent, knows_band: bool) -> np.ndarray:
+    """[rows, columns] of blocks. Each row and each column has one, which writes its gradients."""
+    size = schedule.tile._replace(
+        rows=schedule.tile.rows * extent.row_tiles,
+        columns=schedule.tile.columns * extent.column_tiles,
+    )
+    first, end = schedule.band.tile_range(
+        size, np.arange(0, schedule.band.rows, size.rows)[:, None]
+    )
+    column = np.arange(math.ceil(schedule.band.columns / size.columns))
+    is_needed = ((first <= column) & (column < end)) | (not knows_band)
+    is_needed[:, 0] |= ~is_needed.any(axis=1)
+    is_needed[0] |= ~is_needed.any(axis=0)
+    return is_needed
+
+
+def _carry(name: str, is_needed: np.ndarray, index: int) -> dict[str, Any]:
+    flags = {"is_continued": is_needed[:index], "continues": is_needed[index + 1 :]}
+    return {"sums": Pointer(name)} | {flag: bool(x.any()) for flag, x in flags.items()}
+
+
+def _blocks(schedule: Schedule, extent: Extent, is_needed: np.ndarray) -> Iterator[tuple[Any, Any]]:
+    """The members of each Block, and of its two Carry."""
+    units = schedule.batch * schedule.heads // extent.members
+    places = itertools.product(range(0, units, extent.units), np.argwhere(is_needed).tolist())
+    for unit, (row, column) in places:
+        first_row, first_column = row * extent.row_tiles, column * extent.column_tiles
+        block = {
+            "first_unit": unit,
+            "units": min(extent.units, units - unit),
+            "members": extent.members,
+            "first_row_tile": first_row,
+            "row_tiles": min(extent.row_tiles, schedule.row_tiles - first_row),
+            "first_column_tile": first_column,
+            "column_tiles": min(extent.column_tiles, schedule.column_tiles - first_column),
+        }
+        carries = {
+            "carries[0]": _carry("query_sums", is_needed[row], column),
+            "carries[1]": _carry("key_sums", is_needed[:, column], row),
+        }
+        yield block, carries
+
+
+def _tokens(
+    variant: Variant, config: Config, operands: Operands, lse: Array, d_out: Array
+) -> dict[str, Array]:
+    """A weight of zero does not keep NaN out of a product, so padding is cleared."""
+    query, key, value = operands.qkv
+    if variant.has_dead_rows:
+        query, d_out = (zero_rows(x, lse != -jnp.inf) for x in (query, d_out))
+    own_key = zero_padding(spread(key, operands.key_sharing), operands.kv_lengths)
+    if operands.kv_segments is not None:
+        own_key = zero_tokens(own_key, operands.kv_segments >= 0)
+    if (is_real := masks.real_keys(config, operands)) is not None:
+        own_key = zero_tokens(own_key, is_real)
+    return {"query": query, "key": key, "own_key": own_key, "value": value, "d_out": d_out}
+
+
+def _workspaces(
+    variant: Variant, schedule: Schedule, extent: Extent, is_needed: np.ndarray
+) -> dict[str, jax.ShapeDtypeStruct]:
+    (rows, columns), sizes = variant.tile, (variant.head_size, variant.value_size)
+    d, e = (math.ceil(size / variant.slice_columns) for size in sizes)
+    tiles = jax.ShapeDtypeStruct((math.prod(extent), rows, 1, columns), variant.dtype)
+
+    def spans(axis: int) -> bool:
+        return bool(is_needed.sum(axis).max() > 1)
+
+    slices = {
+        "query_sums": math.prod(extent[:3]) * d * spans(1),
+        "key_sums": extent.units * schedule.column_tiles * (d + e) * spans(0),
+    }
+    sums = {
+        name: jax.ShapeDtypeStruct((max(count, 1), rows, variant.slice_columns), jnp.float32)
+        for name, count in slices.items()
+    }
+    return {**WORKSPACES, "weights": tiles, "d_scores": tiles, **sums}
+
+
+def plan(
+    gpu: Gpu, variant: Variant, config: Config, operands: Operands, lse: Array, d_out: Array
+) -> Plan:
+    """It still lacks the buffer of the statistics."""
+    (b, t, s, n, k, d, e), tile = operands.sizes, variant.tile
+    schedule = Schedule(band_of(config, operands.sizes), tile, b, n, 1, 1)
+    extent = choose_extent(schedule, n // k, math.ceil((d + e) / variant.slice_columns), gpu.sms)
+    is_needed = needed_blocks(schedule, extent, not (variant.has_bands and config.bottom_right))
+    arrays = _tokens(variant, config, operands, lse, d_out) | masks.arrays(config, operands, False)
+    arrays |= scores.arrays(gpu, variant, operands) | tables.copies(operands)
+    if variant.has_tables:
+        built = tables.build(gpu.sms, config, operands, schedule, False)
+        arrays |= {name: x for name, x in built.items() if name not in ("ranked", "counts")}
+    shapes = {
+        "d_query": (b, t, n, d),
+        "d_key": (b, s, n // extent.members, d),
+        "d_value": (b, s, n // extent.members, e),
+    }
+    of_schedule = schedule.arguments(arrays, masks.arguments(arrays))
+    of_scores = scores.arguments(variant, config, operands, arrays)
+    stored, launches = ("weights", "d_scores"), list[Launch]()
+    for block, carries in _blocks(schedule, extent, is_needed):
+        shared = {"schedule": of_schedule, "block": block, "group": n // k}
+        weights = {
+            **{name: panels_of(name, tile.rows) for name in ("query", "key", "d_out", "value")},
+            **{name: panels_of(name, WARP_ROWS) for name in stored},
+            "stats": Pointer("stats"),
+            **shared,
+            **of_scores,
+        }
+        gradients = {
+            **{name: panels_of(name, WARPGROUP_ROWS) for name in stored},
+            **{
+                f"tokens[{i}]": panels_of(name, WARPGROUP_ROWS)
+                for i, name in enumerate(("own_key", "query", "d_out"))
+            },
+            **{f"results[{i}]": panels_of(name, WARP_ROWS) for i, name in enumerate(shapes)},
+            **carries,
+            "stats": Pointer("stats"),
+            **shared,
+            "scale": config.scale,
+            "survivors_factor": of_scores["scores"]["dropout"]["factor"] if variant.drops else 1.0,
+        }
+        launches += (
+            variant.launch(kernel, gpu.sms, arguments)
+            for kernel, arguments in (("flash_weights", weights), ("flash_gradients", gradients))
+        )
+    outputs = {name: jax.ShapeDtypeStruct(shape, d_out.dtype) for name, shape in shapes.items()}
+    workspaces = _workspaces(variant, schedule, extent, is_needed)
+    return Plan(program_of(variant), arrays, outputs, workspaces, launches)

@@ -1,0 +1,1 @@
+"""Which thread block computes which tiles, and in what order."""

@@ -1,0 +1,91 @@
+"""How blocks that own keys share out the work on a key head."""
+
+import itertools
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from jax_cudnn_fmha._backends.flash.heuristics.tiling import Tile
+from jax_cudnn_fmha._backends.flash.schedule.order import Band, Schedule, band_of
+from jax_cudnn_fmha._backends.flash.variant import Variant
+from jax_cudnn_fmha._core.problem import Config, Operands, Sizes
+
+# In steps: what a tile of keys costs besides its own, and what summing its dK and dV adds.
+_TILE_STEPS, _SUM_STEPS = 3, 3
+# Blocks of unequal length drift apart, and then miss the L2 cache. This share of the time is lost
+# for each step between neighbours. Folding avoids it, but costs each tile about a step.
+_LOSS_PER_STEP = 0.03
+# With turns, a tile of keys should start so many steps after the one before, or it waits for it.
+_TURN_STEPS = 3
+# A mask is not known yet. It counts as one in which all queries see a few keys, such as a prompt,
+# and this share of the others.
+_MASK_DENSITY = 0.2
+
+
+class Blocks(NamedTuple):
+    """How the work on one key head is shared out."""
+
+    # Among how many blocks its group of query heads is split.
+    splits: int
+    # Whether a block takes a tile of keys from each end.
+    folded: bool
+
+
+def _is_ramp(counts: np.ndarray) -> bool:
+    """As under a causal mask."""
+    return len(counts) > 1 and bool((np.diff(counts) < 0).all())
+
+
+def choose_blocks(
+    key_heads: int, group: int, counts: np.ndarray, sms: int, may_fold: bool, in_turns: bool = False
+) -> Blocks:
+    """`counts` has the tiles of queries for each tile of keys. Few keys alone leave SMs idle."""
+
+    def duration(blocks: Blocks) -> float:
+        heads = group // blocks.splits
+        steps = counts * heads + _TILE_STEPS + _SUM_STEPS * (blocks.splits > 1)
+        if blocks.folded:
+            steps = (steps + steps[::-1] + 2)[: math.ceil(len(steps) / 2)]
+        elif _is_ramp(counts):
+            steps = steps * (1 + _LOSS_PER_STEP * steps.mean() / sms)
+        waves = key_heads * blocks.splits * len(steps) / sms
+        # Short blocks fill the gaps that long ones leave, but equal blocks run in whole waves.
+        idle = (math.ceil(waves) - waves) * np.quantile(steps, 0.1)
+        # In turns, a head's short blocks wait for its long ones.
+        idle += steps.max() / 3 * (in_turns and _is_ramp(counts))
+        return max(steps.max(), waves * steps.mean() + idle)
+
+    splits = (x for x in range(1, group + 1) if group % x == 0)
+    foldings = (False, True) if may_fold and not in_turns and _is_ramp(counts) else (False,)
+    return min(itertools.starmap(Blocks, itertools.product(splits, foldings)), key=duration)
+
+
+def _under_a_mask(sms: int, sizes: Sizes, band: Band, tile: Tile) -> Schedule:
+    b, t, _, n, k, *_ = sizes
+    counts = np.sort(band.tile_counts(tile))
+    sparse = np.append(counts[-1], np.ceil(counts[:-1] * _MASK_DENSITY))
+    heads = k * choose_blocks(b * k, n // k, sparse, sms, may_fold=False).splits
+    ramp = np.linspace(t / tile.columns, 0, len(counts), endpoint=False)
+    folds = choose_blocks(b * heads, 1, ramp * (n // heads), sms, may_fold=True).folded
+    return Schedule(band, tile, b, heads, 1, 1, members=n // heads, may_fold=folds)
+
+
+def schedule_of_keys(sms: int, config: Config, operands: Operands, variant: Variant) -> Schedule:
+    """Its heads are the splits."""
+    (b, _, _, n, k, *_), band = operands.sizes, band_of(config, operands.sizes).transposed()
+    if variant.has_mask:
+        return _under_a_mask(sms, operands.sizes, band, variant.tile)
+    counts = band.tile_counts(variant.tile)
+    may_fold, in_turns = not variant.has_tables, variant.takes_turns
+    splits, folded = choose_blocks(b * k, n // k, counts, sms, may_fold, in_turns)
+    # Only unequal blocks need a last section, which then spans two waves.
+    last_heads = 2 * sms // len(counts) if _is_ramp(counts) and not folded else 1
+    section_heads = 1
+    if in_turns:
+        steps_between_starts = (counts.mean() * n / (k * splits) + _TILE_STEPS) / sms
+        section_heads = math.ceil(_TURN_STEPS / steps_between_starts)
+    sections = section_heads, max(last_heads, section_heads)
+    return Schedule(
+        band, variant.tile, b, k * splits, *sections, folded, in_turns, n // (k * splits)
+    )

@@ -1,0 +1,109 @@
+"""The part of a tile schedule that is known at trace time: the band and the order of work."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_cudnn_fmha._backends.flash.heuristics.tiling import Tile
+from jax_cudnn_fmha._core.problem import Config, Sizes
+from jax_cudnn_fmha._runtime.launches import Launch, Pointer
+
+# The arrays that tables.py builds on the device.
+TABLES = "bands", "ranked", "counts", "bits", "row_ids", "column_ids", "key_copies", "bias_copies"
+WORKSPACES = {"taken": jax.ShapeDtypeStruct((1,), jnp.uint32)}
+
+
+class Band(NamedTuple):
+    """Row r sees the columns from r + low to r + high. Each member is an int, or [B, 1]."""
+
+    rows: Any
+    columns: Any
+    low: Any
+    high: Any
+
+    def transposed(self) -> "Band":
+        return Band(self.columns, self.rows, -self.high, -self.low)
+
+    def tile_range(self, tile: Tile, top: Any, xp: Any = np) -> tuple[Any, Any]:
+        """The tiles that are not empty go from `first` up to `end`, for those from each top on."""
+        bottom = xp.minimum(top + tile.rows, self.rows) - 1
+        first = xp.maximum(top + self.low, 0)
+        last = xp.minimum(bottom + self.high, self.columns - 1)
+        is_seen = (top <= bottom) & (first <= last)
+        return (
+            xp.where(is_seen, first // tile.columns, 0),
+            xp.where(is_seen, last // tile.columns + 1, 0),
+        )
+
+    def tile_counts(self, tile: Tile) -> np.ndarray:
+        """For each row of tiles."""
+        first, end = self.tile_range(tile, np.arange(0, self.rows, tile.rows))
+        return end - first
+
+
+def band_of(config: Config, sizes: Sizes) -> Band:
+    """With queries as rows, and without padding. An open side lies just outside the scores."""
+    origin = sizes.s - sizes.t if config.bottom_right else 0
+    low = -sizes.t if config.left is None else max(origin - config.left, -sizes.t)
+    high = sizes.s if config.right is None else min(origin + config.right, sizes.s)
+    return Band(sizes.t, sizes.s, low, high)
+
+
+class Schedule(NamedTuple):
+    band: Band
+    tile: Tile
+    batch: int
+    heads: int
+    # Small sections of heads share the most in L2. A larger last one lets all SMs end together.
+    section_heads: int
+    last_heads: int
+    # Whether a piece of work takes a row of tiles from each end.
+    folded: bool = False
+    takes_turns: bool = False
+    # The query heads that pass by in a task that owns keys.
+    members: int = 1
+    # Whether a head is folded if its mask turns out to be like a causal one.
+    may_fold: bool = False
+
+    @property
+    def row_tiles(self) -> int:
+        return math.ceil(self.band.rows / self.tile.rows)
+
+    @property
+    def column_tiles(self) -> int:
+        return math.ceil(self.band.columns / self.tile.columns)
+
+    @property
+    def pieces(self) -> int:
+        return math.ceil(self.row_tiles / (1 + self.folded))
+
+    @property
+    def last_section(self) -> int:
+        return max(self.batch * self.heads - max(self.last_heads, 1), 0) // self.section_heads
+
+    def arguments(self, tables: Mapping[str, Any], masks: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            "taken": Pointer("taken"),
+            **{name: Pointer(name) if name in tables else None for name in TABLES},
+            "masks": masks,
+            "band": self.band._asdict(),
+            "batch": self.batch,
+            "heads": self.heads,
+            "row_tiles": self.row_tiles,
+            "column_tiles": self.column_tiles,
+            "pieces": self.pieces,
+            "section_heads": self.section_heads,
+            "last_section": self.last_section,
+            "members": self.members,
+        }
+
+    def launches(self, kernel: Launch) -> list[Launch]:
+        """The counter serves if `kernel` has fewer blocks than there are pieces, or for turns."""
+        total = self.batch * self.heads * self.pieces
+        if total <= kernel.blocks and not self.takes_turns:
+            return [kernel._replace(blocks=total)]
+        return [Launch("flash_reset", 1, 1, {"taken": Pointer("taken")}), kernel]

@@ -1,0 +1,179 @@
+"""The part of a schedule that is built on the device, from all masks that are run-time data."""
+
+import functools
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jax_cudnn_fmha._backends.flash.features import masks
+from jax_cudnn_fmha._backends.flash.schedule.order import Band, Schedule
+from jax_cudnn_fmha._core.cells import CELL, EMPTY, FULL, regridded
+from jax_cudnn_fmha._core.problem import Config, Operands
+from jax_cudnn_fmha._core.visibility import band_edges, indices, lengths
+
+_WORD = 32
+# A task starts early enough to end in time, even if it takes this much longer than counted.
+_MARGIN = 1.4
+# Folding serves a head if it evens its rows out to within this factor.
+_EVEN = 1.1
+# Sorting so many pieces takes longer than so many steps, and can gain no more than one piece.
+_MANY_PIECES, _FEW_STEPS = 1024, 8
+
+
+class _Flags(NamedTuple):
+    """As TileBits names them. Each broadcasts to [B, heads, row tiles, column tiles, members]."""
+
+    visited: Array
+    mixed: Array
+    padded: Array
+
+    def together(self, other: "_Flags") -> "_Flags":
+        visited = self.visited & other.visited
+        return _Flags(visited, self.mixed | other.mixed, self.padded | other.padded)
+
+
+def has_bands(operands: Operands) -> bool:
+    """Whether each example has a band of its own."""
+    return operands.q_lengths is not None or operands.window is not None
+
+
+def copies(operands: Operands) -> dict[str, Array]:
+    """Those two tables of kernels/scheduler/schedule.cuh that are constants."""
+    given = {"key_copies": operands.key_sharing, "bias_copies": operands.bias_sharing}
+    return {name: jnp.asarray(x.copies) for name, x in given.items() if x is not None}
+
+
+def bands(config: Config, operands: Operands, sequences: int) -> Band:
+    _, t, s, *_ = operands.sizes
+    low, high = band_edges(config, operands)
+    members = *lengths(operands), jnp.maximum(low, -t), jnp.minimum(high, s)
+    return Band(*(jnp.broadcast_to(x, sequences)[:, None] for x in members))
+
+
+def _in_32_bits(q_ids: Array, kv_ids: Array) -> tuple[Array, Array]:
+    """Wider ids become their ranks, which keeps equal ones equal and their order."""
+    if jnp.iinfo(q_ids.dtype).max < 2**31:
+        return q_ids.astype(jnp.int32), kv_ids.astype(jnp.int32)
+    ordered = jnp.sort(jnp.concatenate([q_ids, kv_ids], axis=1).ravel())
+    q_ranks, kv_ranks = (
+        jnp.where(x < 0, -1, jnp.searchsorted(ordered, x, method="sort").astype(jnp.int32))
+        for x in (q_ids, kv_ids)
+    )
+    return q_ranks, kv_ranks
+
+
+def _in_tiles(ids: Array, length: Array, size: int, padding: int) -> Array:
+    """[B, tiles, size], with one id for all padding."""
+    ids = jnp.where((ids >= 0) & (indices(ids.shape[1])[None] < length), ids, padding)
+    ids = jnp.pad(ids, [(0, 0), (0, -ids.shape[1] % size)], constant_values=padding)
+    return ids.reshape(len(ids), -1, size)
+
+
+def _extremes(ids: Array) -> tuple[Array, Array, Array]:
+    """Of each tile: the least id, the least that is no padding, and the greatest."""
+    real = jnp.where(ids >= 0, ids, jnp.iinfo(jnp.int32).max)
+    return ids.min(axis=-1), real.min(axis=-1), ids.max(axis=-1)
+
+
+def _by_ids(row_ids: Array, column_ids: Array) -> _Flags:
+    row_least, row_low, row_high = (x[:, None, :, None, None] for x in _extremes(row_ids))
+    least, low, high = (x[:, None, None, :, None] for x in _extremes(column_ids))
+    mixed = (row_least != high) | (row_high != least)
+    return _Flags((row_low <= high) & (low <= row_high), mixed, least < 0)
+
+
+def _by_cells(kinds: Array, schedule: Schedule) -> _Flags:
+    """`kinds` has the schedule's rows first."""
+    size = schedule.band.rows, schedule.band.columns
+    kinds = regridded(kinds, (CELL, CELL), schedule.tile, size)
+    members = min(schedule.members, kinds.shape[1])
+    kinds = jnp.moveaxis(kinds.reshape(len(kinds), -1, members, *kinds.shape[2:]), 2, 4)
+    return _Flags(kinds != EMPTY, kinds != FULL, jnp.bool_(False))
+
+
+def _by_band(band: Band, first: Array, end: Array, schedule: Schedule, has_padding: bool) -> _Flags:
+    """The kernels see for themselves which tiles the band cuts."""
+    column = indices(schedule.column_tiles).reshape(1, 1, 1, -1, 1)
+    first, end, length = (x[:, None, :, None, None] for x in (first, end, band.columns))
+    padded = ((column + 1) * schedule.tile.columns > length) & has_padding
+    return _Flags((first <= column) & (column < end), jnp.bool_(False), padded)
+
+
+def _as_words(flags: _Flags) -> Array:
+    """[B, heads, row tiles, words, 3]."""
+    bits = lax.collapse(jnp.stack(jnp.broadcast_arrays(*flags), axis=3), 4)
+    bits = jnp.pad(bits, [(0, 0)] * 4 + [(0, -bits.shape[-1] % _WORD)])
+    bits = bits.reshape(*bits.shape[:-1], -1, _WORD).swapaxes(3, 4).astype(jnp.uint32)
+    return (bits << lax.broadcasted_iota(jnp.uint32, bits.shape, 5)).sum(5, dtype=jnp.uint32)
+
+
+def _by_length(counts: Array) -> Array:
+    """Long rows first, so that short ones fill the gaps. Within a factor of two, order stays."""
+    return lax.sort_key_val(lax.clz(counts).ravel(), indices(counts.size))[1]
+
+
+def _folds(counts: Array) -> Array:
+    """[B, heads, 1]: whether the rows form a ramp, as under a mask that is nearly causal."""
+
+    def is_even(steps: Array) -> Array:
+        return steps.max(axis=-1, keepdims=True) <= _EVEN * steps.mean(axis=-1, keepdims=True)
+
+    return is_even(counts + counts[..., ::-1]) & ~is_even(counts)
+
+
+def _by_deadline(counts: Array, schedule: Schedule, sms: int) -> Array:
+    """Head by head, which shares the most in the L2 cache, but a long piece starts in time."""
+    counts, shape = (
+        counts.astype(jnp.float32) + 1,
+        (schedule.batch, schedule.heads, schedule.row_tiles),
+    )
+    rows, mirror = indices(shape[-1])[None, None], indices(shape[-1])[None, None, ::-1]
+    is_folded = _folds(counts) if schedule.may_fold else jnp.zeros((1, 1, 1), bool)
+    steps = counts + jnp.where(is_folded & (rows < mirror), counts[..., ::-1], 0)
+    steps = jnp.broadcast_to(jnp.where(is_folded & (rows > mirror), 0, steps), shape).ravel()
+    done = jnp.cumsum(steps)
+    # Pieces of about one length share a deadline, and so stay in the order of their heads.
+    rounded = jnp.exp2(jnp.ceil(jnp.log2(steps)))
+    starts = jnp.where(
+        steps > 0, jnp.minimum(done - steps, done[-1] - _MARGIN * sms * rounded), jnp.inf
+    )
+    entries = 2 * indices(steps.size) + jnp.broadcast_to(is_folded, shape).ravel().astype(jnp.int32)
+    return lax.sort_key_val(starts, jnp.where(steps > 0, entries, -1))[1]
+
+
+def _ranked(counts: Array, schedule: Schedule, sms: int, ranks_heads: bool) -> Array:
+    entries = schedule.batch * schedule.row_tiles * (schedule.heads if ranks_heads else 1)
+    if entries > _MANY_PIECES and schedule.column_tiles * schedule.members <= _FEW_STEPS:
+        return indices(entries) * (2 if ranks_heads else 1)
+    return _by_deadline(counts, schedule, sms) if ranks_heads else _by_length(counts)
+
+
+def build(
+    sms: int, config: Config, operands: Operands, schedule: Schedule, owns_keys: bool
+) -> dict[str, Array]:
+    """By their names in kernels/scheduler/schedule.cuh."""
+    band, tile, kinds = bands(config, operands, schedule.batch), schedule.tile, operands.cell_kinds
+    band = band.transposed() if owns_keys else band
+    first, end = band.tile_range(tile, tile.rows * indices(schedule.row_tiles)[None], jnp)
+    tables = {"bands": jnp.concatenate(band, axis=1)} if has_bands(operands) else {}
+    sources = []
+    if operands.q_segments is not None and operands.kv_segments is not None:
+        ids = _in_32_bits(operands.q_segments, operands.kv_segments)[:: -1 if owns_keys else 1]
+        tables["row_ids"] = _in_tiles(ids[0], band.rows, tile.rows, -1)
+        tables["column_ids"] = _in_tiles(ids[1], band.columns, tile.columns, -2)
+        sources.append(_by_ids(tables["row_ids"], tables["column_ids"]))
+    if kinds is not None:
+        sources.append(_by_cells(kinds.swapaxes(2, 3) if owns_keys else kinds, schedule))
+    if (is_harmless := masks.harmless_keys(config, operands)) is not None:
+        padded = masks.padded_tiles(is_harmless, tile.rows if owns_keys else tile.columns)
+        padded = jnp.expand_dims(padded, (1, 2 + owns_keys, 4))
+        sources.append(_Flags(jnp.bool_(True), jnp.bool_(False), padded))
+    if not sources:
+        return tables | {"ranked": _ranked(end - first, schedule, sms, False)}
+    in_band = _by_band(band, first, end, schedule, operands.kv_lengths is not None)
+    flags = functools.reduce(_Flags.together, sources, in_band)
+    counts = flags.visited.sum(axis=(3, 4), dtype=jnp.int32)
+    ranks_heads = kinds is not None and (owns_keys or kinds.shape[1] > 1)
+    ranked = _ranked(counts, schedule, sms, ranks_heads)
+    return tables | {"ranked": ranked, "counts": counts, "bits": _as_words(flags)}
