@@ -130,6 +130,14 @@ struct alignas(1024) Tile {
   }
 };
 
+// For consumers. Barrier 0 is that of __syncthreads, so the first consumer warpgroup takes 1.
+template <int kId = 1>
+DEVICE void sync_warpgroup() {
+  constexpr int kWarpgroup = kId - kIsPortable;
+  sync_named_barrier<kId>(threadIdx.x / 128 == kWarpgroup);
+  if constexpr (128 * (kWarpgroup + 1) < Variant::kThreads) sync_warpgroup<kId + 1>();
+}
+
 // A weight of zero does not keep NaN out of a product, so padding is cleared first. Each thread of
 // a warpgroup names one row. Other warpgroups may clear the same rows at any time.
 template <typename... Tiles>

@@ -48,9 +48,14 @@ struct NoBarrier {
 
 using Barrier = Either<kIsPortable, NoBarrier, AsyncBarrier>;
 
-// Named barrier 0 is that of __syncthreads. On Hopper, the first warpgroup needs none.
-DEVICE void sync_warpgroup() {
-  asm volatile("bar.sync %0, 128;" : : "r"(threadIdx.x / 128 + kIsPortable) : "memory");
+// Waits for the 128 threads of a warpgroup, if `takes_part`. The id is a constant because ptxas
+// reserves all 16 named barriers for a run-time id, which halves the occupancy of an SM120.
+template <int kId>
+DEVICE void sync_named_barrier(bool takes_part) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p bar.sync %0, 128; }"
+               :
+               : "n"(kId), "r"(u32{takes_part})
+               : "memory");
 }
 
 // Shows this thread's stores in shared memory to the TMA unit and the tensor cores.
