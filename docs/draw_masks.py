@@ -11,7 +11,7 @@ import numpy as np
 import jax_cudnn_fmha as fmha
 from jax_cudnn_fmha import mask_mods, score_mods
 
-TOKENS, CELL, GAP, COLUMNS = 24, 7, 28, 4
+TOKENS, MASK_BLOCK, GAP, COLUMNS = 24, 7, 28, 4
 SHADES = "#eef1f5", "#c6dbef", "#8fbbdd", "#4f93c6", "#1b5a9b"
 
 MODIFIERS: dict[str, dict[str, Any]] = {
@@ -54,7 +54,7 @@ def shades(options: dict[str, Any]) -> np.ndarray:
 
 
 def panel(index: int, title: str, options: dict[str, Any]) -> str:
-    x, y = (GAP + (TOKENS * CELL + GAP) * place for place in divmod(index, COLUMNS)[::-1])
+    x, y = (GAP + (TOKENS * MASK_BLOCK + GAP) * place for place in divmod(index, COLUMNS)[::-1])
     paths = dict.fromkeys(SHADES, "")
     for row, values in enumerate(shades(options)):
         column = 0
@@ -65,12 +65,14 @@ def panel(index: int, title: str, options: dict[str, Any]) -> str:
     drawn = "".join(f'<path fill="{fill}" d="{d}"/>' for fill, d in paths.items() if d)
     return (
         f'<text x="{x}" y="{y - 7}">{title}</text>'
-        f'<g transform="translate({x} {y}) scale({CELL})">{drawn}</g>'
+        f'<g transform="translate({x} {y}) scale({MASK_BLOCK})">{drawn}</g>'
     )
 
 
 def picture(panels: dict[str, Any]) -> str:
-    width, height = (GAP + (TOKENS * CELL + GAP) * n for n in (COLUMNS, len(panels) // COLUMNS))
+    width, height = (
+        GAP + (TOKENS * MASK_BLOCK + GAP) * n for n in (COLUMNS, len(panels) // COLUMNS)
+    )
     lines = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
         'font-family="sans-serif" font-size="13" shape-rendering="crispEdges">',

@@ -8,20 +8,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_cudnn_fmha._backends.blockwise import cells as plain_cells
+from jax_cudnn_fmha._backends.blockwise import block_mask as plain_block_mask
 from jax_cudnn_fmha._backends.blockwise import offer as blockwise
 from jax_cudnn_fmha._backends.cudnn import offer as cudnn
 from jax_cudnn_fmha._backends.flash import offer as flash
 from jax_cudnn_fmha._backends.shared import chunks
 from jax_cudnn_fmha._backends.shared.large_logits import unless_coarse
-from jax_cudnn_fmha._core.cells import Pair
+from jax_cudnn_fmha._core.block_mask import Pair
 from jax_cudnn_fmha._core.errors import UnsupportedError
 from jax_cudnn_fmha._core.offers import Call, Offer, Route
 from jax_cudnn_fmha._core.problem import (
     Backend,
-    Cells,
     Config,
     Cotangents,
+    MaskBlocks,
     MaskSource,
     Operands,
     blank_outputs,
@@ -42,13 +42,8 @@ _NOTHING = Backend(
 def _cudnn_is_faster(call: Call) -> str | None:
     """docs/performance.md has a measurement."""
     config, operands, sizes = call.config, call.operands, call.operands.sizes
-    options: tuple[Any, ...] = (
-        operands.q_segments,
-        operands.window,
-        operands.dropout_seed,
-        operands.dropout_mask,
-    )
-    options += operands.mask, operands.bias, operands.page_table, config.mask_mod, config.score_mod
+    options: tuple[Any, ...] = operands.segment_ids, operands.window, operands.dropout
+    options += operands.mask, operands.bias, operands.paging, config.mask_mod, config.score_mod
     is_plain = call.pass_name == "forward" and all(x is None for x in options)
     if is_plain and sizes.t == 1 and sizes.s <= _SHORT_CACHE and sizes.b * sizes.n >= _MANY_HEADS:
         return "for one query each over many short KV caches, flash starts its tiles too slowly"
@@ -71,7 +66,7 @@ def _with(offer: Offer, **changes: Any) -> Offer:
 
 def _in_chunks(offer_for: Callable[[Call], Offer], call: Call) -> Offer:
     """For the backends that know no ragged queries."""
-    if call.operands.q_starts is None:
+    if call.operands.query_starts is None:
         return offer_for(call)
     route, backend, _ = offer_for(call._replace(operands=chunks.chunks_of(call.operands).operands))
     adapters = (chunks.ragged_as_chunks.__name__, chunks.REASON), *route.adapters
@@ -136,7 +131,7 @@ def _kept_out_of_export(call: Call) -> str | None:
     """See `Config.is_exported`. Options that 0.1.0 lacked are in no such program."""
     config, operands = call.config, call.operands
     is_newer = config.accurate or config.max_logits or config.mask_mod is not None
-    if not config.is_exported or is_newer or operands.page_table is not None:
+    if not config.is_exported or is_newer or operands.paging is not None:
         return None
     draws = operands.dropout_seed is not None
     passes = _both_passes(call) if draws else [_forward_of(call)]
@@ -193,7 +188,7 @@ def choose(call: Call) -> Offer:
     operands = call.operands
     if 0 in operands.sizes:
         return Offer(Route("none", "an array is empty"), _NOTHING)
-    if call.pass_name != "forward" and operands.page_table is not None:
+    if call.pass_name != "forward" and operands.paging is not None:
         return Offer(Route("none", "paged_attention has no derivatives"), _NOTHING)
     return _tangent_offer(call) if call.pass_name == "tangent" else _best_offer(call)
 
@@ -226,9 +221,9 @@ def may_read_bits(config: Config, operands: Operands) -> bool:
     return config.implementation in (None, "flash") and not flash.refusal(config, operands)
 
 
-def examine(platform: str, config: Config, source: MaskSource, size: Pair) -> Cells:
+def examine(platform: str, config: Config, source: MaskSource, size: Pair) -> MaskBlocks:
     """Takes arrays with one batch dimension. The results may broadcast along it and the heads."""
     if config.implementation != "xla" and 0 not in (*size, *source.along_heads(jnp.shape)):
         with contextlib.suppress(UnsupportedError):
             return flash.examine(platform, config, source, size)
-    return plain_cells.examine(config, source, size)
+    return plain_block_mask.examine(config, source, size)

@@ -19,7 +19,7 @@ from jax_cudnn_fmha._api.options import flag, window_sides
 from jax_cudnn_fmha._core.modifiers.grid import inputs_read
 from jax_cudnn_fmha._core.modifiers.tracing import trace_mask_mod, trace_score_mod
 from jax_cudnn_fmha._core.problem import ROW, Operands, stats_dtype, wide_dtype
-from jax_cudnn_fmha._core.visibility import real_tokens
+from jax_cudnn_fmha._core.visibility import real_queries, unpadded_keys
 
 __all__ = ["attention_fn", "make_attention_fn"]
 
@@ -331,15 +331,15 @@ def _with_flax_mask(arguments: dict[str, Any]) -> Array:
     operands = make_operands(DEFAULTS | arguments | {"bias": None, "mask": None})
     sinks = make_sinks(DEFAULTS | arguments, operands)
     mean = _of_a_hidden_row(operands, arguments.get("dropout_rate", 0.0), sinks)
-    queries = real_tokens(operands.q_lengths, operands.q_segments, out.shape[:-2])
+    queries = real_queries(operands)
     return jnp.where((hidden.swapaxes(-1, -2) & queries[..., None])[..., None], mean, out)
 
 
 def _of_a_hidden_row(operands: Operands, dropout_rate: float, sinks: Array | None) -> Array:
     """A row without keys weighs all of them equally, but for padding, which may hold NaN."""
     wide, sizes = stats_dtype(operands), operands.sizes
-    keys = real_tokens(operands.kv_lengths, operands.kv_segments, operands.key.shape[:-2])
-    value = jnp.where(keys[..., None, None], operands.value, 0)
+    keys = unpadded_keys(operands)
+    value = jnp.where(keys[..., None, None], operands.qkv[2], 0)
     count = jnp.maximum(keys.sum(axis=-1, dtype=wide), 1)[..., None, None, None]
     keep = operands.dropout_mask
     if keep is None or not dropout_rate:

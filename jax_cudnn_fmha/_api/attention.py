@@ -16,7 +16,7 @@ from jax_cudnn_fmha._api.constant_masks import simplify_mask
 from jax_cudnn_fmha._api.masks import with_block_mask, with_examined_array, with_mask_mod
 from jax_cudnn_fmha._api.operands import make_operands, make_sinks, with_traced_scale
 from jax_cudnn_fmha._api.options import flag, make_config, simplest_band
-from jax_cudnn_fmha._core.modifiers.grid import with_indices
+from jax_cudnn_fmha._core.modifiers.grid import modifier_inputs
 from jax_cudnn_fmha._core.modifiers.tracing import trace_score_mod
 from jax_cudnn_fmha._core.problem import Config, Implementation, Operands, stats_dtype
 from jax_cudnn_fmha._ops.attend import attend
@@ -135,7 +135,7 @@ def with_score_mod(config: Config, operands: Operands, function: Any) -> tuple[C
     if function is None:
         return config, operands
     score_mod, captures = trace_score_mod(function, stats_dtype(operands))
-    operands = with_indices(operands)._replace(captures=tuple(x[None] for x in captures))
+    operands = operands._replace(score_mod=modifier_inputs(operands.scores_shape, captures))
     return config.replace(score_mod=score_mod), operands
 
 

@@ -13,17 +13,17 @@ from jax.typing import ArrayLike
 
 from jax_cudnn_fmha._api.arrays import mask_array
 from jax_cudnn_fmha._api.options import static_integers
-from jax_cudnn_fmha._core.cells import CELL, EMPTY, Pair, kinds_of, regridded
+from jax_cudnn_fmha._core.block_mask import EMPTY, MASK_BLOCK, Pair, kinds_of, regridded
 from jax_cudnn_fmha._core.modifiers.tracing import trace_for
-from jax_cudnn_fmha._core.problem import Cells, Modifier
+from jax_cudnn_fmha._core.problem import MaskBlocks, Modifier
 from jax_cudnn_fmha._ops.examination import examine_array, kinds_under
 
-# For the empty, partial and full cells of a picture, and its most rows or columns.
+# For the empty, partial and full blocks of a picture, and its most rows or columns.
 _SHADES, _PICTURE_SIZE = ("· ", "░░", "██"), 32
 
 
 class Arrays(NamedTuple):
-    cells: Cells
+    blocks: MaskBlocks
     # The array that was given, as [..., N, rows, columns], or what the predicate closes over.
     array: Array | None = None
     captures: tuple[Array, ...] = ()
@@ -66,13 +66,13 @@ class BlockMask:
     @property
     def density(self) -> Array:
         """The share of its 64 x 64 tiles that are not empty."""
-        return _density(self._arrays.cells.cell_kinds)
+        return _density(self._arrays.blocks.kinds)
 
     def __repr__(self) -> str:
         return f"BlockMask(shape={self.shape})"
 
     def __str__(self) -> str:
-        kinds = self._arrays.cells.cell_kinds
+        kinds = self._arrays.blocks.kinds
         if isinstance(kinds, jax.core.Tracer) or not isinstance(kinds, jax.Array | np.ndarray):
             return repr(self)
         return "\n".join([f"{self!r}, density {self.density:.1%}", *_picture(kinds, self.shape)])
@@ -87,9 +87,11 @@ def _picture(kinds: Any, shape: tuple[int, ...]) -> list[str]:
     if kinds.size == 0:
         return []
     t, s = shape[-2:]
-    side = CELL * math.ceil(max(t, s) / CELL / _PICTURE_SIZE)
+    side = MASK_BLOCK * math.ceil(max(t, s) / MASK_BLOCK / _PICTURE_SIZE)
     first = jax.device_get(kinds).reshape(-1, *kinds.shape[-2:])[0]
-    coarse = jax.device_get(regridded(jax.device_put(first), (CELL, CELL), (side, side), (t, s)))
+    coarse = jax.device_get(
+        regridded(jax.device_put(first), (MASK_BLOCK, MASK_BLOCK), (side, side), (t, s))
+    )
     rows = np.broadcast_to(coarse, (math.ceil(t / side), math.ceil(s / side)))
     which = " of the first example and head" * (kinds.size > first.size)
     legend = f"{side} x {side} scores{which}: {_SHADES[2]} all kept, {_SHADES[1]} some, · none"
@@ -109,8 +111,8 @@ def _shape(given: Any) -> tuple[int, ...]:
 
 def _of_predicate(function: Callable[..., Any], shape: tuple[int, ...]) -> BlockMask:
     mask_mod, captures = trace_for(function, shape)
-    cells = Cells(kinds_under(mask_mod, captures, shape))
-    return BlockMask.tree_unflatten(Static(shape, mask_mod=mask_mod), (cells, None, captures))
+    blocks = MaskBlocks(kinds_under(mask_mod, captures, shape))
+    return BlockMask.tree_unflatten(Static(shape, mask_mod=mask_mod), (blocks, None, captures))
 
 
 def _tokens_of(blocks: tuple[int, ...], block_size: Pair, shape: tuple[int, ...] | None) -> Pair:
@@ -133,10 +135,10 @@ def _of_array(array: Array, block_size: Pair, shape: tuple[int, ...] | None) -> 
     array = array.reshape((1,) * (3 - array.ndim) + array.shape)
     size = _tokens_of(array.shape, block_size, shape)
     if block_size == (1, 1):
-        cells = examine_array(array)
+        blocks = examine_array(array)
     else:
-        cells = Cells(_kinds_of_blocks(array, block_size, size))
-    return BlockMask.tree_unflatten(Static(size, block_size), (cells, array, ()))
+        blocks = MaskBlocks(_kinds_of_blocks(array, block_size, size))
+    return BlockMask.tree_unflatten(Static(size, block_size), (blocks, array, ()))
 
 
 def block_mask(

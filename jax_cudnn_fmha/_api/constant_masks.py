@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 import numpy as np
 
-from jax_cudnn_fmha._core.problem import Config, Operands
+from jax_cudnn_fmha._core.problem import Config, Operands, SegmentIds
 
 
 def _tighter(bound: int | None, other: int) -> int:
@@ -35,7 +35,7 @@ def simplify_mask(mask: np.ndarray, config: Config, operands: Operands) -> tuple
 
     has_band = any(x is not None for x in (config.left, config.right, operands.window))
     for bottom_right in (config.bottom_right,) if has_band else (False, True):
-        if bottom_right and operands.q_lengths is not None:
+        if bottom_right and operands.lengths is not None:
             continue
         position = np.arange(t) + (s - t) * bottom_right
         left = int((position - first)[kept > 0].max(initial=0))
@@ -49,13 +49,13 @@ def simplify_mask(mask: np.ndarray, config: Config, operands: Operands) -> tuple
         # A key that no row sees is padding, which a band cannot say.
         if matches(start, end) and mask.any(axis=(-3, -2)).all():
             return banded, operands._replace(mask=None)
-        if t == s and mask.shape[-3] == 1 and operands.q_segments is None:
+        if t == s and mask.shape[-3] == 1 and operands.segment_ids is None:
             ids = _segment_ids(first, stop)[..., 0, :]
             same = (ids[..., None] == ids[..., None, :]) & (ids[..., None] >= 0)
             inside = (start[:, None] <= np.arange(s)) & (np.arange(s) < end[:, None])
             if np.array_equal(same & inside, mask[..., 0, :, :]):
                 segments = jnp.broadcast_to(jnp.asarray(ids), operands.query.shape[:-2])
                 return banded, operands._replace(
-                    mask=None, q_segments=segments, kv_segments=segments
+                    mask=None, segment_ids=SegmentIds(segments, segments)
                 )
     return config, operands

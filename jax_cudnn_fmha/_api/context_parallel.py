@@ -9,7 +9,7 @@ from jax.lax import PrecisionLike
 from jax.typing import ArrayLike
 
 from jax_cudnn_fmha._api.attention import DEFAULTS
-from jax_cudnn_fmha._api.operands import make_operands, make_sinks, scores_shape, with_traced_scale
+from jax_cudnn_fmha._api.operands import make_operands, make_sinks, with_traced_scale
 from jax_cudnn_fmha._api.options import choice, flag, make_config
 from jax_cudnn_fmha._context.attend import attend_across
 from jax_cudnn_fmha._context.modifiers import Captures
@@ -69,7 +69,7 @@ def context_parallel_attention(
         modifier, arrays = trace_score_mod(score_mod, stats_dtype(operands))
         config, captures = config.replace(score_mod=modifier), captures._replace(of_scores=arrays)
     if mask_mod is not None:
-        *heads, t, s = scores_shape(operands)
+        *heads, t, s = operands.scores_shape
         modifier, arrays = trace_for(mask_mod, (*heads, devices * t, devices * s))
         config, captures = config.replace(mask_mod=modifier), captures._replace(of_mask=arrays)
     return attend_across(

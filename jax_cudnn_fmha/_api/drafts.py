@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_cudnn_fmha._api.arrays import mask_array, with_rank
-from jax_cudnn_fmha._core.problem import Operands
+from jax_cudnn_fmha._core.problem import Draft, Operands
 from jax_cudnn_fmha._core.sharding import replicated
 from jax_cudnn_fmha._core.visibility import indices, lengths
 
@@ -16,12 +16,12 @@ from jax_cudnn_fmha._core.visibility import indices, lengths
 def with_draft(operands: Operands, value: Any, left: int | None) -> Operands:
     b, t, *_ = operands.sizes
     mask = with_rank("draft_mask", mask_array(value, "draft_mask"), (b, t, t), "[B, T, T]")
-    return operands._replace(**_tree(mask, lengths(operands)[0], operands.window, left, t))
+    return operands._replace(draft=_tree(mask, lengths(operands).query, operands.window, left, t))
 
 
 def _within_the_window(
     mask: Array, q_lengths: Array, window: Array | None, left: int | None, tokens: int
-) -> dict[str, Array]:
+) -> Draft:
     is_real = indices(tokens)[None] < q_lengths[:, None]
     mask = mask & is_real[:, None] & is_real[..., None]
     depths = mask.sum(axis=-1, dtype=jnp.int32) - 1
@@ -30,7 +30,7 @@ def _within_the_window(
         mask &= distances <= min(left, tokens)
     if window is not None:
         mask &= distances <= window[:, :1, None]
-    return {"draft_mask": mask, "draft_depths": depths}
+    return Draft(mask, depths)
 
 
 _tree = jax.jit(_within_the_window, static_argnums=(3, 4))
@@ -44,7 +44,7 @@ def _older_tokens(q_lengths: Array, kv_lengths: Array) -> Array:
 def at_positions(score_mod: Callable[..., Any], operands: Operands) -> Callable[..., Any]:
     """Backends count queries from the first new token, and keys by their place in the cache."""
     older = _older_tokens(*lengths(operands))
-    depths = None if operands.draft_depths is None else replicated(operands.draft_depths)
+    depths = replicated(operands.draft.depths) if operands.draft else None
 
     def modifier(score: Array, batch: Array, head: Array, q_index: Array, kv_index: Array) -> Any:
         first = older[batch]

@@ -141,7 +141,7 @@ def explain(
         alone = config.for_forward().replace(stands_alone=config.fp8)
         routes["forward"] = choose(Call(platform, alone, operands)).route
         routes["backward"] = choose(Call(platform, training, operands, outputs, cotangents)).route
-        if operands.page_table is None:
+        if operands.paging is None:
             call = Call(platform, training.for_forward(), operands)
             routes["training_forward"] = choose(call).route
         try:

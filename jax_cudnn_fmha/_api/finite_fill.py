@@ -20,7 +20,7 @@ from jax_cudnn_fmha._api.attention import DEFAULTS, reduce_arguments, run, with_
 from jax_cudnn_fmha._api.operands import make_operands
 from jax_cudnn_fmha._api.options import make_config
 from jax_cudnn_fmha._core.problem import Config, Operands, stats_dtype
-from jax_cudnn_fmha._core.visibility import indices, real_tokens, visible
+from jax_cudnn_fmha._core.visibility import indices, unpadded_keys, visible
 from jax_cudnn_fmha._ops.manual_axes import vary_together
 from jax_cudnn_fmha._ops.rare_branch import Noted, with_rare_branch
 
@@ -79,17 +79,15 @@ def _kept_by_options(config: Config, operands: Operands, rows: Array) -> Array:
     batch = operands.query.shape[:-3]
     if operands.window is not None:
         operands = operands._replace(window=operands.window.reshape(1, 2))
-    if operands.q_lengths is None or operands.kv_lengths is None:
+    if operands.lengths is None:
         batch = (1,) * len(batch)
-    else:
-        lengths = operands.q_lengths.ravel(), operands.kv_lengths.ravel()
-        operands = operands._replace(q_lengths=lengths[0], kv_lengths=lengths[1])
+    operands = operands._replace(lengths=jax.tree.map(jnp.ravel, operands.lengths))
     keep = visible(config, operands, rows, indices(operands.sizes.s))
     keep = keep.reshape(*batch, *keep.shape[1:])
-    if operands.q_segments is None or operands.kv_segments is None:
+    if operands.segment_ids is None:
         return keep
-    ids = operands.q_segments[..., rows][..., None, :, None]
-    return keep & (ids == operands.kv_segments[..., None, None, :]) & (ids >= 0)
+    ids = operands.segment_ids.query[..., rows][..., None, :, None]
+    return keep & (ids == operands.segment_ids.key[..., None, None, :]) & (ids >= 0)
 
 
 def _modified(score_mod: Any, scores: Array, row: Array) -> Array:
@@ -141,8 +139,8 @@ def _plain_attention(settings: _Settings, inputs: _Inputs) -> Array:
     config, operands = settings.config, inputs.operands
     *_, fill, sinks, score_mod, mask_mod = inputs
     wide, sizes = stats_dtype(operands), operands.sizes
-    real = real_tokens(operands.kv_lengths, operands.kv_segments, operands.key.shape[:-2])
-    key, value = (jnp.where(real[..., None, None], x, 0) for x in (operands.key, operands.value))
+    real = unpadded_keys(operands)
+    key, value = (jnp.where(real[..., None, None], x, 0) for x in operands.qkv[1:])
     over_scores = {"bias": operands.bias, "mask": operands.mask, "dropout": operands.dropout_mask}
     given = {name: x for name, x in over_scores.items() if x is not None}
     arrays, tree = jax.tree.flatten(given | {"fill": fill})
@@ -247,9 +245,11 @@ def _with_low_rows(settings: _Settings, inputs: _Inputs, low: Array, out: Array)
 
 def _vary_together(inputs: _Inputs) -> _Inputs:
     """Keeps a shard_map's sums of gradients out of the branch, so each device decides alone."""
+    if inputs.fused.dropout_seed is None:
+        return _Inputs(*vary_together(*inputs))
     # The fused call derives each device's dropout seed itself.
-    fused, *others = vary_together(inputs.fused._replace(dropout_seed=None), *inputs[1:])
-    return _Inputs(fused._replace(dropout_seed=inputs.fused.dropout_seed), *others)
+    fused, *others = vary_together(inputs.fused._replace(dropout=None), *inputs[1:])
+    return _Inputs(fused._replace(dropout=inputs.fused.dropout), *others)
 
 
 def _attend(settings: _Settings, inputs: _Inputs, highest: Any, empty_rows: Any) -> Filled:
@@ -276,7 +276,7 @@ def attend_with_fill(arguments: Mapping[str, Any], fill: FiniteFill) -> Filled:
     fused, given = reduce_arguments(arguments | {"score_mod": None}), make_operands(arguments)
     inputs = _Inputs(
         fused.operands,
-        {name: getattr(given, name) for name in ("mask", "q_segments", "kv_segments")},
+        {name: getattr(given, name) for name in ("mask", "segment_ids")},
         jax.tree.map(lambda x: lax.broadcast_to_rank(x, given.query.ndim), fill.logits),
         fused.sinks,
         *(_as_pytree(arguments[name]) for name in ("score_mod", "mask_mod")),

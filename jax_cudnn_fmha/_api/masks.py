@@ -11,10 +11,9 @@ from jax import Array
 
 from jax_cudnn_fmha._api.arrays import broadcasts
 from jax_cudnn_fmha._api.block_masks import BlockMask
-from jax_cudnn_fmha._api.operands import scores_shape
 from jax_cudnn_fmha._core import jaxprs
-from jax_cudnn_fmha._core.cells import Pair
-from jax_cudnn_fmha._core.modifiers.grid import inputs_read, with_indices
+from jax_cudnn_fmha._core.block_mask import Pair
+from jax_cudnn_fmha._core.modifiers.grid import inputs_read, modifier_inputs
 from jax_cudnn_fmha._core.modifiers.tracing import Traced, conjunction, trace_for, trace_mask_mod
 from jax_cudnn_fmha._core.problem import (
     BATCH,
@@ -22,8 +21,8 @@ from jax_cudnn_fmha._core.problem import (
     HEAD,
     KEY,
     ROW,
-    Cells,
     Config,
+    MaskBlocks,
     Modifier,
     Operands,
 )
@@ -34,28 +33,28 @@ from jax_cudnn_fmha._ops.examination import examine_array, kinds_under
 Problem = tuple[Config, Operands]
 
 
-def _with_cells(operands: Operands, cells: Cells) -> Operands:
-    kinds = cells.cell_kinds
-    if operands.cell_kinds is not None:
-        kinds = jnp.minimum(kinds, operands.cell_kinds)
-    bits = {} if cells.query_bits is None else cells._asdict()
-    return operands._replace(**bits | {"cell_kinds": kinds})
+def _with_blocks(operands: Operands, blocks: MaskBlocks) -> Operands:
+    """Intersects the call's block mask with another. At most one of the two has bits."""
+    if earlier := operands.block_mask:
+        kinds = jnp.minimum(blocks.kinds, earlier.kinds)
+        blocks = (earlier if operands.has_mask_bits else blocks)._replace(kinds=kinds)
+    return operands._replace(block_mask=blocks)
 
 
 def _with_predicate(config: Config, operands: Operands, traced: Traced) -> Problem:
-    if config.mask_mod is not None:
-        earlier = tuple(x.squeeze(0) for x in operands.mask_captures or ())
+    if config.mask_mod and operands.mask_mod:
+        earlier = tuple(x.squeeze(0) for x in operands.mask_mod.captures)
         traced = conjunction((config.mask_mod, earlier), traced)
     mask_mod, captures = traced
-    operands = with_indices(operands)._replace(mask_captures=tuple(x[None] for x in captures))
+    operands = operands._replace(mask_mod=modifier_inputs(operands.scores_shape, captures))
     return config.replace(mask_mod=mask_mod), operands
 
 
 def with_mask_mod(config: Config, operands: Operands, function: Any) -> Problem:
-    shape, sharding = scores_shape(operands), jax.typeof(operands.query).sharding
+    shape, sharding = operands.scores_shape, jax.typeof(operands.query).sharding
     traced = trace_for(function, shape)
     kinds = kinds_under(*traced, shape, config.implementation, sharding)
-    return _with_predicate(config, _with_cells(operands, Cells(kinds)), traced)
+    return _with_predicate(config, _with_blocks(operands, MaskBlocks(kinds)), traced)
 
 
 def _check_predicate(
@@ -64,7 +63,7 @@ def _check_predicate(
     made_for: tuple[int, ...],
     shape: tuple[int, ...],
 ) -> None:
-    """Its cells hold only for the indices that they were examined at."""
+    """A mask_mod's block mask holds only for the indices at which it was examined."""
     own, full = ((math.prod(x[:-3]), *x[-3:]) for x in (made_for, shape))
     names = {BATCH: "batch", HEAD: "head", ROW: "q_index", KEY: "kv_index"}
     for (place, name), size, wanted in zip(names.items(), own, full, strict=True):
@@ -104,8 +103,8 @@ def _with_leading_axes(arrays: Any, own: int, wanted: int) -> Any:
 
 
 def with_block_mask(config: Config, operands: Operands, mask: BlockMask) -> Problem:
-    (cells, array, captures), (_, block_size, mask_mod) = mask.tree_flatten()
-    shape = scores_shape(operands)
+    (blocks, array, captures), (_, block_size, mask_mod) = mask.tree_flatten()
+    shape = operands.scores_shape
     if not broadcasts(mask.shape, shape):
         raise ValueError(
             f"this BlockMask was made for shape {mask.shape}, which does not broadcast to "
@@ -115,8 +114,8 @@ def with_block_mask(config: Config, operands: Operands, mask: BlockMask) -> Prob
         _check_predicate(mask_mod, captures, mask.shape, shape)
     if 0 in shape:
         return config, operands
-    cells, array = _with_leading_axes((cells, array), cells.cell_kinds.ndim, len(shape))
-    operands = _with_cells(operands, cells)
+    blocks, array = _with_leading_axes((blocks, array), blocks.kinds.ndim, len(shape))
+    operands = _with_blocks(operands, blocks)
     if mask_mod is not None:
         return _with_predicate(config, operands, (mask_mod, tuple(map(jnp.asarray, captures))))
     if block_size == (1, 1):
@@ -126,12 +125,12 @@ def with_block_mask(config: Config, operands: Operands, mask: BlockMask) -> Prob
 
 def with_examined_array(config: Config, operands: Operands) -> Operands:
     """Call this under jit, which drops the work where the backend has no use for it."""
-    if operands.mask is None or operands.query_bits is not None:
+    if operands.mask is None or operands.has_mask_bits:
         return operands
     if not may_read_bits(config, operands):
         return operands
     # Whether cuDNN takes a modifier, and so whether an export may hold kernels, shows only later.
     may_be_plain = config.score_mod is not None and config.implementation is None
-    return _with_cells(
+    return _with_blocks(
         operands, examine_array(operands.mask, config.exports_in_plain_jax or may_be_plain)
     )

@@ -19,7 +19,15 @@ from jax_cudnn_fmha._api.arrays import (
     with_rank,
 )
 from jax_cudnn_fmha._api.options import HeadScales, dropout_rate, window_sides
-from jax_cudnn_fmha._core.problem import LARGEST_HEAD, UNBOUNDED, Operands, stats_dtype
+from jax_cudnn_fmha._core.problem import (
+    LARGEST_HEAD,
+    UNBOUNDED,
+    Dropout,
+    Lengths,
+    Operands,
+    SegmentIds,
+    stats_dtype,
+)
 from jax_cudnn_fmha._core.seeds import seed_from
 
 
@@ -73,18 +81,13 @@ def check_head_size(operands: Operands) -> None:
         raise ValueError(f"the head size must be at most {LARGEST_HEAD}; got {size}.")
 
 
-def scores_shape(operands: Operands) -> tuple[int, ...]:
-    sizes = operands.sizes
-    return *operands.query.shape[:-3], sizes.n, sizes.t, sizes.s
-
-
 def _over_scores(
     arguments: Mapping[str, Any], name: str, operands: Operands, kind: Any, hint: Hint
 ) -> Array | None:
     if arguments[name] is None:
         return None
     array = checked_array(name, arguments[name], kind, hint)
-    return with_rank(name, array, scores_shape(operands), "[..., N, T, S]")
+    return with_rank(name, array, operands.scores_shape, "[..., N, T, S]")
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -103,11 +106,13 @@ def make_lengths(
     return jnp.broadcast_to(clamped(lengths, size), batch)
 
 
-def _with_lengths(arguments: Mapping[str, Any], operands: Operands, shards: int = 1) -> Operands:
+def _lengths(arguments: Mapping[str, Any], operands: Operands, shards: int) -> Lengths | None:
+    if arguments["query_seq_lengths"] is None and arguments["key_value_seq_lengths"] is None:
+        return None
     batch, sizes = operands.query.shape[:-3], operands.sizes
-    return operands._replace(
-        q_lengths=make_lengths(arguments, "query_seq_lengths", batch, shards * sizes.t),
-        kv_lengths=make_lengths(arguments, "key_value_seq_lengths", batch, shards * sizes.s),
+    return Lengths(
+        make_lengths(arguments, "query_seq_lengths", batch, shards * sizes.t),
+        make_lengths(arguments, "key_value_seq_lengths", batch, shards * sizes.s),
     )
 
 
@@ -137,7 +142,9 @@ def _is_listed_pair(value: Any, operands: Operands) -> bool:
     return not is_one_array or operands.sizes.t != operands.sizes.s
 
 
-def _segment_ids(value: Any, operands: Operands) -> tuple[Array, Array]:
+def _segment_ids(value: Any, operands: Operands) -> SegmentIds | None:
+    if value is None:
+        return None
     *batch, t, _, _ = operands.query.shape
     s = operands.sizes.s
     value = tuple(value) if _is_listed_pair(value, operands) else value
@@ -164,7 +171,7 @@ def _segment_ids(value: Any, operands: Operands) -> tuple[Array, Array]:
     q_ids, kv_ids = checked(pair[0], t, "[..., T]"), checked(pair[1], s, "[..., S]")
     if q_ids.dtype != kv_ids.dtype:
         raise TypeError(f"segment_ids must share one dtype; got {q_ids.dtype} and {kv_ids.dtype}.")
-    return q_ids, kv_ids
+    return SegmentIds(q_ids, kv_ids)
 
 
 def _dropout_seed(key: Any, operands: Operands) -> Array:
@@ -176,6 +183,13 @@ def _dropout_seed(key: Any, operands: Operands) -> Array:
             f"dropout_rng must be one JAX random key, as from jax.random.key; got {got}."
         )
     return seed_from(key).reshape(*[1] * (operands.query.ndim - 3), 2)
+
+
+def _dropout(arguments: Mapping[str, Any], operands: Operands) -> Dropout | None:
+    mask = _over_scores(arguments, "dropout_mask", operands, jnp.bool_, mask_hint)
+    if dropout_rate(arguments) > 0 and arguments["dropout_rng"] is not None:
+        return Dropout(seed=_dropout_seed(arguments["dropout_rng"], operands))
+    return None if mask is None else Dropout(mask)
 
 
 def make_sinks(arguments: Mapping[str, Any], operands: Operands) -> Array | None:
@@ -197,23 +211,17 @@ def with_traced_scale(operands: Operands, scale: Any) -> Operands:
     if not isinstance(scale, jax.core.Tracer | HeadScales):
         return operands
     scale = scale.values if isinstance(scale, HeadScales) else scale
-    shape = scores_shape(operands)[:-2]
+    shape = operands.scores_shape[:-2]
     return operands._replace(scale=_by_head(scale, shape, stats_dtype(operands)))
 
 
 def make_operands(arguments: Mapping[str, Any], shards: int = 1) -> Operands:
     """The lengths are those of a sequence of that many shards."""
     operands = _query_key_value(arguments["query"], arguments["key"], arguments["value"])
-    operands = with_window(arguments, operands)._replace(
+    return with_window(arguments, operands)._replace(
         bias=_over_scores(arguments, "bias", operands, jnp.floating, _bias_hint),
         mask=_over_scores(arguments, "mask", operands, jnp.bool_, mask_hint),
-        dropout_mask=_over_scores(arguments, "dropout_mask", operands, jnp.bool_, mask_hint),
+        segment_ids=_segment_ids(arguments["segment_ids"], operands),
+        dropout=_dropout(arguments, operands),
+        lengths=_lengths(arguments, operands, shards),
     )
-    if arguments["segment_ids"] is not None:
-        q_ids, kv_ids = _segment_ids(arguments["segment_ids"], operands)
-        operands = operands._replace(q_segments=q_ids, kv_segments=kv_ids)
-    if dropout_rate(arguments) > 0 and arguments["dropout_rng"] is not None:
-        operands = operands._replace(dropout_seed=_dropout_seed(arguments["dropout_rng"], operands))
-    if arguments["query_seq_lengths"] is None and arguments["key_value_seq_lengths"] is None:
-        return operands
-    return _with_lengths(arguments, operands, shards)

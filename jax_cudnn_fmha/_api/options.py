@@ -169,7 +169,7 @@ def _checkpoint_name(name: Any) -> str:
 def simplest_band(config: Config, operands: Operands) -> Config:
     """Drops the bounds that hide nothing, and an alignment that changes nothing."""
     _, t, s, *_ = operands.sizes
-    bottom_right = config.bottom_right and (operands.q_lengths is not None or t != s)
+    bottom_right = config.bottom_right and (operands.lengths is not None or t != s)
     left_reach, right_reach = (s - 1, t - 1) if bottom_right else (t - 1, s - 1)
     left = config.left if config.left is not None and config.left < left_reach else None
     right = config.right if config.right is not None and config.right < right_reach else None
@@ -183,7 +183,9 @@ def make_config(arguments: Mapping[str, Any], operands: Operands) -> Config:
     alignment = choice(arguments, "causal_alignment", "top_left", "bottom_right")
     accurate, dtype = flag(arguments, "accurate_grad"), operands.query.dtype
     implementation = implementation_of(arguments)
-    is_wide = max(operands.sizes[-2:]) > _WIDEST_ON_CUDNN and not operands.has_page_format
+    is_wide = max(operands.sizes[-2:]) > _WIDEST_ON_CUDNN and not (
+        operands.kv_scales or operands.is_latent
+    )
     return Config(
         scale=_scale(arguments["scale"], operands.sizes.d),
         left=left,

@@ -77,7 +77,7 @@ def reduced(arguments: Mapping[str, Any], operands: Operands) -> attention.Reduc
         operands = with_draft(operands, arguments["draft_mask"], config.left)
         config = config.replace(right=None, left=config.left and min(config.left, UNBOUNDED))
     score_mod = arguments["score_mod"]
-    if callable(score_mod) and operands.q_starts is None:
+    if callable(score_mod) and operands.query_starts is None:
         score_mod = at_positions(score_mod, operands)
     operands = with_traced_scale(operands, arguments["scale"])
     return attention.Reduced(
@@ -93,7 +93,8 @@ def _with_bare_pools(arguments: Mapping[str, Any]) -> attention.Reduced:
 
 
 def with_batch_dimension(operands: Operands) -> Operands:
-    return operands._replace(key=operands.key[None], value=operands.value[None])
+    key, value = jax.tree.map(lambda pool: pool[None], (operands.key, operands.value))
+    return operands._replace(key=key, value=value)
 
 
 def reduce_arguments(arguments: Mapping[str, Any]) -> attention.Reduced:

@@ -11,7 +11,7 @@ from jax import Array
 
 from jax_cudnn_fmha._api.arrays import checked_array, checked_tokens, with_axes
 from jax_cudnn_fmha._api.operands import check_head_size, matching
-from jax_cudnn_fmha._core.problem import Operands, stats_dtype
+from jax_cudnn_fmha._core.problem import KvScales, Operands, stats_dtype
 
 _EIGHT_BITS = "float8_e4m3fn", "float8_e5m2", "int8"
 
@@ -41,13 +41,7 @@ def make_scale(name: str, value: Any, pool: Array, pool_name: str) -> Array | No
     return scale
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _placeholder(shape: tuple[int, ...]) -> Array:
-    return jnp.zeros(shape, bool)
-
-
-def _latent_values(arguments: Mapping[str, Any], key: Array) -> Array:
-    """See `Operands.is_latent`."""
+def _latent_value_size(arguments: Mapping[str, Any], key: Array) -> int:
     size, head_size = arguments["value_size"], key.shape[-1]
     if size is None:
         raise TypeError("value_pages must be an array, or None together with value_size.")
@@ -57,7 +51,7 @@ def _latent_values(arguments: Mapping[str, Any], key: Array) -> Array:
         raise ValueError(f"value_size must be from 1 to the keys' size, {head_size}; got {size}.")
     if arguments["value_scale"] is not None:
         raise ValueError("without value_pages, key_scale serves the values too; drop value_scale.")
-    return _placeholder((1, *key.shape[1:-1], operator.index(size)))
+    return operator.index(size)
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -78,12 +72,10 @@ def with_pools(arguments: Mapping[str, Any], query: Array) -> Operands:
         raise ValueError(f"key_pages must hold at least one token; got shape {key.shape}.")
     key_scale = value_scale = make_scale("key_scale", arguments["key_scale"], key, "key_pages")
     if is_latent:
-        operands = operands._replace(value=_latent_values(arguments, key))
+        operands = operands._replace(value=None, value_size=_latent_value_size(arguments, key))
     else:
         value_scale = make_scale("value_scale", arguments["value_scale"], value, "value_pages")
     if key_scale is None and value_scale is None:
         return operands
-    key_scale, value_scale = (
-        _as_operand(x, stats_dtype(operands)) for x in (key_scale, value_scale)
-    )
-    return operands._replace(key_scale=key_scale, value_scale=value_scale)
+    scales = (_as_operand(x, stats_dtype(operands)) for x in (key_scale, value_scale))
+    return operands._replace(kv_scales=KvScales(*scales))

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from jax_cudnn_fmha._api import attention, paged
 from jax_cudnn_fmha._api.caches import make_offsets, make_paged_operands, owners, ragged_tokens
-from jax_cudnn_fmha._core.problem import Implementation, Operands
+from jax_cudnn_fmha._core.problem import Implementation, Paging, RaggedLengths
 from jax_cudnn_fmha._core.sharding import replicated
 
 
@@ -56,15 +56,13 @@ def _only_example(array: Array) -> Array:
 
 
 @functools.partial(jax.jit, static_argnums=3)
-def _covering(table: Array, lengths: Array, offsets: Array, tokens: int) -> dict[str, Array]:
+def _covering(
+    table: Array, lengths: Array, offsets: Array, tokens: int
+) -> tuple[Paging, RaggedLengths]:
     """Two more sequences, without keys, own the rows before the first offset and after the last."""
     edges = jnp.pad(offsets, 1, constant_values=(0, tokens))
-    return {
-        "page_table": jnp.pad(replicated(table), [(1, 1), (0, 0)])[None],
-        "kv_lengths": jnp.pad(replicated(lengths), 1)[None],
-        "q_starts": edges[None, :-1],
-        "q_lengths": jnp.diff(edges)[None],
-    }
+    paging = Paging(jnp.pad(replicated(table), [(1, 1), (0, 0)])[None], edges[None, :-1])
+    return paging, RaggedLengths(jnp.diff(edges)[None], jnp.pad(replicated(lengths), 1)[None])
 
 
 def _at_positions(score_mod: Any, lengths: Array, offsets: Array, tokens: int) -> Any:
@@ -85,12 +83,12 @@ def _with_bare_pools(arguments: Mapping[str, Any]) -> attention.Reduced:
     arguments = attention.DEFAULTS | dict(arguments)
     arguments["query"] = query = ragged_tokens("query", arguments["query"], "tokens, N, D")
     offsets = make_offsets(arguments["query_offsets"], tokens := query.shape[1])
-    operands: Operands = make_paged_operands(arguments, len(offsets) - 1)
-    table, lengths = operands.page_table, operands.kv_lengths
-    assert lengths is not None
+    operands = make_paged_operands(arguments, len(offsets) - 1)
+    assert operands.paging and operands.lengths
     if callable(score_mod := arguments["score_mod"]):
-        arguments["score_mod"] = _at_positions(score_mod, lengths, offsets, tokens)
-    return paged.reduced(arguments, operands._replace(**_covering(table, lengths, offsets, tokens)))
+        arguments["score_mod"] = _at_positions(score_mod, operands.lengths.key, offsets, tokens)
+    paging, lengths = _covering(operands.paging.table, operands.lengths.key, offsets, tokens)
+    return paged.reduced(arguments, operands._replace(paging=paging, lengths=lengths))
 
 
 def reduce_arguments(arguments: Mapping[str, Any]) -> attention.Reduced:

@@ -14,7 +14,7 @@ from jax_cudnn_fmha._context.modifiers import Captures, with_modifiers
 from jax_cudnn_fmha._context.schedules import Runs
 from jax_cudnn_fmha._context.tokens import TOKENS, Run, from_zigzag, to_zigzag
 from jax_cudnn_fmha._core.problem import HEAD, Config, Operands
-from jax_cudnn_fmha._core.seeds import derive
+from jax_cudnn_fmha._core.seeds import with_derived_seed
 from jax_cudnn_fmha._ops.attend import attend
 from jax_cudnn_fmha._ops.manual_axes import vary_together
 
@@ -40,8 +40,9 @@ def _by_blocks(
     operands, captures, sinks, rank = vary_together(
         operands, captures, sinks, lax.axis_index(axis_name)
     )
-    rows: Runs = (_shard(operands.query, operands.q_segments, rank),)
-    keys: Runs = (_shard((operands.key, operands.value), operands.kv_segments, rank),)
+    q_ids, kv_ids = operands.segment_ids or (None, None)
+    rows: Runs = (_shard(operands.query, q_ids, rank),)
+    keys: Runs = (_shard((operands.key, operands.value), kv_ids, rank),)
 
     band, size = (config.left, config.right), operands.sizes.t
     if band == (None, 0):
@@ -55,9 +56,7 @@ def _by_blocks(
 
     zigzag = len(rows) == 2
     plan = Plan(config, axis_name, schedule, zigzag and size % 2 == 1, with_lse)
-    shared = Shared(
-        operands.q_lengths, operands.kv_lengths, operands.dropout_seed, operands.scale, captures
-    )
+    shared = Shared(operands.lengths, operands.dropout_seed, operands.scale, captures)
     results = differentiable(plan, (rows, keys, shared, sinks))
     return from_zigzag(results, axis_name, size) if zigzag else results[0]
 
@@ -72,8 +71,7 @@ def _by_heads(
 ) -> tuple[Array, Array | None]:
     operands = exchange.by_heads(operands, axis_name)
     first = lax.axis_index(axis_name) * operands.sizes.n
-    if operands.dropout_seed is not None:
-        operands = operands._replace(dropout_seed=derive(operands.dropout_seed, first))
+    operands = with_derived_seed(operands, first)
     sinks, scale = jax.tree.map(
         lambda x: lax.dynamic_slice_in_dim(x, first, operands.sizes.n, -1), (sinks, operands.scale)
     )

@@ -53,7 +53,7 @@ def _merged(plan: Plan, arguments: Arguments) -> list[Outputs]:
 
 def _sinks_of(run: Run, outputs: Outputs, shared: Shared, sinks: Array) -> Array:
     shape = run.arrays.shape[: TOKENS + 1]
-    stop = run.stop if shared.q_lengths is None else jnp.minimum(run.stop, shared.q_lengths)
+    stop = jnp.minimum(run.stop, shared.lengths.query) if shared.lengths else run.stop
     ids = None if run.ids is None else run.ids[..., 0, 0]
     is_real = real_tokens(jnp.broadcast_to(stop - run.start, shape[:-1]), ids, shape)
     return by_row(sinks, is_real, outputs)
@@ -121,7 +121,7 @@ def _attend_backward(plan: Plan, residuals: Any, given: Any) -> tuple[Any]:
         d_captures[i][0].astype(x.dtype) if i in config.capture_grads else None
         for i, x in enumerate(shared.captures.of_scores)
     )
-    d_shared = Shared(None, None, None, d_scale, Captures(of_scores, None))  # type: ignore[arg-type]
+    d_shared = Shared(None, None, d_scale, Captures(of_scores, None))  # type: ignore[arg-type]
     return ((as_runs(d_queries), as_runs(d_keys), d_shared, functools.reduce(add, d_sinks)),)
 
 

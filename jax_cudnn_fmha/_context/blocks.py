@@ -16,8 +16,11 @@ from jax_cudnn_fmha._core.problem import (
     ROW,
     Config,
     Cotangents,
+    Dropout,
+    Lengths,
     Operands,
     Outputs,
+    SegmentIds,
     map_arrays,
     stats_dtype,
 )
@@ -28,8 +31,7 @@ from jax_cudnn_fmha._ops import primitives
 class Shared(NamedTuple):
     """What is the same for every block. Lengths are those of the whole sequence."""
 
-    q_lengths: Array | None
-    kv_lengths: Array | None
+    lengths: Lengths | None
     dropout_seed: Array | None
     scale: Array | None
     captures: Captures
@@ -93,24 +95,23 @@ class Blocks(NamedTuple):
         return (gradients.query, of_learned), (gradients.key, gradients.value)
 
     def _operands(self, query: Array, rows: Run, keys: Run) -> Operands:
-        q_lengths, kv_lengths, seed, scale, _ = self.shared
+        lengths, seed, scale, _ = self.shared
         operands = Operands(query, *keys.arrays)._replace(scale=scale)
         if seed is not None:
             seed = derive(seed, rows.start, keys.start)
-            operands = with_dropout_keys(operands._replace(dropout_seed=seed))
+            operands = with_dropout_keys(operands._replace(dropout=Dropout(seed=seed)))
         if rows.ids is not None and keys.ids is not None:
-            q_ids, kv_ids = rows.ids[..., 0, 0], keys.ids[..., 0, 0]
-            operands = operands._replace(q_segments=q_ids, kv_segments=kv_ids)
-        if q_lengths is None and not self.has_filler:
+            ids = SegmentIds(rows.ids[..., 0, 0], keys.ids[..., 0, 0])
+            operands = operands._replace(segment_ids=ids)
+        if lengths is None and not self.has_filler:
             return operands
 
         def length(run: Run, whole: Array | None) -> Array:
             stop = run.stop if whole is None else jnp.minimum(run.stop, whole)
             return jnp.broadcast_to(jnp.clip(stop - run.start, 0, run.size), query.shape[:TOKENS])
 
-        return operands._replace(
-            q_lengths=length(rows, q_lengths), kv_lengths=length(keys, kv_lengths)
-        )
+        own = map(length, (rows, keys), lengths or (None, None))
+        return operands._replace(lengths=Lengths(*own))
 
     def combine(self, first: Any, second: Any) -> Any:
         """Two results for the same queries."""

@@ -25,13 +25,11 @@ def by_heads(operands: Operands, axis_name: Any) -> Operands:
         )
     tokens, _ = vary_together(Operands(*operands.qkv), lax.axis_index(axis_name))
     query, key, value = (_traded(x, axis_name, TOKENS + 1, TOKENS) for x in tokens.qkv)
-    q_ids, kv_ids = jax.tree.map(
+    segment_ids = jax.tree.map(
         lambda ids: lax.all_gather(ids, axis_name, axis=ids.ndim - 1, tiled=True),
-        (operands.q_segments, operands.kv_segments),
+        operands.segment_ids,
     )
-    return operands._replace(
-        query=query, key=key, value=value, q_segments=q_ids, kv_segments=kv_ids
-    )
+    return operands._replace(query=query, key=key, value=value, segment_ids=segment_ids)
 
 
 def by_tokens(array: Array, axis_name: Any) -> Array:

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import jax
 from jax import Array
 
-from jax_cudnn_fmha._core.modifiers.grid import inputs_read, with_indices
+from jax_cudnn_fmha._core.modifiers.grid import inputs_read, modifier_inputs
 from jax_cudnn_fmha._core.modifiers.tracing import shifted
-from jax_cudnn_fmha._core.problem import Config, Modifier, Operands
+from jax_cudnn_fmha._core.problem import Config, MaskBlocks, Modifier, Operands
 from jax_cudnn_fmha._ops.examination import kinds_under
 
 
@@ -30,17 +30,14 @@ def with_modifiers(
     config: Config, operands: Operands, captures: Captures, corner: Mapping[int, Array]
 ) -> tuple[Config, Operands]:
     """`corner` has the part's first head, query or key, by the modifier's input that it goes to."""
+    shape = operands.scores_shape
     if config.score_mod is not None:
         score_mod, arrays = _from(config.score_mod, captures.of_scores, corner)
         config = config.replace(score_mod=score_mod)
-        operands = with_indices(operands)._replace(captures=tuple(x[None] for x in arrays))
+        operands = operands._replace(score_mod=modifier_inputs(shape, arrays))
     if config.mask_mod is not None:
         mask_mod, arrays = _from(config.mask_mod, captures.of_mask, corner)
-        (_, t, s, n, *_), query = operands.sizes, jax.typeof(operands.query)
-        shape = *query.shape[:-3], n, t, s
-        config = config.replace(mask_mod=mask_mod)
-        operands = with_indices(operands)._replace(
-            mask_captures=tuple(x[None] for x in arrays),
-            cell_kinds=kinds_under(mask_mod, arrays, shape, config.implementation, query.sharding),
-        )
+        config, sharding = config.replace(mask_mod=mask_mod), jax.typeof(operands.query).sharding
+        blocks = MaskBlocks(kinds_under(mask_mod, arrays, shape, config.implementation, sharding))
+        operands = operands._replace(mask_mod=modifier_inputs(shape, arrays), block_mask=blocks)
     return config, operands

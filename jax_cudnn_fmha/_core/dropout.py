@@ -48,14 +48,14 @@ def kept_of_65536(rate: float) -> int:
 
 def with_dropout_keys(operands: Operands) -> Operands:
     """From the one seed. Being arrays, the keys follow their examples through vmap and sharding."""
-    if operands.dropout_seed is None or operands.dropout_keys is not None:
+    if (dropout := operands.dropout) is None or dropout.seed is None or dropout.keys is not None:
         return operands
     batch, heads = operands.query.shape[:-3], operands.sizes.n
     example = jnp.arange(math.prod(batch)).reshape(*batch, 1)
     head = lax.broadcasted_iota(jnp.uint32, (*batch, heads), len(batch))
     zero = jnp.zeros_like(head)
-    words = philox([example, head, zero, zero], operands.dropout_seed[..., None, :])
-    return operands._replace(dropout_keys=jnp.stack(words[:2], axis=-1))
+    words = philox([example, head, zero, zero], dropout.seed[..., None, :])
+    return operands._replace(dropout=dropout._replace(keys=jnp.stack(words[:2], axis=-1)))
 
 
 def drawn_mask(keys: Array, rate: float, rows: Array, columns: Array) -> Array:

@@ -9,17 +9,21 @@ from jax_cudnn_fmha._core.visibility import zero_tokens
 
 def page_size(operands: Operands) -> int:
     """A dense cache has no pages to heed, as if they had size 1."""
-    return 1 if operands.page_table is None else operands.key.shape[-3]
+    return operands.key.shape[-3] if operands.paging else 1
 
 
 def read_tokens(operands: Operands, positions: Array, wanted: Array) -> tuple[Array, Array]:
     """The keys and values at [B, count] positions, with zeros where they are not `wanted`."""
     example = jnp.arange(operands.sizes.b, dtype=jnp.int32)[:, None]
-    key, value, rows = operands.key, operands.value, example
-    if operands.page_table is not None:
+    key, rows = operands.key, example
+    value = key if operands.value is None else operands.value
+    if operands.paging:
         page, positions = jnp.divmod(positions, page_size(operands))
-        key, value, rows = key[0], value[0], operands.page_table.at[example, page].get(mode="clip")
-        value = key if operands.is_latent else value
+        key, value, rows = (
+            key[0],
+            value[0],
+            operands.paging.table.at[example, page].get(mode="clip"),
+        )
     key, value = (zero_tokens(x.at[rows, positions].get(mode="clip"), wanted) for x in (key, value))
     return key, value[..., : operands.sizes.e]
 

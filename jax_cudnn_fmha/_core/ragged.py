@@ -3,15 +3,16 @@
 import jax.numpy as jnp
 from jax import lax
 
-from jax_cudnn_fmha._core.problem import Operands
+from jax_cudnn_fmha._core.problem import Lengths, Operands, Paging
 
 
 def by_sequence(operands: Operands) -> Operands:
     """With an entry for each sequence in the lengths, the window, the starts and the page table."""
-    if operands.q_starts is None:
+    if (starts := operands.query_starts) is None:
         return operands
-    names = "q_starts", "q_lengths", "kv_lengths", "page_table"
-    flat = {name: lax.collapse(getattr(operands, name), 0, 2) for name in names}
-    if operands.window is not None and len(operands.window) > 1:
-        flat["window"] = jnp.repeat(operands.window, operands.q_starts.shape[1], axis=0)
-    return operands._replace(**flat)
+    assert operands.paging and operands.lengths
+    flat_starts, *lengths = (lax.collapse(x, 0, 2) for x in (starts, *operands.lengths))
+    paging, window = Paging(lax.collapse(operands.paging.table, 0, 2), flat_starts), operands.window
+    if window is not None and len(window) > 1:
+        window = jnp.repeat(window, starts.shape[1], axis=0)
+    return operands._replace(paging=paging, lengths=Lengths(*lengths), window=window)

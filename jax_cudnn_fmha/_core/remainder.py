@@ -9,13 +9,8 @@ fills the byte. Under a dominant key all remainders are tiny, and so keep their 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_cudnn_fmha._core.problem import (
-    REMAINDER_RUN,
-    Config,
-    Outputs,
-    remainder_dtype,
-    remainder_runs,
-)
+from jax_cudnn_fmha._core.problem import Config, Outputs
+from jax_cudnn_fmha._core.problem.outputs import REMAINDER_RUN, remainder_dtype, remainder_runs
 
 
 def _in_runs(tokens: Array) -> Array:

@@ -4,6 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jax_cudnn_fmha._core.problem import Operands
+
 
 def seed_from(key: Array) -> Array:
     return jax.random.bits(key, (2,), jnp.uint32)
@@ -15,3 +17,10 @@ def derive(seed: Array, *path: int | Array) -> Array:
     for step in path:
         key = jax.random.fold_in(key, step)
     return jax.random.key_data(key).reshape(seed.shape)
+
+
+def with_derived_seed(operands: Operands, *path: int | Array) -> Operands:
+    """For parts of a call that share a seed, and must not draw the same mask from it."""
+    if (dropout := operands.dropout) is None or dropout.seed is None:
+        return operands
+    return operands._replace(dropout=dropout._replace(seed=derive(dropout.seed, *path)))

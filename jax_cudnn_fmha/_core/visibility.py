@@ -5,15 +5,13 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_cudnn_fmha._core.problem import UNBOUNDED, Config, Operands
+from jax_cudnn_fmha._core.problem import UNBOUNDED, Config, Lengths, Operands
 
 
-def lengths(operands: Operands) -> tuple[Array, Array]:
+def lengths(operands: Operands) -> Lengths:
     """The query and key lengths: [B], or [1] when nothing is padded."""
-    if operands.q_lengths is None or operands.kv_lengths is None:
-        sizes = operands.sizes
-        return jnp.full(1, sizes.t, jnp.int32), jnp.full(1, sizes.s, jnp.int32)
-    return operands.q_lengths, operands.kv_lengths
+    _, t, s, *_ = operands.sizes
+    return operands.lengths or Lengths(jnp.full(1, t, jnp.int32), jnp.full(1, s, jnp.int32))
 
 
 def indices(size: int) -> Array:
@@ -46,8 +44,8 @@ def key_range(config: Config, operands: Operands, rows: Array) -> tuple[Array, A
     rows = rows[None]
     low, high = (edge[:, None] for edge in band_edges(config, operands))
     start, stop = rows + low, jnp.minimum(rows + high + 1, kv_length)
-    if operands.draft_depths is not None:
-        depths = jnp.take(operands.draft_depths, rows[0], axis=1, mode="clip")
+    if operands.draft:
+        depths = jnp.take(operands.draft.depths, rows[0], axis=1, mode="clip")
         start, stop = jnp.minimum(depths + low, kv_length - q_length), kv_length
     start, stop = jnp.broadcast_arrays(jnp.maximum(start, 0), jnp.where(rows < q_length, stop, 0))
     return start, stop
@@ -73,7 +71,7 @@ class Reach(NamedTuple):
 def reach(config: Config, operands: Operands, first_row: Any = 0, rows: int | None = None) -> Reach:
     """Of a run of rows, by default all. A reduction over the rows would be one more kernel."""
     (q_length, kv_length), (left, right) = lengths(operands), _sides(config, operands)
-    if operands.draft_depths is not None:
+    if operands.draft:
         start, stop = key_range(config, operands, indices(operands.sizes.t))
         end = stop.max(axis=1)
         first = jnp.where(start < stop, start, end[:, None]).min(axis=1)
@@ -92,11 +90,11 @@ def visible(config: Config, operands: Operands, rows: Array, keys: Array) -> Arr
     start, stop = (edge[:, None, :, None] for edge in key_range(config, operands, rows))
     keys = lax.broadcast_to_rank(keys, 4)
     in_range = (start <= keys) & (keys < stop)
-    if operands.draft_mask is None:
+    if operands.draft is None:
         return in_range
     q_length, kv_length = lengths(operands)
     new = keys[:, 0] - (kv_length - q_length)[:, None, None]
-    own = jnp.take(operands.draft_mask, rows, axis=1, mode="clip")
+    own = jnp.take(operands.draft.mask, rows, axis=1, mode="clip")
     kept = jnp.take_along_axis(own, jnp.maximum(new, 0), axis=2, mode="clip")
     return in_range & ((new < 0) | kept)[:, None]
 
@@ -111,7 +109,7 @@ def same_segment(q_ids: Array, kv_ids: Array) -> Array:
 
 
 def hides_by_position(config: Config, operands: Operands) -> bool:
-    limits = config.left, config.right, operands.q_lengths, operands.window
+    limits = config.left, config.right, operands.lengths, operands.window
     return any(limit is not None for limit in limits)
 
 
@@ -121,7 +119,7 @@ def may_have_empty_rows(config: Config, operands: Operands) -> bool:
     bound = config.right if config.bottom_right else config.left
     if operands.window is not None:
         bound = 0
-    return operands.q_lengths is not None or (bound is not None and sizes.t > sizes.s + bound)
+    return operands.lengths is not None or (bound is not None and sizes.t > sizes.s + bound)
 
 
 def real_tokens(lengths: Array | None, ids: Array | None, shape: tuple[int, ...]) -> Array:
@@ -134,11 +132,19 @@ def real_tokens(lengths: Array | None, ids: Array | None, shape: tuple[int, ...]
 
 def real_queries(operands: Operands) -> Array:
     """[..., T], false for padding."""
-    shape, starts, lengths = operands.query.shape[:-2], operands.q_starts, operands.q_lengths
+    shape, starts, ids = operands.query.shape[:-2], operands.query_starts, operands.segment_ids
+    lengths = operands.lengths and operands.lengths.query
     if starts is None or lengths is None:
-        return real_tokens(lengths, operands.q_segments, shape)
-    # The first and the last ragged sequence own the rows outside the offsets.
+        return real_tokens(lengths, ids and ids.query, shape)
+    # The first and the last ragged sequence own the rows outside the caller's offsets.
     return real_tokens(starts[..., -1], None, shape) & ~real_tokens(lengths[..., 0], None, shape)
+
+
+def unpadded_keys(operands: Operands) -> Array:
+    """[..., S], false for the keys that are padding by their length or their segment id."""
+    lengths, ids = operands.lengths, operands.segment_ids
+    shape = *operands.query.shape[:-3], operands.sizes.s
+    return real_tokens(lengths and lengths.key, ids and ids.key, shape)
 
 
 def zero_tokens(tokens: Array, keep: Array) -> Array:

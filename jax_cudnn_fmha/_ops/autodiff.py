@@ -96,7 +96,7 @@ def _attend_forward(
     config: Config, with_lse: bool, primals: Any, sinks: Any
 ) -> tuple[tuple[Result, Outputs], Residuals]:
     operands, sinks = custom_vjp_primal_tree_values((primals, sinks))
-    of_captures = (i for i, x in enumerate(primals.captures or ()) if x.perturbed)
+    of_captures = (i for i, x in enumerate(primals.captures) if x.perturbed)
     of_bias, of_scale = (x is not None and x.perturbed for x in (primals.bias, primals.scale))
     config = for_gradients(config, operands, of_bias, of_captures, of_scale)
     config = for_derivatives(config, operands)
@@ -119,9 +119,14 @@ def _attend_backward(
     d_bias, d_captures = gradients.bias, gradients.captures
     if operands.bias is not None and operands.bias.shape[-1] == 1:
         d_bias = _row_bias_gradient(operands.bias, outputs, d_lse, of_sinks)
-    captures: Any = d_captures and tuple(map(d_captures.get, range(len(operands.captures or ()))))
+    d_inputs = None
+    if d_captures:
+        # None is the cotangent of each index, and of each capture that is not learned.
+        d_inputs = jax.tree.map(lambda _: None, operands.score_mod)._replace(
+            captures=tuple(map(d_captures.get, range(len(operands.captures))))
+        )
     d_sinks = None if sinks is None or of_sinks is None else sinks_gradient(sinks, of_sinks)
-    return Operands(*gradients[:3], d_bias, scale=gradients.scale, captures=captures), d_sinks
+    return Operands(*gradients[:3], bias=d_bias, scale=gradients.scale, score_mod=d_inputs), d_sinks
 
 
 _attend.defvjp(_attend_forward, _attend_backward, symbolic_zeros=True)

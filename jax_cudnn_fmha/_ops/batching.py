@@ -1,7 +1,7 @@
 """Leading batch dimensions: vmap adds one, and the lowering flattens them all."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any, cast
 
 import jax
@@ -13,6 +13,7 @@ from jax_cudnn_fmha._core.problem import (
     Arrays,
     Config,
     Gradients,
+    ModifierInputs,
     Operands,
     differentiated,
     map_arrays,
@@ -55,7 +56,10 @@ def with_mapped_axis(config: Config, groups: Any, mapped_axes: Any) -> list[Any]
     operands, *rest = map(with_axis, groups, mapped_axes)
     names = _needing_copies(config, groups, mapped_axes[0])
     operands = operands._replace(**{name: repeated(getattr(groups[0], name)) for name in names})
-    operands = _with_more_copies(config, operands, mapped_axes[0], repeated)
+    for name, learned in ("score_mod", config.capture_grads), ("mask_mod", ()):
+        if inputs := getattr(operands, name, None):
+            inputs = _with_more_copies(inputs, getattr(mapped_axes[0], name), learned, repeated)
+            operands = operands._replace(**{name: inputs})
     return [operands, *(_with_copies_of(operands, x) for x in rest)]
 
 
@@ -77,7 +81,7 @@ def _as_copies(array: Array, copies: int) -> Array:
 
 def _needing_copies(config: Config, groups: Any, mapped_axes: Any) -> list[str]:
     """Under vmap of grad, each mapped example has a derivative of its own for what they share."""
-    if not isinstance(groups[0], Operands) or groups[0].page_table is not None:
+    if not isinstance(groups[0], Operands) or groups[0].paging:
         return []
     names = [name for name in ("key", "value") if getattr(mapped_axes, name) is None]
     # Keys and values are shared alike. In 8 bits, their scales depend on each example's padding.
@@ -86,28 +90,24 @@ def _needing_copies(config: Config, groups: Any, mapped_axes: Any) -> list[str]:
 
 
 def _with_more_copies(
-    config: Config, operands: Any, mapped_axes: Any, repeated: Callable[[Array], Array]
-) -> Any:
-    """A captured array has one copy for all examples, or one for each that some vmap maps."""
-    names = [x for x in ("captures", "mask_captures") if getattr(operands, x, None)]
+    inputs: ModifierInputs,
+    mapped_axes: Any,
+    learned: Container[int],
+    repeated: Callable[[Array], Array],
+) -> ModifierInputs:
+    """A capture has one copy for all examples, or one for each example that some vmap maps."""
     own = {}
-    for name in names:
-        pairs = zip(getattr(operands, name), getattr(mapped_axes, name), strict=True)
-        for i, (x, axis) in enumerate(pairs):
-            if axis is not None:
-                own[name, i] = jnp.moveaxis(x, axis, 0)
-            elif len(x) > 1 or (name == "captures" and i in config.capture_grads):
-                own[name, i] = repeated(x)
+    for i, (x, axis) in enumerate(zip(inputs.captures, mapped_axes.captures, strict=True)):
+        if axis is not None:
+            own[i] = jnp.moveaxis(x, axis, 0)
+        elif len(x) > 1 or i in learned:
+            own[i] = repeated(x)
     if not (copies := max((x.shape[1] for x in own.values()), default=0)):
-        return operands
-    own = {place: _as_copies(x, copies) for place, x in own.items()}
-    changes = {
-        name: tuple(own.get((name, i), x) for i, x in enumerate(getattr(operands, name)))
-        for name in names
-    }
-    index = operands.capture_index
+        return inputs
+    own = {i: _as_copies(x, copies) for i, x in own.items()}
+    captures, index = tuple(own.get(*x) for x in enumerate(inputs.captures)), inputs.capture_index
     example = jnp.arange(len(index), dtype=index.dtype).reshape(-1, *[1] * (index.ndim - 1))
-    return operands._replace(**changes, capture_index=example * copies + index)
+    return inputs._replace(captures=captures, capture_index=example * copies + index)
 
 
 def with_mapped_captures(results: Any, operands: Any, mapped_axes: Any) -> Any:
@@ -126,18 +126,19 @@ def with_mapped_captures(results: Any, operands: Any, mapped_axes: Any) -> Any:
 
 def _with_one_pool(operands: Operands) -> Operands:
     """Joins the pools that vmap maps, so that none is repeated for its examples."""
-    assert operands.page_table is not None
-    own = jnp.broadcast_shapes(operands.key.shape[:-4], operands.value.shape[:-4])
+    assert operands.paging
+    table, pools = operands.paging.table, (operands.key, operands.value)
+    own = jnp.broadcast_shapes(*(x.shape[:-4] for x in jax.tree.leaves(pools)))
     pool = jnp.arange(math.prod(own), dtype=jnp.int32)
-    pool = pool.reshape(own + (1,) * (operands.page_table.ndim - len(own)))
-    key, value = (
-        jnp.broadcast_to(x, own + x.shape[-4:]).reshape(
-            *[1] * len(own), pool.size * x.shape[-4], *x.shape[-3:]
-        )
-        for x in (operands.key, operands.value)
-    )
-    table = operands.page_table + pool * operands.key.shape[-4]
-    return operands._replace(key=key, value=value, page_table=table)
+    pool = pool.reshape(own + (1,) * (table.ndim - len(own)))
+
+    def joined(pages: Array) -> Array:
+        shape = *[1] * len(own), pool.size * pages.shape[-4], *pages.shape[-3:]
+        return jnp.broadcast_to(pages, own + pages.shape[-4:]).reshape(shape)
+
+    key, value = jax.tree.map(joined, pools)
+    paging = operands.paging._replace(table=table + pool * operands.key.shape[-4])
+    return operands._replace(key=key, value=value, paging=paging)
 
 
 def _with_sharing(flat: Operands, operands: Operands, batch: tuple[int, ...]) -> Operands:
@@ -147,8 +148,8 @@ def _with_sharing(flat: Operands, operands: Operands, batch: tuple[int, ...]) ->
         return lax.collapse(array, 0, len(batch))
 
     own = operands.key.shape[: len(batch)]
-    if operands.page_table is None and own != batch:
-        key, value = kept(operands.key), kept(operands.value)
+    if operands.paging is None and own != batch:
+        key, value = jax.tree.map(kept, (operands.key, operands.value))
         flat = flat._replace(key=key, value=value, key_sharing=Sharing(batch, own))
     if operands.bias is not None and flat.bias is not None and operands.bias.size != flat.bias.size:
         sharing = Sharing(batch, operands.bias.shape[: len(batch)])
@@ -157,7 +158,7 @@ def _with_sharing(flat: Operands, operands: Operands, batch: tuple[int, ...]) ->
 
 
 def flatten(arrays: Arrays, batch: tuple[int, ...]) -> Arrays:
-    if isinstance(arrays, Operands) and arrays.page_table is not None:
+    if isinstance(arrays, Operands) and arrays.paging:
         arrays = cast(Arrays, _with_one_pool(arrays))
 
     def merge(array: Array, axes: str) -> Array:

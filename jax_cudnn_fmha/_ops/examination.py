@@ -18,18 +18,19 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.tree_util import PyTreeDef
 
 from jax_cudnn_fmha import _dispatch
-from jax_cudnn_fmha._core.cells import CELL_WORDS, Pair, cell_counts
-from jax_cudnn_fmha._core.modifiers.grid import grid_indices, inputs_read
+from jax_cudnn_fmha._core.block_mask import MASK_BLOCK_WORDS, Pair, block_counts
+from jax_cudnn_fmha._core.modifiers.grid import inputs_read, modifier_inputs
 from jax_cudnn_fmha._core.problem import (
     BATCH,
     HEAD,
     KEY,
     ROW,
-    Cells,
     Config,
     Implementation,
+    MaskBlocks,
     MaskSource,
     Modifier,
+    ModifierInputs,
 )
 from jax_cudnn_fmha._ops import partitioning
 from jax_cudnn_fmha._ops.batching import flatten, with_mapped_axis
@@ -37,7 +38,7 @@ from jax_cudnn_fmha._ops.defining import define
 from jax_cudnn_fmha._ops.manual_axes import vary_together
 
 
-def examine_array(mask: Array, exports_in_plain_jax: bool = False) -> Cells:
+def examine_array(mask: Array, exports_in_plain_jax: bool = False) -> MaskBlocks:
     """The mask is [..., N, T, S]."""
     config = Config(1.0, exports_in_plain_jax=exports_in_plain_jax)
     return _bind(config, (mask.shape[-2], mask.shape[-1]), MaskSource(mask))
@@ -63,40 +64,40 @@ def kinds_under(
     """The kinds of its cells, only along the axes of [..., N, T, S] that it reads."""
     reads, places = inputs_read(mask_mod), (*[BATCH] * (len(shape) - 3), HEAD, ROW, KEY)
     *batch, n, t, s = (x if i in reads else min(x, 1) for x, i in zip(shape, places, strict=True))
-    examples, heads, copies = grid_indices(tuple(batch), n)
+    examples, heads, captures, copies = modifier_inputs((*batch, n, t, s), captures)
     if query_sharding is not None:
         examples, copies = (_split(x, query_sharding, slice(-3)) for x in (examples, copies))
         heads = _split(heads, query_sharding, slice(-2, -1))
-    source = MaskSource(None, examples, heads, tuple(x[None] for x in captures), copies)
+    source = MaskSource(mask_mod=ModifierInputs(examples, heads, captures, copies))
     # Under "xla" no kernel of ours runs.
     config = Config(
         1.0, mask_mod=mask_mod, implementation="xla" if implementation == "xla" else None
     )
-    return _bind(config, (t, s), *vary_together(source)).cell_kinds
+    return _bind(config, (t, s), *vary_together(source)).kinds
 
 
-def _bind(config: Config, size: Pair, source: MaskSource) -> Cells:
+def _bind(config: Config, size: Pair, source: MaskSource) -> MaskBlocks:
     arrays, tree = jax.tree.flatten(source)
-    return Cells(*_PRIMITIVE.bind(*arrays, config=config, size=size, tree=tree))
+    return MaskBlocks(*_PRIMITIVE.bind(*arrays, config=config, size=size, tree=tree))
 
 
-def _result_types(size: Pair, source: Any) -> Cells:
-    model, (rows, columns) = jax.tree.leaves(source)[0], cell_counts(size)
+def _result_types(size: Pair, source: Any) -> MaskBlocks:
+    model, (rows, columns) = jax.tree.leaves(source)[0], block_counts(size)
     shape, spec = (source.along_heads(of) for of in (lambda x: x.shape, lambda x: x.sharding.spec))
     sharding = model.sharding.update(spec=PartitionSpec(*spec))
 
-    def typed(dtype: Any, *cells: int) -> Any:
+    def typed(dtype: Any, *blocks: int) -> Any:
         return model.update(
-            shape=(*shape, *cells), dtype=np.dtype(dtype), weak_type=False, sharding=sharding
+            shape=(*shape, *blocks), dtype=np.dtype(dtype), weak_type=False, sharding=sharding
         )
 
     kinds = typed(np.int8, rows, columns)
     if source.mask is None:
-        return Cells(kinds)
-    return Cells(
+        return MaskBlocks(kinds)
+    return MaskBlocks(
         kinds,
-        typed(np.uint32, rows, columns, CELL_WORDS),
-        typed(np.uint32, columns, rows, CELL_WORDS),
+        typed(np.uint32, rows, columns, MASK_BLOCK_WORDS),
+        typed(np.uint32, columns, rows, MASK_BLOCK_WORDS),
     )
 
 
@@ -124,16 +125,16 @@ def _jvp(primals: Sequence[Array], _: Any, **params: Any) -> tuple[Any, Any]:
     return results, [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results]
 
 
-def _run(platform: str, config: Config, size: Pair, source: MaskSource) -> Cells:
+def _run(platform: str, config: Config, size: Pair, source: MaskSource) -> MaskBlocks:
     """On one device."""
     *batch, heads = source.along_heads(lambda x: x.shape)
-    cells = _dispatch.examine(platform, config, flatten(source, tuple(batch)), size)
+    block_mask = _dispatch.examine(platform, config, flatten(source, tuple(batch)), size)
 
     def restored(array: Array) -> Array:
         array = jax.numpy.broadcast_to(array, (math.prod(batch), heads, *array.shape[2:]))
         return array.reshape(*batch, *array.shape[1:])
 
-    return jax.tree.map(restored, cells)
+    return jax.tree.map(restored, block_mask)
 
 
 def _lower(

@@ -17,7 +17,7 @@ from jax_cudnn_fmha._core.problem import (
     map_arrays,
     wide_dtype,
 )
-from jax_cudnn_fmha._core.seeds import derive
+from jax_cudnn_fmha._core.seeds import with_derived_seed
 
 # The mesh axes that split one dimension, major first.
 MeshAxes = tuple[str, ...]
@@ -69,7 +69,8 @@ def choose_layout(
         key_heads = shape[-1]
     else:
         shape, key_heads = (*group.query.shape[:-3], group.sizes.n), group.sizes.k
-        arrived = [(*splits[:-3], splits[-2]) for splits in map(splits_of, group.qkv)]
+        tokens = (x for x in (group.query, group.key, group.value) if x is not None)
+        arrived = [(*splits[:-3], splits[-2]) for splits in map(splits_of, tokens)]
     taken: set[str] = set()
 
     def divides(axes: MeshAxes, size: int) -> bool:
@@ -117,21 +118,16 @@ def on_shard(
         return run(shard)
     own, part = _own_kv_heads(layout, whole, shard), shard
 
-    def with_own_heads(group: Any) -> Any:
-        if own is None or not isinstance(group, Operands | Gradients):
-            return group
-        key, value = (jnp.take(x, own, axis=-2, mode="clip") for x in (group.key, group.value))
-        if isinstance(group, Operands) and group.key_scale is not None:
-            scales = {"key_scale": group.key_scale, "value_scale": group.value_scale}
-            group = group._replace(**jax.tree.map(lambda x: x.take(own, -1, mode="clip"), scales))
-        return group._replace(key=key, value=value)
+    def with_own_heads(array: Array, axes: str) -> Array:
+        if own is None or "k" not in axes.lower():
+            return array
+        return jnp.take(array, own, axis=axes.lower().index("k") - len(axes), mode="clip")
 
     if shard.dropout_seed is not None:
         sharing = (*layout.broadcast_axes(whole.dropout_seed, "g."), *layout.heads)
-        if sharing:
-            part = part._replace(dropout_seed=derive(shard.dropout_seed, lax.axis_index(sharing)))
+        part = with_derived_seed(shard, lax.axis_index(sharing)) if sharing else shard
 
-    result = run(*map(with_own_heads, (part, *rest)))
+    result = run(*(map_arrays(with_own_heads, group) for group in (part, *rest)))
     if not isinstance(result, Gradients):
         return result
 

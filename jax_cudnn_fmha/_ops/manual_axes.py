@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_cudnn_fmha._core.problem import MaskSource, Operands
-from jax_cudnn_fmha._core.seeds import derive
+from jax_cudnn_fmha._core.seeds import with_derived_seed
 
 
 def _varying(array: Array) -> frozenset[str]:
@@ -23,8 +23,7 @@ def vary_together(operands: Operands | MaskSource, *others: Any) -> tuple[Any, .
     if not axes:
         return operands, *others
     if isinstance(operands, Operands) and operands.dropout_seed is not None:
-        shard = lax.axis_index(tuple(sorted(axes)))
-        operands = operands._replace(dropout_seed=derive(operands.dropout_seed, shard))
+        operands = with_derived_seed(operands, lax.axis_index(tuple(sorted(axes))))
 
     def vary(array: Array) -> Array:
         if not (missing := tuple(sorted(axes - _varying(array)))):

@@ -26,10 +26,9 @@ from jax_cudnn_fmha._core.problem import (
     PassName,
     differentiated,
     for_gradients,
-    remainder_dtype,
-    remainder_runs,
     stats_dtype,
 )
+from jax_cudnn_fmha._core.problem.outputs import remainder_dtype, remainder_runs
 from jax_cudnn_fmha._dispatch import check_repeatable, lasting_refusal
 from jax_cudnn_fmha._ops import on_device, partitioning
 from jax_cudnn_fmha._ops.batching import flatten_groups, with_mapped_axis, with_mapped_captures
@@ -49,7 +48,7 @@ def backward(
 
 def tangent(config: Config, operands: Operands, outputs: Outputs, changes: Any) -> Cotangents:
     """`changes` has the operands' tangents, and None for zero."""
-    captures = {i: x for i, x in enumerate(changes.captures or ()) if x is not None}
+    captures = {i: x for i, x in enumerate(changes.captures) if x is not None}
     config = for_gradients(
         config, operands, changes.bias is not None, captures, changes.scale is not None
     )

@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 import jax_cudnn_fmha as fmha
 from jax_cudnn_fmha import _dispatch, mask_mods
-from jax_cudnn_fmha._core.problem import Config, Cotangents, Operands
+from jax_cudnn_fmha._core.problem import Config, Cotangents, Dropout, Operands
 from jax_cudnn_fmha._ops import primitives
 from tests.support.compare import (
     EXACT_RATE,
@@ -291,7 +291,7 @@ def test_our_own_dropout_mask_does_not_depend_on_the_split():
 
 def test_dropout_that_cudnn_drew_on_another_split_gives_nan_gradients():
     config = Config(0.1, dropout_rate=0.5, implementation="cudnn")
-    operands = Operands(*map(jnp.asarray, arrays(b=2)), dropout_seed=jnp.uint32([[0, 1]]))
+    operands = Operands(*map(jnp.asarray, arrays(b=2)), dropout=Dropout(seed=jnp.uint32([[0, 1]])))
     outputs = primitives.forward(config, operands)
     whole = operands, outputs, Cotangents(outputs.out)
     first = jax.tree.map(lambda x: x[:1], whole)

@@ -71,6 +71,7 @@ def _forward(platform: str, config: Config, operands: Operands) -> Outputs:
     tiling = choose_tiling(platform, config, operands)
     products = Products(platform, config, operands)
     b, _, _, n, _, _, e = operands.sizes
+    key_scale, value_scale = operands.kv_scales or (None, None)
 
     def attend(rows: Block, outputs: Outputs) -> Outputs:
         query = swapped(rows.read(operands.query, 1))
@@ -78,7 +79,7 @@ def _forward(platform: str, config: Config, operands: Operands) -> Outputs:
         def absorb(keys: Block, carry: Any) -> Any:
             peak, total, rounded_total, weighted = carry
             key, value = map(swapped, read_keys(config, operands, rows, keys))
-            tile = scaled(products.tile(query, key), operands.key_scale)
+            tile = scaled(products.tile(query, key), key_scale)
             scores = modified(config, operands, times_scale(config, operands, tile), rows, keys)
             scores = masked(config, operands, scores, rows, keys)
             peak, weights, decay = _softmax_step(peak, scores)
@@ -101,7 +102,7 @@ def _forward(platform: str, config: Config, operands: Operands) -> Outputs:
         )
         # Under the sum of the weights as they were rounded, a mean of the values stays exact.
         out = weighted / (rounded_total * (1 - config.dropout_rate))[..., None]
-        out = zero_rows(swapped(scaled(out, operands.value_scale)), total != 0)
+        out = zero_rows(swapped(scaled(out, value_scale)), total != 0)
         if operands.needs_offset:
             block = Outputs(out, jnp.log(total), _finite_or_zero(peak))
         else:

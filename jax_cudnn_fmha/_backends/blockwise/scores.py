@@ -18,26 +18,23 @@ from jax_cudnn_fmha._core.visibility import reach, same_segment, visible, zero_p
 
 def _kept_by_masks(config: Config, operands: Operands, rows: Block, keys: Block) -> Array | None:
     keep = None if operands.mask is None else keys.read(rows.read(operands.mask, 2), 3)
-    if config.mask_mod is None:
+    if config.mask_mod is None or operands.mask_mod is None:
         return keep
-    by_rule = kept_by(config.mask_mod, operands.mask_mod_source, rows.positions, keys.positions)
+    by_rule = kept_by(config.mask_mod, operands.mask_mod, rows.positions, keys.positions)
     return by_rule if keep is None else keep & by_rule
 
 
 def read_keys(config: Config, operands: Operands, rows: Block, keys: Block) -> tuple[Array, Array]:
     """With zeros for padding, and for keys that the masks hide from all of these rows."""
-    if operands.page_table is not None:
+    if operands.paging is not None:
         first, *_, end = (edge[:, None] for edge in reach(config, operands))
         positions = keys.positions[None]
         return read_tokens(operands, positions, (first <= positions) & (positions < end))
-    key, value = (
-        zero_padding(
-            spread(keys.read(array, 1), operands.key_sharing), operands.kv_lengths, keys.start
-        )
-        for array in (operands.key, operands.value)
-    )
-    if operands.kv_segments is not None:
-        key, value = (zero_tokens(x, keys.read(operands.kv_segments, 1) >= 0) for x in (key, value))
+    key, value = (spread(keys.read(x, 1), operands.key_sharing) for x in operands.qkv[1:])
+    if lengths := operands.lengths:
+        key, value = (zero_padding(x, lengths.key, keys.start) for x in (key, value))
+    if ids := operands.segment_ids:
+        key, value = (zero_tokens(x, keys.read(ids.key, 1) >= 0) for x in (key, value))
     if (keep := _kept_by_masks(config, operands, rows, keys)) is not None:
         key, value = (zero_tokens(x, keep.any(axis=(1, 2))) for x in (key, value))
     return key, value
@@ -51,11 +48,11 @@ def times_scale(config: Config, operands: Operands, tile: Array) -> Array:
 def modified(config: Config, operands: Operands, scores: Array, rows: Block, keys: Block) -> Array:
     if config.soft_cap is not None:
         scores = config.soft_cap * jnp.tanh(scores / config.soft_cap)
-    if config.score_mod is None:
+    if config.score_mod is None or operands.score_mod is None:
         return scores
     jaxpr = config.score_mod.jaxpr
     function = (guarded if config.capture_grads else function_for)(jaxpr, jaxpr.outvars[0])
-    return over_grid(function, operands, scores, rows.positions, keys.positions)
+    return over_grid(function, operands.score_mod, scores, rows.positions, keys.positions)
 
 
 def masked(config: Config, operands: Operands, scores: Array, rows: Block, keys: Block) -> Array:
@@ -65,8 +62,10 @@ def masked(config: Config, operands: Operands, scores: Array, rows: Block, keys:
         scores += spread(bias, operands.bias_sharing).astype(scores.dtype)
     if (by_masks := _kept_by_masks(config, operands, rows, keys)) is not None:
         keep &= by_masks
-    if operands.q_segments is not None and operands.kv_segments is not None:
-        keep &= same_segment(rows.read(operands.q_segments, 1), keys.read(operands.kv_segments, 1))
+    if operands.segment_ids:
+        keep &= same_segment(
+            rows.read(operands.segment_ids.query, 1), keys.read(operands.segment_ids.key, 1)
+        )
     # A hidden score's tangent may be anything.
     keep &= scores != -jnp.inf
     # An infinite score makes its row NaN anyway. Saying so here keeps the compiler from fusing the
@@ -80,12 +79,14 @@ def shielded(
     """`masked` of `modified`, in which NaN at a hidden position reaches no derivative at all."""
     plain = config.replace(capture_grads=())
     logits = masked(config, operands, modified(plain, operands, scores, rows, keys), rows, keys)
-    if config.score_mod is not None:
+    if config.score_mod and operands.score_mod:
         is_kept = live & (logits != -jnp.inf)
         scores = jnp.where(is_kept, scores, lax.stop_gradient(scores))
         scores = modified(config.replace(score_mod=None), operands, scores, rows, keys)
         function = guarded_where(config.score_mod.jaxpr)
-        scores = over_grid(function, operands, (scores, is_kept), rows.positions, keys.positions)
+        scores = over_grid(
+            function, operands.score_mod, (scores, is_kept), rows.positions, keys.positions
+        )
         logits = masked(config, operands, scores, rows, keys)
     return jnp.where(live, logits, -jnp.inf)
 
@@ -97,9 +98,9 @@ def survivors(config: Config, operands: Operands, rows: Block, keys: Block) -> A
     if operands.dropout_seed is None:
         return True
     # As cuDNN's fallback, it gets only the seed.
-    streams = with_dropout_keys(operands).dropout_keys
-    assert streams is not None
-    return drawn_mask(streams, config.dropout_rate, rows.positions, keys.positions)
+    drawn = with_dropout_keys(operands).dropout
+    assert drawn and drawn.keys is not None
+    return drawn_mask(drawn.keys, config.dropout_rate, rows.positions, keys.positions)
 
 
 def dropout(

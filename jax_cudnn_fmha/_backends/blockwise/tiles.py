@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_cudnn_fmha._core.cells import CELL, EMPTY
+from jax_cudnn_fmha._core.block_mask import EMPTY, MASK_BLOCK
 from jax_cudnn_fmha._core.problem import Config, Operands
 from jax_cudnn_fmha._core.visibility import bounds, indices, reach
 
@@ -78,11 +78,11 @@ def choose_tiling(platform: str, config: Config, operands: Operands) -> Tiling:
         or max(d, e) <= 128
         or operands.mask is not None
         or config.mask_mod is not None
-        or operands.q_segments is not None
+        or operands.segment_ids is not None
     ):
         return Tiling(size, size)
     width = s if config.left is None or config.right is None else size + config.left + config.right
-    is_static = operands.kv_lengths is None
+    is_static = operands.lengths is None
     if is_static and t <= _MOST_STRIPS * size and b * n * size * min(width, s) <= _LARGE_TILE:
         return Tiling(size, None)
     is_wide = min(width, s) >= 16 * size and b * n * size * 2 * size <= _LARGE_TILE
@@ -112,11 +112,11 @@ def _strip(config: Config, operands: Operands, rows: Block) -> tuple[int, int]:
     return max(position - left, 0), min(position + rows.positions.size + right, s)
 
 
-def _keys_in_cells(kinds: Array, rows: Block, keys: int) -> Array:
-    """[B, S]: those in a cell that is not empty for one of the rows."""
-    cells = jnp.append(rows.positions[::CELL], rows.positions[-1]) // CELL
-    is_seen = (jnp.take(kinds, cells, axis=2, mode="clip") != EMPTY).any(axis=(1, 2))
-    return jnp.take(is_seen, indices(keys) // CELL, axis=1, mode="clip")
+def _keys_in_blocks(kinds: Array, rows: Block, keys: int) -> Array:
+    """[B, S]: the keys in a block of the mask that is not empty for one of the rows."""
+    blocks = jnp.append(rows.positions[::MASK_BLOCK], rows.positions[-1]) // MASK_BLOCK
+    is_seen = (jnp.take(kinds, blocks, axis=2, mode="clip") != EMPTY).any(axis=(1, 2))
+    return jnp.take(is_seen, indices(keys) // MASK_BLOCK, axis=1, mode="clip")
 
 
 def _keys_in_sight(config: Config, operands: Operands, rows: Block) -> Array:
@@ -126,14 +126,14 @@ def _keys_in_sight(config: Config, operands: Operands, rows: Block) -> Array:
     in_sight = (first[:, None] <= keys) & (keys < end[:, None])
     if operands.mask is not None:
         in_sight &= rows.read(operands.mask, 2).any(axis=(1, 2))
-    if config.mask_mod is not None and operands.cell_kinds is not None:
-        in_sight &= _keys_in_cells(operands.cell_kinds, rows, operands.sizes.s)
-    if operands.q_segments is not None and operands.kv_segments is not None:
-        ids = rows.read(operands.q_segments, 1)
+    if config.mask_mod is not None and operands.block_mask is not None:
+        in_sight &= _keys_in_blocks(operands.block_mask.kinds, rows, operands.sizes.s)
+    if operands.segment_ids:
+        ids = rows.read(operands.segment_ids.query, 1)
         highest = ids.max(axis=1, keepdims=True)
         lowest = jnp.where(ids >= 0, ids, highest).min(axis=1, keepdims=True)
-        in_sight &= (jnp.maximum(lowest, 0) <= operands.kv_segments) & (
-            operands.kv_segments <= highest
+        in_sight &= (jnp.maximum(lowest, 0) <= operands.segment_ids.key) & (
+            operands.segment_ids.key <= highest
         )
     return in_sight.any(axis=0)
 

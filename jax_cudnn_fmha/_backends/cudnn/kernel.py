@@ -33,7 +33,7 @@ def _ragged_inputs(operands: Operands, varlen: Varlen) -> dict[str, Array]:
 
 
 def _given_inputs(operands: Operands) -> dict[str, Array]:
-    assert operands.q_segments is None, "an adapter replaces these"
+    assert operands.segment_ids is None, "an adapter replaces these"
     b, t, _, n, *_ = operands.sizes
     offset, seed = operands.row_offset, operands.dropout_seed
     named = {
@@ -43,8 +43,8 @@ def _given_inputs(operands: Operands) -> dict[str, Array]:
         "bias": operands.bias,
         "mask": operands.mask,
         "row_offset": None if offset is None else jnp.broadcast_to(offset, (b, n, t)),
-        "q_lengths": operands.q_lengths,
-        "kv_lengths": operands.kv_lengths,
+        "q_lengths": operands.lengths and operands.lengths.query,
+        "kv_lengths": operands.lengths and operands.lengths.key,
         "first_keys": operands.first_keys,
         "dropout_mask": operands.dropout_mask,
         "dropout_seed": seed,
@@ -56,8 +56,8 @@ def _given_inputs(operands: Operands) -> dict[str, Array]:
 def _inputs(operands: Operands) -> dict[str, Array]:
     assert operands.mask is None, "an adapter replaces it"
     inputs = _given_inputs(operands)
-    if operands.page_table is not None:
-        table = operands.page_table[:, None]
+    if operands.paging is not None:
+        table = operands.paging.table[:, None]
         return inputs | {"k": operands.key[0], "v": operands.value[0], "page_table": table}
     return inputs if operands.varlen is None else inputs | _ragged_inputs(operands, operands.varlen)
 

@@ -17,7 +17,6 @@ from jax_cudnn_fmha._backends.cudnn.route.call import Call
 from jax_cudnn_fmha._backends.cudnn.route.detours import detour
 from jax_cudnn_fmha._backends.cudnn.route.order import LASTING_LIMITS, RULES
 from jax_cudnn_fmha._backends.cudnn.route.rule import Rule
-from jax_cudnn_fmha._backends.shared.dense_mask import without_cells
 from jax_cudnn_fmha._core import offers, problem
 from jax_cudnn_fmha._core.errors import UnsupportedError
 from jax_cudnn_fmha._core.offers import Offer, Route
@@ -50,9 +49,9 @@ def _applying(
 def _in_own_types(
     config: problem.Config, operands: problem.Operands, **more: Any
 ) -> tuple[Config, Operands]:
-    return Config(**vars(config), **more), Operands(
-        **vars(without_cells(operands)._replace(dropout_keys=None))
-    )
+    dropout = operands.dropout and operands.dropout._replace(keys=None)
+    own = Operands(**vars(operands._replace(block_mask=None, dropout=dropout)))
+    return Config(**vars(config), **more), own
 
 
 def _entering(inner: Backend, **more: Any) -> Backend:

@@ -77,6 +77,8 @@ class Config(problem.Config):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Operands(problem.Operands):
+    # cuDNN refuses latent attention, so its adapters always have values.
+    value: Array
     # Subtracted from each row of scores after the bias. See `Outputs.offset`.
     row_offset: Array | None = None
     # In place of the batch. The band then counts from each segment's corner.
@@ -89,7 +91,7 @@ class Operands(problem.Operands):
     @property
     def needs_offset(self) -> bool:
         """cuDNN keeps none of its own, and one that is found beforehand pays only for a bias."""
-        return self.bias is not None or self.batch_index is not None
+        return self.bias is not None or self.score_mod is not None
 
     def axes(self) -> dict[str, str]:
         return super().axes() | {"row_offset": "BNT", "score_inputs": "BNTS", "first_keys": "b"}

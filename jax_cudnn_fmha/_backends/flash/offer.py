@@ -22,17 +22,17 @@ from jax_cudnn_fmha._backends.shared.alignment import ALIGNMENT, with_aligned_he
 from jax_cudnn_fmha._backends.shared.fp8 import round_inputs
 from jax_cudnn_fmha._backends.shared.rewriting import rewriting
 from jax_cudnn_fmha._backends.shared.scale import make_scale_positive, scale_gradient_from_query
-from jax_cudnn_fmha._core.cells import Pair
+from jax_cudnn_fmha._core.block_mask import Pair
 from jax_cudnn_fmha._core.errors import UnsupportedError
 from jax_cudnn_fmha._core.offers import Call, Offer, Route
 from jax_cudnn_fmha._core.problem import (
     LARGEST_HEAD,
     Adapter,
     Backend,
-    Cells,
     Config,
     Cotangents,
     Gradients,
+    MaskBlocks,
     MaskSource,
     Operands,
     Outputs,
@@ -70,9 +70,9 @@ def refusal(config: Config, operands: Operands) -> str | None:
         return f"flash takes head sizes up to {LARGEST_HEAD}, not {size}"
     if is_wide(operands) and (dtype == "float32" or config.accurate):
         return f"in float32 or with accurate_grad, flash takes head sizes up to {WIDEST_NARROW}"
-    if operands.page_table is not None and dtype == "float32":
+    if operands.paging is not None and dtype == "float32":
         return "over a paged KV cache, flash takes only queries of 16 bits"
-    if operands.page_table is not None and math.gcd(d, e) * operands.key.dtype.itemsize % 16:
+    if operands.paging is not None and math.gcd(d, e) * operands.key.dtype.itemsize % 16:
         return "over a paged KV cache, flash takes head sizes that fill multiples of 16 bytes"
     if max(t, s) > _MOST_TOKENS:
         return "flash takes sequences of at most 2^29 tokens"
@@ -112,7 +112,7 @@ def check_limits(call: Call) -> None:
         raise UnsupportedError(reason)
 
 
-def examine(platform: str, config: Config, source: MaskSource, size: Pair) -> Cells:
+def examine(platform: str, config: Config, source: MaskSource, size: Pair) -> MaskBlocks:
     gpu = _usable_gpu(platform)
     if source.mask is not None:
         return masks.pack(gpu, source.mask)
@@ -137,7 +137,7 @@ def _packing(gpu: gpus.Gpu) -> Adapter:
     @rewriting
     def pack_mask(config: Config, operands: Operands) -> tuple[Config, Operands]:
         assert operands.mask is not None
-        return config, operands._replace(**masks.pack(gpu, operands.mask)._asdict())
+        return config, operands._replace(block_mask=masks.pack(gpu, operands.mask))
 
     return pack_mask
 
@@ -218,7 +218,7 @@ def offer(call: Call) -> Offer:
     is_cached = call.pass_name == "forward" and reads_cache(call.config, call.operands)
     if b * n * (t if is_cached else max(t, s)) > _MOST_ROWS:
         raise UnsupportedError("flash takes fewer than 2^31 tokens, counted over batch and heads")
-    assert call.operands.mask is None or call.operands.query_bits is not None, "it was examined"
+    assert call.operands.mask is None or call.operands.has_mask_bits, "it was examined"
 
     passes: Any = _run_forward, backward.run, tangent.run
     kernels = Backend(*(functools.partial(x, gpu) for x in passes))

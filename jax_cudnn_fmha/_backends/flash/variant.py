@@ -16,7 +16,7 @@ from jax_cudnn_fmha._backends.flash.heuristics.tiling import (
     Gives,
     Tile,
 )
-from jax_cudnn_fmha._core.cells import CELL, CELL_WORDS
+from jax_cudnn_fmha._core.block_mask import MASK_BLOCK, MASK_BLOCK_WORDS
 from jax_cudnn_fmha._core.problem import Config, Modifier, Operands
 from jax_cudnn_fmha._runtime.gpus import Gpu
 from jax_cudnn_fmha._runtime.launches import Launch
@@ -254,14 +254,14 @@ class Variant:
     @property
     def _note_bytes(self) -> int:
         """Of a MaskNote."""
-        cells = self.tile.rows // CELL * (1 if CELL % self.tile.columns == 0 else 2)
-        return cells * 4 * CELL_WORDS * self.has_bits + 16 * self.has_mask
+        cells = self.tile.rows // MASK_BLOCK * (1 if MASK_BLOCK % self.tile.columns == 0 else 2)
+        return cells * 4 * MASK_BLOCK_WORDS * self.has_bits + 16 * self.has_mask
 
     @property
     def _extras(self) -> tiling.Extras:
         slot_bytes = self.bias.slot_bytes(self.tile, self.gives.owns_keys) if self.bias else 0
-        cells = self.tile.rows // CELL * -(-self.tile.columns // CELL)
-        drawn_bytes = 0 if self.kept is None else 128 + 3 * cells * 4 * CELL_WORDS
+        cells = self.tile.rows // MASK_BLOCK * -(-self.tile.columns // MASK_BLOCK)
+        drawn_bytes = 0 if self.kept is None else 128 + 3 * cells * 4 * MASK_BLOCK_WORDS
         ones_bytes = 1024 * (self.is_accurate and self.gives is Gives.ALL_GRADIENTS)
         fixed_bytes = drawn_bytes + ones_bytes
         return tiling.Extras(self._note_bytes, slot_bytes, fixed_bytes, self.parts, self.is_fp8)

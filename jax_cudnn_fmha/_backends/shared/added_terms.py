@@ -43,11 +43,13 @@ def their_sum(config: Config) -> tuple[Callable[..., Array], frozenset[int]]:
 
 
 def dense_size(reads: frozenset[int], operands: Operands) -> int:
+    assert operands.score_mod
     b, t, s, n, *_ = operands.sizes
-    sizes = zip((b, n, t, s), varying_axes(reads, operands), strict=True)
+    sizes = zip((b, n, t, s), varying_axes(reads, operands.score_mod), strict=True)
     return math.prod(size for size, moves in sizes if moves)
 
 
 def dense(function: Callable[..., Array], reads: frozenset[int], operands: Operands) -> Array:
-    rows, keys = indices(operands.sizes.t), indices(operands.sizes.s)
-    return over_grid(function, operands, None, rows, keys, varying_axes(reads, operands))
+    assert operands.score_mod
+    inputs, rows, keys = operands.score_mod, indices(operands.sizes.t), indices(operands.sizes.s)
+    return over_grid(function, inputs, None, rows, keys, varying_axes(reads, inputs))

@@ -6,7 +6,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jax_cudnn_fmha._core.problem import Backend, Config, Operands, Outputs, blank_outputs
+from jax_cudnn_fmha._core.problem import (
+    Backend,
+    Config,
+    Lengths,
+    Operands,
+    Outputs,
+    Paging,
+    blank_outputs,
+)
 from jax_cudnn_fmha._core.ragged import by_sequence
 from jax_cudnn_fmha._core.visibility import indices, lengths
 
@@ -22,13 +30,9 @@ class Chunks(NamedTuple):
 
 
 def chunks_of(operands: Operands) -> Chunks:
-    assert operands.q_starts is not None
-    (b, t, *_), per_example, flat = (
-        operands.sizes,
-        operands.q_starts.shape[1],
-        by_sequence(operands),
-    )
-    assert flat.q_starts is not None and flat.page_table is not None
+    flat, (b, t, *_) = by_sequence(operands), operands.sizes
+    assert flat.paging and flat.query_starts is not None
+    per_example = len(flat.query_starts) // b
     size, (q_lengths, kv_lengths) = min(_CHUNK, t), lengths(flat)
     counts = -(-q_lengths // size)
     ends, chunk = jnp.cumsum(counts), indices(b * min(t // size + per_example, t))
@@ -36,22 +40,21 @@ def chunks_of(operands: Operands) -> Chunks:
     done = (chunk - (ends - counts)[sequence]) * size
     rows = jnp.clip(q_lengths[sequence] - done, 0, size)
     keys = jnp.maximum((kv_lengths - q_lengths)[sequence] + done + rows, 0)
-    first, example = flat.q_starts[sequence] + done, sequence // per_example
+    first, example = flat.query_starts[sequence] + done, sequence // per_example
     tokens = jnp.where(indices(size)[None] < rows[:, None], first[:, None] + indices(size)[None], t)
     chunked = operands._replace(
         query=operands.query.at[example[:, None], tokens].get(mode="clip"),
-        page_table=flat.page_table[sequence],
-        q_starts=None,
-        q_lengths=rows,
-        kv_lengths=jnp.where(rows > 0, keys, 0),
+        paging=Paging(flat.paging.table[sequence]),
+        lengths=Lengths(rows, jnp.where(rows > 0, keys, 0)),
     )
     if operands.window is not None and len(operands.window) > 1:
         chunked = chunked._replace(window=operands.window[example])
     if operands.scale is not None:
         chunked = chunked._replace(scale=operands.scale[example])
-    if operands.capture_index is not None:
+    if inputs := operands.score_mod:
         # A modifier over ragged queries finds its token as the sum of these two indices.
-        chunked = chunked._replace(batch_index=first, capture_index=operands.capture_index[example])
+        inputs = inputs._replace(batch_index=first, capture_index=inputs.capture_index[example])
+        chunked = chunked._replace(score_mod=inputs)
     return Chunks(chunked, example[:, None], tokens)
 
 

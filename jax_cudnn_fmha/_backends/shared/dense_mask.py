@@ -12,25 +12,19 @@ TOO_LARGE = "as an array it would have over 2^30 entries"
 
 def is_too_large(config: Config, operands: Operands) -> bool:
     """The blockwise backend is slower, but needs no such array."""
-    assert config.mask_mod is not None
+    assert config.mask_mod and operands.mask_mod
     b, t, s, n, *_ = operands.sizes
-    varies = varying_axes(inputs_read(config.mask_mod), operands.mask_mod_source)
+    varies = varying_axes(inputs_read(config.mask_mod), operands.mask_mod)
     given = (1,) * 4 if operands.mask is None else operands.mask.shape
     sizes = zip((b, n, t, s), varies, given, strict=True)
     return math.prod(full if moves else size for full, moves, size in sizes) > 2**30
 
 
-def without_cells(operands: Operands) -> Operands:
-    return operands._replace(cell_kinds=None, query_bits=None, key_bits=None)
-
-
 @rewriting
 def mask_mod_as_array(config: Config, operands: Operands) -> tuple[Config, Operands]:
-    assert config.mask_mod is not None
+    assert config.mask_mod and operands.mask_mod
     _, t, s, *_ = operands.sizes
-    mask = kept_by(config.mask_mod, operands.mask_mod_source, indices(t), indices(s))
+    mask = kept_by(config.mask_mod, operands.mask_mod, indices(t), indices(s))
     mask = mask if operands.mask is None else mask & operands.mask
-    operands = without_cells(operands)._replace(mask=mask, mask_captures=None)
-    if config.score_mod is None:
-        operands = operands.without_score_mod()
+    operands = operands._replace(mask=mask, mask_mod=None, block_mask=None)
     return config.replace(mask_mod=None), operands

@@ -14,10 +14,10 @@ from jax_cudnn_fmha._core.visibility import zero_padding
 
 def without_padding(operands: Operands) -> tuple[Array, ...]:
     """Padding may hold anything, and must not set a scale. Without queries, no key is real."""
-    if operands.q_lengths is None or operands.kv_lengths is None:
+    if (lengths := operands.lengths) is None:
         return operands.qkv
-    kv_lengths = jnp.where(operands.q_lengths == 0, 0, operands.kv_lengths)
-    return tuple(map(zero_padding, operands.qkv, (operands.q_lengths, kv_lengths, kv_lengths)))
+    kv_lengths = jnp.where(lengths.query == 0, 0, lengths.key)
+    return tuple(map(zero_padding, operands.qkv, (lengths.query, kv_lengths, kv_lengths)))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))

@@ -46,8 +46,8 @@ def _mean_key(config: Config, operands: Operands) -> tuple[Array, Array]:
     (_, _, s, n, k, *_), key = operands.sizes, spread(operands.key, operands.key_sharing)
     first, *_, end = (edge[:, None] for edge in reach(config, operands))
     is_read = (first <= indices(s)[None]) & (indices(s)[None] < end)
-    if operands.kv_segments is not None:
-        is_read &= operands.kv_segments >= 0
+    if operands.segment_ids is not None:
+        is_read &= operands.segment_ids.key >= 0
     counts, key = is_read[..., None, None] & jnp.isfinite(key), key.astype(jnp.float32)
     mean = jnp.nan_to_num(jnp.mean(key, axis=1, keepdims=True, where=counts))
     excess = jnp.sum((key - mean) ** 2 - _FARTHEST * key**2, axis=-1, where=counts)
@@ -57,8 +57,8 @@ def _mean_key(config: Config, operands: Operands) -> tuple[Array, Array]:
 def _weighted_keys(forward: Forward, config: Config, operands: Operands) -> Array:
     """[B, T, N, D]: each row's own mean, under its weights."""
     plain = config.for_forward().replace(dropout_rate=0.0, keeps_remainder=False, fine_delta=False)
-    undropped = operands._replace(dropout_mask=None, dropout_seed=None, dropout_keys=None)
-    return forward(plain, undropped._replace(value=operands.key)).out.astype(jnp.float32)
+    keys_as_values = operands._replace(value=operands.key, dropout=None)
+    return forward(plain, keys_as_values).out.astype(jnp.float32)
 
 
 def corrected(

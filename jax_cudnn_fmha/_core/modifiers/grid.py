@@ -10,12 +10,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_cudnn_fmha._core import jaxprs
-from jax_cudnn_fmha._core.problem import BATCH, FIRST_CAPTURE, MaskSource, Modifier, Operands
+from jax_cudnn_fmha._core.problem import BATCH, FIRST_CAPTURE, Modifier, ModifierInputs
 
 
 def over_grid(
     function: Callable[..., Array],
-    operands: Operands | MaskSource,
+    inputs: ModifierInputs,
     scores: Any,
     rows: Array,
     keys: Array,
@@ -25,9 +25,7 @@ def over_grid(
 
     An axis along which it does not vary gets size 1.
     """
-    assert operands.batch_index is not None and operands.head_index is not None
-    assert operands.captures is not None and operands.capture_index is not None
-    captures = operands.captures
+    batch_index, head_index, captures, capture_index = inputs
 
     def one(score: Array, example: tuple[Array, Array], *place: Array) -> Array:
         batch, copy = example
@@ -37,7 +35,7 @@ def over_grid(
     for axis in reversed(range(4)):
         in_axes = [None if scores is None else 0, *(0 if a == axis else None for a in range(4))]
         mapped = jax.vmap(mapped, in_axes)
-    places = (operands.batch_index, operands.capture_index), operands.head_index[0], rows, keys
+    places = (batch_index, capture_index), head_index[0], rows, keys
     return mapped(
         scores,
         *(
@@ -51,23 +49,23 @@ def inputs_read(modifier: Modifier) -> frozenset[int]:
     return jaxprs.sources(modifier.jaxpr)(modifier.jaxpr.outvars[0])
 
 
-def varying_axes(reads: Collection[int], source: Operands | MaskSource) -> list[bool]:
+def varying_axes(reads: Collection[int], inputs: ModifierInputs) -> list[bool]:
     """Along which of [B, N, T, S] a value may vary that reads these inputs of its modifier."""
     batch, *others = (place in reads for place in range(BATCH, FIRST_CAPTURE))
-    captures = enumerate(source.captures or (), FIRST_CAPTURE)
+    captures = enumerate(inputs.captures, FIRST_CAPTURE)
     return [batch or any(place in reads and len(x) > 1 for place, x in captures), *others]
 
 
-def kept_by(mask_mod: Modifier, source: MaskSource, rows: Array, keys: Array) -> Array:
+def kept_by(mask_mod: Modifier, inputs: ModifierInputs, rows: Array, keys: Array) -> Array:
     """[B, N, rows, keys], with size 1 wherever that will do."""
     predicate = jaxprs.function_for(mask_mod.jaxpr, mask_mod.jaxpr.outvars[0])
     return over_grid(
-        predicate, source, None, rows, keys, varying_axes(inputs_read(mask_mod), source)
+        predicate, inputs, None, rows, keys, varying_axes(inputs_read(mask_mod), inputs)
     )
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def grid_indices(batch: tuple[int, ...], heads: int) -> tuple[Array, Array, Array]:
+def _grid_indices(batch: tuple[int, ...], heads: int) -> tuple[Array, Array, Array]:
     """Of the examples, the heads and the copies. Several batch dimensions count as one."""
     return (
         jnp.arange(math.prod(batch), dtype=jnp.int32).reshape(batch),
@@ -76,7 +74,7 @@ def grid_indices(batch: tuple[int, ...], heads: int) -> tuple[Array, Array, Arra
     )
 
 
-def with_indices(operands: Operands) -> Operands:
-    """Adds those that a modifier reads."""
-    examples, heads, copies = grid_indices(operands.query.shape[:-3], operands.sizes.n)
-    return operands._replace(batch_index=examples, head_index=heads, capture_index=copies)
+def modifier_inputs(shape: tuple[int, ...], captures: Sequence[Array]) -> ModifierInputs:
+    """For scores of shape [..., N, T, S]. All examples share the captures."""
+    examples, heads, copies = _grid_indices(shape[:-3], shape[-3])
+    return ModifierInputs(examples, heads, tuple(x[None] for x in captures), copies)

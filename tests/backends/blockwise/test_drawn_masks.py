@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from jax_cudnn_fmha._core import dropout
-from jax_cudnn_fmha._core.problem import Operands
+from jax_cudnn_fmha._core.problem import Dropout, Operands
 from tests.support import host
 
 
@@ -24,8 +24,10 @@ def drawn(rate, seed=(0, 1), b=2, n=2, rows=range(1024), keys=range(1024)):
     @jax.jit
     def draw(seed, rows, keys):
         query = jnp.zeros((b, 1, n, 1))
-        streams = dropout.with_dropout_keys(Operands(query, query, query, dropout_seed=seed))
-        return streams.dropout_keys, dropout.drawn_mask(streams.dropout_keys, rate, rows, keys)
+        streams = dropout.with_dropout_keys(
+            Operands(query, query, query, dropout=Dropout(seed=seed))
+        )
+        return streams.dropout.keys, dropout.drawn_mask(streams.dropout.keys, rate, rows, keys)
 
     with jax.default_device(jax.devices("cpu")[0]):
         return jax.device_get(draw(np.uint32([seed]), np.int32(rows), np.int32(keys)))

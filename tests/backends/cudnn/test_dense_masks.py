@@ -135,7 +135,7 @@ def test_a_constant_mask_is_reduced_to_the_same_meaning(monkeypatch, name, band)
     mask, _ = STRUCTURED[name]
     monkeypatch.setattr(attention, "run", lambda *arguments: arguments)
     config, operands, *_ = fmha.dot_product_attention(*draw(t=T, d=8), mask=mask, **band)
-    ids = None if operands.q_segments is None else np.asarray(operands.q_segments)
+    ids = None if operands.segment_ids is None else np.asarray(operands.segment_ids.query)
     reduced = made_of(local_window_size=(config.left, config.right), segment_ids=ids)
     reduced &= True if operands.mask is None else np.asarray(operands.mask)
     np.testing.assert_array_equal(reduced, mask & made_of(**band))

@@ -14,7 +14,13 @@ from jax_cudnn_fmha._backends.flash.heuristics.choice import cache_variant
 from jax_cudnn_fmha._backends.flash.launch import backward, decode, forward, tangent
 from jax_cudnn_fmha._core.dropout import with_dropout_keys
 from jax_cudnn_fmha._core.precision import for_derivatives
-from jax_cudnn_fmha._core.problem import Cotangents, blank_outputs, differentiated, for_gradients
+from jax_cudnn_fmha._core.problem import (
+    Cotangents,
+    MaskSource,
+    blank_outputs,
+    differentiated,
+    for_gradients,
+)
 from jax_cudnn_fmha._runtime import extension, launches, nvrtc
 from tests.support.cards import OTHER_SMS
 from tests.support.compile_logs import complaints
@@ -37,7 +43,7 @@ def plans_of(gpu, t=4096, d=128, dv=None, dtype=jnp.bfloat16, has_ids=False, mas
         config, operands, *_ = reduce_arguments(DEFAULTS | options | given)
         operands = with_dropout_keys(with_examined_array(config, operands))
         config = for_gradients(
-            config, operands, learns, range(len(operands.captures or ()) * learns), learns
+            config, operands, learns, range(len(operands.captures) * learns), learns
         )
         if is_fp8:
             return plans.append(forward.plan(gpu, config.replace(fp8=True), operands))
@@ -55,7 +61,9 @@ def plans_of(gpu, t=4096, d=128, dv=None, dtype=jnp.bfloat16, has_ids=False, mas
             plans.append(masks.packing_plan(operands.mask))
         if config.mask_mod:
             plans.append(
-                masks.classifying_plan(gpu, config.mask_mod, operands.mask_mod_source, (t, t))
+                masks.classifying_plan(
+                    gpu, config.mask_mod, MaskSource(mask_mod=operands.mask_mod), (t, t)
+                )
             )
 
     jax.eval_shape(trace, shapes(t=t, d=d, dv=dv, dtype=dtype, **{"n": 32} | sizes), arrays)

@@ -13,9 +13,9 @@ from jax_cudnn_fmha._backends.flash.codegen.mask_mod import generate, obstacle, 
 from jax_cudnn_fmha._backends.flash.codegen.mask_mod import lines as mask_mod_lines
 from jax_cudnn_fmha._backends.flash.codegen.source import KERNELS
 from jax_cudnn_fmha._core import jaxprs
-from jax_cudnn_fmha._core.modifiers.grid import grid_indices
+from jax_cudnn_fmha._core.modifiers.grid import modifier_inputs
 from jax_cudnn_fmha._core.modifiers.tracing import trace_mask_mod
-from jax_cudnn_fmha._core.problem import MaskSource, Modifier
+from jax_cudnn_fmha._core.problem import Modifier
 from jax_cudnn_fmha._runtime import nvrtc
 from tests.api.test_random import Dice
 from tests.support import host
@@ -38,13 +38,8 @@ def on_the_host(folder, traced, shape):
 
     @jax.jit
     def all_terms(all_captures):
-        examples, heads, copies = grid_indices(shape[:1], shape[1])
         return [
-            term_arrays(
-                modifier,
-                MaskSource(None, examples, heads, tuple(x[None] for x in captures), copies),
-                shape[2:],
-            )
+            term_arrays(modifier, modifier_inputs(shape, captures), shape[2:])
             for (modifier, _), captures in zip(traced, all_captures, strict=True)
         ]
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jax_cudnn_fmha as fmha
-from jax_cudnn_fmha._backends.blockwise.cells import examine
+from jax_cudnn_fmha._backends.blockwise.block_mask import examine
 from jax_cudnn_fmha._backends.flash.features import masks
 from jax_cudnn_fmha._backends.flash.schedule import key_blocks, tables
 from jax_cudnn_fmha._core.problem import Config, MaskSource
@@ -57,7 +57,7 @@ def test_classifying_gives_what_plain_jax_does(name):
     shape = 2, 3, 333, 400
     examining = jax.jit(lambda: fmha.block_mask(COMPILED[name], shape=shape))
     assert "flash_classify" in examining.lower().as_text()
-    expected = in_plain_jax(kept_by(COMPILED[name], shape)).cell_kinds
+    expected = in_plain_jax(kept_by(COMPILED[name], shape)).kinds
     np.testing.assert_array_equal(
         np.broadcast_to(jax.tree.leaves(examining())[0], expected.shape), expected
     )

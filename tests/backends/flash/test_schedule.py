@@ -14,7 +14,7 @@ from jax_cudnn_fmha._backends.flash.heuristics.tiling import Gives, Tile
 from jax_cudnn_fmha._backends.flash.schedule import tables
 from jax_cudnn_fmha._backends.flash.schedule.key_blocks import choose_blocks
 from jax_cudnn_fmha._backends.flash.schedule.order import Band, Schedule, band_of
-from jax_cudnn_fmha._core.problem import Config, Operands, Sizes
+from jax_cudnn_fmha._core.problem import Config, Lengths, MaskBlocks, Operands, Sizes
 from tests.backends.flash.test_masks import patchy
 from tests.support.cards import A100, H100
 from tests.support.compare import draw
@@ -180,8 +180,8 @@ def test_causal_rows_are_paired_where_they_fill_the_gpu():
     ],
 )
 def test_sums_are_deterministic_only_in_turns(options, has_lengths, takes_turns):
-    lengths = np.int32([9]) if has_lengths else None
-    operands = Operands(*shapes(b=1, t=8192), q_lengths=lengths, kv_lengths=lengths)
+    lengths = Lengths(np.int32([9]), np.int32([9])) if has_lengths else None
+    operands = Operands(*shapes(b=1, t=8192), lengths=lengths)
     first, *rest = backward_variants(H100, Config(0.1, deterministic=True, **options), operands)
     assert first.takes_turns == takes_turns == (not rest)
 
@@ -189,12 +189,11 @@ def test_sums_are_deterministic_only_in_turns(options, has_lengths, takes_turns)
 @pytest.mark.parametrize("gpu", [H100, A100], ids=["hopper", "portable"])
 @pytest.mark.parametrize("has_bits", [False, True])
 def test_every_chosen_variant_fits_shared_memory(has_bits, gpu):
-    cells = np.zeros((1, 1, 1, 1))
-    masks = {"cell_kinds": cells, "query_bits": cells} if has_bits else {}
+    block_mask = MaskBlocks(*np.zeros((3, 1, 1, 1, 1))) if has_bits else None
     for d, dv, t in itertools.product(
         [16, 64, 128, 192, 256], [16, 64, 128, 192, 256], [192, 4096]
     ):
-        problem = gpu, Config(0.1), Operands(*shapes(t=t, d=d, dv=dv), **masks)
+        problem = gpu, Config(0.1), Operands(*shapes(t=t, d=d, dv=dv), block_mask=block_mask)
         for variant in forward_variant(*problem), *backward_variants(*problem):
             assert variant.fits_shared_memory, variant
             if gpu is A100:

@@ -94,7 +94,9 @@ def test_values_slopes_and_gradients(name, tmp_path):
         def modified(values, learned):
             captures = tuple(learned.get(*x) for x in enumerate(operands.captures))
             function, places = function_for(jaxpr, jaxpr.outvars[0]), map(jnp.arange, (t, s))
-            return over_grid(function, operands._replace(captures=captures), values, *places)
+            return over_grid(
+                function, operands.score_mod._replace(captures=captures), values, *places
+            )
 
         result, pull_back = jax.vjp(modified, values, learned)
         return result, *pull_back(gradients)

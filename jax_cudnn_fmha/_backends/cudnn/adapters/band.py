@@ -11,6 +11,7 @@ from jax_cudnn_fmha._core.problem import (
     Backend,
     Cotangents,
     Gradients,
+    Lengths,
     Outputs,
     map_arrays,
 )
@@ -70,7 +71,7 @@ def shift_to_diagonal(inner: Backend) -> Backend:
         q_lengths, kv_lengths = lengths(with_lengths(operands))
         shift: int | Array = config.right
         if config.bottom_right:
-            shift += sizes.s - sizes.t if operands.q_lengths is None else kv_lengths - q_lengths
+            shift += sizes.s - sizes.t if operands.lengths is None else kv_lengths - q_lengths
 
         def move(array: Array, axes: str, fill: float = 0) -> Array:
             axis = axes.lower().find("t")
@@ -82,7 +83,7 @@ def shift_to_diagonal(inner: Backend) -> Backend:
         gradients = inner.backward(
             config.replace(left=left, right=0, bottom_right=False),
             map_arrays(move, operands)._replace(
-                q_lengths=jnp.maximum(q_lengths + shift, 0), kv_lengths=kv_lengths
+                lengths=Lengths(jnp.maximum(q_lengths + shift, 0), kv_lengths)
             ),
             Outputs(move(outputs.out, "btne"), move(outputs.lse, "bnt", UNREACHABLE_LSE)),
             map_arrays(move, cotangents),

@@ -8,8 +8,15 @@ from jax import Array
 from jax_cudnn_fmha._backends.cudnn.adapters.bias import row_peaks
 from jax_cudnn_fmha._backends.cudnn.problem import Config, Operands
 from jax_cudnn_fmha._backends.shared.rewriting import rewriting
-from jax_cudnn_fmha._core.problem import UNREACHABLE_LSE, Backend, Cotangents, Gradients, Outputs
-from jax_cudnn_fmha._core.visibility import sees_keys, zero_padding, zero_rows, zero_tokens
+from jax_cudnn_fmha._core.problem import (
+    UNREACHABLE_LSE,
+    Backend,
+    Cotangents,
+    Gradients,
+    Lengths,
+    Outputs,
+)
+from jax_cudnn_fmha._core.visibility import lengths, sees_keys, zero_padding, zero_rows, zero_tokens
 
 
 def clear_padding(inner: Backend) -> Backend:
@@ -17,17 +24,15 @@ def clear_padding(inner: Backend) -> Backend:
 
     def forward(config: Config, operands: Operands) -> Outputs:
         # Padded scores are replaced, not multiplied, so queries and keys can stay.
-        value = zero_padding(operands.value, operands.kv_lengths)
+        value = zero_padding(operands.value, lengths(operands).key)
         return inner.forward(config, operands._replace(value=value))
 
     def backward(
         config: Config, operands: Operands, outputs: Outputs, cotangents: Cotangents
     ) -> Gradients:
-        operands = operands._replace(
-            query=zero_padding(operands.query, operands.q_lengths),
-            key=zero_padding(operands.key, operands.kv_lengths),
-            value=zero_padding(operands.value, operands.kv_lengths),
-        )
+        q_lengths, kv_lengths = lengths(operands)
+        query, key, value = map(zero_padding, operands.qkv, (q_lengths, kv_lengths, kv_lengths))
+        operands = operands._replace(query=query, key=key, value=value)
         return inner.backward(config, operands, outputs, cotangents)
 
     return Backend(forward, backward)
@@ -43,11 +48,9 @@ def clear_hidden_keys(config: Config, operands: Operands) -> tuple[Config, Opera
 @rewriting
 def avoid_empty_keys(config: Config, operands: Operands) -> tuple[Config, Operands]:
     """Recasts an example without keys as one without queries, which cuDNN handles."""
-    assert operands.q_lengths is not None and operands.kv_lengths is not None
-    return config, operands._replace(
-        q_lengths=jnp.where(operands.kv_lengths == 0, 0, operands.q_lengths),
-        kv_lengths=jnp.maximum(operands.kv_lengths, 1),
-    )
+    q_lengths, kv_lengths = lengths(operands)
+    recast = Lengths(jnp.where(kv_lengths == 0, 0, q_lengths), jnp.maximum(kv_lengths, 1))
+    return config, operands._replace(lengths=recast)
 
 
 def define_rows(inner: Backend, is_live: Callable[[Config, Operands], Array]) -> Backend:

@@ -16,7 +16,6 @@ from jax_cudnn_fmha._backends.shared.rewriting import rewriting
 from jax_cudnn_fmha._core import jaxprs
 from jax_cudnn_fmha._core.errors import UnsupportedError
 from jax_cudnn_fmha._core.problem import (
-    COARSE_LSE,
     FIRST_CAPTURE,
     SCORE,
     Backend,
@@ -29,6 +28,8 @@ from jax_cudnn_fmha._core.problem import (
 MOST_ELEMENTS = 2**30
 # The inputs that depend on the example or the query, but not the key. The backward pass takes two.
 MOST_BY_ROW = 2
+# Below this, a float32 logsumexp is too coarse to recover the probabilities from.
+COARSE_LSE = -(2.0**18)
 
 
 @functools.lru_cache(maxsize=32)
@@ -98,7 +99,7 @@ def added_terms_as_bias(config: Config, operands: Operands) -> tuple[Config, Ope
     bias_grad = config.bias_grad or bool(config.capture_grads)
     config = config.replace(bias_grad=bias_grad, capture_grads=())
     if rest is jaxpr.invars[SCORE]:
-        return config.replace(score_mod=None), operands.without_score_mod()
+        return config.replace(score_mod=None), operands._replace(score_mod=None)
     mod = mod.replace(jaxpr=jaxpr.replace(outvars=[rest]), traced=())
     return config.replace(score_mod=mod), operands
 

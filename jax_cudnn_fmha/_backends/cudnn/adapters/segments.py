@@ -22,16 +22,15 @@ SMALL_MASK_BYTES = 2**28
 
 @rewriting
 def segments_as_mask(config: Config, operands: Operands) -> tuple[Config, Operands]:
-    q_ids, kv_ids = operands.q_segments, operands.kv_segments
-    assert q_ids is not None and kv_ids is not None
+    assert operands.segment_ids
+    q_ids, kv_ids = operands.segment_ids
     mask = same_segment(q_ids, kv_ids)
     return config, operands._replace(
         query=zero_tokens(operands.query, q_ids >= 0),
         key=zero_tokens(operands.key, kv_ids >= 0),
         value=zero_tokens(operands.value, kv_ids >= 0),
         mask=mask if operands.mask is None else mask & operands.mask,
-        q_segments=None,
-        kv_segments=None,
+        segment_ids=None,
     )
 
 
@@ -54,11 +53,11 @@ def _aligned(config: Config, operands: Operands, varlen: Varlen, example: Array)
 
 def _varlen(config: Config, operands: Operands) -> tuple[Varlen, Array, Array]:
     """Pairs each run of queries with the run of keys that has its id."""
-    assert operands.q_segments is not None and operands.kv_segments is not None
+    assert operands.segment_ids
     _, slots = slot_counts(operands)
     q_lengths, kv_lengths = lengths(operands)
-    queries, example, q_id = _runs(operands.q_segments, q_lengths, slots)
-    keys, kv_example, kv_id = _runs(operands.kv_segments, kv_lengths, slots)
+    queries, example, q_id = _runs(operands.segment_ids.query, q_lengths, slots)
+    keys, kv_example, kv_id = _runs(operands.segment_ids.key, kv_lengths, slots)
     pairs = (example[:, None] == kv_example[None]) & (q_id[:, None] == kv_id[None])
     pairs &= (queries.lengths[:, None] > 0) & (keys.lengths[None] > 0)
 

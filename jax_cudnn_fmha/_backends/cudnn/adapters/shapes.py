@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax_cudnn_fmha._backends.cudnn.problem import Config, Operands
 from jax_cudnn_fmha._backends.shared.alignment import ALIGNMENT, aligned, with_aligned_heads
 from jax_cudnn_fmha._backends.shared.rewriting import resize, rewriting
+from jax_cudnn_fmha._core.problem import Lengths
 from jax_cudnn_fmha._core.visibility import lengths
 
 # cuDNN's forward pass takes this many rows, and this many keys, at a time.
@@ -19,8 +20,8 @@ def head_alignment(operands: Operands) -> int:
 
 
 def with_lengths(operands: Operands) -> Operands:
-    q_lengths, kv_lengths = (jnp.broadcast_to(x, operands.sizes.b) for x in lengths(operands))
-    return operands._replace(q_lengths=q_lengths, kv_lengths=kv_lengths)
+    by_example = (jnp.broadcast_to(x, operands.sizes.b) for x in lengths(operands))
+    return operands._replace(lengths=Lengths(*by_example))
 
 
 @rewriting

@@ -17,9 +17,10 @@ def _repeated(array: Array, sharing: Sharing | None) -> Array:
 
 
 def repeated(operands: Operands) -> Operands:
+    key, value = (_repeated(x, operands.key_sharing) for x in operands.qkv[1:])
     return operands._replace(
-        key=_repeated(operands.key, operands.key_sharing),
-        value=_repeated(operands.value, operands.key_sharing),
+        key=key,
+        value=value,
         bias=None if operands.bias is None else _repeated(operands.bias, operands.bias_sharing),
         key_sharing=None,
         bias_sharing=None,

@@ -19,7 +19,7 @@ from jax_cudnn_fmha._core.problem import (
     differentiated,
     map_arrays,
 )
-from jax_cudnn_fmha._core.seeds import derive
+from jax_cudnn_fmha._core.seeds import with_derived_seed
 
 Result = TypeVar("Result", Outputs, Gradients)
 
@@ -51,11 +51,9 @@ class _Slice(NamedTuple):
 
     def read_operands(self, operands: Operands) -> Operands:
         operands = self.read(operands)
-        if operands.dropout_seed is None or "g" in self.letters:
+        if "g" in self.letters:
             return operands
-        # Slices that share a seed must not draw the same mask.
-        seed = derive(operands.dropout_seed, ord(self.letters[0]), self.start)
-        return operands._replace(dropout_seed=seed)
+        return with_derived_seed(operands, ord(self.letters[0]), self.start)
 
     def is_shared(self, array: Array, axes: str) -> bool:
         place = self._locate(array, axes)

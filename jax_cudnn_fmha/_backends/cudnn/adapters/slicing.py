@@ -54,7 +54,7 @@ def fits(
     _, t, s, _, _, d, e = operands.sizes
     # With GQA the backward pass holds the keys' gradients for each query head.
     elements = batch * heads * max(t, s) * aligned(max(d, e), 16)
-    may_be_packed = operands.q_segments is not None or operands.mask is not None
+    may_be_packed = operands.segment_ids is not None or operands.mask is not None
     return (
         max(batch, heads) <= MAX_GRID
         # Spreading segments adds a quarter to the rows.

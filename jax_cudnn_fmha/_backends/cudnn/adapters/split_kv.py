@@ -18,8 +18,8 @@ from jax_cudnn_fmha._backends.cudnn.problem import Config, Operands, SplitKv
 from jax_cudnn_fmha._backends.shared.rewriting import rewriting
 from jax_cudnn_fmha._core.kv_cache import page_size, read_tokens
 from jax_cudnn_fmha._core.partials import Partial, merge
-from jax_cudnn_fmha._core.problem import Backend, Outputs
-from jax_cudnn_fmha._core.visibility import indices, reach, sees_keys, visible
+from jax_cudnn_fmha._core.problem import Backend, Lengths, Outputs, Paging
+from jax_cudnn_fmha._core.visibility import indices, lengths, reach, sees_keys, visible
 
 # Up to here, the extension takes the edges key by key.
 FEW_QUERIES = 32
@@ -33,7 +33,7 @@ MOST_KEYS = 2**29
 def largest_page(operands: Operands) -> int:
     """cuDNN reads pages of 64 tokens 2% faster than those of 16, but they leave longer edges."""
     _, t, s, n, k, *_ = operands.sizes
-    if t > FEW_QUERIES and operands.page_table is not None:
+    if t > FEW_QUERIES and operands.paging is not None:
         return TILE
     return 64 if s > _KEYS_PER_ROW * t * n // k else 16
 
@@ -41,12 +41,13 @@ def largest_page(operands: Operands) -> int:
 @rewriting
 def subdivide_pages(config: Config, operands: Operands) -> tuple[Config, Operands]:
     """Views each page as several whose size is a power of two."""
-    assert operands.page_table is not None
+    assert operands.paging is not None
     size = math.gcd(page_size(operands), largest_page(operands))
     parts = page_size(operands) // size
-    table = operands.page_table[..., None] * parts + indices(parts)[None, None]
+    table = operands.paging.table[..., None] * parts + indices(parts)[None, None]
     key, value = (x.reshape(1, -1, size, *x.shape[-2:]) for x in (operands.key, operands.value))
-    return config, operands._replace(key=key, value=value, page_table=table.reshape(len(table), -1))
+    paging = Paging(table.reshape(len(table), -1))
+    return config, operands._replace(key=key, value=value, paging=paging)
 
 
 def split_count(tasks: int, keys: int, sms: int, uneven: bool) -> int:
@@ -70,9 +71,9 @@ def read_in_pieces(config: Config, operands: Operands) -> tuple[Config, Operands
     ends_with_row = config.right is not None or config.bottom_right
     keys = s if config.left is None or not ends_with_row else config.left + (config.right or 0) + 1
     tasks = b * k * math.ceil(t * n // k / TILE)
-    uneven = b > 1 and operands.kv_lengths is not None
+    uneven = b > 1 and operands.lengths is not None
     count = split_count(tasks, min(keys, s), config.sms, uneven)
-    page = largest_page(operands) if operands.page_table is None else None
+    page = largest_page(operands) if operands.paging is None else None
     return config.replace(split_kv=SplitKv(count, page)), operands
 
 
@@ -89,9 +90,8 @@ class _Keys(NamedTuple):
 
     def gathered(self, operands: Operands) -> Operands:
         key, value = read_tokens(operands, self.positions, self.positions < self.stop[:, None])
-        return operands._replace(
-            key=key, value=value, kv_lengths=self.stop - self.start, page_table=None
-        )
+        own = Lengths(lengths(operands).query, self.stop - self.start)
+        return operands._replace(key=key, value=value, lengths=own, paging=None)
 
 
 def split_off_edges(inner: Backend) -> Backend:
@@ -109,7 +109,7 @@ def split_off_edges(inner: Backend) -> Backend:
         low = jnp.minimum(low + -low % page, end)
         high, size = jnp.maximum(high - high % page, low), min(t + page - 2, s)
         live = sees_keys(config, operands)
-        interior = operands._replace(first_keys=low, kv_lengths=high)
+        interior = operands._replace(first_keys=low, lengths=lengths(operands)._replace(key=high))
         parts = [
             define_rows(inner, lambda *_: live).forward(config.unbanded(), interior),
             inner.forward(config.replace(left=None), _Keys(high, end, size).gathered(operands)),

@@ -121,16 +121,14 @@ def lengths_as_spans(config: Config, operands: Operands) -> tuple[Config, Operan
     varlen = without_empty_rows(
         config, Varlen(indices(b) * t, q_lengths, indices(b) * s, kv_lengths)
     )
-    return config, operands._replace(q_lengths=None, kv_lengths=None, varlen=varlen)
+    return config, operands._replace(lengths=None, varlen=varlen)
 
 
 def packed_branches(
     inner: Backend, config: Config, operands: Operands, varlen: Varlen, total: Array, exact: Array
 ) -> list[Branch]:
     """`exact` tells whether the segments, in which each row sees a key, say all that masks do."""
-    operands = operands._replace(
-        mask=None, q_lengths=None, kv_lengths=None, q_segments=None, kv_segments=None
-    )
+    operands = operands._replace(mask=None, lengths=None, segment_ids=None)
 
     def branch(slots: int) -> Branch:
         packed = operands._replace(varlen=Varlen(*(field[:slots] for field in varlen)))

@@ -29,7 +29,7 @@ class Call(NamedTuple):
 
     @property
     def has_lengths(self) -> bool:
-        return self.operands.q_lengths is not None
+        return self.operands.lengths is not None
 
     @property
     def has_bias_or_mask(self) -> bool:
@@ -53,7 +53,7 @@ class Call(NamedTuple):
 
     @property
     def is_paged(self) -> bool:
-        return self.operands.page_table is not None
+        return self.operands.paging is not None
 
     @property
     def draws_dropout(self) -> bool:
@@ -62,4 +62,4 @@ class Call(NamedTuple):
 
     @property
     def has_dropout(self) -> bool:
-        return self.draws_dropout or self.operands.dropout_mask is not None
+        return self.operands.dropout is not None

@@ -108,7 +108,7 @@ def reads_kv_cache(call: Call) -> bool:
     if call.is_paged or operands.first_keys is not None:
         return True
     others = call.has_bias_or_mask or call.has_dropout or call.has_score_mod
-    if others or call.is_backward or operands.q_segments is not None:
+    if others or call.is_backward or operands.segment_ids is not None:
         return False
     # cuDNN's own kernel for one query reads a whole KV cache at the speed of memory.
     plain = t == 1 and not (call.has_lengths or call.modifies_scores) and config.left is None

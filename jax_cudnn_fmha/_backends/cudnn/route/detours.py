@@ -12,7 +12,7 @@ def detour(call: Call) -> str | None:
     causes = {
         is_dense("a mask"): operands.mask is not None or config.mask_mod is not None,
         is_dense("a traced window"): operands.window is not None,
-        is_dense("these segment ids"): operands.q_segments is not None
+        is_dense("these segment ids"): operands.segment_ids is not None
         and not conditions.can_pack(call),
         is_dense("this band"): conditions.needs_score_program(call),
         "cuDNN would read this bias at the size of the scores": conditions.bias_lacks_entries(call),

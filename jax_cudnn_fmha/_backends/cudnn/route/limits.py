@@ -72,14 +72,14 @@ PAGED_HEAD_SIZE = Rule(
 
 PAGED_OPTIONS = Rule(
     "over a paged cache, cuDNN takes no draft_mask and no score_mod",
-    lambda call: call.is_paged and (call.operands.draft_mask is not None or call.has_score_mod),
+    lambda call: call.is_paged and (call.operands.draft is not None or call.has_score_mod),
     None,
     PRECAUTION,
 )
 
 PAGED_FORMATS = Rule(
     "cuDNN takes no scales for pages, and needs value_pages",
-    lambda call: call.operands.has_page_format,
+    lambda call: call.operands.kv_scales is not None or call.operands.is_latent,
     None,
     PRECAUTION,
 )

@@ -87,7 +87,7 @@ SCORE_MOD = Rule(
 SEGMENTS_AS_MASK = Rule(
     "segment ids cannot use the ragged layout beside these options, or on this GPU",
     lambda call: (
-        call.operands.q_segments is not None
+        call.operands.segment_ids is not None
         and (call.operands.mask is not None or not conditions.can_pack(call))
     ),
     segments.segments_as_mask,
@@ -105,7 +105,7 @@ SEGMENTS_AS_VARLEN = Rule(
     "cuDNN takes offsets, not segment ids; at run time, ids that come back in a row, average "
     "under 16 tokens or cut across the band become a dense mask or, in long rows, take the "
     "blockwise backend",
-    lambda call: call.operands.q_segments is not None,
+    lambda call: call.operands.segment_ids is not None,
     segments.pack_segments,
     MEASURED,
 )

@@ -10,8 +10,8 @@ from jax_cudnn_fmha._backends.flash.codegen.scalars import NotCompiled
 from jax_cudnn_fmha._backends.flash.codegen.splitting import Split
 from jax_cudnn_fmha._backends.flash.codegen.values import View
 from jax_cudnn_fmha._backends.shared.alignment import aligned
-from jax_cudnn_fmha._core.cells import CELL, Pair
-from jax_cudnn_fmha._core.problem import ROW, MaskSource, Modifier
+from jax_cudnn_fmha._core.block_mask import MASK_BLOCK, Pair
+from jax_cudnn_fmha._core.problem import ROW, Modifier, ModifierInputs
 
 
 class Function(NamedTuple):
@@ -72,9 +72,9 @@ def lines(modifier: Modifier | None) -> list[str]:
     ]
 
 
-def term_arrays(modifier: Modifier, source: MaskSource, size: Pair) -> dict[str, Array]:
+def term_arrays(modifier: Modifier, inputs: ModifierInputs, size: Pair) -> dict[str, Array]:
     """They fill whole cells."""
-    reach = aligned(size[0], CELL), aligned(size[1], CELL)
+    reach = aligned(size[0], MASK_BLOCK), aligned(size[1], MASK_BLOCK)
     return terms.named(
-        "terms", [terms.computed(x, source, size, reach) for x in generate(modifier).terms]
+        "terms", [terms.computed(x, inputs, size, reach) for x in generate(modifier).terms]
     )

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_cudnn_fmha._backends.flash.codegen import scalars
-from jax_cudnn_fmha._core.cells import Pair
+from jax_cudnn_fmha._core.block_mask import Pair
 from jax_cudnn_fmha._core.modifiers.grid import over_grid, varying_axes
-from jax_cudnn_fmha._core.problem import MaskSource, Operands
+from jax_cudnn_fmha._core.problem import ModifierInputs
 from jax_cudnn_fmha._core.visibility import indices
 from jax_cudnn_fmha._runtime.launches import Pointer
 
@@ -34,16 +34,16 @@ def origin(side: Side, reach: Pair) -> int:
     return reach[0] - 1 if side == "distance" else 0
 
 
-def computed(term: Term, source: MaskSource | Operands, size: Pair, reach: Pair) -> Array:
+def computed(term: Term, inputs: ModifierInputs, size: Pair, reach: Pair) -> Array:
     """[B or 1, N or 1, entries]. The kernel may go as far as `reach`, and finds the last token."""
     rows, keys = (jnp.minimum(indices(x), last - 1) for x, last in zip(reach, size, strict=True))
-    varies = varying_axes(term.reads, source)
+    varies = varying_axes(term.reads, inputs)
     if term.side == "distance":
         keys = jnp.clip(
             indices(sum(reach) - 1) - origin(term.side, reach), 1 - size[0], size[1] - 1
         )
         varies[2:] = False, True
-    array = over_grid(term.function, source, None, rows, keys, varies)
+    array = over_grid(term.function, inputs, None, rows, keys, varies)
     return array.reshape(*array.shape[:2], -1).astype(scalars.held_as(array.dtype))
 
 

@@ -10,7 +10,7 @@ from jax import Array
 from jax_cudnn_fmha._backends.flash.features import masks
 from jax_cudnn_fmha._core.problem import Config, Cotangents, Operands, Outputs
 from jax_cudnn_fmha._core.sharing import spread
-from jax_cudnn_fmha._core.visibility import real_tokens
+from jax_cudnn_fmha._core.visibility import unpadded_keys
 
 # Two to this power is the largest in float16.
 _LARGEST_EXPONENT = 15
@@ -26,11 +26,11 @@ def _lengths(tokens: Array) -> Array:
 
 def exponent(config: Config, operands: Operands, outputs: Outputs, cotangents: Cotangents) -> Array:
     """The highest under which no dS can overflow. Neither dP nor delta exceeds |dO| |V|."""
-    (b, _, s, *_), is_live = operands.sizes, outputs.lse != -jnp.inf
-    is_real = real_tokens(operands.kv_lengths, operands.kv_segments, (b, s))
+    is_live = outputs.lse != -jnp.inf
+    is_real = unpadded_keys(operands)
     if (by_masks := masks.real_keys(config, operands)) is not None:
         is_real &= by_masks
-    value = _largest(spread(_lengths(operands.value), operands.key_sharing), is_real[..., None])
+    value = _largest(spread(_lengths(operands.qkv[2]), operands.key_sharing), is_real[..., None])
     d_out = _largest(_lengths(cotangents.out).swapaxes(1, 2), is_live)
     bound = 2 * d_out * value / (1 - config.dropout_rate)
     if cotangents.lse is not None:

@@ -12,9 +12,9 @@ from jax import Array, lax
 from jax_cudnn_fmha._backends.flash.codegen import mask_mod as generator
 from jax_cudnn_fmha._backends.flash.codegen import terms
 from jax_cudnn_fmha._backends.flash.codegen.source import KERNELS
-from jax_cudnn_fmha._core.cells import CELL, CELL_WORDS, Pair, cell_counts
+from jax_cudnn_fmha._core.block_mask import MASK_BLOCK, MASK_BLOCK_WORDS, Pair, block_counts
 from jax_cudnn_fmha._core.modifiers.grid import inputs_read, kept_by
-from jax_cudnn_fmha._core.problem import ROW, Cells, Config, MaskSource, Modifier, Operands
+from jax_cudnn_fmha._core.problem import ROW, Config, MaskBlocks, MaskSource, Modifier, Operands
 from jax_cudnn_fmha._core.sharing import spread
 from jax_cudnn_fmha._core.visibility import indices
 from jax_cudnn_fmha._runtime import launches
@@ -54,11 +54,11 @@ def _program(mask_mod: Modifier | None) -> Program:
 
 def packing_plan(mask: Array) -> Plan:
     b, n, t, s = mask.shape
-    rows, columns = cell_counts((t, s))
+    rows, columns = block_counts((t, s))
     outputs = {
         "kinds": jax.ShapeDtypeStruct((b, n, rows, columns), jnp.int8),
-        "query_bits": jax.ShapeDtypeStruct((b, n, rows, columns, CELL_WORDS), jnp.uint32),
-        "key_bits": jax.ShapeDtypeStruct((b, n, columns, rows, CELL_WORDS), jnp.uint32),
+        "query_bits": jax.ShapeDtypeStruct((b, n, rows, columns, MASK_BLOCK_WORDS), jnp.uint32),
+        "key_bits": jax.ShapeDtypeStruct((b, n, columns, rows, MASK_BLOCK_WORDS), jnp.uint32),
     }
     inputs = {"mask": mask}
     arguments = {"mask": grid("mask", inputs), **{name: grid(name, outputs) for name in outputs}}
@@ -68,7 +68,11 @@ def packing_plan(mask: Array) -> Plan:
 
 
 def classifying_plan(gpu: Gpu, mask_mod: Modifier, source: MaskSource, size: Pair) -> Plan:
-    inputs, (rows, columns) = generator.term_arrays(mask_mod, source, size), cell_counts(size)
+    assert source.mask_mod
+    inputs, (rows, columns) = (
+        generator.term_arrays(mask_mod, source.mask_mod, size),
+        block_counts(size),
+    )
     b, n = source.along_heads(jnp.shape)
     outputs = {"kinds": jax.ShapeDtypeStruct((b, n, rows, columns), jnp.int8)}
     splits = min(math.ceil(gpu.sms * _WARPS_PER_SM / (b * n * columns)), rows)
@@ -85,12 +89,12 @@ def classifying_plan(gpu: Gpu, mask_mod: Modifier, source: MaskSource, size: Pai
     return Plan(_program(mask_mod), inputs, outputs, {}, [launch])
 
 
-def pack(gpu: Gpu, mask: Array) -> Cells:
-    return Cells(*launches.run("forward", packing_plan(mask), gpu))
+def pack(gpu: Gpu, mask: Array) -> MaskBlocks:
+    return MaskBlocks(*launches.run("forward", packing_plan(mask), gpu))
 
 
-def classify(gpu: Gpu, mask_mod: Modifier, source: MaskSource, size: Pair) -> Cells:
-    return Cells(*launches.run("forward", classifying_plan(gpu, mask_mod, source, size), gpu))
+def classify(gpu: Gpu, mask_mod: Modifier, source: MaskSource, size: Pair) -> MaskBlocks:
+    return MaskBlocks(*launches.run("forward", classifying_plan(gpu, mask_mod, source, size), gpu))
 
 
 def _ignores_queries(mask_mod: Modifier | None) -> bool:
@@ -112,13 +116,11 @@ def _seen_in_bits(key_bits: Array) -> Array:
 def real_keys(config: Config, operands: Operands) -> Array | None:
     """[B or 1, S]: false for the keys that the masks hide from every query, which are padding."""
     mask, keys, seen = operands.mask, operands.sizes.s, []
-    if mask is not None and operands.key_bits is not None:
-        is_small = mask.shape[2] < CELL or mask.shape[3] == 1
-        seen.append(
-            mask.any(axis=(1, 2)) if is_small else _seen_in_bits(operands.key_bits)[:, :keys]
-        )
-    if config.mask_mod is not None and _ignores_queries(config.mask_mod):
-        source = operands.mask_mod_source
+    key_bits = operands.block_mask and operands.block_mask.key_bits
+    if mask is not None and key_bits is not None:
+        is_small = mask.shape[2] < MASK_BLOCK or mask.shape[3] == 1
+        seen.append(mask.any(axis=(1, 2)) if is_small else _seen_in_bits(key_bits)[:, :keys])
+    if config.mask_mod and (source := operands.mask_mod) and _ignores_queries(config.mask_mod):
         seen.append(kept_by(config.mask_mod, source, indices(1), indices(keys)).any(axis=(1, 2)))
     return functools.reduce(jnp.logical_and, seen, jnp.ones((1, keys), bool)) if seen else None
 
@@ -129,8 +131,8 @@ def harmless_keys(config: Config, operands: Operands) -> Array | None:
     A mask by key may hide some in every tile. Beside many queries, reading all keys once costs
     less than clearing those.
     """
-    is_real, kinds = real_keys(config, operands), operands.cell_kinds
-    if is_real is None or kinds is None or kinds.shape[2] > 1 or operands.sizes.t <= CELL:
+    is_real, kinds = real_keys(config, operands), operands.block_mask and operands.block_mask.kinds
+    if is_real is None or kinds is None or kinds.shape[2] > 1 or operands.sizes.t <= MASK_BLOCK:
         return is_real
     largest = min(_LARGEST_HARMLESS, float(jnp.finfo(operands.key.dtype).max))
     keys, values = ((jnp.abs(x) <= largest).all(axis=(2, 3)) for x in operands.qkv[1:])
@@ -145,15 +147,16 @@ def padded_tiles(is_real: Array, columns: int) -> Array:
 
 def arrays(config: Config, operands: Operands, owns_keys: bool) -> dict[str, Array]:
     """What the kernels of a pass read in their partial tiles."""
-    bits = operands.key_bits if owns_keys else operands.query_bits
+    blocks = operands.block_mask
+    bits = blocks and (blocks.key_bits if owns_keys else blocks.query_bits)
     found = {} if bits is None else {"cell_bits": bits}
     if (is_real := real_keys(config, operands)) is not None:
         found["real_keys"] = is_real[:, None, None]
-    if config.mask_mod is None or operands.cell_kinds is None:
+    if not (config.mask_mod and operands.mask_mod and blocks):
         return found
     _, t, s, *_ = operands.sizes
-    found["kinds"] = operands.cell_kinds
-    return found | generator.term_arrays(config.mask_mod, operands.mask_mod_source, (t, s))
+    found["kinds"] = blocks.kinds
+    return found | generator.term_arrays(config.mask_mod, operands.mask_mod, (t, s))
 
 
 def arguments(given: Mapping[str, Array]) -> dict[str, Any]:

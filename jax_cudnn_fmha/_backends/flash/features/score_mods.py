@@ -32,7 +32,7 @@ def has_no_fixed_order(config: Config) -> bool:
 def is_faster_as_a_bias(config: Config, operands: Operands) -> bool:
     """Many examples then share one look-up. The array is no larger than their tokens."""
     modifier = config.score_mod
-    if modifier is None or operands.bias is not None or operands.page_table is not None:
+    if modifier is None or operands.bias is not None or operands.paging is not None:
         return False
     if not score_mod.has_look_up(modifier):
         return False

@@ -9,7 +9,7 @@ from jax_cudnn_fmha._backends.flash.codegen import terms
 from jax_cudnn_fmha._backends.flash.features import bias, masks
 from jax_cudnn_fmha._backends.flash.variant import Variant, score_hook
 from jax_cudnn_fmha._backends.shared.alignment import aligned
-from jax_cudnn_fmha._core.cells import Pair
+from jax_cudnn_fmha._core.block_mask import Pair
 from jax_cudnn_fmha._core.problem import Config, Operands
 from jax_cudnn_fmha._runtime.gpus import Gpu
 from jax_cudnn_fmha._runtime.launches import Pointer
@@ -23,8 +23,10 @@ def reach(variant: Variant, operands: Operands) -> Pair:
 
 
 def term_arrays(variant: Variant, operands: Operands) -> list[Array]:
+    if (inputs := operands.score_mod) is None:
+        return []
     size = operands.sizes.t, operands.sizes.s
-    return [terms.computed(x, operands, size, reach(variant, operands)) for x in variant.terms]
+    return [terms.computed(x, inputs, size, reach(variant, operands)) for x in variant.terms]
 
 
 def arrays(gpu: Gpu, variant: Variant, operands: Operands) -> dict[str, Array]:
@@ -32,11 +34,11 @@ def arrays(gpu: Gpu, variant: Variant, operands: Operands) -> dict[str, Array]:
     found = {
         "bias": bias.as_read(operands) if in_tiles else operands.bias,
         "head_scales": None if operands.scale is None else operands.scale[..., None, None],
-        "dropout_keys": operands.dropout_keys,
+        "dropout_keys": operands.dropout and operands.dropout.keys,
     }
     if operands.dropout_mask is not None:
-        cells = masks.pack(gpu, operands.dropout_mask)
-        found["dropout_bits"] = cells.key_bits if variant.gives.owns_keys else cells.query_bits
+        blocks = masks.pack(gpu, operands.dropout_mask)
+        found["dropout_bits"] = blocks.key_bits if variant.gives.owns_keys else blocks.query_bits
     given = {name: x for name, x in found.items() if x is not None}
     return given | terms.named("score_terms", term_arrays(variant, operands))
 

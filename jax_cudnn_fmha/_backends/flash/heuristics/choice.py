@@ -22,7 +22,7 @@ from jax_cudnn_fmha._backends.flash.schedule.order import Band, band_of
 from jax_cudnn_fmha._backends.flash.variant import Variant, score_hook
 from jax_cudnn_fmha._backends.shared.alignment import aligned
 from jax_cudnn_fmha._backends.shared.long_sums import LONGEST_SUM, longest_sum
-from jax_cudnn_fmha._core.cells import CELL
+from jax_cudnn_fmha._core.block_mask import MASK_BLOCK
 from jax_cudnn_fmha._core.dropout import kept_of_65536
 from jax_cudnn_fmha._core.problem import Config, Operands
 from jax_cudnn_fmha._core.visibility import may_have_empty_rows
@@ -120,10 +120,12 @@ def _head_sizes(config: Config, operands: Operands) -> tuple[int, int]:
 def _for_wide_heads(variant: Variant) -> Variant:
     variant = dataclasses.replace(variant, is_wide=True)
     if variant.gives is Gives.FROM_BLOCKS:
-        return dataclasses.replace(variant, tile=Tile(2 * CELL, 2 * CELL), queries=2 * CELL)
+        return dataclasses.replace(
+            variant, tile=Tile(2 * MASK_BLOCK, 2 * MASK_BLOCK), queries=2 * MASK_BLOCK
+        )
     launches = math.ceil(variant.value_size / (2 * WIDEST_NARROW))
     columns = aligned(variant.value_size // launches, 2 * PANEL_COLUMNS)
-    return dataclasses.replace(variant, tile=Tile(WARPGROUP_ROWS, CELL), value_size=columns)
+    return dataclasses.replace(variant, tile=Tile(WARPGROUP_ROWS, MASK_BLOCK), value_size=columns)
 
 
 def _park_tokens(gives: Gives, config: Config, operands: Operands) -> int:
@@ -136,7 +138,10 @@ def _park_tokens(gives: Gives, config: Config, operands: Operands) -> int:
 
 
 def _untiled(gpu: Gpu, gives: Gives, config: Config, operands: Operands) -> Variant:
-    has_ids, kinds = operands.q_segments is not None, operands.cell_kinds
+    has_ids, kinds = (
+        operands.segment_ids is not None,
+        operands.block_mask and operands.block_mask.kinds,
+    )
     may_hide_rows = has_ids or kinds is not None or may_have_empty_rows(config, operands)
     may_hide_rows |= operands.bias is not None or config.score_mod is not None
     form, gives_sums = bias.form_of(operands), Gives.D_KEY in gives
@@ -154,7 +159,7 @@ def _untiled(gpu: Gpu, gives: Gives, config: Config, operands: Operands) -> Vari
         is_portable=sm80.serves(gpu),
         sm_bytes=sm80.sm_bytes(gpu),
         takes_turns=gives is Gives.ALL_GRADIENTS and config.deterministic,
-        has_bits=operands.query_bits is not None,
+        has_bits=operands.has_mask_bits,
         mask_mod=config.mask_mod,
         masks_by_head=kinds is not None and kinds.shape[1] > 1,
         has_real_keys=masks.has_real_keys(config, operands),
@@ -165,7 +170,7 @@ def _untiled(gpu: Gpu, gives: Gives, config: Config, operands: Operands) -> Vari
         has_head_scales=operands.scale is not None,
         sums_scale=gives_sums and config.scale_grad,
         bias=form if has_bias_tiles else form and form._replace(tile_entry_bytes=0),
-        kept=None if operands.dropout_keys is None else kept_of_65536(config.dropout_rate),
+        kept=None if operands.dropout_seed is None else kept_of_65536(config.dropout_rate),
         has_dropout_mask=operands.dropout_mask is not None,
         parts=_parts_of_a_float(config, operands),
         is_accurate=config.accurate and gives.needs_d_weights,
@@ -190,9 +195,9 @@ def _variant(gpu: Gpu, gives: Gives, config: Config, operands: Operands) -> Vari
 
 def reads_cache(config: Config, operands: Operands) -> bool:
     """Whether the forward pass takes the kernel for caches, as few queries over many keys do."""
-    if operands.page_table is not None:
+    if operands.paging is not None:
         return True
-    lacks: tuple[Any, ...] = operands.q_segments, operands.dropout_keys, operands.dropout_mask
+    lacks: tuple[Any, ...] = operands.segment_ids, operands.dropout
     lacks += operands.key_sharing, operands.bias_sharing
     if any(x is not None for x in lacks) or _parts_of_a_float(config, operands):
         return False
@@ -205,15 +210,15 @@ def reads_cache(config: Config, operands: Operands) -> bool:
 
 def cache_variant(gpu: Gpu, config: Config, operands: Operands) -> Variant:
     (_, t, _, n, k, *_), variant = operands.sizes, _untiled(gpu, Gives.FROM_CACHE, config, operands)
-    page_size = None if operands.page_table is None else operands.key.shape[-3]
+    page_size = None if operands.paging is None else operands.key.shape[-3]
     widens, is_latent = operands.key.dtype.itemsize == 1, operands.is_latent
     variant = dataclasses.replace(
         variant,
         page_size=page_size,
-        has_draft=operands.draft_mask is not None,
+        has_draft=operands.draft is not None,
         has_few_rows=t * n // k <= WARP_ROWS // 2,
         stored=operands.key.dtype.name if widens else None,
-        has_scales=operands.key_scale is not None,
+        has_scales=operands.kv_scales is not None,
     )
     if is_wide(operands):
         variant = _for_wide_heads(variant)
@@ -224,13 +229,15 @@ def cache_variant(gpu: Gpu, config: Config, operands: Operands) -> Variant:
     if variant.is_portable:
         rows = 2 * WARPGROUP_ROWS if variant.has_few_rows else rows
         tall, low = (
-            dataclasses.replace(variant, tile=Tile(x, CELL)) for x in (rows, WARPGROUP_ROWS)
+            dataclasses.replace(variant, tile=Tile(x, MASK_BLOCK)) for x in (rows, WARPGROUP_ROWS)
         )
         return tall if tall.fits_shared_memory else low
-    has_small_pages = math.gcd(page_size or 0, CELL) in (8, 16, 32) and not widens
+    has_small_pages = math.gcd(page_size or 0, MASK_BLOCK) in (8, 16, 32) and not widens
     has_whole_panels = math.gcd(*operands.sizes[-2:]) % PANEL_COLUMNS == 0 and not is_latent
     variant = dataclasses.replace(variant, interleaves=has_small_pages and has_whole_panels)
-    wide, narrow = (dataclasses.replace(variant, tile=Tile(rows, x)) for x in (2 * CELL, CELL))
+    wide, narrow = (
+        dataclasses.replace(variant, tile=Tile(rows, x)) for x in (2 * MASK_BLOCK, MASK_BLOCK)
+    )
     has_room = max(wide.budget.stages, wide.budget.raw_stages) >= 3
     variant = wide if wide.spare_registers >= 0 and has_room else narrow
     is_memory_bound = rows == WARPGROUP_ROWS and not (widens or variant.is_modified)
@@ -256,7 +263,7 @@ def sums_pay(gpu: Gpu, config: Config, operands: Operands) -> bool:
 def _can_take_turns(config: Config, operands: Operands) -> bool:
     """The tasks must come in the order of their keys, and all start from the last query."""
     band = band_of(config, operands.sizes)
-    is_static = operands.q_segments is None and operands.cell_kinds is None
+    is_static = operands.segment_ids is None and operands.block_mask is None
     return is_static and not tables.has_bands(operands) and band.rows + band.low <= 1
 
 

@@ -223,7 +223,7 @@ def run(
     gradients = Gradients(
         d_query,
         _summed(results["d_key"], operands.key, operands.key_sharing),
-        _summed(results["d_value"], operands.value, operands.key_sharing),
+        _summed(results["d_value"], operands.qkv[2], operands.key_sharing),
     )
     summing = backward_variants(gpu, config, operands)[0]
     gradients = gradients._replace(**term_sums.gradients(summing, config, operands, results, unit))

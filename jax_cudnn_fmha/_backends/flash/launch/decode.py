@@ -15,7 +15,7 @@ from jax_cudnn_fmha._backends.flash.heuristics.choice import cache_variant
 from jax_cudnn_fmha._backends.flash.heuristics.tiling import PANEL_COLUMNS, ROW_BYTES
 from jax_cudnn_fmha._backends.flash.schedule import tables
 from jax_cudnn_fmha._backends.flash.variant import Variant
-from jax_cudnn_fmha._core.cells import CELL, EMPTY, regridded
+from jax_cudnn_fmha._core.block_mask import EMPTY, MASK_BLOCK, regridded
 from jax_cudnn_fmha._core.problem import Config, Operands, Outputs
 from jax_cudnn_fmha._core.ragged import by_sequence
 from jax_cudnn_fmha._core.remainder import rounded
@@ -38,7 +38,7 @@ _HEADS_SIDE_BY_SIDE, _MOST_IDLE = 8, 1 / 32
 
 
 def _sequences(operands: Operands) -> int:
-    return operands.sizes.b if operands.q_starts is None else operands.q_starts.size
+    return operands.sizes.b if operands.query_starts is None else operands.query_starts.size
 
 
 class Teams(NamedTuple):
@@ -67,18 +67,18 @@ def _pointers(arrays: Mapping[str, Any], *names: str) -> dict[str, Pointer | Non
 
 def _bands(config: Config, operands: Operands) -> Array:
     band = tables.bands(config, by_sequence(operands), _sequences(operands))
-    if operands.draft_mask is not None:
+    if operands.draft is not None:
         band = band._replace(low=reach(config, operands).first[:, None])
     return jnp.concatenate(band, axis=1)
 
 
 def _tile_lists(config: Config, operands: Operands, columns: int) -> dict[str, Array]:
     """Of each example, the tiles of which a row sees something, and their number."""
-    if operands.cell_kinds is None:
+    if operands.block_mask is None:
         return {}
     b, _, s, *_ = operands.sizes
     kinds = regridded(
-        operands.cell_kinds.max(axis=(1, 2))[:, None], (1, CELL), (1, columns), (1, s)
+        operands.block_mask.kinds.max(axis=(1, 2))[:, None], (1, MASK_BLOCK), (1, columns), (1, s)
     )
     tiles = jnp.broadcast_to(indices(math.ceil(s / columns)), (b, math.ceil(s / columns)))
     first, *_, end = (edge[:, None] for edge in reach(config, operands))
@@ -98,7 +98,7 @@ def work_plan(
     """It reads no tokens, so XLA runs it once for all layers."""
     (b, t, _, n, k, *_), tile = operands.sizes, variant.tile
     blocks, team_size = choose_teams(gpu.sms, variant, n, k)
-    given = {"first_tokens": operands.q_starts, "tile_counts": tile_counts}
+    given = {"first_tokens": operands.query_starts, "tile_counts": tile_counts}
     inputs = {"bands": _bands(config, operands)} | {x: y for x, y in given.items() if y is not None}
     # Each ragged sequence may start a tile of its own.
     row_tiles = b * math.ceil(t * n / k / tile.rows) + _sequences(operands) - b
@@ -123,7 +123,7 @@ def work_plan(
         "tile_rows": tile.rows,
         "tile_columns": tile.columns,
         "merge_steps": 1 + _most_rows(variant, operands) * variant.value_size // _MERGED_PER_STEP,
-        "is_draft": operands.draft_mask is not None,
+        "is_draft": operands.draft is not None,
     }
     program = Program('#define FMHA_ELEMENT "bf16"\n#include "decode/plan.cuh"', KERNELS)
     launch = Launch("flash_plan", 1, _PLAN_THREADS, arguments)
@@ -132,13 +132,13 @@ def work_plan(
 
 def _inputs(gpu: Gpu, variant: Variant, config: Config, operands: Operands) -> dict[str, Array]:
     arrays = {"query": operands.query}
-    if operands.page_table is not None:
-        arrays["page_table"] = operands.page_table
-    scales = {"key_scale": operands.key_scale, "value_scale": operands.value_scale}
-    arrays |= {name: x[..., None, None] for name, x in scales.items() if x is not None}
-    if operands.draft_mask is not None:
+    if operands.paging is not None:
+        arrays["page_table"] = operands.paging.table
+    if scales := operands.kv_scales:
+        arrays |= {f"{name}_scale": x[..., None, None] for name, x in scales._asdict().items()}
+    if operands.draft is not None:
         first_keys = key_range(config, operands, indices(operands.sizes.t))[0]
-        arrays |= {"draft_mask": operands.draft_mask, "first_keys": first_keys}
+        arrays |= {"draft_mask": operands.draft.mask, "first_keys": first_keys}
     arrays |= _tile_lists(config, operands, variant.tile.columns)
     work = work_plan(gpu, variant, config, operands, arrays.pop("tile_counts", None))
     arrays |= dict(zip(work.outputs, launches.run("forward", work, gpu), strict=True))
@@ -154,12 +154,12 @@ def _in_groups(name: str, pool: Array, tokens: int) -> tuple[Array, TensorMap]:
 
 def _pools(variant: Variant, operands: Operands) -> tuple[dict[str, Array], dict[str, Any]]:
     """The buffers, and the members of Pools."""
-    key, value = (x if operands.page_table is None else x[0] for x in operands.qkv[1:])
-    arrays = {"key": key} if operands.is_latent else {"key": key, "value": value}
+    given = {"key": operands.key, "value": operands.value}
+    arrays = {name: x[0] if operands.paging else x for name, x in given.items() if x is not None}
     names = {"key": "key", "value": [*arrays][-1]}
     if variant.stored or variant.is_portable:
         _, _, _, _, k, d, e = operands.sizes
-        sizes = {"page_size": key.shape[1], "heads": k, "key_size": d}
+        sizes = {"page_size": arrays["key"].shape[1], "heads": k, "key_size": d}
         sizes |= {"value_size": arrays[names["value"]].shape[-1], "value_columns": e}
         return arrays, {side: Pointer(name) for side, name in names.items()} | sizes
     maps = {side: panels_of(name, variant.box_tokens) for side, name in names.items()}

@@ -33,7 +33,7 @@ def arrays_for_queries(
 ) -> dict[str, Array]:
     """All that a block which owns queries reads of the operands."""
     arrays = tokens.as_read(
-        gpu, variant, query=operands.query, key=operands.key, value=operands.value
+        gpu, variant, query=operands.query, key=operands.key, value=operands.qkv[2]
     )
     if variant.has_tables:
         arrays |= tables.build(gpu.sms, config, operands, schedule, False)

@@ -103,9 +103,11 @@ def _tokens(
     query, key, value = operands.qkv
     if variant.has_dead_rows:
         query, d_out = (zero_rows(x, lse != -jnp.inf) for x in (query, d_out))
-    own_key = zero_padding(spread(key, operands.key_sharing), operands.kv_lengths)
-    if operands.kv_segments is not None:
-        own_key = zero_tokens(own_key, operands.kv_segments >= 0)
+    own_key = zero_padding(
+        spread(key, operands.key_sharing), operands.lengths and operands.lengths.key
+    )
+    if operands.segment_ids is not None:
+        own_key = zero_tokens(own_key, operands.segment_ids.key >= 0)
     if (is_real := masks.real_keys(config, operands)) is not None:
         own_key = zero_tokens(own_key, is_real)
     return {"query": query, "key": key, "own_key": own_key, "value": value, "d_out": d_out}

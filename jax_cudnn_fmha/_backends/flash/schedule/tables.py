@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from jax_cudnn_fmha._backends.flash.features import masks
 from jax_cudnn_fmha._backends.flash.schedule.order import Band, Schedule
-from jax_cudnn_fmha._core.cells import CELL, EMPTY, FULL, regridded
+from jax_cudnn_fmha._core.block_mask import EMPTY, FULL, MASK_BLOCK, regridded
 from jax_cudnn_fmha._core.problem import Config, Operands
 from jax_cudnn_fmha._core.visibility import band_edges, indices, lengths
 
@@ -35,7 +35,7 @@ class _Flags(NamedTuple):
 
 def has_bands(operands: Operands) -> bool:
     """Whether each example has a band of its own."""
-    return operands.q_lengths is not None or operands.window is not None
+    return operands.lengths is not None or operands.window is not None
 
 
 def copies(operands: Operands) -> dict[str, Array]:
@@ -83,10 +83,10 @@ def _by_ids(row_ids: Array, column_ids: Array) -> _Flags:
     return _Flags((row_low <= high) & (low <= row_high), mixed, least < 0)
 
 
-def _by_cells(kinds: Array, schedule: Schedule) -> _Flags:
+def _by_blocks(kinds: Array, schedule: Schedule) -> _Flags:
     """`kinds` has the schedule's rows first."""
     size = schedule.band.rows, schedule.band.columns
-    kinds = regridded(kinds, (CELL, CELL), schedule.tile, size)
+    kinds = regridded(kinds, (MASK_BLOCK, MASK_BLOCK), schedule.tile, size)
     members = min(schedule.members, kinds.shape[1])
     kinds = jnp.moveaxis(kinds.reshape(len(kinds), -1, members, *kinds.shape[2:]), 2, 4)
     return _Flags(kinds != EMPTY, kinds != FULL, jnp.bool_(False))
@@ -153,25 +153,29 @@ def build(
     sms: int, config: Config, operands: Operands, schedule: Schedule, owns_keys: bool
 ) -> dict[str, Array]:
     """By their names in kernels/scheduler/schedule.cuh."""
-    band, tile, kinds = bands(config, operands, schedule.batch), schedule.tile, operands.cell_kinds
+    band, tile, kinds = (
+        bands(config, operands, schedule.batch),
+        schedule.tile,
+        operands.block_mask and operands.block_mask.kinds,
+    )
     band = band.transposed() if owns_keys else band
     first, end = band.tile_range(tile, tile.rows * indices(schedule.row_tiles)[None], jnp)
     tables = {"bands": jnp.concatenate(band, axis=1)} if has_bands(operands) else {}
     sources = []
-    if operands.q_segments is not None and operands.kv_segments is not None:
-        ids = _in_32_bits(operands.q_segments, operands.kv_segments)[:: -1 if owns_keys else 1]
+    if operands.segment_ids:
+        ids = _in_32_bits(*operands.segment_ids)[:: -1 if owns_keys else 1]
         tables["row_ids"] = _in_tiles(ids[0], band.rows, tile.rows, -1)
         tables["column_ids"] = _in_tiles(ids[1], band.columns, tile.columns, -2)
         sources.append(_by_ids(tables["row_ids"], tables["column_ids"]))
     if kinds is not None:
-        sources.append(_by_cells(kinds.swapaxes(2, 3) if owns_keys else kinds, schedule))
+        sources.append(_by_blocks(kinds.swapaxes(2, 3) if owns_keys else kinds, schedule))
     if (is_harmless := masks.harmless_keys(config, operands)) is not None:
         padded = masks.padded_tiles(is_harmless, tile.rows if owns_keys else tile.columns)
         padded = jnp.expand_dims(padded, (1, 2 + owns_keys, 4))
         sources.append(_Flags(jnp.bool_(True), jnp.bool_(False), padded))
     if not sources:
         return tables | {"ranked": _ranked(end - first, schedule, sms, False)}
-    in_band = _by_band(band, first, end, schedule, operands.kv_lengths is not None)
+    in_band = _by_band(band, first, end, schedule, operands.lengths is not None)
     flags = functools.reduce(_Flags.together, sources, in_band)
     counts = flags.visited.sum(axis=(3, 4), dtype=jnp.int32)
     ranks_heads = kinds is not None and (owns_keys or kinds.shape[1] > 1)

@@ -1,7 +1,8 @@
-"""The one grid on which masks are examined, whatever tiles a kernel then takes.
+"""The block mask: one grid of 64 x 64 scores on which masks are examined, whatever a kernel's tile.
 
-A mask has a kind for each cell of 64 x 64 scores, as int8 [..., N, query cells, key cells]. An axis
-along which it broadcasts keeps size 1. What lies past the end of a sequence does not count.
+Each block is of one kind: EMPTY, PARTIAL or FULL. The kinds are int8 [..., N, query blocks, key
+blocks], with size 1 along any axis that the mask broadcasts along. Scores past the end of a
+sequence do not count.
 """
 
 import math
@@ -9,22 +10,22 @@ import math
 import jax.numpy as jnp
 from jax import Array, lax
 
-CELL = 64
-# In this order, the kind of two masks together is at most the lesser of theirs.
+MASK_BLOCK = 64
+# In this order, the minimum of two masks' kinds is a safe kind for their intersection.
 EMPTY, PARTIAL, FULL = range(3)
-# Of 32 bits, for the entries of one cell. docs/architecture.md gives their order.
-CELL_WORDS = CELL * CELL // 32
+# The 32-bit words that hold one block's entries, in the order of an MMA accumulator.
+MASK_BLOCK_WORDS = MASK_BLOCK * MASK_BLOCK // 32
 
-# For the queries and for the keys.
+# A size along the queries, and one along the keys.
 Pair = tuple[int, int]
 
 
-def cell_counts(size: Pair) -> Pair:
-    return math.ceil(size[0] / CELL), math.ceil(size[1] / CELL)
+def block_counts(size: Pair) -> Pair:
+    return math.ceil(size[0] / MASK_BLOCK), math.ceil(size[1] / MASK_BLOCK)
 
 
 def _any_in(flags: Array, axis: int, old: int, new: int, tokens: int) -> Array:
-    """From a flag for every `old` tokens to one for every `new`."""
+    """Turns a flag for every `old` tokens into one for every `new`, set if any that it meets is."""
     if flags.shape[axis] == 1 or old == new:
         return flags
     before, count, after = flags.shape[:axis], flags.shape[axis], flags.shape[axis + 1 :]
@@ -37,7 +38,7 @@ def _any_in(flags: Array, axis: int, old: int, new: int, tokens: int) -> Array:
 
 
 def regridded(kinds: Array, old: Pair, new: Pair, size: Pair) -> Array:
-    """From blocks of one size to those of another. `size` counts tokens."""
+    """The kinds for blocks of size `new`, from those for size `old`. `size` counts tokens."""
 
     def any_in_block(flags: Array) -> Array:
         for side in 1, 0:
@@ -49,5 +50,5 @@ def regridded(kinds: Array, old: Pair, new: Pair, size: Pair) -> Array:
 
 
 def kinds_of(blocks: Array, block_size: Pair, size: Pair) -> Array:
-    """Of a boolean array in which each entry stands for a block."""
-    return regridded(blocks.astype(jnp.int8) * FULL, block_size, (CELL, CELL), size)
+    """The block mask of a boolean array in which each entry stands for `block_size` scores."""
+    return regridded(blocks.astype(jnp.int8) * FULL, block_size, (MASK_BLOCK, MASK_BLOCK), size)

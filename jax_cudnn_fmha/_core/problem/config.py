@@ -1,0 +1,104 @@
+"""The options of a call that are fixed at trace time."""
+
+import dataclasses
+from typing import Any, Literal, Self
+
+import jax
+
+Implementation = Literal["flash", "cudnn", "xla"] | None
+
+# The positions of a modifier's scalar inputs in its jaxpr. The arrays that it closes over, its
+# captures, follow them.
+SCORE, BATCH, HEAD, ROW, KEY, FIRST_CAPTURE = range(6)
+
+
+@dataclasses.dataclass(frozen=True)
+class Modifier:
+    """A traced `score_mod`, or a `mask_mod`, which ignores the score and gives a boolean."""
+
+    jaxpr: Any = dataclasses.field(compare=False, repr=False)
+    # A hash of what the jaxpr computes, so that equal modifiers share their compiled programs.
+    digest: str
+    # The indices of the captures that are tracers, and so might be differentiated.
+    traced: tuple[int, ...] = ()
+
+    def replace(self, **changes: Any) -> "Modifier":
+        return dataclasses.replace(self, **changes)
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Config:
+    """Everything about a call that is fixed at trace time."""
+
+    # The softmax scale. It is 1 when the scale is run-time data, in `Operands.scale`.
+    scale: float
+    # The band: the row at position p sees keys p - left to p + right. None leaves that side open.
+    left: int | None = None
+    right: int | None = None
+    bottom_right: bool = False
+    soft_cap: float | None = None
+    score_mod: Modifier | None = None
+    mask_mod: Modifier | None = None
+    dropout_rate: float = 0.0
+    # False when the mask array is known to be neither a band nor segments, so that cuDNN's
+    # adapters need not look for those at run time.
+    examine_mask: bool = True
+    deterministic: bool = False
+    bias_grad: bool = False
+    scale_grad: bool = False
+    # The indices of the score_mod's captures that get a gradient.
+    capture_grads: tuple[int, ...] = ()
+    # Whether the backward pass sees only some of the keys that its logsumexp counts, as under
+    # context parallelism.
+    part_of_softmax: bool = False
+    fp8: bool = False
+    # Whether no derivative reads this forward pass, which may then round its scores in 8 bits.
+    stands_alone: bool = False
+    # Whether float32 GEMMs may round their operands to TF32's 11 bits.
+    tf32: bool = False
+    # Whether `accurate_grad` was asked for, on 16-bit inputs.
+    accurate: bool = False
+    # For derivatives in 16 bits: whether the forward pass saves the output's remainder, and whether
+    # that and P get twice the bits. _core/precision.py sets both.
+    keeps_remainder: bool = False
+    fine_delta: bool = False
+    # Whether only the derivatives read the logsumexp, which may then sum P after its rounding.
+    rounds_lse: bool = False
+    # Whether `Outputs.offset` must be each row's largest logit.
+    max_logits: bool = False
+    checkpoint_name: str = ""
+    implementation: Implementation = None
+    # Programs written for 0.1.0 export what cuDNN refuses without allowing custom calls. The first
+    # is for the refusals that are known at trace time, and the second is set at lowering.
+    exports_in_plain_jax: bool = False
+    is_exported: bool = False
+
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)
+
+    def unbanded(self) -> Self:
+        return self.replace(left=None, right=None, bottom_right=False)
+
+    def for_lowering(self, is_exported: bool) -> Self:
+        is_plain = is_exported and self.exports_in_plain_jax
+        return (
+            self.replace(implementation="xla")
+            if is_plain
+            else self.replace(is_exported=is_exported)
+        )
+
+    def for_forward(self) -> Self:
+        """Drops the options of the backward pass, so that equal forward passes compare equal.
+
+        Under dropout `deterministic` stays: cuDNN draws the same mask only if both passes slice the
+        problem alike.
+        """
+        return self.replace(
+            deterministic=self.deterministic and self.dropout_rate > 0,
+            bias_grad=False,
+            scale_grad=False,
+            capture_grads=(),
+            part_of_softmax=False,
+            checkpoint_name="",
+        )

@@ -1,0 +1,82 @@
+"""The optional operands that come in groups. A call has all of a group, or None in its place."""
+
+from typing import NamedTuple
+
+from jax import Array
+
+
+class Lengths(NamedTuple):
+    """How many queries and keys of each example are real: int32, and within the arrays' sizes."""
+
+    query: Array
+    key: Array
+
+    def axes(self) -> dict[str, str]:
+        return {"query": "b", "key": "b"}
+
+
+class RaggedLengths(Lengths):
+    """The lengths beside ragged queries, with an axis for the sequences of each example."""
+
+    def axes(self) -> dict[str, str]:
+        return {"query": "b.", "key": "b."}
+
+
+class SegmentIds(NamedTuple):
+    """A query sees the keys that have its id. A negative id is padding."""
+
+    query: Array
+    key: Array
+
+    def axes(self) -> dict[str, str]:
+        return {"query": "bt", "key": "bs"}
+
+
+class Dropout(NamedTuple):
+    """Which probabilities dropout keeps: the caller's mask, or else a mask drawn from a seed."""
+
+    mask: Array | None = None
+    # Two words, which cuDNN takes. There is one seed for a whole batch, and one for each example
+    # that vmap maps.
+    seed: Array | None = None
+    # The Philox key of each example and head, which flash and blockwise take. _core/dropout.py
+    # derives them from the seed.
+    keys: Array | None = None
+
+    def axes(self) -> dict[str, str]:
+        return {"mask": "BNTS", "seed": "g.", "keys": "bn."}
+
+
+class Paging(NamedTuple):
+    """With this group, the keys and values are pools of pages, [pages, page size, K, D or Dv]."""
+
+    # Each sequence's pages in order, all within the pool.
+    table: Array
+    # For ragged queries: the first query of each sequence. Together the sequences own all queries
+    # of their example. The table then has an axis for them, and the lengths are `RaggedLengths`.
+    query_starts: Array | None = None
+
+    def axes(self) -> dict[str, str]:
+        return {"table": "b." if self.query_starts is None else "b..", "query_starts": "b."}
+
+
+class KvScales(NamedTuple):
+    """A cache's true entry is the stored one times its head's scale, which has `stats_dtype`."""
+
+    key: Array
+    value: Array
+
+    def axes(self) -> dict[str, str]:
+        return {"key": "BK", "value": "BK"}
+
+
+class Draft(NamedTuple):
+    """A tree of draft tokens, which replaces causality among the new tokens of a paged call."""
+
+    # [..., T, T]: which new tokens each new token sees, with any window already applied.
+    mask: Array
+    # Each new token's position, counted from the first of them.
+    depths: Array
+
+    def axes(self) -> dict[str, str]:
+        return {"mask": "b..", "depths": "bt"}

@@ -1,0 +1,52 @@
+"""The groups of operands for masks and modifiers."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from jax import Array
+
+
+class ModifierInputs(NamedTuple):
+    """What a `score_mod` or a `mask_mod` reads, besides the score and the two positions."""
+
+    # The indices are arrays, so that they stay global however a call is sharded or sliced.
+    batch_index: Array
+    head_index: Array
+    # The arrays that the modifier closes over. Each has a first axis for the copies that vmap
+    # maps, of size 1 if all examples share the array.
+    captures: tuple[Array, ...]
+    # Which of those copies each example reads.
+    capture_index: Array
+
+    def axes(self) -> dict[str, str]:
+        return {"batch_index": "b", "head_index": "Bn", "capture_index": "b"}
+
+
+class MaskBlocks(NamedTuple):
+    """A block mask: what the kernels read of a mask. _core/block_mask.py describes the blocks."""
+
+    # EMPTY, PARTIAL or FULL for each block.
+    kinds: Array
+    # A mask array's entries packed into bits, with the queries as rows and with the keys as rows.
+    # A mask_mod has no bits: the kernels evaluate it in partial blocks.
+    query_bits: Array | None = None
+    key_bits: Array | None = None
+
+    def axes(self) -> dict[str, str]:
+        return {"kinds": "BN..", "query_bits": "BN...", "key_bits": "BN..."}
+
+
+class MaskSource(NamedTuple):
+    """What a block mask is computed from: a mask array, or else the inputs of a `mask_mod`."""
+
+    mask: Array | None = None
+    mask_mod: ModifierInputs | None = None
+
+    def axes(self) -> dict[str, str]:
+        return {"mask": "BNTS"}
+
+    def along_heads(self, of: Callable[[Any], Any]) -> tuple[Any, ...]:
+        """The entries for [..., N] of `of(array)`, which is an array's shape or its sharding."""
+        if self.mask_mod is None:
+            return tuple(of(self.mask))[:-2]
+        return *of(self.mask_mod.batch_index), of(self.mask_mod.head_index)[-1]
