@@ -89,11 +89,6 @@ constexpr bool kHasStaging = Variant::kStagingPanels > 0;
 constexpr bool kFreesRowsEarly = kHasStaging || Variant::kParts > 0;
 using Staging = Tile<kWarpRows, kPanelColumns*(kHasStaging ? Variant::kStagingPanels : 1)>;
 
-DEVICE char* shared_memory() {
-  extern __shared__ __align__(1024) char memory[];
-  return memory;
-}
-
 // A variant has no memory for the last members of `Shared` if it does not use them. The slots of
 // its ring for the bias follow.
 template <typename Shared>

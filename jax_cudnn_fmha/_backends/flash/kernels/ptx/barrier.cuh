@@ -3,7 +3,7 @@
 
 #include "ptx/basics.cuh"
 
-// An mbarrier. A phase ends once all arrivals, and all bytes that they announce, are in.
+// Hopper's mbarrier. A phase ends once all arrivals, and all bytes that they announce, are in.
 struct AsyncBarrier {
   u64 state;
 
@@ -38,7 +38,8 @@ struct AsyncBarrier {
   }
 };
 
-// Where all warps go in step, as sm80/block.cuh has them, there is nothing to wait for.
+// The portable kernels synchronise with __syncthreads (see sm80/block.cuh), so the mbarriers in
+// the code that they share with Hopper's do nothing.
 struct NoBarrier {
   DEVICE void arrive_expecting(int) {}
   DEVICE void arrive() {}
@@ -48,17 +49,7 @@ struct NoBarrier {
 
 using Barrier = Either<kIsPortable, NoBarrier, AsyncBarrier>;
 
-// Waits for the 128 threads of a warpgroup, if `takes_part`. The id is a constant because ptxas
-// reserves all 16 named barriers for a run-time id, which halves the occupancy of an SM120.
-template <int kId>
-DEVICE void sync_named_barrier(bool takes_part) {
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p bar.sync %0, 128; }"
-               :
-               : "n"(kId), "r"(u32{takes_part})
-               : "memory");
-}
-
-// Shows this thread's stores in shared memory to the TMA unit and the tensor cores.
+// Makes this thread's stores to shared memory visible to TMA and WGMMA.
 DEVICE void fence_async_proxy() {
   if constexpr (!kIsPortable) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }

@@ -1,17 +1,17 @@
-// The products of wgmma.cuh from `ldmatrix` and `mma.sync`. Each warp does its own 16 rows, at
-// once.
+// The interface of ptx/wgmma.cuh for the portable kernels, built from `ldmatrix` and `mma.sync`.
+// Each warp multiplies its own 16 rows, synchronously.
 #pragma once
 
 #include "ptx/fragments.cuh"
 
-// An operand in shared memory. A transposed one has the shared axis as its rows.
+// An MMA operand in shared memory. A transposed one has the contracted axis as its rows.
 template <bool kTransposed>
 struct Operand {
-  // Their sum is its place before the swizzle. The offset is a constant.
+  // Their sum is the operand's address before the swizzle. The offset is known at compile time.
   u32 address, offset;
   u32 panel_bytes, group_bytes;
 
-  // Of the 16 x 16 entries from a row and a column on, as the registers of either side.
+  // Loads the 16 x 16 entries from a row and a column on, as a left or a right operand's fragment.
   template <bool kIsLeft>
   DEVICE void load(u32 (&x)[4], u32 row, u32 column) const {
     constexpr bool kGoesDown = kIsLeft != kTransposed;
@@ -26,7 +26,7 @@ struct Operand {
 };
 
 // d = a b, or d += a b, for some strips of 16 rows. Each a is in four registers. Shared memory's
-// bandwidth bounds these products, and the strips share one reading of b.
+// bandwidth bounds these GEMMs, so the strips share one load of b.
 template <int kCount, int kStrips, bool kTransposed>
 DEVICE void mma_strips(float* const (&d)[kStrips], const u32* const (&a)[kStrips],
                        Operand<kTransposed> b, bool add) {
@@ -49,7 +49,7 @@ DEVICE void mma(float (&d)[kCount], const u32* a, Operand<kTransposed> b, bool a
   mma_strips<kCount, 1>({d}, {a}, b, add);
 }
 
-// With a warpgroup's rows in shared memory.
+// The MMA whose left operand, a warpgroup's 64 rows, is in shared memory too.
 template <int kCount, bool kTransposed>
 DEVICE void mma(float (&d)[kCount], Operand<false> a, Operand<kTransposed> b, bool add) {
   u32 own[4];
@@ -58,7 +58,7 @@ DEVICE void mma(float (&d)[kCount], Operand<false> a, Operand<kTransposed> b, bo
   mma(d, own, b, add);
 }
 
-// Nothing is left under way.
+// `mma.sync` is synchronous, so WGMMA's fences and waits have nothing to do.
 DEVICE void mma_fence() {}
 DEVICE void mma_commit() {}
 

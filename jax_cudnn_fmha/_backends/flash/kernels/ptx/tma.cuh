@@ -1,4 +1,4 @@
-// Bulk copies between global and shared memory. One thread issues each.
+// TMA, Hopper's asynchronous bulk copies between global and shared memory. One thread issues each.
 #pragma once
 
 #include "common/token_view.cuh"
@@ -14,7 +14,7 @@ DEVICE void tma_load(u32 to, const OpaqueMap& map, Corner at, int column, Barrie
       : "memory");
 }
 
-// Into the L2 cache.
+// Prefetches a box into the L2 cache.
 DEVICE void tma_prefetch(const TensorMap& map, Corner at, int column) {
   asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];"
                :
@@ -28,7 +28,7 @@ DEVICE void tma_store(u32 from, const TensorMap& map, Corner at, int column) {
                : "memory");
 }
 
-// The portable family calls it with the whole block.
+// Loads a contiguous struct. The portable kernels have no TMA, so there the whole block calls this.
 template <typename T>
 DEVICE void bulk_load(T& to, const void* from, Barrier& done) {
   if constexpr (kIsPortable) {
@@ -56,13 +56,14 @@ DEVICE void bulk_add(T* to, const T& from) {
 
 DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
-// Afterwards the warp may overwrite, or give up, the shared memory that its leader stored from.
+// Waits until the leader's bulk stores have read their shared memory, which the warp may then
+// overwrite or release.
 DEVICE void wait_until_stores_have_read() {
   asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
   __syncwarp();
 }
 
-// Afterwards the leader's own fences cover what they wrote.
+// Waits until the leader's bulk stores are complete, so that its own fences cover what they wrote.
 DEVICE void wait_until_stores_are_done() {
   asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
   __syncwarp();

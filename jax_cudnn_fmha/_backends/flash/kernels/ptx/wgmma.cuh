@@ -1,15 +1,15 @@
-// Asynchronous products of a warpgroup: 64 rows, by 16 along the shared axis.
+// WGMMA, Hopper's asynchronous MMA by a warpgroup: 64 rows, by 16 along the contracted axis.
 #pragma once
 
 #include "ptx/fragments.cuh"
 
-// An operand in shared memory. A transposed one has the shared axis as its rows.
+// An MMA operand in shared memory. A transposed one has the contracted axis as its rows.
 template <bool kTransposed>
 struct Operand {
-  // They add up to the descriptor's low word: the address, and the distance between panels, in
-  // units of 16 bytes.
+  // Their sum is the matrix descriptor's low word: the address, and the distance between panels,
+  // in units of 16 bytes.
   u32 base, constant;
-  // The distance from eight rows to the next, and the 128-byte swizzle.
+  // The descriptor's high word: the distance between groups of 8 rows, and the 128-byte swizzle.
   u32 high;
 
   DEVICE Operand(u32 address, u32 offset, u32 panel_bytes, u32 group_bytes)
@@ -40,7 +40,7 @@ DEVICE void pin_register(float& x) { asm volatile("" : "+f"(x) : : "memory"); }
 DEVICE void pin_register(u32& x) { asm volatile("" : "+r"(x) : : "memory"); }
 
 // Keeps the compiler from moving uses of these registers across a fence or a wait. Otherwise ptxas
-// serialises the products, and says so with warning C7510.
+// serialises the MMAs, and says so with warning C7510.
 template <typename T, int kCount, typename... Others>
 DEVICE void pin(T (&registers)[kCount], Others&... others) {
 #pragma unroll
@@ -48,5 +48,5 @@ DEVICE void pin(T (&registers)[kCount], Others&... others) {
   if constexpr (sizeof...(others) > 0) pin(others...);
 }
 
-// The products themselves, `mma(d, a, b, add)`, list each register of d. So products.py writes them
-// for the widths that a variant needs.
+// The instruction itself, `mma(d, a, b, add)`, lists each register of d. So codegen/wgmma.py writes
+// it for the widths that a kernel needs.
