@@ -13,13 +13,7 @@ from benchmarks.workloads import WORKLOADS
 _ROOT = Path(__file__).parents[1]
 _PARTS = {
     "README.md": [tables.standing],
-    "docs/performance.md": [
-        tables.setups,
-        tables.workloads,
-        tables.neighbours,
-        tables.decoding,
-        tables.fp8,
-    ],
+    "docs/performance.md": [tables.workloads, tables.setups, tables.neighbours],
 }
 
 

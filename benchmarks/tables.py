@@ -2,24 +2,44 @@
 
 import textwrap
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from benchmarks import verdicts
 from benchmarks.neighbours import neighbours as neighbours_of
 from benchmarks.report import kernel
 from benchmarks.results import Row
-from benchmarks.workloads import BF16, COPY, OURS, OURS_ON_CUDNN, WORKLOADS, Workload
+from benchmarks.workloads import (
+    BF16,
+    COPY,
+    DENSE,
+    EINSUMS,
+    MASK_MOD,
+    OURS,
+    OURS_ON_CUDNN,
+    PLAIN,
+    TWO_CALLS,
+    WORKLOADS,
+    Workload,
+)
 
 Rows = Mapping[str, Row]
 # A column's heading, and the first word of its contenders' names.
 LIBRARIES = {"jax": "jax", "tokamax": "tokamax", "FA3": "fa3"}
 LABELS = {"jax": "jax.nn", "tokamax": "tokamax", "FA3": "FlashAttention-3"}
+# How the table's last column names each contender that is no library. The page explains them.
+_BASELINES = {
+    PLAIN: "plain",
+    MASK_MOD: "`mask_mod`",
+    DENSE: "dense",
+    BF16: "bfloat16",
+    TWO_CALLS: "two calls",
+    EINSUMS: "einsums",
+    COPY: "copy",
+}
 _HEADLINES = {
     "llama": "Training Llama's attention",
     "shared-prefix": "A mask for eight answers to one prompt",
 }
-_COMPARED = [w for w in WORKLOADS if not w.lengths and not w.fp8]
-_DECODING = [w for w in WORKLOADS if w.lengths]
 _UNMEASURED = Row("", "", None, 0, {})
 
 
@@ -27,161 +47,127 @@ def _members(row: Row, library: str) -> list[str]:
     return [name for name in row.contenders if name.partition("-")[0] == LIBRARIES[library]]
 
 
-def best_time(row: Row, library: str) -> float | None:
-    return min((row.times[x] for x in _members(row, library) if x in row.times), default=None)
+def _fastest(row: Row, library: str) -> str | None:
+    """The name of the library's fastest contender, if one has a time."""
+    timed = [name for name in _members(row, library) if name in row.times]
+    return min(timed, key=row.times.__getitem__, default=None)
 
 
-def _number(milliseconds: float | None) -> str:
-    if milliseconds is None:
-        return ""
+def _number(milliseconds: float) -> str:
     return f"{milliseconds:.{3 if milliseconds < 2 else 2 if milliseconds < 10 else 1}f}"
 
 
-def _peer_cell(row: Row, library: str) -> str:
-    declined = [row.contenders[name].lacks_option for name in _members(row, library)]
-    return "-" if declined and all(declined) else _number(best_time(row, library))
+def _time_cell(workload: Workload, row: Row, name: str | None) -> str:
+    if name is None or name not in row.times:
+        return ""
+    return _number(row.times[name]) + " (differs)" * (name in verdicts.disagreeing(workload, row))
 
 
-def _table(header: str, rows: Iterable[list[str]]) -> str:
-    lines = [f"| {header} |", "|---" * (header.count("|") + 1) + "|"]
-    return "\n".join(lines + ["|" + "".join(f" {x} |" if x else " |" for x in row) for row in rows])
-
-
-def _ratio(v: verdicts.Verdict) -> str:
-    if v.speed_up is None:
-        return v.obstacle
-    return verdicts.figure(v.speed_up, v.peer, 2) + " (missed)" * (not v.reached)
-
-
-def _wrong(workload: Workload, row: Row) -> list[str]:
-    return [f"{name} disagrees" for name in verdicts.disagreeing(workload, row)]
-
-
-def _reached(workload: Workload, row: Row) -> str:
-    if not row.contenders:
+def _our_cell(workload: Workload, row: Row) -> str:
+    """Names what ran unless it was plain flash, so that no other backend passes for it."""
+    if OURS not in row.times:
         return "not measured"
-    behind = [f"{_ratio(x)} over {x.peer}" for x in verdicts.leads(row) if not x.reached]
-    return ", ".join(
-        [*map(_ratio, verdicts.floors(workload, row)), *behind, *_wrong(workload, row)]
+    ran = kernel(row.contenders[OURS])
+    return _time_cell(workload, row, OURS) + f" on {ran}" * (ran != "flash")
+
+
+def _peer_cell(workload: Workload, row: Row, library: str) -> str:
+    declined = [row.contenders[name].lacks_option for name in _members(row, library)]
+    if declined and all(declined):
+        return "-"
+    return _time_cell(workload, row, _fastest(row, library))
+
+
+def _workload_cells(w: Workload, row: Row) -> list[str]:
+    cells = [_our_cell(w, row), *(_peer_cell(w, row, library) for library in LIBRARIES)]
+    names = [OURS, *(_fastest(row, library) for library in LIBRARIES)]
+    times = {place: row.times[x] for place, x in enumerate(names) if x and x in row.times}
+    if len(times) > 1:
+        best = min(times, key=times.__getitem__)
+        cells[best] = f"**{cells[best]}**"
+    baselines = (
+        f"{label} {_time_cell(w, row, name)}"
+        for name, label in _BASELINES.items()
+        if name in row.times
     )
-
-
-def _compared_row(w: Workload, row: Row) -> list[str]:
-    times = [row.times.get(OURS), *(best_time(row, library) for library in LIBRARIES)]
-    cells = [_number(times[0]), *(_peer_cell(row, library) for library in LIBRARIES)]
-    if len(measured := [x for x in times if x is not None]) > 1:
-        fastest = times.index(min(measured))
-        cells[fastest] = f"**{cells[fastest]}**"
     return [
         w.name,
         f"{w.batch}, {w.queries}, {w.heads}/{w.kv_heads}, {w.head_size}",
-        w.summary,
-        kernel(row.contenders[OURS]) if OURS in row.times else "",
+        "`fp8_attention`, " * w.fp8 + w.summary,
         cells[0],
-        _number(row.times.get(OURS_ON_CUDNN)),
+        _time_cell(w, row, OURS_ON_CUDNN),
         *cells[1:],
-        ", ".join(verdicts.floor_text(floor, peer, 2) for peer, floor in w.floors.items()),
-        _reached(w, row),
+        ", ".join(baselines),
     ]
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    def line(cells: Sequence[str]) -> str:
+        return "|" + "".join(f" {x} |" if x else " |" for x in cells)
+
+    return "\n".join([line(header), "|---" * len(header) + "|", *map(line, rows)])
 
 
 def workloads(rows: Rows) -> str:
-    times = " | ".join(["Ours", "Ours on cuDNN", *LIBRARIES])
-    header = f"Workload | B, T, N/K, D | Options | Runs on | {times} | Floor | Reached"
-    return _table(header, (_compared_row(w, rows.get(w.name, _UNMEASURED)) for w in _COMPARED))
-
-
-def _decoding_row(w: Workload, row: Row) -> list[str]:
-    return [
-        w.name,
-        f"{w.batch}, {w.kv_length}",
-        f"Pages of {w.page_size}" if w.page_size else "Dense",
-        *(_number(row.times.get(name)) for name in (OURS, COPY)),
-        *(_peer_cell(row, library) for library in ("jax", "FA3")),
-        f"{w.floors[COPY]}x copy",
-        _reached(w, row),
-    ]
-
-
-def decoding(rows: Rows) -> str:
-    header = "Workload | B, S | KV cache | Ours | Copy | jax | FA3 | Floor | Reached"
-    return _table(header, (_decoding_row(w, rows.get(w.name, _UNMEASURED)) for w in _DECODING))
+    times = "Ours", "Ours on cuDNN", *LIBRARIES, "Baseline"
+    cells = (_workload_cells(w, rows.get(w.name, _UNMEASURED)) for w in WORKLOADS)
+    return _table(["Workload", "B, T, N/K, D", "Options", *times], cells)
 
 
 def _wrapped(text: str, indent: str = "") -> str:
     return textwrap.fill(text, 120, subsequent_indent=indent, break_on_hyphens=False)
 
 
-def fp8(rows: Rows) -> str:
-    row, start = rows.get("fp8", _UNMEASURED), "The workload `fp8` is `llama`'s forward pass."
-    if not {OURS, BF16} <= row.times.keys():
-        return f"{start} It is not measured."
-    return _wrapped(
-        f"{start} It runs on {kernel(row.contenders[OURS])}, and takes "
-        f"{_number(row.times[OURS])} ms against {_number(row.times[BF16])} in bfloat16."
-    )
-
-
-def _lead_cells(workload: Workload, row: Row) -> list[str]:
-    found = {x.peer: x for x in verdicts.leads(row)}
-    cells = [
-        _ratio(found[peer]) if peer in found else ""
-        for peer in (verdicts.EVERY_PEER, OURS_ON_CUDNN)
-    ]
-    return [_number(row.times.get(OURS)), ", ".join([cells[0], *_wrong(workload, row)]), cells[1]]
-
-
-def _setups(rows: Iterable[tuple[str, Row]]) -> str:
-    """Which workloads ran where. The usual setup needs no names."""
-    names: dict[str, dict[str, None]] = defaultdict(dict)
-    for name, row in rows:
+def setups(rows: Rows) -> str:
+    """Which workloads ran on which card and versions. The most common setup needs no names."""
+    names: dict[str, list[str]] = defaultdict(list)
+    for name, row in ((w.name, rows[w.name]) for w in WORKLOADS if w.name in rows):
         setup = f"{row.card}, jax {row.jax}, cuDNN {row.cudnn}, {row.rounds} rounds"
-        names[setup][f"`{name}`"] = None
+        names[setup].append(f"`{name}`")
     most = max(names, key=lambda setup: len(names[setup]), default=None)
     lines = [f"- {setup}: {', '.join(x)}." for setup, x in names.items() if setup != most]
-    lines += [f"- {most}: all{' the others' * bool(lines)}."] * bool(most)
+    lines += [f"- {most}: all {'other ' * bool(lines)}workloads."] * bool(most)
     return "\n".join(_wrapped(line, "  ") for line in lines)
 
 
-def neighbours(rows: Rows) -> str:
-    """Those that have been measured."""
-    lines = [
-        [w.name, *(x for near in neighbours_of(w) for x in _lead_cells(near, rows[near.name]))]
-        for w in WORKLOADS
-        if all(near.name in rows for near in neighbours_of(w))
-    ]
-    leads = "Over the best peer | Over cuDNN"
-    header = f"Workload | Shorter | {leads} | Half the heads | {leads}"
-    if not lines:
-        return "They are not measured."
-    found = [(w.name, rows[x.name]) for w in WORKLOADS for x in neighbours_of(w) if x.name in rows]
-    return f"{_setups(found)}\n\n{_table(header, lines)}"
-
-
-def speed_ups(rows: Rows) -> dict[str, dict[str, float]]:
-    """Over each library, in the workloads with a time for ours and for one of them."""
-    timed = {w.name: rows[w.name] for w in WORKLOADS if OURS in rows.get(w.name, _UNMEASURED).times}
+def speed_ups(rows: Rows, among: Iterable[Workload] = WORKLOADS) -> dict[str, dict[str, float]]:
+    """Each library's time over ours, in the workloads with a time for ours and for a library."""
+    timed = {w.name: rows[w.name] for w in among if OURS in rows.get(w.name, _UNMEASURED).times}
     ratios = {
-        name: {x: time / row.times[OURS] for x in LIBRARIES if (time := best_time(row, x))}
+        name: {
+            library: row.times[peer] / row.times[OURS]
+            for library in LIBRARIES
+            if (peer := _fastest(row, library))
+        }
         for name, row in timed.items()
     }
     return {name: by_library for name, by_library in ratios.items() if by_library}
 
 
-def standing(rows: Rows) -> str:
-    ratios = speed_ups(rows)
+def _wins_and_losses(ratios: Mapping[str, Mapping[str, float]], noun: str) -> str:
     least = {name: min(x.values()) for name, x in ratios.items()}
     losses = {name: ratio for name, ratio in least.items() if ratio < 1}
-    text = f"Ours is the fastest in {len(least) - len(losses)} of these {len(least)} workloads."
+    text = f"Ours is the fastest in {len(least) - len(losses)} of {len(least)} {noun} with a peer."
+    if losses:
+        names, worst = ", ".join(f"`{name}`" for name in losses), 1 / min(losses.values()) - 1
+        text += f" It takes up to {worst:.1%} longer than the best peer in {names}."
+    return text
+
+
+def standing(rows: Rows) -> str:
+    ratios = speed_ups(rows)
+    text = _wins_and_losses(ratios, "workloads")
     for name, subject in _HEADLINES.items():
         if name in ratios:
             peers = (f"{x:.2f}x over {LABELS[peer]}" for peer, x in ratios[name].items())
             text += f" {subject} gains {', '.join(peers)}."
-    if losses:
-        names, worst = ", ".join(f"`{name}`" for name in losses), 1 / min(losses.values()) - 1
-        text += f" Ours takes up to {worst:.1%} longer than the best peer in {names}."
     return _wrapped(text)
 
 
-def setups(rows: Rows) -> str:
-    return _setups((w.name, rows[w.name]) for w in WORKLOADS if w.name in rows)
+def neighbours(rows: Rows) -> str:
+    """The standing at the shapes that `--neighbours` adds."""
+    ratios = speed_ups(rows, (near for w in WORKLOADS for near in neighbours_of(w)))
+    if not ratios:
+        return "These shapes are not measured."
+    cards = " and ".join(sorted({rows[name].card for name in ratios}))
+    return _wrapped(f"{_wins_and_losses(ratios, 'such shapes')} Measured on {cards}.")

@@ -160,7 +160,7 @@ def test_fp8_on_a_16_bit_kernel_says_so():
     with routed_for(80):
         ran = {name: contenders.what_runs(name, NAMED["fp8"]) for name in ("fmha", "fmha-bf16")}
     row = row_of({name: dataclasses.replace(x, milliseconds=1.0) for name, x in ran.items()})
-    for text in report(NAMED["fp8"], row, with_floors=True), tables.fp8({"fp8": row}):
+    for text in report(NAMED["fp8"], row, with_floors=True), tables.workloads({"fp8": row}):
         assert text.count("a 16-bit kernel on rounded inputs") == 1
 
 
@@ -190,7 +190,7 @@ def test_a_cpu_run_never_writes_the_checked_in_file(tmp_path, monkeypatch):
     assert not results.CHECKED_IN.exists()
 
 
-def test_what_is_published_shows_gaps_and_misses():
+def test_what_is_published_shows_gaps_and_losses():
     ours = Result(4.0, implementation="flash")
     peers = {"jax-cudnn": 4.04, "tokamax-mosaic": 3.0, "tokamax-triton": 5.0, "fa3": MISSING}
     rows = {
@@ -200,15 +200,20 @@ def test_what_is_published_shows_gaps_and_misses():
     readme, page, _ = publish.files(rows).values()
     lines = {line.split()[1]: line for line in tables.workloads(rows).splitlines()[2:]}
     assert lines["llama"] in page
-    assert "| flash | 4.00 | 4.20 | 4.04 | **3.00** | | " in lines["llama"]
-    verdict = "| 1.01x (missed), no time for fa3, 0.75x (missed) over every peer |"
-    assert lines["llama"].endswith(verdict)
-    assert "| | - | | 2.00 |" in lines["vit"] and lines["dit"].endswith("| not measured |")
+    assert lines["llama"].endswith("| 4.00 | 4.20 | 4.04 | **3.00** | | |")
+    assert lines["vit"].endswith("| not measured | | - | | 2.00 | |")
+    assert lines["dit"].endswith("| not measured | | | | | |")
     assert tables.speed_ups(rows) == {"llama": {"jax": 1.01, "tokamax": 0.75}}
-    for claim in "fastest in 0 of these 1 ", "0.75x over tokamax", "up to 33.3% longer":
+    for claim in "fastest in 0 of 1 workloads", "0.75x over tokamax", "up to 33.3% longer":
         assert claim in " ".join(readme.split())
     with pytest.raises(ValueError, match="must hold"):
         publish.with_part("A page without markers.", "workloads", "")
+
+
+def test_the_table_names_another_backend_a_differing_result_and_a_baseline():
+    ours, wrong = Result(1.0, implementation="cudnn"), Result(2.0, difference=float("nan"))
+    table = tables.workloads({"llama": row_of({"fmha": ours, "fa3": wrong, "fmha-plain": 0.9})})
+    assert "| **1.000 on cudnn** | | | | 2.00 (differs) | plain 0.900 |" in table
 
 
 def test_the_chart_shows_a_loss_in_decoding():
@@ -216,15 +221,12 @@ def test_the_chart_shows_a_loss_in_decoding():
     assert tables.speed_ups(rows) == {"decode-long": {"FA3": 0.97}}
 
 
-def test_neighbours_are_published_with_their_misses():
-    rows = {
-        "vit/shorter": row_of({"fa3": 0.9, "fmha-cudnn": 1.2}),
-        "vit/half-heads": row_of({"jax-cudnn": 1.5}),
-    }
-    line = "| vit | 1.000 | 0.90x (missed) | 1.20x | 1.000 | 1.50x | |"
-    setup, table = tables.neighbours(rows).split("\n\n")
-    assert setup == "- a card, jax 1.2, cuDNN 9.3, 4 rounds: all."
-    assert table.splitlines()[2:] == [line]
+def test_neighbours_are_published_with_their_losses():
+    rows = {"vit/shorter": row_of({"fa3": 0.8}), "vit/half-heads": row_of({"jax-cudnn": 1.5})}
+    text = " ".join(tables.neighbours(rows).split())
+    for claim in "fastest in 1 of 2 ", "25.0% longer than the best peer in `vit/shorter`", "a card":
+        assert claim in text
+    assert "not measured" in tables.neighbours({"vit": row_of({"fa3": 2.0})})
     assert not tables.setups(rows)
 
 
