@@ -148,7 +148,7 @@ def what_runs(name: str, workload: Workload) -> Result:
     if jax.default_backend() != "cpu":
         # The package warns only once for each cause, which a second workload would slip past.
         for route in routes:
-            if route.backend == "blockwise":
+            if route.implementation == "xla":
                 raise fmha.FallbackWarning(route.reason)
     return Result(
         implementation=explanation.implementation,

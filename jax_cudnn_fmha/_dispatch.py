@@ -201,7 +201,7 @@ def lasting_refusal(call: Call) -> Route | None:
     try:
         backend.check_limits(call)
     except UnsupportedError as refusal:
-        return Route("blockwise", str(refusal))
+        return Route("xla", str(refusal))
     return None
 
 

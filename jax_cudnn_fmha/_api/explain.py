@@ -26,25 +26,17 @@ class Explanation:
 
     forward: Route
     backward: Route
-    tangent: Route | None = dataclasses.field(default=None, compare=False, repr=False)
-    # For a GPU that is not there: what only a machine with one could tell.
-    unchecked: str | None = dataclasses.field(default=None, compare=False, repr=False)
+    tangent: Route | None = None
+    # For a GPU that is not in this machine: what only a machine with one could tell.
+    unchecked: str | None = None
     # The forward pass under a derivative, which must keep more digits than `forward`.
-    training_forward: Route | None = dataclasses.field(default=None, compare=False, repr=False)
-
-    def _of_both(self, field: str) -> str:
-        forward, backward = getattr(self.forward, field), getattr(self.backward, field)
-        return forward if backward in (forward, "none") else "mixed"
-
-    @property
-    def backend(self) -> str:
-        """That of both passes, or "mixed" if they differ. Either fused backend is "cudnn"."""
-        return self._of_both("backend")
+    training_forward: Route | None = None
 
     @property
     def implementation(self) -> str:
         """The value of `implementation=` that names what both passes run, or "mixed"."""
-        return self._of_both("implementation")
+        forward, backward = self.forward.implementation, self.backward.implementation
+        return forward if backward in (forward, "none") else "mixed"
 
     def __str__(self) -> str:
         lines, routes, training = [], {"forward": self.forward}, self.training_forward
@@ -52,7 +44,7 @@ class Explanation:
             routes["forward in training"] = training
         for name, route in (routes | {"backward": self.backward}).items():
             lines.append(f"{name}: {route.implementation} ({route.reason})")
-            if route.backend == "cudnn" and not self.unchecked:
+            if route.implementation in ("flash", "cudnn") and not self.unchecked:
                 engines = f"engine {', '.join(map(str, route.engines))}; " * bool(route.engines)
                 lines.append(f"  {engines}workspace {route.workspace_bytes / 1e6:.1f} MB")
             lines += [f"  not {other}: {reason}" for other, reason in route.passed_over]

@@ -19,27 +19,21 @@ class Route:
     """How one pass runs.
 
     Attributes:
-      backend: "cudnn" for either fused backend, "blockwise", or "none" when nothing is computed: an
-        array is empty, or the function has no such pass.
+      implementation: "flash", "cudnn", "xla" for the blockwise backend, or "none" when nothing is
+        computed: an array is empty, or the function has no such pass.
       reason: why that backend runs.
       adapters: for each rewrite around the kernels, its name and what it is for.
       engines: the cuDNN engines that serve it.
       workspace_bytes: the largest workspace among its fused calls.
-      implementation: "flash", "cudnn", "xla" or "none". It tells the fused backends apart.
-      passed_over: for each fused implementation that does not run although it comes first, why.
+      passed_over: for each other fused implementation that was considered, why it does not run.
     """
 
-    backend: Literal["cudnn", "blockwise", "none"]
+    implementation: Literal["flash", "cudnn", "xla", "none"]
     reason: str
     adapters: tuple[tuple[str, str], ...] = ()
     engines: tuple[int, ...] = ()
     workspace_bytes: int = 0
-    implementation: str = ""
-    passed_over: tuple[tuple[str, str], ...] = dataclasses.field(default=(), compare=False)
-
-    def __post_init__(self) -> None:
-        if not self.implementation:
-            object.__setattr__(self, "implementation", self.backend.replace("blockwise", "xla"))
+    passed_over: tuple[tuple[str, str], ...] = ()
 
 
 class Call(NamedTuple):

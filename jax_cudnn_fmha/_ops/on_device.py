@@ -17,7 +17,7 @@ _warned_causes: set[str] = set()
 
 def announce(platform: str, pass_name: PassName, config: Config, route: Route) -> None:
     logging.vlog(1, "jax_cudnn_fmha %s pass: %s", pass_name, route)
-    if route.backend != "blockwise" or config.implementation == "xla":
+    if route.implementation != "xla" or config.implementation == "xla":
         return
     if config.implementation is not None and pass_name != "tangent":
         raise UnsupportedError(

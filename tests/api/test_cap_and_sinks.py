@@ -91,8 +91,8 @@ def test_a_cap_keeps_large_logits_finite_and_exact():
 def test_other_gpus_cap_on_cudnn_only_in_the_forward_pass():
     with routed_for(80):
         report = explain_cudnn(*shapes(), **CAP)
-        assert (report.forward.backend, report.backward.backend) == ("cudnn", "blockwise")
-        assert explain_cudnn(*shapes(), **SINKS).backend == "cudnn"
+        assert (report.forward.implementation, report.backward.implementation) == ("cudnn", "xla")
+        assert explain_cudnn(*shapes(), **SINKS).implementation == "cudnn"
 
 
 @pytest.mark.parametrize(

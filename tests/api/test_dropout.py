@@ -165,4 +165,4 @@ def test_slices_draw_different_masks_and_agree_between_the_passes(monkeypatch):
 def test_both_passes_go_blockwise_when_one_must():
     with routed_for(80):
         explanation = fmha.explain(*shapes(d=256), dropout_rate=0.1, dropout_rng=KEY)
-    assert explanation.backend == "blockwise"
+    assert explanation.implementation == "xla"

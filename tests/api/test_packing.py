@@ -120,5 +120,5 @@ def test_new_ids_do_not_recompile_and_vmap_takes_them():
 def test_offsets_stay_below_2_to_the_31():
     arrays, segment_ids = shapes(t=2**19, n=64, k=8, d=128), jax.ShapeDtypeStruct((2**19,), "i")
     explanation = explain_cudnn(*arrays, segment_ids=segment_ids, is_causal=True)
-    assert explanation.backend == "cudnn"
+    assert explanation.implementation == "cudnn"
     assert {"slice_heads", "pack_segments"} <= dict(explanation.backward.adapters).keys()

@@ -127,7 +127,7 @@ def test_sharded_sequences_and_heads_need_no_transfer(kind):
 def test_explain_names_a_refused_page_size():
     explain = functools.partial(fmha.explain, of=fmha.paged_attention, implementation="cudnn")
     usual, odd = (explain(*small(page_size=p)) for p in (16, 24))
-    assert usual.backend == odd.backend == "cudnn"
+    assert usual.implementation == odd.implementation == "cudnn"
     assert "no power of two" in str(odd) and "no power of two" not in str(usual)
     assert usual.backward == fmha.Route("none", "paged_attention has no derivatives")
     assert "multiples of 8" in explain(*small(d=20)).forward.reason

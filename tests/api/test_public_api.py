@@ -1,4 +1,7 @@
-"""What a released program may rely on. `tests/data/public-api.txt` only ever grows."""
+"""Pins the public names and signatures in `tests/data/public-api.txt`, so none changes by accident.
+
+Programs that follow the docs keep working, and any break has an upgrade step in the changelog.
+"""
 
 import dataclasses
 import inspect
@@ -34,5 +37,5 @@ def public_api():
 def test_the_names_and_signatures_are_the_pinned_ones():
     pinned = set((ROOT / "tests/data/public-api.txt").read_text().splitlines())
     current = set(public_api())
-    assert not pinned - current, "this breaks programs written against a release"
+    assert not pinned - current, "a break needs an upgrade step in the changelog first"
     assert not current - pinned, "add these lines to the file, and give new parameters a default"

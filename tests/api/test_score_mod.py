@@ -40,7 +40,7 @@ def in_kernel(score_mod, **options):
     route = fmha.explain(
         *shapes(t=T), score_mod=score_mod, implementation="cudnn", **options
     ).backward
-    return route.backend == "cudnn" and "ahead" not in str(route.adapters)
+    return route.implementation == "cudnn" and "ahead" not in str(route.adapters)
 
 
 @pytest.mark.slow_on_cpu
@@ -246,7 +246,7 @@ def test_what_cudnn_cannot_compute_from_positions_is_computed_ahead(name):
 )
 def test_the_rest_runs_blockwise_and_says_why(score_mod, sizes, cause):
     route = fmha.explain(*shapes(**sizes), score_mod=score_mod, implementation="cudnn").forward
-    assert route.backend == "blockwise" and cause in route.reason
+    assert route.implementation == "xla" and cause in route.reason
     check(*arrays(t=40), score_mod=score_mod, implementation="xla")
 
 

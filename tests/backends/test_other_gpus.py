@@ -156,7 +156,7 @@ def test_every_kind_of_call_is_fused(explain_on, sm, version):
         for options in more:
             found = explain(*case.primals, of=case.function, **case.options, **options)
             route = getattr(found, case.last_pass)
-            is_fused = found.forward.backend == route.backend == "cudnn"
+            is_fused = {found.forward.implementation, route.implementation} <= {"flash", "cudnn"}
             assert is_fused == (case.name not in ("D 512", "latent")), f"{case.name}: {found}"
             assert not options or found.implementation != "mixed"
 

@@ -10,7 +10,7 @@ from jax_cudnn_fmha._core.problem import Backend
 
 def _offer(call: Call, backend: Backend, reason: str) -> Offer:
     backend = fp8.round_inputs(backend) if call.config.fp8 else backend
-    return Offer(Route("blockwise", reason), backend)
+    return Offer(Route("xla", reason), backend)
 
 
 def offer(call: Call) -> Offer:

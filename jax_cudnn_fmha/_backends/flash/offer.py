@@ -225,12 +225,11 @@ def offer(call: Call) -> Offer:
     adapters = [*_adapters(gpu, call)]
     in_8_bits = call.config.fp8 and all(adapter is not round_inputs for adapter, _ in adapters)
     route = Route(
-        "cudnn",
+        "flash",
         f"our own {'portable ' * sm80.serves(gpu)}kernels{' for KV caches' * is_cached}"
         f"{' in 8 bits' * in_8_bits} on SM{gpu.sm}",
         tuple((adapter.__name__, reason) for adapter, reason in adapters),
         workspace_bytes=_workspace_bytes(gpu, call, adapters),
-        implementation="flash",
     )
     drawback = "only cuDNN's kernels are tuned for this GPU" if gpu.sm != sm80.HOPPER else None
     return Offer(route, _wrapped(kernels, adapters), drawback)

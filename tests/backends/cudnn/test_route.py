@@ -30,7 +30,7 @@ def adapters(route):
 
 def test_the_plain_case_needs_no_adapter():
     explanation = explain_cudnn(*shapes(t=1024, n=8, k=2), is_causal=True)
-    assert explanation.backend == "cudnn"
+    assert explanation.implementation == "cudnn"
     assert explanation.forward.adapters == explanation.backward.adapters == ()
 
 
@@ -65,16 +65,19 @@ def test_bands_off_the_diagonal_are_shifted_onto_it(options, shifted):
 @pytest.mark.parametrize(
     ("sm", "backward"),
     [
-        (AMPERE, "blockwise"),
-        (ADA, "blockwise"),
+        (AMPERE, "xla"),
+        (ADA, "xla"),
         (HOPPER, "cudnn"),
         (BLACKWELL, "cudnn"),
-        (CONSUMER_BLACKWELL, "blockwise"),
+        (CONSUMER_BLACKWELL, "xla"),
     ],
 )
 def test_head_size_256_by_gpu(sm, backward):
     explanation = explain_for(sm, 92700, *shapes(d=256))
-    assert (explanation.forward.backend, explanation.backward.backend) == ("cudnn", backward)
+    assert (explanation.forward.implementation, explanation.backward.implementation) == (
+        "cudnn",
+        backward,
+    )
 
 
 @pytest.mark.parametrize(
@@ -94,10 +97,10 @@ def test_wide_values_on_blackwell(sm, version, affected):
 
 @pytest.mark.parametrize(
     ("sm", "version", "backend"),
-    [(BLACKWELL, 92700, "cudnn"), (BLACKWELL, 92800, "blockwise"), (HOPPER, 92800, "cudnn")],
+    [(BLACKWELL, 92700, "cudnn"), (BLACKWELL, 92800, "xla"), (HOPPER, 92800, "cudnn")],
 )
 def test_float32_bias_on_blackwell(sm, version, backend):
-    assert explain_for(sm, version, *shapes(), np.zeros((128, 128), "f")).backend == backend
+    assert explain_for(sm, version, *shapes(), np.zeros((128, 128), "f")).implementation == backend
 
 
 @pytest.mark.parametrize(
@@ -114,7 +117,7 @@ def test_the_scale_is_moved_only_where_that_saves_a_rounding(sm, scale, bias_bat
     explanation = explain_for(
         sm, 91900, *draw(b=2, n=2), bias, scale=scale, deterministic_grad=True
     )
-    assert explanation.backward.backend == "cudnn"
+    assert explanation.backward.implementation == "cudnn"
     assert ("move_scale_into_program" in adapters(explanation.backward)) == moved
 
 
@@ -150,7 +153,7 @@ def test_a_row_of_huge_biases_averages_the_values_on_other_gpus_too(support_chec
 def test_the_passes_may_run_on_different_backends():
     arrays = *draw(d=256), normal((64, 64))
     with routed_for(AMPERE):
-        assert explain_cudnn(*arrays).backend == "mixed"
+        assert explain_cudnn(*arrays).implementation == "mixed"
         check(*arrays, is_causal=True, return_residual=True)
 
 
@@ -179,9 +182,9 @@ def test_asking_for_cudnn_raises_instead():
 
 def test_the_cpu_runs_blockwise_without_a_warning():
     with finding(REAL_FIND), jax.default_device(jax.devices("cpu")[0]):
-        assert fmha.explain(*shapes()).forward == fmha.Route(
-            "blockwise", "flash needs an NVIDIA GPU, and this call runs on cpu"
-        )
+        route = fmha.explain(*shapes()).forward
+        assert route.implementation == "xla"
+        assert route.reason == "flash needs an NVIDIA GPU, and this call runs on cpu"
         check(*draw())
         with pytest.raises(fmha.UnsupportedError, match="needs an NVIDIA GPU"):
             fmha.dot_product_attention(*draw(), implementation="cudnn")

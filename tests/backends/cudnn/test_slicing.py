@@ -45,5 +45,8 @@ def test_only_large_workspaces_are_sliced():
 
 def test_a_head_too_long_for_a_deterministic_workspace_goes_blockwise():
     explanation = explain_cudnn(*shapes(t=131072, n=1), deterministic_grad=True)
-    assert (explanation.forward.backend, explanation.backward.backend) == ("cudnn", "blockwise")
+    assert (explanation.forward.implementation, explanation.backward.implementation) == (
+        "cudnn",
+        "xla",
+    )
     assert "workspace" in explanation.backward.reason

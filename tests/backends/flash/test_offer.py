@@ -44,8 +44,6 @@ def implementations(explanation):
 def test_it_is_the_default_where_it_serves(hopper, options):
     explanation = fmha.explain(*shapes(**SIZES), **options)
     assert explanation.implementation == "flash"
-    # Released programs test this to see that a call is fused.
-    assert explanation.backend == explanation.forward.backend == "cudnn"
     assert str(explanation).startswith("forward: flash (our own kernels on SM90)")
     assert (
         fmha.explain(*shapes(**SIZES), **options, implementation="cudnn").implementation == "cudnn"
@@ -164,7 +162,7 @@ def test_asking_for_it_raises_instead(hopper):
 def test_where_cudnn_is_faster_it_stays_unless_flash_is_asked_for(hopper):
     arrays = shapes(**SIZES | {"b": 64, "t": 1, "s": 100})
     assert implementations(explanation := fmha.explain(*arrays)) == ("cudnn", "flash")
-    assert (explanation.implementation, explanation.backend) == ("mixed", "cudnn")
+    assert explanation.implementation == "mixed"
     assert re.search("not flash: for one query", str(explanation))
     assert fmha.explain(*arrays, implementation="flash").implementation == "flash"
 
