@@ -17,10 +17,12 @@ from jax_cudnn_fmha._core.errors import (
 from jax_cudnn_fmha._core.offers import Route
 from jax_cudnn_fmha._rewriter.fuse import fuse_attention, fusion_report
 from jax_cudnn_fmha._rewriter.report import FusionReport, Site
+from jax_cudnn_fmha._runtime.extension import EXPORT_CHECKS
 
 __version__ = "0.2.0"
 
 __all__ = [
+    "EXPORT_CHECKS",
     "BlockMask",
     "Explanation",
     "FallbackWarning",

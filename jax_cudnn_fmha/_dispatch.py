@@ -127,18 +127,6 @@ def _as_asked(name: str, call: Call) -> tuple[Offer | None, dict[str, str]]:
     return (None, {name: offer}) if isinstance(offer, str) else (offer, {})
 
 
-def _kept_out_of_export(call: Call) -> str | None:
-    """See `Config.is_exported`. Options that 0.1.0 lacked are in no such program."""
-    config, operands = call.config, call.operands
-    is_newer = config.accurate or config.max_logits or config.mask_mod is not None
-    if not config.is_exported or is_newer or operands.paging is not None:
-        return None
-    draws = operands.dropout_seed is not None
-    passes = _both_passes(call) if draws else [_forward_of(call)]
-    cause = _first_refusal(_offer_of("cudnn", x) for x in passes)
-    return cause and f'{cause}, and an export then holds kernels only if it asks for "flash"'
-
-
 def _best_offer(call: Call) -> Offer:
     fallback = _in_chunks(blockwise.offer, call)
     if (asked := call.config.implementation) == "xla":
@@ -146,8 +134,6 @@ def _best_offer(call: Call) -> Offer:
     call = call._replace(fallback=fallback.backend)
     if asked:
         offer, passed_over = _as_asked(asked, call)
-    elif cause := _kept_out_of_export(call):
-        offer, passed_over = None, {"cudnn": cause}
     else:
         offer, passed_over = _compared(call, fallback)
     if offer is None:

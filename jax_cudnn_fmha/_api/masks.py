@@ -129,8 +129,4 @@ def with_examined_array(config: Config, operands: Operands) -> Operands:
         return operands
     if not may_read_bits(config, operands):
         return operands
-    # Whether cuDNN takes a modifier, and so whether an export may hold kernels, shows only later.
-    may_be_plain = config.score_mod is not None and config.implementation is None
-    return _with_blocks(
-        operands, examine_array(operands.mask, config.exports_in_plain_jax or may_be_plain)
-    )
+    return _with_blocks(operands, examine_array(operands.mask))

@@ -14,8 +14,6 @@ from jax import lax
 from jax_cudnn_fmha._core.problem import Config, Implementation, Operands
 from jax_cudnn_fmha._core.symbolic import require_static
 
-_WIDEST_ON_CUDNN = 256
-
 
 class HeadScales(NamedTuple):
     """The rewriter passes this as `scale` for a temperature. It broadcasts to [..., N]."""
@@ -182,10 +180,6 @@ def make_config(arguments: Mapping[str, Any], operands: Operands) -> Config:
     left, right = (side if isinstance(side, int) else None for side in sides)
     alignment = choice(arguments, "causal_alignment", "top_left", "bottom_right")
     accurate, dtype = flag(arguments, "accurate_grad"), operands.query.dtype
-    implementation = implementation_of(arguments)
-    is_wide = max(operands.sizes[-2:]) > _WIDEST_ON_CUDNN and not (
-        operands.kv_scales or operands.is_latent
-    )
     return Config(
         scale=_scale(arguments["scale"], operands.sizes.d),
         left=left,
@@ -198,6 +192,5 @@ def make_config(arguments: Mapping[str, Any], operands: Operands) -> Config:
         accurate=accurate and dtype.itemsize == 2,
         max_logits=flag(arguments, "return_max_logits"),
         checkpoint_name=_checkpoint_name(arguments["checkpoint_name"]),
-        implementation=implementation,
-        exports_in_plain_jax=implementation is None and (dtype == jnp.float32 or is_wide),
+        implementation=implementation_of(arguments),
     )

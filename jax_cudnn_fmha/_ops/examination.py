@@ -38,10 +38,9 @@ from jax_cudnn_fmha._ops.defining import define
 from jax_cudnn_fmha._ops.manual_axes import vary_together
 
 
-def examine_array(mask: Array, exports_in_plain_jax: bool = False) -> MaskBlocks:
+def examine_array(mask: Array) -> MaskBlocks:
     """The mask is [..., N, T, S]."""
-    config = Config(1.0, exports_in_plain_jax=exports_in_plain_jax)
-    return _bind(config, (mask.shape[-2], mask.shape[-1]), MaskSource(mask))
+    return _bind(Config(1.0), (mask.shape[-2], mask.shape[-1]), MaskSource(mask))
 
 
 def _split(indices: Array, split: NamedSharding, axes: slice) -> Array:
@@ -145,7 +144,6 @@ def _lower(
     size: Pair,
     tree: PyTreeDef,
 ) -> Any:
-    config = config.for_lowering(context.module_context.lowering_parameters.for_export)
     source = tree.unflatten(context.avals_in)
     call = partitioning.Pass(
         functools.partial(_run, platform, config, size),

@@ -125,7 +125,6 @@ def _lower(
     config: Config,
     tree: PyTreeDef,
 ) -> Any:
-    config = config.for_lowering(context.module_context.lowering_parameters.for_export)
     groups = tree.unflatten(context.avals_in)
     operands, token = groups[0], None
     if operands.dropout_seed is not None:

@@ -7,8 +7,11 @@ from jax import Array
 
 from jax_cudnn_fmha._core.errors import UnsupportedError
 
-# Exported programs hold these names. Only those of release 0.1.0 call the last.
+# Stored programs hold these names, so none may change or go. Nothing calls "with_bounds" but the
+# programs that release 0.1.0 exported.
 CALL_TARGETS = {name: f"jax_cudnn_fmha_{name}" for name in ("forward", "backward", "with_bounds")}
+# For `jax.export.export(f, disabled_checks=EXPORT_CHECKS)`, which refuses unknown custom calls.
+EXPORT_CHECKS = tuple(map(jax.export.DisabledSafetyCheck.custom_call, CALL_TARGETS.values()))
 
 REBUILD = "reinstall jax_cudnn_fmha on Linux with a C++ compiler"
 

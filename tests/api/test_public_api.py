@@ -16,6 +16,8 @@ from tests.support.processes import ROOT
 def facts(name, value):
     """One line for each thing that a caller could depend on."""
     yield name
+    if not callable(value):
+        return
     if isinstance(value, type):
         yield from (f"{name} is a {base.__name__}" for base in value.__mro__[1:-1])
         yield from (f"{name}.{x}" for x, y in vars(value).items() if isinstance(y, property))

@@ -16,7 +16,7 @@ def _each_implementation(request, monkeypatch):
 
 
 PRELUDE = """
-import os, sys, pathlib, jax, numpy as np
+import os, sys, pathlib, jax, numpy as np, jax_cudnn_fmha as fmha
 from tests.support.compare import draw
 from tests.support.jaxprs import training_step
 # With one tile of keys, flash's sums too have only one order.
@@ -55,8 +55,7 @@ print(sum("cache_hits" in e for e in events), sum("cache_misses" in e for e in e
 def test_an_exported_program_runs_in_a_fresh_process(tmp_path):
     export = """
 targets = "jax_cudnn_fmha_forward", "jax_cudnn_fmha_backward"
-checks = [jax.export.DisabledSafetyCheck.custom_call(target) for target in targets]
-exported = jax.export.export(step, disabled_checks=checks)(arrays, arrays[0])
+exported = jax.export.export(step, disabled_checks=fmha.EXPORT_CHECKS)(arrays, arrays[0])
 (folder / "program").write_bytes(exported.serialize())
 save("first", step(arrays, arrays[0]))
 print(all(target in exported.mlir_module() for target in targets))

@@ -7,6 +7,9 @@ import jax
 import numpy as np
 import pytest
 
+import jax_cudnn_fmha as fmha
+from tests.conftest import REAL_FIND, finding
+from tests.support.compare import draw
 from tests.support.export_programs import ARGUMENT, PROGRAMS, TARGETS
 from tests.support.processes import ROOT
 
@@ -53,6 +56,18 @@ def test_those_of_version_2_hold_every_field_and_type():
     assert fields | {x["type"] for x in arguments} == documented("Version 2")
     assert {x["pass"] for x in descriptions(2)} == {"forward", "backward"}
     assert any(x.get("offset") for x in arguments)
+
+
+def test_an_export_for_the_cpu_needs_no_checks():
+    arrays, mask = draw(t=40, d=8), np.tri(40, dtype=bool)
+    with finding(REAL_FIND), jax.default_device(jax.devices("cpu")[0]):
+        attention = jax.jit(fmha.dot_product_attention)
+        program = jax.export.export(attention, platforms=["cpu"])(*arrays, mask=mask)
+        loaded = jax.export.deserialize(program.serialize())
+        np.testing.assert_array_equal(
+            loaded.call(*arrays, mask=mask), attention(*arrays, mask=mask)
+        )
+    assert "@jax_cudnn_fmha_" not in program.mlir_module()
 
 
 @EACH

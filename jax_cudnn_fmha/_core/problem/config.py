@@ -69,24 +69,12 @@ class Config:
     max_logits: bool = False
     checkpoint_name: str = ""
     implementation: Implementation = None
-    # Programs written for 0.1.0 export what cuDNN refuses without allowing custom calls. The first
-    # is for the refusals that are known at trace time, and the second is set at lowering.
-    exports_in_plain_jax: bool = False
-    is_exported: bool = False
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
 
     def unbanded(self) -> Self:
         return self.replace(left=None, right=None, bottom_right=False)
-
-    def for_lowering(self, is_exported: bool) -> Self:
-        is_plain = is_exported and self.exports_in_plain_jax
-        return (
-            self.replace(implementation="xla")
-            if is_plain
-            else self.replace(is_exported=is_exported)
-        )
 
     def for_forward(self) -> Self:
         """Drops the options of the backward pass, so that equal forward passes compare equal.

@@ -12,7 +12,7 @@ from jax.sharding import AbstractMesh, AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_cudnn_fmha as fmha
-from jax_cudnn_fmha._runtime import extension, gpus
+from jax_cudnn_fmha._runtime import gpus
 from tests.support.compare import draw
 from tests.support.jaxprs import shapes, training_step
 from tests.support.modifiers import LEARNED
@@ -124,8 +124,6 @@ def test_a_call_that_flash_refuses_holds_none_of_its_kernels(hopper):
         assert "jax_cudnn_fmha_" not in step.lower(arrays, arrays[0], mask=KEPT).as_text()
 
 
-@pytest.mark.slow_on_cpu
-@pytest.mark.filterwarnings("ignore::jax_cudnn_fmha.FallbackWarning")
 @pytest.mark.parametrize(
     ("sizes", "options"),
     [
@@ -135,17 +133,18 @@ def test_a_call_that_flash_refuses_holds_none_of_its_kernels(hopper):
     ],
     ids=["float32", "wide heads", "a modifier"],
 )
-def test_an_export_that_cudnn_refuses_holds_our_kernels_only_by_name(hopper, sizes, options):
-    """Programs written for 0.1.0 export such calls without allowing our custom calls."""
+def test_an_export_keeps_its_kernels(hopper, sizes, options):
+    arrays = shapes(t=512, **sizes)
 
-    def exported(**more):
-        arrays = shapes(t=512, **sizes)
-        return jax.export.export(training_step(**options, **more))(arrays, arrays[0], mask=KEPT)
+    def exported(**checks):
+        export = jax.export.export(training_step(**options), platforms=["cuda"], **checks)
+        return export(arrays, arrays[0], mask=KEPT).mlir_module()
 
-    assert fmha.explain(*shapes(t=512, **sizes), **options).implementation == "flash"
-    assert "jax_cudnn_fmha_" not in exported().mlir_module()
+    text = exported(disabled_checks=fmha.EXPORT_CHECKS)
+    assert "@jax_cudnn_fmha_forward" in text and "@jax_cudnn_fmha_backward" in text
+    assert "stablehlo.dot_general" not in text
     with pytest.raises(ValueError, match="jax_cudnn_fmha_forward"):
-        exported(implementation="flash")
+        exported()
 
 
 def test_asking_for_it_raises_instead(hopper):
@@ -195,8 +194,9 @@ def test_each_shard_launches_the_kernels_on_its_own_heads(hopper):
     mesh = AbstractMesh((2, 2), ("data", "model"), (AxisType.Explicit,) * 2)
     layout = NamedSharding(mesh, P("data", None, "model"))
     arrays = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=layout) for x in shapes(**SIZES)]
-    checks = map(jax.export.DisabledSafetyCheck.custom_call, extension.CALL_TARGETS.values())
-    export = jax.export.export(training_step(), platforms=["cuda"], disabled_checks=[*checks])
+    export = jax.export.export(
+        training_step(), platforms=["cuda"], disabled_checks=fmha.EXPORT_CHECKS
+    )
     program = export(arrays, arrays[0])
     texts = re.findall(r'description = "(.*?)"', program.mlir_module())
     descriptions = [json.loads(text.replace("\\22", '"')) for text in texts]
