@@ -121,4 +121,4 @@ def test_offsets_stay_below_2_to_the_31():
     arrays, segment_ids = shapes(t=2**19, n=64, k=8, d=128), jax.ShapeDtypeStruct((2**19,), "i")
     explanation = explain_cudnn(*arrays, segment_ids=segment_ids, is_causal=True)
     assert explanation.implementation == "cudnn"
-    assert {"slice_heads", "pack_segments"} <= dict(explanation.backward.adapters).keys()
+    assert {"slice_heads", "segments_as_varlen"} <= dict(explanation.backward.adapters).keys()

@@ -115,7 +115,7 @@ def test_so_does_what_would_underflow_or_fade(explain_on, sizes, expected):
 def test_the_ragged_layout_by_gpu_and_release(explain_on, sm, version, expected):
     explanation = explain_on(sm, version, *ARRAYS, segment_ids=IDS)
     assert implementations(explanation) == expected
-    assert ("pack_segments" in dict(explanation.forward.adapters)) == (expected != FLASH)
+    assert ("segments_as_varlen" in dict(explanation.forward.adapters)) == (expected != FLASH)
 
 
 @pytest.mark.parametrize("sm", [80, 100])

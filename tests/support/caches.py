@@ -167,7 +167,7 @@ def check_ragged(query, key, value, page_size, stored=None, **options):
 def check_decoding(query, key, value, **options):
     """Also asserts that the call takes the route for caches."""
     adapters = dict(explain_cudnn(query, key, value, **options).forward.adapters)
-    assert adapters.keys() & {"read_in_pieces", "split_off_edges"}
+    assert adapters.keys() & {"split_kv_cache", "split_off_edges"}
     cache = (_with_nan(x, _unseen(query, key, options)) for x in (key, value))
     arrays = with_nan_padding(query, options, "query"), *cache
     actual = _run(fmha.dot_product_attention, arrays, options | {"implementation": "cudnn"})

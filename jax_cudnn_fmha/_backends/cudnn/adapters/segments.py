@@ -85,7 +85,7 @@ def _mask_is_affordable(operands: Operands) -> bool:
     return 2 * b * t * s <= min(max(SMALL_MASK_BYTES, 8 * b * t * n * d), 2**31)
 
 
-def pack_segments(inner: Backend) -> Backend:
+def segments_as_varlen(inner: Backend) -> Backend:
     """Ids that form no segments become a dense mask or, in long rows, take the fallback."""
 
     def branches(config: Config, operands: Operands) -> list[Branch]:

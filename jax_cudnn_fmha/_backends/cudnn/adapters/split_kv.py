@@ -65,7 +65,7 @@ def split_count(tasks: int, keys: int, sms: int, uneven: bool) -> int:
 
 
 @rewriting
-def read_in_pieces(config: Config, operands: Operands) -> tuple[Config, Operands]:
+def split_kv_cache(config: Config, operands: Operands) -> tuple[Config, Operands]:
     """Has the extension split the keys among the SMs, and stack a group as rows."""
     b, t, s, n, k, *_ = operands.sizes
     ends_with_row = config.right is not None or config.bottom_right

@@ -137,7 +137,7 @@ def packed_branches(
     return [branch(slots) for slots in sorted(set(slot_counts(operands)))]
 
 
-def spread_spans(inner: Backend) -> Backend:
+def shift_segments_to_diagonal(inner: Backend) -> Backend:
     """`shift_to_diagonal` for segments: puts idle rows before each one, if there is room."""
 
     def shifted(

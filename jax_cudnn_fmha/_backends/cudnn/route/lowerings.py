@@ -106,7 +106,7 @@ SEGMENTS_AS_VARLEN = Rule(
     "under 16 tokens or cut across the band become a dense mask or, in long rows, take the "
     "blockwise backend",
     lambda call: call.operands.segment_ids is not None,
-    segments.pack_segments,
+    segments.segments_as_varlen,
     MEASURED,
 )
 

@@ -15,7 +15,7 @@ from jax_cudnn_fmha._backends.cudnn.route.rule import MEASURED, Rule
 SPLIT_KV = Rule(
     "a few queries leave most of the GPU idle, and NaN in a cache's padding reaches the output",
     conditions.reads_kv_cache,
-    split_kv.read_in_pieces,
+    split_kv.split_kv_cache,
     MEASURED,
 )
 
@@ -76,7 +76,7 @@ RAGGED_BAND_OFF_DIAGONAL = Rule(
         and not (call.draws_dropout or call.has_score_mod)
         and conditions.segments_have_two_sided_band(call)
     ),
-    varlen.spread_spans,
+    varlen.shift_segments_to_diagonal,
     MEASURED,
 )
 
