@@ -1,8 +1,10 @@
-"""Asks the backends for offers, picks one, and keeps the reasons."""
+"""Asks the backends for offers in order, picks one, and keeps the reasons against the others.
+
+A backend's `offer(call)` returns an `Offer`, or raises UnsupportedError with the reason. The first
+offer without a drawback wins, or else the first offer. If all refuse, the blockwise backend runs.
+"""
 
 import contextlib
-import dataclasses
-from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -12,8 +14,6 @@ from jax_cudnn_fmha._backends.blockwise import block_mask as plain_block_mask
 from jax_cudnn_fmha._backends.blockwise import offer as blockwise
 from jax_cudnn_fmha._backends.cudnn import offer as cudnn
 from jax_cudnn_fmha._backends.flash import offer as flash
-from jax_cudnn_fmha._backends.shared import chunks
-from jax_cudnn_fmha._backends.shared.large_logits import unless_coarse
 from jax_cudnn_fmha._core.block_mask import Pair
 from jax_cudnn_fmha._core.errors import UnsupportedError
 from jax_cudnn_fmha._core.offers import Call, Offer, Route
@@ -28,9 +28,8 @@ from jax_cudnn_fmha._core.problem import (
     differentiated,
 )
 
-# By the value of `implementation`.
+# The fused backends in order of preference, under their values of `implementation`.
 _FUSED = {"flash": flash, "cudnn": cudnn}
-_SHORT_CACHE, _MANY_HEADS = 256, 512
 
 _NOTHING = Backend(
     lambda config, operands: blank_outputs(operands, config),
@@ -39,144 +38,74 @@ _NOTHING = Backend(
 )
 
 
-def _cudnn_is_faster(call: Call) -> str | None:
-    """docs/performance.md has a measurement."""
-    config, operands, sizes = call.config, call.operands, call.operands.sizes
-    options: tuple[Any, ...] = operands.segment_ids, operands.window, operands.dropout
-    options += operands.mask, operands.bias, operands.paging, config.mask_mod, config.score_mod
-    is_plain = call.pass_name == "forward" and all(x is None for x in options)
-    if is_plain and sizes.t == 1 and sizes.s <= _SHORT_CACHE and sizes.b * sizes.n >= _MANY_HEADS:
-        return "for one query each over many short KV caches, flash starts its tiles too slowly"
-    return None
+def _candidates(call: Call) -> list[str]:
+    """The fused backends to ask. Only flash has a kernel for tangents."""
+    if (asked := call.config.implementation) is not None:
+        return [name for name in _FUSED if name == asked]
+    return ["flash"] if call.pass_name == "tangent" else [*_FUSED]
 
 
-def _forward_of(call: Call) -> Call:
-    return call._replace(config=call.config.for_forward(), outputs=None, vector=None)
+def choose(call: Call) -> Offer:
+    """The offer that runs a pass, whose arrays have one batch dimension."""
+    if 0 in call.operands.sizes:
+        return Offer(Route("none", "an array is empty"), _NOTHING)
+    if call.pass_name != "forward" and call.operands.paging:
+        return Offer(Route("none", "paged_attention has no derivatives"), _NOTHING)
+    if call.pass_name == "tangent":
+        check_repeatable(call)
+    best = fallback = blockwise.offer(call)
+    reasons: dict[str, str] = {}
+    for name in _candidates(call):
+        call = call._replace(fallback=fallback.backend, rival=best)
+        try:
+            _check_both_passes(call)
+            offer = _FUSED[name].offer(call)
+        except UnsupportedError as refusal:
+            reasons[name] = str(refusal)
+            continue
+        if best is fallback or offer.drawback is None:
+            best = offer
+        if offer.drawback is None:
+            break
+        reasons[name] = offer.drawback
+    if best is fallback and reasons:
+        # The first backend takes the most calls, so its refusal says best what to change.
+        best = best.with_route(reason=reasons.pop(next(iter(reasons))))
+    reasons.pop(best.route.implementation, None)
+    return best.with_route(passed_over=tuple(reasons.items()))
 
 
-def _both_passes(call: Call) -> list[Call]:
-    """In a form that is the same whichever of them `call` is."""
-    forward, outputs = _forward_of(call), blank_outputs(call.operands, call.config)
-    return [forward, forward._replace(outputs=outputs, vector=Cotangents(outputs.out))]
+def choose_differentiable(call: Call) -> Offer:
+    """The offer for a tangent or backward pass that is differentiated in turn."""
+    check_repeatable(call)
+    return choose(call) if 0 in call.operands.sizes else blockwise.differentiable_offer(call)
 
 
-def _with(offer: Offer, **changes: Any) -> Offer:
-    return offer._replace(route=dataclasses.replace(offer.route, **changes))
+# The rule for dropout. Flash and blockwise draw the same mask from a seed, and cuDNN another. So
+# cuDNN draws only when asked for by name, and then it must serve every pass of the call.
 
 
-def _in_chunks(offer_for: Callable[[Call], Offer], call: Call) -> Offer:
-    """For the backends that know no ragged queries."""
-    if call.operands.query_starts is None:
-        return offer_for(call)
-    route, backend, _ = offer_for(call._replace(operands=chunks.chunks_of(call.operands).operands))
-    adapters = (chunks.ragged_as_chunks.__name__, chunks.REASON), *route.adapters
-    route = dataclasses.replace(route, adapters=adapters)
-    return Offer(route, chunks.ragged_as_chunks(backend), chunks.REASON)
+def _cudnn_draws(call: Call) -> bool:
+    return call.config.implementation == "cudnn" and call.operands.dropout_seed is not None
 
 
-def _offer_of(name: str, call: Call) -> Offer | str:
-    """Or the reason for its refusal."""
-    try:
-        return _in_chunks(cudnn.offer, call) if name == "cudnn" else flash.offer(call)
-    except UnsupportedError as refusal:
-        return str(refusal)
-
-
-def _first_refusal(offers: Iterable[Offer | str]) -> str | None:
-    return next((x for x in offers if isinstance(x, str)), None)
-
-
-def _trusted_offer(call: Call) -> Offer | str:
-    """That of cuDNN, or why the default cannot take it."""
-    try:
-        cudnn.check_limits(call)
-        return cudnn.flaw(call) or _offer_of("cudnn", call)
-    except UnsupportedError as refusal:
-        return str(refusal)
-
-
-def _beside_large_logits(offer: Offer, rival: Offer) -> Offer:
-    """cuDNN's backward pass takes the logsumexp as one float."""
-    reason = f"at run time, a call with very large logits goes to {rival.route.implementation}"
-    offer = _with(offer, adapters=((unless_coarse.__name__, reason), *offer.route.adapters))
-    return offer._replace(backend=unless_coarse(offer.backend, rival.backend))
-
-
-def _compared(call: Call, fallback: Offer) -> tuple[Offer | None, dict[str, str]]:
-    """The better fused offer, and why one that comes first does not run, or neither does."""
-    ours = _offer_of("flash", call)
-    weakness = ours if isinstance(ours, str) else ours.drawback or _cudnn_is_faster(call)
-    rival = None if isinstance(ours, str) else ours
-    if weakness is None:
-        return rival, {}
-    if isinstance(theirs := _trusted_offer(call), str):
-        return rival, ({} if rival else {"flash": weakness}) | {"cudnn": theirs}
-    if rival and theirs.drawback:
-        return rival, {"cudnn": theirs.drawback}
-    if call.pass_name == "backward":
-        theirs = _beside_large_logits(theirs, rival or fallback)
-    return theirs, {"flash": weakness}
-
-
-def _as_asked(name: str, call: Call) -> tuple[Offer | None, dict[str, str]]:
-    # cuDNN draws a dropout mask of its own, so it serves both passes or none.
-    if name == "cudnn" and call.operands.dropout_seed is not None:
-        cause = _first_refusal(_offer_of(name, x) for x in _both_passes(call))
-        return (None, {name: cause}) if cause else (cudnn.offer(call), {})
-    offer = _offer_of(name, call)
-    return (None, {name: offer}) if isinstance(offer, str) else (offer, {})
-
-
-def _best_offer(call: Call) -> Offer:
-    fallback = _in_chunks(blockwise.offer, call)
-    if (asked := call.config.implementation) == "xla":
-        return fallback
-    call = call._replace(fallback=fallback.backend)
-    if asked:
-        offer, passed_over = _as_asked(asked, call)
-    else:
-        offer, passed_over = _compared(call, fallback)
-    if offer is None:
-        # Flash takes the most, so its refusal says best what to change.
-        offer = _with(fallback, reason=passed_over.pop(next(iter(passed_over))))
-    return _with(offer, passed_over=tuple(passed_over.items()))
+def _check_both_passes(call: Call) -> None:
+    """Refuses either pass if cuDNN draws the mask and would refuse the other."""
+    if _cudnn_draws(call):
+        forward = call._replace(config=call.config.for_forward(), outputs=None, vector=None)
+        outputs = blank_outputs(call.operands, call.config)
+        cudnn.offer(forward)
+        cudnn.offer(forward._replace(outputs=outputs, vector=Cotangents(outputs.out)))
 
 
 def check_repeatable(call: Call) -> None:
-    """For a derivative other than the backward pass, which cuDNN lacks."""
-    if call.operands.dropout_seed is None or 0 in call.operands.sizes:
-        return
-    if call.config.implementation == "cudnn":
+    """Refuses forward mode and second derivatives, which cuDNN lacks, if cuDNN draws the mask."""
+    if _cudnn_draws(call) and 0 not in call.operands.sizes:
         raise UnsupportedError(
             "cuDNN draws this call's dropout mask, which nothing else can repeat, so the call has "
             "no forward mode and no second derivatives. Leave implementation unset, or pass a "
             "dropout_mask."
         )
-
-
-def _tangent_offer(call: Call) -> Offer:
-    check_repeatable(call)
-    fallback = blockwise.offer(call)
-    if (asked := call.config.implementation) == "xla":
-        return fallback
-    offer = "cuDNN has no kernel for tangents" if asked == "cudnn" else _offer_of("flash", call)
-    return _with(fallback, reason=offer) if isinstance(offer, str) else offer
-
-
-def choose_differentiable(call: Call) -> Offer:
-    """For a tangent or backward pass that is differentiated in turn."""
-    check_repeatable(call)
-    return choose(call) if 0 in call.operands.sizes else blockwise.differentiable_offer(call)
-
-
-def choose(call: Call) -> Offer:
-    """Takes arrays with one batch dimension. Where all that were asked refuse, blockwise offers."""
-    operands = call.operands
-    if 0 in operands.sizes:
-        return Offer(Route("none", "an array is empty"), _NOTHING)
-    if call.pass_name != "forward" and operands.paging is not None:
-        return Offer(Route("none", "paged_attention has no derivatives"), _NOTHING)
-    return _tangent_offer(call) if call.pass_name == "tangent" else _best_offer(call)
 
 
 def lasting_refusal(call: Call) -> Route | None:
@@ -192,7 +121,7 @@ def lasting_refusal(call: Call) -> Route | None:
 
 
 def library_versions(platform: str) -> list[Any]:
-    """Those of cuDNN and NVRTC, on which the routes depend. None stands for one that is missing."""
+    """The versions of NVRTC and cuDNN, on which the routes depend. A missing library gives None."""
 
     def version(backend: Any) -> Any:
         with contextlib.suppress(UnsupportedError):
@@ -203,12 +132,15 @@ def library_versions(platform: str) -> list[Any]:
 
 
 def may_read_bits(config: Config, operands: Operands) -> bool:
-    """Whether a backend that takes a mask array as bits could serve. It is known at trace time."""
+    """Whether flash, which reads a mask array as bits, could serve. It is known at trace time."""
     return config.implementation in (None, "flash") and not flash.refusal(config, operands)
 
 
 def examine(platform: str, config: Config, source: MaskSource, size: Pair) -> MaskBlocks:
-    """Takes arrays with one batch dimension. The results may broadcast along it and the heads."""
+    """Computes a block mask, with flash's kernels if they serve. Arrays have one batch dimension.
+
+    The results may have size 1 along the batch and the heads.
+    """
     if config.implementation != "xla" and 0 not in (*size, *source.along_heads(jnp.shape)):
         with contextlib.suppress(UnsupportedError):
             return flash.examine(platform, config, source, size)

@@ -1,6 +1,7 @@
 """What the dispatcher asks a backend, and what the backend answers."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 from jax_cudnn_fmha._core.problem import (
@@ -42,11 +43,13 @@ class Call(NamedTuple):
     platform: str
     config: Config
     operands: Operands
-    # For a derivative: the outputs, and their cotangents or the operands' tangents.
+    # For a derivative: the forward pass's outputs, and their cotangents or the operands' tangents.
     outputs: Outputs | None = None
     vector: Cotangents | Gradients | None = None
-    # It serves every call. A backend may branch to it at run time.
+    # For a backend that branches at run time: the blockwise backend, which serves every call, and
+    # the offer that the dispatcher would take if this backend refused.
     fallback: Backend | None = None
+    rival: "Offer | None" = None
 
     @property
     def pass_name(self) -> PassName:
@@ -60,15 +63,23 @@ class Call(NamedTuple):
 
     @property
     def arrays(self) -> tuple[Any, ...]:
-        """What the pass takes after the config."""
+        """The groups of arrays that the pass takes after the config."""
         rest = () if self.vector is None else (self.outputs, self.vector)
         return self.operands, *rest
 
 
 class Offer(NamedTuple):
-    """A backend that cannot make one raises UnsupportedError with the reason."""
+    """How a backend would run a call. One that cannot raises UnsupportedError with the reason."""
 
     route: Route
     backend: Backend
-    # Why another backend should be faster, if it has no drawback of its own.
+    # Why this offer is slow. The dispatcher then prefers a later one that has no drawback.
     drawback: str | None = None
+
+    def with_route(self, **changes: Any) -> "Offer":
+        return self._replace(route=dataclasses.replace(self.route, **changes))
+
+    def wrapped(self, adapter: Callable[..., Backend], reason: str, *more: Any) -> "Offer":
+        """Puts `adapter(backend, *more)` around the backend, and lists it in the route."""
+        adapters = (adapter.__name__, reason), *self.route.adapters
+        return self.with_route(adapters=adapters)._replace(backend=adapter(self.backend, *more))

@@ -4,6 +4,7 @@ import functools
 
 from jax_cudnn_fmha._backends.blockwise import passes, strips
 from jax_cudnn_fmha._backends.shared import fp8
+from jax_cudnn_fmha._backends.shared.chunks import offer_in_chunks
 from jax_cudnn_fmha._core.offers import Call, Offer, Route
 from jax_cudnn_fmha._core.problem import Backend
 
@@ -14,10 +15,12 @@ def _offer(call: Call, backend: Backend, reason: str) -> Offer:
 
 
 def offer(call: Call) -> Offer:
-    return _offer(call, passes.backend(call.platform), 'implementation="xla" asks for it')
+    backend, reason = passes.backend(call.platform), 'implementation="xla" asks for it'
+    return offer_in_chunks(lambda chunked: _offer(chunked, backend, reason), call)
 
 
 def differentiable_offer(call: Call) -> Offer:
+    """For a tangent or backward pass that JAX differentiates in turn."""
     backend = passes.backend(call.platform)._replace(
         backward=functools.partial(strips.backward, call.platform),
         tangent=functools.partial(strips.tangent, call.platform),

@@ -1,6 +1,5 @@
 """Offers a call to cuDNN, through the adapters that the route's rules ask for."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,6 +16,8 @@ from jax_cudnn_fmha._backends.cudnn.route.call import Call
 from jax_cudnn_fmha._backends.cudnn.route.detours import detour
 from jax_cudnn_fmha._backends.cudnn.route.order import LASTING_LIMITS, RULES
 from jax_cudnn_fmha._backends.cudnn.route.rule import Rule
+from jax_cudnn_fmha._backends.shared.chunks import offer_in_chunks
+from jax_cudnn_fmha._backends.shared.large_logits import unless_coarse
 from jax_cudnn_fmha._core import offers, problem
 from jax_cudnn_fmha._core.errors import UnsupportedError
 from jax_cudnn_fmha._core.offers import Offer, Route
@@ -76,21 +77,39 @@ def _as_made(call: offers.Call, target: library.Target) -> Call:
     return Call(target, *_in_own_types(call.config, call.operands), call.cotangents)
 
 
-def _offer_for(arrays: Sequence[Any], call: offers.Call) -> Offer:
-    return offer(offers.Call(call.platform, call.config, *arrays)._replace(fallback=call.fallback))
-
-
 def offer(call: offers.Call) -> Offer:
+    """Unless cuDNN is asked for by name, it also refuses what it would compute less accurately."""
+    if call.pass_name == "tangent":
+        raise UnsupportedError("cuDNN has no kernel for tangents")
+    if call.config.implementation == "cudnn":
+        return offer_in_chunks(_unshared_offer, call)
+    check_limits(call)
+    if flaw := flaws.flaw(_as_made(call, library.find(call.platform).target)):
+        raise UnsupportedError(flaw)
+    own = offer_in_chunks(_unshared_offer, call)
+    if call.pass_name == "forward" or (rival := call.rival) is None:
+        return own
+    # cuDNN's backward pass takes the logsumexp as one float, too coarse beside very large logits.
+    reason = f"at run time, a call with very large logits goes to {rival.route.implementation}"
+    return own.wrapped(unless_coarse, reason, rival.backend)
+
+
+def _with_arrays(call: offers.Call, arrays: Sequence[Any]) -> offers.Call:
+    return offers.Call(call.platform, call.config, *arrays)._replace(fallback=call.fallback)
+
+
+def _unshared_offer(call: offers.Call) -> Offer:
+    """Gives each example its own keys and bias, and each cuDNN call a single dropout seed."""
     operands, *rest = call.arrays
     if operands.key_sharing or operands.bias_sharing:
-        route, backend, drawback = _offer_for([sharing.repeated(operands), *rest], call)
-        adapter = sharing.repeat_shared_arrays
-        adapters = (adapter.__name__, sharing.REASON), *route.adapters
-        drawback = drawback or (operands.bias_sharing and sharing.REASON)
-        return Offer(dataclasses.replace(route, adapters=adapters), adapter(backend), drawback)
+        inner = _unshared_offer(_with_arrays(call, [sharing.repeated(operands), *rest]))
+        drawback = inner.drawback or (operands.bias_sharing and sharing.REASON)
+        return inner.wrapped(sharing.repeat_shared_arrays, sharing.REASON)._replace(
+            drawback=drawback
+        )
     if operands.dropout_seed is not None and len(operands.dropout_seed) > 1:
-        route, backend, drawback = _offer_for(first_seeds_part(*call.arrays), call)
-        return Offer(route, one_seed_at_a_time(backend), drawback)
+        inner = _traced_offer(_with_arrays(call, first_seeds_part(*call.arrays)))
+        return inner._replace(backend=one_seed_at_a_time(inner.backend))
     return _traced_offer(call)
 
 
@@ -113,11 +132,6 @@ def _traced_offer(call: offers.Call) -> Offer:
 
 def version(platform: str) -> int:
     return library.find(platform).target.version
-
-
-def flaw(call: offers.Call) -> str | None:
-    """Why the default must not run this on cuDNN, whatever it would offer."""
-    return flaws.flaw(_as_made(call, library.find(call.platform).target))
 
 
 def check_limits(call: offers.Call) -> None:

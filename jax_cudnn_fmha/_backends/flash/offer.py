@@ -14,6 +14,7 @@ from jax_cudnn_fmha._backends.flash.codegen.source import ELEMENTS
 from jax_cudnn_fmha._backends.flash.features import bias, masks, score_mods
 from jax_cudnn_fmha._backends.flash.heuristics import sm80
 from jax_cudnn_fmha._backends.flash.heuristics.choice import is_wide, reads_cache, token_columns
+from jax_cudnn_fmha._backends.flash.heuristics.drawbacks import drawback
 from jax_cudnn_fmha._backends.flash.heuristics.tiling import WIDEST_NARROW
 from jax_cudnn_fmha._backends.flash.launch import backward, decode, forward, tangent
 from jax_cudnn_fmha._backends.flash.variant import score_hook
@@ -231,5 +232,4 @@ def offer(call: Call) -> Offer:
         tuple((adapter.__name__, reason) for adapter, reason in adapters),
         workspace_bytes=_workspace_bytes(gpu, call, adapters),
     )
-    drawback = "only cuDNN's kernels are tuned for this GPU" if gpu.sm != sm80.HOPPER else None
-    return Offer(route, _wrapped(kernels, adapters), drawback)
+    return Offer(route, _wrapped(kernels, adapters), drawback(gpu, call))

@@ -1,11 +1,13 @@
 """The adapter that gives ragged queries to a backend which takes only a batch of equal chunks."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jax_cudnn_fmha._core.offers import Call, Offer
 from jax_cudnn_fmha._core.problem import (
     Backend,
     Config,
@@ -18,7 +20,7 @@ from jax_cudnn_fmha._core.problem import (
 from jax_cudnn_fmha._core.ragged import by_sequence
 from jax_cudnn_fmha._core.visibility import indices, lengths
 
-REASON = "each sequence's queries are cut into chunks, and a single token is padded to one"
+_REASON = "each sequence's queries are cut into chunks, and a single token is padded to one"
 _CHUNK = 32
 
 
@@ -29,7 +31,7 @@ class Chunks(NamedTuple):
     tokens: Array
 
 
-def chunks_of(operands: Operands) -> Chunks:
+def _chunks_of(operands: Operands) -> Chunks:
     flat, (b, t, *_) = by_sequence(operands), operands.sizes
     assert flat.paging and flat.query_starts is not None
     per_example = len(flat.query_starts) // b
@@ -60,7 +62,7 @@ def chunks_of(operands: Operands) -> Chunks:
 
 def ragged_as_chunks(inner: Backend) -> Backend:
     def forward(config: Config, operands: Operands) -> Outputs:
-        chunked, examples, tokens = chunks_of(operands)
+        chunked, examples, tokens = _chunks_of(operands)
         parts, blank = inner.forward(config, chunked), blank_outputs(operands)
         lse, offset = jax.tree.map(
             lambda whole, part: whole.at[examples, :, tokens].set(part.swapaxes(1, 2), mode="drop"),
@@ -70,3 +72,11 @@ def ragged_as_chunks(inner: Backend) -> Backend:
         return Outputs(blank.out.at[examples, tokens].set(parts.out, mode="drop"), lse, offset)
 
     return inner._replace(forward=forward)
+
+
+def offer_in_chunks(offer_for: Callable[[Call], Offer], call: Call) -> Offer:
+    """Extends the `offer` of a backend that knows no ragged queries to calls that have them."""
+    if call.operands.query_starts is None:
+        return offer_for(call)
+    offer = offer_for(call._replace(operands=_chunks_of(call.operands).operands))
+    return offer.wrapped(ragged_as_chunks, _REASON)._replace(drawback=_REASON)
