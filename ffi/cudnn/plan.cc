@@ -4,6 +4,7 @@
 #include <unordered_map>
 
 #include "common/driver.h"
+#include "common/lru_cache.h"
 #include "common/symbols.h"
 #include "cudnn/gaps.h"
 #include "cudnn/graph.h"
@@ -13,11 +14,8 @@ namespace fmha::cudnn {
 namespace {
 
 using Graph = fe::graph::Graph;
-using Pointers = std::unordered_map<int64_t, void*>;
 
 constexpr size_t kCacheCapacity = 512;
-// The layers of a model share a plan, and each has a cache of its own.
-constexpr size_t kRecordingsPerPlan = 256;
 
 // Never destroyed: at exit the driver may be gone already.
 LruCache<Plan>& Cache() {
@@ -70,10 +68,6 @@ void AddOwnKernels(Plan& plan, int device) {
   if (plan.description.fill_gaps) plan.gap_kernel = GapKernel(device);
   if (!plan.description.splits) return;
   plan.workspace_bytes += plan.split_kv.emplace(plan.description, device).scratch_bytes();
-  // Only Hopper's kernels were shown to be repeatable.
-  if (ComputeCapability(device) == 90) {
-    plan.recordings = std::make_unique<LruCache<Recording>>(kRecordingsPerPlan);
-  }
 }
 
 void RefuseBadBiasGradient(const Description& description, int compute_capability) {
@@ -118,35 +112,14 @@ Plan BuildPlan(std::string_view text, int device, const std::optional<Bounds>& b
   throw Refusal("no engine compiles: " + first_failure);
 }
 
-Pointers ByUid(const std::vector<void*>& buffers) {
-  Pointers pointers;
-  int64_t uid = kFirstUid;
-  for (void* buffer : buffers) pointers[uid++] = buffer;
-  return pointers;
-}
-
 void RunGraph(const Plan& plan, int device, CUstream stream, const std::vector<void*>& buffers,
               void* workspace) {
-  Pointers pointers = ByUid(buffers);
+  std::unordered_map<int64_t, void*> pointers;
+  int64_t uid = kFirstUid;
+  for (void* buffer : buffers) pointers[uid++] = buffer;
   const HandleLease handle(device, HandleUse::kRunning, stream);
   fe::error_t status = plan.graph->execute(handle.get(), pointers, workspace);
   if (status.is_bad()) throw std::runtime_error("cuDNN failed: " + status.get_message());
-}
-
-// What `RunGraph` would launch, or null if only that can do it.
-std::shared_ptr<const Recording> Recorded(const Plan& plan, int device, CUstream stream,
-                                          const std::vector<void*>& buffers, void* workspace) {
-  if (!plan.recordings) return nullptr;
-  const auto populate = [&](CUgraph graph) {
-    Pointers pointers = ByUid(buffers);
-    const HandleLease handle(device, HandleUse::kRunning, stream);
-    return plan.graph->populate_cuda_graph_direct(handle.get(), pointers, workspace, graph)
-        .is_good();
-  };
-  std::string key(reinterpret_cast<const char*>(buffers.data()), buffers.size() * sizeof(void*));
-  key.append(reinterpret_cast<const char*>(&workspace), sizeof(workspace));
-  const auto recording = plan.recordings->GetOrBuild(key, [&] { return Recording(populate); });
-  return recording->is_repeatable() ? recording : nullptr;
 }
 
 void RunInSplits(const Plan& plan, int device, CUstream stream, const std::vector<void*>& buffers,
@@ -155,13 +128,8 @@ void RunInSplits(const Plan& plan, int device, CUstream stream, const std::vecto
   void* const workspace = static_cast<char*>(scratch) + plan.split_kv->scratch_bytes();
   const split_kv::Arguments arguments = plan.split_kv->Bind(buffers, own);
   const bool capturing = IsCapturing(stream);
-  const auto recording = capturing ? nullptr : Recorded(plan, device, stream, own, workspace);
-  plan.split_kv->Split(arguments, recording ? recording->cleared() : Cleared(), stream, capturing);
-  if (recording) {
-    recording->Repeat(stream);
-  } else {
-    RunGraph(plan, device, stream, own, workspace);
-  }
+  plan.split_kv->Split(arguments, stream, capturing);
+  RunGraph(plan, device, stream, own, workspace);
   plan.split_kv->Merge(arguments, stream, capturing);
 }
 

@@ -12,10 +12,8 @@
 #include <string_view>
 #include <vector>
 
-#include "common/lru_cache.h"
 #include "cudnn/bias_gradient.h"
 #include "cudnn/description.h"
-#include "cudnn/recording.h"
 #include "cudnn/split_kv.h"
 
 namespace cudnn_frontend::graph {
@@ -41,8 +39,6 @@ struct Plan {
   CUfunction gap_kernel = nullptr;
   std::unique_ptr<const BiasGradient> bias_gradient = {};
   std::optional<SplitKv> split_kv = {};
-  // Of the graph's launches over splits, by their buffers. Null where cuDNN launches each time.
-  std::unique_ptr<LruCache<Recording>> recordings = {};
   std::unique_ptr<std::once_flag> rehearsed = std::make_unique<std::once_flag>();
 };
 

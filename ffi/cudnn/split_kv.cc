@@ -143,9 +143,7 @@ split_kv::Arguments SplitKv::Bind(const std::vector<void*>& buffers,
   return a;
 }
 
-void SplitKv::Split(split_kv::Arguments a, Cleared cleared, CUstream stream, bool capturing) const {
-  static_assert(Cleared::kMostBytes <= kSplitThreads, "each thread clears one byte");
-  a.cleared = cleared.data, a.cleared_bytes = cleared.bytes;
+void SplitKv::Split(split_kv::Arguments a, CUstream stream, bool capturing) const {
   const int64_t query_loads = int64_t{a.queries} * a.heads * a.k_size / 8;
   const int64_t work = std::max<int64_t>(query_loads, a.split_pages);
   void* arguments[] = {&a};

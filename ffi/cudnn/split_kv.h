@@ -13,7 +13,6 @@
 
 #include "cudnn/description.h"
 #include "cudnn/kernels/split_kv_arguments.h"
-#include "cudnn/recording.h"
 
 namespace fmha::cudnn {
 
@@ -33,7 +32,7 @@ class SplitKv {
   // What both kernels take.
   split_kv::Arguments Bind(const std::vector<void*>& buffers,
                            const std::vector<void*>& graph_buffers) const;
-  void Split(split_kv::Arguments a, Cleared cleared, CUstream stream, bool capturing) const;
+  void Split(split_kv::Arguments a, CUstream stream, bool capturing) const;
   void Merge(split_kv::Arguments a, CUstream stream, bool capturing) const;
 
  private:

@@ -6,9 +6,7 @@ import numpy as np
 import pytest
 
 import jax_cudnn_fmha as fmha
-from benchmarks.profile import kernel_milliseconds
 from jax_cudnn_fmha._backends.cudnn.adapters.split_kv import split_count
-from jax_cudnn_fmha._runtime import extension
 from tests.support.caches import NEWEST, check_decoding
 from tests.support.compare import check, draw, normal
 from tests.support.jaxprs import shapes
@@ -78,38 +76,22 @@ def test_the_cache_is_not_copied(t):
     assert compiled.memory_analysis().temp_size_in_bytes < arrays[1].size * 2 / 50
 
 
-def draft_step():
+@pytest.mark.gpu
+def test_split_kv_gives_the_same_in_and_out_of_a_command_buffer():
+    """Only outside one do the kernels around cuDNN's use programmatic dependent launch."""
+
     def step(arrays, lengths):
         options = NEWEST | {"key_value_seq_lengths": lengths, "implementation": "cudnn"}
         return fmha.dot_product_attention(*arrays, **options)
 
-    return jax.jit(step).lower(shapes(b=2, t=4, s=1024, k=2), np.int32([0, 0]))
-
-
-@pytest.mark.gpu
-def test_repeated_launches_equal_those_in_a_command_buffer():
-    """cuDNN makes the latter. There are more caches here than launches are kept."""
-    repeated = draft_step().compile({"xla_gpu_enable_command_buffer": ""})
-    captured = draft_step().compile({"xla_gpu_graph_min_graph_size": 1})
-    caches = [jax.device_put(draw(b=2, t=4, s=1024, k=2, seed=seed)) for seed in range(300)]
-    for index, arrays in enumerate(caches[:5] * 4 + caches + caches[:5]):
-        lengths = np.int32([1024 - index, 3 * index])
-        actual, expected = (np.float32(step(arrays, lengths)) for step in (repeated, captured))
+    lowered = jax.jit(step).lower(shapes(b=2, t=4, s=1024, k=2), np.int32([0, 0]))
+    direct = lowered.compile({"xla_gpu_enable_command_buffer": ""})
+    captured = lowered.compile({"xla_gpu_graph_min_graph_size": 1})
+    caches = [jax.device_put(draw(b=2, t=4, s=1024, k=2, seed=seed)) for seed in range(5)]
+    for index, arrays in enumerate(caches * 4):
+        lengths = np.int32([1024 - index, 50 * index])
+        actual, expected = (np.float32(run(arrays, lengths)) for run in (direct, captured))
         assert np.isfinite(actual).all() and (actual == expected).all()
-
-
-@pytest.mark.gpu
-def test_a_repeated_launch_needs_no_clearing_by_cudnn():
-    step = draft_step().compile({"xla_gpu_enable_command_buffer": ""})
-    arguments = jax.device_put((draw(b=2, t=4, s=1024, k=2), np.int32([1024, 500])))
-    # The first run creates a cuDNN handle, which clears memory of its own.
-    jax.block_until_ready(step(*arguments))
-    extension.native.set_poison(False)
-    try:
-        kernels = kernel_milliseconds(lambda: step(*arguments))
-    finally:
-        extension.native.set_poison(True)
-    assert "fmha_split_cache" in kernels and not any("Memset" in name for name in kernels)
 
 
 @pytest.mark.gpu

@@ -51,7 +51,6 @@ extern "C" __global__ void fmha_split_cache(const Arguments a) {
   const unsigned slot = blockIdx.x, b = slot / a.splits;
   const unsigned thread = blockIdx.y * blockDim.x + threadIdx.x, threads = gridDim.y * blockDim.x;
   AwaitInputs();
-  if (slot == 0 && thread < a.cleared_bytes) a.cleared[thread] = 0;
   const Example example(a, b);
   const unsigned all_tiles = a.splits * kTile;
   const int step = (example.high - example.low + all_tiles - 1) / all_tiles * kTile;

@@ -17,9 +17,6 @@ struct Arguments {
   unsigned short *split_q, *split_o;
   float* split_stats;
   int *split_rows, *split_keys, *split_table;
-  // What cuDNN's kernel needs set to zero, if cuDNN will not do that.
-  unsigned char* cleared;
-  unsigned cleared_bytes;
 
   // A row at position p sees the keys from p - left to p + right.
   int left, right;
