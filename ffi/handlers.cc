@@ -10,6 +10,7 @@
 #include "common/executable.h"
 #include "common/fields.h"
 #include "cudnn/executable.h"
+#include "cudnn/stored_programs.h"
 #include "launch/description.h"
 #include "launch/executable.h"
 #include "xla/ffi/api/ffi.h"

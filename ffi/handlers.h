@@ -17,7 +17,8 @@ extern XLA_FFI_Handler* const kInitialize;
 extern XLA_FFI_Handler* const kForward;
 extern XLA_FFI_Handler* const kBackward;
 
-// For stored programs: see cudnn::RunWithBounds. It has one stage, and joins no command buffer.
+// See cudnn/stored_programs.h. This handler has only the execute stage, and joins no command
+// buffer.
 extern XLA_FFI_Handler* const kWithBounds;
 
 // For tests: fill results and workspace with NaN before each call, which exposes any reliance on

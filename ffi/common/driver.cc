@@ -113,11 +113,6 @@ void FillAsync(void* data, unsigned char value, size_t bytes, CUstream stream) {
   FMHA_CALL(Driver(), cuMemsetD8Async, reinterpret_cast<CUdeviceptr>(data), value, bytes, stream);
 }
 
-void CopyToHost(void* host, const void* data, size_t bytes, CUstream stream) {
-  FMHA_CALL(Driver(), cuMemcpyDtoHAsync, host, reinterpret_cast<CUdeviceptr>(data), bytes, stream);
-  FMHA_CALL(Driver(), cuStreamSynchronize, stream);
-}
-
 DeviceScope::DeviceScope(int device) {
   CUcontext context;
   FMHA_CALL(Driver(), cuDeviceGet, &device_, device);

@@ -51,9 +51,6 @@ void Rehearse(int device, const std::function<void(CUstream)>& enqueue);
 
 void FillAsync(void* data, unsigned char value, size_t bytes, CUstream stream);
 
-// Waits for the stream, so it cannot be captured.
-void CopyToHost(void* host, const void* data, size_t bytes, CUstream stream);
-
 // Makes a device current on this thread, and permits calls that a stream capture would forbid.
 class DeviceScope {
  public:

@@ -74,16 +74,4 @@ std::unique_ptr<Executable> Load(std::string_view description, int device, const
   return std::make_unique<PlanExecutable>(std::move(plan), device);
 }
 
-void RunWithBounds(std::string_view description, int device, CUstream stream, Buffers buffers) {
-  int32_t values[2];
-  if (buffers.inputs.empty() || buffers.inputs.back().bytes != sizeof(values)) {
-    throw std::invalid_argument("the last input must hold the two bounds as int32");
-  }
-  CopyToHost(values, buffers.inputs.back().data, sizeof(values), stream);
-  buffers.inputs.pop_back();
-  const auto bound = [](int32_t value) { return value < 0 ? std::nullopt : std::optional(value); };
-  const Bounds bounds = {bound(values[0]), bound(values[1])};
-  RunPlan(*GetPlan(description, device, bounds), device, stream, buffers);
-}
-
 }  // namespace fmha::cudnn

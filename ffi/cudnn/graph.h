@@ -170,6 +170,7 @@ class GraphBuilder {
     return {{"o", o}, {"stats", stats}};
   }
 
+  // See stored_programs.h.
   Values Fp8Forward() {
     const auto [o, stats, amax_s, amax_o] =
         graph_.sdpa_fp8(Input("q"), Input("k"), Input("v"), Input("descale_q"), Input("descale_k"),

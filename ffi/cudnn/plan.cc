@@ -82,12 +82,8 @@ Plan PlanBiasGradient(Description description, int device) {
   return plan;
 }
 
-Plan BuildPlan(std::string_view text, int device, const std::optional<Bounds>& bounds) {
+Plan BuildPlan(std::string_view text, int device) {
   Description description = ParseDescription(text);
-  if (bounds) {
-    description.left_bound = bounds->left;
-    description.right_bound = bounds->right;
-  }
   if (description.only_dbias) return PlanBiasGradient(std::move(description), device);
   const DeviceScope scope(device);
   OpenCudaRuntime();
@@ -135,16 +131,9 @@ void RunInSplits(const Plan& plan, int device, CUstream stream, const std::vecto
 
 }  // namespace
 
-std::shared_ptr<const Plan> GetPlan(std::string_view description, int device,
-                                    const std::optional<Bounds>& bounds) {
-  std::string key = std::to_string(device);
-  if (bounds) {
-    for (const auto& bound : {bounds->left, bounds->right}) {
-      key += bound ? "," + std::to_string(*bound) : ",";
-    }
-  }
-  return Cache().GetOrBuild(key.append(":").append(description),
-                            [&] { return BuildPlan(description, device, bounds); });
+std::shared_ptr<const Plan> GetPlan(std::string_view description, int device) {
+  const std::string key = std::to_string(device).append(":").append(description);
+  return Cache().GetOrBuild(key, [&] { return BuildPlan(description, device); });
 }
 
 int64_t CheckSupport(std::string_view text, const std::string& device_json) {

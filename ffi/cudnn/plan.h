@@ -42,15 +42,9 @@ struct Plan {
   std::unique_ptr<std::once_flag> rehearsed = std::make_unique<std::once_flag>();
 };
 
-// Bounds that are known only at run time, and replace those of the description.
-struct Bounds {
-  std::optional<int32_t> left, right;
-};
-
 // Compiles the plan, or returns the cached one. Safe to call from any thread. Both building a plan
 // and dropping the last reference to one wait for the whole device.
-std::shared_ptr<const Plan> GetPlan(std::string_view description, int device,
-                                    const std::optional<Bounds>& bounds = std::nullopt);
+std::shared_ptr<const Plan> GetPlan(std::string_view description, int device);
 
 // Asks cuDNN which engine it would choose on a GPU that need not be present.
 // `device_json` is a serialised cuDNN device-properties descriptor.
