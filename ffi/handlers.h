@@ -9,16 +9,15 @@ namespace fmha {
 extern XLA_FFI_TypeId* const kStateId;
 extern const XLA_FFI_TypeInfo* const kStateInfo;
 
-// Creates that state, possibly on a machine without a GPU.
+// Creates a call's state, possibly on a machine without a GPU.
 extern XLA_FFI_Handler* const kInstantiate;
-// Does all that may wait for the device. XLA runs this stage before a program's first kernel, and
-// before it captures a command buffer.
+// Builds plans and loads kernels, which may wait for the device. XLA runs this stage before a
+// program's first kernel, and before it captures a command buffer.
 extern XLA_FFI_Handler* const kInitialize;
 extern XLA_FFI_Handler* const kForward;
 extern XLA_FFI_Handler* const kBackward;
 
-// See cudnn/stored_programs.h. This handler has only the execute stage, and joins no command
-// buffer.
+// See cudnn/stored_programs.h. This handler has one stage, and joins no command buffer.
 extern XLA_FFI_Handler* const kWithBounds;
 
 // For tests: fill results and workspace with NaN before each call, which exposes any reliance on

@@ -37,7 +37,7 @@ CUfunction LoadKernel(std::string_view cubin, const std::string& name, int devic
     throw std::invalid_argument("the binary has no kernel '" + name + "'");
   }
   Check("cuModuleGetFunction", status);
-  // Other programs may launch the same kernel with more.
+  // Never lower the limit: other programs may launch this kernel with more shared memory.
   const auto limit = CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
   int allowed;
   FMHA_CALL(Driver(), cuFuncGetAttribute, &allowed, limit, kernel);
@@ -69,7 +69,7 @@ void Launch(CUfunction kernel, const Grid& grid, CUstream stream, void** argumen
 
 void EncodeTensorMap(CUtensorMap* map, const TensorLayout& layout, void* data) {
   static const auto encode = FMHA_FIND(Driver(), cuTensorMapEncodeTiled);
-  // Copies need only the size of an element.
+  // TMA only copies here, so any type of the element's size will do.
   const auto type = layout.element_bytes == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
                     : layout.element_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
                                                 : CU_TENSOR_MAP_DATA_TYPE_FLOAT32;
@@ -93,7 +93,7 @@ bool IsCapturing(CUstream stream) {
 
 void Rehearse(int device, const std::function<void(CUstream)>& enqueue) {
   static std::mutex mutex;
-  // They stay, since a library may remember the last stream that it was given.
+  // The streams are never destroyed, since a library may remember the last one that it was given.
   static auto& streams = *new std::map<int, CUstream>;
   const DeviceScope scope(device);
   const std::lock_guard lock(mutex);

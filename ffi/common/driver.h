@@ -12,7 +12,7 @@
 
 namespace fmha {
 
-// 90 is Hopper.
+// As 10 * major + minor, so 90 is Hopper.
 int ComputeCapability(int device);
 
 // Loads the cubin once for each device. It stays loaded, since unloading waits for the device.
@@ -27,15 +27,15 @@ struct Extent {
 struct Grid {
   Extent blocks, threads;
   unsigned shared_bytes = 0;
-  // The kernel may then start before the one ahead of it ends, and must wait for that itself. It
-  // needs compute capability 90, and a stream that is not being captured: not every kind of CUDA
-  // graph takes such an edge, and a graph has short gaps anyway.
+  // Programmatic dependent launch: the kernel may start before the one ahead of it ends, and must
+  // wait for its inputs itself. It needs compute capability 90, and a stream that is not being
+  // captured: not every kind of CUDA graph takes such an edge, and a graph has short gaps anyway.
   bool early = false;
   Extent cluster = {1};
 };
 void Launch(CUfunction kernel, const Grid& grid, CUstream stream, void** arguments);
 
-// An array as the copy engine (TMA) sees it. Axes go from the innermost, which has no stride.
+// An array as a TMA tensor map describes it. Axes go from the innermost, which has no stride.
 struct TensorLayout {
   uint32_t element_bytes, swizzle_bytes;
   std::vector<uint64_t> dims, stride_bytes;

@@ -15,7 +15,7 @@ struct DeviceBuffer {
   int64_t bytes;
 };
 
-// Those of one custom call.
+// The device buffers of one custom call.
 struct Buffers {
   std::vector<DeviceBuffer> inputs, results;
 };

@@ -38,7 +38,7 @@ class Fields {
     if (field == object_.end() || field->is_null()) return std::nullopt;
     try {
       T value = field->get<T>();
-      // The parser converts between numbers without a word; the way back shows any loss.
+      // The JSON library narrows numbers silently. Converting back shows any loss.
       Require(Json(value) == *field, "'" + name + "' is out of range");
       return value;
     } catch (const Json::exception& error) {
@@ -70,7 +70,6 @@ class Fields {
   std::set<std::string> read_;
 };
 
-// Every version of the description has these two fields.
 inline int64_t ReadVersion(Fields& fields) {
   const int64_t version = fields.Required<int64_t>("version");
   if (version != 1 && version != 2) {
@@ -81,6 +80,7 @@ inline int64_t ReadVersion(Fields& fields) {
   return version;
 }
 
+// Reads "version" and "pass", the two fields that every version of the description has.
 inline Pass ReadHeading(Fields& fields, int64_t version) {
   Require(ReadVersion(fields) == version, "expected version " + std::to_string(version));
   const auto pass = fields.Required<std::string>("pass");

@@ -1,7 +1,7 @@
 // Compiles CUDA C++ with NVRTC, which needs neither a toolkit nor a GPU.
 //
 // `cuda` is the major version of the NVRTC to use. Everything here throws std::runtime_error if
-// that cannot be opened. Once JAX has started its GPU backend, this finds JAX's copy.
+// that library cannot be opened. Once JAX has started its GPU backend, JAX's copy is the one found.
 #pragma once
 
 #include <map>

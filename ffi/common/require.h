@@ -5,7 +5,7 @@
 
 namespace fmha {
 
-// States something that a description must satisfy.
+// Throws std::invalid_argument unless a description meets the condition.
 inline void Require(bool condition, const std::string& message) {
   if (!condition) throw std::invalid_argument("malformed attention description: " + message);
 }

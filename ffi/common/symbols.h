@@ -6,7 +6,7 @@
 
 namespace fmha {
 
-// These throw std::runtime_error: if the library or symbol is missing, and if the status is not 0.
+// These throw std::runtime_error for a missing library, a missing symbol or a status other than 0.
 void* Open(const std::string& library);
 void* Driver();
 void* Symbol(void* library, const char* name);
@@ -15,7 +15,7 @@ void Check(const char* function, int status);
 // The file that holds the symbol.
 std::string PathOf(void* symbol);
 
-// The second step lets cuda.h rename a function to its current revision first.
+// FMHA_FIND expands `name` before quoting it, since macros in cuda.h append suffixes like _v2.
 #define FMHA_FIND(library, name) FMHA_FIND_EXPANDED(library, name)
 #define FMHA_FIND_EXPANDED(library, name) reinterpret_cast<decltype(&name)>(Symbol(library, #name))
 #define FMHA_CALL(library, name, ...) Check(#name, FMHA_FIND(library, name)(__VA_ARGS__))

@@ -58,7 +58,7 @@ Switches Variant(const Description& description) {
           {"FMHA_DROPOUT", has("dropout_mask")}};
 }
 
-// Has the copy engine read some columns of some tokens at a time, swizzled as wgmma reads them.
+// Encodes a TMA tensor map whose box is `tokens` x kColumns, swizzled as wgmma reads it.
 void MapTokens(TokenMap& map, const Tensor& x, void* data, uint32_t tokens) {
   static_assert(sizeof(TokenMap) == sizeof(CUtensorMap));
   const auto size = [&](int axis) { return uint64_t(x.dims[axis]); };
@@ -77,7 +77,7 @@ Scores Broadcasting(const Tensor* x, void* data) {
   return {data, stride(0), stride(1), stride(2), int(x->dims[3] - 1)};
 }
 
-// Everything but the addresses. The kernel trusts it, so whatever that assumes is checked here.
+// The kernel's arguments without the addresses. Whatever the kernel assumes is checked here.
 Arguments Sizes(const Description& description) {
   Need(description.pass == Pass::kBackward && !description.score_program && !description.splits,
        "needs a backward pass without a 'score_program' or 'pieces'");
@@ -89,7 +89,7 @@ Arguments Sizes(const Description& description) {
   a.group = a.heads / v.dims[1], a.keys = v.dims[2], a.v_size = v.dims[3];
   a.example_parts = d_bias.dims[0], a.head_parts = d_bias.dims[1];
   Need(a.heads % v.dims[1] == 0, "needs whole groups of heads");
-  // The terms of a part must share their tile of the bias.
+  // The examples and heads that one partial sum of dbias adds up must all read the same bias.
   const auto has_parts = [&](int axis) {
     return bias.dims[axis] <= d_bias.dims[axis] && d_bias.dims[axis] <= q.dims[axis];
   };

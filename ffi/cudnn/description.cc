@@ -156,7 +156,7 @@ void CheckShapes(const Description& description) {
   for (const auto& [name, tensor] : tensors) {
     if (tensor->ragged_offsets) exact[*tensor->ragged_offsets] = {batch + 1, 1, 1, 1};
   }
-  // Its parts need not broadcast. bias_gradient.cc checks them.
+  // This dbias holds partial sums, which need not broadcast. bias_gradient.cc checks its dims.
   if (description.only_dbias && tensors.count("dbias")) exact["dbias"] = tensors["dbias"]->dims;
   const auto broadcasts = [](int64_t dim, int64_t full) { return dim == 1 || dim == full; };
   for (const auto& [name, tensor] : tensors) {
@@ -174,7 +174,7 @@ void CheckShapes(const Description& description) {
   }
 }
 
-// Counts through the inputs and then the outputs, as the buffers of a call do.
+// A tensor's index among the buffers of a call: the inputs, then the outputs.
 std::optional<size_t> Position(const Description& description, std::string_view name) {
   size_t index = 0;
   for (const auto* list : {&description.inputs, &description.outputs}) {

@@ -32,7 +32,7 @@ struct Operation {
   std::string result;
   DType dtype;
   DType compute;
-  std::optional<double> value;  // Of a constant.
+  std::optional<double> value;  // Set if `op` is "constant".
 };
 
 struct Description {
@@ -57,7 +57,7 @@ struct Description {
   std::optional<std::vector<Operation>> gradient_program;
 };
 
-// The longest sequence of our own kernels: two positions and a bound can be added within 32 bits.
+// The longest sequence that our own kernels take, so that two positions plus a bound fit 32 bits.
 inline constexpr int kMostTokens = 1 << 29;
 
 // A row at position p sees the keys from p - left to p + right.
@@ -65,21 +65,21 @@ struct Band {
   int left, right;
 };
 
-// For our own kernels, which take an open side as `kMostTokens`. Throws std::invalid_argument,
-// naming the field that asks for the kernel, unless the band holds its diagonal.
+// The description's band as our own kernels take it, with `kMostTokens` for an open side. Throws
+// std::invalid_argument unless the band holds its diagonal. `field` names the kernel in that error.
 Band BandFor(const Description& description, const std::string& field);
 
 Tensor Contiguous(std::string name, DType dtype, std::vector<int64_t> dims);
 bool IsContiguous(const Tensor& tensor);
-// Whether it is contiguous with its tokens before its heads.
+// Whether the tensor is contiguous in the order [B, T, N, D].
 bool IsTokenMajor(const Tensor& tensor);
 
-// Both give null if there is no such tensor. `buffers` holds the inputs, then the outputs.
+// Find and Buffer give null for an absent tensor. `buffers` holds the inputs, then the outputs.
 const Tensor* Find(const Description& description, std::string_view name);
 void* Buffer(const Description& description, const std::vector<void*>& buffers,
              std::string_view name);
 
-// Whether its tokens are keys rather than queries.
+// Whether the tensor is K, V or a gradient of those, whose token axis counts keys.
 bool IsKeySide(const Tensor& tensor);
 
 // Throws std::invalid_argument, naming the field, unless the text is a well-formed description.

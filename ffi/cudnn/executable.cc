@@ -57,12 +57,12 @@ class PlanExecutable : public Executable {
   int device_;
 };
 
-// cuDNN loads a plan's kernels at their first launch.
+// cuDNN loads a plan's kernels at their first launch, which would wait for the device in a run.
 void WarmUp(const Plan& plan, int device, const Buffers& buffers) {
   try {
     Rehearse(device, [&](CUstream stream) { RunPlan(plan, device, stream, buffers); });
   } catch (const std::exception&) {
-    // XLA does not promise usable buffers before the call runs. A real fault shows again then.
+    // XLA does not promise usable buffers before the call runs. A real fault recurs in the run.
   }
 }
 

@@ -9,7 +9,8 @@
 
 namespace fmha::cudnn {
 
-// Gets the plan, keeps it alive and warms it up. The buffers are not touched.
+// Gets the description's plan and has cuDNN load its kernels, without touching the buffers. The
+// result keeps the plan alive.
 std::unique_ptr<Executable> Load(std::string_view description, int device, const Buffers& buffers);
 
 }  // namespace fmha::cudnn

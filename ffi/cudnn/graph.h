@@ -16,7 +16,7 @@
 
 namespace fmha::cudnn {
 
-// Inputs, then outputs, are numbered from here in the order of the description.
+// Tensors get cuDNN's uids from this one on: inputs, then outputs, in the description's order.
 inline constexpr int64_t kFirstUid = 1;
 
 class GraphBuilder {
@@ -79,8 +79,8 @@ class GraphBuilder {
                                      : fe::DiagonalAlignment_t::TOP_LEFT;
   }
 
-  // Resolves names now, since the frontend runs the returned function later. The gradient's
-  // program runs after the scores', and may read its results.
+  // A score or gradient program as a callback for the frontend. Names are resolved now, since the
+  // callback runs later. The gradient program runs second, and may read the other's results.
   auto Program(const std::vector<Operation>& program, const std::string& argument) {
     known_.insert(argument);
     computed_.insert(argument);
@@ -94,7 +94,7 @@ class GraphBuilder {
       for (const std::string& arg : operation.args) {
         if (!known_.count(arg)) (*program_values_)[arg] = Input(arg);
       }
-      // cuDNN 9.19 can crash on any other.
+      // cuDNN 9.19 can crash if the first argument is a constant or an input.
       Require(operation.args.empty() || computed_.count(operation.args[0]),
               "the first argument of '" + operation.op + "' must be computed from the scores");
       if (operation.op != "constant") computed_.insert(operation.result);

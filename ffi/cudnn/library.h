@@ -14,14 +14,14 @@ namespace fmha::cudnn {
 void* CudnnLibrary();
 int64_t CudnnVersion();
 std::string CudnnPath();
-// The major version of the CUDA that it was built for.
+// The major version of the CUDA that cuDNN was built for.
 int CudnnCuda();
 
 // Creating a handle may wait for the device. Builds therefore take as many as they need, whereas
 // all runs on a device take turns at one, which the first rehearsal creates.
 enum class HandleUse { kBuilding, kRunning };
 
-// The sole use of a cuDNN handle, which serves one thread at a time.
+// Borrows a cuDNN handle for exclusive use, since a handle serves one thread at a time.
 class HandleLease {
  public:
   HandleLease(int device, HandleUse use, CUstream stream);

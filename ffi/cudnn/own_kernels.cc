@@ -34,7 +34,7 @@ std::map<std::string, std::string> Sources() {
 }
 
 std::vector<std::string> Options(const Switches& switches, int sm) {
-  // The suffix permits Hopper's own matrix instructions.
+  // The suffix "a" enables wgmma on Hopper.
   std::vector<std::string> options = {
       "--gpu-architecture=sm_" + std::to_string(sm) + (sm == 90 ? "a" : ""), "--std=c++17"};
   for (const auto& [name, on] : switches) options.push_back("-D" + name + (on ? "=1" : "=0"));

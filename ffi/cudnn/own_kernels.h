@@ -8,7 +8,7 @@
 
 namespace fmha::cudnn {
 
-// Macros that are 0 or 1.
+// Macros for a kernel's source, each defined as 0 or 1.
 using Switches = std::map<std::string, bool>;
 
 // Compiles a file of kernels/ with cuDNN's NVRTC, once for each variant, and loads one kernel of

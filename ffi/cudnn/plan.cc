@@ -23,8 +23,8 @@ LruCache<Plan>& Cache() {
   return cache;
 }
 
-// Left alone, the frontend prefers a CUDA 12 runtime whichever one cuDNN was built for. Only the
-// environment can tell it otherwise, and child processes must not inherit that.
+// Left alone, the frontend prefers a CUDA 12 runtime whichever one cuDNN was built for. Only an
+// environment variable can tell it otherwise, and child processes must not inherit the variable.
 void OpenCudaRuntime() {
   static std::once_flag opened;
   std::call_once(opened, [] {

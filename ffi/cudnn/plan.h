@@ -27,7 +27,7 @@ class Refusal : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-// For a description that needs no graph.
+// The engine id of a plan that runs no cuDNN graph.
 inline constexpr int64_t kNoEngine = -1;
 
 struct Plan {
@@ -39,6 +39,7 @@ struct Plan {
   CUfunction gap_kernel = nullptr;
   std::unique_ptr<const BiasGradient> bias_gradient = {};
   std::optional<SplitKv> split_kv = {};
+  // Guards the warm-up in executable.cc, which each plan needs once.
   std::unique_ptr<std::once_flag> rehearsed = std::make_unique<std::once_flag>();
 };
 

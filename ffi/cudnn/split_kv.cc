@@ -18,7 +18,7 @@ constexpr int64_t kAlignment = 256, kSplitThreads = 256, kMostSplitBlocks = 256;
 
 int64_t Divided(int64_t count, int64_t size) { return (count + size - 1) / size; }
 
-// Everything but the pointers. The kernels trust it, so whatever they assume is checked here.
+// The kernels' arguments without the pointers. Whatever the kernels assume is checked here.
 split_kv::Arguments Sizes(const Description& whole) {
   const Tensor &q = *Find(whole, "q"), &k = *Find(whole, "k"), &v = *Find(whole, "v");
   const Tensor* table = Find(whole, "page_table");

@@ -24,12 +24,12 @@ class SplitKv {
   // Compiles the kernels, once for each device. Call it outside stream capture.
   SplitKv(const Description& whole, int device);
 
-  // The front of the workspace holds the graph's own tensors.
+  // The bytes at the front of the workspace that hold the graph's tensors other than K and V.
   int64_t scratch_bytes() const { return scratch_bytes_; }
 
   // Takes the buffers of the whole description, and returns those of the graph.
   std::vector<void*> GraphBuffers(const std::vector<void*>& buffers, void* scratch) const;
-  // What both kernels take.
+  // The arguments of both Split and Merge.
   split_kv::Arguments Bind(const std::vector<void*>& buffers,
                            const std::vector<void*>& graph_buffers) const;
   void Split(split_kv::Arguments a, CUstream stream, bool capturing) const;
@@ -39,8 +39,9 @@ class SplitKv {
   Description whole_, graph_;
   split_kv::Arguments sizes_;
   CUfunction split_, merge_;
+  // Whether the GPU has programmatic dependent launch.
   bool early_;
-  // For each tensor of the graph, its place in the scratch memory, or -1 for the caches.
+  // For each tensor of the graph, its offset in the scratch memory, or -1 for K and V.
   std::vector<int64_t> places_;
   int64_t scratch_bytes_ = 0;
 };

@@ -73,7 +73,7 @@ TensorLayout ParseLayout(Fields& fields, int64_t room) {
   return layout;
 }
 
-// Returns the new member's place.
+// Appends a member to the kernel's struct of arguments, and returns its byte offset.
 size_t AddMember(KernelLaunch& launch, size_t bytes) {
   const size_t place = (launch.arguments.size() + bytes - 1) / bytes * bytes;
   Require(place + bytes <= kMostArgumentBytes, "'" + launch.kernel + "' has too many arguments");

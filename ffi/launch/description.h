@@ -15,15 +15,15 @@ namespace fmha::launch {
 
 inline constexpr int64_t kVersion = 2;
 
-// The most that every driver takes.
+// The largest struct of kernel arguments that every driver takes.
 inline constexpr size_t kMostArgumentBytes = 4096;
 
 // A member of a kernel's arguments that depends on a buffer's address.
 struct Binding {
-  size_t place;   // In the arguments.
+  size_t place;   // The member's byte offset in the struct.
   size_t buffer;  // Counts through the inputs and then the results.
   int64_t offset;
-  std::optional<TensorLayout> layout;  // Of a tensor map. Without it, the member is a pointer.
+  std::optional<TensorLayout> layout;  // Set for a tensor map, and unset for a pointer.
 };
 
 // A kernel takes one struct, in which each member is aligned to its own size.
@@ -32,7 +32,7 @@ struct KernelLaunch {
   Grid grid;
   std::vector<char> arguments;  // The struct, with its scalars filled in.
   std::vector<Binding> bindings;
-  std::vector<size_t> places;  // Of all members.
+  std::vector<size_t> places;  // The byte offset of each member.
 };
 
 struct Description {

@@ -64,7 +64,7 @@ struct Band {
   __device__ int End(int row) const { return min(origin + row + right + 1, keys); }
 };
 
-// The part of the result that this block computes.
+// The tile of dbias that this block computes.
 struct Tile {
   int example, head, row, key;
 
@@ -80,7 +80,7 @@ struct Tile {
   }
 };
 
-// Goes through the examples and heads whose terms a tile sums.
+// Iterates over the terms of a tile's sum: the dS of each example and head that shares the tile.
 struct Term {
   int example, head;
 
@@ -100,7 +100,7 @@ struct Term {
   }
 };
 
-// What lies outside the array arrives as zeros.
+// Starts a TMA load. Entries outside the array arrive as zeros.
 __device__ void StartCopy(char* target, const TokenMap& map, int column, int token, int head,
                           int example, unsigned barrier) {
   asm volatile(
@@ -110,7 +110,7 @@ __device__ void StartCopy(char* target, const TokenMap& map, int column, int tok
       : "memory");
 }
 
-// One thread fills the stages. A term takes those of q @ k.T, and then those of d_out @ v.T.
+// The producer, on one thread. For each term it loads the operands of Q K^T, then those of dO V^T.
 struct Filler {
   Term term;
   int column = 0, stage = 0;
@@ -142,7 +142,7 @@ struct Filler {
   }
 };
 
-// Returns the stage that is filled in that place, counting through the rounds of the ring.
+// Waits until the stage with pipeline index `count` is full, and returns it.
 __device__ const char* AwaitStage(Shared& shared, unsigned count) {
   asm volatile(
       "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
@@ -156,7 +156,7 @@ __device__ const char* AwaitStage(Shared& shared, unsigned count) {
 #define FMHA_16(x, i) FMHA_4(x, i), FMHA_4(x, i + 4), FMHA_4(x, i + 8), FMHA_4(x, i + 12)
 #define FMHA_32(x) FMHA_16(x, 0), FMHA_16(x, 16)
 
-// Starts square (+)= rows @ keys.T, for two factors of 64 tokens and 64 columns.
+// Starts square (+)= rows @ keys.T, for two operands of 64 tokens and 64 columns.
 __device__ void StartProduct(float (&square)[32], const char* rows, const char* keys, bool add) {
   const auto descriptor = [](const char* factor) {
     // The 128-byte swizzle; then in units of 16 bytes, the stride of eight tokens and the address.
@@ -182,14 +182,14 @@ __device__ void FinishProduct(float (&square)[32]) {
   asm volatile("wgmma.wait_group.sync.aligned 0;" : FMHA_32(square)::"memory");
 }
 
-// A thread holds 32 entries of the tile, in two rows. In a set of them, a row takes 16 bits.
+// A thread holds 32 entries of the tile, in two rows. In a bit mask of them, a row takes 16 bits.
 __device__ constexpr int Half(int entry) { return entry / 2 % 2; }
 __device__ constexpr int KeyOf(int entry) { return entry / 4 * 8 + entry % 2; }
 __device__ constexpr unsigned Bit(int entry) {
   return 1u << (16 * Half(entry) + entry / 4 * 2 + entry % 2);
 }
 
-// The entries that the band keeps, for the thread whose first is at (row, key).
+// A bit mask of the entries that the band keeps, for the thread whose first is at (row, key).
 __device__ unsigned InBand(const Band& band, int row, int key) {
   const auto before = [&](int end) {
     const int distance = Clamp(end - key, 0, kKeys);
@@ -201,7 +201,7 @@ __device__ unsigned InBand(const Band& band, int row, int key) {
   return in_row(row) | in_row(row + 8) << 16;
 }
 
-// Likewise for a mask. Past its ends, the last row and key stand in.
+// As InBand, for a mask array. Indices past the array's ends read its last row and key.
 __device__ unsigned InMask(const Arguments& a, const Scores& mask, Term term, int row, int key) {
   typedef unsigned char Byte;
   const Byte* rows[] = {RowOf<Byte>(mask, term.example, term.head, min(row, a.queries - 1)),
@@ -273,11 +273,11 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2)
   const int row = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4, key = threadIdx.x % 4 * 2;
   const auto pair = [&](int i) { return (float2*)&shared.tile[row + 8 * Half(i)][key + KeyOf(i)]; };
 
-  // Computes the next product, and returns the statistics of the thread's first row.
+  // Runs the next GEMM, and returns the statistics of the thread's first row.
   unsigned used = 0;
   const auto multiply = [&](float (&product)[32], int size) {
     for (int column = 0;; column += kColumns) {
-      // After this, the stage before may be filled again.
+      // Once all threads pass this barrier, the previous stage may be filled again.
       __syncthreads();
       const char* stage = AwaitStage(shared, used++);
       StartProduct(product, stage + top * kTokenBytes, stage + kRows * kTokenBytes, column > 0);
@@ -295,7 +295,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2)
     if (kHasDropout) kept = InMask(a, a.dropout_mask, term, tile.row + row, tile.key + key);
 
     float weights[32], d_weights[32];
-    // Each is (logsumexp, offset, mean, unused).
+    // A row's statistics are (logsumexp, offset, delta, unused).
     const float4* stats = multiply(weights, a.k_size);
 #pragma unroll
     for (int i = 0; i < 32; ++i) {
@@ -312,7 +312,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2)
 #pragma unroll
     for (int i = 0; i < 32; ++i) {
       const float factor = !kHasDropout ? 1 : kept & Bit(i) ? a.dropout_scale : 0;
-      // What is hidden may be NaN, so it is left out rather than multiplied by zero.
+      // A masked entry may be NaN, so it is left out rather than multiplied by zero.
       if (seen & Bit(i)) sum[i] += weights[i] * (d_weights[i] * factor - means[Half(i)]);
     }
   }

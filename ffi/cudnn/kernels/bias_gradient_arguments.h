@@ -1,18 +1,18 @@
-// What the host and bias_gradient.cuh share.
+// The arguments and constants of the kernel in bias_gradient.cuh. The host includes this too.
 #pragma once
 
 namespace fmha::cudnn::bias_gradient {
 
 // A block computes one tile of the result, and each of its two warpgroups half of the rows.
 constexpr int kRows = 128, kKeys = 64, kThreads = 256;
-// A stage holds this many columns of both factors of a product, and 16 bytes for each row.
+// A stage holds this many columns of both operands of a GEMM, and 16 bytes of statistics a row.
 constexpr int kColumns = 64, kTokenBytes = 2 * kColumns;
 constexpr int kFactorBytes = (kRows + kKeys) * kTokenBytes;
-// With a third, two blocks would not fit on an SM, which measured faster than one.
+// With a third stage only one block would fit on an SM, and two blocks measured faster.
 constexpr int kStages = 2;
 
 struct Shared {
-  // A ring, which the copy engine fills ahead of its use.
+  // A ring of pipeline stages, which TMA fills ahead of their use.
   char stages[kStages][kFactorBytes + 16 * kRows];
   // The bias, and in the end its gradient. The padding spreads rows over the banks.
   float tile[kRows][kKeys + 8];
@@ -37,7 +37,7 @@ struct Arguments {
   const void* row_stats;
   const int *q_lengths, *kv_lengths;
   int examples, heads, group, queries, keys, k_size, v_size;
-  // Part i of the result sums the examples i, i + example_parts and so on; likewise the heads.
+  // Partial sum i of dbias adds the examples i, i + example_parts and so on; likewise the heads.
   int example_parts, head_parts;
   // A row at position p sees the keys from p - left to p + right.
   int left, right;

@@ -1,4 +1,4 @@
-// What the host and gaps.cuh share.
+// The arguments of the kernel in gaps.cuh. The host includes this too.
 #pragma once
 
 namespace fmha::cudnn::gaps {

@@ -1,8 +1,8 @@
 // The two kernels around cuDNN's split-KV pass, which ../split_kv.h explains. FMHA_FLOAT16 is 0
 // or 1.
 //
-// A long KV cache pushes this code out of the GPU's caches, so its length counts for more than its
-// arithmetic: hence 32 bits and no unrolling.
+// A long KV cache evicts this code from the GPU's caches, so the code's size costs more time than
+// its arithmetic: hence 32-bit indices and no unrolling.
 #include "split_kv_arguments.h"
 
 using namespace fmha::cudnn::split_kv;
@@ -13,7 +13,7 @@ __device__ int Clamp(int x, int low, int high) { return max(low, min(x, high)); 
 
 struct Example {
   int queries, keys, first, origin;
-  // The interior.
+  // The interior: the keys from `low` up to `high`, which every row sees and cuDNN takes.
   int low, high;
 
   __device__ Example(const Arguments& a, int b) {
@@ -39,7 +39,7 @@ __device__ int64 Token(const Arguments& a, int b, int key) {
   return 1LL * Clamp(page, 0, a.pool_pages - 1) * a.page_size + (key & (a.page_size - 1));
 }
 
-// These kernels may be launched before the one ahead of them ends.
+// Under programmatic dependent launch, waits for the kernel ahead and lets the next one start.
 __device__ void AwaitInputs() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
@@ -54,7 +54,7 @@ extern "C" __global__ void fmha_split_cache(const Arguments a) {
   const Example example(a, b);
   const unsigned all_tiles = a.splits * kTile;
   const int step = (example.high - example.low + all_tiles - 1) / all_tiles * kTile;
-  // Counted from the end, so that only the first split can be short.
+  // Splits are counted from the interior's end, so that only the one at its start can be short.
   const int stop = max(example.high - int(slot % a.splits) * step, example.low);
   const int start = max(stop - step, example.low), keys = stop - start;
   if (thread == 0) {
@@ -70,7 +70,7 @@ extern "C" __global__ void fmha_split_cache(const Arguments a) {
     a.split_table[1LL * slot * a.split_pages + i] = a.page_table ? token >> a.page_bits : token;
   }
 
-  // From [T, K, G, D] to [K, T, G, D], 16 bytes at a time.
+  // Copies Q from [T, K, G, D] to [K, T, G, D], 16 bytes at a time.
   const unsigned run = a.group * (a.k_size / 8), count = a.queries * a.kv_heads * run;
 #pragma unroll 1
   for (unsigned i = thread; keys && i < count; i += threads) {
@@ -81,7 +81,7 @@ extern "C" __global__ void fmha_split_cache(const Arguments a) {
   }
 }
 
-// This thread's share of a head.
+// The eight entries of a head that this thread holds.
 struct Eight {
   unsigned pairs[4];
 
@@ -119,7 +119,7 @@ __device__ float Score(const Arguments& a, const Eight& query, const Eight& key)
 // A block takes one row, and its warps share out the row's parts. A single key is a part like a
 // split: its value is the output, and its score the logsumexp.
 extern "C" __global__ void __launch_bounds__(1024) fmha_merge_splits(const Arguments a) {
-  // For each warp: the sums, their peak and their total weight.
+  // For each warp: its unnormalised output, its row max and its row sum.
   extern __shared__ float results[][kLargestHead + 2];
   const unsigned head = blockIdx.y, kv_head = head / a.group, b = blockIdx.x / a.queries;
   const int t = blockIdx.x % a.queries;
@@ -133,7 +133,7 @@ extern "C" __global__ void __launch_bounds__(1024) fmha_merge_splits(const Argum
   const int splits = has_interior ? a.splits : 0, before = has_interior ? example.low - start : 0;
   const int resume = has_interior ? example.high : start;
 
-  // The lowest finite peak lets a score of -inf have no weight.
+  // The row max starts finite, so that a score of -inf gets a probability of 0 and not NaN.
   float peak = -3.4028234e38f, total = 0, sums[8] = {};
 #pragma unroll 1
   for (int i = int(threadIdx.y) - splits; i < before + max(stop - resume, 0); i += blockDim.y) {
@@ -155,7 +155,7 @@ extern "C" __global__ void __launch_bounds__(1024) fmha_merge_splits(const Argum
   own[kLargestHead] = peak, own[kLargestHead + 1] = total;
   __syncthreads();
 
-  // Now each thread of a warp stands for one of the warps.
+  // Merges the warps' results. In each warp, lane i weighs the result of warp i.
   const bool exists = threadIdx.x < blockDim.y;
   const float* const other = results[exists ? threadIdx.x : 0];
   peak = other[kLargestHead];

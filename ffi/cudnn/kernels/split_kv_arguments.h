@@ -1,4 +1,4 @@
-// What the host and split_kv.cuh share.
+// The arguments and constants of the kernels in split_kv.cuh. The host includes this too.
 #pragma once
 
 namespace fmha::cudnn::split_kv {
@@ -21,7 +21,7 @@ struct Arguments {
   // A row at position p sees the keys from p - left to p + right.
   int left, right;
   int batch, queries, keys, heads, kv_heads, k_size, v_size, splits;
-  // The query heads of one key head, and the rows of a split: those for each query.
+  // Query heads for each KV head, and the rows of Q in a split: `group` for each query.
   int group, rows;
   // A dense cache counts as pages too, which overlap: one starts at every token.
   int page_size, page_bits, pool_pages, split_pages;
