@@ -13,11 +13,11 @@ from jax_cudnn_fmha._api.options import flag, implementation_of
 from jax_cudnn_fmha._core.errors import FusionError, FusionWarning
 from jax_cudnn_fmha._core.problem import Implementation
 from jax_cudnn_fmha._rewriter.arguments import Arguments
-from jax_cudnn_fmha._rewriter.matching import Settings
-from jax_cudnn_fmha._rewriter.plan import Plan
-from jax_cudnn_fmha._rewriter.reader import Reader
+from jax_cudnn_fmha._rewriter.emit.interpreter import Plan
+from jax_cudnn_fmha._rewriter.ir.reader import Reader
+from jax_cudnn_fmha._rewriter.match.search import make_plan
+from jax_cudnn_fmha._rewriter.match.site import Settings
 from jax_cudnn_fmha._rewriter.report import AFTER_GRAD, FusionReport
-from jax_cudnn_fmha._rewriter.search import make_plan
 
 # What nnx raises when a function that is being traced changes a module from outside that trace.
 _OUTER_STATE = "TraceContextError"

@@ -4,12 +4,12 @@ import dataclasses
 
 from jax.extend import source_info_util
 
-from jax_cudnn_fmha._rewriter import axes
-from jax_cudnn_fmha._rewriter.axes import Axis
-from jax_cudnn_fmha._rewriter.graph import Node, Value
-from jax_cudnn_fmha._rewriter.masking import Masking
-from jax_cudnn_fmha._rewriter.matching import Match
-from jax_cudnn_fmha._rewriter.softmax import Softmax
+from jax_cudnn_fmha._rewriter.ir import axes
+from jax_cudnn_fmha._rewriter.ir.axes import Axis
+from jax_cudnn_fmha._rewriter.ir.graph import Node, Value
+from jax_cudnn_fmha._rewriter.match.masking import Masking
+from jax_cudnn_fmha._rewriter.match.site import Match
+from jax_cudnn_fmha._rewriter.match.softmax import Softmax
 
 AFTER_GRAD = "it is already differentiated. Apply fuse_attention inside grad, not around it"
 

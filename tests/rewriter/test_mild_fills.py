@@ -46,7 +46,7 @@ def check(function, tokens, *arguments, **options):
 
     check_fused(fixed, (*tokens, EXTRAS), *arguments, **options)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("jax_cudnn_fmha._rewriter.masking.find_mild_fills", lambda *_: None)
+        patch.setattr("jax_cudnn_fmha._rewriter.match.masking.find_mild_fills", lambda *_: None)
         pair = function, fmha.fuse_attention(function, implementation="xla")
         original, masked = (jax.jit(f)((*tokens, EXTRAS), *arguments) for f in pair)
     assert np.abs(original - masked).max() > 0.1

@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 import jax_cudnn_fmha as fmha
 from jax_cudnn_fmha._ops import primitives
-from jax_cudnn_fmha._rewriter import bands
+from jax_cudnn_fmha._rewriter.match import bands
 from tests.conftest import ON_GPU
 from tests.support.fusion import check_fused, fused_call, in_bfloat16
 from tests.support.jaxprs import equations, shapes

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_cudnn_fmha as fmha
-from jax_cudnn_fmha._rewriter import replacement
+from jax_cudnn_fmha._rewriter.emit import call
 from tests.support.compare import normal
 from tests.support.jaxprs import equations
 from tests.support.settings import lenient
@@ -77,7 +77,7 @@ def check_fused(
 
 def fused_call(function, *arguments, gpus=(), implementation=None):
     """The options that the one site passes. On each of `gpus`, flash must run it as it is."""
-    calls, arguments_of = [], replacement._arguments
+    calls, arguments_of = [], call._arguments
 
     def spy(*site):
         options = arguments_of(*site)
@@ -89,10 +89,10 @@ def fused_call(function, *arguments, gpus=(), implementation=None):
         return options
 
     fused = fmha.fuse_attention(lenient()(function), implementation=implementation, strict=True)
-    with mock.patch.object(replacement, "_arguments", spy):
+    with mock.patch.object(call, "_arguments", spy):
         jax.eval_shape(fused, *arguments)
-    (call,) = calls
-    return call
+    (options,) = calls
+    return options
 
 
 def check_left_alone(function, *arguments, reason):

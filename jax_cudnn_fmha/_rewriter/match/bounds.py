@@ -7,15 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_cudnn_fmha._core.jaxprs import is_float
-from jax_cudnn_fmha._rewriter import axes
-from jax_cudnn_fmha._rewriter.axes import Layout
-from jax_cudnn_fmha._rewriter.bands import row_blocks
-from jax_cudnn_fmha._rewriter.expressions import Expression, Operation, View, fold, varies
-from jax_cudnn_fmha._rewriter.graph import MOST_ENTRIES, Value
-from jax_cudnn_fmha._rewriter.logits import Modifier
-from jax_cudnn_fmha._rewriter.operations import CAST
-from jax_cudnn_fmha._rewriter.reader import Reader
-from jax_cudnn_fmha._rewriter.terms import HIDING, Bias, Term
+from jax_cudnn_fmha._rewriter.ir import axes
+from jax_cudnn_fmha._rewriter.ir.axes import Layout
+from jax_cudnn_fmha._rewriter.ir.expressions import Expression, Operation, View, fold, varies
+from jax_cudnn_fmha._rewriter.ir.graph import MOST_ENTRIES, Value
+from jax_cudnn_fmha._rewriter.ir.operations import CAST
+from jax_cudnn_fmha._rewriter.ir.reader import Reader
+from jax_cudnn_fmha._rewriter.match.bands import row_blocks
+from jax_cudnn_fmha._rewriter.match.logits import Modifier
+from jax_cudnn_fmha._rewriter.match.terms import HIDING, Bias, Term
 
 # A site is planned for scores up to this size. Larger ones are noticed at run time.
 ORDINARY_SCORE = -HIDING

@@ -13,14 +13,14 @@ from jax import Array, lax
 from jax_cudnn_fmha._api.finite_fill import FiniteFill, adding
 from jax_cudnn_fmha._core.problem import Operands, stats_dtype
 from jax_cudnn_fmha._core.visibility import indices, visible
-from jax_cudnn_fmha._rewriter import axes
-from jax_cudnn_fmha._rewriter.axes import Layout
-from jax_cudnn_fmha._rewriter.bounds import ORDINARY_SCORE
-from jax_cudnn_fmha._rewriter.empty_rows import for_each_head, with_constant_scale
-from jax_cudnn_fmha._rewriter.expressions import Read, fold, views
-from jax_cudnn_fmha._rewriter.masking import Masking
-from jax_cudnn_fmha._rewriter.mild_fills import MaskedFill, MildFills
-from jax_cudnn_fmha._rewriter.terms import Bias
+from jax_cudnn_fmha._rewriter.emit.empty_rows import for_each_head, with_constant_scale
+from jax_cudnn_fmha._rewriter.ir import axes
+from jax_cudnn_fmha._rewriter.ir.axes import Layout
+from jax_cudnn_fmha._rewriter.ir.expressions import Read, fold, views
+from jax_cudnn_fmha._rewriter.match.bounds import ORDINARY_SCORE
+from jax_cudnn_fmha._rewriter.match.masking import Masking
+from jax_cudnn_fmha._rewriter.match.mild_fills import MaskedFill, MildFills
+from jax_cudnn_fmha._rewriter.match.terms import Bias
 
 
 def _score_bound(operands: Operands, scale: float, cap: float | None) -> Array:

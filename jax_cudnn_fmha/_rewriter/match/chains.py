@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from jax_cudnn_fmha._core.jaxprs import is_float
-from jax_cudnn_fmha._rewriter import axes
-from jax_cudnn_fmha._rewriter.axes import NearMiss
-from jax_cudnn_fmha._rewriter.graph import Node, Value, sources_first
-from jax_cudnn_fmha._rewriter.softmax import Softmax
+from jax_cudnn_fmha._rewriter.ir import axes
+from jax_cudnn_fmha._rewriter.ir.axes import NearMiss
+from jax_cudnn_fmha._rewriter.ir.graph import Node, Value, sources_first
+from jax_cudnn_fmha._rewriter.match.softmax import Softmax
 
 
 class Link(NamedTuple):

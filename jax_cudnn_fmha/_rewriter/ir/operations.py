@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_cudnn_fmha._core.jaxprs import is_float
-from jax_cudnn_fmha._rewriter.graph import Node, Value
+from jax_cudnn_fmha._rewriter.ir.graph import Node, Value
 
 CAST = "convert_element_type"
 COMPARISONS = "eq", "ne", "lt", "le", "gt", "ge"

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from jax_cudnn_fmha._rewriter import axes
-from jax_cudnn_fmha._rewriter.axes import Layout, NearMiss
-from jax_cudnn_fmha._rewriter.expressions import View, unmoved
-from jax_cudnn_fmha._rewriter.graph import Graph, Node, Value
-from jax_cudnn_fmha._rewriter.operations import CAST, is_float_cast, jax_function
+from jax_cudnn_fmha._rewriter.ir import axes
+from jax_cudnn_fmha._rewriter.ir.axes import Layout, NearMiss
+from jax_cudnn_fmha._rewriter.ir.expressions import View, unmoved
+from jax_cudnn_fmha._rewriter.ir.graph import Graph, Node, Value
+from jax_cudnn_fmha._rewriter.ir.operations import CAST, is_float_cast, jax_function
 
 
 class Division(NamedTuple):

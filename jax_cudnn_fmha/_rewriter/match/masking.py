@@ -7,15 +7,15 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 from jax_cudnn_fmha._core.problem import ABSORBING_BIAS, Config
-from jax_cudnn_fmha._rewriter.axes import Layout, NearMiss
-from jax_cudnn_fmha._rewriter.bands import can_be_scanned, find_band, row_blocks
-from jax_cudnn_fmha._rewriter.bounds import of_biases, of_modifier
-from jax_cudnn_fmha._rewriter.expressions import Condition, Expression
-from jax_cudnn_fmha._rewriter.logits import Logits
-from jax_cudnn_fmha._rewriter.mild_fills import MildFills, find_mild_fills
-from jax_cudnn_fmha._rewriter.reader import Reader
-from jax_cudnn_fmha._rewriter.terms import HIDING, Bias, Fill, Term, is_lowest
-from jax_cudnn_fmha._rewriter.weights import Weights
+from jax_cudnn_fmha._rewriter.ir.axes import Layout, NearMiss
+from jax_cudnn_fmha._rewriter.ir.expressions import Condition, Expression
+from jax_cudnn_fmha._rewriter.ir.reader import Reader
+from jax_cudnn_fmha._rewriter.match.bands import can_be_scanned, find_band, row_blocks
+from jax_cudnn_fmha._rewriter.match.bounds import of_biases, of_modifier
+from jax_cudnn_fmha._rewriter.match.logits import Logits
+from jax_cudnn_fmha._rewriter.match.mild_fills import MildFills, find_mild_fills
+from jax_cudnn_fmha._rewriter.match.probabilities import Weights
+from jax_cudnn_fmha._rewriter.match.terms import HIDING, Bias, Fill, Term, is_lowest
 
 # Added fills leave the scores their gradient, although the row averages the values all the same.
 EmptyRows = Literal["zero", "nan", "mean", "mean with score gradients"]

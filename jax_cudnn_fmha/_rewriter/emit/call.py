@@ -13,14 +13,16 @@ from jax_cudnn_fmha._api.attention import dot_product_attention
 from jax_cudnn_fmha._api.finite_fill import FiniteFill, attend_with_fill, may_get_weight
 from jax_cudnn_fmha._api.options import HeadScales
 from jax_cudnn_fmha._core.problem import Config, Operands, wide_dtype
-from jax_cudnn_fmha._rewriter import axes, empty_rows, low_rows, modifiers
-from jax_cudnn_fmha._rewriter.axes import Layout
-from jax_cudnn_fmha._rewriter.expressions import Condition, Read, View, all_of, computed, varies
-from jax_cudnn_fmha._rewriter.formulas import Formula
-from jax_cudnn_fmha._rewriter.masking import Masking
-from jax_cudnn_fmha._rewriter.matching import Match
-from jax_cudnn_fmha._rewriter.products import Product
-from jax_cudnn_fmha._rewriter.terms import Bias, Factor, Term
+from jax_cudnn_fmha._rewriter.emit import empty_rows, finite_fills
+from jax_cudnn_fmha._rewriter.ir import axes
+from jax_cudnn_fmha._rewriter.ir.axes import Layout
+from jax_cudnn_fmha._rewriter.ir.expressions import Condition, Read, View, all_of, computed, varies
+from jax_cudnn_fmha._rewriter.match import options
+from jax_cudnn_fmha._rewriter.match.formulas import Formula
+from jax_cudnn_fmha._rewriter.match.masking import Masking
+from jax_cudnn_fmha._rewriter.match.products import Product
+from jax_cudnn_fmha._rewriter.match.site import Match
+from jax_cudnn_fmha._rewriter.match.terms import Bias, Factor, Term
 
 
 def _wide(array: Array) -> Array:
@@ -184,8 +186,8 @@ def _arguments(match: Match, read: Read) -> dict[str, Any]:
         **_band_options(match.masking.band),
         "bias": _sum(biases) if biases else None,
         "mask": _mask(match, read),
-        "mask_mod": modifiers.mask_mod(match.options, read, scores),
-        "score_mod": modifiers.score_mod(match.options, read, scores),
+        "mask_mod": options.mask_mod(match.options, read, scores),
+        "score_mod": options.score_mod(match.options, read, scores),
         "sinks": _sinks(match, read),
         "scale": _scale(match, read),
         "logits_soft_cap": match.logits.cap,
@@ -225,7 +227,7 @@ def _attend(match: Match, read: Read, arguments: dict[str, Any]) -> Array:
     has_modifier = arguments["mask_mod"] or arguments["score_mod"]
     if masking.masked_logits:
         out = attend_with_fill(arguments, _fill_beside_biases(match, read)).out
-    elif fill := low_rows.reachable_fill(masking, arguments, read, match.roles.scores):
+    elif fill := finite_fills.reachable_fill(masking, arguments, read, match.roles.scores):
         out, is_low, lse = attend_with_fill(arguments, fill)
         empty = (_without_keys(masking, arguments["sinks"], lse) & ~is_low)[..., None]
     elif has_modifier and masking.empty_rows != "zero":

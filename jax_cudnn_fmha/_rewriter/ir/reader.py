@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jax_cudnn_fmha._rewriter import axes
-from jax_cudnn_fmha._rewriter.axes import Axis, Group, Layout, NearMiss
-from jax_cudnn_fmha._rewriter.constants import Constants
-from jax_cudnn_fmha._rewriter.expressions import (
+from jax_cudnn_fmha._rewriter.ir import axes
+from jax_cudnn_fmha._rewriter.ir.axes import Axis, Group, Layout, NearMiss
+from jax_cudnn_fmha._rewriter.ir.constants import Constants
+from jax_cudnn_fmha._rewriter.ir.expressions import (
     Condition,
     Expression,
     Operation,
@@ -20,8 +20,8 @@ from jax_cudnn_fmha._rewriter.expressions import (
     unmoved,
     views,
 )
-from jax_cudnn_fmha._rewriter.graph import MOST_ENTRIES, Node, Value, sources_first
-from jax_cudnn_fmha._rewriter.operations import operator_of
+from jax_cudnn_fmha._rewriter.ir.graph import MOST_ENTRIES, Node, Value, sources_first
+from jax_cudnn_fmha._rewriter.ir.operations import operator_of
 
 
 class _Recipe(NamedTuple):

@@ -9,11 +9,11 @@ from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr
 
 from jax_cudnn_fmha._core.jaxprs import bind
-from jax_cudnn_fmha._rewriter.constants import Constants
-from jax_cudnn_fmha._rewriter.expressions import Read
-from jax_cudnn_fmha._rewriter.graph import Graph, Node, Value, live_nodes
-from jax_cudnn_fmha._rewriter.matching import Match
-from jax_cudnn_fmha._rewriter.replacement import fused
+from jax_cudnn_fmha._rewriter.emit.call import fused
+from jax_cudnn_fmha._rewriter.ir.constants import Constants
+from jax_cudnn_fmha._rewriter.ir.expressions import Read
+from jax_cudnn_fmha._rewriter.ir.graph import Graph, Node, Value, live_nodes
+from jax_cudnn_fmha._rewriter.match.site import Match
 from jax_cudnn_fmha._rewriter.report import Site
 
 

@@ -9,20 +9,21 @@ import jax.numpy as jnp
 from jax_cudnn_fmha._api.options import is_coarse_precision
 from jax_cudnn_fmha._backends.flash.heuristics.sm80 import WIDEST
 from jax_cudnn_fmha._core.problem import LARGEST_HEAD, Implementation
-from jax_cudnn_fmha._rewriter import axes, chains
-from jax_cudnn_fmha._rewriter.axes import Axis, Group, Layout, NearMiss
-from jax_cudnn_fmha._rewriter.chains import Link, Scores
-from jax_cudnn_fmha._rewriter.expressions import Expression, View, varies, views
-from jax_cudnn_fmha._rewriter.graph import Node, Value
-from jax_cudnn_fmha._rewriter.logits import Logits, read_logits, steps_of
-from jax_cudnn_fmha._rewriter.masking import Masking, plan_masking
-from jax_cudnn_fmha._rewriter.modifiers import Options, plan_options
-from jax_cudnn_fmha._rewriter.products import FLOATS, Room, product_of, source
-from jax_cudnn_fmha._rewriter.reader import Reader
-from jax_cudnn_fmha._rewriter.roles import Roles, assign_roles, query_axis
-from jax_cudnn_fmha._rewriter.softmax import Division, Softmax, reduction
-from jax_cudnn_fmha._rewriter.terms import Bias
-from jax_cudnn_fmha._rewriter.weights import Weights, read_weights
+from jax_cudnn_fmha._rewriter.ir import axes
+from jax_cudnn_fmha._rewriter.ir.axes import Axis, Group, Layout, NearMiss
+from jax_cudnn_fmha._rewriter.ir.expressions import Expression, View, varies, views
+from jax_cudnn_fmha._rewriter.ir.graph import Node, Value
+from jax_cudnn_fmha._rewriter.ir.reader import Reader
+from jax_cudnn_fmha._rewriter.match import chains
+from jax_cudnn_fmha._rewriter.match.chains import Link, Scores
+from jax_cudnn_fmha._rewriter.match.logits import Logits, read_logits, steps_of
+from jax_cudnn_fmha._rewriter.match.masking import Masking, plan_masking
+from jax_cudnn_fmha._rewriter.match.options import Options, plan_options
+from jax_cudnn_fmha._rewriter.match.probabilities import Weights, read_weights
+from jax_cudnn_fmha._rewriter.match.products import FLOATS, Room, product_of, source
+from jax_cudnn_fmha._rewriter.match.roles import Roles, assign_roles, query_axis
+from jax_cudnn_fmha._rewriter.match.softmax import Division, Softmax, reduction
+from jax_cudnn_fmha._rewriter.match.terms import Bias
 
 
 class Settings(NamedTuple):

@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_cudnn_fmha._rewriter import axes
-from jax_cudnn_fmha._rewriter.axes import Group, Layout, NearMiss
-from jax_cudnn_fmha._rewriter.graph import MOST_ENTRIES, Node, Value, sources_first
-from jax_cudnn_fmha._rewriter.operations import CAST, Operator
+from jax_cudnn_fmha._rewriter.ir import axes
+from jax_cudnn_fmha._rewriter.ir.axes import Group, Layout, NearMiss
+from jax_cudnn_fmha._rewriter.ir.graph import MOST_ENTRIES, Node, Value, sources_first
+from jax_cudnn_fmha._rewriter.ir.operations import CAST, Operator
 
 Result = TypeVar("Result")
 # Gives a value's array.

@@ -4,10 +4,10 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 
 from jax_cudnn_fmha._core.jaxprs import holds
-from jax_cudnn_fmha._rewriter import axes
-from jax_cudnn_fmha._rewriter.chains import keeps_entries
-from jax_cudnn_fmha._rewriter.graph import Node, Value, sources_first
-from jax_cudnn_fmha._rewriter.operations import operator_of
+from jax_cudnn_fmha._rewriter.ir import axes
+from jax_cudnn_fmha._rewriter.ir.graph import Node, Value, sources_first
+from jax_cudnn_fmha._rewriter.ir.operations import operator_of
+from jax_cudnn_fmha._rewriter.match.chains import keeps_entries
 
 _SHIFTS = {"add", "sub", "broadcast_in_dim", "convert_element_type", "select_n"}
 

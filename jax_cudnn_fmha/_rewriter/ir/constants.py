@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jax_cudnn_fmha._core.jaxprs import bind_without_mesh, without_mesh
-from jax_cudnn_fmha._rewriter.graph import Value, given, sources_first
+from jax_cudnn_fmha._rewriter.ir.graph import Value, given, sources_first
 
 
 def _missing(value: Value, done: Container[Value]) -> list[Value]:

@@ -16,7 +16,7 @@ from jax_cudnn_fmha._core.problem import Config, Operands, wide_dtype
 from jax_cudnn_fmha._core.visibility import all_visible
 from jax_cudnn_fmha._ops.higher_order import Point
 from jax_cudnn_fmha._ops.manual_axes import vary_together
-from jax_cudnn_fmha._rewriter.masking import Masking
+from jax_cudnn_fmha._rewriter.match.masking import Masking
 
 
 def sees_nothing(mask: Any, band: Config | None, operands: Operands) -> Array:

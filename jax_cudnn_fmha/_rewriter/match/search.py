@@ -4,15 +4,15 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from jax_cudnn_fmha._rewriter import chains, neighbours
-from jax_cudnn_fmha._rewriter.axes import NearMiss
-from jax_cudnn_fmha._rewriter.graph import Graph, Node, Value
-from jax_cudnn_fmha._rewriter.matching import Match, Settings, match
-from jax_cudnn_fmha._rewriter.neighbours import Obstacles
-from jax_cudnn_fmha._rewriter.plan import Plan, each_body
-from jax_cudnn_fmha._rewriter.reader import Reader
+from jax_cudnn_fmha._rewriter.emit.interpreter import Plan, each_body
+from jax_cudnn_fmha._rewriter.ir.axes import NearMiss
+from jax_cudnn_fmha._rewriter.ir.graph import Graph, Node, Value
+from jax_cudnn_fmha._rewriter.ir.reader import Reader
+from jax_cudnn_fmha._rewriter.match import chains, obstacles
+from jax_cudnn_fmha._rewriter.match.obstacles import Obstacles
+from jax_cudnn_fmha._rewriter.match.site import Match, Settings, match
+from jax_cudnn_fmha._rewriter.match.softmax import Softmax, softmax_ending_in
 from jax_cudnn_fmha._rewriter.report import Site, fused_site, skipped_site
-from jax_cudnn_fmha._rewriter.softmax import Softmax, softmax_ending_in
 
 # The parameters that hold bodies, by primitive. Derivative rules are others, and stay as they are.
 _BODIES = {
@@ -51,7 +51,7 @@ def _match(
             misses.append(miss)
     if misses:
         raise misses[0]
-    before, after = neighbours.obstacles([softmax.logits], [softmax.result], outside)
+    before, after = obstacles.obstacles([softmax.logits], [softmax.result], outside)
     if before and not candidates:
         raise NearMiss(f"{before} stands between the first product and the softmax")
     if after and not onward:
@@ -64,9 +64,9 @@ def _match(
 
 def _is_unknown_softmax(node: Node, outside: Obstacles) -> bool:
     """Beside only one product, it would be the logsumexp of nearly every loss."""
-    if node.name != "exp" or node.outputs[0].size == 0 or not neighbours.may_be_normalised(node):
+    if node.name != "exp" or node.outputs[0].size == 0 or not obstacles.may_be_normalised(node):
         return False
-    return all(neighbours.obstacles(node.inputs, node.outputs, outside))
+    return all(obstacles.obstacles(node.inputs, node.outputs, outside))
 
 
 def _in_closed_bodies(reader: Reader, node: Node, outside: Obstacles) -> Iterator[Site]:
@@ -75,7 +75,7 @@ def _in_closed_bodies(reader: Reader, node: Node, outside: Obstacles) -> Iterato
         return
     for body in (x for x in node.params.values() if hasattr(x, "eqns")):
         if len(getattr(body, "jaxpr", body).constvars) == len(getattr(body, "consts", ())):
-            plan = make_plan(body, Settings(), reader, (), neighbours.around_body(node, outside))
+            plan = make_plan(body, Settings(), reader, (), obstacles.around_body(node, outside))
             reason = f"it is inside {node.name}"
             yield from (Site(site.source, site.shapes, reason=reason) for site in plan.sites)
 
@@ -95,7 +95,7 @@ def _add_site(
 def _add_bodies(
     plan: Plan, reader: Reader, settings: Settings, node: Node, outside: Obstacles
 ) -> None:
-    around = _passed_values(node), neighbours.around_body(node, outside)
+    around = _passed_values(node), obstacles.around_body(node, outside)
     bodies = {
         name: [make_plan(x, settings, reader, *around) for x in each_body(node, name)]
         for name in _BODIES[node.name]

@@ -5,15 +5,15 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from jax_cudnn_fmha._rewriter import axes
-from jax_cudnn_fmha._rewriter.axes import Layout, NearMiss
-from jax_cudnn_fmha._rewriter.chains import Link, Scores
-from jax_cudnn_fmha._rewriter.expressions import Expression, View, varies, views
-from jax_cudnn_fmha._rewriter.graph import Value
-from jax_cudnn_fmha._rewriter.operations import jax_function
-from jax_cudnn_fmha._rewriter.products import FLOATS, Product, Room, summands
-from jax_cudnn_fmha._rewriter.reader import Reader
-from jax_cudnn_fmha._rewriter.terms import (
+from jax_cudnn_fmha._rewriter.ir import axes
+from jax_cudnn_fmha._rewriter.ir.axes import Layout, NearMiss
+from jax_cudnn_fmha._rewriter.ir.expressions import Expression, View, varies, views
+from jax_cudnn_fmha._rewriter.ir.graph import Value
+from jax_cudnn_fmha._rewriter.ir.operations import jax_function
+from jax_cudnn_fmha._rewriter.ir.reader import Reader
+from jax_cudnn_fmha._rewriter.match.chains import Link, Scores
+from jax_cudnn_fmha._rewriter.match.products import FLOATS, Product, Room, summands
+from jax_cudnn_fmha._rewriter.match.terms import (
     HIDING,
     Bias,
     Fill,

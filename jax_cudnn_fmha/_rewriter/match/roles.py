@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jax_cudnn_fmha._rewriter import axes
-from jax_cudnn_fmha._rewriter.axes import Axis, Group, Layout
-from jax_cudnn_fmha._rewriter.expressions import Expression, View
+from jax_cudnn_fmha._rewriter.ir import axes
+from jax_cudnn_fmha._rewriter.ir.axes import Axis, Group, Layout
+from jax_cudnn_fmha._rewriter.ir.expressions import Expression, View
 
 
 class Roles(NamedTuple):

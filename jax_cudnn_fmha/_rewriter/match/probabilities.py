@@ -3,12 +3,12 @@
 import dataclasses
 from collections.abc import Sequence
 
-from jax_cudnn_fmha._rewriter import axes
-from jax_cudnn_fmha._rewriter.axes import Layout, NearMiss
-from jax_cudnn_fmha._rewriter.chains import Link
-from jax_cudnn_fmha._rewriter.expressions import Condition, View
-from jax_cudnn_fmha._rewriter.reader import Reader
-from jax_cudnn_fmha._rewriter.terms import Factor, is_neutral, multiplier, selection
+from jax_cudnn_fmha._rewriter.ir import axes
+from jax_cudnn_fmha._rewriter.ir.axes import Layout, NearMiss
+from jax_cudnn_fmha._rewriter.ir.expressions import Condition, View
+from jax_cudnn_fmha._rewriter.ir.reader import Reader
+from jax_cudnn_fmha._rewriter.match.chains import Link
+from jax_cudnn_fmha._rewriter.match.terms import Factor, is_neutral, multiplier, selection
 
 
 @dataclasses.dataclass

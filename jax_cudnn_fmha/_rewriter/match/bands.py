@@ -13,9 +13,9 @@ import numpy as np
 
 from jax_cudnn_fmha._core.jaxprs import is_float
 from jax_cudnn_fmha._core.problem import Config
-from jax_cudnn_fmha._rewriter import axes
-from jax_cudnn_fmha._rewriter.axes import Layout
-from jax_cudnn_fmha._rewriter.expressions import (
+from jax_cudnn_fmha._rewriter.ir import axes
+from jax_cudnn_fmha._rewriter.ir.axes import Layout
+from jax_cudnn_fmha._rewriter.ir.expressions import (
     Condition,
     Expression,
     Operation,
@@ -26,8 +26,8 @@ from jax_cudnn_fmha._rewriter.expressions import (
     varies,
     work,
 )
-from jax_cudnn_fmha._rewriter.operations import CAST, COMPARISONS
-from jax_cudnn_fmha._rewriter.reader import Reader
+from jax_cudnn_fmha._rewriter.ir.operations import CAST, COMPARISONS
+from jax_cudnn_fmha._rewriter.ir.reader import Reader
 
 _BLOCK_ENTRIES = 2**21
 # Going through all rows then takes seconds.

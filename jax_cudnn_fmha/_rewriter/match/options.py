@@ -10,9 +10,9 @@ from jax.tree_util import Partial
 
 from jax_cudnn_fmha._core.jaxprs import is_float
 from jax_cudnn_fmha._core.problem import Implementation
-from jax_cudnn_fmha._rewriter import axes, formulas
-from jax_cudnn_fmha._rewriter.axes import Layout, NearMiss
-from jax_cudnn_fmha._rewriter.expressions import (
+from jax_cudnn_fmha._rewriter.ir import axes
+from jax_cudnn_fmha._rewriter.ir.axes import Layout, NearMiss
+from jax_cudnn_fmha._rewriter.ir.expressions import (
     Expression,
     Operation,
     Read,
@@ -21,11 +21,12 @@ from jax_cudnn_fmha._rewriter.expressions import (
     is_small_constant,
     varies,
 )
-from jax_cudnn_fmha._rewriter.formulas import Formula
-from jax_cudnn_fmha._rewriter.logits import Modifier
-from jax_cudnn_fmha._rewriter.masking import Masking
-from jax_cudnn_fmha._rewriter.reader import Reader
-from jax_cudnn_fmha._rewriter.terms import Bias
+from jax_cudnn_fmha._rewriter.ir.reader import Reader
+from jax_cudnn_fmha._rewriter.match import formulas
+from jax_cudnn_fmha._rewriter.match.formulas import Formula
+from jax_cudnn_fmha._rewriter.match.logits import Modifier
+from jax_cudnn_fmha._rewriter.match.masking import Masking
+from jax_cudnn_fmha._rewriter.match.terms import Bias
 
 
 class Options(NamedTuple):

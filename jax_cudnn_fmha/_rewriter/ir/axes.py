@@ -9,7 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from jax_cudnn_fmha._core.jaxprs import LAYOUT_ONLY
-from jax_cudnn_fmha._rewriter.graph import Node
+from jax_cudnn_fmha._rewriter.ir.graph import Node
 
 
 class NearMiss(Exception):

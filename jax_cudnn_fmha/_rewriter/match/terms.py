@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_cudnn_fmha._core.jaxprs import is_float
-from jax_cudnn_fmha._rewriter import axes
-from jax_cudnn_fmha._rewriter.axes import Layout
-from jax_cudnn_fmha._rewriter.chains import Link
-from jax_cudnn_fmha._rewriter.expressions import Condition, Expression, operand
-from jax_cudnn_fmha._rewriter.operations import CAST
-from jax_cudnn_fmha._rewriter.reader import Reader
+from jax_cudnn_fmha._rewriter.ir import axes
+from jax_cudnn_fmha._rewriter.ir.axes import Layout
+from jax_cudnn_fmha._rewriter.ir.expressions import Condition, Expression, operand
+from jax_cudnn_fmha._rewriter.ir.operations import CAST
+from jax_cudnn_fmha._rewriter.ir.reader import Reader
+from jax_cudnn_fmha._rewriter.match.chains import Link
 
 # A score this low gets no weight beside an ordinary one.
 HIDING = -1e4

@@ -16,9 +16,9 @@ from jax_cudnn_fmha._backends.flash.codegen.scalars import NotCompiled, form, he
 from jax_cudnn_fmha._core.jaxprs import is_float
 from jax_cudnn_fmha._core.problem import KEY, ROW, SCORE
 from jax_cudnn_fmha._core.sharding import replicated
-from jax_cudnn_fmha._rewriter import axes
-from jax_cudnn_fmha._rewriter.axes import Layout
-from jax_cudnn_fmha._rewriter.expressions import (
+from jax_cudnn_fmha._rewriter.ir import axes
+from jax_cudnn_fmha._rewriter.ir.axes import Layout
+from jax_cudnn_fmha._rewriter.ir.expressions import (
     Expression,
     Operation,
     Read,
@@ -29,9 +29,9 @@ from jax_cudnn_fmha._rewriter.expressions import (
     parts,
     varies,
 )
-from jax_cudnn_fmha._rewriter.graph import Value
-from jax_cudnn_fmha._rewriter.operations import CAST, WITH_A_RULE
-from jax_cudnn_fmha._rewriter.reader import Reader
+from jax_cudnn_fmha._rewriter.ir.graph import Value
+from jax_cudnn_fmha._rewriter.ir.operations import CAST, WITH_A_RULE
+from jax_cudnn_fmha._rewriter.ir.reader import Reader
 
 # The kernels repeat the code for each score of a thread, and keep each gradient in registers.
 _MOST_OPERATIONS, _MOST_FLOAT_TABLES = 128, 16

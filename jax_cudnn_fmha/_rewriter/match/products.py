@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
-from jax_cudnn_fmha._rewriter import axes
-from jax_cudnn_fmha._rewriter.axes import Group, Layout
-from jax_cudnn_fmha._rewriter.expressions import Expression, Operation, View, unmoved, varies
-from jax_cudnn_fmha._rewriter.graph import Node
-from jax_cudnn_fmha._rewriter.operations import CAST
-from jax_cudnn_fmha._rewriter.reader import Reader
-from jax_cudnn_fmha._rewriter.terms import Bias, Factor
+from jax_cudnn_fmha._rewriter.ir import axes
+from jax_cudnn_fmha._rewriter.ir.axes import Group, Layout
+from jax_cudnn_fmha._rewriter.ir.expressions import Expression, Operation, View, unmoved, varies
+from jax_cudnn_fmha._rewriter.ir.graph import Node
+from jax_cudnn_fmha._rewriter.ir.operations import CAST
+from jax_cudnn_fmha._rewriter.ir.reader import Reader
+from jax_cudnn_fmha._rewriter.match.terms import Bias, Factor
 
 FLOATS = jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64
 # Of the operations between a further product and the scores.

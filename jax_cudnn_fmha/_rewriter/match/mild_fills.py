@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 from jax_cudnn_fmha._api.finite_fill import NEGLIGIBLE
 from jax_cudnn_fmha._core.problem import Config
-from jax_cudnn_fmha._rewriter.axes import Layout
-from jax_cudnn_fmha._rewriter.bands import find_band
-from jax_cudnn_fmha._rewriter.bounds import of_biases, of_modifier
-from jax_cudnn_fmha._rewriter.expressions import Expression, all_of
-from jax_cudnn_fmha._rewriter.logits import Logits
-from jax_cudnn_fmha._rewriter.reader import Reader
-from jax_cudnn_fmha._rewriter.terms import Bias, Fill, Term
+from jax_cudnn_fmha._rewriter.ir.axes import Layout
+from jax_cudnn_fmha._rewriter.ir.expressions import Expression, all_of
+from jax_cudnn_fmha._rewriter.ir.reader import Reader
+from jax_cudnn_fmha._rewriter.match.bands import find_band
+from jax_cudnn_fmha._rewriter.match.bounds import of_biases, of_modifier
+from jax_cudnn_fmha._rewriter.match.logits import Logits
+from jax_cudnn_fmha._rewriter.match.terms import Bias, Fill, Term
 
 # Looking out for larger ones would make every model that fills with -1e9 wait for the device.
 _LARGEST_PRODUCT = 1e8

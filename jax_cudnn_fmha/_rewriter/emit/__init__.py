@@ -1,0 +1,1 @@
+"""Traces the rewritten function, with a fused call in the place of each matched site."""

@@ -1,0 +1,1 @@
+"""Finds the attention sites in a graph, and decides at trace time how each is fused."""
