@@ -13,11 +13,11 @@ from jax_cudnn_fmha._api.options import flag, implementation_of
 from jax_cudnn_fmha._core.errors import FusionError, FusionWarning
 from jax_cudnn_fmha._core.problem import Implementation
 from jax_cudnn_fmha._rewriter.arguments import Arguments
-from jax_cudnn_fmha._rewriter.emit.interpreter import Plan
+from jax_cudnn_fmha._rewriter.emit.interpreter import run_plan
 from jax_cudnn_fmha._rewriter.ir.reader import Reader
-from jax_cudnn_fmha._rewriter.match.search import make_plan
+from jax_cudnn_fmha._rewriter.match.search import AFTER_GRAD, Plan, make_plan
 from jax_cudnn_fmha._rewriter.match.site import Settings
-from jax_cudnn_fmha._rewriter.report import AFTER_GRAD, FusionReport
+from jax_cudnn_fmha._rewriter.report import FusionReport, report_of
 
 # What nnx raises when a function that is being traced changes a module from outside that trace.
 _OUTER_STATE = "TraceContextError"
@@ -44,18 +44,14 @@ def _plan(
     def run() -> Any:
         # Outside jit, the constants of the calls that the plan has opened must reach the device.
         with jax.transfer_guard_host_to_device("allow"):
-            return finishers[0](map(_as_array, plan.run(*arguments.arrays), plan.graph.outputs))
+            results = run_plan(plan, *arguments.arrays)
+            return finishers[0](map(_as_array, results, plan.graph.outputs))
 
     return plan, run
 
 
 def _as_array(result: Any, value: Any) -> Any:
     return result if isinstance(result, jax.Array) else jnp.asarray(result, value.aval.dtype)
-
-
-def _report(plan: Plan) -> FusionReport:
-    fused = tuple(site for site in plan.sites if site.reason is None)
-    return FusionReport(fused, tuple(site for site in plan.sites if site.reason))
 
 
 def _compute_dtype(given: Any) -> Any:
@@ -110,9 +106,9 @@ def fuse_attention(
                 "module that it closes over. Pass an nnx module as an argument."
             )
             return fn(*args, **kwargs)
-        if not plan.fuses or any(site.reason == AFTER_GRAD for site in plan.sites):
-            problem = "left attention unfused" if plan.sites else "found no attention"
-            complain(f"fuse_attention {problem} in {name}: {_report(plan)}")
+        if not plan.fuses or any(x.reason == AFTER_GRAD for x in plan.findings):
+            problem = "left attention unfused" if plan.findings else "found no attention"
+            complain(f"fuse_attention {problem} in {name}: {report_of(plan)}")
         return run()
 
     return fused_fn
@@ -123,4 +119,4 @@ def fusion_report(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Fusio
 
     Arrays may be given as `jax.ShapeDtypeStruct`.
     """
-    return _report(_plan(fn, Settings(), args, kwargs)[0])
+    return report_of(_plan(fn, Settings(), args, kwargs)[0])

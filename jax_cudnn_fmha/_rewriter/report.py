@@ -6,12 +6,9 @@ from jax.extend import source_info_util
 
 from jax_cudnn_fmha._rewriter.ir import axes
 from jax_cudnn_fmha._rewriter.ir.axes import Axis
-from jax_cudnn_fmha._rewriter.ir.graph import Node, Value
 from jax_cudnn_fmha._rewriter.match.masking import Masking
+from jax_cudnn_fmha._rewriter.match.search import Finding, Plan
 from jax_cudnn_fmha._rewriter.match.site import Match
-from jax_cudnn_fmha._rewriter.match.softmax import Softmax
-
-AFTER_GRAD = "it is already differentiated. Apply fuse_attention inside grad, not around it"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,16 +47,6 @@ class FusionReport:
         return "\n".join([f"{len(self.fused)} fused, {len(self.skipped)} skipped", *lines])
 
 
-def _source(node: Node) -> str:
-    return source_info_util.summarize(node.equation.source_info) or "unknown"
-
-
-def skipped_site(node: Node, logits: Value, reason: str) -> Site:
-    if "jvp(" in str(node.equation.source_info.name_stack):
-        reason = AFTER_GRAD
-    return Site(_source(node), f"scores {logits.aval.str_short()}", reason=reason)
-
-
 def _masks(masking: Masking) -> list[str]:
     found = []
     if (band := masking.band) and (sides := (band.left, band.right)) != (None, None):
@@ -69,7 +56,7 @@ def _masks(masking: Masking) -> list[str]:
     return found + ["constant mask"] * (True in kinds) + ["mask"] * (False in kinds)
 
 
-def fused_site(softmax: Softmax, match: Match) -> Site:
+def _shapes(match: Match) -> str:
     roles, logits = match.roles, match.logits
     features = (Axis(sum(axes.size_of(x.features) for x in logits.products)),)
     layouts = roles.of_queries(features), *map(roles.of_keys, (features, match.value_features))
@@ -77,19 +64,37 @@ def fused_site(softmax: Softmax, match: Match) -> Site:
         f"{name}{[*map(axes.size_of, x)]}".replace(" ", "")
         for name, x in zip("qkv", layouts, strict=True)
     )
+    return f"{match.dtype} {' '.join(shapes)}"
+
+
+def _recognised(match: Match) -> tuple[str, ...]:
+    logits = match.logits
     present = {
         f"sum of {len(logits.products)} products": len(logits.products) > 1,
         "scale": logits.scale != 1 and logits.cap is None,
         "run-time scale": any(x.factors for x in logits.products),
         f"soft cap {logits.cap or 0:g}": logits.cap,
         "score_mod": logits.modifier,
-        "grouped heads": roles.group,
+        "grouped heads": match.roles.group,
         "bias": match.masking.biases,
         **dict.fromkeys(_masks(match.masking), True),
         "sinks": match.sinks,
         "dropout": match.masking.dropout,
-        "late division": softmax.division,
+        "late division": match.divides_late,
         f"narrowed from {match.own_dtype}": match.dtype != match.own_dtype,
     }
-    recognised = tuple(name for name, found in present.items() if found)
-    return Site(_source(softmax.nodes[0]), f"{match.dtype} {' '.join(shapes)}", recognised)
+    return tuple(name for name, found in present.items() if found)
+
+
+def _site(finding: Finding) -> Site:
+    node, logits, match, reason = finding
+    source = source_info_util.summarize(node.equation.source_info) or "unknown"
+    shapes = _shapes(match) if match else f"scores {logits.aval.str_short()}"
+    return Site(source, shapes, _recognised(match) if match and not reason else (), reason)
+
+
+def report_of(plan: Plan) -> FusionReport:
+    sites = [*map(_site, plan.findings)]
+    return FusionReport(
+        tuple(x for x in sites if not x.reason), tuple(x for x in sites if x.reason)
+    )

@@ -13,11 +13,10 @@ from jax_cudnn_fmha._api.attention import dot_product_attention
 from jax_cudnn_fmha._api.finite_fill import FiniteFill, attend_with_fill, may_get_weight
 from jax_cudnn_fmha._api.options import HeadScales
 from jax_cudnn_fmha._core.problem import Config, Operands, wide_dtype
-from jax_cudnn_fmha._rewriter.emit import empty_rows, finite_fills
+from jax_cudnn_fmha._rewriter.emit import empty_rows, finite_fills, modifiers
 from jax_cudnn_fmha._rewriter.ir import axes
 from jax_cudnn_fmha._rewriter.ir.axes import Layout
 from jax_cudnn_fmha._rewriter.ir.expressions import Condition, Read, View, all_of, computed, varies
-from jax_cudnn_fmha._rewriter.match import options
 from jax_cudnn_fmha._rewriter.match.formulas import Formula
 from jax_cudnn_fmha._rewriter.match.masking import Masking
 from jax_cudnn_fmha._rewriter.match.products import Product
@@ -186,8 +185,8 @@ def _arguments(match: Match, read: Read) -> dict[str, Any]:
         **_band_options(match.masking.band),
         "bias": _sum(biases) if biases else None,
         "mask": _mask(match, read),
-        "mask_mod": options.mask_mod(match.options, read, scores),
-        "score_mod": options.score_mod(match.options, read, scores),
+        "mask_mod": modifiers.mask_mod(match.options, read, scores),
+        "score_mod": modifiers.score_mod(match.options, read, scores),
         "sinks": _sinks(match, read),
         "scale": _scale(match, read),
         "logits_soft_cap": match.logits.cap,

@@ -72,6 +72,11 @@ class Node:
     def params(self) -> dict[str, Any]:
         return self.equation.params
 
+    def bodies(self, parameter: str) -> Sequence[Any]:
+        """The jaxprs in that parameter: the branches of a `cond`, or else one."""
+        held = self.params[parameter]
+        return held if isinstance(held, tuple) else (held,)
+
 
 def given(aval: Any, array: Any) -> Value:
     is_constant = not isinstance(array, jax.core.Tracer)

@@ -3,28 +3,19 @@
 What varies along only one of the two sequences is computed ahead, and looked up.
 """
 
-import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
-from jax.tree_util import Partial
 
 from jax_cudnn_fmha._backends.flash.codegen.scalars import NotCompiled, form, held_as
 from jax_cudnn_fmha._core.jaxprs import is_float
 from jax_cudnn_fmha._core.problem import KEY, ROW, SCORE
-from jax_cudnn_fmha._core.sharding import replicated
 from jax_cudnn_fmha._rewriter.ir import axes
 from jax_cudnn_fmha._rewriter.ir.axes import Layout
 from jax_cudnn_fmha._rewriter.ir.expressions import (
     Expression,
     Operation,
-    Read,
     View,
-    computed,
-    fold,
     is_small_constant,
     parts,
     varies,
@@ -109,45 +100,3 @@ def obstacle(formula: Formula) -> str | None:
         except NotCompiled as cause:
             return str(cause)
     return None
-
-
-def _table(expr: Expression, read: Read, scores: Layout) -> Array:
-    """[B or 1, N or 1, T or 1, S or 1], where B counts through all batch dimensions."""
-    table = replicated(computed(expr, read, scores)).astype(held_as(expr.dtype))
-    if any(size > 1 for size in table.shape[:-3]):
-        table = jnp.broadcast_to(table, (*map(axes.size_of, scores[:-3]), *table.shape[-3:]))
-    return table.reshape(math.prod(table.shape[:-3]), *table.shape[-3:])
-
-
-def as_function(formula: Formula, read: Read, scores: Layout) -> Partial:
-    """Of `(score, batch, head, q_index, kv_index)`. 16-bit floats are held as float32.
-
-    The function is a pytree of its tables, so that `finite_fill.py` can pass those to its branch.
-    """
-
-    def of_operation(operation: Operation, arguments: list[Array]) -> Array:
-        result = operation.operator._replace(dtype=held_as(operation.dtype))(arguments)
-        # Positions are rounded as the model rounds them, since a comparison may follow.
-        if rounds(operation) and not formula.operations[operation]:
-            return lax.reduce_precision(result, 8, jnp.finfo(operation.dtype).nmant)
-        return result
-
-    def function(arrays: Sequence[Array], *inputs: Any) -> Array:
-        tables = dict(zip(formula.tables, arrays, strict=True))
-
-        def entry(part: Expression) -> Any:
-            if part in tables:
-                sizes = zip(inputs[SCORE + 1 :], tables[part].shape, strict=True)
-                return tables[part][*(index if size > 1 else 0 for index, size in sizes)]
-            return (
-                inputs[formula.arguments[part]]
-                if part in formula.arguments
-                else formula.numbers[part]
-            )
-
-        def of_leaf(part: Expression) -> Array:
-            return jnp.asarray(entry(part)).astype(held_as(part.dtype))
-
-        return fold(formula.expr, of_leaf, of_operation, lambda x: x not in formula.operations)
-
-    return Partial(function, [_table(part, read, scores) for part in formula.tables])

@@ -1,12 +1,8 @@
 """Decides which masks and biases are passed as arrays, and which as a `mask_mod` or `score_mod`."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
-from jax.tree_util import Partial
 
 from jax_cudnn_fmha._core.jaxprs import is_float
 from jax_cudnn_fmha._core.problem import Implementation
@@ -15,7 +11,6 @@ from jax_cudnn_fmha._rewriter.ir.axes import Layout, NearMiss
 from jax_cudnn_fmha._rewriter.ir.expressions import (
     Expression,
     Operation,
-    Read,
     all_of,
     fold,
     is_small_constant,
@@ -90,24 +85,3 @@ def plan_options(
         else:
             options.biases.append(bias)
     return options
-
-
-def mask_mod(options: Options, read: Read, scores: Layout) -> Any:
-    if not isinstance(options.mask, Formula):
-        return None
-    keeps = formulas.as_function(options.mask, read, scores)
-    return Partial(lambda function, *place: function(None, *place), keeps)
-
-
-def score_mod(options: Options, read: Read, scores: Layout) -> Any:
-    summands = [*filter(None, [options.modifier]), *options.added]
-    functions = [formulas.as_function(x, read, scores) for x, _ in summands]
-
-    def modified(functions: Sequence[Partial], score: Array, *place: Array) -> Array:
-        results = [] if options.modifier else [score]
-        for function, (_, factor) in zip(functions, summands, strict=True):
-            result = jnp.asarray(function(score, *place), score.dtype)
-            results.append(result if factor == 1 else result * factor)
-        return sum(results[1:], results[0])
-
-    return Partial(modified, functions) if functions else None

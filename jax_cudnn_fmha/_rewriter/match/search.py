@@ -1,18 +1,23 @@
-"""Finds the sites of a jaxpr and of the bodies in it."""
+"""Finds the sites of a jaxpr and of the bodies in it. A site is a softmax beside a matmul."""
 
+import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from jax_cudnn_fmha._rewriter.emit.interpreter import Plan, each_body
 from jax_cudnn_fmha._rewriter.ir.axes import NearMiss
+from jax_cudnn_fmha._rewriter.ir.constants import Constants
 from jax_cudnn_fmha._rewriter.ir.graph import Graph, Node, Value
 from jax_cudnn_fmha._rewriter.ir.reader import Reader
-from jax_cudnn_fmha._rewriter.match import chains, obstacles
-from jax_cudnn_fmha._rewriter.match.obstacles import Obstacles
+from jax_cudnn_fmha._rewriter.match import chains
+from jax_cudnn_fmha._rewriter.match.obstacles import (
+    Obstacles,
+    around_body,
+    may_be_normalised,
+    obstacles,
+)
 from jax_cudnn_fmha._rewriter.match.site import Match, Settings, match
 from jax_cudnn_fmha._rewriter.match.softmax import Softmax, softmax_ending_in
-from jax_cudnn_fmha._rewriter.report import Site, fused_site, skipped_site
 
 # The parameters that hold bodies, by primitive. Derivative rules are others, and stay as they are.
 _BODIES = {
@@ -23,6 +28,40 @@ _BODIES = {
 }
 _MOST_PRODUCTS = 4
 _UNKNOWN_FORM = "exponentials are normalised in another way than by the plain sums of their rows"
+AFTER_GRAD = "it is already differentiated. Apply fuse_attention inside grad, not around it"
+
+
+class Finding(NamedTuple):
+    """What became of one site. It is fused if there is no reason against that."""
+
+    # A node of the softmax, whose source location the report shows.
+    node: Node
+    logits: Value
+    match: Match | None
+    reason: str | None = None
+
+
+@dataclasses.dataclass
+class Plan:
+    """A graph, and what to replace in it."""
+
+    graph: Graph
+    constants: Constants
+    # The sites of the graph and of all bodies in it.
+    findings: list[Finding] = dataclasses.field(default_factory=list)
+    # The graph's own fused sites, by the node that gives each one's result.
+    matches: dict[Node, Match] = dataclasses.field(default_factory=dict)
+    # For nodes with something to fuse inside: a plan for each body, by parameter.
+    bodies: dict[Node, dict[str, list["Plan"]]] = dataclasses.field(default_factory=dict)
+
+    @property
+    def fuses(self) -> bool:
+        return bool(self.matches or self.bodies)
+
+
+def _skipped(node: Node, logits: Value, reason: str) -> Finding:
+    is_differentiated = "jvp(" in str(node.equation.source_info.name_stack)
+    return Finding(node, logits, None, AFTER_GRAD if is_differentiated else reason)
 
 
 def _passed_values(node: Node) -> Sequence[Value | None]:
@@ -30,9 +69,8 @@ def _passed_values(node: Node) -> Sequence[Value | None]:
     if node.name == "scan":
         # Newer releases of JAX describe the inputs by a tree, whose first part is the constants.
         groups = node.params.get("ft_in")
-        return node.inputs[
-            : node.params["num_consts"] if groups is None else len(groups.unpack()[0])
-        ]
+        count = node.params["num_consts"] if groups is None else len(groups.unpack()[0])
+        return node.inputs[:count]
     if node.name == "cond":
         return node.inputs[1:]
     return () if node.name in ("while", "shard_map") else node.inputs
@@ -51,7 +89,7 @@ def _match(
             misses.append(miss)
     if misses:
         raise misses[0]
-    before, after = obstacles.obstacles([softmax.logits], [softmax.result], outside)
+    before, after = obstacles([softmax.logits], [softmax.result], outside)
     if before and not candidates:
         raise NearMiss(f"{before} stands between the first product and the softmax")
     if after and not onward:
@@ -64,20 +102,19 @@ def _match(
 
 def _is_unknown_softmax(node: Node, outside: Obstacles) -> bool:
     """Beside only one product, it would be the logsumexp of nearly every loss."""
-    if node.name != "exp" or node.outputs[0].size == 0 or not obstacles.may_be_normalised(node):
+    if node.name != "exp" or node.outputs[0].size == 0 or not may_be_normalised(node):
         return False
-    return all(obstacles.obstacles(node.inputs, node.outputs, outside))
+    return all(obstacles(node.inputs, node.outputs, outside))
 
 
-def _in_closed_bodies(reader: Reader, node: Node, outside: Obstacles) -> Iterator[Site]:
+def _in_closed_bodies(reader: Reader, node: Node, outside: Obstacles) -> Iterator[Finding]:
     """Those in a body that no plan can replace. A Pallas kernel is fused already."""
     if node.name == "pallas_call":
         return
     for body in (x for x in node.params.values() if hasattr(x, "eqns")):
         if len(getattr(body, "jaxpr", body).constvars) == len(getattr(body, "consts", ())):
-            plan = make_plan(body, Settings(), reader, (), obstacles.around_body(node, outside))
-            reason = f"it is inside {node.name}"
-            yield from (Site(site.source, site.shapes, reason=reason) for site in plan.sites)
+            plan = make_plan(body, Settings(), reader, (), around_body(node, outside))
+            yield from (x._replace(reason=f"it is inside {node.name}") for x in plan.findings)
 
 
 def _add_site(
@@ -87,21 +124,21 @@ def _add_site(
         if found := _match(reader, settings, softmax, outside):
             assert found.result.value.producer is not None
             plan.matches[found.result.value.producer] = found
-            plan.sites.append(fused_site(softmax, found))
+            plan.findings.append(Finding(softmax.nodes[0], softmax.logits, found))
     except NearMiss as miss:
-        plan.sites.append(skipped_site(softmax.nodes[0], softmax.logits, str(miss)))
+        plan.findings.append(_skipped(softmax.nodes[0], softmax.logits, str(miss)))
 
 
 def _add_bodies(
     plan: Plan, reader: Reader, settings: Settings, node: Node, outside: Obstacles
 ) -> None:
-    around = _passed_values(node), obstacles.around_body(node, outside)
+    around = _passed_values(node), around_body(node, outside)
     bodies = {
-        name: [make_plan(x, settings, reader, *around) for x in each_body(node, name)]
+        name: [make_plan(x, settings, reader, *around) for x in node.bodies(name)]
         for name in _BODIES[node.name]
     }
     inner = [body for plans in bodies.values() for body in plans]
-    plan.sites += [site for body in inner for site in body.sites]
+    plan.findings += [x for body in inner for x in body.findings]
     if any(body.fuses for body in inner):
         plan.bodies[node] = bodies
 
@@ -123,7 +160,7 @@ def make_plan(
         elif node.name in _BODIES:
             _add_bodies(plan, reader, settings, node, outside)
         elif node not in in_a_softmax and _is_unknown_softmax(node, outside):
-            plan.sites.append(skipped_site(node, node.inputs[0], _UNKNOWN_FORM))
+            plan.findings.append(_skipped(node, node.inputs[0], _UNKNOWN_FORM))
         else:
-            plan.sites += _in_closed_bodies(reader, node, outside)
+            plan.findings += _in_closed_bodies(reader, node, outside)
     return plan

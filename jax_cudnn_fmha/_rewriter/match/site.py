@@ -49,6 +49,7 @@ class Match:
     value_features: Group
     # The second product's result, or that of a late division.
     result: View
+    divides_late: bool
     # Of query, key and value: the site's own, and in the fused call.
     own_dtype: Any
     dtype: Any
@@ -189,6 +190,7 @@ def match(
         value=value,
         value_features=value_features,
         result=result,
+        divides_late=softmax.division is not None,
         own_dtype=own_dtype,
         dtype=dtype,
         precision="tensorfloat32" if is_coarse else "highest",
