@@ -87,11 +87,8 @@ def _typed_like(array: Array, aval: Any) -> Array:
     array, own = array.astype(aval.dtype), jax.typeof(array)
     if missing := aval.manual_axis_type.varying - own.manual_axis_type.varying:
         array = lax.pcast(array, tuple(sorted(missing)), to="varying")
-    return (
-        array
-        if own.sharding.spec == aval.sharding.spec
-        else jax.sharding.reshard(array, aval.sharding)
-    )
+    is_placed = own.sharding.spec == aval.sharding.spec
+    return array if is_placed else jax.sharding.reshard(array, aval.sharding)
 
 
 def _side_by_side(arrays: Sequence[Array]) -> Array:
@@ -99,12 +96,9 @@ def _side_by_side(arrays: Sequence[Array]) -> Array:
     if len(arrays) == 1:
         return arrays[0]
     ends = np.cumsum([x.shape[-1] for x in arrays])
-    return _sum(
-        [
-            jnp.pad(x, [*[(0, 0)] * (x.ndim - 1), (end - x.shape[-1], ends[-1] - end)])
-            for x, end in zip(arrays, ends, strict=True)
-        ]
-    )
+    others = [(0, 0)] * (arrays[0].ndim - 1)
+    widths = [(end - x.shape[-1], ends[-1] - end) for x, end in zip(arrays, ends, strict=True)]
+    return _sum([jnp.pad(x, [*others, width]) for x, width in zip(arrays, widths, strict=True)])
 
 
 def _temperature(match: Match) -> list[Factor]:

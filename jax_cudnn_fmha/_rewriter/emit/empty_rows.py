@@ -40,14 +40,12 @@ def _mean(value: Array, heads: int, dropout_mask: Any, rate: float) -> Array:
     """What a row gets whose scores are all equal."""
     keys = value.shape[-3]
     if dropout_mask is None:
-        return for_each_head(
-            value.mean(axis=-3, keepdims=True, dtype=wide_dtype(value.dtype)), heads, axis=-2
-        )
+        mean = value.mean(axis=-3, keepdims=True, dtype=wide_dtype(value.dtype))
+        return for_each_head(mean, heads, axis=-2)
     keep = jnp.broadcast_to(dropout_mask, (*dropout_mask.shape[:-1], keys)).astype(value.dtype)
     value = for_each_head(value, heads, axis=-2)
-    return jnp.einsum("...nts,...snd->...tnd", keep, value, precision="highest") / (
-        keys * (1 - rate)
-    )
+    total = jnp.einsum("...nts,...snd->...tnd", keep, value, precision="highest")
+    return total / (keys * (1 - rate))
 
 
 def _to_first_order(scale: float, query: Array, key: Array, value: Array) -> Array:

@@ -14,9 +14,8 @@ from jax_cudnn_fmha._api.finite_fill import FiniteFill, adding
 from jax_cudnn_fmha._core.problem import Operands, stats_dtype
 from jax_cudnn_fmha._core.visibility import indices, visible
 from jax_cudnn_fmha._rewriter.emit.empty_rows import for_each_head, with_constant_scale
-from jax_cudnn_fmha._rewriter.ir import axes
 from jax_cudnn_fmha._rewriter.ir.axes import Layout
-from jax_cudnn_fmha._rewriter.ir.expressions import Read, fold, views
+from jax_cudnn_fmha._rewriter.ir.expressions import Read, applied, computed, views
 from jax_cudnn_fmha._rewriter.match.bounds import ORDINARY_SCORE
 from jax_cudnn_fmha._rewriter.match.masking import Masking
 from jax_cudnn_fmha._rewriter.match.mild_fills import MaskedFill, MildFills
@@ -53,9 +52,7 @@ def _step_by_step(
     """A `FiniteFill.rule`. `leaves` has, for each step, the row of each of its `views`."""
     is_replaced = jnp.zeros_like(logits, bool)
     for step, arrays in zip(steps, leaves, strict=True):
-        entries: Any = True
-        if step.expr is not None:
-            entries = fold(step.expr, dict(zip(views(step.expr), arrays, strict=True)).__getitem__)
+        entries: Any = True if step.expr is None else applied(step.expr, arrays)
         if isinstance(step, Bias):
             # The other logits hold all biases already.
             logits += jnp.where(is_replaced, entries.astype(logits.dtype) * step.factor, 0)
@@ -73,13 +70,8 @@ def _fill(fills: MildFills, operands: Operands, read: Read, scores: Layout) -> F
     if not fills.steps:
         fill = FiniteFill(jnp.asarray(fills.value, stats_dtype(operands)))
         return fill._replace(rule=adding) if fills.is_added else fill
-    leaves = [
-        [
-            axes.arranged(jnp.asarray(read(x.value), x.dtype), x.layout, scores)
-            for x in ([] if step.expr is None else views(step.expr))
-        ]
-        for step in fills.steps
-    ]
+    of_steps = ([] if step.expr is None else views(step.expr) for step in fills.steps)
+    leaves = [[computed(view, read, scores) for view in own] for own in of_steps]
     return FiniteFill(leaves, rule=functools.partial(_step_by_step, fills.steps, operands))
 
 

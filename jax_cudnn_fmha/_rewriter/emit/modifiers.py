@@ -46,11 +46,9 @@ def _as_function(formula: Formula, read: Read, scores: Layout) -> Partial:
             if part in tables:
                 sizes = zip(inputs[SCORE + 1 :], tables[part].shape, strict=True)
                 return tables[part][*(index if size > 1 else 0 for index, size in sizes)]
-            return (
-                inputs[formula.arguments[part]]
-                if part in formula.arguments
-                else formula.numbers[part]
-            )
+            if part in formula.arguments:
+                return inputs[formula.arguments[part]]
+            return formula.numbers[part]
 
         def of_leaf(part: Expression) -> Array:
             return jnp.asarray(entry(part)).astype(held_as(part.dtype))

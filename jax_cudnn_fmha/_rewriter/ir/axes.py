@@ -88,7 +88,7 @@ def only_moves(node: Node) -> bool:
 def after(node: Node, layout: Layout) -> Layout:
     if node.name == "transpose":
         return tuple(layout[dimension] for dimension in node.params["permutation"])
-    return _regrouped(layout, node.outputs[0].shape)
+    return _regrouped(layout, node.outputs[0].shape) if only_moves(node) else layout
 
 
 def before(node: Node, layout: Layout) -> Layout:

@@ -1,14 +1,18 @@
 """Computes values that depend on no argument, at trace time and once for all layers."""
 
 import functools
-from collections.abc import Callable, Container, Hashable
+from collections.abc import Callable, Container, Hashable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from jax_cudnn_fmha._core.jaxprs import bind_without_mesh, without_mesh
-from jax_cudnn_fmha._rewriter.ir.graph import Value, given, sources_first
+from jax_cudnn_fmha._rewriter.ir import axes
+from jax_cudnn_fmha._rewriter.ir.expressions import Expression, Operation, applied, parts
+from jax_cudnn_fmha._rewriter.ir.graph import MOST_ENTRIES, Value, given, sources_first
+
+_MOST_EAGER_OPERATORS = 4
 
 
 def _missing(value: Value, done: Container[Value]) -> list[Value]:
@@ -19,6 +23,28 @@ def _missing(value: Value, done: Container[Value]) -> list[Value]:
         return [source for source in ([x.outer] if x.outer else inputs) if source not in done]
 
     return sources_first(value, sources)
+
+
+def work(expr: Expression) -> int:
+    """The entries of all its parts."""
+    return sum(axes.size_of(x.axes) for x in parts(expr))
+
+
+def is_small_constant(expr: Expression) -> bool:
+    return expr.is_constant and work(expr) <= MOST_ENTRIES
+
+
+def evaluator(expr: Expression) -> Callable[[Sequence[Any]], np.ndarray]:
+    """For trace time. It takes an array for each of the expression's `views`."""
+    entries = functools.partial(applied, expr)
+    # One program compiles faster than many operations, and keeps no array for each.
+    kinds = {x.operator for x in parts(expr) if isinstance(x, Operation)}
+    function = (
+        entries
+        if len(kinds) <= _MOST_EAGER_OPERATORS and is_small_constant(expr)
+        else jax.jit(entries)
+    )
+    return lambda arrays: np.asarray(function(arrays))
 
 
 class Constants:

@@ -7,20 +7,18 @@ expression it can be computed at its own size instead, or for one score, or for 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jax_cudnn_fmha._rewriter.ir import axes
 from jax_cudnn_fmha._rewriter.ir.axes import Group, Layout, NearMiss
-from jax_cudnn_fmha._rewriter.ir.graph import MOST_ENTRIES, Node, Value, sources_first
+from jax_cudnn_fmha._rewriter.ir.graph import Node, Value, sources_first
 from jax_cudnn_fmha._rewriter.ir.operations import CAST, Operator
 
 Result = TypeVar("Result")
 # Gives a value's array.
 Read = Callable[[Value], Any]
 _BOOL = np.dtype(bool)
-_FEW = 4
 
 
 class View(NamedTuple):
@@ -113,6 +111,11 @@ def fold(
     return results[expr]
 
 
+def applied(expr: Expression, arrays: Sequence[Any]) -> Any:
+    """The expression's result, given an array for each of its `views`."""
+    return fold(expr, dict(zip(views(expr), arrays, strict=True)).__getitem__)
+
+
 def computed(expr: Expression, read: Read, wanted: Layout) -> Any:
     """With one dimension for each wanted group, of size 1 where it does not vary."""
     return fold(
@@ -124,27 +127,6 @@ def varies(expr: Expression, *groups: Group) -> bool:
     """Whether it may vary along each of the groups."""
     own = {*expr.axes}
     return all(not own.isdisjoint(axes.finest(group)) for group in groups)
-
-
-def work(expr: Expression) -> int:
-    """The entries of all its parts."""
-    return sum(axes.size_of(x.axes) for x in parts(expr))
-
-
-def is_small_constant(expr: Expression) -> bool:
-    return expr.is_constant and work(expr) <= MOST_ENTRIES
-
-
-def evaluator(expr: Expression) -> Callable[[Sequence[Any]], np.ndarray]:
-    """For trace time. It takes an array for each of the expression's `views`."""
-
-    def entries(arrays: Sequence[Any]) -> Any:
-        return fold(expr, dict(zip(views(expr), arrays, strict=True)).__getitem__)
-
-    # One program compiles faster than many operations, and keeps no array for each.
-    kinds = {x.operator for x in parts(expr) if isinstance(x, Operation)}
-    function = entries if len(kinds) <= _FEW and is_small_constant(expr) else jax.jit(entries)
-    return lambda arrays: np.asarray(function(arrays))
 
 
 class Condition(NamedTuple):

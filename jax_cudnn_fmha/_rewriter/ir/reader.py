@@ -8,13 +8,12 @@ import numpy as np
 
 from jax_cudnn_fmha._rewriter.ir import axes
 from jax_cudnn_fmha._rewriter.ir.axes import Axis, Group, Layout, NearMiss
-from jax_cudnn_fmha._rewriter.ir.constants import Constants
+from jax_cudnn_fmha._rewriter.ir.constants import Constants, evaluator
 from jax_cudnn_fmha._rewriter.ir.expressions import (
     Condition,
     Expression,
     Operation,
     View,
-    evaluator,
     fold,
     operand,
     unmoved,

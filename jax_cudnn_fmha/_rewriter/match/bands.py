@@ -15,16 +15,14 @@ from jax_cudnn_fmha._core.jaxprs import is_float
 from jax_cudnn_fmha._core.problem import Config
 from jax_cudnn_fmha._rewriter.ir import axes
 from jax_cudnn_fmha._rewriter.ir.axes import Layout
+from jax_cudnn_fmha._rewriter.ir.constants import evaluator, is_small_constant, work
 from jax_cudnn_fmha._rewriter.ir.expressions import (
     Condition,
     Expression,
     Operation,
     all_of,
-    evaluator,
     fold,
-    is_small_constant,
     varies,
-    work,
 )
 from jax_cudnn_fmha._rewriter.ir.operations import CAST, COMPARISONS
 from jax_cudnn_fmha._rewriter.ir.reader import Reader

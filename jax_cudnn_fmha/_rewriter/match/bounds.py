@@ -24,11 +24,9 @@ _UP_TO_ONE = {"sin", "cos", "tanh", "logistic", "erf", "sign"}
 
 
 def _of_dtype(expr: Expression) -> float:
-    if expr.dtype == np.bool_:
-        return 1
-    return (
-        2.0 ** jnp.iinfo(expr.dtype).bits if jnp.issubdtype(expr.dtype, jnp.integer) else math.inf
-    )
+    if jnp.issubdtype(expr.dtype, jnp.integer):
+        return 2.0 ** jnp.iinfo(expr.dtype).bits
+    return 1 if expr.dtype == np.bool_ else math.inf
 
 
 def _magnitude(

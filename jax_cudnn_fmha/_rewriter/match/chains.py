@@ -92,12 +92,11 @@ def check_private(scores: Scores, softmax: Softmax, after: Sequence[Link]) -> No
     own = {*softmax.nodes, *(link.node for link in after)}
     own.update(x.producer for x in scores.values if x.producer)
     probabilities = [link.node.inputs[link.position] for link in after]
+    undivided = softmax.division.undivided if softmax.division else ()
     private = {
         "probabilities": probabilities,
         "scores": [*scores.values, *softmax.inner],
-        "weighted values before the division": softmax.division.undivided
-        if softmax.division
-        else (),
+        "weighted values before the division": undivided,
     }
     for name, values in private.items():
         if any(value.is_output or not own.issuperset(value.users) for value in values):

@@ -12,14 +12,8 @@ from jax_cudnn_fmha._core.jaxprs import is_float
 from jax_cudnn_fmha._core.problem import KEY, ROW, SCORE
 from jax_cudnn_fmha._rewriter.ir import axes
 from jax_cudnn_fmha._rewriter.ir.axes import Layout
-from jax_cudnn_fmha._rewriter.ir.expressions import (
-    Expression,
-    Operation,
-    View,
-    is_small_constant,
-    parts,
-    varies,
-)
+from jax_cudnn_fmha._rewriter.ir.constants import is_small_constant
+from jax_cudnn_fmha._rewriter.ir.expressions import Expression, Operation, View, parts, varies
 from jax_cudnn_fmha._rewriter.ir.graph import Value
 from jax_cudnn_fmha._rewriter.ir.operations import CAST, WITH_A_RULE
 from jax_cudnn_fmha._rewriter.ir.reader import Reader

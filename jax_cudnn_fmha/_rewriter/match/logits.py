@@ -11,19 +11,10 @@ from jax_cudnn_fmha._rewriter.ir.expressions import Expression, View, varies, vi
 from jax_cudnn_fmha._rewriter.ir.graph import Value
 from jax_cudnn_fmha._rewriter.ir.operations import jax_function
 from jax_cudnn_fmha._rewriter.ir.reader import Reader
+from jax_cudnn_fmha._rewriter.match import terms
 from jax_cudnn_fmha._rewriter.match.chains import Link, Scores
 from jax_cudnn_fmha._rewriter.match.products import FLOATS, Product, Room, summands
-from jax_cudnn_fmha._rewriter.match.terms import (
-    HIDING,
-    Bias,
-    Fill,
-    Term,
-    added,
-    is_neutral,
-    multiplier,
-    other_operand,
-    selection,
-)
+from jax_cudnn_fmha._rewriter.match.terms import HIDING, Bias, Fill, Term
 
 
 class Step(NamedTuple):
@@ -37,7 +28,7 @@ class Step(NamedTuple):
 def steps_of(links: Sequence[Link], layout: Layout) -> Iterator[Step]:
     for link in links:
         before = View(link.node.inputs[link.position], layout)
-        layout = axes.after(link.node, layout) if axes.only_moves(link.node) else layout
+        layout = axes.after(link.node, layout)
         yield Step(link, before, View(link.node.outputs[0], layout))
 
 
@@ -92,8 +83,8 @@ def _plus(reader: Reader, logits: Logits, bias: Bias, room: Room) -> Logits:
     is_open = logits.is_linear and logits.scale and all(isinstance(x, Bias) for x in logits.terms)
     if not (is_open and room.joins(products)):
         products, found = logits.products, [bias]
-    terms = (added(reader, x) for x in found if isinstance(x, Bias))
-    return dataclasses.replace(logits, products=products, terms=(*logits.terms, *terms))
+    added = (terms.added(reader, x) for x in found if isinstance(x, Bias))
+    return dataclasses.replace(logits, products=products, terms=(*logits.terms, *added))
 
 
 def _with_step(reader: Reader, logits: Logits, step: Step, room: Room) -> Logits | None:
@@ -102,11 +93,11 @@ def _with_step(reader: Reader, logits: Logits, step: Step, room: Room) -> Logits
     is_bare = logits.is_linear and not logits.terms
     if step.before.dtype not in FLOATS:
         return None
-    if is_neutral(link):
+    if terms.is_neutral(link):
         return logits
     if name == "neg":
         return logits.times(-1)
-    if factor := multiplier(reader, link, layout):
+    if factor := terms.multiplier(reader, link, layout):
         if (number := factor.number(reader)) is not None:
             return logits.times(number)
         if not is_bare or varies(factor.expr, room.keys):
@@ -118,9 +109,9 @@ def _with_step(reader: Reader, logits: Logits, step: Step, room: Room) -> Logits
     if name == "tanh" and is_bare:
         return dataclasses.replace(logits, cap=1.0)
     if name == "add" or (name == "sub" and link.position == 0):
-        bias = Bias(other_operand(reader, link, layout), 1 if name == "add" else -1)
+        bias = Bias(terms.other_operand(reader, link, layout), 1 if name == "add" else -1)
         return _plus(reader, logits, bias, room)
-    fill = selection(reader, link, layout)
+    fill = terms.selection(reader, link, layout)
     return fill and dataclasses.replace(logits, terms=(*logits.terms, fill))
 
 

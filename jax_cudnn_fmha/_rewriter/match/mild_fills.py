@@ -57,9 +57,8 @@ def _steps(reader: Reader, terms: Sequence[Term], scores: Layout) -> list[Masked
     if first.bias:
         is_uniform = all(isinstance(x, Bias) for x in later)
     else:
-        is_uniform = all(
-            isinstance(x, Fill) and not x.bias and x.value == first.value for x in later
-        )
+        alike = (isinstance(x, Fill) and not x.bias and x.value == first.value for x in later)
+        is_uniform = all(alike)
     return [] if is_uniform else [x if isinstance(x, Bias) else step(x) for x in (first, *later)]
 
 

@@ -47,13 +47,13 @@ def _obstacle(starts: Iterable[Value], is_onward: bool, outside: str | None) -> 
     return None
 
 
-def obstacles(inputs: Iterable[Value], outputs: Iterable[Value], outside: Obstacles) -> Obstacles:
+def around(inputs: Iterable[Value], outputs: Iterable[Value], outside: Obstacles) -> Obstacles:
     """`outside` holds for the inputs and outputs of the graph."""
     return _obstacle(inputs, False, outside[0]), _obstacle(outputs, True, outside[1])
 
 
 def around_body(node: Node, outside: Obstacles) -> Obstacles:
-    before, after = obstacles(node.inputs, node.outputs, outside)
+    before, after = around(node.inputs, node.outputs, outside)
     return before and node.name, after and node.name
 
 

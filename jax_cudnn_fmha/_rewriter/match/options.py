@@ -8,14 +8,8 @@ from jax_cudnn_fmha._core.jaxprs import is_float
 from jax_cudnn_fmha._core.problem import Implementation
 from jax_cudnn_fmha._rewriter.ir import axes
 from jax_cudnn_fmha._rewriter.ir.axes import Layout, NearMiss
-from jax_cudnn_fmha._rewriter.ir.expressions import (
-    Expression,
-    Operation,
-    all_of,
-    fold,
-    is_small_constant,
-    varies,
-)
+from jax_cudnn_fmha._rewriter.ir.constants import is_small_constant
+from jax_cudnn_fmha._rewriter.ir.expressions import Expression, Operation, all_of, fold, varies
 from jax_cudnn_fmha._rewriter.ir.reader import Reader
 from jax_cudnn_fmha._rewriter.match import formulas
 from jax_cudnn_fmha._rewriter.match.formulas import Formula

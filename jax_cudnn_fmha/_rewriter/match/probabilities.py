@@ -24,10 +24,8 @@ def read_weights(reader: Reader, links: Sequence[Link], layout: Layout) -> tuple
     weights = Weights()
     for link in links:
         node, other = link.node, 1 - link.position
-        if axes.only_moves(node):
+        if is_neutral(link):
             layout = axes.after(node, layout)
-        elif is_neutral(link):
-            continue
         elif factor := multiplier(reader, link, layout):
             decided = None if factor.divides else reader.two_values(factor.expr)
             if (number := factor.number(reader)) is not None:

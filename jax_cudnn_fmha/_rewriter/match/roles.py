@@ -36,11 +36,8 @@ def query_axis(free: Sequence[Axis], keys: Group, terms: Sequence[Expression] = 
     varying = {axis for expr in terms for axis in expr.axes}
 
     def likelihood(axis: Axis) -> tuple[bool, bool, int]:
-        return (
-            axis.size == axes.size_of(keys),
-            not varying.isdisjoint(axes.finest([axis])),
-            axis.size,
-        )
+        is_masked = not varying.isdisjoint(axes.finest([axis]))
+        return axis.size == axes.size_of(keys), is_masked, axis.size
 
     return (max(free, key=likelihood),) if free else ()
 

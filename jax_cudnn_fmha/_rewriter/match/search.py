@@ -9,13 +9,8 @@ from jax_cudnn_fmha._rewriter.ir.axes import NearMiss
 from jax_cudnn_fmha._rewriter.ir.constants import Constants
 from jax_cudnn_fmha._rewriter.ir.graph import Graph, Node, Value
 from jax_cudnn_fmha._rewriter.ir.reader import Reader
-from jax_cudnn_fmha._rewriter.match import chains
-from jax_cudnn_fmha._rewriter.match.obstacles import (
-    Obstacles,
-    around_body,
-    may_be_normalised,
-    obstacles,
-)
+from jax_cudnn_fmha._rewriter.match import chains, obstacles
+from jax_cudnn_fmha._rewriter.match.obstacles import Obstacles
 from jax_cudnn_fmha._rewriter.match.site import Match, Settings, match
 from jax_cudnn_fmha._rewriter.match.softmax import Softmax, softmax_ending_in
 
@@ -58,10 +53,14 @@ class Plan:
     def fuses(self) -> bool:
         return bool(self.matches or self.bodies)
 
+    def add(self, softmax: Softmax, found: Match) -> None:
+        assert found.result.value.producer is not None
+        self.matches[found.result.value.producer] = found
+        self.findings.append(Finding(softmax.nodes[0], softmax.logits, found))
 
-def _skipped(node: Node, logits: Value, reason: str) -> Finding:
-    is_differentiated = "jvp(" in str(node.equation.source_info.name_stack)
-    return Finding(node, logits, None, AFTER_GRAD if is_differentiated else reason)
+    def skip(self, node: Node, logits: Value, reason: str) -> None:
+        after_grad = "jvp(" in str(node.equation.source_info.name_stack)
+        self.findings.append(Finding(node, logits, None, AFTER_GRAD if after_grad else reason))
 
 
 def _passed_values(node: Node) -> Sequence[Value | None]:
@@ -89,7 +88,7 @@ def _match(
             misses.append(miss)
     if misses:
         raise misses[0]
-    before, after = obstacles([softmax.logits], [softmax.result], outside)
+    before, after = obstacles.around([softmax.logits], [softmax.result], outside)
     if before and not candidates:
         raise NearMiss(f"{before} stands between the first product and the softmax")
     if after and not onward:
@@ -102,9 +101,9 @@ def _match(
 
 def _is_unknown_softmax(node: Node, outside: Obstacles) -> bool:
     """Beside only one product, it would be the logsumexp of nearly every loss."""
-    if node.name != "exp" or node.outputs[0].size == 0 or not may_be_normalised(node):
+    if node.name != "exp" or node.outputs[0].size == 0 or not obstacles.may_be_normalised(node):
         return False
-    return all(obstacles(node.inputs, node.outputs, outside))
+    return all(obstacles.around(node.inputs, node.outputs, outside))
 
 
 def _in_closed_bodies(reader: Reader, node: Node, outside: Obstacles) -> Iterator[Finding]:
@@ -113,26 +112,14 @@ def _in_closed_bodies(reader: Reader, node: Node, outside: Obstacles) -> Iterato
         return
     for body in (x for x in node.params.values() if hasattr(x, "eqns")):
         if len(getattr(body, "jaxpr", body).constvars) == len(getattr(body, "consts", ())):
-            plan = make_plan(body, Settings(), reader, (), around_body(node, outside))
+            plan = make_plan(body, Settings(), reader, (), obstacles.around_body(node, outside))
             yield from (x._replace(reason=f"it is inside {node.name}") for x in plan.findings)
-
-
-def _add_site(
-    plan: Plan, reader: Reader, settings: Settings, softmax: Softmax, outside: Obstacles
-) -> None:
-    try:
-        if found := _match(reader, settings, softmax, outside):
-            assert found.result.value.producer is not None
-            plan.matches[found.result.value.producer] = found
-            plan.findings.append(Finding(softmax.nodes[0], softmax.logits, found))
-    except NearMiss as miss:
-        plan.findings.append(_skipped(softmax.nodes[0], softmax.logits, str(miss)))
 
 
 def _add_bodies(
     plan: Plan, reader: Reader, settings: Settings, node: Node, outside: Obstacles
 ) -> None:
-    around = _passed_values(node), around_body(node, outside)
+    around = _passed_values(node), obstacles.around_body(node, outside)
     bodies = {
         name: [make_plan(x, settings, reader, *around) for x in node.bodies(name)]
         for name in _BODIES[node.name]
@@ -156,11 +143,15 @@ def make_plan(
     in_a_softmax = {node for x in softmaxes.values() if x for node in x.nodes}
     for node, softmax in softmaxes.items():
         if softmax:
-            _add_site(plan, reader, settings, softmax, outside)
+            try:
+                if found := _match(reader, settings, softmax, outside):
+                    plan.add(softmax, found)
+            except NearMiss as miss:
+                plan.skip(softmax.nodes[0], softmax.logits, str(miss))
         elif node.name in _BODIES:
             _add_bodies(plan, reader, settings, node, outside)
         elif node not in in_a_softmax and _is_unknown_softmax(node, outside):
-            plan.findings.append(_skipped(node, node.inputs[0], _UNKNOWN_FORM))
+            plan.skip(node, node.inputs[0], _UNKNOWN_FORM)
         else:
             plan.findings += _in_closed_bodies(reader, node, outside)
     return plan

@@ -23,7 +23,7 @@ from jax_cudnn_fmha._rewriter.match.probabilities import Weights, read_weights
 from jax_cudnn_fmha._rewriter.match.products import FLOATS, Room, product_of, source
 from jax_cudnn_fmha._rewriter.match.roles import Roles, assign_roles, query_axis
 from jax_cudnn_fmha._rewriter.match.softmax import Division, Softmax, reduction
-from jax_cudnn_fmha._rewriter.match.terms import Bias
+from jax_cudnn_fmha._rewriter.match.terms import Bias, Fill
 
 
 class Settings(NamedTuple):
@@ -104,7 +104,7 @@ def _divided(division: Division, product: View, rows: Group) -> View:
     if division.undivided[0] is not product.value:
         raise NearMiss("the softmax's sum divides another product than its own")
     for node in (value.producer for value in division.undivided[1:]):
-        layout = axes.after(node, layout) if node and axes.only_moves(node) else layout
+        layout = axes.after(node, layout) if node else layout
     found = reduction(division.sums, layout, "reduce_sum")
     if found is None or axes.all_axes(found[1]) != axes.finest(rows):
         raise NearMiss("the weighted values are divided by the sums of other rows")
@@ -116,19 +116,17 @@ def _roles(
 ) -> Roles:
     """`free` are the axes of the first product's query that its key lacks."""
     by_key = [product.key for product in logits.products]
-    terms = [
-        [x.expr] if isinstance(x, Bias) else [c.expr for c in x.conditions] for x in logits.terms
-    ]
+    terms = [x.expr for x in logits.terms if isinstance(x, Bias)]
+    terms += [c.expr for x in logits.terms if isinstance(x, Fill) for c in x.conditions]
     candidates = [axis for axis in free if not any(varies(key, (axis,)) for key in by_key)]
-    queries = query_axis(candidates, keys, [expr for term in terms for expr in term])
+    queries = query_axis(candidates, keys, terms)
     if varies(value, queries):
         raise NearMiss("each query has values of its own")
     if sinks and varies(sinks.expr, queries):
         raise NearMiss("each query has sinks of its own")
     order = tuple(x for group in query for x in group if x not in logits.products[0].features)
-    return assign_roles(
-        order, free, queries, keys, [*by_key, value], sinks.expr.axes if sinks else ()
-    )
+    of_sinks = sinks.expr.axes if sinks else ()
+    return assign_roles(order, free, queries, keys, [*by_key, value], of_sinks)
 
 
 def match(

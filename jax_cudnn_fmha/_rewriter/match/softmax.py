@@ -52,9 +52,8 @@ def _is_number(value: Value, number: float) -> bool:
     value = _back_through(value, lambda x: x.name in ("broadcast_in_dim", CAST, "pvary"))[-1]
     if value.outer:
         return _is_number(value.outer, number)
-    return (
-        value.is_constant and not value.shape and value.known is not None and value.known == number
-    )
+    is_known_scalar = value.is_constant and not value.shape and value.known is not None
+    return is_known_scalar and value.known == number
 
 
 def reduction(value: Value, layout: Layout, name: str) -> tuple[Node, Layout] | None:
