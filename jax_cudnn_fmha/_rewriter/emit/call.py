@@ -40,15 +40,15 @@ def _sum(arrays: Sequence[Array]) -> Array:
 
 
 def _multiplied(
-    tokens: Array, number: float, factors: Sequence[Factor], read: Read, layout: Layout
+    array: Array, number: float, factors: Sequence[Factor], read: Read, layout: Layout
 ) -> Array:
     if number == 1 and not factors:
-        return tokens
-    result = _wide(tokens) if number == 1 else _wide(tokens) * number
+        return array
+    result = _wide(array) if number == 1 else _wide(array) * number
     for expr, divides in factors:
         result, factor = _promoted(result, computed(expr, read, layout))
         result = result / factor if divides else result * factor
-    return result.astype(tokens.dtype)
+    return result.astype(array.dtype)
 
 
 def _all_hold(conditions: Sequence[Condition], read: Read, layout: Layout) -> Any:
@@ -128,10 +128,10 @@ def _with_remainder(wide: Array, dtype: Any) -> list[Array]:
     return [rounded.astype(dtype), lax.stop_gradient(wide - rounded).astype(dtype)]
 
 
-def _tokens(match: Match, read: Read) -> dict[str, Array]:
+def _qkv(match: Match, read: Read) -> dict[str, Array]:
     roles, products, temperature = match.roles, match.logits.products, _temperature(match)
 
-    def tokens(view: View, layout: Layout) -> Array:
+    def operand(view: View, layout: Layout) -> Array:
         array = axes.arranged(jnp.asarray(read(view.value)), view.layout, layout, expand=True)
         return array.astype(match.dtype)
 
@@ -139,7 +139,7 @@ def _tokens(match: Match, read: Read) -> dict[str, Array]:
         """They hold what the call's scale, which is the first product's, leaves out."""
         factors = tuple(x for x in product.factors if not _is_among(x, temperature))
         rest = product.ratio_to(products[0]), factors, read, roles.of_queries()
-        query = tokens(product.query, roles.of_queries(product.features))
+        query = operand(product.query, roles.of_queries(product.features))
         if product._replace(factors=factors).needs_remainder(products[0], match.own_dtype):
             return _with_remainder(_multiplied(_wide(query), *rest), match.dtype)
         return [_multiplied(query, *rest)]
@@ -148,8 +148,8 @@ def _tokens(match: Match, read: Read) -> dict[str, Array]:
     for product in products:
         terms = query_terms(product)
         queries += terms
-        keys += [tokens(product.key, roles.of_keys(product.features))] * len(terms)
-    value = tokens(match.value, roles.of_keys(match.value_features))
+        keys += [operand(product.key, roles.of_keys(product.features))] * len(terms)
+    value = operand(match.value, roles.of_keys(match.value_features))
     return {"query": _side_by_side(queries), "key": _side_by_side(keys), "value": value}
 
 
@@ -171,11 +171,11 @@ def _mask(match: Match, read: Read) -> Any:
 
 def _arguments(match: Match, read: Read) -> dict[str, Any]:
     """Those of the fused call."""
-    scores, after = match.roles.scores, match.weights.scale
+    scores, after = match.roles.scores, match.probs.scale
     biases = [_bias(x, read, scores) for x in match.options.biases]
     dropout_mask = _all_hold(match.masking.dropout, read, scores)
     return {
-        **_tokens(match, read),
+        **_qkv(match, read),
         **_band_options(match.masking.band),
         "bias": _sum(biases) if biases else None,
         "mask": _mask(match, read),
@@ -239,8 +239,8 @@ def _attend(match: Match, read: Read, arguments: dict[str, Any]) -> Array:
 def fused(match: Match, read: Read) -> Array:
     roles, arguments = match.roles, _arguments(match, read)
     out = _attend(match, read, arguments)
-    number = 1 if arguments["dropout_rate"] else match.weights.scale
-    out = _multiplied(out, number, match.weights.factors, read, roles.of_queries())
+    number = 1 if arguments["dropout_rate"] else match.probs.scale
+    out = _multiplied(out, number, match.probs.factors, read, roles.of_queries())
     layout = roles.of_queries(match.value_features)
     result = axes.arranged(out, layout, match.result.layout, expand=True)
     return _typed_like(result, match.result.value.aval)

@@ -69,8 +69,8 @@ def _to_any_order(scale: float, query: Array, key: Array, value: Array) -> Array
 class _Deviation:
     scale: float
 
-    def __call__(self, _: str, order: int, *tokens: Array) -> list[Array]:
-        return [(_to_first_order if order == 1 else _to_any_order)(self.scale, *tokens)]
+    def __call__(self, _: str, order: int, *qkv: Array) -> list[Array]:
+        return [(_to_first_order if order == 1 else _to_any_order)(self.scale, *qkv)]
 
 
 def with_constant_scale(query: Array, scale: float | HeadScales) -> tuple[Array, float]:
@@ -89,9 +89,9 @@ def _deviation(query: Array, key: Array, value: Array, scale: float) -> Array:
         return jnp.broadcast_to(rows, (*query.shape[:-1], value.shape[-1]))
 
     @zeros.defjvp
-    def jvp(tokens: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array]:
-        result = zeros(*tokens)
-        return result, Point(_Deviation(scale), tokens, [result]).pushed(tangents)[0]
+    def jvp(qkv: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array]:
+        result = zeros(*qkv)
+        return result, Point(_Deviation(scale), qkv, [result]).pushed(tangents)[0]
 
     (operands,) = vary_together(Operands(query, key, value))
     return zeros(*(x.astype(wide_dtype(x.dtype)) for x in operands.qkv))

@@ -24,8 +24,8 @@ from jax_cudnn_fmha._rewriter.match.terms import Bias
 
 def _score_bound(operands: Operands, scale: float, cap: float | None) -> Array:
     """[..., T, N]: no score of the row is larger, masked or not, by Cauchy-Schwarz."""
-    tokens = lax.stop_gradient((operands.query, operands.key))
-    queries, keys = (jnp.square(x.astype(stats_dtype(operands))).sum(axis=-1) for x in tokens)
+    qk = lax.stop_gradient((operands.query, operands.key))
+    queries, keys = (jnp.square(x.astype(stats_dtype(operands))).sum(axis=-1) for x in qk)
     longest = for_each_head(keys.max(axis=-2, keepdims=True), operands.sizes.n, axis=-1)
     # The 1% allows for the rounding of the products.
     bound = jnp.sqrt(queries) * jnp.sqrt(longest) * (1.01 * abs(scale))

@@ -17,7 +17,7 @@ class Link(NamedTuple):
     position: int
 
 
-class Scores(NamedTuple):
+class Chain(NamedTuple):
     """The way from a product to the logits."""
 
     product: Node
@@ -46,7 +46,7 @@ def _operands(value: Value) -> list[Value]:
     return [x for x in node.inputs if keeps_entries(node, x)]
 
 
-def chains_to(logits: Value) -> Iterator[Scores]:
+def chains_to(logits: Value) -> Iterator[Chain]:
     """One for each product that the logits may come from."""
     upstream = sources_first(logits, _operands)
     for product in (x for x in upstream if x.made_by == "dot_general" and is_float(x.aval.dtype)):
@@ -61,7 +61,7 @@ def chains_to(logits: Value) -> Iterator[Scores]:
             value = max(ways, key=lambda x: is_float(x.aval.dtype))
             links.append(Link(node, node.inputs.index(value)))
         assert node is not None
-        yield Scores(node, links[::-1], reached)
+        yield Chain(node, links[::-1], reached)
 
 
 def chain_from(softmax: Softmax) -> list[Link] | None:
@@ -87,15 +87,15 @@ def _ends_in(nodes: set[Node], start: Node, steps: int = 8) -> bool:
     )
 
 
-def check_private(scores: Scores, softmax: Softmax, after: Sequence[Link]) -> None:
+def check_private(chain: Chain, softmax: Softmax, after: Sequence[Link]) -> None:
     """Fused attention never has the scores, so nothing else may read them."""
     own = {*softmax.nodes, *(link.node for link in after)}
-    own.update(x.producer for x in scores.values if x.producer)
+    own.update(x.producer for x in chain.values if x.producer)
     probabilities = [link.node.inputs[link.position] for link in after]
     undivided = softmax.division.undivided if softmax.division else ()
     private = {
         "probabilities": probabilities,
-        "scores": [*scores.values, *softmax.inner],
+        "scores": [*chain.values, *softmax.inner],
         "weighted values before the division": undivided,
     }
     for name, values in private.items():
@@ -103,6 +103,6 @@ def check_private(scores: Scores, softmax: Softmax, after: Sequence[Link]) -> No
             raise NearMiss(f"the {name} are used elsewhere too")
     if not all(_ends_in(own, node) for node in softmax.nodes if node.name.startswith("reduce_")):
         raise NearMiss("the softmax's maximum or sum is used elsewhere too")
-    entries = {*scores.values, *softmax.inner, *probabilities}
+    entries = {*chain.values, *softmax.inner, *probabilities}
     if any(sum(x in entries for x in link.node.inputs) > 1 for link in after):
         raise NearMiss("the probabilities are combined with themselves, or with the scores")

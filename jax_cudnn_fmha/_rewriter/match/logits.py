@@ -12,7 +12,7 @@ from jax_cudnn_fmha._rewriter.ir.graph import Value
 from jax_cudnn_fmha._rewriter.ir.operations import jax_function
 from jax_cudnn_fmha._rewriter.ir.reader import Reader
 from jax_cudnn_fmha._rewriter.match import terms
-from jax_cudnn_fmha._rewriter.match.chains import Link, Scores
+from jax_cudnn_fmha._rewriter.match.chains import Chain, Link
 from jax_cudnn_fmha._rewriter.match.products import FLOATS, Product, Room, summands
 from jax_cudnn_fmha._rewriter.match.terms import HIDING, Bias, Fill, Term
 
@@ -115,14 +115,14 @@ def _with_step(reader: Reader, logits: Logits, step: Step, room: Room) -> Logits
     return fill and dataclasses.replace(logits, terms=(*logits.terms, fill))
 
 
-def _taken_apart(reader: Reader, modifier: Modifier, scores: Scores, start: View) -> Modifier:
+def _taken_apart(reader: Reader, modifier: Modifier, chain: Chain, start: View) -> Modifier:
     assert isinstance(modifier.expr, View)
     expr = reader.expression(modifier.expr, start.value)
     for view in views(expr):
         if view.value is start.value and view.axes != start.axes:
             raise NearMiss("the scores are combined with their own transpose")
         node = view.value.producer
-        if node and view.value is not start.value and view.value in scores.values:
+        if node and view.value is not start.value and view.value in chain.values:
             name = jax_function(node) or node.name
             raise NearMiss(f"{name} is applied to the scores, and no score_mod can repeat it")
     return modifier._replace(expr=expr)
@@ -133,7 +133,7 @@ def _is_mild(term: Term) -> bool:
 
 
 def _read(
-    reader: Reader, first: Product, steps: Sequence[Step], scores: Scores, room: Room, forced: int
+    reader: Reader, first: Product, steps: Sequence[Step], chain: Chain, room: Room, forced: int
 ) -> tuple[Logits, list[int]]:
     """Also returns the step of each term. The step `forced` belongs to the modifier."""
     logits, origins = Logits((first,)), list[int]()
@@ -141,7 +141,7 @@ def _read(
         if not (logits.terms or logits.modifier):
             # A modifier runs before all terms, so it takes in those that come before its end.
             unmodified, start = logits, step.before
-        is_plain = index != forced and scores.is_single_path(step.link)
+        is_plain = index != forced and chain.is_single_path(step.link)
         if changed := is_plain and _with_step(reader, logits, step, room):
             logits = changed
             origins += [index] * (len(logits.terms) - len(origins))
@@ -150,16 +150,16 @@ def _read(
             modifier, origins = Modifier(step.after, start.value, 1.0), []
             logits = dataclasses.replace(unmodified, modifier=modifier)
     if logits.modifier:
-        modifier = _taken_apart(reader, logits.modifier, scores, start)
+        modifier = _taken_apart(reader, logits.modifier, chain, start)
         logits = dataclasses.replace(logits, modifier=modifier)
     return logits, origins
 
 
 def read_logits(
-    reader: Reader, first: Product, steps: Sequence[Step], scores: Scores, room: Room
+    reader: Reader, first: Product, steps: Sequence[Step], chain: Chain, room: Room
 ) -> Logits:
-    logits, origins = _read(reader, first, steps, scores, room, forced=-1)
+    logits, origins = _read(reader, first, steps, chain, room, forced=-1)
     # Whether a fill hides a score shows only after the last multiplication.
     if mild := [i for i, term in zip(origins, logits.terms, strict=True) if _is_mild(term)]:
-        logits, _ = _read(reader, first, steps, scores, room, forced=mild[-1])
+        logits, _ = _read(reader, first, steps, chain, room, forced=mild[-1])
     return logits

@@ -14,7 +14,7 @@ from jax_cudnn_fmha._rewriter.match.bands import can_be_scanned, find_band, row_
 from jax_cudnn_fmha._rewriter.match.bounds import of_biases, of_modifier
 from jax_cudnn_fmha._rewriter.match.logits import Logits
 from jax_cudnn_fmha._rewriter.match.mild_fills import MildFills, find_mild_fills
-from jax_cudnn_fmha._rewriter.match.probabilities import Weights
+from jax_cudnn_fmha._rewriter.match.probabilities import Probabilities
 from jax_cudnn_fmha._rewriter.match.terms import HIDING, Bias, Fill, Term, is_lowest
 
 # Added fills leave the scores their gradient, although the row averages the values all the same.
@@ -100,7 +100,7 @@ def _masked_logits(terms: Sequence[Term]) -> list[Term]:
 
 
 def plan_masking(
-    reader: Reader, logits: Logits, weights: Weights, scores: Layout, subtracts_maximum: bool
+    reader: Reader, logits: Logits, probs: Probabilities, scores: Layout, subtracts_maximum: bool
 ) -> Masking:
     def keys(conditions: Sequence[Condition]) -> set[Any]:
         return {(reader.key(x.expr, scores), x.keeps) for x in conditions}
@@ -119,14 +119,14 @@ def plan_masking(
     band, rest, may_have_empty_rows = find_band(reader, conditions, scores)
     is_reached = may_be_reached and any(x.conditions and x.value > -math.inf for x in fills)
     masked = _masked_logits(terms) if is_reached else []
-    masking = Masking(biases, band, rest, weights.conditions, masked_logits=masked)
+    masking = Masking(biases, band, rest, probs.conditions, masked_logits=masked)
     # Without the maximum, the exponential of a fill is 0 whatever the other logits are.
     if subtracts_maximum and not masked:
         masking.mild_fills = find_mild_fills(reader, logits, terms, scores)
 
-    if conditions and weights.conditions and (own := keys(conditions)) <= keys(weights.conditions):
+    if conditions and probs.conditions and (own := keys(conditions)) <= keys(probs.conditions):
         # The mask is applied again after the softmax, as in Keras.
-        dropout = [x for x in weights.conditions if not keys([x]) <= own]
+        dropout = [x for x in probs.conditions if not keys([x]) <= own]
         return dataclasses.replace(masking, dropout=dropout, masks_weights=True)
     # A modifier may hide a row by itself.
     may_have_empty_rows |= bool(logits.modifier) and all(x.value == -math.inf for x in fills)
@@ -135,10 +135,10 @@ def plan_masking(
     if not subtracts_maximum:
         # The exponentials of the row are all 0, and so is their sum.
         return dataclasses.replace(masking, empty_rows="nan")
-    if empty_rows := _empty_rows(terms, logits.is_linear and not weights.conditions):
+    if empty_rows := _empty_rows(terms, logits.is_linear and not probs.conditions):
         fill = fills[0].value if fills else -math.inf
         return dataclasses.replace(masking, empty_rows=empty_rows, fill=fill)
     if all(fill.bias for fill in fills):
         # As a bias they are slower, but the same in every row.
-        return Masking(biases + [x.bias for x in fills if x.bias], None, [], weights.conditions)
+        return Masking(biases + [x.bias for x in fills if x.bias], None, [], probs.conditions)
     raise NearMiss("a row may lose all its keys, and what it then gets depends on several terms")

@@ -12,7 +12,7 @@ from jax_cudnn_fmha._rewriter.match.terms import Factor, is_neutral, multiplier,
 
 
 @dataclasses.dataclass
-class Weights:
+class Probabilities:
     """The probabilities times a number and the factors, and 0 where a condition fails."""
 
     scale: float = 1.0
@@ -20,8 +20,10 @@ class Weights:
     conditions: list[Condition] = dataclasses.field(default_factory=list)
 
 
-def read_weights(reader: Reader, links: Sequence[Link], layout: Layout) -> tuple[Weights, Layout]:
-    weights = Weights()
+def read_probabilities(
+    reader: Reader, links: Sequence[Link], layout: Layout
+) -> tuple[Probabilities, Layout]:
+    probs = Probabilities()
     for link in links:
         node, other = link.node, 1 - link.position
         if is_neutral(link):
@@ -29,17 +31,17 @@ def read_weights(reader: Reader, links: Sequence[Link], layout: Layout) -> tuple
         elif factor := multiplier(reader, link, layout):
             decided = None if factor.divides else reader.two_values(factor.expr)
             if (number := factor.number(reader)) is not None:
-                weights.scale *= number
+                probs.scale *= number
             elif decided and 0 in decided[1:]:
-                weights.scale *= sum(decided[1:])
-                weights.conditions += reader.conditions(decided[0], keeps=decided[1] == 0)
+                probs.scale *= sum(decided[1:])
+                probs.conditions += reader.conditions(decided[0], keeps=decided[1] == 0)
             else:
-                weights.factors.append(factor)
+                probs.factors.append(factor)
         elif node.name == "dot_general" and not axes.free_dimensions(node, other):
             own, layout = axes.through_product(node, link.position, layout)
-            weights.factors.append(Factor(View(node.inputs[other], own), False))
+            probs.factors.append(Factor(View(node.inputs[other], own), False))
         elif (fill := selection(reader, link, layout)) and fill.value == 0:
-            weights.conditions += fill.conditions
+            probs.conditions += fill.conditions
         else:
             raise NearMiss(f"{node.name} is applied to the probabilities")
-    return weights, layout
+    return probs, layout

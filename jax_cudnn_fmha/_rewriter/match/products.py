@@ -88,9 +88,9 @@ class Room(NamedTuple):
     # The head size up to which the site stays on the kernels that serve it with a bias.
     widest: int
 
-    def holds(self, tokens: View) -> bool:
-        is_narrower = tokens.dtype in FLOATS and tokens.dtype.itemsize < self.dtype.itemsize
-        return is_narrower or tokens.dtype == self.dtype
+    def holds(self, operand: View) -> bool:
+        is_narrower = operand.dtype in FLOATS and operand.dtype.itemsize < self.dtype.itemsize
+        return is_narrower or operand.dtype == self.dtype
 
     def joins(self, products: Sequence[Product]) -> bool:
         """Whether they can become one product."""

@@ -81,9 +81,9 @@ def _match(
     """None if no product stands beside it."""
     candidates = list(itertools.islice(chains.chains_to(softmax.logits), _MOST_PRODUCTS))
     onward, misses = chains.chain_from(softmax), []
-    for scores in candidates if onward else ():
+    for chain in candidates if onward else ():
         try:
-            return match(reader, settings, scores, softmax, onward or ())
+            return match(reader, settings, chain, softmax, onward or ())
         except NearMiss as miss:
             misses.append(miss)
     if misses:

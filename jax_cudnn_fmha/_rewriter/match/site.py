@@ -15,11 +15,11 @@ from jax_cudnn_fmha._rewriter.ir.expressions import Expression, View, varies, vi
 from jax_cudnn_fmha._rewriter.ir.graph import Node, Value
 from jax_cudnn_fmha._rewriter.ir.reader import Reader
 from jax_cudnn_fmha._rewriter.match import chains
-from jax_cudnn_fmha._rewriter.match.chains import Link, Scores
+from jax_cudnn_fmha._rewriter.match.chains import Chain, Link
 from jax_cudnn_fmha._rewriter.match.logits import Logits, read_logits, steps_of
 from jax_cudnn_fmha._rewriter.match.masking import Masking, plan_masking
 from jax_cudnn_fmha._rewriter.match.options import Options, plan_options
-from jax_cudnn_fmha._rewriter.match.probabilities import Weights, read_weights
+from jax_cudnn_fmha._rewriter.match.probabilities import Probabilities, read_probabilities
 from jax_cudnn_fmha._rewriter.match.products import FLOATS, Room, product_of, source
 from jax_cudnn_fmha._rewriter.match.roles import Roles, assign_roles, query_axis
 from jax_cudnn_fmha._rewriter.match.softmax import Division, Softmax, reduction
@@ -41,7 +41,7 @@ class Sinks(NamedTuple):
 class Match:
     roles: Roles
     logits: Logits
-    weights: Weights
+    probs: Probabilities
     masking: Masking
     options: Options
     sinks: Sinks | None
@@ -60,7 +60,7 @@ class Match:
     def _expressions(self) -> Iterator[Expression]:
         for product in self.logits.products:
             yield from (product.query, product.key, *(x.expr for x in product.factors))
-        yield from (self.value, *(x.expr for x in self.weights.factors))
+        yield from (self.value, *(x.expr for x in self.probs.factors))
         yield from self.masking.expressions()
         if self.options.modifier:
             yield from self.options.modifier[0].tables
@@ -71,9 +71,9 @@ class Match:
         return [view.value for expr in self._expressions() for view in views(expr)]
 
 
-def _dtype(tokens: Sequence[View], path: Sequence[Node]) -> Any:
+def _dtype(qkv: Sequence[View], path: Sequence[Node]) -> Any:
     """16 bits only for a site that itself rounds its scores, weights or result to so few."""
-    dtypes = {x.dtype for x in tokens}
+    dtypes = {x.dtype for x in qkv}
     if any(dtype not in FLOATS for dtype in dtypes):
         raise NearMiss("query, key and value are not all floats of 16 bits or more")
     results = (node.outputs[0].aval.dtype for node in path)
@@ -130,58 +130,58 @@ def _roles(
 
 
 def match(
-    reader: Reader, settings: Settings, scores: Scores, softmax: Softmax, after: Sequence[Link]
+    reader: Reader, settings: Settings, chain: Chain, softmax: Softmax, after: Sequence[Link]
 ) -> Match:
-    chains.check_private(scores, softmax, after)
-    first, (second, position) = scores.product, after[-1]
-    if any(x.size == 0 for x in (*first.inputs, *second.inputs)):
+    chains.check_private(chain, softmax, after)
+    qk, (pv, position) = chain.product, after[-1]
+    if any(x.size == 0 for x in (*qk.inputs, *pv.inputs)):
         raise NearMiss("the head size is 0")
 
-    left = axes.fresh(first.inputs[0].shape)
-    right, layout = axes.through_product(first, 0, left)
-    steps = [*steps_of(scores.links, layout)]
+    left = axes.fresh(qk.inputs[0].shape)
+    right, layout = axes.through_product(qk, 0, left)
+    steps = [*steps_of(chain.links, layout)]
     layout = steps[-1].after.layout if steps else layout
     sinks, layout = _sinks(reader, softmax, layout), tuple(layout[d] for d in softmax.order)
     normalised = axes.at(layout, softmax.dimensions)
     rows = axes.other_axes(layout, softmax.dimensions)
-    weights, layout = read_weights(reader, after[:-1], layout)
-    value_layout, result_layout = axes.through_product(second, position, layout)
-    result = View(second.outputs[0], result_layout)
+    probs, layout = read_probabilities(reader, after[:-1], layout)
+    value_layout, result_layout = axes.through_product(pv, position, layout)
+    result = View(pv.outputs[0], result_layout)
     result = _divided(softmax.division, result, rows) if softmax.division else result
 
     def is_normalised(group: Group) -> bool:
         return {*axes.finest(group)} == {*axes.finest(normalised)}
 
     sides = left, right
-    free = [axes.at(sides[side], axes.free_dimensions(first, side)) for side in (0, 1)]
+    free = [axes.at(sides[side], axes.free_dimensions(qk, side)) for side in (0, 1)]
     key_side = next((side for side in (1, 0) if is_normalised(free[side])), None)
-    summed = axes.at(layout, second.params["dimension_numbers"][0][position])
+    summed = axes.at(layout, pv.params["dimension_numbers"][0][position])
     if key_side is None or not is_normalised(summed):
         raise NearMiss("the softmax does not run over the keys")
     keys, by_query = free[key_side], free[1 - key_side]
-    if any(varies(factor.expr, keys) for factor in weights.factors):
+    if any(varies(factor.expr, keys) for factor in probs.factors):
         raise NearMiss("a factor of the probabilities differs from key to key")
 
-    product = product_of(reader, first, sides, key_side)
-    value = source(View(second.inputs[1 - position], value_layout))
-    value_features = axes.at(value_layout, axes.free_dimensions(second, 1 - position))
-    path = [first, *(link.node for link in (*scores.links, *after)), *softmax.nodes]
+    product = product_of(reader, qk, sides, key_side)
+    value = source(View(pv.inputs[1 - position], value_layout))
+    value_features = axes.at(value_layout, axes.free_dimensions(pv, 1 - position))
+    path = [qk, *(link.node for link in (*chain.links, *after)), *softmax.nodes]
     own_dtype = _dtype((product.query, product.key, value), path)
     dtype = jnp.dtype(settings.compute_dtype or own_dtype) if own_dtype.itemsize > 2 else own_dtype
     head_size = max(map(axes.size_of, (product.features, value_features)))
     widest = _widest(head_size, dtype, settings.implementation)
     room = Room(query_axis(by_query, keys), keys, own_dtype, widest)
-    logits = read_logits(reader, product, steps, scores, room)
+    logits = read_logits(reader, product, steps, chain, room)
 
     roles = _roles(logits, value, sides[1 - key_side], by_query, keys, sinks)
-    masking = plan_masking(reader, logits, weights, roles.scores, softmax.subtracts_maximum)
+    masking = plan_masking(reader, logits, probs, roles.scores, softmax.subtracts_maximum)
     options = plan_options(reader, logits.modifier, masking, roles.scores, settings.implementation)
-    products = second, *(x.node for x in logits.products)
+    products = pv, *(x.node for x in logits.products)
     is_coarse = all(is_coarse_precision(x.params["precision"]) for x in products)
     return Match(
         roles=roles,
         logits=logits,
-        weights=weights,
+        probs=probs,
         masking=masking,
         options=options,
         sinks=sinks,

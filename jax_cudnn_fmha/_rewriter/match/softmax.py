@@ -150,12 +150,12 @@ def _written_out(node: Node, top: Value, bottom: Value) -> Softmax | None:
         return softmax.including(*divided) if same_rows else None
 
     undivided = _back_through(top, lambda x: is_float_cast(x) or axes.only_moves(x))[::-1]
-    weights = next((x for x in summed if not {*x.users} <= {*softmax.nodes}), None)
-    if undivided[0].made_by != "dot_general" or weights is None:
+    exponentials = next((x for x in summed if not {*x.users} <= {*softmax.nodes}), None)
+    if undivided[0].made_by != "dot_general" or exponentials is None:
         return None
     nodes = *softmax.nodes, *(x.producer for x in undivided[1:] if x.producer)
     division = Division((*undivided,), bottom, result)
-    return softmax._replace(result=weights, nodes=nodes, division=division)
+    return softmax._replace(result=exponentials, nodes=nodes, division=division)
 
 
 def _with_a_rule(node: Node) -> Softmax | None:
