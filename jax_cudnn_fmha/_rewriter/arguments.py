@@ -25,7 +25,7 @@ class _Input(NamedTuple):
 
 class _Container(NamedTuple):
     original: Any
-    # Of this level only.
+    # The treedef of this container alone, with its children as leaves.
     structure: Any
     children: list[Any]
 
@@ -51,7 +51,7 @@ class Arguments:
         return self._seen[id(tree)]
 
     def lend(self, arrays: Sequence[Any]) -> tuple[Any, Any, "Loan"]:
-        """Copies of both trees, with these arrays in the traced one."""
+        """Copies of `traced` and `closed_over`, with `arrays` in the place of the traced ones."""
         copies: dict[int, Any] = {}
         loan = Loan()
 
@@ -67,7 +67,7 @@ class Arguments:
 
 
 def _contents(container: Any) -> dict[Any, Any]:
-    """Its items or attributes, if they can change."""
+    """A container's items or attributes, or nothing if it is immutable."""
     if isinstance(container, dict | list):
         return dict(container if isinstance(container, dict) else enumerate(container))
     is_frozen = dataclasses.is_dataclass(container) and container.__dataclass_params__.frozen  # type: ignore[union-attr]
@@ -102,7 +102,7 @@ class _Lent(NamedTuple):
 
 
 class Loan:
-    """The copies of one trace, and what each held at its start."""
+    """The containers that were copied for one trace, and what each copy held at its start."""
 
     def __init__(self) -> None:
         self._lent: dict[int, _Lent] = {}
@@ -126,9 +126,9 @@ class Loan:
         return changes
 
     def settle(self, result: Any) -> tuple[list[Any], Callable[[Any], Any]]:
-        """The arrays in the result and in the changes.
+        """The tracers in the result and in the changed copies, which must leave the trace.
 
-        Also a function that takes their values, changes the originals and returns the result.
+        Also a function that takes their values, updates the originals and returns the result.
         """
         changes = self._changes()
         leaves, structure = jax.tree.flatten(
@@ -136,7 +136,7 @@ class Loan:
         )
         places = [i for i, leaf in enumerate(leaves) if _is_array(leaf)]
         arrays = [leaves[i] for i in places]
-        # Holding on to tracers would count as a leak.
+        # `finish` must not close over tracers, which JAX would report as a leak.
         targets = [change[:2] for change in changes]
         others = [
             self._lent[id(x)].original if id(x) in self._lent else None if _is_array(x) else x

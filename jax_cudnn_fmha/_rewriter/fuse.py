@@ -26,8 +26,8 @@ _OUTER_STATE = "TraceContextError"
 def _plan(
     fn: Callable[..., Any], settings: Settings, args: Any, kwargs: Any
 ) -> tuple[Plan, Callable[[], Any]]:
-    """Also returns a function that runs the plan on these arguments."""
-    # A module may itself be the function, or own it.
+    """Traces `fn`. Returns its plan, and a function that runs the plan on these arguments."""
+    # `fn` may be a module or a module's method, and may change that module's state.
     method = fn.__func__ if isinstance(fn, types.MethodType) else None
     arguments = Arguments((args, kwargs), fn.__self__ if method else fn)  # type: ignore[attr-defined]
     finishers = []
@@ -42,7 +42,7 @@ def _plan(
     plan = make_plan(jax.make_jaxpr(flat)(*arguments.arrays), settings, Reader())
 
     def run() -> Any:
-        # Outside jit, the constants of the calls that the plan has opened must reach the device.
+        # Outside jit, the constants of inlined jit calls have to be sent to the device.
         with jax.transfer_guard_host_to_device("allow"):
             results = run_plan(plan, *arguments.arrays)
             return finishers[0](map(_as_array, results, plan.graph.outputs))

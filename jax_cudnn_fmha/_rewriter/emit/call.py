@@ -29,7 +29,7 @@ def _wide(array: Array) -> Array:
 
 
 def _promoted(*arrays: Array) -> list[Array]:
-    """To one dtype, which strict promotion would not do by itself."""
+    """The arrays in one dtype. The cast is explicit, so that it works under strict promotion."""
     dtypes = {x.dtype for x in arrays}
     widest = jnp.float64 if jnp.dtype(jnp.float64) in dtypes else jnp.float32
     return [x.astype(widest) if len(dtypes) > 1 else x for x in arrays]
@@ -67,7 +67,7 @@ def _masked_logits(terms: Sequence[Term], read: Read, layout: Layout, dtype: Any
         if isinstance(term, Bias):
             logits += _bias(term, read, layout).astype(dtype)
             continue
-        # Rounded like a bias, since a tie between the two decides a row.
+        # The fill is rounded as a bias is, since a tie between the two can decide a row.
         fill = jnp.full_like(logits, term.value / term.factor) * term.factor
         if term.conditions:
             logits = jnp.where(_all_hold(term.conditions, read, layout), logits, fill)
@@ -92,7 +92,7 @@ def _typed_like(array: Array, aval: Any) -> Array:
 
 
 def _side_by_side(arrays: Sequence[Array]) -> Array:
-    """Along the features. Unlike `concatenate`, a sum takes arrays that are sharded unlike."""
+    """Concatenates features, as a sum of padded arrays, which may be sharded differently."""
     if len(arrays) == 1:
         return arrays[0]
     ends = np.cumsum([x.shape[-1] for x in arrays])
@@ -113,7 +113,7 @@ def _is_among(factor: Factor, factors: Sequence[Factor]) -> bool:
 
 
 def _scale(match: Match, read: Read) -> float | HeadScales:
-    """The kernels take a temperature as it is. In the query, it would be rounded."""
+    """The call's `scale`, with any temperature in it. Folded into Q, that would be rounded."""
     if not (factors := _temperature(match)):
         return match.logits.scale
     layout = (*match.roles.batch, match.roles.heads)
@@ -136,7 +136,7 @@ def _qkv(match: Match, read: Read) -> dict[str, Array]:
         return array.astype(match.dtype)
 
     def query_terms(product: Product) -> list[Array]:
-        """They hold what the call's scale, which is the first product's, leaves out."""
+        """A product's Q in one or two terms, times whatever the call's `scale` leaves out."""
         factors = tuple(x for x in product.factors if not _is_among(x, temperature))
         rest = product.ratio_to(products[0]), factors, read, roles.of_queries()
         query = operand(product.query, roles.of_queries(product.features))
@@ -170,7 +170,7 @@ def _mask(match: Match, read: Read) -> Any:
 
 
 def _arguments(match: Match, read: Read) -> dict[str, Any]:
-    """Those of the fused call."""
+    """The keyword arguments of `dot_product_attention` for this site."""
     scores, after = match.roles.scores, match.probs.scale
     biases = [_bias(x, read, scores) for x in match.options.biases]
     dropout_mask = _all_hold(match.masking.dropout, read, scores)
@@ -192,7 +192,7 @@ def _arguments(match: Match, read: Read) -> dict[str, Any]:
 
 
 def _fill_beside_biases(match: Match, read: Read) -> FiniteFill:
-    """For a site whose biases may be as low as its fill."""
+    """The `FiniteFill` of a site whose biases may be as low as its fill."""
     masking, terms = match.masking, match.masking.masked_logits
     first_bias = len(terms) - len(masking.biases)
     # A second path to a learned bias would add zeros to its gradient in every call.
@@ -207,7 +207,7 @@ def _fill_beside_biases(match: Match, read: Read) -> FiniteFill:
 
 
 def _without_keys(masking: Masking, sinks: Array | None, lse: Array) -> Array:
-    """[..., T, N]. Beside a sink that outweighs the fill, the fused call's zeros are right."""
+    """[..., T, N]: the rows without keys, except where a sink outweighs the fill and 0 is right."""
     if sinks is None:
         return lse == -jnp.inf
     by_head = lax.broadcast_to_rank(sinks.astype(lse.dtype), lse.ndim)
@@ -216,7 +216,7 @@ def _without_keys(masking: Masking, sinks: Array | None, lse: Array) -> Array:
 
 def _attend(match: Match, read: Read, arguments: dict[str, Any]) -> Array:
     masking, empty = match.masking, None
-    # No array shows which rows a modifier hides.
+    # Only the logsumexp shows which rows a modifier hides entirely.
     has_modifier = arguments["mask_mod"] or arguments["score_mod"]
     if masking.masked_logits:
         out = attend_with_fill(arguments, _fill_beside_biases(match, read)).out

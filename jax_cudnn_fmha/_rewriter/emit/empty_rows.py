@@ -1,4 +1,4 @@
-"""What the original gives a row without keys, where the fused call gives 0."""
+"""What the model gives a row without keys, where the fused call gives 0."""
 
 import dataclasses
 import math
@@ -20,7 +20,7 @@ from jax_cudnn_fmha._rewriter.match.masking import Masking
 
 
 def sees_nothing(mask: Any, band: Config | None, operands: Operands) -> Array:
-    """[..., T, N, 1]."""
+    """[..., T, N, 1]: whether the mask and the band leave a row no key."""
     ones = (1,) * operands.query.ndim
     keep = jnp.ones(ones, bool) if mask is None else mask
     if band is not None:
@@ -30,14 +30,14 @@ def sees_nothing(mask: Any, band: Config | None, operands: Operands) -> Array:
 
 
 def for_each_head(array: Array, heads: int, axis: int) -> Array:
-    """`jnp.repeat`, which under explicit mesh axes would need to be told the sharding."""
+    """Repeats KV heads up to `heads`. On explicit mesh axes, `jnp.repeat` would need a sharding."""
     axis, shape = axis % array.ndim, list(array.shape)
     shape.insert(axis + 1, heads // shape[axis])
     return lax.collapse(jnp.broadcast_to(jnp.expand_dims(array, axis + 1), shape), axis, axis + 2)
 
 
 def _mean(value: Array, heads: int, dropout_mask: Any, rate: float) -> Array:
-    """What a row gets whose scores are all equal."""
+    """The output of a row whose logits are all equal: the mean of the values, after dropout."""
     keys = value.shape[-3]
     if dropout_mask is None:
         mean = value.mean(axis=-3, keepdims=True, dtype=wide_dtype(value.dtype))
@@ -49,7 +49,7 @@ def _mean(value: Array, heads: int, dropout_mask: Any, rate: float) -> Array:
 
 
 def _to_first_order(scale: float, query: Array, key: Array, value: Array) -> Array:
-    """In linear time."""
+    """A function with the first derivatives of `_to_any_order`, which takes only linear time."""
     centred = lax.stop_gradient(value - value.mean(axis=-3, keepdims=True))
     moments = jnp.einsum("...skd,...ske->...kde", key, centred) * (scale / key.shape[-3])
     moments = jnp.repeat(moments, query.shape[-2] // key.shape[-2], axis=-3)
@@ -57,7 +57,7 @@ def _to_first_order(scale: float, query: Array, key: Array, value: Array) -> Arr
 
 
 def _to_any_order(scale: float, query: Array, key: Array, value: Array) -> Array:
-    """Attention over scores of zero that move as the products of query and key do."""
+    """Attention to the centred values, with scores that are 0 but have the derivatives of QK."""
     fixed_query, fixed_key = lax.stop_gradient((query, key))
     query = jnp.concatenate([query - fixed_query, fixed_query], axis=-1)
     key = jnp.concatenate([key, key - fixed_key], axis=-1)
@@ -74,7 +74,7 @@ class _Deviation:
 
 
 def with_constant_scale(query: Array, scale: float | HeadScales) -> tuple[Array, float]:
-    """A temperature goes into the query, which is widened for it."""
+    """Q and a scalar scale. A scale for each head is folded into Q, which is widened for it."""
     if not isinstance(scale, HeadScales):
         return query, scale
     return query.astype(scale.values.dtype) * scale.values[..., None, :, None], 1.0
@@ -98,7 +98,7 @@ def _deviation(query: Array, key: Array, value: Array, scale: float) -> Array:
 
 
 def filler(masking: Masking, arguments: Mapping[str, Any]) -> Any:
-    """Takes the fused call's arguments, and broadcasts to its output."""
+    """What rows without keys get, given the fused call's arguments. It broadcasts to the output."""
     query, key, value, sinks = (arguments[name] for name in ("query", "key", "value", "sinks"))
     if sinks is not None:
         sinks = lax.broadcast_to_rank(sinks[:, None], query.ndim)
@@ -111,5 +111,5 @@ def filler(masking: Masking, arguments: Mapping[str, Any]) -> Any:
         mean = mean + _deviation(query, key, value, scale)
     if sinks is None:
         return mean
-    # A sink takes all the weight, unless it is switched off by a number as low as the fill.
+    # A sink takes all the probability, unless it is switched off by a number as low as the fill.
     return mean * share_of_keys(masking.fill, sinks.astype(mean.dtype), math.log(key.shape[-3]))

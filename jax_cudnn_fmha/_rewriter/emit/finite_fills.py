@@ -49,12 +49,12 @@ def _step_by_step(
     row: Array,
     leaves: Sequence[Sequence[Array]],
 ) -> Array:
-    """A `FiniteFill.rule`. `leaves` has, for each step, the row of each of its `views`."""
+    """A `FiniteFill.rule` that applies the steps. `leaves` has this row of each step's `views`."""
     is_replaced = jnp.zeros_like(logits, bool)
     for step, arrays in zip(steps, leaves, strict=True):
         entries: Any = True if step.expr is None else applied(step.expr, arrays)
         if isinstance(step, Bias):
-            # The other logits hold all biases already.
+            # Logits that no fill has replaced hold all biases already.
             logits += jnp.where(is_replaced, entries.astype(logits.dtype) * step.factor, 0)
             continue
         keep = jnp.broadcast_to(entries, logits.shape)
@@ -78,12 +78,12 @@ def _fill(fills: MildFills, operands: Operands, read: Read, scores: Layout) -> F
 def reachable_fill(
     masking: Masking, arguments: Mapping[str, Any], read: Read, scores: Layout
 ) -> FiniteFill | None:
-    """Rows without keys are left to `empty_rows.py`."""
+    """The fill that scores may reach, if any. Rows without keys are left to `empty_rows.py`."""
     operands = Operands(arguments["query"], arguments["key"], arguments["value"])
     if (fills := masking.mild_fills) is None:
         if arguments["sinks"] is None or masking.empty_rows != "mean with score gradients":
             return None
-        # A sink as low as the fill changes those gradients, which `empty_rows.py` does not follow.
+        # `empty_rows.py` does not follow how a sink as low as the fill changes score gradients.
         logits = jnp.asarray(masking.fill, stats_dtype(operands))
         return FiniteFill(logits, rule=adding, empty_rows=False)
     bound = lax.stop_gradient(_added_to(fills, operands, arguments)) if fills.is_added else 0.0

@@ -19,7 +19,7 @@ from jax_cudnn_fmha._rewriter.match.options import Options
 
 
 def _table(expr: Expression, read: Read, scores: Layout) -> Array:
-    """[B or 1, N or 1, T or 1, S or 1], where B counts through all batch dimensions."""
+    """A formula's table as [B or 1, N or 1, T or 1, S or 1], with all batch dimensions in B."""
     table = replicated(computed(expr, read, scores)).astype(held_as(expr.dtype))
     if any(size > 1 for size in table.shape[:-3]):
         table = jnp.broadcast_to(table, (*map(axes.size_of, scores[:-3]), *table.shape[-3:]))
@@ -27,9 +27,9 @@ def _table(expr: Expression, read: Read, scores: Layout) -> Array:
 
 
 def _as_function(formula: Formula, read: Read, scores: Layout) -> Partial:
-    """Of `(score, batch, head, q_index, kv_index)`. 16-bit floats are held as float32.
+    """The formula as a function of `(score, batch, head, q_index, kv_index)`.
 
-    The function is a pytree of its tables, so that `finite_fill.py` can pass those to its branch.
+    It holds 16-bit floats as float32, and is a pytree, so a branch can be passed its tables.
     """
 
     def of_operation(operation: Operation, arguments: list[Array]) -> Array:

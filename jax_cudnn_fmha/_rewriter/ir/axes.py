@@ -13,13 +13,15 @@ from jax_cudnn_fmha._rewriter.ir.graph import Node
 
 
 class NearMiss(Exception):
-    """Why a site must be left alone."""
+    """Raised with the reason why a site cannot be fused, which the report shows."""
 
 
 @dataclasses.dataclass(eq=False)
 class Axis:
+    """A logical axis, such as the heads. It is compared by identity, across a site's arrays."""
+
     size: int
-    # Set once a reshape anywhere splits it.
+    # The axes that this one consists of, once a reshape anywhere in the site has split it.
     parts: tuple["Axis", ...] = ()
 
 
@@ -27,13 +29,13 @@ Group = tuple[Axis, ...]
 # For each dimension of an array, the axes that it merges, major first.
 Layout = tuple[Group, ...]
 
-# These keep the order of the entries, if they keep their number.
+# Primitives that keep the order of the entries whenever they keep their number.
 _REGROUPING = {"reshape", "squeeze", "broadcast_in_dim", "reduce_sum"}
 _SAME_ENTRIES = {"copy", *LAYOUT_ONLY}
 
 
 def finest(axes: Iterable[Axis]) -> Group:
-    """Splits them as far as any reshape has, and drops those of size 1."""
+    """Splits the axes as far as any reshape has, and drops those of size 1."""
     return tuple(
         part for axis in axes for part in (finest(axis.parts) or (axis,) * (axis.size != 1))
     )
@@ -78,7 +80,7 @@ def _regrouped(layout: Layout, shape: Sequence[int]) -> Layout:
 
 
 def only_moves(node: Node) -> bool:
-    """Whether its output has just the entries of its input."""
+    """Whether the node's output has just the entries of its input, perhaps in another layout."""
     if node.name in _REGROUPING:
         same_size = node.inputs[0].size == node.outputs[0].size
         return same_size and not (node.name == "reshape" and node.params["dimensions"])
@@ -92,7 +94,7 @@ def after(node: Node, layout: Layout) -> Layout:
 
 
 def before(node: Node, layout: Layout) -> Layout:
-    """Also goes back through a broadcast, which drops the axes that it adds."""
+    """The layout of a move's or broadcast's input, from that of its output."""
     shape = node.inputs[0].shape
     if node.name == "transpose":
         return tuple(layout[node.params["permutation"].index(d)] for d in range(len(shape)))
@@ -102,7 +104,7 @@ def before(node: Node, layout: Layout) -> Layout:
 
 
 def of_operand(shape: Sequence[int], layout: Layout) -> Layout:
-    """For an operand of an elementwise operation whose result has that layout."""
+    """The layout of an operand of an elementwise operation, from that of the result."""
     return tuple(group if size > 1 else () for size, group in zip(shape, layout, strict=False))
 
 
@@ -112,7 +114,7 @@ def free_dimensions(node: Node, side: int) -> list[int]:
 
 
 def through_product(node: Node, side: int, layout: Layout) -> tuple[Layout, Layout]:
-    """From one operand's layout: the other's, with new free axes, and the result's."""
+    """The layouts of a `dot_general`'s other operand and result, from that of operand `side`."""
     contracted, batch = node.params["dimension_numbers"]
     other = list(fresh(node.inputs[1 - side].shape))
     for pairs in contracted, batch:
@@ -124,7 +126,7 @@ def through_product(node: Node, side: int, layout: Layout) -> tuple[Layout, Layo
 
 
 def before_product(node: Node, layout: Layout) -> tuple[Layout, Layout]:
-    """From the result's layout: the operands', with new contracted axes."""
+    """The layouts of a `dot_general`'s operands, from that of its result."""
     (contracted, batch), groups = node.params["dimension_numbers"], iter(layout)
     shared = [next(groups) for _ in batch[0]]
     summed = fresh([node.inputs[0].shape[d] for d in contracted[0]])
@@ -138,10 +140,10 @@ def before_product(node: Node, layout: Layout) -> tuple[Layout, Layout]:
 
 
 def arranged(array: Any, layout: Layout, wanted: Layout, expand: bool = False) -> Any:
-    """A dimension along which the array does not vary gets size 1, unless it is to `expand`."""
+    """The array in the wanted layout. Dimensions that it lacks get size 1, unless `expand`."""
     own, groups = all_axes(layout), [finest(group) for group in wanted]
     order = all_axes(groups)
-    # On explicit axes, jax 0.10 cannot split one dimension and drop another in a single reshape.
+    # On explicit mesh axes, jax 0.10 cannot split one dimension and drop another in one reshape.
     array = array.squeeze().reshape([axis.size for axis in own])
     array = array.transpose([own.index(axis) for axis in order if axis in own])
     array = array.reshape([axis.size if axis in own else 1 for axis in order])

@@ -16,7 +16,7 @@ _MOST_EAGER_OPERATORS = 4
 
 
 def _missing(value: Value, done: Container[Value]) -> list[Value]:
-    """The constants that it still needs, and then the value."""
+    """The value's constant sources that are not done yet, in topological order, then the value."""
 
     def sources(x: Value) -> list[Value]:
         inputs = x.producer.inputs if x.producer and x.is_constant else []
@@ -26,7 +26,7 @@ def _missing(value: Value, done: Container[Value]) -> list[Value]:
 
 
 def work(expr: Expression) -> int:
-    """The entries of all its parts."""
+    """The cost of computing an expression: the entries of all its subexpressions."""
     return sum(axes.size_of(x.axes) for x in parts(expr))
 
 
@@ -35,7 +35,7 @@ def is_small_constant(expr: Expression) -> bool:
 
 
 def evaluator(expr: Expression) -> Callable[[Sequence[Any]], np.ndarray]:
-    """For trace time. It takes an array for each of the expression's `views`."""
+    """A function that computes the expression at trace time, from an array for each view."""
     entries = functools.partial(applied, expr)
     # One program compiles faster than many operations, and keeps no array for each.
     kinds = {x.operator for x in parts(expr) if isinstance(x, Operation)}
@@ -58,7 +58,7 @@ class Constants:
         return self._numbers.setdefault(key, len(self._numbers))
 
     def identity(self, value: Value) -> int:
-        """Equal for values that are the same, or are constants that are computed alike."""
+        """A number that two values share if they are the same, or constants computed alike."""
         if value not in self._of_value:
             for x in _missing(value, self._of_value):
                 self._of_value[x] = self.identity(x.outer) if x.outer else self.number(self._key(x))
@@ -76,13 +76,13 @@ class Constants:
 
     def once(self, key: Hashable, compute: Callable[[], Any]) -> Any:
         if key not in self._results:
-            # This is compilation, which a guard against transfers of data does not mean.
+            # The user's transfer guard is meant for the program's data, not for compilation.
             with without_mesh(), jax.ensure_compile_time_eval(), jax.transfer_guard("allow"):
                 self._results[key] = compute()
         return self._results[key]
 
     def new_value(self, key: Hashable, compute: Callable[[], np.ndarray]) -> Value:
-        """A constant that no jaxpr holds."""
+        """A constant value that the rewriter makes up, and that no jaxpr holds."""
         array = self.once(key, compute)
         return given(jax.core.ShapedArray(array.shape, array.dtype), array)
 

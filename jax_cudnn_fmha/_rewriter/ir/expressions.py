@@ -1,4 +1,4 @@
-"""What is added to the scores or multiplied with them, taken apart down to its broadcasts.
+"""Masks, biases and factors as DAGs of elementwise operations, down to their broadcast inputs.
 
 A mask is often blown up to the shape of the scores before it is combined with others. As an
 expression it can be computed at its own size instead, or for one score, or for a few rows.
@@ -16,13 +16,13 @@ from jax_cudnn_fmha._rewriter.ir.graph import Node, Value, sources_first
 from jax_cudnn_fmha._rewriter.ir.operations import CAST, Operator
 
 Result = TypeVar("Result")
-# Gives a value's array.
+# Gives the array that a value of the graph has while the rewritten function is traced.
 Read = Callable[[Value], Any]
 _BOOL = np.dtype(bool)
 
 
 class View(NamedTuple):
-    """A value, and what its dimensions are."""
+    """A leaf of an expression: a value of the graph, and the axes of its dimensions."""
 
     value: Value
     layout: Layout
@@ -33,17 +33,17 @@ class View(NamedTuple):
 
     @property
     def axes(self) -> Group:
-        """Those along which it may vary."""
+        """The axes along which the value may vary."""
         return axes.all_axes(self.layout)
 
     @property
     def is_constant(self) -> bool:
-        """Whether it can be computed at trace time."""
+        """Whether the value can be computed at trace time."""
         return self.value.is_computable
 
 
 class Operation:
-    """Several may share an argument, so walk them with `parts` or `fold`."""
+    """An inner node of an expression. Arguments may be shared, so walk with `parts` or `fold`."""
 
     def __init__(self, operator: Operator, *arguments: "Expression") -> None:
         self.operator, self.arguments = operator, arguments
@@ -66,7 +66,7 @@ def _never(_: Any) -> bool:
 def unmoved(
     view: View, passes: Callable[[Node], bool] = _never, stops: Callable[[Value], bool] = _never
 ) -> View:
-    """Goes back through transposes, reshapes, broadcasts, and the unary nodes that pass."""
+    """The view's source before any transposes, reshapes, broadcasts and unary nodes that pass."""
     while (node := view.value.producer) is not None and not stops(view.value):
         if passes(node):
             view = View(node.inputs[0], view.layout)
@@ -81,13 +81,13 @@ def unmoved(
 
 
 def operand(node: Node, position: int, layout: Layout) -> View:
-    """Of an elementwise node whose result has that layout."""
+    """An input of an elementwise node, given the layout of the node's result."""
     value = node.inputs[position]
     return View(value, axes.of_operand(value.shape, layout))
 
 
 def parts(expr: Expression, is_leaf: Callable[[Expression], bool] = _never) -> list[Expression]:
-    """Each once, and after its arguments."""
+    """The subexpressions, each once and after its arguments."""
     return sources_first(expr, lambda x: () if isinstance(x, View) or is_leaf(x) else x.arguments)
 
 
@@ -101,7 +101,7 @@ def fold(
     of_operation: Callable[[Operation, list[Result]], Result] = lambda x, ys: x.operator(ys),  # type: ignore[assignment,return-value]
     is_leaf: Callable[[Expression], bool] = _never,
 ) -> Result:
-    """A result for each part, from those of its arguments. By default, operations are applied."""
+    """Reduces an expression from its leaves up. By default, each operation is applied."""
     results: dict[Expression, Result] = {}
     for part in parts(expr, is_leaf):
         if isinstance(part, View) or is_leaf(part):
@@ -117,14 +117,14 @@ def applied(expr: Expression, arrays: Sequence[Any]) -> Any:
 
 
 def computed(expr: Expression, read: Read, wanted: Layout) -> Any:
-    """With one dimension for each wanted group, of size 1 where it does not vary."""
+    """The expression's array in the wanted layout, with size 1 wherever it does not vary."""
     return fold(
         expr, lambda x: axes.arranged(jnp.asarray(read(x.value), x.dtype), x.layout, wanted)
     )
 
 
 def varies(expr: Expression, *groups: Group) -> bool:
-    """Whether it may vary along each of the groups."""
+    """Whether the expression may vary along every one of the groups."""
     own = {*expr.axes}
     return all(not own.isdisjoint(axes.finest(group)) for group in groups)
 
@@ -137,7 +137,7 @@ class Condition(NamedTuple):
 
 
 def all_of(conditions: Sequence[Condition]) -> Expression | None:
-    """A boolean that is true where all of them keep the score."""
+    """The AND of the conditions, true where a score is kept. None if there are no conditions."""
     result = None
     for expr, keeps in conditions:
         expr = expr if expr.dtype == _BOOL else Operation(Operator(CAST, _BOOL), expr)

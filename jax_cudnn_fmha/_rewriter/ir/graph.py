@@ -1,4 +1,4 @@
-"""A jaxpr as a graph that can be walked both ways, with its plain `jit` calls opened."""
+"""A jaxpr as a graph that can be walked both ways, with its plain `jit` calls inlined."""
 
 import dataclasses
 import math
@@ -10,14 +10,14 @@ from jax.extend.core import JaxprEqn, Literal
 
 from jax_cudnn_fmha._core.liveness import needed_parts
 
-# Of an array that is computed at trace time.
+# The most entries of an array that is computed at trace time.
 MOST_ENTRIES = 2**24
 
 Item = TypeVar("Item", bound=Hashable)
 
 
 def sources_first(root: Item, sources: Callable[[Item], Iterable[Item]]) -> list[Item]:
-    """All that the root is made from, and then the root. A recursion could overflow."""
+    """A topological order that ends in the root. It is iterative, since graphs can be deep."""
     order, seen, pending = list[Item](), {root}, [(root, iter(sources(root)))]
     while pending:
         item, rest = pending[-1]
@@ -38,9 +38,9 @@ class Value:
     known: Any = None
     # For an input of a nested body: the value that is always passed for it.
     outer: "Value | None" = None
-    # It depends on no argument.
+    # Whether the value depends on no argument of the function.
     is_constant: bool = False
-    # It is a constant that takes no large array to compute.
+    # Whether it is a constant that takes no array of over MOST_ENTRIES to compute.
     is_computable: bool = False
     users: list["Node"] = dataclasses.field(default_factory=list)
     is_output: bool = False
@@ -104,7 +104,7 @@ def _is_plain_jit(equation: JaxprEqn) -> bool:
 def live_nodes(
     nodes: Sequence[Node], outputs: Iterable[Value], inputs_of: Any = None
 ) -> list[Node]:
-    """Those that the outputs or an effect need. `inputs_of` may give a node other inputs."""
+    """The nodes that the outputs or an effect need. `inputs_of` may give a node other inputs."""
     reads = inputs_of or (lambda node: node.inputs)
     return needed_parts(
         nodes, outputs, reads, lambda x: x.outputs, lambda x: bool(x.equation.effects)

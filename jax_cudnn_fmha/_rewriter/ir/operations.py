@@ -24,7 +24,7 @@ _PRIMITIVES: dict[str, Callable[..., Any]] = {
     **{name: getattr(lax, name) for name in (*COMPARISONS, *_ARITHMETIC.split())},
     **{name: getattr(lax, f"bitwise_{name}") for name in ("and", "or", "xor", "not")},
 }
-# JAX's own functions with a derivative rule. Such a rule is bound to the shapes it was traced for.
+# JAX's own `custom_jvp` functions. They are called anew, as a traced rule is bound to its shapes.
 WITH_A_RULE: dict[str, Callable[..., Any]] = {
     "relu": jax.nn.relu,
     "relu6": jax.nn.relu6,
@@ -34,8 +34,9 @@ _PARAMETERS = {"y", "rounding_method"}
 
 
 class Operator(NamedTuple):
+    """An elementwise function, with the dtype of its result."""
+
     name: str
-    # Of the result.
     dtype: Any
     params: tuple[tuple[str, Any], ...] = ()
 
@@ -47,7 +48,7 @@ class Operator(NamedTuple):
 
 
 def jax_function(node: Node) -> str | None:
-    """The name of the `custom_jvp` that it calls, if JAX defines that and so its derivative."""
+    """The name of the `custom_jvp` function that the node calls, if that is one of JAX's own."""
     if node.name != "custom_jvp_call":
         return None
     body = node.params["call_jaxpr"]
@@ -56,7 +57,7 @@ def jax_function(node: Node) -> str | None:
 
 
 def is_float_cast(node: Node) -> bool:
-    """Between floats of 16 bits or more, which changes a number only by the usual rounding."""
+    """Whether the node casts between floats of 16 bits or more, which only rounds as usual."""
     if node.name != CAST:
         return False
     dtypes = node.inputs[0].aval.dtype, node.outputs[0].aval.dtype
@@ -70,7 +71,7 @@ def _is_real(value: Value) -> bool:
 
 
 def operator_of(node: Node) -> Operator | None:
-    """None if it is not elementwise, or not on real numbers."""
+    """The node's operator, or None unless the node is elementwise and on real numbers."""
     if not all(map(_is_real, (*node.inputs, *node.outputs))):
         return None
     if node.name == CAST:

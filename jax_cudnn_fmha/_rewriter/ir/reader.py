@@ -1,4 +1,4 @@
-"""Builds the expressions of a graph's values, and asks what they mean."""
+"""Turns a graph's values into expressions, and evaluates and analyses those at trace time."""
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
@@ -24,7 +24,7 @@ from jax_cudnn_fmha._rewriter.ir.operations import operator_of
 
 
 class _Recipe(NamedTuple):
-    """A view's expression comes from those of its sources."""
+    """How to build a view's expression: `build` takes the expressions of the sources."""
 
     sources: Sequence[View]
     build: Callable[..., Expression]
@@ -40,11 +40,11 @@ class Reader:
         self._expressions: dict[View, Expression] = {}
 
     def expression(self, view: View, scores: Value | None = None) -> Expression:
-        """`scores` is a value that is not taken apart."""
+        """The elementwise operations that compute a view. `scores`, if given, stays a leaf."""
         done, recipes = self._expressions if scores is None else {}, dict[View, _Recipe]()
 
         def passes(node: Node) -> bool:
-            """A checkpoint's name stays on a bias, but the scores are never saved."""
+            """A `checkpoint_name` stays on a bias, but is dropped from the never-stored scores."""
             return scores is not None and node.name == "name"
 
         def start(view: View) -> View:
@@ -81,7 +81,7 @@ class Reader:
         return _Recipe((), lambda: view)
 
     def _counting(self, view: View, dimension: int, first: int) -> View:
-        """A vector in the place of an array that counts along one dimension."""
+        """Replaces an array that counts from `first` along one dimension by a vector."""
         if (size := view.value.shape[dimension]) > MOST_ENTRIES:
             return view
         key = "count", first, size, view.dtype
@@ -89,13 +89,13 @@ class Reader:
         return View(value, (view.layout[dimension],))
 
     def _summed(self, view: View, summand: Expression) -> View:
-        """Keras counts positions by summing ones."""
+        """Replaces a `cumsum` of ones, which is how Keras makes positions, by a vector."""
         assert view.value.producer is not None
         counts = view.dtype == np.int32 and self.scalar(summand) == 1
         return self._counting(view, view.value.producer.params["axis"], 1) if counts else view
 
     def _slicing(self, view: View, node: Node) -> _Recipe:
-        """A mask is often made for the longest sequence and then cut. This cuts its vectors."""
+        """Moves a constant's slice to its leaves. Masks are often cut from a far longer one."""
         cuts: dict[Axis, tuple[slice, Group]] = {}
         layout = [*view.layout]
         for d, size in enumerate(node.inputs[0].shape):
@@ -123,7 +123,7 @@ class Reader:
         return _Recipe([View(node.inputs[0], tuple(layout))], build)
 
     def key(self, expr: Expression, wanted: Layout) -> Hashable:
-        """Equal for expressions that have the same entries when arranged so."""
+        """A cache key. Expressions that share it have the same entries in the wanted layout."""
         groups, number = [*map(axes.finest, wanted)], self.constants.number
         places = {axis: (i, j) for i, group in enumerate(groups) for j, axis in enumerate(group)}
 
@@ -139,7 +139,7 @@ class Reader:
         return [axes.arranged(on_host(x.value), x.layout, wanted) for x in views(expr)]
 
     def array(self, expr: Expression, wanted: Layout) -> np.ndarray:
-        """Of a small constant expression."""
+        """The entries of a small constant expression, in the wanted layout."""
         key = self.key(expr, wanted)
         return self.constants.once(key, lambda: evaluator(expr)(self.leaves(expr, wanted)))
 
@@ -147,7 +147,7 @@ class Reader:
         return float(self.array(expr, ())) if _is_scalar(expr) else None
 
     def two_values(self, expr: Expression) -> tuple[Expression, float, float] | None:
-        """A boolean below it that decides it alone, and its value if that is false and true."""
+        """If one boolean alone decides the expression: that, and the results for false and true."""
         deciding: set[Expression] = set()
 
         def is_leaf(part: Expression) -> bool:

@@ -28,12 +28,12 @@ from jax_cudnn_fmha._rewriter.ir.operations import CAST, COMPARISONS
 from jax_cudnn_fmha._rewriter.ir.reader import Reader
 
 _BLOCK_ENTRIES = 2**21
-# Going through all rows then takes seconds.
+# The most work for a constant that is scanned row by row. That much takes seconds.
 _MOST_WORK = 2**32
 
 
 def row_blocks(reader: Reader, expr: Expression, scores: Layout) -> Iterator[np.ndarray]:
-    """The entries of a constant, as [..., some rows, S or 1]."""
+    """A constant's entries in blocks of rows, each [..., some rows, S or 1]."""
     leaves, evaluate = reader.leaves(expr, scores), evaluator(expr)
     rows = max(x.shape[-2] for x in leaves)
     step = max(_BLOCK_ENTRIES * rows // axes.size_of(expr.axes), 1)
@@ -54,12 +54,14 @@ class _Line(NamedTuple):
 
 
 class _Form(NamedTuple):
+    """Whether a subexpression depends only on key - query, and its line if it is affine."""
+
     by_distance: bool
     line: _Line | None = None
 
 
 def _form_of_vector(array: np.ndarray) -> _Form:
-    """It is [..., T, 1] or [..., 1, S]."""
+    """The form of a constant [..., T, 1] or [..., 1, S]."""
     first, is_uniform = array.flat[0], bool((array == array.flat[0]).all())
     numbers = array.reshape(-1, max(array.shape[-2:])).astype(np.float64)
     if not ((abs(numbers) < 2**52).all() and (numbers % 1 == 0).all()):
@@ -82,7 +84,7 @@ def _line_of(name: str, lines: Sequence[_Line]) -> _Line | None:
 
 
 def _is_exact(line: _Line, dtype: Any, t: int, s: int) -> bool:
-    """Whether the dtype holds all its values, without rounding or overflow."""
+    """Whether the dtype holds all the line's values, without rounding or overflow."""
     if is_float(dtype):
         low, high = -(2 ** jnp.finfo(dtype).nmant), 2 ** jnp.finfo(dtype).nmant
     elif jnp.issubdtype(dtype, jnp.integer):
@@ -94,7 +96,7 @@ def _is_exact(line: _Line, dtype: Any, t: int, s: int) -> bool:
 
 
 def _is_by_distance(reader: Reader, expr: Expression, scores: Layout) -> bool:
-    """Whether its operations prove that it is the same along each diagonal, in every head."""
+    """Whether a mask's operations prove it the same along each diagonal, and in every head."""
     t, s = map(axes.size_of, scores[-2:])
 
     def is_vector(part: Expression) -> bool:
@@ -118,7 +120,7 @@ def _is_by_distance(reader: Reader, expr: Expression, scores: Layout) -> bool:
 
 
 def _entries(reader: Reader, expr: Expression, scores: Layout, *places: np.ndarray) -> np.ndarray:
-    """[..., len(rows)], at pairs of a row and a key. An index past the end reads the last."""
+    """A constant's entries at `places`: row and key indices, in pairs, clamped to the array."""
 
     def picked(array: Any) -> Any:
         pairs = zip(places, array.shape[-2:], strict=True)
@@ -185,7 +187,7 @@ def _survey(reader: Reader, expr: Expression, scores: Layout, scans: bool) -> _S
 def find_band(
     reader: Reader, conditions: Sequence[Condition], scores: Layout
 ) -> tuple[Config | None, list[Condition], bool]:
-    """A band, the conditions that it leaves, and whether a row may lose all its keys."""
+    """The band among the conditions, the other conditions, and whether a row may have no keys."""
 
     def survey(conditions: Sequence[Condition], scans: bool = False) -> _Survey:
         if (expr := all_of(conditions)) is None:

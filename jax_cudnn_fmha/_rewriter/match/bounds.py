@@ -32,7 +32,7 @@ def _of_dtype(expr: Expression) -> float:
 def _magnitude(
     reader: Reader, expr: Expression, scores: Layout, known: Mapping[Value, float]
 ) -> float:
-    """A bound, or infinity. `known` has the bounds of some leaves."""
+    """A bound on the expression's magnitude, or infinity. `known` has bounds for some leaves."""
 
     def is_measured(part: Expression) -> bool:
         is_vector = not varies(part, *scores[-2:]) and axes.size_of(part.axes) <= MOST_ENTRIES
@@ -51,7 +51,7 @@ def _magnitude(
         return reader.constants.once(("magnitude", reader.key(part, scores)), lambda: measure(part))
 
     def of_operation(part: Operation, bounds: list[float]) -> float:
-        # A negative number wraps around.
+        # In an unsigned dtype, a small negative result wraps around to a huge one.
         if jnp.issubdtype(part.dtype, jnp.unsignedinteger) or part.dtype == np.bool_:
             return _of_dtype(part)
         if part.name in ("add", "sub"):

@@ -1,4 +1,4 @@
-"""The nodes that lead from a matrix product to a softmax, and from there to another."""
+"""The nodes that lead from the QK matmul to a softmax, and from there to the PV matmul."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -18,11 +18,11 @@ class Link(NamedTuple):
 
 
 class Chain(NamedTuple):
-    """The way from a product to the logits."""
+    """The path from the QK matmul to the logits."""
 
     product: Node
     links: list[Link]
-    # The product's result, and the values on all ways from there to the logits.
+    # The matmul's result, and the values on all paths from there to the logits.
     values: set[Value]
 
     def is_single_path(self, link: Link) -> bool:
@@ -39,7 +39,7 @@ def keeps_entries(node: Node, value: Value) -> bool:
 
 
 def _operands(value: Value) -> list[Value]:
-    """Those that have an entry for each of its own."""
+    """The inputs of the value's producer that have an entry for each of the value's."""
     node = value.producer
     if node is None or node.name == "dot_general":
         return []
@@ -47,7 +47,7 @@ def _operands(value: Value) -> list[Value]:
 
 
 def chains_to(logits: Value) -> Iterator[Chain]:
-    """One for each product that the logits may come from."""
+    """A chain for each matmul that the logits may come from."""
     upstream = sources_first(logits, _operands)
     for product in (x for x in upstream if x.made_by == "dot_general" and is_float(x.aval.dtype)):
         reached = {product}
@@ -56,7 +56,7 @@ def chains_to(logits: Value) -> Iterator[Chain]:
                 reached.add(value)
         links, value = list[Link](), logits
         while (node := value.producer) and value is not product:
-            # A comparison of the scores leads there too, but the floats are the better way.
+            # A comparison of the scores leads back to the matmul too, but the chain follows floats.
             ways = (x for x in _operands(value) if x in reached)
             value = max(ways, key=lambda x: is_float(x.aval.dtype))
             links.append(Link(node, node.inputs.index(value)))
@@ -65,7 +65,7 @@ def chains_to(logits: Value) -> Iterator[Chain]:
 
 
 def chain_from(softmax: Softmax) -> list[Link] | None:
-    """The way from the probabilities to the next product, which is the last link."""
+    """The path from the probabilities to the PV matmul, which is the last link."""
     links, value = list[Link](), softmax.result
     while True:
         users = (x for x in value.users if x not in softmax.nodes)
@@ -73,7 +73,7 @@ def chain_from(softmax: Softmax) -> list[Link] | None:
         if node is None:
             return None
         links.append(Link(node, node.inputs.index(value)))
-        # A product that sums over nothing only multiplies, like a mask of heads.
+        # A `dot_general` that contracts nothing only multiplies, as by a mask of heads.
         if node.name == "dot_general" and node.params["dimension_numbers"][0][0]:
             return links
         value = node.outputs[0]
@@ -88,7 +88,7 @@ def _ends_in(nodes: set[Node], start: Node, steps: int = 8) -> bool:
 
 
 def check_private(chain: Chain, softmax: Softmax, after: Sequence[Link]) -> None:
-    """Fused attention never has the scores, so nothing else may read them."""
+    """Refuses a site whose intermediates are read elsewhere: fused attention never stores them."""
     own = {*softmax.nodes, *(link.node for link in after)}
     own.update(x.producer for x in chain.values if x.producer)
     probabilities = [link.node.inputs[link.position] for link in after]

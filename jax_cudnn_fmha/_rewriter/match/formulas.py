@@ -25,7 +25,7 @@ _EXACT = {"select_n", "max", "min", "clamp", "neg", "abs", "sign", "stop_gradien
 
 class Formula(NamedTuple):
     expr: Expression
-    # Its leaves: which of a `score_mod`'s arguments they are, their number, or else a table.
+    # Each leaf is an argument of the `score_mod` (by position), a constant, or a table to look up.
     arguments: dict[Expression, int]
     numbers: dict[Expression, np.ndarray]
     tables: list[Expression]
@@ -34,7 +34,7 @@ class Formula(NamedTuple):
 
 
 def _index(reader: Reader, part: Expression, scores: Layout) -> int | None:
-    """The argument that it equals."""
+    """ROW or KEY, if the part is just the query's or the key's index."""
     if part.dtype != np.int32 or not is_small_constant(part):
         return None
     for place, group in zip((ROW, KEY), scores[-2:], strict=True):
@@ -71,13 +71,13 @@ def formula(
 
 
 def rounds(operation: Operation) -> bool:
-    """Whether its result is rounded to fewer bits than the kernels compute with."""
+    """Whether the operation's result is rounded to fewer bits than the kernels compute with."""
     is_exact = operation.name in _EXACT or operation.arguments[0].dtype == np.bool_
     return is_float(operation.dtype) and operation.dtype.itemsize < 4 and not is_exact
 
 
 def obstacle(formula: Formula) -> str | None:
-    """What keeps it out of flash's kernels."""
+    """Why flash's kernels cannot compile the formula, or None if they can."""
     if len(formula.operations) > _MOST_OPERATIONS:
         return f"over {_MOST_OPERATIONS} operations"
     if sum(is_float(x.dtype) for x in formula.tables) > _MOST_FLOAT_TABLES:

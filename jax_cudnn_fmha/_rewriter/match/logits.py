@@ -1,4 +1,4 @@
-"""Reads what happens to the scores between the first product and the softmax."""
+"""Reads what happens to the scores between the QK matmul and the softmax."""
 
 import dataclasses
 import math
@@ -33,7 +33,7 @@ def steps_of(links: Sequence[Link], layout: Layout) -> Iterator[Step]:
 
 
 class Modifier(NamedTuple):
-    """Elementwise work that no other option describes, times a number."""
+    """Elementwise work on the scores that only a `score_mod` can do, times a number."""
 
     expr: Expression
     # The leaf that stands for the scores.
@@ -46,7 +46,7 @@ class Logits:
     """The sum of the products, then capped, then modified, then the terms in order."""
 
     products: tuple[Product, ...]
-    # What multiplies the result of tanh.
+    # The soft cap, which multiplies the result of tanh.
     cap: float | None = None
     modifier: Modifier | None = None
     terms: tuple[Term, ...] = ()
@@ -57,7 +57,7 @@ class Logits:
 
     @property
     def scale(self) -> float:
-        """That of the fused call."""
+        """The fused call's `scale`. The call divides by the cap again before its tanh."""
         return self.products[0].scale * (self.cap or 1)
 
     def times(self, factor: float) -> "Logits | None":
@@ -88,7 +88,7 @@ def _plus(reader: Reader, logits: Logits, bias: Bias, room: Room) -> Logits:
 
 
 def _with_step(reader: Reader, logits: Logits, step: Step, room: Room) -> Logits | None:
-    """None if only a modifier can describe it."""
+    """The logits after one more step, or None if only a modifier can describe that step."""
     link, layout, name = step.link, step.before.layout, step.link.node.name
     is_bare = logits.is_linear and not logits.terms
     if step.before.dtype not in FLOATS:
@@ -135,7 +135,7 @@ def _is_mild(term: Term) -> bool:
 def _read(
     reader: Reader, first: Product, steps: Sequence[Step], chain: Chain, room: Room, forced: int
 ) -> tuple[Logits, list[int]]:
-    """Also returns the step of each term. The step `forced` belongs to the modifier."""
+    """The logits, and the index of each term's step. Step `forced` must go into the modifier."""
     logits, origins = Logits((first,)), list[int]()
     for index, step in enumerate(steps):
         if not (logits.terms or logits.modifier):
@@ -146,7 +146,7 @@ def _read(
             logits = changed
             origins += [index] * (len(logits.terms) - len(origins))
         else:
-            # It is taken apart only once its last step is known.
+            # The modifier's expression is built below, once its last step is known.
             modifier, origins = Modifier(step.after, start.value, 1.0), []
             logits = dataclasses.replace(unmodified, modifier=modifier)
     if logits.modifier:

@@ -17,7 +17,8 @@ from jax_cudnn_fmha._rewriter.match.mild_fills import MildFills, find_mild_fills
 from jax_cudnn_fmha._rewriter.match.probabilities import Probabilities
 from jax_cudnn_fmha._rewriter.match.terms import HIDING, Bias, Fill, Term, is_lowest
 
-# Added fills leave the scores their gradient, although the row averages the values all the same.
+# What the model gives a row without keys: "mean" is that of the values. Under an added fill, the
+# scores of such a row still get gradients.
 EmptyRows = Literal["zero", "nan", "mean", "mean with score gradients"]
 
 
@@ -25,15 +26,15 @@ EmptyRows = Literal["zero", "nan", "mean", "mean with score gradients"]
 class Masking:
     biases: list[Bias]
     band: Config | None
-    # Those that the band leaves.
+    # The conditions of the mask that the band does not cover.
     conditions: list[Condition]
     dropout: list[Condition]
     empty_rows: EmptyRows = "zero"
-    # The logits of a row that averages the values.
+    # The logit of every key in a row that averages the values.
     fill: float = -math.inf
-    # If a bias may push the kept logits as low as the masked ones: the terms that give those.
+    # If a bias may push kept logits as low as masked ones: the terms that give the masked logits.
     masked_logits: Sequence[Term] = ()
-    # If only unusually large products can do that.
+    # Set instead if only unusually large scores can take kept logits that low.
     mild_fills: MildFills | None = None
     masks_weights: bool = False
 
@@ -67,7 +68,7 @@ def _as_fill(reader: Reader, term: Term, scores: Layout) -> Term:
 
 
 def _empty_rows(terms: Sequence[Term], is_plain: bool) -> EmptyRows | None:
-    """None if fused attention cannot give such a row what the site gives it."""
+    """What the site gives a row without keys, or None if the fused call cannot match that."""
     fills = [term for term in terms if isinstance(term, Fill)]
     if all(fill.value == -math.inf for fill in fills):
         return "nan"
@@ -133,12 +134,12 @@ def plan_masking(
     if len(masked) > 1 or not may_have_empty_rows:
         return masking
     if not subtracts_maximum:
-        # The exponentials of the row are all 0, and so is their sum.
+        # A row without keys has exponentials of 0 only, and divides them by their sum.
         return dataclasses.replace(masking, empty_rows="nan")
     if empty_rows := _empty_rows(terms, logits.is_linear and not probs.conditions):
         fill = fills[0].value if fills else -math.inf
         return dataclasses.replace(masking, empty_rows=empty_rows, fill=fill)
     if all(fill.bias for fill in fills):
-        # As a bias they are slower, but the same in every row.
+        # Added fills are slower as biases, but then exact in rows without keys too.
         return Masking(biases + [x.bias for x in fills if x.bias], None, [], probs.conditions)
     raise NearMiss("a row may lose all its keys, and what it then gets depends on several terms")

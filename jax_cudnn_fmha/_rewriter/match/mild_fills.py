@@ -1,7 +1,7 @@
-"""Decides at trace time whether products of queries and keys can give a masked key weight.
+"""Decides at trace time whether QK products can be large enough to reach a mask's fill.
 
 A finite fill such as -1e4 becomes a true mask in the fused call. The two differ in a row
-whose kept logits are no higher than its masked ones. `low_rows.py` finds those rows at run time.
+whose kept logits are no higher than its masked ones. `emit/finite_fills.py` finds such rows.
 """
 
 import itertools
@@ -18,7 +18,8 @@ from jax_cudnn_fmha._rewriter.match.bounds import of_biases, of_modifier
 from jax_cudnn_fmha._rewriter.match.logits import Logits
 from jax_cudnn_fmha._rewriter.match.terms import Bias, Fill, Term
 
-# Looking out for larger ones would make every model that fills with -1e9 wait for the device.
+# The assumed bound on scores. With a higher one, every model that fills with -1e9 would have to
+# check its rows at run time, for which the host waits.
 _LARGEST_PRODUCT = 1e8
 
 
@@ -65,7 +66,7 @@ def _steps(reader: Reader, terms: Sequence[Term], scores: Layout) -> list[Masked
 def find_mild_fills(
     reader: Reader, logits: Logits, terms: Sequence[Term], scores: Layout
 ) -> MildFills | None:
-    """None if no logit can come near a masked one."""
+    """The fills that scores may reach, or None if no kept logit can come near a masked one."""
     mild = [x for x in terms if isinstance(x, Fill) and x.conditions and not x.is_lowest]
     if not mild:
         return None
@@ -74,7 +75,7 @@ def find_mild_fills(
     if modifier := logits.modifier:
         largest = of_modifier(reader, modifier, scores, largest)
         modified = of_modifier(reader, modifier, scores)
-    # A kept logit may be that far below 0, and a masked one that far above its fill.
+    # A kept logit may be `largest + biases` below 0, and a masked one as far above its fill.
     if 2 * (largest + biases) + NEGLIGIBLE < -value:
         return None
     is_added = any(x.bias for x in mild)

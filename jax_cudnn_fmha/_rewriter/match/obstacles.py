@@ -1,4 +1,4 @@
-"""Tells whether a softmax that is left alone stands beside a product, and what is in the way."""
+"""For the report: whether an unmatched softmax is near a matmul, and what stands in between."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -11,7 +11,7 @@ from jax_cudnn_fmha._rewriter.match.chains import keeps_entries
 
 _SHIFTS = {"add", "sub", "broadcast_in_dim", "convert_element_type", "select_n"}
 
-# The operations on the ways back to a product and on to one. None where no way leads to any.
+# The primitive in the way back to a matmul, and that in the way on to one. None without a matmul.
 Obstacles = tuple[str | None, str | None]
 
 
@@ -21,7 +21,7 @@ def _broadcasts(node: Node, operand: Value) -> bool:
 
 
 def _edges(value: Value, is_onward: bool) -> Iterator[tuple[Node, Value, Value]]:
-    """Nodes, each with an input and an output, of which the value is one."""
+    """(node, input, output) for each edge of the graph onward from the value, or back from it."""
     if is_onward:
         yield from ((node, value, x) for node in value.users for x in node.outputs)
     elif value.producer:
@@ -29,7 +29,7 @@ def _edges(value: Value, is_onward: bool) -> Iterator[tuple[Node, Value, Value]]
 
 
 def _obstacle(starts: Iterable[Value], is_onward: bool, outside: str | None) -> str | None:
-    """The first on the shortest way. What is broadcast is a weight or a bias, and no score."""
+    """The first obstacle on the shortest path to a matmul. Scores take no path that broadcasts."""
     found = dict.fromkeys(starts, "")
     pending = deque(found)
     while pending:
@@ -48,7 +48,7 @@ def _obstacle(starts: Iterable[Value], is_onward: bool, outside: str | None) -> 
 
 
 def around(inputs: Iterable[Value], outputs: Iterable[Value], outside: Obstacles) -> Obstacles:
-    """`outside` holds for the inputs and outputs of the graph."""
+    """The obstacles before the inputs and after the outputs. `outside` has those of the graph."""
     return _obstacle(inputs, False, outside[0]), _obstacle(outputs, True, outside[1])
 
 
@@ -58,7 +58,7 @@ def around_body(node: Node, outside: Obstacles) -> Obstacles:
 
 
 def may_be_normalised(exponential: Node) -> bool:
-    """Whether it is summed, or divided by a number for each row, or takes a `log_softmax`."""
+    """Whether an `exp` is summed, is divided by a number for each row, or takes a `log_softmax`."""
 
     def onward(value: Value) -> list[Value]:
         users = (x for x in value.users if x.name != "dot_general" and keeps_entries(x, value))

@@ -35,13 +35,13 @@ def _has_a_gradient(expr: Expression) -> bool:
 
 
 def _instead_of_an_array(reader: Reader, expr: Expression, scores: Layout) -> Formula | None:
-    """If it spares an array of T x S, and flash compiles it."""
+    """A mask or bias as a formula, if that spares an array of T x S and flash compiles it."""
     if not varies(expr, *scores[-2:]):
         return None
     formula = formulas.formula(reader, expr, scores)
     if any(varies(x, *scores[-2:]) for x in formula.tables) or formulas.obstacle(formula):
         return None
-    # Its overflow and underflow would decide comparisons, and the kernels cannot repeat those.
+    # Overflow and underflow in float16 could decide comparisons, and the kernels use float32.
     in_float16 = any(formulas.rounds(x) and x.dtype == np.float16 for x in formula.operations)
     return None if in_float16 else formula
 
@@ -51,7 +51,7 @@ def _for_modifier(reader: Reader, modifier: Modifier, scores: Layout) -> tuple[F
     if cause := formulas.obstacle(formula):
         raise NearMiss(f"the work on the scores needs a score_mod with {cause}")
     if any(varies(x, axes.all_axes(scores[:-3]), *scores[-2:]) for x in formula.tables):
-        # Each device would hold those of the whole batch.
+        # A modifier's tables are replicated, so each device would hold the whole batch's.
         raise NearMiss("the work on the scores needs a score_mod that reads an array of B x T x S")
     return formula, modifier.factor
 

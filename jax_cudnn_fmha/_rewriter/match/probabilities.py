@@ -1,4 +1,4 @@
-"""Reads what happens to the probabilities between the softmax and the second product."""
+"""Reads what happens to the probabilities between the softmax and the PV matmul."""
 
 import dataclasses
 from collections.abc import Sequence

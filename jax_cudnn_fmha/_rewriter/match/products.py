@@ -1,4 +1,4 @@
-"""The products of queries and keys. A sum of several is one product over all their features."""
+"""A site's QK products. A sum of several is one product over all their features."""
 
 import math
 from collections.abc import Sequence
@@ -15,12 +15,12 @@ from jax_cudnn_fmha._rewriter.ir.reader import Reader
 from jax_cudnn_fmha._rewriter.match.terms import Bias, Factor
 
 FLOATS = jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64
-# Of the operations between a further product and the scores.
+# The most operations that are searched between a further product and its addition to the scores.
 _DEEPEST = 6
 
 
 class Product(NamedTuple):
-    """It counts `scale` times, and as often as the factors say."""
+    """One QK matmul, times the number `scale` and times each of the factors."""
 
     node: Node
     query: View
@@ -31,18 +31,18 @@ class Product(NamedTuple):
 
     @property
     def may_learn_a_factor(self) -> bool:
-        """Its gradient is a sum that mostly cancels, which a rounded dQ or dS is too coarse for."""
+        """A run-time factor's gradient mostly cancels, so a rounded dQ or dS is too coarse."""
         return not all(x.expr.is_constant for x in self.factors)
 
     def is_finer_than(self, dtype: Any) -> bool:
-        """Whether its result has digits that a query of this dtype would lose to a factor."""
+        """Whether the scores have digits that scaling a query of this dtype would round away."""
         return dtype.itemsize == 2 and self.node.outputs[0].aval.dtype.itemsize > 2
 
     def ratio_to(self, first: "Product") -> float:
         return 1 if self.scale == first.scale else self.scale / first.scale
 
     def needs_remainder(self, first: "Product", dtype: Any) -> bool:
-        """Whether its query must be passed as two terms, to hold its factors and its ratio."""
+        """Whether the query needs two 16-bit terms, to hold its factors and its scale's ratio."""
         is_power_of_two = abs(math.frexp(self.ratio_to(first))[0]) == 0.5
         return self.is_finer_than(dtype) and (bool(self.factors) or not is_power_of_two)
 
@@ -55,12 +55,12 @@ def _widens(node: Node) -> bool:
 
 
 def source(view: View) -> View:
-    """Before any repetition of heads, and any cast from 16 bits."""
+    """Q, K or V as it was before any repetition of heads, and any cast up from 16 bits."""
     return unmoved(view, _widens)
 
 
 def _scaled_source(reader: Reader, view: View) -> tuple[View, float]:
-    """Also sees through a scale that follows such a cast."""
+    """As `source`, but also through a constant scale after the cast, which it returns too."""
     view = source(view)
     node = view.value.producer
     if node and node.name in ("mul", "div") and node.inputs[0].shape == view.value.shape:
@@ -80,12 +80,12 @@ def product_of(reader: Reader, node: Node, sides: tuple[Layout, Layout], key_sid
 
 
 class Room(NamedTuple):
-    """What a further product must be like to join a site's first."""
+    """The axes, dtype and head size that a further product must fit to join a site's first."""
 
     queries: Group
     keys: Group
     dtype: Any
-    # The head size up to which the site stays on the kernels that serve it with a bias.
+    # The largest joined head size at which the site loses none of the kernels that serve it now.
     widest: int
 
     def holds(self, operand: View) -> bool:
@@ -93,7 +93,7 @@ class Room(NamedTuple):
         return is_narrower or operand.dtype == self.dtype
 
     def joins(self, products: Sequence[Product]) -> bool:
-        """Whether they can become one product."""
+        """Whether the products can become one, with their features concatenated."""
         split = [x for x in products if x.needs_remainder(products[0], self.dtype)]
         head_size = sum(axes.size_of(x.features) for x in (*products, *split))
         return head_size <= self.widest and not any(x.may_learn_a_factor for x in split)
@@ -130,7 +130,7 @@ def _scaled(reader: Reader, expr: Operation, room: Room, depth: int) -> list[Pro
 
 
 def summands(reader: Reader, bias: Bias, room: Room, depth: int = _DEEPEST) -> list[Product | Bias]:
-    """The products in a term that is added to the scores, and the rest. Or else just the term."""
+    """Splits a bias into further QK products and other biases. Without products, it stays whole."""
     expr, found = bias.expr, list[Product | Bias]()
 
     def inner(part: Expression, sign: int = 1) -> list[Product | Bias]:

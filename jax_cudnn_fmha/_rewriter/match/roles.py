@@ -22,6 +22,7 @@ class Roles(NamedTuple):
 
     @property
     def scores(self) -> Layout:
+        """[..., N, T, S]. A parameter `scores: Layout` anywhere in the rewriter is this layout."""
         return (*self.batch, self.heads, self.queries, self.keys)
 
     def of_queries(self, features: Group = ()) -> Layout:
@@ -32,7 +33,7 @@ class Roles(NamedTuple):
 
 
 def query_axis(free: Sequence[Axis], keys: Group, terms: Sequence[Expression] = ()) -> Group:
-    """Any choice is right, since the rest become heads. The best one is the one masks follow."""
+    """Picks the query axis, best one that masks follow. Any is right: the rest become heads."""
     varying = {axis for expr in terms for axis in expr.axes}
 
     def likelihood(axis: Axis) -> tuple[bool, bool, int]:
@@ -45,9 +46,9 @@ def query_axis(free: Sequence[Axis], keys: Group, terms: Sequence[Expression] = 
 def assign_roles(
     order: Group, free: Group, queries: Group, keys: Group, by_key: Sequence[View], sinks: Group
 ) -> Roles:
-    """`order` has the query's axes but its features, and `free` those that the key lacks.
+    """Sorts Q's axes into batch and heads. The axes of the sinks always become heads.
 
-    `by_key` are the keys and the values. The axes of the sinks become heads.
+    `order` has Q's axes without its features, `free` those that K lacks, and `by_key` K and V.
     """
     shared = [axis for axis in order if axis not in free]
     # Heads come after the batch, and a lone shared axis is one only if it follows the queries.

@@ -14,7 +14,7 @@ from jax_cudnn_fmha._rewriter.match.obstacles import Obstacles
 from jax_cudnn_fmha._rewriter.match.site import Match, Settings, match
 from jax_cudnn_fmha._rewriter.match.softmax import Softmax, softmax_ending_in
 
-# The parameters that hold bodies, by primitive. Derivative rules are others, and stay as they are.
+# The parameters that hold bodies, by primitive. Custom derivative rules stay as they are.
 _BODIES = {
     **dict.fromkeys(("jit", "scan", "remat2", "shard_map"), ("jaxpr",)),
     **dict.fromkeys(("closed_call", "custom_jvp_call", "custom_vjp_call"), ("call_jaxpr",)),
@@ -78,7 +78,7 @@ def _passed_values(node: Node) -> Sequence[Value | None]:
 def _match(
     reader: Reader, settings: Settings, softmax: Softmax, outside: Obstacles
 ) -> Match | None:
-    """None if no product stands beside it."""
+    """The softmax's match, or None if no matmul is near. Other failures raise `NearMiss`."""
     candidates = list(itertools.islice(chains.chains_to(softmax.logits), _MOST_PRODUCTS))
     onward, misses = chains.chain_from(softmax), []
     for chain in candidates if onward else ():
@@ -100,14 +100,14 @@ def _match(
 
 
 def _is_unknown_softmax(node: Node, outside: Obstacles) -> bool:
-    """Beside only one product, it would be the logsumexp of nearly every loss."""
+    """Whether the node is a normalised `exp` between two matmuls. One alone is usually a loss."""
     if node.name != "exp" or node.outputs[0].size == 0 or not obstacles.may_be_normalised(node):
         return False
     return all(obstacles.around(node.inputs, node.outputs, outside))
 
 
 def _in_closed_bodies(reader: Reader, node: Node, outside: Obstacles) -> Iterator[Finding]:
-    """Those in a body that no plan can replace. A Pallas kernel is fused already."""
+    """The sites in bodies that the rewriter cannot replace. A Pallas kernel is fused already."""
     if node.name == "pallas_call":
         return
     for body in (x for x in node.params.values() if hasattr(x, "eqns")):
@@ -137,7 +137,7 @@ def make_plan(
     outer: Sequence[Value | None] = (),
     outside: Obstacles = (None, None),
 ) -> Plan:
-    """For a body, `outer` are the values passed to it, and `outside` what leads to products."""
+    """Plans a jaxpr. For a body, `outer` has the values passed in, and `outside` its obstacles."""
     plan = Plan(Graph(closed, outer), reader.constants)
     softmaxes = {node: softmax_ending_in(node) for node in plan.graph.nodes}
     in_a_softmax = {node for x in softmaxes.values() if x for node in x.nodes}

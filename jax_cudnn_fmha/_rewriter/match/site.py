@@ -33,12 +33,14 @@ class Settings(NamedTuple):
 
 class Sinks(NamedTuple):
     expr: Expression
-    # The axis along which they are concatenated.
+    # The axis along which the sinks are concatenated to the scores.
     columns: Group
 
 
 @dataclasses.dataclass
 class Match:
+    """All that `emit` needs to replace one site by the fused call."""
+
     roles: Roles
     logits: Logits
     probs: Probabilities
@@ -47,13 +49,13 @@ class Match:
     sinks: Sinks | None
     value: View
     value_features: Group
-    # The second product's result, or that of a late division.
+    # The result of PV, or that of a late division.
     result: View
     divides_late: bool
-    # Of query, key and value: the site's own, and in the fused call.
+    # The dtype of Q, K and V in the model, and that in the fused call.
     own_dtype: Any
     dtype: Any
-    # The finest of the products'.
+    # The highest precision that any of the site's matmuls asks for.
     precision: str
     implementation: Implementation
 
@@ -72,7 +74,7 @@ class Match:
 
 
 def _dtype(qkv: Sequence[View], path: Sequence[Node]) -> Any:
-    """16 bits only for a site that itself rounds its scores, weights or result to so few."""
+    """The site's dtype. It has 16 bits only if the site rounds its scores, P or result to those."""
     dtypes = {x.dtype for x in qkv}
     if any(dtype not in FLOATS for dtype in dtypes):
         raise NearMiss("query, key and value are not all floats of 16 bits or more")
@@ -99,7 +101,7 @@ def _sinks(reader: Reader, softmax: Softmax, logits: Layout) -> Sinks | None:
 
 
 def _divided(division: Division, product: View, rows: Group) -> View:
-    """`rows` are the axes of the softmax's sums."""
+    """The result of a late division, checked to use this softmax's sums, whose axes are `rows`."""
     layout = product.layout
     if division.undivided[0] is not product.value:
         raise NearMiss("the softmax's sum divides another product than its own")
@@ -114,7 +116,7 @@ def _divided(division: Division, product: View, rows: Group) -> View:
 def _roles(
     logits: Logits, value: View, query: Layout, free: Group, keys: Group, sinks: Sinks | None
 ) -> Roles:
-    """`free` are the axes of the first product's query that its key lacks."""
+    """The roles of the site's axes. `free` are the axes of the first product's Q that K lacks."""
     by_key = [product.key for product in logits.products]
     terms = [x.expr for x in logits.terms if isinstance(x, Bias)]
     terms += [c.expr for x in logits.terms if isinstance(x, Fill) for c in x.conditions]

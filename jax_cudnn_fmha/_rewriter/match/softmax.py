@@ -11,9 +11,9 @@ from jax_cudnn_fmha._rewriter.ir.operations import CAST, is_float_cast, jax_func
 
 
 class Division(NamedTuple):
-    """By the sums, but only after the second product."""
+    """A late division: the row sums divide the result of PV, and not the exponentials."""
 
-    # That product's result, and what it becomes on its way to the division.
+    # The result of PV, and what it becomes on its way to the division.
     undivided: tuple[Value, ...]
     sums: Value
     result: Value
@@ -23,11 +23,11 @@ class Softmax(NamedTuple):
     logits: Value
     # The probabilities, or before a late division the exponentials.
     result: Value
-    # For each dimension of the result, that of the logits.
+    # For each dimension of the result, the dimension of the logits that it comes from.
     order: tuple[int, ...]
-    # Those of the result that it runs over.
+    # The dimensions of the result that are normalised.
     dimensions: tuple[int, ...]
-    # The values between the two that have an entry for each logit, and the nodes that read them.
+    # The values between logits and result with an entry for each logit, and the softmax's nodes.
     inner: tuple[Value, ...]
     nodes: tuple[Node, ...]
     subtracts_maximum: bool = False
@@ -41,7 +41,7 @@ class Softmax(NamedTuple):
 
 
 def _back_through(value: Value, passes: Callable[[Node], bool]) -> list[Value]:
-    """The value, and those that such unary nodes made it from."""
+    """The value, then its sources back through the unary nodes that pass."""
     values = [value]
     while (node := values[-1].producer) and passes(node):
         values.append(node.inputs[0])
@@ -57,7 +57,7 @@ def _is_number(value: Value, number: float) -> bool:
 
 
 def reduction(value: Value, layout: Layout, name: str) -> tuple[Node, Layout] | None:
-    """The reduction that gave the value, and its result's layout once it is broadcast to this."""
+    """The `name` node behind a value that broadcasts to `layout`, and its result's layout."""
     view = View(value, axes.of_operand(value.shape, layout))
     passed = "stop_gradient" if name == "reduce_max" else None
     while True:
@@ -68,7 +68,7 @@ def reduction(value: Value, layout: Layout, name: str) -> tuple[Node, Layout] | 
         node = view.value.producer
         if not (node and passed and node.name == "max"):
             break
-        # `initial=-inf` leaves this.
+        # `jnp.max(..., initial=-inf)` traces to a `max` with -inf after the reduction.
         others = [x for x in node.inputs if not _is_number(x, -float("inf"))]
         if len(others) != 1:
             return None
@@ -77,7 +77,7 @@ def reduction(value: Value, layout: Layout, name: str) -> tuple[Node, Layout] | 
 
 
 def _with_maxima(softmax: Softmax, maxima: Value) -> Softmax | None:
-    """If they are those of the logits' rows. `vmap` may transpose after taking them."""
+    """The softmax with `maxima` taken in, if they are its row maxima. `vmap` may transpose them."""
     logits, layout = softmax.logits, axes.fresh(softmax.logits.shape)
     if (found := reduction(maxima, layout, "reduce_max")) is None:
         return None
@@ -96,7 +96,7 @@ def _with_maxima(softmax: Softmax, maxima: Value) -> Softmax | None:
 
 
 def _before_shifts(softmax: Softmax) -> Softmax:
-    """Takes in each subtraction of the rows' maxima. Some models add one to the softmax's own."""
+    """Extends the softmax back over each subtraction of the row max. Some models do it twice."""
     while True:
         values = _back_through(softmax.logits, is_float_cast)
         node = values[-1].producer
@@ -109,7 +109,7 @@ def _before_shifts(softmax: Softmax) -> Softmax:
 
 
 def _before_transposes(softmax: Softmax) -> Softmax:
-    """Also takes in casts."""
+    """Extends the softmax back over the transposes and casts of its logits."""
     *values, logits = _back_through(
         softmax.logits, lambda x: is_float_cast(x) or x.name == "transpose"
     )
@@ -159,7 +159,7 @@ def _written_out(node: Node, top: Value, bottom: Value) -> Softmax | None:
 
 
 def _with_a_rule(node: Node) -> Softmax | None:
-    """JAX's own, under `jax_softmax_custom_jvp`. Under `vmap` its body may transpose."""
+    """`jax.nn.softmax` under `jax_softmax_custom_jvp`. Under `vmap`, its body may transpose."""
     body = Graph(node.params["call_jaxpr"], node.inputs)
     last = body.outputs[0].producer
     if not (found := last and softmax_ending_in(last)):

@@ -1,4 +1,4 @@
-"""What the nodes before and after the softmax do to the scores, one node at a time."""
+"""Reads one node beside the softmax as a factor, a bias or a fill."""
 
 import math
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ from jax_cudnn_fmha._rewriter.ir.operations import CAST
 from jax_cudnn_fmha._rewriter.ir.reader import Reader
 from jax_cudnn_fmha._rewriter.match.chains import Link
 
-# A score this low gets no weight beside an ordinary one.
+# A fill this low counts as a mask: beside ordinary scores, its probability is 0.
 HIDING = -1e4
 
 
@@ -23,7 +23,7 @@ class Factor(NamedTuple):
     divides: bool
 
     def number(self, reader: Reader) -> float | None:
-        """What it multiplies by, if that is a constant scalar."""
+        """The number that the factor multiplies by, if it is a constant scalar."""
         if (value := reader.scalar(self.expr)) is None or not self.divides:
             return value
         return 1 / value if value else math.inf
@@ -38,13 +38,13 @@ class Bias(NamedTuple):
 
 
 class Fill(NamedTuple):
-    """Where the conditions fail, the scores are replaced by the value, or it is added to them."""
+    """A model's mask: where a condition fails, `value` replaces the score or is added to it."""
 
     conditions: list[Condition]
     value: float
-    # Whether it is the lowest number of the scores' dtype, which no product reaches.
+    # Whether the value is the lowest number of the scores' dtype, which no score reaches.
     is_lowest: bool
-    # If it is added: the same as a bias.
+    # Set if the fill is added: the same term as a bias.
     bias: Bias | None = None
     # The part of the value that comes from later multiplications.
     factor: float = 1.0
@@ -78,7 +78,7 @@ def multiplier(reader: Reader, link: Link, layout: Layout) -> Factor | None:
 
 
 def selection(reader: Reader, link: Link, layout: Layout) -> Fill | None:
-    """For a `where` between the scores and a constant."""
+    """The link as a fill, if it is a `where` between the scores and a constant scalar."""
     node = link.node
     if node.name != "select_n" or len(node.inputs) != 3 or node.inputs[0].aval.dtype != np.bool_:
         return None
@@ -90,7 +90,7 @@ def selection(reader: Reader, link: Link, layout: Layout) -> Fill | None:
 
 
 def added(reader: Reader, bias: Bias) -> Term:
-    """A fill, if one boolean decides whether it is 0 or hides the score."""
+    """The bias as a fill, if one boolean decides whether it is 0 or hides the score."""
     if decided := reader.two_values(bias.expr):
         condition, *values = decided
         low, high = sorted(value * bias.factor for value in values)
