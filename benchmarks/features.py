@@ -6,7 +6,6 @@ import functools
 import sys
 from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
 import flax.linen as nn
 import jax
@@ -20,7 +19,6 @@ from benchmarks.ranks import on_emulated_ranks
 from benchmarks.timing import race
 from benchmarks.workloads import WORKLOADS, Workload, inputs, segment_ids
 from jax_cudnn_fmha import score_mods
-from jax_cudnn_fmha._backends.cudnn.adapters import masks
 from jax_cudnn_fmha.flax import attention_fn
 
 ROUNDS = 60
@@ -40,20 +38,6 @@ def _step(
 
     arguments = *inputs(workload), jax.device_put(arrays or {})
     return functools.partial(jax.jit(step).lower(*arguments).compile(), *arguments)
-
-
-def examination_overhead(name: str) -> float:
-    """An unstructured mask: the time with the examination over the time without."""
-    w = NAMED[name]
-    mask = {
-        "mask": jax.random.bernoulli(jax.random.key(0), 0.5, (w.batch, 1, w.queries, w.queries))
-    }
-    examined = _step(w, mask)
-    jax.clear_caches()
-    with mock.patch.object(masks, "FEWEST_SCORES", float("inf")):
-        times = race({"with": examined, "without": _step(w, mask)}, ROUNDS)
-    jax.clear_caches()
-    return times["with"] / times["without"]
 
 
 def flax_block_times() -> dict[str, float]:
@@ -126,13 +110,6 @@ def report_options() -> bool:
     return True
 
 
-def report_masks() -> bool:
-    overheads = {name: examination_overhead(name) for name in ("mask-causal", "gpt2")}
-    for name, ratio in overheads.items():
-        print(f"random mask at {name}'s sizes: {ratio:.3f}x the time when examined (at most 1.05)")
-    return max(overheads.values()) <= 1.05
-
-
 def report_flax() -> bool:
     times = flax_block_times()
     speed_up = times["stock"] / times["ours"]
@@ -153,7 +130,6 @@ def report_context() -> bool:
 
 REPORTS = {
     "options": report_options,
-    "masks": report_masks,
     "flax": report_flax,
     "context": report_context,
     "modifiers": report_modifiers,

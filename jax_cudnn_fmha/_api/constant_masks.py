@@ -27,7 +27,7 @@ def simplify_mask(mask: np.ndarray, config: Config, operands: Operands) -> tuple
     kept, first = mask.sum(axis=-1), mask.argmax(axis=-1)
     stop = np.where(kept > 0, s - mask[..., ::-1].argmax(axis=-1), 0)
     if (stop - first != kept).any():
-        return config.replace(examine_mask=False), operands
+        return config, operands
 
     # From here on, equal intervals mean equal masks.
     def matches(start: np.ndarray, end: np.ndarray) -> bool:

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 import jax_cudnn_fmha as fmha
-from jax_cudnn_fmha._backends.cudnn.adapters import masks
 from tests.conftest import exceeds_portable_kernels
 from tests.support.caches import NEWEST, check_decoding, check_paged, check_ragged, tree
 from tests.support.compare import EXACT_RATE, check, draw, normal, random_mask
@@ -407,8 +406,7 @@ def summary(sizes, options):
 
 
 @pytest.mark.slow
-def test_drawn_cases(kind, shard, monkeypatch):
-    monkeypatch.setattr(masks, "FEWEST_SCORES", 2**16)
+def test_drawn_cases(kind, shard):
     for index in range(CASES_PER_SHARD):
         sizes, options = drawn(kind, shard, index)
         try:

@@ -9,7 +9,7 @@ import pytest
 
 import jax_cudnn_fmha as fmha
 from jax_cudnn_fmha import score_mods
-from jax_cudnn_fmha._backends.cudnn.adapters import masks, slicing
+from jax_cudnn_fmha._backends.cudnn.adapters import slicing
 from tests.api.test_packing import CROSS, FULL, PADDED, RETURNING
 from tests.conftest import routed_for
 from tests.support import modifiers
@@ -182,18 +182,12 @@ def by_example(s, b, h, q, kv):
             "ragged",
         ),
         (100, {"score_mod": by_positions, "segment_ids": CROSS}, "ragged"),
-        (
-            T,
-            {"score_mod": by_positions, "mask": keep_mask((2,), T, T, {"segment_ids": FULL})},
-            "ragged",
-        ),
         (T, {"score_mod": by_example, "segment_ids": FULL}, "ragged"),
         (T, {"score_mod": all_indices, "segment_ids": FULL}, "bias"),
     ],
-    ids=["ids", "two kinds of id", "dense mask", "by example", "too many values by row"],
+    ids=["ids", "two kinds of id", "by example", "too many values by row"],
 )
-def test_packed_rows_keep_their_indices(monkeypatch, t, options, branch):
-    monkeypatch.setattr(masks, "FEWEST_SCORES", 0)
+def test_packed_rows_keep_their_indices(t, options, branch):
     with watching_branches() as taken:
         check(*arrays(t=t, s=T), **options, implementation="cudnn")
     assert set(taken) == {branch}

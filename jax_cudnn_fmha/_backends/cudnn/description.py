@@ -15,7 +15,7 @@ VERSION = 1
 Shaped = jax.Array | jax.ShapeDtypeStruct
 
 # The arrays that are [B, tokens, heads, size], and the input that holds their ragged offsets.
-TOKEN_MAJOR = {
+_TOKEN_MAJOR = {
     **dict.fromkeys(("q", "dq"), "q_offsets"),
     **dict.fromkeys(("k", "dk"), "k_offsets"),
     **dict.fromkeys(("v", "dv"), "v_offsets"),
@@ -32,9 +32,7 @@ def _needs_rows(name: str, dims: Sequence[int]) -> bool:
     return name == "bias" or (is_score_input and max(dims[0], dims[3]) > 1)
 
 
-def _tensor(
-    name: str, array: Shaped, config: Config, inputs: Mapping[str, Shaped]
-) -> dict[str, Any]:
+def _tensor(name: str, array: Shaped, inputs: Mapping[str, Shaped]) -> dict[str, Any]:
     if name in ("dropout_seed", "dropout_offset"):
         # JAX may have no 64-bit integers, so each comes as two 32-bit words.
         return {"name": name, "dtype": "int64", "dims": [1] * 4, "strides": [1] * 4}
@@ -42,14 +40,12 @@ def _tensor(
     strides = [math.prod(dims[axis + 1 :]) for axis in range(4)]
     tensor = {"name": name, "dtype": array.dtype.name, "dims": dims, "strides": strides}
     ragged = "q_offsets" in inputs
-    if name in TOKEN_MAJOR and config.heads_outermost:
-        strides[:3] = dims[3], dims[0] * dims[3], dims[1] * dims[0] * dims[3]
-    if name in TOKEN_MAJOR or (ragged and name == "stats"):
+    if name in _TOKEN_MAJOR or (ragged and name == "stats"):
         # cuDNN lists heads before tokens. Strides say so without a transpose.
         dims[1:3], strides[1:3] = (dims[2], dims[1]), (strides[2], strides[1])
         if ragged:
             dims[0] = inputs["q_lengths"].shape[0]
-            tensor["ragged_offsets"] = TOKEN_MAJOR.get(name, "stats_offsets")
+            tensor["ragged_offsets"] = _TOKEN_MAJOR.get(name, "stats_offsets")
     elif dims[2] < inputs["q"].shape[1] and _needs_rows(name, dims):
         dims[2], strides[2] = inputs["q"].shape[1], 0
     return tensor
@@ -86,8 +82,8 @@ def describe(
         "version": VERSION,
         "pass": pass_name,
         "scale": config.scale,
-        "inputs": [_tensor(name, array, config, inputs) for name, array in inputs.items()],
-        "outputs": [_tensor(name, array, config, inputs) for name, array in outputs.items()],
+        "inputs": [_tensor(name, array, inputs) for name, array in inputs.items()],
+        "outputs": [_tensor(name, array, inputs) for name, array in outputs.items()],
         **{name: value for name, value in options.items() if value is not None},
     }
     return json.dumps(description, separators=(",", ":"))

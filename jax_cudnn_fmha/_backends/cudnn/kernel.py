@@ -1,6 +1,5 @@
 """One bare call of the extension. It guards against nothing: the adapters above it do."""
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -8,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_cudnn_fmha._backends.cudnn.description import TOKEN_MAJOR, describe
+from jax_cudnn_fmha._backends.cudnn.description import describe
 from jax_cudnn_fmha._backends.cudnn.library import Cudnn, Plan
 from jax_cudnn_fmha._backends.cudnn.problem import Config, Operands, Varlen
 from jax_cudnn_fmha._core.problem import Backend, Cotangents, Gradients, Outputs
@@ -94,11 +93,6 @@ def _stats_layout(operands: Operands, stats: Array) -> Array:
     return stats if operands.varlen is None else stats.swapaxes(1, 2)
 
 
-def _in_memory(config: Config, name: str, array: Array) -> Array:
-    """To and from the order that the description gives. XLA cancels this against the adapter's."""
-    return array.swapaxes(0, 2) if config.heads_outermost and name in TOKEN_MAJOR else array
-
-
 def backend(cudnn: Cudnn, on_plan: Callable[[Plan], None]) -> Backend:
     def call(
         pass_name: str,
@@ -108,17 +102,11 @@ def backend(cudnn: Cudnn, on_plan: Callable[[Plan], None]) -> Backend:
         outputs: Mapping[str, jax.ShapeDtypeStruct],
     ) -> Sequence[Array]:
         inputs = {**inputs, **_program_inputs(pass_name, config, operands)}
-        arrays = [_in_memory(config, *named) for named in inputs.items()]
         description = describe(pass_name, config, inputs, outputs)
         plan = cudnn.plan(description)
         if not config.bias_parts:
             on_plan(plan)
-        shapes = [
-            jax.eval_shape(functools.partial(_in_memory, config, name), x)
-            for name, x in outputs.items()
-        ]
-        results = zip(outputs, cudnn.run(pass_name, description, arrays, shapes), strict=True)
-        return [_in_memory(config, *named) for named in results]
+        return cudnn.run(pass_name, description, [*inputs.values()], [*outputs.values()])
 
     def forward(config: Config, operands: Operands) -> Outputs:
         b, t, _, n, _, _, e = operands.sizes

@@ -70,8 +70,6 @@ class Config(problem.Config):
     # The backward pass gives only the bias gradient, as this many partial sums over the batch and
     # over the heads.
     bias_parts: tuple[int, int] | None = None
-    # Arrays of tokens lie in memory as [heads, tokens, B, size].
-    heads_outermost: bool = False
 
 
 @jax.tree_util.register_dataclass

@@ -41,9 +41,6 @@ class Config:
     score_mod: Modifier | None = None
     mask_mod: Modifier | None = None
     dropout_rate: float = 0.0
-    # False when the mask array is known to be neither a band nor segments, so that cuDNN's
-    # adapters need not look for those at run time.
-    examine_mask: bool = True
     deterministic: bool = False
     bias_grad: bool = False
     scale_grad: bool = False

@@ -6,9 +6,7 @@ import numpy as np
 import pytest
 
 import jax_cudnn_fmha as fmha
-from jax_cudnn_fmha._backends.cudnn import kernel
-from jax_cudnn_fmha._backends.cudnn.adapters import bias_gradient, masks
-from tests.support import oracle
+from jax_cudnn_fmha._backends.cudnn.adapters import bias_gradient
 from tests.support.compare import (
     check,
     draw,
@@ -108,31 +106,6 @@ def test_heads_that_take_two_stages(d, dv):
 @pytest.mark.parametrize(("b", "n", "bias_heads"), [(601, 2, 2), (3, 201, 1)])
 def test_a_small_bias_is_summed_in_uneven_parts(b, n, bias_heads):
     check_rounded_once(*draw(b=b, t=9, n=n, d=8), normal((bias_heads, 9, 9)))
-
-
-@pytest.mark.parametrize("branch", ["band", "bias"])
-def test_a_mask_is_examined_first(monkeypatch, branch):
-    monkeypatch.setattr(masks, "FEWEST_SCORES", 0)
-    band = oracle.keep_mask((), 200, 200, {"is_causal": True})
-    mask = band if branch == "band" else band & random_mask(band.shape)
-    arrays = *draw(t=200, d=16), normal((4, 200, 200))
-    unknown = jax.ShapeDtypeStruct(mask.shape, bool)
-    order = list(
-        dict(fmha.explain(*arrays, mask=unknown, implementation="cudnn").backward.adapters)
-    )
-    assert order.index("recognise_band") < order.index("sum_in_own_kernel")
-    taken, inputs = set(), kernel._bias_gradient_inputs
-
-    def noting(operands, *rest):
-        name = "band" if operands.mask is None else "bias"
-        jax.debug.callback(lambda _: taken.add(name), operands.query.ravel()[0])
-        return inputs(operands, *rest)
-
-    monkeypatch.setattr(kernel, "_bias_gradient_inputs", noting)
-    jax.clear_caches()
-    check_rounded_once(*arrays, mask=mask)
-    jax.effects_barrier()
-    assert taken == {branch}
 
 
 def test_nan_in_the_padding_of_a_bias():

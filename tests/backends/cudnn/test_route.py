@@ -9,7 +9,6 @@ import pytest
 
 import jax_cudnn_fmha as fmha
 from jax_cudnn_fmha._backends.cudnn import library
-from jax_cudnn_fmha._backends.cudnn.route import conditions
 from tests.conftest import ON_GPU, REAL_FIND, finding, routed_for
 from tests.support import double
 from tests.support.compare import check, draw, normal, random_mask
@@ -45,7 +44,7 @@ def test_explain_takes_shapes_for_every_array():
     lengths = jax.ShapeDtypeStruct((1,), jnp.int32)
     scale = jax.ShapeDtypeStruct((), jnp.float32)
     explanation = explain_cudnn(*shapes(), query_seq_lengths=lengths, scale=scale)
-    assert "lengths_as_spans" in adapters(explanation.forward)
+    assert {"clear_padding", "traced_scale_into_query"} <= adapters(explanation.forward)
 
 
 @pytest.mark.parametrize(
@@ -194,15 +193,3 @@ def test_the_cpu_runs_blockwise_without_a_warning():
 def test_lowering_for_an_absent_gpu_says_so():
     with finding(REAL_FIND), pytest.warns(fmha.FallbackWarning, match="sees no NVIDIA GPU"):
         lower_for_cuda(shapes())
-
-
-@pytest.mark.parametrize(("dtype", "causal"), [(jnp.bfloat16, False), (jnp.float32, True)])
-def test_a_large_shared_bias_is_read_head_by_head(monkeypatch, dtype, causal):
-    monkeypatch.setattr(conditions, "CACHED_BIAS_ELEMENTS", 0)
-    arrays, bias = draw(b=3, t=192, s=256, n=2, dv=32), normal((2, 192, 256), dtype)
-    bias[1, 5] = -1e9
-    explanation = explain_cudnn(*arrays, bias, is_causal=causal)
-    assert "swap_batch_and_heads" in adapters(explanation.forward) & adapters(explanation.backward)
-    check(*arrays, bias, is_causal=causal, return_residual=True, implementation="cudnn")
-    check(*arrays, bias, is_causal=causal, deterministic_grad=True, implementation="cudnn")
-    check(*arrays, bias, bias_grad=False, logits_soft_cap=9, implementation="cudnn")

@@ -24,7 +24,7 @@ def window_as_mask(config: Config, operands: Operands) -> tuple[Config, Operands
     mask = mask if operands.mask is None else mask & operands.mask
     if (config.left, config.right) == (None, None):
         config = config.unbanded()
-    return config.replace(examine_mask=False), operands._replace(mask=mask, window=None)
+    return config, operands._replace(mask=mask, window=None)
 
 
 def _shifted_rows(config: Config, operands: Operands) -> int:

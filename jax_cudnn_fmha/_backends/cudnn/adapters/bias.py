@@ -1,7 +1,5 @@
 """Adapters that turn masks and biases into the one bias that cuDNN takes."""
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -12,13 +10,11 @@ from jax_cudnn_fmha._backends.shared.rewriting import rewriting
 from jax_cudnn_fmha._core.problem import (
     ABSORBING_BIAS,
     UNREACHABLE_LSE,
-    Arrays,
     Backend,
     Cotangents,
     Gradients,
     Outputs,
     blank_outputs,
-    map_arrays,
 )
 from jax_cudnn_fmha._core.visibility import all_visible, hides_by_position, zero_rows
 
@@ -160,17 +156,3 @@ def separate_bias_gradient(inner: Backend) -> Backend:
         return gradients._replace(bias=of_bias.bias)
 
     return inner._replace(backward=backward)
-
-
-def swap_batch_and_heads(inner: Backend) -> Backend:
-    """The tiles that read the same part of the bias then run together."""
-
-    def swapped(arrays: Arrays) -> Arrays:
-        return map_arrays(
-            lambda x, axes: x.swapaxes(0, axes.lower().replace("k", "n").index("n")), arrays
-        )
-
-    def run(function: Callable[..., Any], config: Config, *groups: Any) -> Any:
-        return swapped(function(config.replace(heads_outermost=True), *map(swapped, groups)))
-
-    return Backend(*(functools.partial(run, function) for function in inner))

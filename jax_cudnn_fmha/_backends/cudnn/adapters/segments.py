@@ -91,7 +91,7 @@ def segments_as_varlen(inner: Backend) -> Backend:
     def branches(config: Config, operands: Operands) -> list[Branch]:
         assert config.fallback is not None
         slow = segments_as_mask(inner) if _mask_is_affordable(operands) else config.fallback
-        otherwise = Branch(True, slow, config.replace(examine_mask=False), operands)
+        otherwise = Branch(True, slow, config, operands)
         return [*packed_branches(inner, config, operands, *_varlen(config, operands)), otherwise]
 
     return branching(branches)

@@ -54,11 +54,10 @@ def fits(
     _, t, s, _, _, d, e = operands.sizes
     # With GQA the backward pass holds the keys' gradients for each query head.
     elements = batch * heads * max(t, s) * aligned(max(d, e), 16)
-    may_be_packed = operands.segment_ids is not None or operands.mask is not None
     return (
         max(batch, heads) <= MAX_GRID
         # Spreading segments adds a quarter to the rows.
-        and elements <= (MAX_RAGGED_ELEMENTS * 4 // 5 if may_be_packed else MAX_ELEMENTS)
+        and elements <= (MAX_RAGGED_ELEMENTS * 4 // 5 if operands.segment_ids else MAX_ELEMENTS)
         and _bias_elements(config, operands, batch, heads) <= MAX_ELEMENTS
         and _quadratic_bytes(config, operands, batch, heads) <= budget
     )

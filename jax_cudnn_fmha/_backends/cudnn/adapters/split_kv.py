@@ -118,7 +118,7 @@ def split_off_edges(inner: Backend) -> Backend:
             keys = _Keys(first, low, size)
             mask = visible(config, operands, indices(t), keys.positions[:, None, None])
             masked = keys.gathered(operands)._replace(mask=mask)
-            parts.append(inner.forward(config.unbanded().replace(examine_mask=False), masked))
+            parts.append(inner.forward(config.unbanded(), masked))
         out, lse, *_ = functools.reduce(merge, map(Partial.of, parts)).outputs
         return Outputs(out.astype(operands.query.dtype), lse)
 

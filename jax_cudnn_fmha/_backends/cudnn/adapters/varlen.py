@@ -11,9 +11,8 @@ from jax import Array, lax
 
 from jax_cudnn_fmha._backends.cudnn.adapters.branches import Branch
 from jax_cudnn_fmha._backends.cudnn.problem import Config, Operands, Varlen
-from jax_cudnn_fmha._backends.shared.rewriting import rewriting
 from jax_cudnn_fmha._core.problem import UNREACHABLE_LSE, Backend, Cotangents, Gradients, Outputs
-from jax_cudnn_fmha._core.visibility import bounds, indices, lengths, zero_tokens
+from jax_cudnn_fmha._core.visibility import bounds, indices, zero_tokens
 
 # Matching segments takes the square of this.
 _MOST_SLOTS = 8192
@@ -31,8 +30,6 @@ class Runs(NamedTuple):
 
     starts: Array
     lengths: Array
-    # For each token, the slot of the last run that starts at or before it.
-    slot_of_token: Array
     # May exceed the number of slots.
     total: Array
 
@@ -50,7 +47,7 @@ def find_runs(member: Array, continues: Array, slots: int) -> Runs:
 
     starts = positions(is_first, 0)
     sizes = positions(is_last, 1) - starts
-    return Runs(starts, sizes, jnp.clip(slot, 0, slots - 1).reshape(member.shape), slot[-1] + 1)
+    return Runs(starts, sizes, slot[-1] + 1)
 
 
 def previous(array: Array) -> Array:
@@ -111,24 +108,11 @@ def without_empty_rows(config: Config, varlen: Varlen) -> Varlen:
     return varlen._replace(q_starts=starts, q_lengths=varlen.q_lengths - excess)
 
 
-@rewriting
-def lengths_as_spans(config: Config, operands: Operands) -> tuple[Config, Operands]:
-    """The ragged layout reads no padding, which spares the passes that would clear it."""
-    (b, t, s, *_), (q_lengths, kv_lengths) = operands.sizes, lengths(operands)
-    q_lengths, kv_lengths = (
-        jnp.where((q_lengths > 0) & (kv_lengths > 0), x, 0) for x in (q_lengths, kv_lengths)
-    )
-    varlen = without_empty_rows(
-        config, Varlen(indices(b) * t, q_lengths, indices(b) * s, kv_lengths)
-    )
-    return config, operands._replace(lengths=None, varlen=varlen)
-
-
 def packed_branches(
     inner: Backend, config: Config, operands: Operands, varlen: Varlen, total: Array, exact: Array
 ) -> list[Branch]:
     """`exact` tells whether the segments, in which each row sees a key, say all that masks do."""
-    operands = operands._replace(mask=None, lengths=None, segment_ids=None)
+    operands = operands._replace(lengths=None, segment_ids=None)
 
     def branch(slots: int) -> Branch:
         packed = operands._replace(varlen=Varlen(*(field[:slots] for field in varlen)))

@@ -2,7 +2,7 @@
 
 import jax
 
-from jax_cudnn_fmha._backends.cudnn.adapters import masks, score_mod, slicing, split_kv
+from jax_cudnn_fmha._backends.cudnn.adapters import score_mod, slicing, split_kv
 from jax_cudnn_fmha._backends.cudnn.adapters.shapes import BACKWARD_ROWS, TILE
 from jax_cudnn_fmha._backends.cudnn.route.call import Call
 from jax_cudnn_fmha._backends.shared.alignment import aligned
@@ -13,9 +13,6 @@ HOPPER = range(90, 100)
 DATACENTRE_BLACKWELL = range(100, 110)
 CONSUMER_BLACKWELL = range(120, 130)
 NOT_HOPPER = frozenset(ALL_GPUS) - frozenset(HOPPER)
-
-# A bias up to this size stays in the GPU's second-level cache.
-CACHED_BIAS_ELEMENTS = 2**24
 
 
 def head_size(call: Call) -> int:
@@ -85,23 +82,6 @@ def can_pack(call: Call) -> bool:
     return has_ragged_layout(call) and not (dense or tiny or call.config.deterministic)
 
 
-def lengths_can_be_varlen(call: Call) -> bool:
-    """Only where the ragged layout needs no other adapter, and skips as many tiles."""
-    config, (b, t, s, n, _, d, e) = call.config, call.sizes
-    others = call.has_bias_or_mask or call.has_dropout or call.has_score_mod
-    on_diagonal = not (config.right or config.bottom_right)
-    fits = d % 16 == e % 16 == 0 and b * n * max(t, s) * max(d, e) <= slicing.MAX_RAGGED_ELEMENTS
-    return call.has_lengths and can_pack(call) and on_diagonal and fits and not others
-
-
-def rereads_bias(call: Call) -> bool:
-    """cuDNN goes through an example's heads before the next example."""
-    bias, (b, _, _, n, k, *_) = call.operands.bias, call.sizes
-    if bias is None or call.has_lengths or call.has_dropout or call.has_score_mod:
-        return False
-    return n == k > 1 and b > 1 and bias.shape[:2] == (1, n) and bias.size > CACHED_BIAS_ELEMENTS
-
-
 def reads_kv_cache(call: Call) -> bool:
     """A paged one, or a dense one that is long beside its queries."""
     config, operands, (b, t, s, *_) = call.config, call.operands, call.sizes
@@ -125,10 +105,6 @@ def too_many_rows(call: Call) -> bool:
         or s > split_kv.MOST_KEYS
         or b * t * n * aligned(max(d, e)) > slicing.MAX_ELEMENTS
     )
-
-
-def examines_mask(call: Call) -> bool:
-    return call.operands.mask is not None and masks.worth_examining(call.config, call.operands)
 
 
 def segments_have_two_sided_band(call: Call) -> bool:

@@ -37,18 +37,16 @@ RULES = (
     limits.SCORE_MOD_OFF_HOPPER,
     lowerings.SCORE_MOD,
     lowerings.SEGMENTS_AS_MASK,
-    # Ahead of slicing, which it spares. A mask that is examined comes first, to skip tiles.
-    speedups.OWN_BIAS_GRADIENT_UNEXAMINED,
+    # Our kernel for a bias gradient needs no workspace, so ahead of slicing it spares the slices.
+    speedups.OWN_BIAS_GRADIENT,
     limits.SINGLE_HEAD,
     workarounds.TOO_MANY_HEADS,
     workarounds.TOO_LARGE_A_BATCH,
     workarounds.SCALE_NOT_POSITIVE,
     lowerings.BIAS_DTYPE,
     lowerings.SEGMENTS_AS_VARLEN,
-    speedups.MASK_AS_VARLEN,
-    speedups.MASK_AS_BAND,
+    # Again, since a slice of one example shares its bias with none, and the kernel may then pay.
     speedups.OWN_BIAS_GRADIENT,
-    speedups.LENGTHS_AS_VARLEN,
     workarounds.ROWS_EMPTY_BY_POSITION,
     workarounds.ROWS_EMPTY_BY_BIAS,
     workarounds.GRADIENTS_OF_EMPTY_ROWS,
@@ -82,5 +80,4 @@ RULES = (
     workarounds.NO_KEYS,
     workarounds.PARTIAL_LAST_TILE,
     lowerings.BAND_NEEDS_LENGTHS,
-    speedups.SHARED_BIAS,
 )

@@ -1,13 +1,6 @@
 """Where cuDNN is right but slow, and the adapters that make it faster."""
 
-from jax_cudnn_fmha._backends.cudnn.adapters import (
-    band,
-    bias,
-    bias_gradient,
-    masks,
-    split_kv,
-    varlen,
-)
+from jax_cudnn_fmha._backends.cudnn.adapters import band, bias_gradient, split_kv, varlen
 from jax_cudnn_fmha._backends.cudnn.route import conditions
 from jax_cudnn_fmha._backends.cudnn.route.conditions import HOPPER
 from jax_cudnn_fmha._backends.cudnn.route.rule import MEASURED, Rule
@@ -24,34 +17,6 @@ OWN_BIAS_GRADIENT = Rule(
     "that gradient",
     conditions.own_bias_gradient_pays,
     bias_gradient.sum_in_own_kernel,
-    MEASURED,
-    gpus=HOPPER,
-)
-
-OWN_BIAS_GRADIENT_UNEXAMINED = OWN_BIAS_GRADIENT._replace(
-    condition=lambda call: (
-        conditions.own_bias_gradient_pays(call) and not conditions.examines_mask(call)
-    )
-)
-
-MASK_AS_VARLEN = Rule(
-    "a dense mask skips no tiles; at run time, causality, padding or documents replace it",
-    lambda call: conditions.examines_mask(call) and conditions.can_pack(call),
-    masks.recognise_documents,
-    MEASURED,
-)
-
-MASK_AS_BAND = Rule(
-    "a dense mask skips no tiles; at run time, causality replaces it",
-    lambda call: conditions.examines_mask(call) and not conditions.can_pack(call),
-    masks.recognise_band,
-    MEASURED,
-)
-
-LENGTHS_AS_VARLEN = Rule(
-    "in the dense layout cuDNN reads the padding, which would have to be cleared",
-    conditions.lengths_can_be_varlen,
-    varlen.lengths_as_spans,
     MEASURED,
     gpus=HOPPER,
 )
@@ -78,12 +43,4 @@ RAGGED_BAND_OFF_DIAGONAL = Rule(
     ),
     varlen.shift_segments_to_diagonal,
     MEASURED,
-)
-
-SHARED_BIAS = Rule(
-    "a large bias that the examples share is read from memory again for each of them",
-    conditions.rereads_bias,
-    bias.swap_batch_and_heads,
-    MEASURED,
-    gpus=HOPPER,
 )
