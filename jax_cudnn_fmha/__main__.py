@@ -58,7 +58,7 @@ def _training_step(attention: Callable[..., jax.Array], arrays: list[Any]) -> li
 
 
 def _self_test(implementation: Literal["cudnn", "flash"] | None) -> tuple[bool, str]:
-    """Whether it passes, and what ran."""
+    """Checks one training step. Returns whether it passes, and which implementation ran."""
     generator = np.random.default_rng(0)
     shapes = [(2, 200, heads, 128) for heads in (4, 2, 2)]
     arrays = [generator.normal(size=shape).astype(jnp.bfloat16) for shape in shapes]

@@ -23,7 +23,7 @@ from jax_cudnn_fmha._core.visibility import real_queries, unpadded_keys
 
 __all__ = ["attention_fn", "make_attention_fn"]
 
-# These come from the module at each call.
+# The options that a Flax module passes at each call, and that so cannot be bound.
 _OF_THE_MODULE = "mask", "dropout_rate", "dropout_rng", "dropout_mask"
 
 
@@ -124,10 +124,10 @@ def _check_names(options: Mapping[str, Any]) -> None:
 
 
 def _attend(call: Mapping[str, Any], decode: bool) -> Array:
-    """`call` holds the arguments of `attention_fn`."""
+    """Runs a call of `attention_fn`, whose arguments `call` holds by name."""
     einsum = call["qk_attn_weights_einsum"] or call["attn_weights_value_einsum"]
     _refuse(call["module"], einsum, call["input_positions"], call["options"])
-    # Outside jit, each of our own scalars is a transfer.
+    # Outside jit, each scalar below is a transfer, which the user's guard should not forbid.
     with jax.transfer_guard_host_to_device("allow"):
         arguments = {
             **call["options"],
@@ -145,7 +145,7 @@ def _arrays(call: Mapping[str, Any]) -> dict[str, Any]:
     with jax.numpy_dtype_promotion("standard"):
         dtype = call["dtype"] or jnp.result_type(*tokens.values(), float)
     if not isinstance(mask := call["mask"], BlockMask | None):
-        # A constant stays one, so that its structure is found at trace time.
+        # A constant mask stays a constant, so that its structure is found at trace time.
         is_traced = isinstance(mask, jax.core.Tracer)
         mask = (mask if is_traced else np.asarray(jax.device_get(mask))).astype(bool)
     tokens = {name: jnp.asarray(x, dtype) for name, x in tokens.items()}
@@ -212,7 +212,7 @@ def _module_state(frame: FrameType) -> tuple[Any, bool | None]:
 
 
 def _find_caller(function: Callable[..., Array], own_frame: FrameType | None) -> _Caller:
-    """`own_frame` is the one in which `function` runs."""
+    """Looks up the call stack from `own_frame`, in which `function` runs, for a Flax module."""
     frame = own_frame and own_frame.f_back
     bound, decodes = _module_state(frame) if frame else (None, None)
     is_partial = getattr(bound, "func", None) is function
@@ -228,7 +228,7 @@ def _find_caller(function: Callable[..., Array], own_frame: FrameType | None) ->
 
 
 def _has_one_query(call: Mapping[str, Any]) -> bool:
-    """Beside several keys, as in each decoding step of Flax's modules."""
+    """Whether one query meets several keys, as in each decoding step of Flax's modules."""
     return np.shape(call["query"])[-3:-2] == (1,) and np.shape(call["key"])[-3:-2] > (1,)
 
 
@@ -246,7 +246,7 @@ def _modifiers_by_position(options: Mapping[str, Any]) -> list[str]:
 
 
 def _refuse_to_guess_the_position(names: list[str]) -> None:
-    """A decoding step would otherwise run as position 0, with no sign of it."""
+    """Raises if any options count positions, or a decoding step would silently run at 0."""
     if names:
         raise ValueError(
             "One query beside several keys looks like a decoding step, and its position is in "
@@ -309,7 +309,7 @@ def _fill(dtype: Any) -> Array:
 
 
 def _with_flax_mask(arguments: dict[str, Any]) -> Array:
-    """Flax masks with a finite number, which shows in rows that have nothing higher."""
+    """Attention under Flax's mask, a finite fill that gets weight in rows with nothing higher."""
     if isinstance(arguments["mask"], BlockMask):
         return dot_product_attention(**arguments)
     top_left = arguments.get("causal_alignment", "top_left") == "top_left"
@@ -336,7 +336,7 @@ def _with_flax_mask(arguments: dict[str, Any]) -> Array:
 
 
 def _of_a_hidden_row(operands: Operands, dropout_rate: float, sinks: Array | None) -> Array:
-    """A row without keys weighs all of them equally, but for padding, which may hold NaN."""
+    """Flax's output for a fully masked row: the mean of all values but the padding."""
     wide, sizes = stats_dtype(operands), operands.sizes
     keys = unpadded_keys(operands)
     value = jnp.where(keys[..., None, None], operands.qkv[2], 0)

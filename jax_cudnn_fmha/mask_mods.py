@@ -29,13 +29,13 @@ __all__ = [
 ]
 
 MaskMod = Callable[[Array, Array, Array, Array], Any]
-# Of the scores: [..., N, T, S].
+# The shape of the scores: [..., N, T, S].
 Shape = tuple[int, ...]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Checked:
-    """Indexing would silently repeat the last entry of an array that is too short for the call."""
+    """A mask_mod that checks the call's shape, since indexing a short array would not fail."""
 
     keeps: MaskMod
     check_shape: Callable[[Shape], None]
@@ -45,7 +45,7 @@ class _Checked:
 
 
 def _by_example(name: str, value: ArrayLike, rank: int) -> Array:
-    """With one batch dimension in front of that many others."""
+    """Checks an integer array, and gives it one batch dimension in front of `rank` others."""
     array = replicated(integer_array(name, value))
     if array.ndim < rank or array.size == 0:
         shapes = "[T] or [B, T]" if rank else "[] or [B]"
@@ -54,7 +54,7 @@ def _by_example(name: str, value: ArrayLike, rank: int) -> Array:
 
 
 def _of(array: Array, batch: Array, *index: Array) -> Array:
-    """What all examples share is examined once."""
+    """An example's entry. A shared array ignores `batch`, so its block mask is computed once."""
     return array[batch if len(array) > 1 else 0, *index]
 
 
@@ -135,7 +135,7 @@ def _nearby(name: str, grid: Any, window: Any, tokens_each: int) -> MaskMod:
         size, stride = sizes[axis], math.prod(sizes[axis + 1 :]) * tokens_each
         width = min(widths[axis % len(widths)], size)
         first = jnp.clip(q // stride % size - width // 2, 0, size - width)
-        # Below the first, the difference wraps around. So one comparison checks both ends.
+        # Below `first`, the unsigned difference wraps around. So one comparison checks both ends.
         return (kv // stride % size - first).astype(jnp.uint32) < width
 
     def keeps(batch: Array, head: Array, q: Array, kv: Array) -> Array:

@@ -95,7 +95,7 @@ def t5_relative_bias(
 
 
 def _entry(per_head: Array, head: Array) -> Array:
-    """Too few entries give NaN. Plain indexing would silently repeat the last."""
+    """A head's entry, or NaN if there are too few. Indexing would silently repeat the last."""
     return per_head.at[head].get(mode="fill", fill_value=jnp.nan)
 
 
@@ -108,7 +108,7 @@ def _distance(query_offset: ArrayLike) -> Callable[[Array, Array, Array], Array]
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _t5_by_distance(table: Array, bidirectional: bool, max_distance: int) -> Array:
-    """Indexing would have a GPU add up the table's gradient atomically, in no fixed order."""
+    """The table's row for each distance, by a sum: a gather's gradient has no fixed order."""
     buckets = _t5_buckets(len(table), bidirectional, max_distance)
     is_own = (buckets[:, None] == np.arange(len(table)))[..., None]
     wide = table.astype(jnp.promote_types(table.dtype, jnp.float32))
@@ -116,7 +116,7 @@ def _t5_by_distance(table: Array, bidirectional: bool, max_distance: int) -> Arr
 
 
 def _t5_buckets(buckets: int, bidirectional: bool, max_distance: int) -> np.ndarray:
-    """For each distance from -max_distance to max_distance."""
+    """T5's bucket for each distance from -max_distance to max_distance."""
     distance = np.arange(-max_distance, max_distance + 1)
     count = buckets // 2 if bidirectional else buckets
     exact = count // 2

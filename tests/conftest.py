@@ -23,7 +23,7 @@ import jax
 import pytest
 
 from jax_cudnn_fmha import FallbackWarning, UnsupportedError
-from jax_cudnn_fmha._backends.blockwise.products import Products
+from jax_cudnn_fmha._backends.blockwise.gemms import Gemms
 from jax_cudnn_fmha._backends.cudnn import library
 from jax_cudnn_fmha._backends.flash.heuristics import choice, sm80
 from jax_cudnn_fmha._ops import on_device
@@ -175,7 +175,7 @@ def rounding_as_on_a_gpu(monkeypatch):
     """On the CPU, the blockwise products would not round their operands."""
     if not ON_GPU:
         monkeypatch.setattr(
-            Products, "rounds", property(lambda x: x.operands.query.dtype.itemsize == 2)
+            Gemms, "rounds", property(lambda x: x.operands.query.dtype.itemsize == 2)
         )
     jax.clear_caches()
     yield

@@ -80,7 +80,7 @@ def _stored(rows: Array, scale: Array | None, dtype: Any) -> Array:
 
 
 def _in_32_bits(integers: Array, largest: int) -> Array:
-    """What is negative stays so."""
+    """Clamps to int32 from -1 to `largest`, so that a negative entry stays negative."""
     limits = jnp.iinfo(integers.dtype)
     return jnp.clip(integers, max(limits.min, -1), min(limits.max, largest)).astype(jnp.int32)
 
@@ -95,7 +95,7 @@ def _append(
     offsets: Array | None,
     scale: Array | None,
 ) -> Array:
-    """Without `offsets`, the first `counts[b]` rows of sequence b are real."""
+    """Scatters rows into the pool. Without `offsets`, sequence b has `counts[b]` real rows."""
     (pages, page_size), tokens = pool.shape[:2], rows.shape[1]
     if 0 in (pool.size, table.size, tokens):
         return pool

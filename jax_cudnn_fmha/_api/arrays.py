@@ -29,7 +29,7 @@ Hint = Callable[[str, Any], str]
 
 
 def mask_hint(name: str, value: Any) -> str:
-    """`!= 0` would turn an additive mask inside out, so one that shows itself gets other advice."""
+    """Advice for a mask that is not boolean. `!= 0` would invert one that is additive."""
     is_known = not isinstance(value, jax.core.Tracer) and getattr(
         value, "is_fully_addressable", True
     )
@@ -102,7 +102,7 @@ def mask_array(value: Any, name: str = "mask") -> Array:
 
 
 def integer_array(name: str, value: Any) -> Array:
-    """From integers or booleans."""
+    """Checks an array of integers or booleans, and returns it as integers."""
     if not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value)):
         host = np.asarray(value)
         if host.dtype.kind in "iu" and (host != host.astype(np.int32)).any():

@@ -109,7 +109,7 @@ def dot_product_attention(
     return run(*reduce_arguments(locals()))
 
 
-# For the public functions that take only some of the options.
+# The defaults of all options, for the public functions that take only some of them.
 DEFAULTS = {"bias": None, "mask": None} | (dot_product_attention.__kwdefaults__ or {})
 
 
@@ -123,7 +123,7 @@ class Reduced(NamedTuple):
 
 
 def _is_constant(mask: Any, query: Array) -> bool:
-    """In an eager call a mask on the device is data: reading it would stall and recompile."""
+    """Whether to read the mask now. In an eager call, reading the device stalls and recompiles."""
     if isinstance(mask, jax.core.Tracer):
         return False
     if isinstance(mask, jax.Array):
@@ -140,7 +140,7 @@ def with_score_mod(config: Config, operands: Operands, function: Any) -> tuple[C
 
 
 def reduce_arguments(arguments: Mapping[str, Any]) -> Reduced:
-    """Takes `dot_product_attention`'s arguments by name."""
+    """Checks `dot_product_attention`'s arguments, given by name, and reduces them for `run`."""
     is_examined = isinstance(arguments["mask"], BlockMask)
     operands = make_operands({**arguments, "mask": None} if is_examined else arguments)
     config = make_config(arguments, operands)
@@ -163,7 +163,7 @@ def reduce_arguments(arguments: Mapping[str, Any]) -> Reduced:
 def run(
     config: Config, operands: Operands, sinks: Array | None, with_lse: bool
 ) -> Array | tuple[Array, ...]:
-    out, lse, peaks = attend(config, with_examined_array(config, operands), sinks, with_lse)
+    out, lse, row_max = attend(config, with_examined_array(config, operands), sinks, with_lse)
     more = [] if lse is None else [lse.swapaxes(-1, -2)]
-    more += [] if peaks is None else [peaks.max(axis=-1, initial=-jnp.inf)]
+    more += [] if row_max is None else [row_max.max(axis=-1, initial=-jnp.inf)]
     return (out, *(x.astype(jnp.float32) for x in more)) if more else out

@@ -18,19 +18,19 @@ from jax_cudnn_fmha._core.modifiers.tracing import trace_for
 from jax_cudnn_fmha._core.problem import MaskBlocks, Modifier
 from jax_cudnn_fmha._ops.examination import examine_array, kinds_under
 
-# For the empty, partial and full blocks of a picture, and its most rows or columns.
+# How a picture draws empty, partial and full blocks, and the most rows or columns that it has.
 _SHADES, _PICTURE_SIZE = ("· ", "░░", "██"), 32
 
 
 class Arrays(NamedTuple):
     blocks: MaskBlocks
-    # The array that was given, as [..., N, rows, columns], or what the predicate closes over.
+    # The array that was given, as [..., N, rows, columns], or else the mask_mod's captures.
     array: Array | None = None
     captures: tuple[Array, ...] = ()
 
 
 class Static(NamedTuple):
-    # An array has only [T, S] here, so that vmap and shard_map may change its other axes.
+    # For a mask array this is only [T, S], so that vmap and shard_map may change its other axes.
     shape: tuple[int, ...]
     block_size: Pair = (1, 1)
     mask_mod: Modifier | None = None
@@ -58,7 +58,7 @@ class BlockMask:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of the boolean array that it stands for."""
+        """The shape of the boolean array that it stands for."""
         if self._arrays.array is None:
             return self._static.shape
         return *self._arrays.array.shape[:-2], *self._static.shape

@@ -27,7 +27,7 @@ def make_table(value: Any, sequences: int) -> Array:
 
 
 def ragged_tokens(name: str, value: Any, axes: str) -> Array:
-    """As one example."""
+    """Checks ragged tokens, and gives them a batch dimension of size 1."""
     return _as_one_example(checked_tokens(name, value, axes))
 
 
@@ -37,7 +37,7 @@ def _as_one_example(array: Array) -> Array:
 
 
 def make_offsets(value: Any, tokens: int) -> Array:
-    """They never decrease, so a bad one changes no sequence before it."""
+    """Checks `query_offsets` and makes them ascend, so a bad one changes no sequence before it."""
     offsets = checked_array("query_offsets", value, jnp.integer)
     if offsets.ndim != 1 or not offsets.size:
         raise ValueError(f"query_offsets must have shape (B + 1,); got {offsets.shape}.")
@@ -62,7 +62,7 @@ def owners(lengths: Array, offsets: Array, tokens: int) -> tuple[Array, Array, A
 
 
 def make_paged_operands(arguments: Mapping[str, Any], sequences: int | None = None) -> Operands:
-    """The pools still lack their batch dimension. `sequences` is for ragged queries."""
+    """Operands whose pools still lack a batch dimension. `sequences` is B for ragged queries."""
     query = checked_tokens("query", arguments["query"], "B, T, N, D")
     operands = with_pools(arguments, query)
     batch = (len(query) if sequences is None else sequences,)

@@ -11,7 +11,7 @@ def _tighter(bound: int | None, other: int) -> int:
 
 
 def _segment_ids(first: np.ndarray, stop: np.ndarray) -> np.ndarray:
-    """Ids that change wherever a row shares no key with the row before."""
+    """Segment ids that change wherever a row shares no key with the row before."""
     ids = np.cumsum(first >= np.roll(stop, 1, axis=-1), axis=-1, dtype=np.int32)
     return np.where(first < stop, ids, np.int32(-1))
 
@@ -29,7 +29,7 @@ def simplify_mask(mask: np.ndarray, config: Config, operands: Operands) -> tuple
     if (stop - first != kept).any():
         return config, operands
 
-    # From here on, equal intervals mean equal masks.
+    # Each row keeps one interval of keys, so from here on equal intervals mean equal masks.
     def matches(start: np.ndarray, end: np.ndarray) -> bool:
         return bool(np.where(kept > 0, (start == first) & (end == stop), start >= end).all())
 

@@ -42,7 +42,10 @@ def _older_tokens(q_lengths: Array, kv_lengths: Array) -> Array:
 
 
 def at_positions(score_mod: Callable[..., Any], operands: Operands) -> Callable[..., Any]:
-    """Backends count queries from the first new token, and keys by their place in the cache."""
+    """Wraps a score_mod so that it gets positions in the sequence.
+
+    Backends count queries from the first new token, and keys by their place in the cache.
+    """
     older = _older_tokens(*lengths(operands))
     depths = replicated(operands.draft.depths) if operands.draft else None
 

@@ -61,12 +61,12 @@ def _platform(query: Any) -> str:
     return "cuda" if device in gpus.nvidia_gpus() else device.platform
 
 
-# Of a typical card of each kind. They decide only how the work is shared out.
+# The SMs of a typical card of each compute capability. They decide only how work is shared out.
 _SMS = {80: 108, 86: 84, 87: 16, 89: 128, 90: 132, 100: 148, 103: 148, 110: 20, 120: 170, 121: 48}
 
 
 def _absent_gpu(name: Any) -> gpus.Gpu | None:
-    """None if this machine has one of that kind."""
+    """A stand-in for a GPU of the named compute capability, or None if this machine has one."""
     found = re.fullmatch(r"(?:sm_?)?(\d{1,2})\.?(\d)[af]?", str(name).strip().lower())
     if not found or (sm := int("".join(found.groups()))) < 50:
         raise ValueError(

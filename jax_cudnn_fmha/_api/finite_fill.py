@@ -1,9 +1,9 @@
 """Attention whose mask replaces logits by a finite number, as Flax's and many models' masks do.
 
-That equals a true mask until all of a row's kept logits are as low as the fill, from a bias such as
-left padding or from very large products. The masked keys then get weight too. The logsumexp shows
-which rows those are, and they are computed again in plain JAX, in a branch that runs only if there
-are any.
+Such a fill equals a true mask until all of a row's kept logits are as low as the fill, from a bias
+such as left padding or from very large products. The masked keys then get weight too. The logsumexp
+shows these "low" rows, and they are computed again in plain JAX, in a branch that runs only if
+there are any.
 """
 
 import functools
@@ -29,7 +29,7 @@ NEGLIGIBLE = 30.0
 _ROWS_AT_ONCE = 128
 
 
-# Gives one row's logits [..., N, S], masked keys included. It takes the logits without any mask,
+# A rule gives a row's logits [..., N, S], masked keys included. It takes the unmasked logits,
 # which keys are kept, the row's index, and that row of `FiniteFill.logits`.
 Rule = Callable[[Array, Array, Array, Any], Array]
 
@@ -66,7 +66,7 @@ class Filled(NamedTuple):
 
 
 def _kept(config: Config, mask_mod: Any, operands: Operands, rows: Array) -> Array:
-    """[..., N or 1, rows, S]: by everything but the mask array."""
+    """[..., N or 1, rows, S], true for the keys that all masks but the mask array keep."""
     keep = _kept_by_options(config, operands, rows)
     if mask_mod is None:
         return keep
@@ -91,7 +91,7 @@ def _kept_by_options(config: Config, operands: Operands, rows: Array) -> Array:
 
 
 def _modified(score_mod: Any, scores: Array, row: Array) -> Array:
-    """The scores are [..., N, S]."""
+    """Applies the score_mod to one query's scores, [..., N, S]."""
     flat = scores.reshape(-1, *scores.shape[-2:])
     batch, head, key = (lax.broadcasted_iota(jnp.int32, flat.shape, axis) for axis in range(3))
     modified = jnp.vectorize(score_mod)(flat, batch, head, jnp.full_like(key, row), key)
@@ -99,7 +99,7 @@ def _modified(score_mod: Any, scores: Array, row: Array) -> Array:
 
 
 def _softmax(scores: Array, sinks: Array | None) -> Array:
-    """The scores are [..., N, S]. A row of -inf gives zeros."""
+    """The softmax of one query's scores, [..., N, S], beside any sinks. All -inf gives zeros."""
     keys = scores.shape[-1]
     if sinks is not None:
         sinks = jnp.broadcast_to(sinks.astype(scores.dtype)[:, None], (*scores.shape[:-1], 1))
@@ -135,7 +135,7 @@ class _Inputs(NamedTuple):
 
 
 def _plain_attention(settings: _Settings, inputs: _Inputs) -> Array:
-    """In linear memory."""
+    """Attention with the finite fill in plain JAX, a few rows at a time for linear memory."""
     config, operands = settings.config, inputs.operands
     *_, fill, sinks, score_mod, mask_mod = inputs
     wide, sizes = stats_dtype(operands), operands.sizes
@@ -187,14 +187,17 @@ def _plain_attention(settings: _Settings, inputs: _Inputs) -> Array:
 
 
 def _in_auto_axes(function: Callable[..., Array], like: Array) -> Callable[..., Array]:
-    """Work on single rows cannot run along an explicitly sharded axis. `like` types the result."""
+    """Runs a function under Auto mesh axes, since it loops over rows that may be sharded.
+
+    The result is sharded as `like` is.
+    """
     sharding = jax.typeof(like).sharding
     axes = sharding.mesh.explicit_axes
     return jax.sharding.auto_axes(function, axes=axes, out_sharding=sharding) if axes else function
 
 
 def _with_keys(config: Config, inputs: _Inputs, low: Array) -> Array:
-    """Those of the low rows that keep any key."""
+    """The rows among `low` that keep any key."""
     operands = inputs.operands
     keep = _kept(config, inputs.mask_mod, operands, indices(operands.sizes.t))
     keep = keep if operands.mask is None else keep & operands.mask
@@ -214,7 +217,7 @@ def share_of_keys(fill: Array | float, sinks: Array, log_count: Array | float) -
 
 
 def _row_max(logits: Array) -> Array:
-    """[..., T, N] from [..., N, T, S]."""
+    """Each row's largest logit, [..., T, N], from [..., N, T, S]."""
     return lax.stop_gradient(logits).max(axis=-1, initial=-jnp.inf).swapaxes(-1, -2)
 
 
@@ -238,7 +241,7 @@ def _fused(settings: _Settings, inputs: _Inputs, highest: Any, empty_rows: Any) 
 def _with_low_rows(settings: _Settings, inputs: _Inputs, low: Array, out: Array) -> Array:
     if 0 in (*out.shape, inputs.fused.sizes.s):
         return out
-    # Other rows may be padding that holds NaN.
+    # The rows that are not low may be padding that holds NaN.
     own = inputs.fused._replace(query=jnp.where(low[..., None], inputs.fused.query, 0))
     return jnp.where(low[..., None], _plain_attention(settings, inputs._replace(fused=own)), out)
 
@@ -271,7 +274,7 @@ def _as_pytree(function: Any) -> Any:
 
 
 def attend_with_fill(arguments: Mapping[str, Any], fill: FiniteFill) -> Filled:
-    """Takes `dot_product_attention`'s arguments by name."""
+    """`dot_product_attention`, whose arguments are given by name, under a finite fill."""
     arguments = DEFAULTS | dict(arguments)
     fused, given = reduce_arguments(arguments | {"score_mod": None}), make_operands(arguments)
     inputs = _Inputs(

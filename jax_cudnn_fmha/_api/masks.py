@@ -124,7 +124,7 @@ def with_block_mask(config: Config, operands: Operands, mask: BlockMask) -> Prob
 
 
 def with_examined_array(config: Config, operands: Operands) -> Operands:
-    """Call this under jit, which drops the work where the backend has no use for it."""
+    """Adds the mask array's block mask. Call it under jit, which drops that work if unused."""
     if operands.mask is None or operands.has_mask_bits:
         return operands
     if not may_read_bits(config, operands):

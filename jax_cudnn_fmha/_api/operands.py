@@ -38,7 +38,10 @@ def _bias_hint(*_: Any) -> str:
 def matching(
     q: Array, k: Array, v: Array, names: tuple[str, str], leading: tuple[Any, ...]
 ) -> Operands:
-    """`leading` is what the key's shape must begin with. A string stands for any size."""
+    """Checks that Q, K and V fit together.
+
+    K's shape must begin with `leading`, in which a string stands for any size.
+    """
     key, value = names
     # Only pages can have 8 bits.
     if k.dtype != v.dtype or (k.dtype != q.dtype and k.dtype.itemsize > 1):
@@ -123,7 +126,7 @@ def _run_time_window(sides: list[Array | None], batch_rank: int) -> Array:
 
 
 def with_window(arguments: Mapping[str, Any], operands: Operands) -> Operands:
-    """The config has the static sides."""
+    """Adds the sides of the window that are run-time data. The config has the static ones."""
     sides = window_sides(arguments["local_window_size"])
     given = [side if isinstance(side, jax.Array) else None for side in sides]
     if all(side is None for side in given):
@@ -207,7 +210,7 @@ def _by_head(scale: Array, shape: tuple[int, ...], dtype: Any) -> Array:
 
 
 def with_traced_scale(operands: Operands, scale: Any) -> Operands:
-    """A traced scale cannot be part of the config. Each example and head gets a copy."""
+    """Adds a traced scale, which the config cannot hold, with a copy for each example and head."""
     if not isinstance(scale, jax.core.Tracer | HeadScales):
         return operands
     scale = scale.values if isinstance(scale, HeadScales) else scale
@@ -216,7 +219,7 @@ def with_traced_scale(operands: Operands, scale: Any) -> Operands:
 
 
 def make_operands(arguments: Mapping[str, Any], shards: int = 1) -> Operands:
-    """The lengths are those of a sequence of that many shards."""
+    """Checks a dense call's arrays. The lengths count in a sequence of `shards` such arrays."""
     operands = _query_key_value(arguments["query"], arguments["key"], arguments["value"])
     return with_window(arguments, operands)._replace(
         bias=_over_scores(arguments, "bias", operands, jnp.floating, _bias_hint),

@@ -41,7 +41,7 @@ def choice(arguments: Mapping[str, Any], name: str, *choices: str | None) -> Any
 def static_integers(
     name: str, value: Any, form: str, *, least: int, counts: Container[int]
 ) -> tuple[int, ...]:
-    """From one integer or several."""
+    """Checks one integer or several that are known at trace time, and returns them as a tuple."""
     is_known = isinstance(value, jax.Array | np.ndarray) and not isinstance(value, jax.core.Tracer)
     listed = jax.device_get(value).tolist() if is_known else value
     items: Any = listed if isinstance(listed, tuple | list) else [listed]
@@ -58,7 +58,7 @@ def implementation_of(arguments: Mapping[str, Any]) -> Implementation:
 
 
 def _scale(scale: Any, head_size: int) -> float:
-    """A traced scale counts as 1 here: it travels with the operands."""
+    """The static scale. A traced scale counts as 1 here, since it travels with the operands."""
     if isinstance(scale, HeadScales):
         return 1.0
     if scale is None:
@@ -83,7 +83,7 @@ def _is_side(side: Any) -> bool:
 
 
 def window_sides(window: Any) -> tuple[int | jax.Array | None, int | jax.Array | None]:
-    """A side that is a JAX array stays run-time data."""
+    """Checks `local_window_size`, and gives its two sides. A JAX array stays run-time data."""
     is_pair = isinstance(window, tuple | list) or getattr(window, "shape", None) == (2,)
     sides = tuple(window) if is_pair else (window, window)
     require_static("local_window_size", sides)
@@ -127,7 +127,7 @@ def _soft_cap(cap: Any) -> float | None:
 
 
 def is_coarse_precision(resolved: Any) -> bool:
-    """Whether this parameter of a `dot_general` lets it round to 11 bits or fewer."""
+    """Whether this `precision` parameter lets a `dot_general` round to 11 bits or fewer."""
     if isinstance(resolved, tuple):
         return lax.Precision.HIGHEST not in resolved
     if isinstance(resolved, lax.DotAlgorithmPreset):
@@ -147,7 +147,7 @@ def _resolved(precision: Any, _default: Any) -> Any:
 
 
 def _allows_tf32(precision: Any) -> bool:
-    """None follows `jax_default_matmul_precision`, and is full accuracy if that is unset."""
+    """Whether GEMMs may use TF32. None follows `jax_default_matmul_precision`, if that is set."""
     try:
         precision = tuple(precision) if isinstance(precision, list) else precision
         return is_coarse_precision(_resolved(precision, jax.default_matmul_precision.value))

@@ -69,7 +69,7 @@ def paged_attention(
 
 
 def reduced(arguments: Mapping[str, Any], operands: Operands) -> attention.Reduced:
-    """For ragged queries too."""
+    """Reduces the options of a paged call, whose queries may be ragged, given its operands."""
     config = make_config({**arguments, **_NEWEST}, operands)
     if arguments.get("draft_mask") is None:
         config = simplest_band(config, operands)
@@ -105,7 +105,7 @@ def reduce_arguments(arguments: Mapping[str, Any]) -> attention.Reduced:
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 3))
 @functools.partial(jax.jit, static_argnums=(0, 3))
 def attend(config: Config, operands: Operands, sinks: Array | None, with_lse: bool) -> Any:
-    # Outside jit, even this reshape would copy the pools.
+    # The pools get their batch dimension under jit, since outside it a reshape would copy them.
     return attention.run(config, with_batch_dimension(operands), sinks, with_lse)
 
 

@@ -59,14 +59,17 @@ def _only_example(array: Array) -> Array:
 def _covering(
     table: Array, lengths: Array, offsets: Array, tokens: int
 ) -> tuple[Paging, RaggedLengths]:
-    """Two more sequences, without keys, own the rows before the first offset and after the last."""
+    """Adds two sequences without keys, for the rows before the first offset and after the last."""
     edges = jnp.pad(offsets, 1, constant_values=(0, tokens))
     paging = Paging(jnp.pad(replicated(table), [(1, 1), (0, 0)])[None], edges[None, :-1])
     return paging, RaggedLengths(jnp.diff(edges)[None], jnp.pad(replicated(lengths), 1)[None])
 
 
 def _at_positions(score_mod: Any, lengths: Array, offsets: Array, tokens: int) -> Any:
-    """Backends give it a token's row as the sum of `batch` and `q_index`."""
+    """Wraps a score_mod so that it gets each token's sequence, and its position in that.
+
+    Backends give a ragged token's row as the sum of `batch` and `q_index`.
+    """
     sequences, positions, _ = owners(lengths, offsets, tokens)
 
     def modifier(score: Array, batch: Array, head: Array, q_index: Array, kv_index: Array) -> Any:

@@ -92,7 +92,7 @@ def attend_across(
     axis_name: Any,
     strategy: Strategy,
 ) -> Array | tuple[Array, Array]:
-    """Takes one device's tokens, with the band, lengths and modifiers of the whole sequence."""
+    """Attends from one device's tokens. Band, lengths and modifiers are the whole sequence's."""
     problem = config, operands, captures, sinks, with_lse, axis_name
     if strategy == "all_to_all":
         out, lse = _by_heads(*problem)

@@ -47,7 +47,7 @@ def _for_derivatives(plan: Plan, arguments: Arguments, **learned: Any) -> Plan:
 
 
 def _merged(plan: Plan, arguments: Arguments) -> list[Outputs]:
-    """For each run of queries, over all keys. They are not rounded, and have no sink in them."""
+    """The outputs of each run of queries over all keys: not yet rounded, and without sinks."""
     return [result.outputs for result in plan.run(False, *arguments[:3])[0]]
 
 
@@ -99,7 +99,7 @@ def _attend_backward(plan: Plan, residuals: Any, given: Any) -> tuple[Any]:
     config, (rows, keys, shared, sinks), results = residuals
 
     def returning(run: Run, outputs: Outputs, given: Any) -> tuple[Run, Array | None]:
-        """And the run's part of the sinks' gradient."""
+        """The run as the backward pass takes it, and its part of the sinks' gradient."""
         d_out, d_lse = (None if isinstance(x, SymbolicZero) else x for x in given)
         d_out = jnp.zeros_like(outputs.out) if d_out is None else d_out
         cotangents, d_sinks = Cotangents(d_out, None if d_lse is None else by_head(d_lse)), None

@@ -41,7 +41,7 @@ class Returning(NamedTuple):
     """The queries' side of the backward pass, with the results over all keys."""
 
     query: Array
-    # With the tokens before the heads in every array, as a run has them.
+    # Every array of these two has the tokens before the heads, as a `Run` needs.
     outputs: Outputs
     cotangents: Cotangents
 
@@ -51,7 +51,7 @@ class Returning(NamedTuple):
 
     @property
     def arguments(self) -> tuple[Outputs, Cotangents]:
-        """As the backward pass takes them."""
+        """The outputs and cotangents in the layout that the backward pass takes."""
         return _turned(self.outputs, by_head), _turned(self.cotangents, by_head)
 
 
@@ -61,7 +61,7 @@ def _turned(group: Any, of_statistic: Callable[[Array], Array]) -> Any:
 
 
 class Blocks(NamedTuple):
-    """One pass. A block gives a result for its queries and one for its keys.
+    """Runs and combines the blocks of one pass. A block has a result for its queries and its keys.
 
     Forward they are a `Partial` and nothing. Backward they are the gradients, and those of the
     scale and the score_mod's arrays go with the queries'. All are float32.
@@ -70,13 +70,13 @@ class Blocks(NamedTuple):
     config: Config
     shared: Shared
     is_backward: bool
-    # Whether runs may hold filler.
+    # Whether a run may end in filler, which lengths must then hide.
     has_filler: bool
 
     def run(
         self, rows: Run, keys: Run, left: int | None = None, right: int | None = None
     ) -> tuple[Any, Any]:
-        """The band counts from the block's corner."""
+        """Runs one block. The band's `left` and `right` count from the block's corner."""
         query = rows.arrays.query if self.is_backward else rows.arrays
         corner = {ROW: rows.start, KEY: keys.start}
         config, operands = with_modifiers(
@@ -114,17 +114,17 @@ class Blocks(NamedTuple):
         return operands._replace(lengths=Lengths(*own))
 
     def combine(self, first: Any, second: Any) -> Any:
-        """Two results for the same queries."""
+        """Combines two blocks' results for the same queries."""
         return add(first, second) if self.is_backward else merge(first, second)
 
     def only_if(self, condition: Array, result: Any) -> Any:
-        """The queries' result, or that of no keys at all."""
+        """The queries' result if the condition holds, or else the result over no keys."""
         if self.is_backward:
             return jax.tree.map(lambda x: jnp.where(condition, x, 0), result)
         return Partial(*(jnp.where(condition, x, y) for x, y in zip(result, _NOTHING, strict=True)))
 
     def placed(self, result: Any, first: int, size: int) -> Any:
-        """The result of some queries, among others that had no keys."""
+        """Places some queries' result at `first` among `size` queries. The rest saw no key."""
         if self.is_backward:
             return placed(result[0], first, size), result[1]
         return Partial(

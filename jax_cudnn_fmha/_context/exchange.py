@@ -15,7 +15,7 @@ def _traded(array: Array, axis_name: Any, split: int, joined: int) -> Array:
 
 
 def by_heads(operands: Operands, axis_name: Any) -> Operands:
-    """With the whole sequence, and this device's heads."""
+    """Turns a shard of the sequence with all heads into the whole of it with some heads."""
     (_, _, _, n, k, *_), devices = operands.sizes, lax.axis_size(axis_name)
     if n % devices or k % devices:
         raise ValueError(
@@ -33,5 +33,5 @@ def by_heads(operands: Operands, axis_name: Any) -> Operands:
 
 
 def by_tokens(array: Array, axis_name: Any) -> Array:
-    """For [..., T, N, size]."""
+    """The inverse of `by_heads`, for one array [..., T, N, size]."""
     return _traded(array, axis_name, TOKENS, TOKENS + 1)

@@ -1,4 +1,4 @@
-"""Gives a part of the scores the modifiers of the whole."""
+"""Gives a block of the scores its modifiers, with the indices of the whole sequence."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -29,7 +29,7 @@ def _from(
 def with_modifiers(
     config: Config, operands: Operands, captures: Captures, corner: Mapping[int, Array]
 ) -> tuple[Config, Operands]:
-    """`corner` has the part's first head, query or key, by the modifier's input that it goes to."""
+    """Adds the modifiers' inputs. `corner` maps HEAD, ROW or KEY to the block's first index."""
     shape = operands.scores_shape
     if config.score_mod is not None:
         score_mod, arrays = _from(config.score_mod, captures.of_scores, corner)

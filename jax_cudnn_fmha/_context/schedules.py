@@ -56,7 +56,7 @@ def full_ring(blocks: Blocks, axis_name: Any, rows: Runs, keys: Runs) -> Results
 
 
 def causal_ring(blocks: Blocks, axis_name: Any, rows: Runs, keys: Runs) -> Results:
-    """In the zigzag layout. Each device has two whole blocks a step, and takes no branch."""
+    """A causal ring over the zigzag layout: two whole blocks a step on each device, no branch."""
     late = rows[1]
 
     def visit(results: Sequence[Any], keys: Runs, distance: Array) -> Results:
@@ -103,7 +103,7 @@ def full_gather(blocks: Blocks, axis_name: Any, rows: Runs, keys: Runs) -> Resul
 
 
 def causal_gather(blocks: Blocks, axis_name: Any, rows: Runs, keys: Runs) -> Results:
-    """The queries are in the zigzag layout. Each chunk sees the keys before it, then its own."""
+    """Gathers all keys for queries in the zigzag layout. A chunk's own keys come last."""
     whole = _gathered(keys[0], axis_name)
     size, room = whole.size, whole.size + blocks.has_filler
 

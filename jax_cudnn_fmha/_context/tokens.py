@@ -25,7 +25,7 @@ class Run(NamedTuple):
         return jax.tree.leaves(self.arrays)[0].shape[TOKENS]
 
     def part(self, first: int, size: int) -> "Run":
-        """What lies past the end becomes filler."""
+        """`size` tokens from the `first` on. What lies past this run's end becomes filler."""
         arrays, ids = placed((self.arrays, self.ids), -first, size)
         return Run(arrays, ids, self.start + first, self.stop)
 
@@ -67,7 +67,7 @@ def _swap_on_odd_devices(pair: tuple[Tree, Tree], axis_name: Any) -> tuple[Tree,
 
 
 def to_zigzag(shard: Run, axis_name: Any) -> tuple[Run, Run]:
-    """An early and a late chunk for each device, which have the same causal work together."""
+    """Deals each device an early and a late chunk, so that all have the same causal work."""
     size = -(-shard.size // 2)
     even, odd = (
         lax.ppermute(shard.part(half * size, size), axis_name, _zigzag_routes(axis_name, half))

@@ -1,9 +1,10 @@
-"""Which weights `dropout_rng` keeps under flash and blockwise: a function of the key and indices.
+"""The dropout mask that flash and blockwise draw: a function of the seed and a score's indices.
 
-Each example and head has a key of its own. A word of 32 bits serves the queries q and q + 8, for q
-below 8 among each 16, and 16 keys. Each of those weights has a number below 65536 that is compared
-with the share to keep. Its high byte is its own bit of 8 random words, and its low byte the XOR of
-two other weights' high bytes. docs/architecture.md says why.
+Each example and head has a Philox key of its own. A 32-bit word holds the keep bits of 16 keys for
+the queries q and q + 8, for q below 8 among each 16. Each of those probabilities has a 16-bit
+number that is compared with the share to keep. Its high byte is its own bit of 8 random words. Its
+low byte, which decides in 1 of 256 cases, is the XOR of two other probabilities' high bytes. So the
+rate is exact and any two are independent, for half the multiplications of 16 fresh bits.
 """
 
 import math
@@ -21,7 +22,7 @@ _BLOCK = 16
 
 
 def _product(factor: int, x: Array) -> tuple[Array, Array]:
-    """Its high and low word. XLA cannot partition a program with `lax.mulhi` by our rule."""
+    """The product's high and low word. With `lax.mulhi`, our custom partitioning would fail."""
     (top, bottom), upper, lower = map(np.uint32, divmod(factor, 2**16)), x >> 16, x & 0xFFFF
     first = upper * bottom + (lower * bottom >> 16)
     second = lower * top + (first & 0xFFFF)
@@ -47,7 +48,7 @@ def kept_of_65536(rate: float) -> int:
 
 
 def with_dropout_keys(operands: Operands) -> Operands:
-    """From the one seed. Being arrays, the keys follow their examples through vmap and sharding."""
+    """Derives the Philox keys from the seed. As arrays, they follow vmap and sharding."""
     if (dropout := operands.dropout) is None or dropout.seed is None or dropout.keys is not None:
         return operands
     batch, heads = operands.query.shape[:-3], operands.sizes.n
@@ -59,7 +60,7 @@ def with_dropout_keys(operands: Operands) -> Operands:
 
 
 def drawn_mask(keys: Array, rate: float, rows: Array, columns: Array) -> Array:
-    """[B, N, rows, columns], from keys [B, N, 2]. The columns are consecutive."""
+    """The keep mask [B, N, rows, columns] for Philox keys [B, N, 2]. Columns are consecutive."""
     blocks = columns[0] // _BLOCK + jnp.arange((len(columns) + 2 * _BLOCK - 2) // _BLOCK)
     shape = *keys.shape[:2], len(rows), len(blocks), 2
     query, first_key = (
@@ -67,7 +68,7 @@ def drawn_mask(keys: Array, rate: float, rows: Array, columns: Array) -> Array:
     )
     call = lax.broadcasted_iota(jnp.uint32, shape, 4)
     drawn = philox([query, first_key, call, jnp.zeros_like(call)], keys[:, :, None, None, None])
-    # Here and below, XLA would otherwise draw again for each use.
+    # Without this barrier and the next, XLA would run Philox again for each use of a word.
     drawn, words = lax.optimization_barrier(drawn), jnp.zeros(shape[:-1], jnp.uint32)
     for bit in range(16):
         random = drawn[bit % 4][..., bit % 8 // 4]
@@ -76,7 +77,7 @@ def drawn_mask(keys: Array, rate: float, rows: Array, columns: Array) -> Array:
         words = words | random if kept_of_65536(rate) >> bit & 1 else words & random
     half = lax.broadcast_in_dim(jnp.uint32(rows & 8), words.shape, [2])
     words = lax.optimization_barrier(words >> 2 * half)
-    # The order in which the kernels' threads hold the keys.
+    # A word's bits are in the order in which the flash kernels' threads hold the keys.
     key = np.arange(_BLOCK, dtype=np.uint32).reshape(1, 1, 1, 1, -1)
     kept = words[..., None] >> (key % 8 // 2 * 4 + key // 8 * 2 + key % 2) & 1 == 1
     return lax.dynamic_slice_in_dim(lax.collapse(kept, 3), columns[0] % _BLOCK, len(columns), 3)

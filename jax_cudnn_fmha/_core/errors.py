@@ -14,4 +14,4 @@ class FusionWarning(UserWarning):
 
 
 class FusionError(ValueError):
-    """The same under `strict=True`."""
+    """`fuse_attention` found nothing to fuse, or came after `grad`, under `strict=True`."""

@@ -11,13 +11,13 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
 from jax_cudnn_fmha._core.liveness import needed_parts
 
-# Calls, and the parameter that holds their body.
+# The primitives that call a jaxpr, and the parameter that holds it.
 PLAIN_CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "remat2": "jaxpr"}
 ALL_CALLS = PLAIN_CALLS | {"custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
-# These change only how an array is laid out on a mesh, which no longer matters on one device.
+# The primitives that change only an array's layout on a mesh, which means nothing on one device.
 LAYOUT_ONLY = {"pvary", "reshard", "sharding_constraint"}
 
-# What stands for an equation: it takes that and its arguments, and gives its results.
+# Interprets one equation: takes the equation and its arguments, and gives its results.
 Apply = Callable[[JaxprEqn, Sequence[Any]], Sequence[Any]]
 
 
@@ -39,7 +39,7 @@ def without_mesh() -> Any:
 def bind_without_mesh(
     equation: JaxprEqn, arguments: Sequence[Any], **changes: Any
 ) -> Sequence[Array]:
-    """Without the shardings that the equation was traced with."""
+    """Binds the equation without the shardings that it was traced with."""
     if equation.primitive.name in LAYOUT_ONLY:
         return arguments
     unset = dict.fromkeys(equation.params.keys() & {"sharding", "out_sharding"})
@@ -64,7 +64,7 @@ def evaluate(
 
 
 def run(closed: Any, inputs: Sequence[Any], apply: Apply) -> list[Any]:
-    """Takes a jaxpr with or without constants."""
+    """Interprets the live equations of a jaxpr, which may be closed or not."""
     jaxpr = getattr(closed, "jaxpr", closed)
     values = [*getattr(closed, "consts", ()), *inputs]
     given = dict(zip([*jaxpr.constvars, *jaxpr.invars], values, strict=True))
@@ -74,7 +74,7 @@ def run(closed: Any, inputs: Sequence[Any], apply: Apply) -> list[Any]:
 def needed_for(
     jaxpr: Jaxpr, atoms: Sequence[Any], passes: Callable[[JaxprEqn], bool] = lambda _: True
 ) -> list[JaxprEqn]:
-    """The results of an equation that does not pass count as given."""
+    """The equations that the atoms depend on. The search stops at those that fail `passes`."""
 
     def variables(atoms: Sequence[Any]) -> list[Var]:
         return [atom for atom in atoms if isinstance(atom, Var)]
@@ -121,7 +121,7 @@ def sources(
 
 
 def holds(equation: JaxprEqn, is_wanted: Callable[[JaxprEqn], bool]) -> bool:
-    """Whether it is such an equation, or has one in its bodies at any depth."""
+    """Whether the equation is wanted, or has a wanted one in its bodies at any depth."""
     inner = (x for body in jaxprs_in_params(equation.params) for x in body.eqns)
     return is_wanted(equation) or any(holds(x, is_wanted) for x in inner)
 
@@ -156,8 +156,8 @@ def _without_manual_axes(equation: JaxprEqn, dtype: Any) -> Callable[..., Array]
 def simplified(closed: Any, inputs: Sequence[Any], calls: Container[str], dtype: Any) -> list[Any]:
     """Runs a jaxpr with those calls inlined, no mesh, and every float in one dtype if given.
 
-    XLA and cuDNN would each round 16-bit values at places of their own, and the two passes may run
-    on different backends.
+    One dtype keeps the passes in agreement: they may run on different backends, and XLA and cuDNN
+    would each round 16-bit values at places of their own.
     """
 
     def widened(value: Any) -> Any:
@@ -186,7 +186,7 @@ def simplified(closed: Any, inputs: Sequence[Any], calls: Container[str], dtype:
 
 
 def trace_without_constants(function: Callable[..., Any], *types: Any) -> tuple[Jaxpr, list[Any]]:
-    """The arrays that the function closes over become the jaxpr's last inputs."""
+    """Traces a function. The arrays it closes over are returned, and are the last inputs."""
     closed = jax.make_jaxpr(lambda *inputs: function(*inputs))(*types)
     jaxpr = closed.jaxpr
     inputs = [*jaxpr.invars, *jaxpr.constvars]

@@ -8,7 +8,7 @@ from jax_cudnn_fmha._core.visibility import zero_tokens
 
 
 def page_size(operands: Operands) -> int:
-    """A dense cache has no pages to heed, as if they had size 1."""
+    """The tokens in a page. A dense cache counts as having pages of one token."""
     return operands.key.shape[-3] if operands.paging else 1
 
 
@@ -29,7 +29,7 @@ def read_tokens(operands: Operands, positions: Array, wanted: Array) -> tuple[Ar
 
 
 def scaled(rows: Array, scale: Array | None) -> Array:
-    """Applies the scale of the keys or the values to a product with them, [B, N, rows, ...]."""
+    """Applies a KV scale, [B, K], to the result of the QK or PV GEMM, [B, N, rows, ...]."""
     if scale is None:
         return rows
     return rows * jnp.repeat(scale, rows.shape[1] // scale.shape[1], axis=1)[..., None, None]

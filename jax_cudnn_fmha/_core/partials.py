@@ -10,7 +10,7 @@ from jax_cudnn_fmha._core.remainder import unrounded
 
 
 def by_head(stats: Array) -> Array:
-    """From [..., T, N, 1] to [..., N, T]."""
+    """Turns row statistics from [..., T, N, 1] into [..., N, T]. `by_token` turns them back."""
     return stats[..., 0].swapaxes(-1, -2)
 
 
@@ -44,6 +44,7 @@ def merge(first: Partial, second: Partial) -> Partial:
     live = (ours != -jnp.inf) | (theirs != -jnp.inf)
     ours, theirs = jnp.where(live, ours, 0), jnp.where(live, theirs, 0)
     lse = jnp.where(live, jnp.logaddexp(ours, theirs), -jnp.inf)
-    # Taken against a large, rounded logsumexp, the shares would not add up to 1.
+    # Each part's share comes from the difference: against a large, rounded logsumexp, the two
+    # would not add up to 1.
     lead = ours - theirs
     return Partial(first.out * lax.logistic(lead) + second.out * lax.logistic(-lead), lse, offset)

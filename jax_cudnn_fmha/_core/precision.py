@@ -3,7 +3,7 @@
 from jax_cudnn_fmha._core import jaxprs
 from jax_cudnn_fmha._core.problem import FIRST_CAPTURE, KEY, ROW, SCORE, Config, Operands
 
-# These hand an entry on as it is, or with another sign.
+# The primitives that hand an entry on as it is, or with another sign.
 _PASS_ON = {
     *("add", "sub", "neg", "select_n", "convert_element_type", "gather", "dynamic_slice"),
     *("slice", "squeeze", "reshape", "broadcast_in_dim", "concatenate", "transpose"),
@@ -24,11 +24,11 @@ def _learns_a_factor(config: Config) -> bool:
 
 
 def for_derivatives(config: Config, operands: Operands) -> Config:
-    """Takes a config that names what gets a gradient.
+    """Sets the digits that the forward pass keeps. The config must name what gets a gradient.
 
-    The gradient of a factor sums dS times the logits or the positions. Their mean over a row then
-    multiplies any error in delta, so that needs float32's digits: P takes two products with the
-    values, and the remainder two bytes.
+    The gradient of a learned scale or factor sums dS times the logits or the positions. Their mean
+    over a row multiplies any error in delta, which then needs float32's digits: the PV GEMM runs
+    on P in two parts, and the remainder takes two bytes.
     """
     if operands.query.dtype.itemsize > 2 or config.implementation == "cudnn":
         return config

@@ -7,7 +7,7 @@ from jax_cudnn_fmha._core.problem import Lengths, Operands, Paging
 
 
 def by_sequence(operands: Operands) -> Operands:
-    """With an entry for each sequence in the lengths, the window, the starts and the page table."""
+    """Makes the ragged sequences of all examples the batch of the lengths, window and paging."""
     if (starts := operands.query_starts) is None:
         return operands
     assert operands.paging and operands.lengths

@@ -25,8 +25,8 @@ def _joined(runs: Array, size: int) -> Array:
 
 
 def rounded(config: Config, outputs: Outputs, dtype: jnp.dtype) -> Outputs:
-    """Takes a float32 output, and gives it in 16 bits with its remainder."""
-    # XLA may drop a pair of casts that nothing parts.
+    """Rounds a float32 output to 16 bits, and keeps its remainder."""
+    # Without the barrier, XLA may drop this cast together with the one back to float32.
     out = lax.optimization_barrier(outputs.out.astype(dtype))
     rest = _in_runs(lax.stop_gradient(outputs.out - out.astype(jnp.float32)))
     unit = (
@@ -42,7 +42,7 @@ def rounded(config: Config, outputs: Outputs, dtype: jnp.dtype) -> Outputs:
 
 
 def remainder_of(outputs: Outputs) -> Array:
-    """In float32, with the output's shape."""
+    """The remainder in float32, with the output's shape."""
     assert outputs.remainder is not None and outputs.remainder_unit is not None
     unit = outputs.remainder_unit.swapaxes(-2, -3)[..., None]
     return _joined(_in_runs(outputs.remainder).astype(unit.dtype) * unit, outputs.out.shape[-1])
@@ -55,5 +55,5 @@ def unrounded(outputs: Outputs) -> Array:
 
 
 def row_products(first: Array, second: Array, dtype: jnp.dtype) -> Array:
-    """[..., N, T] from two arrays [..., T, N, size]. Of dO and O, it is delta."""
+    """Each row's dot product, [..., N, T], of two arrays [..., T, N, size]: delta, for dO and O."""
     return (first.astype(dtype) * second.astype(dtype)).sum(axis=-1).swapaxes(-1, -2)

@@ -12,7 +12,7 @@ def seed_from(key: Array) -> Array:
 
 
 def derive(seed: Array, *path: int | Array) -> Array:
-    """An independent seed for each path."""
+    """A new seed, independent of those that any other path of integers gives."""
     key = jax.random.wrap_key_data(seed.reshape(2), impl="threefry2x32")
     for step in path:
         key = jax.random.fold_in(key, step)
@@ -20,7 +20,7 @@ def derive(seed: Array, *path: int | Array) -> Array:
 
 
 def with_derived_seed(operands: Operands, *path: int | Array) -> Operands:
-    """For parts of a call that share a seed, and must not draw the same mask from it."""
+    """Gives a shard or slice its own seed, so that it does not draw the same mask as the others."""
     if (dropout := operands.dropout) is None or dropout.seed is None:
         return operands
     return operands._replace(dropout=dropout._replace(seed=derive(dropout.seed, *path)))

@@ -1,4 +1,4 @@
-"""For arrays that a modifier indexes."""
+"""Replicates the small arrays that are indexed on every device, such as a modifier's tables."""
 
 import jax
 from jax import Array
@@ -6,7 +6,7 @@ from jax.sharding import PartitionSpec
 
 
 def replicated(array: Array) -> Array:
-    """JAX may refuse to index along an axis that explicit mesh axes split."""
+    """Gathers an array, since JAX may refuse to index along an axis with an explicit sharding."""
     sharding = jax.typeof(array).sharding
     if not any(sharding.spec):
         return array

@@ -18,19 +18,19 @@ class Sharing:
 
     @property
     def copies(self) -> np.ndarray:
-        """[B]: the one that each example reads."""
+        """[B]: the copy that each example reads."""
         numbers = np.arange(math.prod(self.own), dtype=np.int32).reshape(self.own)
         return np.broadcast_to(numbers, self.batch).ravel()
 
     @property
     def sharers(self) -> np.ndarray:
-        """[copies, examples of each]."""
+        """[copies, B / copies]: the examples that read each copy."""
         order = np.argsort(self.copies, kind="stable").astype(np.int32)
         return order.reshape(math.prod(self.own), -1)
 
 
 def spread(array: Array, sharing: Sharing | None) -> Array:
-    """With an entry for each example."""
+    """Repeats a shared array, so that it has an entry for each example."""
     if sharing is None:
         return array
     rest = array.shape[1:]

@@ -24,7 +24,7 @@ def bounds(config: Config) -> tuple[int, int]:
 
 
 def _sides(config: Config, operands: Operands) -> tuple[Any, Any]:
-    """With the run-time window, as ints or as [B or 1]."""
+    """The band's left and right side, narrowed by any run-time window: ints, or [B or 1]."""
     left, right = bounds(config)
     if operands.window is None:
         return left, right
@@ -32,7 +32,7 @@ def _sides(config: Config, operands: Operands) -> tuple[Any, Any]:
 
 
 def band_edges(config: Config, operands: Operands) -> tuple[Array, Array]:
-    """[B or 1]. Row r sees the keys from r + low to r + high, of those that are no padding."""
+    """(low, high), each [B or 1]: row r sees the unpadded keys from r + low to r + high."""
     (q_length, kv_length), (left, right) = lengths(operands), _sides(config, operands)
     origin = kv_length - q_length if config.bottom_right else jnp.zeros_like(q_length)
     return origin - left, origin + right
@@ -52,14 +52,16 @@ def key_range(config: Config, operands: Operands, rows: Array) -> tuple[Array, A
 
 
 def sees_keys(config: Config, operands: Operands) -> Array:
-    """[B or 1, 1, T], true for the rows that see any."""
+    """[B or 1, 1, T], true for the rows that see any key by position."""
     start, stop = key_range(config, operands, indices(operands.sizes.t))
     return (start < stop)[:, None, :]
 
 
 class Reach(NamedTuple):
-    """[B or 1]. Some row sees each key from `first` up to `end`, and every row that sees anything
-    sees those from `low` up to `high`, if there are any. All are 0 where no row sees a key.
+    """The keys that a run of rows sees. Each field is [B or 1], and 0 where no row sees a key.
+
+    Some row sees each key from `first` up to `end`. Every row that sees anything sees the keys from
+    `low` up to `high`, if there are any.
     """
 
     first: Array
@@ -69,7 +71,7 @@ class Reach(NamedTuple):
 
 
 def reach(config: Config, operands: Operands, first_row: Any = 0, rows: int | None = None) -> Reach:
-    """Of a run of rows, by default all. A reduction over the rows would be one more kernel."""
+    """The reach of a run of rows, by default all. A closed form spares a reduction's kernel."""
     (q_length, kv_length), (left, right) = lengths(operands), _sides(config, operands)
     if operands.draft:
         start, stop = key_range(config, operands, indices(operands.sizes.t))
@@ -104,7 +106,7 @@ def all_visible(config: Config, operands: Operands) -> Array:
 
 
 def same_segment(q_ids: Array, kv_ids: Array) -> Array:
-    """[B, 1, rows, keys] from [B, rows] and [B, keys]."""
+    """The mask [B, 1, rows, keys] that segment ids [B, rows] and [B, keys] stand for."""
     return (q_ids[:, None, :, None] == kv_ids[:, None, None, :]) & (kv_ids[:, None, None, :] >= 0)
 
 

@@ -20,12 +20,11 @@ Residuals = tuple[Config, Operands, Outputs, Array | None]
 
 
 class Result(NamedTuple):
-    """The last two are [..., N, T]. Unless asked for they are None, and so have no cotangent."""
+    """The output, and row statistics [..., N, T] that are None unless the caller wants them."""
 
     out: Array
     lse: Array | None
-    # Each row's largest logit.
-    peaks: Array | None
+    row_max: Array | None
 
 
 def differentiable(
@@ -44,8 +43,8 @@ def differentiable(
     return with_forward_mode(plain, reverse, push)((operands, sinks))
 
 
-def _peaks(outputs: Outputs) -> Array:
-    """A row without keys has -inf, and one with a logit that is not finite has NaN."""
+def _row_max(outputs: Outputs) -> Array:
+    """Each row's largest logit: -inf in a row without keys, and NaN if a logit is not finite."""
     assert outputs.offset is not None
     return lax.stop_gradient(jnp.where(jnp.isfinite(outputs.lse), outputs.offset, outputs.lse))
 
@@ -56,7 +55,7 @@ def _result(
     out, lse = outputs.out, outputs.whole_lse
     if sinks is not None:
         out, lse = with_sinks(outputs, by_row(sinks, real_queries(operands), outputs))
-    return Result(out, lse if with_lse else None, _peaks(outputs) if config.max_logits else None)
+    return Result(out, lse if with_lse else None, _row_max(outputs) if config.max_logits else None)
 
 
 def _tangent(config: Config, with_lse: bool, needed: Any, changes: Any) -> Result:
@@ -77,7 +76,7 @@ def _tangent(config: Config, with_lse: bool, needed: Any, changes: Any) -> Resul
 def _attend(
     config: Config, with_lse: bool, operands: Operands, sinks: Array | None
 ) -> tuple[Result, Outputs]:
-    """The outputs serve forward mode, and get no cotangent."""
+    """Also returns the forward pass's `Outputs`, for forward mode. They get no cotangent."""
     outputs = primitives.forward(config, operands)
     return _result(config, with_lse, outputs, operands, sinks), outputs
 
@@ -85,7 +84,7 @@ def _attend(
 def _row_bias_gradient(
     bias: Array, outputs: Outputs, d_lse: Array | None, d_sinks: Array | None
 ) -> Array | None:
-    """Such a bias moves only the logsumexp. A sum over the scores' gradients would be all noise."""
+    """A bias that is constant along the keys moves only the logsumexp. Summing dS gives noise."""
     if d_lse is None and d_sinks is None:
         return None
     of_keys = (0 if d_lse is None else d_lse) - (0 if d_sinks is None else d_sinks)

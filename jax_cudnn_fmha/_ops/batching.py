@@ -75,12 +75,12 @@ def _with_copies_of(operands: Any, group: Any) -> Any:
 
 
 def _as_copies(array: Array, copies: int) -> Array:
-    """From [mapped, 1 or copies, ...]."""
+    """Turns [mapped, 1 or copies, ...] into [mapped * copies, ...]."""
     return lax.collapse(jnp.repeat(array, copies // array.shape[1], axis=1), 0, 2)
 
 
 def _needing_copies(config: Config, groups: Any, mapped_axes: Any) -> list[str]:
-    """Under vmap of grad, each mapped example has a derivative of its own for what they share."""
+    """The unmapped operands to repeat, since vmap of grad gives each example its own gradient."""
     if not isinstance(groups[0], Operands) or groups[0].paging:
         return []
     names = [name for name in ("key", "value") if getattr(mapped_axes, name) is None]
@@ -142,7 +142,7 @@ def _with_one_pool(operands: Operands) -> Operands:
 
 
 def _with_sharing(flat: Operands, operands: Operands, batch: tuple[int, ...]) -> Operands:
-    """Leaves the largest arrays as they are, however they are shared."""
+    """Leaves shared keys, values and biases unrepeated, with a `Sharing` that says how."""
 
     def kept(array: Array) -> Array:
         return lax.collapse(array, 0, len(batch))
@@ -174,7 +174,7 @@ def flatten(arrays: Arrays, batch: tuple[int, ...]) -> Arrays:
 
 
 def flatten_groups(config: Config, operands: Operands, *rest: Any) -> list[Any]:
-    """All that a pass takes. Tangents are shared as their operands are."""
+    """Flattens the batch dimensions of a pass's arguments. Tangents follow their primals."""
     batch = operands.query.shape[:-3]
 
     def flat(group: Any) -> Any:

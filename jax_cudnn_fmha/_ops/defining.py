@@ -57,7 +57,7 @@ def _with_jit(function: Any, *arrays: Array, **params: Any) -> Any:
 def define(
     name: str, params: Sequence[str], jvp: Rule, abstract_eval: Rule, batch: Rule, lower: Rule
 ) -> Primitive:
-    """`lower` takes the platform first."""
+    """A primitive with several results and these rules. `lower` takes the platform first."""
     primitive = Primitive(name)
     primitive.multiple_results = True
     # The primitive has only a lowering, so it needs jit even under jax.disable_jit.

@@ -1,4 +1,4 @@
-"""The primitive that examines a mask.
+"""The primitive that examines a mask, which is to compute its block mask.
 
 It stands outside the passes and takes nothing of theirs. So XLA runs it once for all layers, JAX
 lifts it out of a differentiated `scan`, and where no backend reads its results it does not run.
@@ -39,7 +39,7 @@ from jax_cudnn_fmha._ops.manual_axes import vary_together
 
 
 def examine_array(mask: Array) -> MaskBlocks:
-    """The mask is [..., N, T, S]."""
+    """The block mask and the bits of a boolean array [..., N, T, S]."""
     return _bind(Config(1.0), (mask.shape[-2], mask.shape[-1]), MaskSource(mask))
 
 
@@ -60,7 +60,7 @@ def kinds_under(
     implementation: Implementation = None,
     query_sharding: NamedSharding | None = None,
 ) -> Array:
-    """The kinds of its cells, only along the axes of [..., N, T, S] that it reads."""
+    """The block mask of a `mask_mod`, with size 1 along the axes of `shape` that it ignores."""
     reads, places = inputs_read(mask_mod), (*[BATCH] * (len(shape) - 3), HEAD, ROW, KEY)
     *batch, n, t, s = (x if i in reads else min(x, 1) for x, i in zip(shape, places, strict=True))
     examples, heads, captures, copies = modifier_inputs((*batch, n, t, s), captures)
@@ -68,7 +68,7 @@ def kinds_under(
         examples, copies = (_split(x, query_sharding, slice(-3)) for x in (examples, copies))
         heads = _split(heads, query_sharding, slice(-2, -1))
     source = MaskSource(mask_mod=ModifierInputs(examples, heads, captures, copies))
-    # Under "xla" no kernel of ours runs.
+    # Flash's kernels examine the mask for every implementation but "xla".
     config = Config(
         1.0, mask_mod=mask_mod, implementation="xla" if implementation == "xla" else None
     )
@@ -125,7 +125,7 @@ def _jvp(primals: Sequence[Array], _: Any, **params: Any) -> tuple[Any, Any]:
 
 
 def _run(platform: str, config: Config, size: Pair, source: MaskSource) -> MaskBlocks:
-    """On one device."""
+    """Examines one device's shard of a mask."""
     *batch, heads = source.along_heads(lambda x: x.shape)
     block_mask = _dispatch.examine(platform, config, flatten(source, tuple(batch)), size)
 

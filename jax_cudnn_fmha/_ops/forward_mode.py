@@ -25,7 +25,7 @@ def with_forward_mode(
     reverse: Callable[[Any], tuple[Any, Any]],
     push: Callable[[Any, Any], Any],
 ) -> Callable[[Any], Any]:
-    """`plain` as a function of one pytree that has every derivative.
+    """Gives `plain`, a function of one pytree, both forward and reverse mode.
 
     `reverse` gives the same result through a `custom_vjp`, and what `push` needs beside it.
     `push` takes that and the tangents, with None for zero, and gives the result's tangent.
@@ -79,7 +79,7 @@ def _batch(
     if all(x is None for x in mapped_axes):
         return _PRIMITIVE.bind(*arrays, **params), [None] * len(params["types"])
     count = params["count"]
-    # The functions may hold collectives over this axis.
+    # `push` and `pull` may hold collectives over the mapped axis, so it keeps its name.
     mapped = functools.partial(jax.vmap, axis_name=axis.name, spmd_axis_name=axis.spmd_name)
     residuals, changes = arrays[:count], mapped(lambda *xs: xs[count:], tuple(mapped_axes))(*arrays)
 

@@ -20,7 +20,7 @@ from jax.interpreters import ad, mlir
 from jax_cudnn_fmha._ops.defining import define, nonzero
 from jax_cudnn_fmha._ops.partitioning import lower_plain
 
-# It takes the platform, the derivative's order and arrays. It returns floats, and is hashable.
+# The function to differentiate: hashable, from (platform, derivative's order, *arrays) to floats.
 Function = Callable[..., Sequence[Array]]
 # Arrays by their place among the function's inputs, or its results, which count on from those.
 Vector = dict[int, Array]
@@ -35,7 +35,7 @@ class _Form(NamedTuple):
 
 
 class Point(NamedTuple):
-    """Where derivatives are taken. Of the results, only the types count."""
+    """A function with the inputs at which it is differentiated. Only its results' types count."""
 
     function: Function
     inputs: Sequence[Any]
@@ -53,7 +53,7 @@ class Point(NamedTuple):
         return dict(zip(form.open, results, strict=True))
 
     def pushed(self, tangents: Sequence[Any]) -> list[Array]:
-        """For a JVP rule."""
+        """The results' tangents, for a JVP rule."""
         places = range(len(self.inputs), len(self.arrays))
         return [*self.derivative([nonzero(tangents)], places).values()]
 
@@ -87,14 +87,14 @@ def _gradient(point: Point, others: Sequence[Vector], of: Mapping[int, Any]) -> 
 
 
 def transposed(point: Point, cotangents: Sequence[Any]) -> list[Array | None]:
-    """For the transpose rule of a function that is linear in some of its inputs."""
+    """The inputs' cotangents, for the transpose rule of a function that is linear in some."""
     known = Point(point.function, [*map(_known, point.inputs)], [*map(_known, point.results)])
     back = nonzero(dict(enumerate(cotangents, len(point.inputs))))
     return _gradient(known, [back], dict(enumerate(point.inputs)))
 
 
 def _transpose(cotangents: Sequence[Any], *arrays: Any, form: _Form) -> list[Array | None]:
-    """What is linear has the same derivative everywhere, so the unknown arrays count as zeros."""
+    """A linear function has the same derivative everywhere, so unknown arrays count as zeros."""
     (point, given), (own, vectors) = _split(form, [*map(_known, arrays)]), _split(form, arrays)
     back = nonzero(dict(zip(form.open, cotangents, strict=True)))
     results = _gradient(point, [*given, back], dict(enumerate(own.inputs)))
@@ -122,7 +122,7 @@ class _Mapped:
 def _batch(
     arrays: Sequence[Array], mapped_axes: Sequence[int | None], *, form: _Form
 ) -> tuple[Sequence[Array], list[int]]:
-    """An input that no vector moves stays shared."""
+    """Maps every array, except the unmapped inputs by which nothing is differentiated."""
     moved = {*itertools.chain(form.open, *form.given)}
     axes = [
         None if i < form.inputs and i not in moved and axis is None else 0
@@ -163,7 +163,7 @@ def _evaluated(platform: str, form: _Form, *arrays: Array) -> list[Array]:
 
 
 def _lower(platform: str, context: mlir.LoweringRuleContext, *values: Any, form: _Form) -> Any:
-    """It calls no kernel of ours, so XLA can divide it among devices."""
+    """The derivative calls no kernel of ours, so XLA can partition it by itself."""
     return lower_plain(context, functools.partial(_evaluated, platform, form), values)
 
 

@@ -26,7 +26,7 @@ MeshAxes = tuple[str, ...]
 class Layout(NamedTuple):
     batch: tuple[MeshAxes, ...]
     heads: MeshAxes
-    # A leading part of `heads`. Along the rest, devices hold copies of the keys and values.
+    # A prefix of `heads`. Along the rest of those axes, devices hold copies of the keys and values.
     kv_heads: MeshAxes
 
     @property
@@ -43,7 +43,7 @@ class Layout(NamedTuple):
             splits = zip(self._splits(axes), array.shape, strict=True)
             return PartitionSpec(*(split if split and size > 1 else None for split, size in splits))
 
-        # Each device has the whole of what has no axes.
+        # An array without axes, such as a modifier's capture, is replicated.
         specs = map_arrays(spec, arrays)
         return jax.tree.map(lambda x: x if isinstance(x, PartitionSpec) else PartitionSpec(), specs)
 
@@ -62,8 +62,8 @@ def choose_layout(
     splits_of: Callable[[Any], Sequence[MeshAxes]],
     mesh_shape: Mapping[str, int],
 ) -> Layout:
-    """Keeps what it can of how query, key and value arrive, and in that order of preference."""
-    # Both are for [..., N].
+    """The layout that keeps most of the shardings of query, key and value, in that preference."""
+    # `shape` and each entry of `arrived` cover the batch dimensions and the heads, [..., N].
     if isinstance(group, MaskSource):
         shape, arrived = group.along_heads(lambda x: x.shape), [group.along_heads(splits_of)]
         key_heads = shape[-1]

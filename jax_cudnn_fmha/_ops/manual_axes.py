@@ -28,7 +28,8 @@ def vary_together(operands: Operands | MaskSource, *others: Any) -> tuple[Any, .
     def vary(array: Array) -> Array:
         if not (missing := tuple(sorted(axes - _varying(array)))):
             return array
-        # That sum is better in float32. In a partial shard_map, 16 bits also crash XLA on the CPU.
+        # The gradient's sum is better in float32. In a partial shard_map, a 16-bit sum also
+        # crashes XLA on the CPU.
         wide = jnp.float32 if array.dtype in (jnp.bfloat16, jnp.float16) else array.dtype
         return lax.pcast(array.astype(wide), missing, to="varying").astype(array.dtype)
 

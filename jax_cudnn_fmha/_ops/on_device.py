@@ -36,16 +36,17 @@ def announce(platform: str, pass_name: PassName, config: Config, route: Route) -
 
 
 def _draw_size(route: Route, operands: Operands) -> int:
-    """cuDNN's mask depends on the examples and heads that share a seed. This stands for them."""
+    """A hash of how many examples and heads share a seed, on which cuDNN's dropout mask depends."""
     assert operands.dropout_seed is not None
     examples = operands.sizes.b // max(len(operands.dropout_seed), 1)
     return hash((examples, operands.sizes.n)) % 2**31 if route.implementation == "cudnn" else -1
 
 
 def _checked(outputs: Outputs, route: Route, operands: Operands) -> Outputs:
-    """Another program may have run the forward pass, and split it otherwise among the devices.
+    """Makes the logsumexp NaN if the forward pass drew its dropout mask on shards of other sizes.
 
-    Its mask cannot be drawn again here, and NaN is better than wrong derivatives.
+    Another program may have run that pass. Its mask cannot be drawn again here, and NaN is better
+    than wrong derivatives.
     """
     if outputs.draw_size is None:
         return outputs
@@ -56,7 +57,7 @@ def _checked(outputs: Outputs, route: Route, operands: Operands) -> Outputs:
 def run(
     pass_name: PassName, platform: str, config: Config, *groups: Any, differentiable: bool = False
 ) -> Any:
-    """With `differentiable`, JAX can differentiate what this does."""
+    """Runs a pass. With `differentiable` it runs in plain JAX, which can be differentiated."""
     operands, *rest = flatten_groups(config, *groups)
     call = Call(platform, config, operands, *rest)
     route, backend, _ = choose_differentiable(call) if differentiable else choose(call)

@@ -28,16 +28,16 @@ from jax_cudnn_fmha._ops.layout import Layout, MeshAxes, choose_layout, on_shard
 
 
 class Pass(NamedTuple):
-    # Takes the operands, or a mask's source, and the pass's other groups of arrays, on one device.
+    # Runs the pass on one device. It takes the operands or a MaskSource, then any other groups.
     run: Callable[..., Any]
-    # The types of those groups and of the result.
+    # The types of the groups that `run` takes, and of its result.
     groups: Sequence[Any]
     result: Any
     platform: str
     # What `run` depends on besides its arguments and that platform's libraries, as text that is the
     # same in every process.
     identity: str
-    # Passes with the same token must be divided alike.
+    # Passes with the same token get the same layout, so that cuDNN draws the same dropout mask.
     token: Hashable | None = None
 
 
@@ -116,7 +116,7 @@ def _finest_mesh(devices: Sequence[jax.Device], known: Any) -> Mesh:
 
 def _splits_on(mesh: Mesh, array: jax.ShapeDtypeStruct) -> list[MeshAxes]:
     """Reads XLA's sharding off the slice that each device holds."""
-    # Every size is then divisible, which XLA's own shardings need not be.
+    # Ask about a shape that the mesh divides, since XLA's shardings need not divide the real one.
     slices = array.sharding.devices_indices_map((mesh.size,) * array.ndim)
     neighbours = mesh.devices[tuple(np.eye(len(mesh.shape), dtype=int))]
 
@@ -154,7 +154,7 @@ def _sharding_rule(call: Pass) -> tuple[str, tuple[str, ...]]:
         for groups in (call.groups, [call.result])
     )
     rule = ", fingerprint -> ".join(sides)
-    # Shardy needs them in the order in which the rule has them.
+    # Shardy needs the unsplit factors in the order in which the rule has them.
     return rule, tuple(re.findall(r"x\d+", rule))
 
 
@@ -176,7 +176,7 @@ def _source_digest() -> bytes:
 
 
 def _fingerprint(call: Pass) -> np.ndarray:
-    """The compilation cache sees none of what runs on a shard. This operand stands in for it."""
+    """A digest of what runs on a shard, as an operand: the compilation cache sees none of that."""
     identity = f"{call.identity} {library_versions(call.platform)}"
     return np.frombuffer(hashlib.sha256(_source_digest() + identity.encode()).digest(), "u4")
 
@@ -211,7 +211,7 @@ def _lower_auto(
             (*shardings(*call.groups), NamedSharding(mesh, PartitionSpec())),
         )
 
-    # Only its types are used: `partition` supplies the computation.
+    # Only the types of `blank` are used: `partition` supplies the computation.
     def blank(*_: Array) -> list[Array]:
         return [jax.numpy.zeros(x.shape, x.dtype) for x in jax.tree.leaves(call.result)]
 
@@ -247,7 +247,7 @@ def _devices_for_auto(module: mlir.ModuleContext) -> Sequence[jax.Device]:
 def lower(
     context: mlir.LoweringRuleContext, call: Pass, bind: Callable[..., Any], values: Sequence[Any]
 ) -> Any:
-    """`bind` is the pass as a primitive, which comes back here for the axes that are left."""
+    """Lowers a pass. `bind` binds its primitive, which comes back here for any mesh axes left."""
     mesh = _mesh_of(call)
     has_auto = mesh.empty or any(mesh.shape[a] > 1 for a in _axes_of_type(mesh, AxisType.Auto))
     if has_auto and (devices := _devices_for_auto(context.module_context)):

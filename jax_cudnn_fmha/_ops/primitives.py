@@ -47,7 +47,7 @@ def backward(
 
 
 def tangent(config: Config, operands: Operands, outputs: Outputs, changes: Any) -> Cotangents:
-    """`changes` has the operands' tangents, and None for zero."""
+    """The tangent pass. `changes` is like the operands, with each one's tangent or None."""
     captures = {i: x for i, x in enumerate(changes.captures) if x is not None}
     config = for_gradients(
         config, operands, changes.bias is not None, captures, changes.scale is not None
@@ -71,7 +71,7 @@ def _bind(pass_name: PassName, config: Config, *groups: Any) -> Any:
 
 
 def result_types(pass_name: PassName, config: Config, operands: Any) -> Any:
-    """Derived from the operands' types, which keeps their shardings and varying axes."""
+    """A pass's result types. Made from the operands', they keep shardings and varying axes."""
     if pass_name == "backward":
         return differentiated(config, operands)
     query = operands.query
@@ -129,7 +129,8 @@ def _lower(
     operands, token = groups[0], None
     if operands.dropout_seed is not None:
         token = config.for_forward(), operands.query.shape, operands.key.shape
-    # Under Auto axes XLA's compiler asks for the route, and would hide an error's type.
+    # Refuse now what no shard can run: under Auto axes the route is chosen inside XLA's compiler,
+    # which would hide the error's type.
     if pass_name == "tangent":
         with without_mesh():
             jax.eval_shape(

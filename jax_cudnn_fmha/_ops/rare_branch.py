@@ -19,7 +19,8 @@ from jax.interpreters import ad, mlir
 from jax_cudnn_fmha._core.jaxprs import function_for, holds, trace_without_constants, type_of
 from jax_cudnn_fmha._ops.defining import define, nonzero, partial_jvp, restricted
 
-# Results of floats, and notes that have no derivative. The first note flags the rows to correct.
+# A computation's float results, and its notes, which have no derivative. The first note is boolean
+# and flags the rows to correct.
 Noted = tuple[list[Array], list[Array]]
 
 
@@ -47,7 +48,7 @@ class _Pair(NamedTuple):
 
     common: Jaxpr
     rare: Jaxpr
-    # The operands that `rare` reads. `common` reads the first ones.
+    # The positions of the operands that `rare` reads. `common` reads the first operands.
     places: tuple[int, ...]
 
     def run(self, arrays: Sequence[Array]) -> Noted:
@@ -55,7 +56,7 @@ class _Pair(NamedTuple):
         return outputs[: len(self.rare.outvars)], outputs[len(self.rare.outvars) :]
 
     def flags(self, arrays: Sequence[Any]) -> Array:
-        """Reads only the operands that the flags depend on."""
+        """Computes the flags alone, reading only the operands that they depend on."""
         flags = self.common.outvars[len(self.rare.outvars)]
         return function_for(self.common, flags)(*arrays[: len(self.common.invars)])
 
@@ -85,7 +86,7 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> tu
 
 
 def _agreed(flag: Array, gradients: Iterable[Any]) -> Array:
-    """Devices of a shard_map that sum a gradient in the branch must all take it, or they hang."""
+    """Sets the flag on all devices that sum a gradient in the branch, or they would hang."""
     varying = jax.typeof(flag).manual_axis_type.varying
     summed = {axis for x in gradients for axis in varying - x.manual_axis_type.varying}
     return lax.pmax(flag.astype("int32"), tuple(sorted(summed))) > 0 if summed else flag
@@ -125,8 +126,8 @@ def _batch(
 
 
 def _in_row_major(array: Array) -> Array:
-    """XLA would give the branch's arrays the layouts that suit it, and transpose them outside."""
-    # In older releases, the constraint may gather a sharded array and lose its manual axes.
+    """Pins the layout, or XLA picks one for the branch and transposes outside it on every call."""
+    # In older releases of JAX, the constraint may gather a sharded array and lose its manual axes.
     if jax.__version_info__ < (0, 11, 2):
         return array
     return with_layout_constraint(array, Layout(tuple(range(array.ndim))))

@@ -14,7 +14,7 @@ from jax_cudnn_fmha._core.visibility import zero_rows
 
 
 def by_row(sinks: Array, is_real: Array, outputs: Outputs) -> Array:
-    """[..., N, T] from [N]. A row of padding, where `is_real` [..., T] is false, has no sink."""
+    """Spreads sinks [N] to [..., N, T]. Padding, where `is_real` [..., T] is false, gets -inf."""
     logits = lax.broadcast_to_rank(sinks.astype(outputs.lse.dtype)[:, None], outputs.lse.ndim)
     return jnp.where(is_real[..., None, :], logits, -jnp.inf)
 
@@ -26,11 +26,11 @@ def _lead(outputs: Outputs, sinks: Array) -> Array:
 
 
 def with_sinks(outputs: Outputs, sinks: Array) -> tuple[Array, Array]:
-    """The output and the whole logsumexp. The sinks are by row."""
+    """The output and the whole logsumexp with the sinks in them. The sinks come from `by_row`."""
     lead = _lead(outputs, sinks)
     share = jax.nn.sigmoid(lead).swapaxes(-1, -2)[..., None]
     out = (outputs.out.astype(share.dtype) * share).astype(outputs.out.dtype)
-    # The larger of the two logits takes the other's part as a small term.
+    # Add the smaller of the keys' logsumexp and the sink to the larger, as a small term.
     keys_lead = lead > 0
     rest = jnp.log1p(jnp.exp(jnp.where(keys_lead, -lead, lead)))
     return out, jnp.where(

@@ -21,7 +21,7 @@ except ImportError as error:
     IMPORT_FAILURE: str | None = str(error)
 else:
     IMPORT_FAILURE = None
-    # At import, so that a deserialised program finds the handlers. This starts no backend.
+    # Register at import, so that a deserialised program finds the handlers. It starts no backend.
     jax.ffi.register_ffi_type("jax_cudnn_fmha_call", native.state_type(), platform="CUDA")
     for name, handler in native.handlers().items():
         jax.ffi.register_ffi_target(CALL_TARGETS[name], handler, platform="CUDA")
@@ -41,9 +41,10 @@ def call(
     workspaces: Sequence[jax.ShapeDtypeStruct],
     **attributes: str | bytes,
 ) -> Sequence[Array]:
-    """Returns the outputs."""
+    """Makes one custom call, and returns its outputs without the workspaces."""
     results = jax.ffi.ffi_call(CALL_TARGETS[handler], [*outputs, *workspaces])(
         *inputs, **attributes
     )
-    # Under `lax.scan`, XLA would run the call once for the next layer and again for the residuals.
+    # Without the barrier, under `lax.scan` XLA would run the call once for the next layer and again
+    # for the residuals.
     return jax.lax.optimization_barrier(results[: len(outputs)])

@@ -18,8 +18,8 @@ class Gpu(NamedTuple):
     sm: int  # compute capability: 90 is Hopper
     sms: int  # streaming multiprocessors
     cuda: int  # the major version that JAX was built for
-    ordinal: int | None  # None for one that is not there, for which nothing is compiled or planned
-    # A private switch: Hopper then runs the kernels and tiles of the GPU with this `sm`.
+    ordinal: int | None  # None for an absent GPU, for which nothing is compiled or planned
+    # For tests and `--verify`: if set, Hopper runs the kernels and tiles of the GPU with this `sm`.
     imitates: int | None = None
 
 
@@ -28,9 +28,9 @@ _STAND_IN = contextvars.ContextVar[Gpu | None]("stand_in", default=None)
 
 @contextlib.contextmanager
 def standing_in(gpu: Gpu | None) -> Iterator[None]:
-    """`find` gives that GPU meanwhile, and None changes nothing.
+    """Has `find` give this GPU within the context. None changes nothing.
 
-    No key of JAX's caches holds it, so lower new functions.
+    The stand-in is in no key of JAX's caches, so lower new functions under it.
     """
     token = _STAND_IN.set(gpu or _STAND_IN.get())
     try:
@@ -47,7 +47,7 @@ def nvidia_gpus() -> Sequence[jax.Device]:
 
 
 def find(platform: str, needed_by: str) -> Gpu:
-    """This process's first, or UnsupportedError. It starts JAX's backend."""
+    """This process's first NVIDIA GPU, or UnsupportedError. It starts JAX's backend."""
     if platform != "cuda":
         raise UnsupportedError(f"{needed_by} needs an NVIDIA GPU, and this call runs on {platform}")
     if stand_in := _STAND_IN.get():
@@ -61,7 +61,7 @@ def find(platform: str, needed_by: str) -> Gpu:
         device.device_kind,
         int(device.compute_capability.replace(".", "")),
         device.core_count,
-        # It ends like "cuda 13000".
+        # The platform's version ends like "cuda 13000".
         int(device.client.platform_version.split()[-1]) // 1000,
         device.local_hardware_id,
         int(os.environ.get("_JAX_CUDNN_FMHA_IMITATE") or 0) or None,

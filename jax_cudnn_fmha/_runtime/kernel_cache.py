@@ -20,7 +20,7 @@ def _seal(key: str, cubin: bytes) -> bytes:
 
 
 def read(key: str) -> bytes | None:
-    # An account without a home folder gives the RuntimeError.
+    # `Path.home` raises RuntimeError for an account without a home folder.
     with contextlib.suppress(OSError, RuntimeError):
         stored = (folder() / key).read_bytes()
         seal, cubin = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
@@ -31,7 +31,7 @@ def read(key: str) -> bytes | None:
 def write(key: str, cubin: bytes) -> None:
     with contextlib.suppress(OSError, RuntimeError):
         folder().mkdir(parents=True, exist_ok=True)
-        # Other processes see the whole file or none.
+        # Write and then rename, so that other processes see the whole file or none.
         with tempfile.TemporaryDirectory(dir=folder()) as scratch:
             draft = Path(scratch, key)
             draft.write_bytes(_seal(key, cubin) + cubin)

@@ -19,19 +19,19 @@ Shapes = Mapping[str, jax.ShapeDtypeStruct]
 
 class Pointer(NamedTuple):
     buffer: str
-    # In bytes.
+    # From the buffer's start, in bytes.
     offset: int = 0
 
 
 class TensorMap(NamedTuple):
-    """Of a whole buffer, for TMA. The box has an extent for each of its axes."""
+    """A TMA descriptor of a whole buffer. The box has an extent for each of the buffer's axes."""
 
     buffer: str
     box: tuple[int, ...]
     swizzle_bytes: int
-    # The order in which the map and its box have the buffer's axes, if another. The last stays so.
+    # The order of the buffer's axes in the map and its box, if it differs. The last must stay last.
     axes: tuple[int, ...] | None = None
-    # If the last axis is read as elements of another size than the buffer's.
+    # The size of an element, if the map reads the last axis in other elements than the buffer has.
     element_bytes: int | None = None
 
 
@@ -124,7 +124,7 @@ def describe(pass_name: str, plan: Plan, cubin: bytes, sm: int) -> str:
 
 
 def run(pass_name: str, plan: Plan, gpu: Gpu) -> Sequence[Array]:
-    """Returns the plan's outputs."""
+    """Compiles the plan's program, makes its custom call, and returns its outputs."""
     cubin = b"" if gpu.ordinal is None else nvrtc.cubin(plan.program, gpu)
     return extension.call(
         pass_name,

@@ -27,7 +27,7 @@ def _headers(folder: Path) -> dict[str, str]:
 
 
 def options(gpu: Gpu) -> list[str]:
-    # The suffix permits Hopper's own instructions, and ties the binary to that GPU.
+    # The suffix "a" permits Hopper's own instructions, and ties the binary to that GPU.
     architecture = f"sm_{gpu.sm}{'a' * (gpu.sm == 90)}"
     always = [
         f"--gpu-architecture={architecture}",
@@ -40,7 +40,7 @@ def options(gpu: Gpu) -> list[str]:
 
 
 def version(gpu: Gpu) -> tuple[int, int]:
-    """Raises UnsupportedError if nothing can be compiled."""
+    """NVRTC's version. Raises UnsupportedError if NVRTC cannot be loaded."""
     extension.require()
     try:
         return extension.native.nvrtc_version(gpu.cuda)
@@ -74,7 +74,7 @@ def require(gpu: Gpu) -> None:
 
 
 def compile_with_log(program: Program, gpu: Gpu) -> tuple[bytes, str]:
-    """The log has ptxas's warnings and spills. A failure is a RuntimeError that holds it."""
+    """The cubin, and a log of ptxas's warnings and spills. A failure is a RuntimeError."""
     headers = _headers(program.folder)
     return extension.native.compile(gpu.cuda, program.source, headers, options(gpu))
 
@@ -90,6 +90,6 @@ def cubin(program: Program, gpu: Gpu) -> bytes:
 
 
 def compile_together(programs: Iterable[Program], gpu: Gpu) -> None:
-    """Has their cubins ready. NVRTC takes one core for each."""
+    """Compiles the programs into the cache side by side, since NVRTC takes one core for each."""
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda program: cubin(program, gpu), programs))

@@ -9,7 +9,7 @@ import numpy as np
 import jax_cudnn_fmha as fmha
 from jax_cudnn_fmha import mask_mods, score_mods
 
-# No tile divides these.
+# Sequence lengths that no tile divides.
 _T, _S = 300, 700
 _CAUSAL: dict[str, Any] = {"is_causal": True}
 _NEWEST: dict[str, Any] = {"is_causal": True, "causal_alignment": "bottom_right"}
@@ -18,10 +18,10 @@ _NEWEST: dict[str, Any] = {"is_causal": True, "causal_alignment": "bottom_right"
 class Case(NamedTuple):
     name: str
     function: Callable[..., Any]
-    # The floats that come first, which the reference gets in float32.
+    # The function's first arguments, floats that the reference gets in float32.
     primals: Sequence[np.ndarray | None]
     options: Mapping[str, Any]
-    # Or "forward", or "tangent" for forward mode.
+    # "backward", "forward" for a call without derivatives, or "tangent" for forward mode.
     last_pass: str = "backward"
 
 
@@ -41,7 +41,7 @@ def _kept(*shape: int) -> np.ndarray:
 
 
 def _with_nan(primals: list[np.ndarray], is_real: np.ndarray) -> list[np.ndarray]:
-    """Padding may hold anything."""
+    """Fills the padding of the keys and values with NaN, which must reach no result."""
     query, *cache = primals
     return [query, *(np.where(is_real[..., None, None], x, np.nan).astype(x.dtype) for x in cache)]
 

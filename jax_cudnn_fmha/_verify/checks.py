@@ -14,7 +14,7 @@ from jax_cudnn_fmha._core.problem import Implementation
 from jax_cudnn_fmha._runtime import gpus
 from jax_cudnn_fmha._verify.cases import Case, normal
 
-# By the size of the query's dtype. Each is about four times a right kernel's error.
+# Tolerances by the bytes of the query's dtype. Each is about four times a right kernel's error.
 _TOLERANCES = {2: 0.03, 4: 2e-5}
 
 
@@ -27,7 +27,7 @@ class Way(NamedTuple):
 
 
 def ways() -> list[Way]:
-    """Hopper runs both families of our kernels."""
+    """The columns for this machine. Hopper also runs the portable kernels, in one more."""
     found = [Way("default", None), Way("flash", "flash"), Way("cudnn", "cudnn")]
     if gpus.nvidia_gpus() and not sm80.serves(gpu := gpus.find("cuda", "--verify")):
         found.insert(2, Way("portable", "flash", gpu._replace(imitates=sm80.OLDEST_SM)))
@@ -86,7 +86,7 @@ def distance(actual: Sequence[Any], expected: Sequence[Any]) -> float:
 
 
 def _mismatch_of_masks(function: Callable[..., Any], primals: Sequence[Any]) -> float:
-    """Nothing can repeat cuDNN's dropout. But if both passes draw one mask, O . O is V . dV."""
+    """Checks cuDNN's dropout, which nothing can repeat: under one mask, O . O equals V . dV."""
 
     def step(*primals: Any) -> Any:
         out, pull_back = jax.vjp(function, *primals)

@@ -49,7 +49,7 @@ def _row(case: Case, ways: Sequence[checks.Way]) -> Row:
         running = checks.what_runs(case, way)
         if way.implementation is not None and running != [way.implementation]:
             return Cell("-")
-        # Another column has the same program, or that is the reference itself.
+        # If the default runs one backend alone, another column or the reference covers it.
         if way.implementation is None and len(running) == 1:
             return Cell(running[0])
         prefix = f"{' + '.join(running)} " * (way.implementation is None)
@@ -61,7 +61,7 @@ def _row(case: Case, ways: Sequence[checks.Way]) -> Row:
 
 
 def _rows(cases: Sequence[Case], ways: Sequence[checks.Way]) -> dict[str, Row]:
-    """Most of the time goes to compiling, which threads do side by side."""
+    """Runs the cases in threads, since most of the time goes to compiling."""
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
         rows = {case.name: pool.submit(_row, case, ways) for case in cases}
         for done, _ in enumerate(as_completed(rows.values()), 1):
@@ -72,7 +72,7 @@ def _rows(cases: Sequence[Case], ways: Sequence[checks.Way]) -> dict[str, Row]:
 
 
 def _across(found: Sequence[jax.Device]) -> dict[str, Row]:
-    """One at a time, since collectives of two programs could wait for each other."""
+    """Runs the sharded cases one at a time, since two programs' collectives could deadlock."""
     tolerance = checks.tolerance(devices.plain_case(found))
     return {
         f"{name} on {len(found)} devices": {
@@ -83,7 +83,7 @@ def _across(found: Sequence[jax.Device]) -> dict[str, Row]:
 
 
 def _table(rows: Mapping[str, Row], columns: Sequence[str]) -> str:
-    """In Markdown."""
+    """The rows as a Markdown table."""
     lines = [["case", *columns], ["---"] * (len(columns) + 1)]
     lines += [[name, *(row.get(x, Cell("")).text for x in columns)] for name, row in rows.items()]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]

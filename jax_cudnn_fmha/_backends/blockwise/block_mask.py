@@ -1,4 +1,4 @@
-"""Examines a mask in plain JAX."""
+"""Computes a block mask in plain JAX."""
 
 import math
 
@@ -20,10 +20,11 @@ _SCORES_AT_ONCE = 2**24
 
 
 def _bits(mask: Array) -> Array:
-    """Past the end of an axis they repeat its last entry, which also serves a broadcast."""
+    """Packs each block into words. Padding repeats an axis's last entry, as a broadcast needs."""
     (b, n, t, s), (rows, columns) = mask.shape, block_counts((mask.shape[2], mask.shape[3]))
     mask = jnp.pad(mask, [(0, 0), (0, 0), (0, -t % MASK_BLOCK), (0, -s % MASK_BLOCK)], mode="edge")
-    # A row is (warp, half, quad) and a column is (eighth, lane of the quad, one of a pair).
+    # As in an MMA accumulator: a row is (warp, half, quad), and a column is (eighth, lane of the
+    # quad, one of a pair).
     mask = mask.reshape(b, n, rows, 4, 2, 8, columns, 8, 4, 2)
     words = mask.transpose(0, 1, 2, 6, 3, 5, 8, 4, 7, 9).reshape(
         b, n, rows, columns, MASK_BLOCK_WORDS, 32
@@ -33,7 +34,7 @@ def _bits(mask: Array) -> Array:
 
 
 def _kinds_under(mask_mod: Modifier, source: MaskSource, size: Pair) -> Array:
-    """In linear memory."""
+    """The block mask of a `mask_mod`, a few rows of blocks at a time for linear memory."""
     assert source.mask_mod
     inputs, (t, s), (rows, columns) = source.mask_mod, size, block_counts(size)
     heads = math.prod(source.along_heads(jnp.shape))

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_cudnn_fmha._backends.blockwise.products import Products, swapped
+from jax_cudnn_fmha._backends.blockwise.gemms import Gemms, swapped
 from jax_cudnn_fmha._backends.blockwise.row_stats import RowStats, given_stats, refined
 from jax_cudnn_fmha._backends.blockwise.scores import (
     dropout,
@@ -53,23 +53,23 @@ def backend(platform: str) -> Backend:
     return Backend(*(functools.partial(x, platform) for x in passes))
 
 
-def _finite_or_zero(peak: Array) -> Array:
-    return jnp.where(peak == -jnp.inf, 0, peak)
+def _finite_or_zero(row_max: Array) -> Array:
+    return jnp.where(row_max == -jnp.inf, 0, row_max)
 
 
-def _softmax_step(peak: Array, scores: Array) -> tuple[Array, Array, Array]:
-    """The new peak, the tile's weights under it, and the factor for the sums so far.
+def _softmax_step(row_max: Array, scores: Array) -> tuple[Array, Array, Array]:
+    """One step of the online softmax: the new row max, the tile's P, and the old sums' factor.
 
-    The peak has a tangent too, which keeps the mean of the scores' tangents out of the products.
+    The row max has a tangent too, which keeps the mean of the scores' tangents out of the GEMMs.
     """
-    new_peak = jnp.maximum(peak, scores.max(axis=-1))
-    weights = jnp.exp(scores - _finite_or_zero(new_peak)[..., None])
-    return new_peak, weights, jnp.exp(peak - _finite_or_zero(new_peak))
+    new_max = jnp.maximum(row_max, scores.max(axis=-1))
+    probs = jnp.exp(scores - _finite_or_zero(new_max)[..., None])
+    return new_max, probs, jnp.exp(row_max - _finite_or_zero(new_max))
 
 
 def _forward(platform: str, config: Config, operands: Operands) -> Outputs:
     tiling = choose_tiling(platform, config, operands)
-    products = Products(platform, config, operands)
+    gemms = Gemms(platform, config, operands)
     b, _, _, n, _, _, e = operands.sizes
     key_scale, value_scale = operands.kv_scales or (None, None)
 
@@ -77,36 +77,36 @@ def _forward(platform: str, config: Config, operands: Operands) -> Outputs:
         query = swapped(rows.read(operands.query, 1))
 
         def absorb(keys: Block, carry: Any) -> Any:
-            peak, total, rounded_total, weighted = carry
+            row_max, total, rounded_total, weighted = carry
             key, value = map(swapped, read_keys(config, operands, rows, keys))
-            tile = scaled(products.tile(query, key), key_scale)
+            tile = scaled(gemms.tile(query, key), key_scale)
             scores = modified(config, operands, times_scale(config, operands, tile), rows, keys)
             scores = masked(config, operands, scores, rows, keys)
-            peak, weights, decay = _softmax_step(peak, scores)
-            parts = [products.as_operand(weights)]
-            if config.fine_delta and products.rounds:
-                parts.append(weights - parts[0])
+            row_max, probs, decay = _softmax_step(row_max, scores)
+            parts = [gemms.as_operand(probs)]
+            if config.fine_delta and gemms.rounds:
+                parts.append(probs - parts[0])
             keep = survivors(config, operands, rows, keys)
-            own = sum(products.per_row(jnp.where(keep, x, 0), value) for x in parts)
+            own = sum(gemms.per_row(jnp.where(keep, x, 0), value) for x in parts)
             return (
-                peak,
-                total * decay + weights.sum(axis=-1),
+                row_max,
+                total * decay + probs.sum(axis=-1),
                 rounded_total * decay + sum(x.sum(axis=-1) for x in parts),
                 weighted * decay[..., None] + own,
             )
 
         zeros = jnp.zeros((b, n, rows.positions.size), stats_dtype(operands))
         empty = zeros - jnp.inf, zeros, zeros, jnp.zeros((*zeros.shape, e), zeros.dtype)
-        peak, total, rounded_total, weighted = for_visible_key_blocks(
+        row_max, total, rounded_total, weighted = for_visible_key_blocks(
             config, operands, rows, tiling, absorb, empty
         )
-        # Under the sum of the weights as they were rounded, a mean of the values stays exact.
+        # Dividing by the sum of P as it was rounded keeps a mean of the values exact.
         out = weighted / (rounded_total * (1 - config.dropout_rate))[..., None]
         out = zero_rows(swapped(scaled(out, value_scale)), total != 0)
         if operands.needs_offset:
-            block = Outputs(out, jnp.log(total), _finite_or_zero(peak))
+            block = Outputs(out, jnp.log(total), _finite_or_zero(row_max))
         else:
-            block = Outputs(out, peak + jnp.log(total))
+            block = Outputs(out, row_max + jnp.log(total))
         if config.keeps_remainder:
             block = rounded(config, block, operands.query.dtype)
         return map_arrays(
@@ -125,7 +125,7 @@ def _tangent(
         return result.out, result.whole_lse
 
     out, lse = jax.jvp(attend, (differentiated(config, operands),), (tangents,))[1]
-    # A row that the forward pass spoiled stays so.
+    # A row whose logsumexp is NaN gets NaN tangents.
     is_spoiled = jnp.isnan(outputs.lse)
     out = jnp.where(swapped(is_spoiled)[..., None], jnp.nan, out)
     lse = jnp.where(is_spoiled, jnp.nan, lse)
@@ -142,32 +142,32 @@ def _add_bias_gradient(d_bias: Array, d_scores: Array, rows: Block, keys: Block)
 
 
 def _recomputed_stats(
-    config: Config, products: Products, tiling: Tiling, d_out: Array, blank: RowStats
+    config: Config, gemms: Gemms, tiling: Tiling, d_out: Array, blank: RowStats
 ) -> RowStats:
-    """Over the keys at hand, and from the very numbers that the backward pass will see."""
-    operands = products.operands
+    """Row statistics over this call's keys, from the very numbers that the backward pass sees."""
+    operands = gemms.operands
 
     def measure(rows: Block, stats: RowStats) -> RowStats:
         query, d_rows = (swapped(rows.read(x, 1)) for x in (operands.query, d_out))
 
         def absorb(keys: Block, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            peak, total, weighted = carry
+            row_max, total, weighted = carry
             key, value = map(swapped, read_keys(config, operands, rows, keys))
-            logits = times_scale(config, operands, products.tile(query, key))
+            logits = times_scale(config, operands, gemms.tile(query, key))
             scores = masked(
                 config, operands, modified(config, operands, logits, rows, keys), rows, keys
             )
-            peak, weights, decay = _softmax_step(peak, scores)
-            d_weights = dropout(config, operands, rows, keys)(products.tile(d_rows, value))
-            weighted = weighted * decay + (weights * d_weights).sum(axis=-1)
-            return peak, total * decay + weights.sum(axis=-1), weighted
+            row_max, probs, decay = _softmax_step(row_max, scores)
+            d_probs = dropout(config, operands, rows, keys)(gemms.tile(d_rows, value))
+            weighted = weighted * decay + (probs * d_probs).sum(axis=-1)
+            return row_max, total * decay + probs.sum(axis=-1), weighted
 
         zeros = jnp.zeros(query.shape[:-1], stats_dtype(operands))
         empty = zeros - jnp.inf, zeros, zeros
-        peak, total, weighted = for_visible_key_blocks(
+        row_max, total, weighted = for_visible_key_blocks(
             config, operands, rows, tiling, absorb, empty
         )
-        block = RowStats(_finite_or_zero(peak), jnp.log(total), weighted / total)
+        block = RowStats(_finite_or_zero(row_max), jnp.log(total), weighted / total)
         return jax.tree.map(lambda whole, part: rows.write(whole, part, 2), stats, block)
 
     return for_row_blocks(operands, tiling, measure, blank)
@@ -177,26 +177,26 @@ def _backward(
     platform: str, config: Config, operands: Operands, outputs: Outputs, cotangents: Cotangents
 ) -> Gradients:
     tiling = choose_tiling(platform, config, operands)
-    products = Products(platform, config, operands)
+    gemms = Gemms(platform, config, operands)
     dtype, primals = stats_dtype(operands), differentiated(config, operands)
     # Under jit, XLA would otherwise read a small output before its rounding, unlike an eager call.
     outputs = outputs._replace(out=lax.optimization_barrier(outputs.out))
     stats = given_stats(outputs, cotangents.out)
 
     def recompute(given: RowStats) -> RowStats:
-        own = _recomputed_stats(config, products, tiling, cotangents.out, given)
+        own = _recomputed_stats(config, gemms, tiling, cotangents.out, given)
         better = refined(config, given, own, outputs.out, cotangents)
         return RowStats(*(jnp.where(coarse, *pair) for pair in zip(better, given, strict=True)))
 
     coarse = is_coarse(outputs)
     stats = lax.cond(coarse.any(), recompute, lambda given: given, stats)
     if cotangents.lse is not None:
-        stats = stats._replace(mean=stats.mean - cotangents.lse)
+        stats = stats._replace(delta=stats.delta - cotangents.lse)
 
     def pull_back(rows: Block, carry: _Sums) -> _Sums:
-        offset, lse, mean = (rows.read(array, 2) for array in stats)
+        offset, lse, delta = (rows.read(array, 2) for array in stats)
         live = (lse != -jnp.inf) & rows.fresh[None, None]
-        lse, mean = jnp.where(live, lse, jnp.inf), jnp.where(live, mean, 0)
+        lse, delta = jnp.where(live, lse, jnp.inf), jnp.where(live, delta, 0)
         query, d_out = (
             swapped(zero_rows(rows.read(x, 1), live)) for x in (operands.query, cotangents.out)
         )
@@ -204,7 +204,7 @@ def _backward(
         def absorb(keys: Block, carry: _Sums) -> _Sums:
             sums, row_sums = carry
             key, value = map(swapped, read_keys(config, operands, rows, keys))
-            tile = products.tile(query, key)
+            tile = gemms.tile(query, key)
             logits = times_scale(config, operands, tile)
 
             def modify(inputs: tuple[Array, Any]) -> Array:
@@ -213,9 +213,9 @@ def _backward(
 
             changed, pull_back_modifiers = jax.vjp(modify, (logits, primals.captures))
             scores = masked(config, operands, changed, rows, keys)
-            weights = jnp.exp(scores - offset[..., None] - lse[..., None])
+            probs = jnp.exp(scores - offset[..., None] - lse[..., None])
             drop = dropout(config, operands, rows, keys)
-            d_scores = weights * (drop(products.tile(d_out, value)) - mean[..., None])
+            d_scores = probs * (drop(gemms.tile(d_out, value)) - delta[..., None])
             d_logits, d_captures = pulled_back(config, pull_back_modifiers, d_scores)
             if config.score_mod is not None:
                 # Where a score is hidden, the modifier's derivative need not be finite.
@@ -223,17 +223,17 @@ def _backward(
             d_scale = jnp.where(d_logits == 0, 0, d_logits * tile).sum(axis=(2, 3)) * config.scale
             d_logits = times_scale(config, operands, d_logits)
             if row_sums is not None:
-                slopes = jnp.where(weights == 0, 0, pull_back_modifiers(weights)[0][0])
-                rounding = products.as_operand(d_logits) - d_logits
+                slopes = jnp.where(probs == 0, 0, pull_back_modifiers(probs)[0][0])
+                rounding = gemms.as_operand(d_logits) - d_logits
                 terms = d_scores, rounding, times_scale(config, operands, slopes)
                 row_sums = RowSums(*(x + y.sum(-1) for x, y in zip(row_sums, terms, strict=True)))
             d_key, d_value = (
-                swapped(summed(products.per_key(*pair), operands.key_sharing))
-                for pair in ((d_logits, query), (drop(weights), d_out))
+                swapped(summed(gemms.per_key(*pair), operands.key_sharing))
+                for pair in ((d_logits, query), (drop(probs), d_out))
             )
             d_bias = summed(d_scores, operands.bias_sharing)
             sums = Gradients(
-                sums.query + products.per_row(d_logits, key),
+                sums.query + gemms.per_row(d_logits, key),
                 keys.add(sums.key, d_key, 1),
                 keys.add(sums.value, d_value, 1),
                 None if sums.bias is None else _add_bias_gradient(sums.bias, d_bias, rows, keys),

@@ -1,8 +1,8 @@
-"""What the blockwise backward pass needs of each row, and where the forward pass's will not do.
+"""The row statistics of the blockwise backward pass, and when it recomputes the forward pass's.
 
 With large logits, another program's scores differ from these by more than the probabilities bear.
-And the softmax is then often one-hot, so that the scores' gradient P * (dP - mean) must cancel
-exactly: large queries and keys would magnify what a mean taken from the output leaves over.
+And the softmax is then often one-hot, so that the scores' gradient P * (dP - delta) must cancel
+exactly: large queries and keys would magnify what a delta taken from the output leaves over.
 """
 
 from typing import NamedTuple
@@ -20,11 +20,11 @@ _ONE_HOT_LSE = 1e-3
 
 
 class RowStats(NamedTuple):
-    """[B, N, T]. P is exp(score - offset - lse), and `mean` is the sum of P * dP."""
+    """Each is [B, N, T]. P is exp(score - offset - lse), and `delta` the sum of P * dP."""
 
     offset: Array
     lse: Array
-    mean: Array
+    delta: Array
 
 
 def given_stats(outputs: Outputs, d_out: Array) -> RowStats:
@@ -35,10 +35,10 @@ def given_stats(outputs: Outputs, d_out: Array) -> RowStats:
 def holds_all(given: RowStats, own: RowStats) -> Array:
     """Whether the keys that `own` was computed over have all of the row's weight."""
     eps, apart = float(jnp.finfo(given.lse.dtype).eps), own.offset - given.offset
-    has_peak = jnp.abs(apart) <= _SAME_LOGIT * eps * jnp.abs(given.offset)
+    has_max = jnp.abs(apart) <= _SAME_LOGIT * eps * jnp.abs(given.offset)
     log_share = (apart - given.lse) + own.lse
     is_one_hot = jnp.abs(given.lse) < _ONE_HOT_LSE
-    return (has_peak & is_one_hot) | (log_share >= -2 * eps * jnp.abs(given.lse))
+    return (has_max & is_one_hot) | (log_share >= -2 * eps * jnp.abs(given.lse))
 
 
 def beside_sinks(own: RowStats, share: Array | None) -> RowStats:
@@ -48,15 +48,18 @@ def beside_sinks(own: RowStats, share: Array | None) -> RowStats:
 def refined(
     config: Config, given: RowStats, own: RowStats, out: Array, cotangents: Cotangents
 ) -> RowStats:
-    """`own` was recomputed over the keys at hand. Beside others, it counts only where it agrees."""
+    """Picks between the forward pass's statistics and `own`, recomputed over this call's keys.
+
+    If the softmax has other keys too, `own` counts only where it agrees with `given`.
+    """
     if not config.part_of_softmax:
         return beside_sinks(own, cotangents.share)
     dtype, is_whole = given.lse.dtype, holds_all(given, own)
-    # That of the output, and that of two sums.
+    # The two deltas may differ by the rounding of the output and of two sums.
     rounding = float(jnp.finfo(out.dtype).eps) + 16 * float(jnp.finfo(dtype).eps)
     bound = rounding * row_products(abs(cotangents.out), abs(out), dtype)
     return RowStats(
         jnp.where(is_whole, own.offset, given.offset),
         jnp.where(is_whole, own.lse, given.lse),
-        jnp.where(jnp.abs(own.mean - given.mean) <= bound, own.mean, given.mean),
+        jnp.where(jnp.abs(own.delta - given.delta) <= bound, own.delta, given.delta),
     )

@@ -1,4 +1,4 @@
-"""From a tile's products to its logits, and which weights dropout keeps."""
+"""From a tile's QK GEMM to its logits, and which probabilities dropout keeps."""
 
 from collections.abc import Callable
 
@@ -25,7 +25,7 @@ def _kept_by_masks(config: Config, operands: Operands, rows: Block, keys: Block)
 
 
 def read_keys(config: Config, operands: Operands, rows: Block, keys: Block) -> tuple[Array, Array]:
-    """With zeros for padding, and for keys that the masks hide from all of these rows."""
+    """A tile's keys and values, with zeros for padding and for keys hidden from all its rows."""
     if operands.paging is not None:
         first, *_, end = (edge[:, None] for edge in reach(config, operands))
         positions = keys.positions[None]
@@ -66,10 +66,10 @@ def masked(config: Config, operands: Operands, scores: Array, rows: Block, keys:
         keep &= same_segment(
             rows.read(operands.segment_ids.query, 1), keys.read(operands.segment_ids.key, 1)
         )
-    # A hidden score's tangent may be anything.
+    # A score of -inf counts as hidden, since its tangent may be anything.
     keep &= scores != -jnp.inf
     # An infinite score makes its row NaN anyway. Saying so here keeps the compiler from fusing the
-    # scale into the subtraction of the peak, where an unrounded score could exceed it by hundreds.
+    # scale into the subtraction of the row max, where an unrounded score could far exceed it.
     return jnp.where(keep, jnp.where(scores == jnp.inf, jnp.nan, scores), -jnp.inf)
 
 
@@ -92,12 +92,12 @@ def shielded(
 
 
 def survivors(config: Config, operands: Operands, rows: Block, keys: Block) -> Array | bool:
-    """True for the weights that dropout keeps."""
+    """True for the probabilities that dropout keeps."""
     if operands.dropout_mask is not None:
         return keys.read(rows.read(operands.dropout_mask, 2), 3)
     if operands.dropout_seed is None:
         return True
-    # As cuDNN's fallback, it gets only the seed.
+    # When this backend is cuDNN's run-time fallback, it gets the seed without the Philox keys.
     drawn = with_dropout_keys(operands).dropout
     assert drawn and drawn.keys is not None
     return drawn_mask(drawn.keys, config.dropout_rate, rows.positions, keys.positions)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_cudnn_fmha._backends.blockwise import scores
-from jax_cudnn_fmha._backends.blockwise.products import Products, swapped
+from jax_cudnn_fmha._backends.blockwise.gemms import Gemms, swapped
 from jax_cudnn_fmha._backends.blockwise.row_stats import RowStats, given_stats, holds_all
 from jax_cudnn_fmha._backends.blockwise.tiles import Block, Tiling, fixed_block, for_row_blocks
 from jax_cudnn_fmha._backends.shared.large_logits import is_coarse
@@ -31,7 +31,7 @@ from jax_cudnn_fmha._core.problem import (
 from jax_cudnn_fmha._core.remainder import unrounded
 from jax_cudnn_fmha._core.visibility import zero_rows
 
-# A strip has at most so many scores, unless that leaves it fewer rows than the least.
+# A strip has at most so many scores, unless that leaves it fewer rows than _LEAST_ROWS.
 _CPU_SCORES, _ACCELERATOR_SCORES = 2**21, 2**25
 _LEAST_ROWS, _MOST_ROWS = 16, 512
 
@@ -43,19 +43,19 @@ def _tiling(platform: str, operands: Operands) -> Tiling:
 
 
 def _widened(config: Config, dtype: Any, *groups: Any) -> Any:
-    """So that sums over the strips are not rounded to 16 bits. TF32 is finer than those."""
+    """Widens all floats, so that sums over the strips are not rounded. 16 bits may use TF32."""
     config = config.replace(tf32=config.tf32 or groups[0].query.dtype.itemsize == 2)
     return config, *jax.tree.map(lambda x: x.astype(dtype) if is_float(x.dtype) else x, groups)
 
 
 def _scores_and_values(
-    config: Config, products: Products, operands: Operands, rows: Block, live: Array
+    config: Config, gemms: Gemms, operands: Operands, rows: Block, live: Array
 ) -> tuple[Array, Array, Any]:
-    """Also the dropout. Rows that are not live may hold NaN."""
+    """A strip's logits, the values, and its dropout function. Rows not `live` may hold NaN."""
     keys = fixed_block(0, operands.sizes.s)
     key, value = map(swapped, scores.read_keys(config, operands, rows, keys))
     query = swapped(zero_rows(rows.read(operands.query, 1), live))
-    logits = scores.times_scale(config, operands, products.tile(query, key))
+    logits = scores.times_scale(config, operands, gemms.tile(query, key))
     masked = scores.shielded(config, operands, logits, rows, keys, live[..., None])
     return masked, value, scores.dropout(config, operands, rows, keys)
 
@@ -65,19 +65,19 @@ def tangent(
 ) -> Cotangents:
     dtype = operands.query.dtype
     config, operands, tangents = _widened(config, stats_dtype(operands), operands, tangents)
-    products = Products(platform, config, operands)
-    # A row that the forward pass spoiled stays so.
+    gemms = Gemms(platform, config, operands)
+    # A row whose logsumexp is NaN gets NaN derivatives.
     factor = lax.stop_gradient(jnp.where(jnp.isnan(outputs.lse), outputs.lse, 1))
 
     @jax.checkpoint
     def attend(primals: Gradients, rows: Block) -> Cotangents:
         live = rows.read(outputs.lse, 2) != -jnp.inf
         given = with_primals(operands, primals)
-        logits, value, drop = _scores_and_values(config, products, given, rows, live)
-        peak = lax.stop_gradient(jnp.where(live, logits.max(axis=-1), 0))
-        weights = jnp.exp(logits - peak[..., None]) * rows.read(factor, 2)[..., None]
-        total = jnp.where(live, weights.sum(axis=-1), 1)
-        out = products.per_row(drop(weights / total[..., None]), value)
+        logits, value, drop = _scores_and_values(config, gemms, given, rows, live)
+        row_max = lax.stop_gradient(jnp.where(live, logits.max(axis=-1), 0))
+        probs = jnp.exp(logits - row_max[..., None]) * rows.read(factor, 2)[..., None]
+        total = jnp.where(live, probs.sum(axis=-1), 1)
+        out = gemms.per_row(drop(probs / total[..., None]), value)
         return Cotangents(zero_rows(swapped(out), live), jnp.log(total))
 
     def forward(primals: Gradients) -> Cotangents:
@@ -92,27 +92,27 @@ def tangent(
     return result._replace(out=result.out.astype(dtype))
 
 
-def _own_stats(logits: Array, d_weights: Array) -> RowStats:
-    """A row without keys here gets zeros."""
-    peak = lax.stop_gradient(logits.max(axis=-1))
-    has_keys = peak != -jnp.inf
-    peak = jnp.where(has_keys, peak, 0)
-    weights = jnp.exp(logits - peak[..., None])
-    total = jnp.where(has_keys, weights.sum(axis=-1), 1)
-    return RowStats(peak, jnp.log(total), (weights * d_weights).sum(axis=-1) / total)
+def _own_stats(logits: Array, d_probs: Array) -> RowStats:
+    """Row statistics from a strip's own logits. A row without keys there gets zeros."""
+    row_max = lax.stop_gradient(logits.max(axis=-1))
+    has_keys = row_max != -jnp.inf
+    row_max = jnp.where(has_keys, row_max, 0)
+    probs = jnp.exp(logits - row_max[..., None])
+    total = jnp.where(has_keys, probs.sum(axis=-1), 1)
+    return RowStats(row_max, jnp.log(total), (probs * d_probs).sum(axis=-1) / total)
 
 
 def _strip_gradients(
     config: Config,
-    products: Products,
+    gemms: Gemms,
     outputs: Outputs,
     cotangents: Cotangents,
     rows: Block,
     primals: Gradients,
 ) -> Gradients:
-    """A strip with all of its rows' weight takes their statistics from its own scores.
+    """One strip's gradients. Rows whose keys are all here take statistics from its own scores.
 
-    Those of the forward pass come from other roundings, which large logits would magnify.
+    The forward pass's statistics come from other roundings, which large logits would magnify.
     """
     live = (rows.read(outputs.lse, 2) != -jnp.inf) & rows.fresh[None, None]
 
@@ -122,23 +122,23 @@ def _strip_gradients(
 
     outputs, cotangents = map_arrays(read, outputs), map_arrays(read, cotangents)
 
-    def both_products(primals: Gradients) -> tuple[Array, Array]:
-        given = with_primals(products.operands, primals)
-        logits, value, drop = _scores_and_values(config, products, given, rows, live)
-        return logits, drop(products.tile(swapped(cotangents.out), value))
+    def both_gemms(primals: Gradients) -> tuple[Array, Array]:
+        given = with_primals(gemms.operands, primals)
+        logits, value, drop = _scores_and_values(config, gemms, given, rows, live)
+        return logits, drop(gemms.tile(swapped(cotangents.out), value))
 
-    (logits, d_weights), pull_back = jax.vjp(both_products, primals)
-    given, own = given_stats(outputs, cotangents.out), _own_stats(logits, d_weights)
-    # A row that the forward pass spoiled stays so.
+    (logits, d_probs), pull_back = jax.vjp(both_gemms, primals)
+    given, own = given_stats(outputs, cotangents.out), _own_stats(logits, d_probs)
+    # A row whose logsumexp is NaN gets NaN derivatives.
     is_whole = ~jnp.isnan(given.lse)
     if config.part_of_softmax:
         is_whole &= is_coarse(outputs) & holds_all(given, own) & (logits != -jnp.inf).any(axis=-1)
-    offset, lse, mean = (jnp.where(is_whole, *x)[..., None] for x in zip(own, given, strict=True))
-    weights = jnp.exp(logits - offset - lse)
+    offset, lse, delta = (jnp.where(is_whole, *x)[..., None] for x in zip(own, given, strict=True))
+    probs = jnp.exp(logits - offset - lse)
     if cotangents.share is not None:
-        weights *= jnp.where(is_whole, cotangents.share, 1)[..., None]
-    mean -= 0 if cotangents.lse is None else cotangents.lse[..., None]
-    return pull_back((weights * (d_weights - mean), weights))[0]
+        probs *= jnp.where(is_whole, cotangents.share, 1)[..., None]
+    delta -= 0 if cotangents.lse is None else cotangents.lse[..., None]
+    return pull_back((probs * (d_probs - delta), probs))[0]
 
 
 def backward(
@@ -149,9 +149,9 @@ def backward(
         config, stats_dtype(operands), operands, outputs, cotangents
     )
     outputs = Outputs(unrounded(outputs), outputs.lse, outputs.offset)
-    products, primals = Products(platform, config, operands), differentiated(config, operands)
+    gemms, primals = Gemms(platform, config, operands), differentiated(config, operands)
     pull_back = jax.checkpoint(
-        functools.partial(_strip_gradients, config, products, outputs, cotangents)
+        functools.partial(_strip_gradients, config, gemms, outputs, cotangents)
     )
 
     def step(rows: Block, sums: Gradients) -> Gradients:

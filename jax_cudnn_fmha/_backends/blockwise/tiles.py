@@ -53,12 +53,12 @@ def fixed_block(start: int, stop: int) -> Block:
 
 class Tiling(NamedTuple):
     rows: int
-    # None gives each block of rows one tile, a strip as wide as its band.
+    # The keys of a tile. None gives each block of rows one tile, a strip as wide as its band.
     keys: int | None
 
 
 def _block_size(platform: str, operands: Operands) -> int:
-    """A tile fits a CPU's cache, or outlasts the launches of each step on an accelerator."""
+    """A tile's side, such that it fits a CPU's cache, or outlasts its launches on a GPU."""
     block_size, tile_elements = (256, 2**21) if platform == "cpu" else (1024, _LARGE_TILE)
     sizes = operands.sizes
     while block_size > 128 and sizes.b * sizes.n * block_size**2 > tile_elements:
@@ -67,10 +67,10 @@ def _block_size(platform: str, operands: Operands) -> int:
 
 
 def choose_tiling(platform: str, config: Config, operands: Operands) -> Tiling:
-    """With large heads, adding up the tiles' results costs as much as the products themselves.
+    """Square tiles, but for large heads, where adding up the tiles costs as much as their GEMMs.
 
-    Wider tiles need less of that. Strips need none, and no loop whose end the host waits for, but
-    each is compiled by itself.
+    Wider tiles need fewer additions. Strips need none, and no loop whose end the host waits for,
+    but each is compiled by itself.
     """
     size, (b, t, s, n, _, d, e) = _block_size(platform, operands), operands.sizes
     if (
@@ -92,7 +92,7 @@ def choose_tiling(platform: str, config: Config, operands: Operands) -> Tiling:
 def for_row_blocks(
     operands: Operands, tiling: Tiling, body: Callable[[Block, Carry], Carry], carry: Carry
 ) -> Carry:
-    """Goes from last to first, so that what stays written in a row came from its fresh block."""
+    """Loops over the blocks of rows, last first, so that a row's fresh block writes it last."""
     queries = operands.sizes.t
     count = -(-queries // tiling.rows)
     if tiling.keys is None:

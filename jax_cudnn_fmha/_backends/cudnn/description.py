@@ -24,9 +24,9 @@ _TOKEN_MAJOR = {
 
 
 def _needs_rows(name: str, dims: Sequence[int]) -> bool:
-    """Hopper's backward pass misreads a row axis of size 1, but follows a stride of 0.
+    """Whether to describe a broadcast row axis at full size, with a stride of 0.
 
-    Only a number for each head can do without.
+    Hopper's backward pass misreads a row axis of size 1, except in an input with one number a head.
     """
     is_score_input = name.startswith("input") or name.endswith("_index")
     return name == "bias" or (is_score_input and max(dims[0], dims[3]) > 1)

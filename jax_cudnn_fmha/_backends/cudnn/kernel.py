@@ -14,9 +14,9 @@ from jax_cudnn_fmha._core.problem import Backend, Cotangents, Gradients, Outputs
 
 
 def _ragged_inputs(operands: Operands, varlen: Varlen) -> dict[str, Array]:
-    """Offsets count elements, and end with the size of the whole array."""
+    """The varlen lengths and offsets. Offsets count elements, and end with the array's size."""
     b, t, s, n, k, d, e = operands.sizes
-    # Unlike a concatenation, padding lets XLA make all of these in one kernel.
+    # Unlike a concatenation, padding lets XLA make all the offsets in one kernel.
     queries = jnp.pad(varlen.q_starts, (0, 1), constant_values=b * t)
     keys = jnp.pad(varlen.kv_starts, (0, 1), constant_values=b * s)
     inputs = {
@@ -32,7 +32,7 @@ def _ragged_inputs(operands: Operands, varlen: Varlen) -> dict[str, Array]:
 
 
 def _given_inputs(operands: Operands) -> dict[str, Array]:
-    assert operands.segment_ids is None, "an adapter replaces these"
+    assert operands.segment_ids is None, "an adapter replaces segment ids"
     b, t, _, n, *_ = operands.sizes
     offset, seed = operands.row_offset, operands.dropout_seed
     named = {
@@ -53,7 +53,7 @@ def _given_inputs(operands: Operands) -> dict[str, Array]:
 
 
 def _inputs(operands: Operands) -> dict[str, Array]:
-    assert operands.mask is None, "an adapter replaces it"
+    assert operands.mask is None, "an adapter replaces the mask"
     inputs = _given_inputs(operands)
     if operands.paging is not None:
         table = operands.paging.table[:, None]
@@ -66,15 +66,15 @@ def _bias_gradient_inputs(
 ) -> dict[str, Array]:
     assert outputs.offset is not None
     d_out, out = cotangents.out.astype(jnp.float32), outputs.out.astype(jnp.float32)
-    mean = (d_out * out).sum(axis=-1).swapaxes(1, 2)
+    delta = (d_out * out).sum(axis=-1).swapaxes(1, 2)
     # XLA would fuse the sum into the stacking, where it is several times slower.
-    mean = lax.optimization_barrier(mean if cotangents.lse is None else mean - cotangents.lse)
-    row_stats = jnp.stack([outputs.lse, outputs.offset, mean, jnp.zeros_like(mean)], axis=-1)
+    delta = lax.optimization_barrier(delta if cotangents.lse is None else delta - cotangents.lse)
+    row_stats = jnp.stack([outputs.lse, outputs.offset, delta, jnp.zeros_like(delta)], axis=-1)
     return _given_inputs(operands) | {"do": cotangents.out, "row_stats": row_stats}
 
 
 def _program_inputs(pass_name: str, config: Config, operands: Operands) -> dict[str, Array]:
-    """Only those that the pass reads."""
+    """The arrays that the pass's score program reads."""
     if config.program is None or operands.score_inputs is None:
         return {}
     read = config.program.reads(with_gradient=pass_name == "backward" and config.modifier_grad)
@@ -89,7 +89,7 @@ def _program_inputs(pass_name: str, config: Config, operands: Operands) -> dict[
 
 
 def _stats_layout(operands: Operands, stats: Array) -> Array:
-    """Between [B, N, T] and cuDNN's layout, which for segments is [B, T, N]."""
+    """Swaps the logsumexp between [B, N, T] and cuDNN's layout, which for varlen is [B, T, N]."""
     return stats if operands.varlen is None else stats.swapaxes(1, 2)
 
 

@@ -60,7 +60,7 @@ def find(platform: str) -> Cudnn:
 
 
 def _unchecked(gpu: gpus.Gpu) -> Cudnn:
-    """For an absent GPU. It is the installed or the newest release, and refuses nothing."""
+    """A cuDNN for an absent GPU: the installed or the newest release, which refuses no graph."""
     try:
         version = _open_libraries()
     except UnsupportedError:
@@ -93,7 +93,7 @@ def _open_libraries() -> int:
 
 
 def summary(refusal: str) -> str:
-    """When no engine fits, cuDNN lists pages of reasons, none of them specific."""
+    """A refusal in one line. When no engine fits, cuDNN lists pages of unspecific reasons."""
     if refusal.startswith("No valid engine configs"):
         return "no engine supports this combination of options"
     return refusal.strip().split("\n")[0].rstrip(".")

@@ -114,7 +114,7 @@ def _unshared_offer(call: offers.Call) -> Offer:
 
 
 def _traced_offer(call: offers.Call) -> Offer:
-    """Traces the pass through the adapters, which shows whether cuDNN can end it."""
+    """Traces the pass through the adapters, which shows whether cuDNN takes the final graphs."""
     cudnn = library.find(call.platform)
     adapters: dict[tuple[str, str], None] = {}
     plans: list[library.Plan] = []

@@ -26,11 +26,11 @@ class Program(NamedTuple):
 
     steps: tuple[Step, ...]
     gradient_steps: tuple[Step, ...]
-    # Whether it may set a whole row to a huge finite number.
+    # Whether the modifier may set a whole row to a huge finite number.
     may_fill: bool
 
     def reads(self, with_gradient: bool = True) -> set[str]:
-        """The names of its arguments, and of the indices that it takes."""
+        """The names of the steps' arguments, and of the indices that they take."""
         steps = self.steps + self.gradient_steps * with_gradient
         return {name for step in steps for name in (*step.args, step.op)}
 
@@ -59,16 +59,16 @@ class Varlen(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Config(problem.Config):
     sms: int = 0
-    # For the segment ids that turn out at run time to fit no graph.
+    # The backend for segment ids that turn out at run time to fit no graph.
     fallback: Backend | None = None
     program: Program | None = None
     # When false, the backward pass stops at the modified scores.
     modifier_grad: bool = True
-    # It multiplies the scores after the scale, and the backward pass stops short of it.
+    # A factor on the scores after the scale. The backward pass leaves it out of dQ and dK.
     score_factor: float = 1.0
     split_kv: SplitKv | None = None
-    # The backward pass gives only the bias gradient, as this many partial sums over the batch and
-    # over the heads.
+    # If set, the backward pass gives only the bias gradient, as this many partial sums over the
+    # batch and over the heads.
     bias_parts: tuple[int, int] | None = None
 
 
@@ -79,16 +79,16 @@ class Operands(problem.Operands):
     value: Array
     # Subtracted from each row of scores after the bias. See `Outputs.offset`.
     row_offset: Array | None = None
-    # In place of the batch. The band then counts from each segment's corner.
+    # Segments that take the place of the batch. The band then counts from each one's corner.
     varlen: Varlen | None = None
     # What the config's program reads, by name.
     score_inputs: dict[str, Array] | None = None
-    # With split-KV: the keys before these are hidden.
+    # With split-KV: each example's first visible key.
     first_keys: Array | None = None
 
     @property
     def needs_offset(self) -> bool:
-        """cuDNN keeps none of its own, and one that is found beforehand pays only for a bias."""
+        """cuDNN gives no row offset. Finding one beforehand pays only for a bias or a score_mod."""
         return self.bias is not None or self.score_mod is not None
 
     def axes(self) -> dict[str, str]:

@@ -14,7 +14,7 @@ from jax_cudnn_fmha._core.visibility import indices
 
 
 def added_terms(config: Config) -> tuple[Any, list[tuple[int, Any]]]:
-    """Splits the result into a value, and signed terms that depend on the key but not the score."""
+    """Splits a score_mod's result into a rest, and signed terms that read the key but no score."""
     assert config.score_mod is not None
     jaxpr, terms = config.score_mod.jaxpr, list[tuple[int, Any]]()
     sources, rest = jaxprs.sources(jaxpr), jaxpr.outvars[0]
@@ -31,7 +31,7 @@ def added_terms(config: Config) -> tuple[Any, list[tuple[int, Any]]]:
 
 
 def their_sum(config: Config) -> tuple[Callable[..., Array], frozenset[int]]:
-    """As a function of the modifier's inputs, and those that it reads."""
+    """The sum of the added terms as a function of the modifier's inputs, and the inputs read."""
     assert config.score_mod is not None
     jaxpr, terms = config.score_mod.jaxpr, added_terms(config)[1]
     values, sources = guarded_all(jaxpr, [x for _, x in terms]), jaxprs.sources(jaxpr)

@@ -26,7 +26,8 @@ _CHUNK = 32
 
 class Chunks(NamedTuple):
     operands: Operands
-    # [chunks, 1] and [chunks, size]: where each query lies. Padding lies past the end.
+    # Each chunked query's example, [chunks, 1], and its row there, [chunks, size]. The row of
+    # padding lies past the end.
     examples: Array
     tokens: Array
 

@@ -11,7 +11,7 @@ TOO_LARGE = "as an array it would have over 2^30 entries"
 
 
 def is_too_large(config: Config, operands: Operands) -> bool:
-    """The blockwise backend is slower, but needs no such array."""
+    """Whether the array would be so large that the blockwise backend, which needs none, is best."""
     assert config.mask_mod and operands.mask_mod
     b, t, s, n, *_ = operands.sizes
     varies = varying_axes(inputs_read(config.mask_mod), operands.mask_mod)

@@ -13,7 +13,7 @@ from jax_cudnn_fmha._core.visibility import zero_padding
 
 
 def without_padding(operands: Operands) -> tuple[Array, ...]:
-    """Padding may hold anything, and must not set a scale. Without queries, no key is real."""
+    """Q, K and V with zero padding, which must set no scale. Without queries, no key is real."""
     if (lengths := operands.lengths) is None:
         return operands.qkv
     kv_lengths = jnp.where(lengths.query == 0, 0, lengths.key)
@@ -42,7 +42,7 @@ def _rounded_inputs(operands: Operands) -> Operands:
 
 
 def round_inputs(inner: Backend) -> Backend:
-    """A 16-bit pass over the very numbers that an 8-bit one would see."""
+    """Runs an 8-bit pass in 16 bits, on the very numbers that it would see."""
 
     def forward(config: Config, operands: Operands) -> Outputs:
         return inner.forward(config.replace(fp8=False), _rounded_inputs(operands))

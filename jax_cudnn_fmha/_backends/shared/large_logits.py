@@ -1,4 +1,4 @@
-"""Rows whose logits are so large that one float32 logsumexp cannot give their weights back."""
+"""Rows whose logits are so large that one float32 logsumexp cannot give P back."""
 
 import functools
 from typing import Any
@@ -20,13 +20,13 @@ _FINE_LSE = 256.0
 
 
 def is_coarse(outputs: Outputs) -> Array:
-    """[B, N, T]. False where the logsumexp is NaN, or leaves the keys no weight."""
+    """[B, N, T], true where the logsumexp is too large for float32, and the keys have weight."""
     has_weight = jnp.isfinite(outputs.lse) & (outputs.lse != UNREACHABLE_LSE)
     return has_weight & (jnp.abs(outputs.whole_lse) > _FINE_LSE)
 
 
 def unless_coarse(usual: Backend, careful: Backend) -> Backend:
-    """Chooses between two backward passes on the device."""
+    """Runs the careful backward pass if any row's logsumexp is coarse. The device decides."""
 
     def backward(config: Config, operands: Operands, outputs: Outputs, *rest: Any) -> Gradients:
         passes = (

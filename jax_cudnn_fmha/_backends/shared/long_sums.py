@@ -3,11 +3,11 @@
 from jax_cudnn_fmha._core.problem import Config, Sizes
 from jax_cudnn_fmha._core.visibility import bounds
 
-# Up to here, that is no more than a rounding to 16 bits.
+# Up to so many tokens, the truncation loses no more than a rounding to 16 bits.
 LONGEST_SUM = 2**18
 
 
 def longest_sum(config: Config, sizes: Sizes, over_queries: bool) -> int:
-    """How many keys a query sees at most, or how many queries of its group's heads a key."""
+    """The most keys that a query sees, or the most rows of a group's heads that see a key."""
     width = sum(bounds(config)) + 1
     return min(sizes.t, width) * sizes.n // sizes.k if over_queries else min(sizes.s, width)

@@ -22,26 +22,26 @@ Forward = Callable[[Config, Operands], Outputs]
 
 
 class RowSums(NamedTuple):
-    """[B, N, T], over a row's keys. A slope is the logit's derivative by the product of Q and K."""
+    """Sums over each row's keys, [B, N, T]. A slope is a logit's derivative by its QK product."""
 
-    # Of dS.
+    # The sum of dS.
     d_scores: Array | float
-    # Of what rounding added to dS times the slope. Under a slope that is the same for all keys,
+    # The sum of what rounding added to dS times the slope. If the slope is the same for all keys,
     # this may be the sum of the whole rounded product, with 0 for `d_scores`.
     rounding: Array
-    # Of P times the slope, through which an error in the delta reaches dQ.
+    # The sum of P times the slope, through which an error in delta reaches dQ.
     slopes: Array | float
 
 
 def whole_scale(config: Config, operands: Operands) -> Array | float:
-    """It broadcasts to [B, N, T]."""
+    """The static scale times any run-time one. It broadcasts to [B, N, T]."""
     return config.scale if operands.scale is None else operands.scale[..., None] * config.scale
 
 
 def _mean_key(config: Config, operands: Operands) -> tuple[Array, Array]:
-    """[B, 1, N, D], and whether it is about as near to every key as zero is, or nearer.
+    """The mean key, [B, 1, N, D], and whether it is about as near to every key as zero, or nearer.
 
-    It then does no harm to any row, whichever keys that sees and weighs.
+    Such a mean harms no row, whichever keys the row sees and weighs.
     """
     (_, _, s, n, k, *_), key = operands.sizes, spread(operands.key, operands.key_sharing)
     first, *_, end = (edge[:, None] for edge in reach(config, operands))
@@ -55,7 +55,7 @@ def _mean_key(config: Config, operands: Operands) -> tuple[Array, Array]:
 
 
 def _weighted_keys(forward: Forward, config: Config, operands: Operands) -> Array:
-    """[B, T, N, D]: each row's own mean, under its weights."""
+    """[B, T, N, D]: each row's mean of the keys, weighted by its probabilities."""
     plain = config.for_forward().replace(dropout_rate=0.0, keeps_remainder=False, fine_delta=False)
     keys_as_values = operands._replace(value=operands.key, dropout=None)
     return forward(plain, keys_as_values).out.astype(jnp.float32)
@@ -70,7 +70,10 @@ def corrected(
     outputs: Outputs,
     cotangents: Cotangents,
 ) -> Array:
-    """Any mean gives the right gradient, and one near the row's keys the least error."""
+    """Takes the error in each row's sum of dS, times a mean key, out of dQ.
+
+    Any mean gives the right gradient, and one near the row's keys gives the least error.
+    """
     right = 0 if cotangents.lse is None else cotangents.lse
     right = right if cotangents.share is None else right * cotangents.share
     error = sums.rounding + (sums.d_scores - right) * sums.slopes

@@ -8,9 +8,10 @@ from jax_cudnn_fmha._core.problem import Config, Operands
 
 
 def times_scale(query: Array, scale: Array) -> Array:
-    """NaN in the padding stays out of the scale's gradient, where its cotangent of 0 would keep it.
+    """The query times a run-time scale, such that NaN in padding stays out of the scale's gradient.
 
-    NaN in a real row still shows there, since that row's cotangent is NaN.
+    Padding has a cotangent of 0, but 0 times NaN is NaN. NaN in a real row still shows in that
+    gradient, since the row's cotangent is NaN.
     """
     wide, finite, scale = query.astype(scale.dtype), jnp.isfinite(query), scale[:, None, :, None]
     rest = jnp.where(finite, 0, wide) * lax.stop_gradient(scale)

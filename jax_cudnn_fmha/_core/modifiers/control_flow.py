@@ -17,12 +17,12 @@ from jax_cudnn_fmha._core import jaxprs
 from jax_cudnn_fmha._core.modifiers.derivatives import can_be_guarded, is_nonlinear
 from jax_cudnn_fmha._core.problem import KEY, ROW, SCORE
 
-# In a loop's body, times its steps.
+# A `scan` is unrolled if the operations in its body, times its steps, are at most so many.
 MOST_UNROLLED_OPERATIONS = 1024
 
 
 class Rules(NamedTuple):
-    # The calls to inline.
+    # The call primitives to inline, by name.
     calls: Container[str]
     has_derivatives: bool
 
@@ -47,7 +47,7 @@ def _leaks(branch: Jaxpr) -> dict[JaxprEqn, list[int]]:
 
 
 def _guarding(leaks: dict[JaxprEqn, list[int]], is_taken: Array) -> jaxprs.Apply:
-    """Stops those derivatives unless the branch is taken.
+    """Stops the derivatives by the operands in `leaks`, unless the branch is taken.
 
     Guards on the branch's own operands would select whole tables for each score.
     """
@@ -81,7 +81,7 @@ def _selected(rules: Rules, equation: JaxprEqn, arguments: Sequence[Any]) -> Seq
 
 
 def _parts_of_a_scan(equation: JaxprEqn, arguments: Sequence[Any]) -> Sequence[Sequence[Any]]:
-    """The constants, the carry, and the arrays that it goes through."""
+    """Splits a scan's arguments into the constants, the carry, and the arrays that it scans."""
     params = equation.params
     # Newer releases of JAX describe the inputs by a tree.
     if "ft_in" in params:

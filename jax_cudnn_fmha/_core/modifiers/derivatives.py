@@ -11,15 +11,16 @@ from jax.extend.core import Jaxpr, JaxprEqn
 from jax_cudnn_fmha._core import jaxprs
 from jax_cudnn_fmha._core.problem import Config
 
-# Their derivatives hold no value that could be NaN.
+# The primitives whose derivatives hold no value that could be NaN.
 _LINEAR = {"add", "sub", "neg", "select_n", "convert_element_type", "broadcast_in_dim", "squeeze"}
 _LINEAR |= {"gather", "dynamic_slice", "slice", "reshape", "concatenate"}
-# A guard keeps an operand's cotangent for each score, so it suits no table.
+# A guard zeroes an operand's cotangent where the result's is zero. That takes a copy of the operand
+# for each score, so tables get no guard.
 _MOST_GUARDED_ENTRIES = 16
 
 
 def is_nonlinear(equation: JaxprEqn) -> bool:
-    """Whether its derivative may turn a cotangent of zero into NaN."""
+    """Whether the equation's derivative may turn a cotangent of zero into NaN."""
     return equation.primitive.name not in _LINEAR and jaxprs.carries_gradients(equation)
 
 
@@ -28,7 +29,7 @@ def can_be_guarded(equation: JaxprEqn) -> bool:
 
 
 def _needing_a_guard(equation: JaxprEqn) -> list[int]:
-    """The places of those operands."""
+    """The positions of the operands whose cotangents need a guard against NaN."""
     if not (is_nonlinear(equation) and can_be_guarded(equation)):
         return []
     return [i for i, x in enumerate(equation.invars) if jaxprs.is_float(jaxprs.type_of(x).dtype)]
@@ -68,7 +69,7 @@ def guarded_all(jaxpr: Jaxpr, atoms: Sequence[Any]) -> Callable[..., list[Array]
 
 
 def guarded_where(jaxpr: Jaxpr) -> Callable[..., Array]:
-    """The modifier, whose first argument is now the score and whether that is kept.
+    """The modifier as a function of (score, is_kept), with no derivative where it is not kept.
 
     Unlike `guarded`, this holds for derivatives of any order and mode.
     """
@@ -123,9 +124,9 @@ def _bind_in_order(equation: JaxprEqn, arguments: Sequence[Any]) -> Sequence[Any
 
 
 def pulled_back(config: Config, pull_back: Callable[[Any], Any], cotangents: Any) -> Any:
-    """For a function of one argument.
+    """Runs the pull-back of a function of one argument, in a fixed order for `deterministic_grad`.
 
-    A GPU adds up a look-up's gradients atomically. For `deterministic_grad` they are sorted first.
+    A GPU adds up a gather's gradients atomically, so for that option they are sorted first.
     """
     if not (config.deterministic and config.capture_grads):
         return pull_back(cotangents)[0]

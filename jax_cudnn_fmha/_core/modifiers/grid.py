@@ -1,4 +1,4 @@
-"""Evaluates a function of one score's place for many places at once."""
+"""Evaluates a modifier, which takes the indices of one score, on a whole grid of scores."""
 
 import functools
 import math
@@ -57,7 +57,7 @@ def varying_axes(reads: Collection[int], inputs: ModifierInputs) -> list[bool]:
 
 
 def kept_by(mask_mod: Modifier, inputs: ModifierInputs, rows: Array, keys: Array) -> Array:
-    """[B, N, rows, keys], with size 1 wherever that will do."""
+    """The mask_mod's mask, [B, N, rows, keys], with size 1 along the axes that it ignores."""
     predicate = jaxprs.function_for(mask_mod.jaxpr, mask_mod.jaxpr.outvars[0])
     return over_grid(
         predicate, inputs, None, rows, keys, varying_axes(inputs_read(mask_mod), inputs)
@@ -66,7 +66,7 @@ def kept_by(mask_mod: Modifier, inputs: ModifierInputs, rows: Array, keys: Array
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _grid_indices(batch: tuple[int, ...], heads: int) -> tuple[Array, Array, Array]:
-    """Of the examples, the heads and the copies. Several batch dimensions count as one."""
+    """The three indices of `ModifierInputs`. Several batch dimensions count as one."""
     return (
         jnp.arange(math.prod(batch), dtype=jnp.int32).reshape(batch),
         jnp.arange(heads, dtype=jnp.int32).reshape(*[1] * len(batch), heads),
@@ -75,6 +75,6 @@ def _grid_indices(batch: tuple[int, ...], heads: int) -> tuple[Array, Array, Arr
 
 
 def modifier_inputs(shape: tuple[int, ...], captures: Sequence[Array]) -> ModifierInputs:
-    """For scores of shape [..., N, T, S]. All examples share the captures."""
+    """A modifier's inputs for scores of shape [..., N, T, S]. All examples share the captures."""
     examples, heads, copies = _grid_indices(shape[:-3], shape[-3])
     return ModifierInputs(examples, heads, tuple(x[None] for x in captures), copies)

@@ -16,17 +16,17 @@ from jax_cudnn_fmha._core.modifiers import control_flow
 from jax_cudnn_fmha._core.problem import FIRST_CAPTURE, SCORE, Modifier
 from jax_cudnn_fmha._core.symbolic import require_static
 
-# With the arrays that it closes over.
+# A traced modifier, and the arrays that it closes over.
 Traced = tuple[Modifier, tuple[Array, ...]]
 
 
 class _Role(NamedTuple):
     name: str
     advice: str
-    # What it must return, in words and as an abstract dtype.
+    # What the modifier must return, in words and as an abstract dtype.
     result: str
     kind: Any
-    # The calls to inline.
+    # The call primitives to inline, by name.
     calls: Container[str]
 
 
@@ -58,7 +58,7 @@ def _scalars(dtype: Any) -> list[jax.ShapeDtypeStruct]:
 
 
 def _check_elementwise(role: _Role, jaxpr: Jaxpr) -> None:
-    """On a scalar, `score.max()` or a softmax over all axes runs, and means something else."""
+    """Refuses effects, and reductions: on one score, `score.max()` runs but means nothing."""
     sources = jaxprs.sources(jaxpr)
     for equation in jaxpr.eqns:
         name = equation.primitive.name
@@ -90,7 +90,7 @@ def _hidden_constants(value: Any) -> Iterator[Any]:
 
 
 def _digest(jaxpr: Jaxpr, types: list[jax.ShapeDtypeStruct]) -> str:
-    """The same for functions with the same meaning, so that a new closure does not recompile."""
+    """A hash of what a modifier computes, so that a new but equal closure does not recompile."""
     parts: list[Any] = [jaxpr]
     if any(equation.primitive.name in jaxprs.ALL_CALLS for equation in jaxpr.eqns):
         # A custom derivative shows only once it is used.
@@ -106,7 +106,7 @@ def _digest(jaxpr: Jaxpr, types: list[jax.ShapeDtypeStruct]) -> str:
 def _simplified(
     role: _Role, jaxpr: Jaxpr, arrays: list[Any], dtype: Any
 ) -> tuple[Jaxpr, list[Any]]:
-    """With all the arrays that are its last inputs, which may now be more."""
+    """Inlines the modifier's calls. Also returns its captures, to which those calls may add."""
 
     def plain(*inputs: Array) -> Array:
         return jnp.asarray(jaxprs.simplified(jaxpr, inputs, role.calls, dtype)[0], dtype)
@@ -120,7 +120,7 @@ def _simplified(
 def _straightened(
     role: _Role, jaxpr: Jaxpr, arrays: list[Any], dtype: Any
 ) -> tuple[Jaxpr, list[Any]]:
-    """Takes and gives what `_simplified` does. The floats of former branches take `dtype` too."""
+    """Inlines branches and short loops, and simplifies again, so that their floats take `dtype`."""
     rules = control_flow.Rules(role.calls, has_derivatives=role is _SCORE_MOD)
     if (function := control_flow.as_straight_line(jaxpr, rules)) is None:
         return jaxpr, arrays
@@ -129,7 +129,7 @@ def _straightened(
 
 
 def _trace(role: _Role, function: Callable[..., Any], dtype: Any) -> Traced:
-    """All floats take `dtype`, unless that is None."""
+    """Traces and checks a modifier. All its floats take `dtype`, unless that is None."""
     scalars = _scalars(dtype)
 
     def checked(*inputs: Array) -> Array:
@@ -177,7 +177,7 @@ def trace_mask_mod(function: Any) -> Traced:
 
 
 def conjunction(first: Traced, second: Traced) -> Traced:
-    """Of two `mask_mod`s."""
+    """The `mask_mod` that keeps what both of two traced ones keep."""
     (one, captures), (other, more) = first, second
     keeps, also_keeps = (jaxprs.function_for(x.jaxpr, x.jaxpr.outvars[0]) for x in (one, other))
     split = len(one.jaxpr.invars)
@@ -192,13 +192,13 @@ def conjunction(first: Traced, second: Traced) -> Traced:
 
 
 def trace_for(function: Any, shape: tuple[int, ...]) -> Traced:
-    """The shape is [..., N, T, S]. Those of `mask_mods` know which shapes their arrays fit."""
+    """Traces a `mask_mod` for scores [..., N, T, S]. Those of `mask_mods` check that shape."""
     getattr(function, "check_shape", lambda _: None)(shape)
     return trace_mask_mod(function)
 
 
 def shifted(modifier: Modifier, places: Sequence[int]) -> Modifier:
-    """It closes over one more int32 for each of those indices, and adds that to the index."""
+    """Adds an offset to the modifier's inputs at `places`. The offsets are further captures."""
     function = jaxprs.function_for(modifier.jaxpr, modifier.jaxpr.outvars[0])
     types = [*map(jaxprs.type_of, modifier.jaxpr.invars)]
 

@@ -20,7 +20,8 @@ from jax_cudnn_fmha._core.visibility import all_visible, hides_by_position, zero
 
 # Below this, float32 carries a row's logsumexp more precisely than 16-bit probabilities need.
 _HARMLESS_BIAS = 256.0
-# One to find an overflow, two for the digits of the offset, and the one that counts.
+# The forward passes that finding a row offset can take: one to find an overflow, two for the
+# offset's digits, and the one that counts.
 _MOST_TRIALS = 4
 
 
@@ -32,7 +33,7 @@ def _masked_bias(operands: Operands, keep: Array | None) -> Array:
     return jnp.where(keep, bias.astype(jnp.float32), -jnp.inf).astype(bias.dtype)
 
 
-def row_peaks(config: Config, operands: Operands) -> Array:
+def largest_bias(config: Config, operands: Operands) -> Array:
     """The largest bias that each row sees, or -inf if it sees nothing; broadcasts to [B, N, T]."""
     keep = operands.mask
     if hides_by_position(config, operands):
@@ -42,12 +43,12 @@ def row_peaks(config: Config, operands: Operands) -> Array:
     return _masked_bias(operands, keep).max(axis=-1).astype(jnp.float32)
 
 
-def _worth_subtracting(peaks: Array) -> Array:
-    return jnp.where(jnp.isfinite(peaks) & (jnp.abs(peaks) > _HARMLESS_BIAS), peaks, 0)
+def _worth_subtracting(row_max: Array) -> Array:
+    return jnp.where(jnp.isfinite(row_max) & (jnp.abs(row_max) > _HARMLESS_BIAS), row_max, 0)
 
 
 def _bias_offset(config: Config, operands: Operands) -> Array | None:
-    return None if operands.bias is None else _worth_subtracting(row_peaks(config, operands))
+    return None if operands.bias is None else _worth_subtracting(largest_bias(config, operands))
 
 
 def _forward_with_offset(
@@ -67,7 +68,7 @@ def offset_rows(inner: Backend) -> Backend:
         config: Config, operands: Operands, outputs: Outputs, cotangents: Cotangents
     ) -> Gradients:
         assert outputs.offset is not None
-        # The forward pass may have run on the other backend, and split the logsumexp elsewhere.
+        # The forward pass may have run on another backend, and split the logsumexp elsewhere.
         row_offset = _bias_offset(config, operands)
         moved = outputs.offset - (0 if row_offset is None else row_offset)
         # A logsumexp that a sink holds up can then overflow, which rightly leaves no probability.
@@ -78,7 +79,7 @@ def offset_rows(inner: Backend) -> Backend:
 
 
 def offset_rows_by_trial(inner: Backend) -> Backend:
-    """The same for a score modifier, whose largest value in a row only a forward pass can find.
+    """`offset_rows` for a score modifier, whose row max only a forward pass can find.
 
     A row with a huge logsumexp is run again with that subtracted, until the offset is exact.
     """
@@ -148,7 +149,7 @@ def fold_into_bias(config: Config, operands: Operands) -> tuple[Config, Operands
 
 
 def separate_bias_gradient(inner: Backend) -> Backend:
-    """Takes it from a second pass. That one lacks the modifiers' derivative, which it can spare."""
+    """Takes the bias gradient from a second pass, which needs no derivative of the modifiers."""
 
     def backward(config: Config, operands: Operands, *rest: Any) -> Gradients:
         gradients = inner.backward(config.replace(bias_grad=False), operands, *rest)

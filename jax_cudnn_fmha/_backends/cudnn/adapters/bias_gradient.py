@@ -15,7 +15,7 @@ _ROUNDS = 4
 
 
 def part_counts(operands: Operands, sms: int) -> tuple[int, int]:
-    """A small bias has too few tiles to fill the GPU, so its sums are split into parts."""
+    """Into how many parts to split the sums over batch and heads, so that they fill the GPU."""
     assert operands.bias is not None
     (b, t, s, n, *_), (examples, heads, *_) = operands.sizes, operands.bias.shape
     wanted = math.ceil(_ROUNDS * sms / math.ceil(t / TILE) / math.ceil(s / TILE))
@@ -24,7 +24,7 @@ def part_counts(operands: Operands, sms: int) -> tuple[int, int]:
 
 
 def sum_in_own_kernel(inner: Backend) -> Backend:
-    """cuDNN gives the other gradients, as for a constant bias."""
+    """Takes the bias gradient from our kernel, and the others from cuDNN under a constant bias."""
 
     def backward(
         config: Config, operands: Operands, outputs: Outputs, cotangents: Cotangents

@@ -1,6 +1,6 @@
 """Adapters that differentiate the logsumexp, for which cuDNN takes no cotangent.
 
-The gradient of the scores is P * (dP - rowsum(dO * O) + dLSE). cuDNN reads O only for that row
+dS is P * (dP - delta + dLSE), where delta is the row sum of dO * O. cuDNN reads O only for that row
 sum, so dLSE can enter through a changed O.
 """
 
@@ -25,7 +25,7 @@ def _to_bfloat16_precision(x: Array) -> Array:
 
 
 def exact_delta(inner: Backend) -> Backend:
-    """The output's remainder changes the row sum as a cotangent of the logsumexp would."""
+    """Brings the output's remainder into delta, in the form of a cotangent of the logsumexp."""
 
     def backward(
         config: Config, operands: Operands, outputs: Outputs, cotangents: Cotangents

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array
 
-from jax_cudnn_fmha._backends.cudnn.adapters.bias import row_peaks
+from jax_cudnn_fmha._backends.cudnn.adapters.bias import largest_bias
 from jax_cudnn_fmha._backends.cudnn.problem import Config, Operands
 from jax_cudnn_fmha._backends.shared.rewriting import rewriting
 from jax_cudnn_fmha._core.problem import (
@@ -20,7 +20,7 @@ from jax_cudnn_fmha._core.visibility import lengths, sees_keys, zero_padding, ze
 
 
 def clear_padding(inner: Backend) -> Backend:
-    """cuDNN multiplies padding by a zero weight, which keeps a NaN."""
+    """Zeroes the padding, since cuDNN multiplies it by a probability of 0, which keeps a NaN."""
 
     def forward(config: Config, operands: Operands) -> Outputs:
         # Padded scores are replaced, not multiplied, so queries and keys can stay.
@@ -69,7 +69,7 @@ def define_rows_empty_by_position(inner: Backend) -> Backend:
 
 
 def define_rows_empty_by_bias(inner: Backend) -> Backend:
-    return define_rows(inner, lambda config, operands: row_peaks(config, operands) != -jnp.inf)
+    return define_rows(inner, lambda config, operands: largest_bias(config, operands) != -jnp.inf)
 
 
 def silence_empty_rows(inner: Backend) -> Backend:

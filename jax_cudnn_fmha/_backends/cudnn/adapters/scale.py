@@ -13,7 +13,7 @@ from jax_cudnn_fmha._core.problem import Backend, Gradients
 
 
 def power_of_two(scale: float) -> float:
-    """The largest that is not above the scale. Multiplying by it rounds nothing."""
+    """The largest power of two that is not above the scale. Multiplying by it rounds nothing."""
     return 2.0 ** math.floor(math.log2(scale))
 
 
@@ -31,14 +31,17 @@ def traced_scale_into_query(config: Config, operands: Operands) -> tuple[Config,
 
 @rewriting
 def move_scale_into_query(config: Config, operands: Operands) -> tuple[Config, Operands]:
-    """Only its power of two. A scale from 1 to 2 is left."""
+    """Moves the scale's power of two into the query, which leaves a scale from 1 to 2."""
     power = power_of_two(config.scale)
     query = _times(operands.query, power)
     return config.replace(scale=config.scale / power), operands._replace(query=query)
 
 
 def move_scale_into_program(inner: Backend) -> Backend:
-    """All but its power of two. The kernel leaves that factor out of dQ and dK."""
+    """Moves all of the scale but its power of two into the score program.
+
+    The kernel leaves that factor out of dQ and dK, so they are multiplied by it here.
+    """
 
     def backward(config: Config, *arrays: Any) -> Gradients:
         power = power_of_two(config.scale)

@@ -24,9 +24,9 @@ from jax_cudnn_fmha._core.problem import (
     Outputs,
 )
 
-# Of a float32 value that is computed ahead. Beyond, the blockwise backend is the better way.
+# The largest float32 array that is computed ahead. Beyond, the blockwise backend is better.
 MOST_ELEMENTS = 2**30
-# The inputs that depend on the example or the query, but not the key. The backward pass takes two.
+# cuDNN's backward pass takes so many inputs that depend on the example or query but not the key.
 MOST_BY_ROW = 2
 # Below this, a float32 logsumexp is too coarse to recover the probabilities from.
 COARSE_LSE = -(2.0**18)
@@ -34,7 +34,7 @@ COARSE_LSE = -(2.0**18)
 
 @functools.lru_cache(maxsize=32)
 def _translation(jaxpr: Any, atom: Any, length: int) -> tuple[Program, dict[str, Input]]:
-    """Kept, since the route's conditions, its report and the adapter all ask for it."""
+    """Cached, since the route's conditions, its report and the adapter all translate."""
     types = [jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in jaxpr.invars]
     function = jaxprs.function_for(jaxpr, jaxpr.outvars[0] if atom is None else atom)
     return translate(function, types, length)
@@ -43,7 +43,7 @@ def _translation(jaxpr: Any, atom: Any, length: int) -> tuple[Program, dict[str,
 def _translated(
     config: Config, operands: Operands, atom: Any = None
 ) -> tuple[Program, dict[str, Input]]:
-    """The modifier's result, or another of its values."""
+    """The program for the modifier's result, or for another `atom` of its jaxpr."""
     assert config.score_mod is not None
     return _translation(config.score_mod.jaxpr, atom, max(operands.sizes.t, operands.sizes.s))
 
@@ -120,7 +120,7 @@ def translate_score_mod(config: Config, operands: Operands) -> tuple[Config, Ope
         return array if array.dtype == jnp.int32 else array.astype(jnp.float32)
 
     arrays = {name: computed(*input_) for name, input_ in inputs.items()}
-    # One place is kept for a row offset.
+    # A row offset takes one of the inputs by row.
     room = MOST_BY_ROW - (operands.bias is not None or program.may_fill)
     by_row = sorted(
         filter(lambda x: is_by_row(arrays[x]), arrays), key=lambda x: -arrays[x].shape[2]
@@ -140,14 +140,17 @@ def is_by_row(array: Array) -> bool:
 
 
 def fits_ragged_layout(program: Program, inputs: dict[str, Array]) -> bool:
-    """It takes no array along a sequence, and needs a value by row for each index."""
+    """Whether varlen can run the program: no array along a sequence, and few inputs by row.
+
+    Each index that the program reads takes one such input, for its segment's start.
+    """
     by_row = sum(map(is_by_row, inputs.values())) + len(program.reads() & {"q_index", "kv_index"})
     along_a_sequence = any(array.shape[2:] != (1, 1) for array in inputs.values())
     return by_row <= MOST_BY_ROW and not (along_a_sequence or program.may_fill)
 
 
 def refuse_coarse_logsumexp(inner: Backend) -> Backend:
-    """A huge fill that no constant gave away would make wrong gradients. NaN at least shows."""
+    """Gives NaN gradients, not wrong ones, to a row filled with a huge number only at run time."""
 
     def backward(
         config: Config, operands: Operands, outputs: Outputs, cotangents: Cotangents

@@ -80,13 +80,13 @@ def _varlen(config: Config, operands: Operands) -> tuple[Varlen, Array, Array]:
 
 
 def _mask_is_affordable(operands: Operands) -> bool:
-    """XLA reserves memory for the rare branch too, so it may not outgrow the ragged workspace."""
+    """XLA reserves memory for the rare branch too, so the mask must fit varlen's workspace."""
     b, t, s, n, _, d, _ = operands.sizes
     return 2 * b * t * s <= min(max(SMALL_MASK_BYTES, 8 * b * t * n * d), 2**31)
 
 
 def segments_as_varlen(inner: Backend) -> Backend:
-    """Ids that form no segments become a dense mask or, in long rows, take the fallback."""
+    """Runs segment ids as varlen. Ids that do not fit become a mask, or take the fallback."""
 
     def branches(config: Config, operands: Operands) -> list[Branch]:
         assert config.fallback is not None

@@ -10,12 +10,12 @@ from jax_cudnn_fmha._core.visibility import lengths
 
 # cuDNN's forward pass takes this many rows, and this many keys, at a time.
 TILE = 128
-# Its backward pass takes this many rows.
+# cuDNN's backward pass takes this many rows at a time.
 BACKWARD_ROWS = 64
 
 
 def head_alignment(operands: Operands) -> int:
-    """With segments and any other size, cuDNN's workspace grows with slots times the row length."""
+    """Varlen needs multiples of 16, or cuDNN's workspace grows with slots times row length."""
     return 16 if operands.varlen is not None else ALIGNMENT
 
 
@@ -48,6 +48,6 @@ def align_sequences(config: Config, operands: Operands) -> tuple[Config, Operand
     resized = resize(with_lengths(operands), sizes, padded)
     if operands.score_inputs is None or resized.score_inputs is None:
         return config, resized
-    # These only look as if they had an entry for the single query or key.
+    # Inputs with one number a head must not be padded, though a single query or key has size 1 too.
     per_head = {name: x for name, x in operands.score_inputs.items() if x.shape[2:] == (1, 1)}
     return config, resized._replace(score_inputs=resized.score_inputs | per_head)

@@ -10,7 +10,7 @@ REASON = "cuDNN cannot share keys among examples, or a bias among only some"
 
 
 def _repeated(array: Array, sharing: Sharing | None) -> Array:
-    """The detour has the gradient summed in float32."""
+    """Repeats a shared array by way of float32, in which its gradient is then summed."""
     if sharing is None:
         return array
     return spread(array.astype(wide_dtype(array.dtype)), sharing).astype(array.dtype)

@@ -98,7 +98,7 @@ def _loop(first: _Slice, run: Callable[[_Slice], Result], like: Result) -> Resul
 
 
 def in_slices(inner: Backend, letters: str, size: Callable[[Any, Any], int]) -> Backend:
-    """Along the axes that `letters` name, by as many entries as `size` gives for the problem."""
+    """Runs a backend in slices of `size(config, operands)` along the axes that `letters` name."""
 
     def first(config: Config, operands: Operands) -> _Slice:
         return _Slice(letters, getattr(operands.sizes, letters[0]), 0, size(config, operands))

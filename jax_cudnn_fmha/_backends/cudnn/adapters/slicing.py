@@ -10,20 +10,20 @@ from jax_cudnn_fmha._backends.cudnn.problem import Config, Operands
 from jax_cudnn_fmha._backends.shared.alignment import aligned
 from jax_cudnn_fmha._core.problem import Backend
 
-# Batch and heads are dimensions of the launch grid.
+# The most examples, and the most heads: both are dimensions of cuDNN's launch grid.
 MAX_GRID = 65535
-# Stays clear of 32-bit element offsets.
+# The most elements of an array, for cuDNN's 32-bit offsets.
 MAX_ELEMENTS = 2**31 - 1
-# The ragged kernels fault well below that. This keeps their float32 buffers within 2^31 bytes.
+# The varlen kernels fault well below 2^31. This keeps their float32 buffers within 2^31 bytes.
 MAX_RAGGED_ELEMENTS = 2**29 - 1
-# For the buffers that grow with T * S. Leaves room for the linear ones within 2 GB.
+# The bytes for buffers that grow with T * S. It leaves room for the linear ones within 2 GB.
 QUADRATIC_BUDGET = 1500 * 10**6
 # A single head may exceed the budget up to here. Beyond, the blockwise backend is the better way.
 QUADRATIC_LIMIT = 16 * 2**30
 
 
 def _may_want_bias_grad(config: Config, operands: Operands) -> bool:
-    """A drawn dropout mask depends on the slices, so they cannot depend on what is wanted."""
+    """Under drawn dropout any bias counts, since both passes must slice alike to draw one mask."""
     return config.bias_grad or (operands.bias is not None and operands.dropout_seed is not None)
 
 
@@ -56,7 +56,7 @@ def fits(
     elements = batch * heads * max(t, s) * aligned(max(d, e), 16)
     return (
         max(batch, heads) <= MAX_GRID
-        # Spreading segments adds a quarter to the rows.
+        # `shift_segments_to_diagonal` adds a quarter to the rows.
         and elements <= (MAX_RAGGED_ELEMENTS * 4 // 5 if operands.segment_ids else MAX_ELEMENTS)
         and _bias_elements(config, operands, batch, heads) <= MAX_ELEMENTS
         and _quadratic_bytes(config, operands, batch, heads) <= budget

@@ -21,17 +21,17 @@ from jax_cudnn_fmha._core.partials import Partial, merge
 from jax_cudnn_fmha._core.problem import Backend, Lengths, Outputs, Paging
 from jax_cudnn_fmha._core.visibility import indices, lengths, reach, sees_keys, visible
 
-# Up to here, the extension takes the edges key by key.
+# Up to so many queries, the extension takes the edges key by key.
 FEW_QUERIES = 32
 _MOST_SPLITS = 128
 # From this many keys for each row of a group, larger pages save more than their edges cost.
 _KEYS_PER_ROW = 1500
-# Of one example. The extension counts them in 32 bits.
+# The most keys of one example, which the extension counts in 32 bits.
 MOST_KEYS = 2**29
 
 
 def largest_page(operands: Operands) -> int:
-    """cuDNN reads pages of 64 tokens 2% faster than those of 16, but they leave longer edges."""
+    """The page size for cuDNN. It reads 64 tokens 2% faster than 16, but edges are longer."""
     _, t, s, n, k, *_ = operands.sizes
     if t > FEW_QUERIES and operands.paging is not None:
         return TILE
@@ -95,7 +95,7 @@ class _Keys(NamedTuple):
 
 
 def split_off_edges(inner: Backend) -> Backend:
-    """For a bottom-right band over many queries, whose edges get calls of their own."""
+    """Gives the edges of a bottom-right band over many queries calls of their own, and merges."""
 
     def forward(config: Config, operands: Operands) -> Outputs:
         operands, page, (_, t, s, *_) = with_lengths(operands), page_size(operands), operands.sizes

@@ -14,12 +14,12 @@ from jax_cudnn_fmha._backends.cudnn.problem import Config, Operands, Varlen
 from jax_cudnn_fmha._core.problem import UNREACHABLE_LSE, Backend, Cotangents, Gradients, Outputs
 from jax_cudnn_fmha._core.visibility import bounds, indices, zero_tokens
 
-# Matching segments takes the square of this.
+# Pairing runs of queries with runs of keys takes the square of the slots.
 _MOST_SLOTS = 8192
 
 
 def slot_counts(operands: Operands) -> tuple[int, int]:
-    """Enough for segments that average 256 tokens, and 16 tokens."""
+    """The slots of the two graphs: enough for segments that average 256 tokens, and 16."""
     b, t, s, *_ = operands.sizes
     few, many = (min(b * max(max(t, s) // mean, 4), _MOST_SLOTS) for mean in (256, 16))
     return few, many
@@ -30,12 +30,12 @@ class Runs(NamedTuple):
 
     starts: Array
     lengths: Array
-    # May exceed the number of slots.
+    # The number of runs, which may exceed the number of slots.
     total: Array
 
 
 def find_runs(member: Array, continues: Array, slots: int) -> Runs:
-    """Takes [B, T]: the tokens that belong to a run, and those that may join the token before."""
+    """Finds runs from flags [B, T]: a token is in some run; it may join the token before."""
     joins = member & continues & jnp.pad(member[:, :-1], ((0, 0), (1, 0)))
     is_first = (member & ~joins).reshape(-1)
     is_last = (member & ~jnp.pad(joins[:, 1:], ((0, 0), (0, 1)))).reshape(-1)
@@ -69,7 +69,7 @@ def _without_gaps(tokens: Array, starts: Array, sizes: Array) -> Array:
 
 
 def clear_gaps(inner: Backend) -> Backend:
-    """A kernel may load a whole tile past a segment's end, and a zero weight keeps a NaN."""
+    """Zeroes the gaps between segments: a kernel may load them, and 0 times NaN is NaN."""
 
     def of_queries(tokens: Array, varlen: Varlen) -> Array:
         return _without_gaps(tokens, varlen.q_starts, varlen.q_lengths)
@@ -111,7 +111,7 @@ def without_empty_rows(config: Config, varlen: Varlen) -> Varlen:
 def packed_branches(
     inner: Backend, config: Config, operands: Operands, varlen: Varlen, total: Array, exact: Array
 ) -> list[Branch]:
-    """`exact` tells whether the segments, in which each row sees a key, say all that masks do."""
+    """A varlen branch for each slot count. `exact` says if the segments equal the ids."""
     operands = operands._replace(lengths=None, segment_ids=None)
 
     def branch(slots: int) -> Branch:

@@ -18,7 +18,7 @@ def _factor(factor: float) -> list[Step]:
 
 
 def _soft_cap(cap: float) -> tuple[list[Step], list[Step]]:
-    """The steps end by renaming their result "score", which is what a modifier reads."""
+    """The cap's steps and its gradient's. The result is named "score", which a modifier reads."""
     steps = [
         _constant("inverse_cap", 1 / cap),
         Step("mul", ("score", "inverse_cap"), "ratio"),
@@ -30,7 +30,7 @@ def _soft_cap(cap: float) -> tuple[list[Step], list[Step]]:
 
 
 def _bias_that_hides_anything(score: str) -> list[Step]:
-    """Masks arrive as a bias of -inf, and where they hide a score, a modifier may give NaN."""
+    """Adds the bias such that -inf, from a mask, also hides a score that a modifier made NaN."""
     return [
         Step("row", ("score",), "bias_row", "int32"),
         Step("sub", ("bias_row", "bias_row"), "bias_zero", "int32"),
@@ -44,15 +44,15 @@ def _bias_that_hides_anything(score: str) -> list[Step]:
 
 
 def _with_indices(steps: Sequence[Step], inputs: Collection[str]) -> list[Step]:
-    """In the ragged layout, an input named like the index holds each segment's first."""
+    """Writes out the index steps. Under varlen, an input so named adds the segment's start."""
 
     def written_out(step: Step) -> list[Step]:
         if (op := {"q_index": "row", "kv_index": "column"}.get(step.op)) is None:
             return [step]
         if step.op not in inputs:
             return [step._replace(op=op)]
-        in_span = step._replace(op=op, result=f"{op}_in_span")
-        return [in_span, step._replace(op="add", args=(in_span.result, step.op))]
+        local = step._replace(op=op, result=f"{op}_in_span")
+        return [local, step._replace(op="add", args=(local.result, step.op))]
 
     return [part for step in steps for part in written_out(step)]
 
@@ -73,7 +73,7 @@ def _as_json(steps: Sequence[Step]) -> Json:
 
 
 def programs(config: Config, inputs: Collection[str]) -> tuple[Json | None, Json]:
-    """For the scores, unless cuDNN's own options will do, and for their gradient."""
+    """The score program, or None if cuDNN's own options will do, and the gradient program."""
     steps, gradient = ([], []) if config.soft_cap is None else _soft_cap(config.soft_cap)
     if config.score_factor != 1:
         steps = _factor(config.score_factor) + steps

@@ -46,7 +46,7 @@ def _magnitude(w: Writer, x: Term) -> Term:
 
 
 def _quotient(w: Writer, left: Term, right: Term) -> Term:
-    """Towards zero. cuDNN's own division is approximate."""
+    """Exact integer division towards zero. cuDNN's own division is approximate."""
     top, bottom = _magnitude(w, left), _magnitude(w, right)
 
     def rest(quotient: Term) -> Term:
@@ -96,7 +96,7 @@ def _is_whole(w: Writer, x: Term) -> Term:
 
 
 def _any_power(w: Writer, base: Term, exponent: Term) -> Term:
-    """cuDNN's own goes through a logarithm, so it gives NaN for a negative base and for 0 ** 0."""
+    """cuDNN's `pow` takes a logarithm, so it gives NaN for a negative base and for 0 ** 0."""
     zero, one = like(base, 0), like(base, 1)
     size = w.step("pow", w.select(_is_whole(w, exponent), w.step("abs", base), base), exponent)
     is_even = _is_whole(w, w.step("mul", exponent, like(exponent, 0.5)))
@@ -114,7 +114,7 @@ def _power(w: Writer, base: Term, exponent: Term) -> Term:
 
 
 def _polynomial(w: Writer, x: Term, coefficients: Sequence[float]) -> Term:
-    """The coefficients start with that of the highest power."""
+    """Horner's rule, for coefficients that start with that of the highest power."""
     result = like(x, coefficients[0])
     for coefficient in coefficients[1:]:
         result = w.step("add", w.step("mul", x, result), like(x, coefficient))
@@ -122,9 +122,9 @@ def _polynomial(w: Writer, x: Term, coefficients: Sequence[float]) -> Term:
 
 
 def _near_zero(w: Writer, x: Term, series: Term, formula: Term) -> Term:
-    """cuDNN's exp and log are off by about 1e-7 around 1, which would be all of a small result.
+    """The series where |x| < 0.25, and the formula elsewhere, for a relative error of about 1e-6.
 
-    On either side of this border, the relative error is then at most about 1e-6.
+    cuDNN's exp and log are off by about 1e-7 around 1, which would be all of a small result.
     """
     return w.select(w.compare("lt", w.step("abs", x), like(x, 0.25)), series, formula)
 
@@ -142,7 +142,7 @@ def _log1p(w: Writer, x: Term, **_: Any) -> Term:
 
 
 def _logistic(w: Writer, x: Term, **_: Any) -> Term:
-    """This form keeps the digits of a tiny result, which cuDNN's own step does not promise."""
+    """1 / (1 + exp(-x)) keeps the digits of a tiny result, which cuDNN's step does not promise."""
     return w.step("div", like(x, 1), w.step("add", w.step("exp", w.step("neg", x)), like(x, 1)))
 
 
@@ -156,7 +156,7 @@ def _comparison(op: str) -> Callable[..., Term]:
 
 _AS_THEY_ARE = "neg", "floor", "ceil", "exp", "log", "sqrt", "rsqrt", "tanh", "sub"
 
-# By the name of JAX's primitive. Each takes the writer, the arguments and the parameters.
+# A rule for each JAX primitive, by name. It takes the writer, the arguments and the parameters.
 RULES: dict[str, Callable[..., Term]] = {
     **{op: _direct(op) for op in _AS_THEY_ARE},
     **{op: _comparison(op) for op in COMPARISONS},
@@ -180,7 +180,7 @@ RULES: dict[str, Callable[..., Term]] = {
     "is_finite": lambda w, x: w.compare("lt", w.step("abs", x), like(x, math.inf)),
 }
 
-# On integers these are bitwise, which cuDNN lacks.
+# The rules for boolean arguments only: on integers these are bitwise, which cuDNN lacks.
 BOOLEAN_RULES: dict[str, Callable[..., Term]] = {
     "and": _both,
     "or": functools.partial(_commuting, "max"),

@@ -26,7 +26,7 @@ class Term(NamedTuple):
     dtype: str
     name: str = ""
     constant: float | None = None
-    # Of an integer. A step's result may know more than its arguments tell.
+    # The range of an integer. A rule may know a narrower one than the step's arguments give.
     limits: Range = _ANY
 
     @property
@@ -35,7 +35,7 @@ class Term(NamedTuple):
 
     @property
     def fits_float(self) -> bool:
-        """With room for a half, and for the error of a product."""
+        """Whether float32 holds the value exactly, with room for a half and a product's error."""
         return self.dtype != INT or max(map(abs, self.range)) < 2**21
 
 
@@ -76,7 +76,7 @@ class Writer:
         return self._known[key].name
 
     def step(self, op: str, *terms: Term, dtype: str | None = None) -> Term:
-        """Computes in the first argument's dtype."""
+        """Appends a step, or reuses an equal one. It computes in the first argument's dtype."""
         if (key := (op, terms, dtype)) not in self._known:
             first = self.computed(terms[0])
             names = first.name, *map(self._name, terms[1:])

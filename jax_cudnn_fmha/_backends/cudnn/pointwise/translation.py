@@ -21,7 +21,7 @@ from jax_cudnn_fmha._core import jaxprs
 from jax_cudnn_fmha._core.errors import UnsupportedError
 from jax_cudnn_fmha._core.problem import KEY, ROW, SCORE
 
-# Added to a score, this leaves it about as many digits as a bfloat16 has.
+# A constant this large counts as a fill: added to a score, it leaves only a bfloat16's digits.
 _HUGE = 2.0**16
 # With 92 constants, cuDNN builds a plan and then fails to run it.
 _MOST_ARGUMENTS = 64
@@ -37,7 +37,7 @@ class Input(NamedTuple):
 
     function: Callable[..., Array]
     sources: frozenset[int]
-    # The operation that keeps it out of the kernel, if it depends on a position.
+    # The operation that keeps the value out of the kernel, if the value depends on a position.
     cause: str | None
 
 
@@ -107,7 +107,7 @@ class _Translator:
         return Term(_IN_KERNEL[atom.aval.dtype], constant=value + 0)
 
     def _is_ahead(self, atom: Any) -> bool:
-        """Whether it depends on no score and no cotangent."""
+        """Whether the atom can be computed ahead: it depends on no score and no cotangent."""
         return self.sources(atom).isdisjoint({SCORE, self.arguments})
 
     def _translate(self, atom: Any) -> Term:
@@ -143,9 +143,9 @@ class _Translator:
 def translate(
     function: Callable[..., Array], types: Sequence[Any], length: int
 ) -> tuple[Program, dict[str, Input]]:
-    """Raises UnsupportedError if cuDNN cannot do what the function does to the score.
+    """A modifier's program and its inputs, for positions below `length`.
 
-    No position reaches `length`.
+    Raises UnsupportedError if cuDNN cannot do what the function does to the score.
     """
 
     def with_gradient(*inputs: Array) -> tuple[Array, Array]:

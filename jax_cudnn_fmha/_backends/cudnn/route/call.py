@@ -57,7 +57,7 @@ class Call(NamedTuple):
 
     @property
     def draws_dropout(self) -> bool:
-        """The mask then follows the shapes, so both passes need the same adapters for shapes."""
+        """A mask that cuDNN draws follows the shapes, so both passes must pad and slice alike."""
         return self.operands.dropout_seed is not None
 
     @property

@@ -44,7 +44,7 @@ def has_gradient_program(call: Call) -> bool:
 
 
 def has_rows_without_keys(call: Call) -> bool:
-    """By position alone. Segments are cut so that they have none."""
+    """Whether position alone may leave a row without keys. Segments are trimmed of those."""
     return not call.is_packed and may_have_empty_rows(call.config, call.operands)
 
 
@@ -64,15 +64,15 @@ def has_ragged_layout(call: Call) -> bool:
         return False
     if sm in DATACENTRE_BLACKWELL:
         return True
-    # An idle slot crashes older releases there.
+    # On consumer Blackwell, an idle slot crashes older releases of cuDNN.
     if sm in CONSUMER_BLACKWELL and version < 92600:
         return False
-    # The others' backward pass wants statistics and workspace for a whole row in every slot.
+    # On other GPUs, the backward pass wants statistics and workspace for a whole row in every slot.
     return not (call.is_backward or call.draws_dropout)
 
 
 def can_pack(call: Call) -> bool:
-    """Ragged calls take no dense arrays, and a deterministic one needs too large a workspace."""
+    """Whether varlen serves. It takes no dense arrays, and too much workspace if deterministic."""
     dense = call.operands.bias is not None or call.operands.dropout_mask is not None
     if call.config.program is not None:
         dense |= not score_mod.fits_ragged_layout(
@@ -83,7 +83,7 @@ def can_pack(call: Call) -> bool:
 
 
 def reads_kv_cache(call: Call) -> bool:
-    """A paged one, or a dense one that is long beside its queries."""
+    """Whether the call takes split-KV: over pages, or a dense cache with few queries."""
     config, operands, (b, t, s, *_) = call.config, call.operands, call.sizes
     if call.is_paged or operands.first_keys is not None:
         return True
@@ -98,7 +98,7 @@ def reads_kv_cache(call: Call) -> bool:
 
 
 def too_many_rows(call: Call) -> bool:
-    """For a KV cache, which slices would copy."""
+    """Whether a call over a KV cache exceeds cuDNN's limits. Slicing it would copy the cache."""
     b, t, s, n, _, d, e = call.sizes
     return (
         max(b, n) > slicing.MAX_GRID
@@ -120,7 +120,7 @@ def outgrew_32_bits(call: Call) -> bool:
 
 
 def has_unsummed_bias_gradient(call: Call) -> bool:
-    """That of a shared bias is rounded again after its sum, whatever the scale."""
+    """Whether an unshared bias gets a gradient. A shared one's is rounded after its sum anyway."""
     bias = call.operands.bias
     return (
         call.config.bias_grad
@@ -130,11 +130,13 @@ def has_unsummed_bias_gradient(call: Call) -> bool:
 
 
 def own_bias_gradient_pays(call: Call) -> bool:
-    """Our kernel has no score program, cannot repeat cuDNN's dropout, and sums over no rows."""
+    """Our kernel for dBias runs no score program or cuDNN's dropout, and sums over no rows."""
     bias, (_, t, s, *_) = call.operands.bias, call.sizes
     if not call.config.bias_grad or bias is None or call.modifies_scores or call.draws_dropout:
         return False
-    # It repeats two products, and a deterministic pass stores the scores' gradients anyway.
+    # The kernel repeats two GEMMs, which pays only for small heads: on an H100, a shared bias at
+    # 8 x 2048 x 16 heads of 128 takes 4.64 ms with it and 4.43 without. A deterministic pass stores
+    # dS anyway.
     largest_head = 128 if has_unsummed_bias_gradient(call) else 64
     pays = head_size(call) <= largest_head and not call.config.deterministic
     return bias.shape[2:] == (t, s) and pays

@@ -6,7 +6,7 @@ from jax_cudnn_fmha._core.kv_cache import page_size
 
 
 def detour(call: Call) -> str | None:
-    """For a call as the user made it."""
+    """Why cuDNN would be slow on a call, which no adapter has changed yet, or None."""
     config, operands = call.config, call.operands
     is_dense = "cuDNN would read {} as a dense bias, and skip no tiles".format
     causes = {

@@ -40,7 +40,7 @@ def _less_accurate(call: Call) -> dict[str, bool]:
 
 
 def _distrusted(call: Call) -> dict[str, bool]:
-    """On GPUs that this package has not run on. docs/cudnn.md names the sources."""
+    """What other projects keep from cuDNN on GPUs that this package has not run on."""
     (sm, version, _), config, (_, t, s, *_) = call.target, call.config, call.sizes
     is_consumer = sm in CONSUMER_BLACKWELL
     reads_cache = not call.is_backward and (
@@ -66,6 +66,6 @@ def _distrusted(call: Call) -> dict[str, bool]:
 
 
 def flaw(call: Call) -> str | None:
-    """For a call as the user made it."""
+    """Why the default must keep a call, which no adapter has changed yet, from cuDNN, or None."""
     causes = _less_accurate(call) | _distrusted(call)
     return next((cause for cause, holds in causes.items() if holds), None)

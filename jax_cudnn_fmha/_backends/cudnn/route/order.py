@@ -5,7 +5,7 @@ Each condition sees the problem as the adapters before it have left it.
 
 from jax_cudnn_fmha._backends.cudnn.route import limits, lowerings, speedups, workarounds
 
-# These hold whatever the batch and the heads.
+# The limits that hold however the batch and the heads are sharded.
 LASTING_LIMITS = (
     limits.DTYPE,
     limits.MAX_LOGITS,

@@ -23,9 +23,10 @@ class Rule(NamedTuple):
     source: str
     gpus: Container[int] = ALL_GPUS
     versions: Container[int] = ALL_VERSIONS
-    # Names what in this call is responsible.
+    # Names what in a call makes the rule apply, for the report.
     causes: Callable[[Config, Operands], Sequence[str]] | None = None
-    # The extension hands cuDNN the splits of a KV cache in a form that most rules do not concern.
+    # Whether the rule applies under split-KV too. The extension hands cuDNN the splits in a form
+    # that most rules do not concern.
     reaches_split_kv: bool = False
 
     def report(self, call: Call) -> str:

@@ -166,7 +166,7 @@ BIAS_GRADIENT_ROUNDED_TWICE = Rule(
     ),
     scale.move_scale_into_program,
     MEASURED,
-    # The others run no score program in the backward pass.
+    # Other GPUs run no score program in the backward pass.
     gpus=HOPPER,
 )
 

@@ -1,4 +1,4 @@
-"""The matrix products of a tile."""
+"""The GEMMs of a tile."""
 
 from typing import NamedTuple
 
@@ -8,10 +8,10 @@ from jax import Array, lax
 from jax_cudnn_fmha._core.problem import Config, Operands, stats_dtype
 
 
-class Products(NamedTuple):
-    """The three matrix products of attention, over [B, heads, rows or keys, ...].
+class Gemms(NamedTuple):
+    """The three forms of GEMM in attention, over [B, heads, rows or keys, ...].
 
-    A group's heads are stacked as rows, so each is a plain batched product and needs no transpose.
+    A group's heads are stacked as rows, so each is a plain batched GEMM and needs no transpose.
     """
 
     platform: str
@@ -20,11 +20,11 @@ class Products(NamedTuple):
 
     @property
     def rounds(self) -> bool:
-        """Whether operands have 16 bits' precision. CPUs have no fast products of those."""
+        """Whether the GEMMs round their operands to 16 bits. A CPU has no fast GEMM for those."""
         return self.platform != "cpu" and self.operands.query.dtype.itemsize == 2
 
     def as_operand(self, array: Array) -> Array:
-        """What a product takes from it. XLA may drop a pair of casts, but not this."""
+        """Rounds an array as a GEMM's operand. XLA may drop a pair of casts, but not this."""
         mantissa_bits = jnp.finfo(self.operands.query.dtype).nmant
         return lax.reduce_precision(array, 8, mantissa_bits) if self.rounds else array
 
@@ -63,5 +63,5 @@ class Products(NamedTuple):
 
 
 def swapped(array: Array) -> Array:
-    """Between tokens first, as the operands are, and heads first."""
+    """Swaps [B, tokens, heads, ...], as the operands are, and [B, heads, tokens, ...]."""
     return array.swapaxes(1, 2)
