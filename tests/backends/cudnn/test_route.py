@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import jax_cudnn_fmha as fmha
+from jax_cudnn_fmha import mask_mods
 from jax_cudnn_fmha._backends.cudnn import library
 from tests.conftest import ON_GPU, REAL_FIND, finding, routed_for
 from tests.support import double
@@ -193,3 +194,13 @@ def test_the_cpu_runs_blockwise_without_a_warning():
 def test_lowering_for_an_absent_gpu_says_so():
     with finding(REAL_FIND), pytest.warns(fmha.FallbackWarning, match="sees no NVIDIA GPU"):
         lower_for_cuda(shapes())
+
+
+@pytest.mark.filterwarnings("ignore::jax_cudnn_fmha.FallbackWarning")
+def test_under_a_mask_mod_the_backward_pass_takes_another_backends_row_offset():
+    options = {"mask_mod": mask_mods.chunked(16)}
+    with routed_for(AMPERE):
+        explanation = fmha.explain(*draw(), **options)
+        assert explanation.training_forward.implementation == "xla"
+        assert explanation.backward.implementation == "cudnn"
+        check(*draw(), **options)
