@@ -13,11 +13,15 @@ from jax_cudnn_fmha._backends.flash.codegen.mask_mod import obstacle
 from jax_cudnn_fmha._backends.flash.codegen.source import ELEMENTS
 from jax_cudnn_fmha._backends.flash.features import bias, masks, score_mods
 from jax_cudnn_fmha._backends.flash.heuristics import sm80
-from jax_cudnn_fmha._backends.flash.heuristics.choice import is_wide, reads_cache, token_columns
+from jax_cudnn_fmha._backends.flash.heuristics.choice import decodes
 from jax_cudnn_fmha._backends.flash.heuristics.drawbacks import drawback
-from jax_cudnn_fmha._backends.flash.heuristics.tiling import WIDEST_NARROW
 from jax_cudnn_fmha._backends.flash.launch import backward, decode, forward, tangent
-from jax_cudnn_fmha._backends.flash.variant import score_hook
+from jax_cudnn_fmha._backends.flash.specs.features import (
+    WIDEST_NARROW,
+    float16_parts,
+    is_wide,
+    score_hook,
+)
 from jax_cudnn_fmha._backends.shared import dense_mask
 from jax_cudnn_fmha._backends.shared.alignment import ALIGNMENT, with_aligned_heads
 from jax_cudnn_fmha._backends.shared.fp8 import round_inputs
@@ -93,12 +97,11 @@ def _wide_refusal(call: Call) -> str | None:
 
 
 def _portable_refusal(gpu: gpus.Gpu, call: Call) -> str | None:
-    columns = token_columns(call.config, call.operands) * (1 + (call.pass_name == "tangent"))
-    if not sm80.serves(gpu) or columns <= sm80.WIDEST:
+    copies = max(float16_parts(call.config, call.operands), 1) * (1 + (call.pass_name == "tangent"))
+    if not sm80.serves(gpu) or copies * max(call.operands.sizes[-2:]) <= sm80.WIDEST:
         return None
-    largest = sm80.WIDEST * max(call.operands.sizes[-2:]) // columns
     kind = f"{call.operands.query.dtype}{' in forward mode' * (call.pass_name == 'tangent')}"
-    return f"off Hopper, flash takes head sizes up to {largest} for {kind}"
+    return f"off Hopper, flash takes head sizes up to {sm80.WIDEST // copies} for {kind}"
 
 
 def check_limits(call: Call) -> None:
@@ -168,7 +171,7 @@ def _adapters(gpu: gpus.Gpu, call: Call) -> Iterator[tuple[Adapter, str]]:
         )
     elif call.config.fp8 and sm80.serves(gpu):
         yield round_inputs, "only Hopper has a kernel in 8 bits"
-    elif call.config.fp8 and (is_wide(call.operands) or reads_cache(call.config, call.operands)):
+    elif call.config.fp8 and (is_wide(call.operands) or decodes(call.config, call.operands)):
         yield round_inputs, "there is no 8-bit kernel for wide heads or for few queries"
     if call.config.scale_grad and is_wide(call.operands):
         yield scale_gradient_from_query, "the kernels for wide heads do not sum a scale's gradient"
@@ -179,7 +182,7 @@ def _adapters(gpu: gpus.Gpu, call: Call) -> Iterator[tuple[Adapter, str]]:
 
 
 def _forward_of(config: Config, operands: Operands) -> Any:
-    return decode if reads_cache(config, operands) else forward
+    return decode if decodes(config, operands) else forward
 
 
 def _run_forward(gpu: gpus.Gpu, config: Config, operands: Operands) -> Outputs:
@@ -216,7 +219,7 @@ def _workspace_bytes(gpu: gpus.Gpu, call: Call, adapters: Sequence[tuple[Adapter
 def offer(call: Call) -> Offer:
     check_limits(call)
     gpu, (b, t, s, n, *_) = _usable_gpu(call.platform), call.operands.sizes
-    is_cached = call.pass_name == "forward" and reads_cache(call.config, call.operands)
+    is_cached = call.pass_name == "forward" and decodes(call.config, call.operands)
     if b * n * (t if is_cached else max(t, s)) > _MOST_ROWS:
         raise UnsupportedError("flash takes fewer than 2^31 tokens, counted over batch and heads")
     assert call.operands.mask is None or call.operands.has_mask_bits, "it was examined"

@@ -6,7 +6,7 @@ import pytest
 
 import jax_cudnn_fmha as fmha
 from jax_cudnn_fmha._api.attention import DEFAULTS, reduce_arguments
-from jax_cudnn_fmha._backends.flash.heuristics.choice import cache_variant
+from jax_cudnn_fmha._backends.flash.heuristics.choice import decode_kernel
 from jax_cudnn_fmha._backends.flash.launch.decode import choose_teams
 from tests.support.caches import NEWEST
 from tests.support.cards import H100
@@ -77,7 +77,7 @@ def test_no_cache_is_copied_under_a_mask(hopper):
 def test_sms_idle_for_larger_teams_only_where_memory_is_the_limit(sms, t, k, blocks, team_size):
     def trace(query, key, value):
         given = DEFAULTS | {"query": query, "key": key, "value": value}
-        variant = cache_variant(H100, *reduce_arguments(given)[:2])
-        assert choose_teams(sms, variant, 32, k) == (blocks, team_size)
+        kernel = decode_kernel(H100, *reduce_arguments(given)[:2])
+        assert choose_teams(sms, kernel, 32, k) == (blocks, team_size)
 
     jax.eval_shape(trace, *shapes(t=t, s=8192, n=32, k=k, d=128))

@@ -10,7 +10,7 @@ from jax_cudnn_fmha._api import paged, ragged
 from jax_cudnn_fmha._api.attention import DEFAULTS, reduce_arguments
 from jax_cudnn_fmha._api.masks import with_examined_array
 from jax_cudnn_fmha._backends.flash.features import masks, tokens
-from jax_cudnn_fmha._backends.flash.heuristics.choice import cache_variant
+from jax_cudnn_fmha._backends.flash.heuristics.choice import decode_kernel
 from jax_cudnn_fmha._backends.flash.launch import backward, decode, forward, tangent
 from jax_cudnn_fmha._core.dropout import with_dropout_keys
 from jax_cudnn_fmha._core.precision import for_derivatives
@@ -88,7 +88,7 @@ def cache_plans_of(gpu, t=1, d=128, page_size=16, sequences=None, mask=None, **o
         api = ragged if sequences else paged
         config, operands, *_ = (api.reduce_arguments if page_size else reduce_arguments)(given)
         plans.append(decode.plan(gpu, config, operands := with_examined_array(config, operands)))
-        plans.append(decode.work_plan(gpu, cache_variant(gpu, config, operands), config, operands))
+        plans.append(decode.work_plan(gpu, decode_kernel(gpu, config, operands), config, operands))
 
     jax.eval_shape(trace, *shapes(t=t, s=page_size or 4096, d=d, **sizes))
     return plans

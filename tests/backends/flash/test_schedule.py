@@ -9,11 +9,11 @@ import pytest
 
 from jax_cudnn_fmha._api.attention import DEFAULTS, reduce_arguments
 from jax_cudnn_fmha._api.masks import with_examined_array
-from jax_cudnn_fmha._backends.flash.heuristics.choice import backward_variants, forward_variant
-from jax_cudnn_fmha._backends.flash.heuristics.tiling import Gives, Tile
+from jax_cudnn_fmha._backends.flash.heuristics.choice import backward_kernels, forward_kernel
 from jax_cudnn_fmha._backends.flash.schedule import tables
 from jax_cudnn_fmha._backends.flash.schedule.key_blocks import choose_blocks
 from jax_cudnn_fmha._backends.flash.schedule.order import Band, Schedule, band_of
+from jax_cudnn_fmha._backends.flash.specs.tiling import Tile
 from jax_cudnn_fmha._core.problem import Config, Lengths, MaskBlocks, Operands, Sizes
 from tests.backends.flash.test_masks import patchy
 from tests.support.cards import A100, H100
@@ -170,7 +170,7 @@ def test_causal_rows_are_paired_where_they_fill_the_gpu():
 
 
 @pytest.mark.parametrize(
-    ("options", "has_lengths", "takes_turns"),
+    ("options", "has_lengths", "uses_semaphore"),
     [
         ({}, False, True),
         ({"right": 0}, False, True),
@@ -179,24 +179,24 @@ def test_causal_rows_are_paired_where_they_fill_the_gpu():
         ({}, True, False),
     ],
 )
-def test_sums_are_deterministic_only_in_turns(options, has_lengths, takes_turns):
+def test_sums_are_deterministic_only_under_a_semaphore(options, has_lengths, uses_semaphore):
     lengths = Lengths(np.int32([9]), np.int32([9])) if has_lengths else None
     operands = Operands(*shapes(b=1, t=8192), lengths=lengths)
-    first, *rest = backward_variants(H100, Config(0.1, deterministic=True, **options), operands)
-    assert first.takes_turns == takes_turns == (not rest)
+    first, *rest = backward_kernels(H100, Config(0.1, deterministic=True, **options), operands)
+    assert first.spec.uses_semaphore == uses_semaphore == (not rest)
 
 
 @pytest.mark.parametrize("gpu", [H100, A100], ids=["hopper", "portable"])
 @pytest.mark.parametrize("has_bits", [False, True])
-def test_every_chosen_variant_fits_shared_memory(has_bits, gpu):
+def test_every_chosen_kernel_fits_shared_memory(has_bits, gpu):
     block_mask = MaskBlocks(*np.zeros((3, 1, 1, 1, 1))) if has_bits else None
     for d, dv, t in itertools.product(
         [16, 64, 128, 192, 256], [16, 64, 128, 192, 256], [192, 4096]
     ):
         problem = gpu, Config(0.1), Operands(*shapes(t=t, d=d, dv=dv), block_mask=block_mask)
-        for variant in forward_variant(*problem), *backward_variants(*problem):
-            assert variant.fits_shared_memory, variant
+        for spec, tiling in forward_kernel(*problem), *backward_kernels(*problem):
             if gpu is A100:
-                assert variant.shared_bytes <= 99 * 1024
-            elif variant.gives is Gives.ALL_GRADIENTS:
-                assert variant.budget.staging_panels == 2
+                assert tiling.shared_bytes <= 99 * 1024
+            else:
+                assert tiling.stages >= 2
+                assert tiling.staging_panels == 2 or not getattr(spec, "sums_dq", False)

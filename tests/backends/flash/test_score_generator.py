@@ -10,7 +10,7 @@ from jax_cudnn_fmha import score_mods
 from jax_cudnn_fmha._api.attention import DEFAULTS, reduce_arguments
 from jax_cudnn_fmha._backends.flash.codegen import score_mod as generator
 from jax_cudnn_fmha._backends.flash.features import scores, term_sums
-from jax_cudnn_fmha._backends.flash.heuristics.choice import backward_variants
+from jax_cudnn_fmha._backends.flash.heuristics.choice import backward_kernels
 from jax_cudnn_fmha._core.jaxprs import function_for
 from jax_cudnn_fmha._core.modifiers.grid import over_grid
 from jax_cudnn_fmha._core.modifiers.tracing import trace_score_mod
@@ -86,7 +86,7 @@ def test_values_slopes_and_gradients(name, tmp_path):
         DEFAULTS | given | {"score_mod": (MODIFIERS | SLOW)[name]}
     )
     config = for_gradients(config, operands, False, range(len(operands.captures)), False)
-    variant, jaxpr = backward_variants(H100, config, operands)[0], config.score_mod.jaxpr
+    kernel, jaxpr = backward_kernels(H100, config, operands)[0], config.score_mod.jaxpr
     values, gradients = normal(SHAPE, np.float32), normal(SHAPE, np.float32, 1)
 
     @jax.jit
@@ -105,16 +105,16 @@ def test_values_slopes_and_gradients(name, tmp_path):
         by_jax(values, {i: operands.captures[i] for i in config.capture_grads})
     )
 
-    arrays = jax.tree.map(np.array, jax.jit(lambda x: scores.arrays(None, variant, x))(operands))
-    members = scores.arguments(variant, config, operands, arrays)["scores"]
+    arrays = jax.tree.map(np.array, jax.jit(lambda x: scores.arrays(None, kernel, x))(operands))
+    members = scores.arguments(kernel, config, operands, arrays)["scores"]
     terms = host.terms([x for key, x in members.items() if key.startswith("terms")], arrays)
     sums = {
-        key: np.zeros(x.shape, x.dtype) for key, x in term_sums.buffers(variant, operands).items()
+        key: np.zeros(x.shape, x.dtype) for key, x in term_sums.buffers(kernel, operands).items()
     }
-    pointers = host.terms(term_sums.arguments(variant, operands, sums).values(), sums)
-    library = host.build(tmp_path, [*generator.lines(variant.function), LOOP])
+    pointers = host.terms(term_sums.arguments(kernel, operands, sums).values(), sums)
+    library = host.build(tmp_path, [*generator.lines(kernel.spec.scores.score_mod), LOOP])
     library.run(terms, pointers, np.int32(SHAPE).ctypes, values.ctypes, gradients.ctypes)
-    pull_back = jax.jit(lambda sums: term_sums.capture_gradients(variant, config, operands, sums))
+    pull_back = jax.jit(lambda sums: term_sums.capture_gradients(kernel, config, operands, sums))
     actual = values, gradients, pull_back([*sums.values()]) if config.capture_grads else {}
     for found, wanted in zip(*map(jax.tree.leaves, (actual, expected)), strict=True):
         np.testing.assert_allclose(

@@ -1,4 +1,4 @@
-"""Writes Hopper's products for kernels/ptx/wgmma.cuh. Their PTX names every register."""
+"""Writes Hopper's MMAs for kernels/ptx/wgmma.cuh. Their PTX names every register."""
 
 from collections.abc import Iterable
 
@@ -32,7 +32,7 @@ def _accumulator(width: int) -> dict[str, object]:
     }
 
 
-def product_in_e4m3(width: int) -> str:
+def mma_in_e4m3(width: int) -> str:
     """With a in four registers. A step takes 32 along the shared axis."""
     b, *a = (f"%{width // 2 + i}" for i in range(1, 6))
     return _IN_E4M3.format(
@@ -42,7 +42,7 @@ def product_in_e4m3(width: int) -> str:
     )
 
 
-def _products(width: int) -> Iterable[str]:
+def _mmas(width: int) -> Iterable[str]:
     """d = a b, or d += a b, with a in shared memory and with a in four registers."""
     b, transpose_b, *a = (f"%{width // 2 + i}" for i in range(1, 7))
     shared = _accumulator(width)
@@ -62,5 +62,5 @@ def _products(width: int) -> Iterable[str]:
     )
 
 
-def products(widths: Iterable[int]) -> list[str]:
-    return [function for width in sorted(set(widths)) for function in _products(width)]
+def mmas(widths: Iterable[int]) -> list[str]:
+    return [function for width in sorted(set(widths)) for function in _mmas(width)]

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jax_cudnn_fmha._backends.flash.heuristics.tiling import PANEL_COLUMNS, ROW_BYTES, Tile
 from jax_cudnn_fmha._backends.flash.schedule.order import Schedule
+from jax_cudnn_fmha._backends.flash.specs.tiling import PANEL_COLUMNS, ROW_BYTES, Tile
 from jax_cudnn_fmha._backends.shared.alignment import aligned
 from jax_cudnn_fmha._core.problem import Operands
 from jax_cudnn_fmha._runtime.launches import TensorMap
@@ -29,7 +29,7 @@ class BiasForm(NamedTuple):
     dtype: str
     by_query: bool
     by_key: bool
-    # Of an entry, if TMA brings tiles. Otherwise 0.
+    # Of an entry, if TMA can bring tiles. Otherwise 0.
     tile_entry_bytes: int
     has_aligned_rows: bool
     # Whether a table names each example's copy.
@@ -41,14 +41,28 @@ class BiasForm(NamedTuple):
     def is_matrix(self) -> bool:
         return self.by_query and self.by_key
 
-    def slot_bytes(self, tile: Tile, owns_keys: bool) -> int:
-        queries, keys = tile[::-1] if owns_keys else tile
+    def constants(self) -> dict[str, int | str]:
+        return {
+            "has_bias": True,
+            "bias_element": self.dtype,
+            "bias_bits": ELEMENTS[self.dtype],
+            "bias_by_query": self.by_query,
+            "bias_by_key": self.by_key,
+            "shares_bias": self.is_partly_shared,
+            "goes_by_head": self.goes_by_head,
+        }
+
+    def slot_bytes(self, tile: Tile, is_key_stationary: bool) -> int:
+        queries, keys = tile[::-1] if is_key_stationary else tile
         return queries * aligned(keys * self.tile_entry_bytes, ROW_BYTES)
 
-    def map(self, tile: Tile, owns_keys: bool) -> TensorMap | None:
-        if not self.tile_entry_bytes:
-            return None
-        box = 1, 1, tile.columns if owns_keys else tile.rows, ROW_BYTES // self.tile_entry_bytes
+    def map(self, tile: Tile, is_key_stationary: bool) -> TensorMap:
+        box = (
+            1,
+            1,
+            tile.columns if is_key_stationary else tile.rows,
+            ROW_BYTES // self.tile_entry_bytes,
+        )
         return TensorMap("bias", box, ROW_BYTES)
 
 

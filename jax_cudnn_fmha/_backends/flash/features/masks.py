@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from jax_cudnn_fmha._backends.flash.codegen import mask_mod as generator
 from jax_cudnn_fmha._backends.flash.codegen import terms
-from jax_cudnn_fmha._backends.flash.codegen.source import KERNELS
+from jax_cudnn_fmha._backends.flash.codegen.source import program
 from jax_cudnn_fmha._core.block_mask import MASK_BLOCK, MASK_BLOCK_WORDS, Pair, block_counts
 from jax_cudnn_fmha._core.modifiers.grid import inputs_read, kept_by
 from jax_cudnn_fmha._core.problem import ROW, Config, MaskBlocks, MaskSource, Modifier, Operands
@@ -44,12 +44,7 @@ def _term_arguments(given: Mapping[str, Array]) -> dict[str, Any]:
 
 
 def _program(mask_mod: Modifier | None) -> Program:
-    lines = [
-        '#define FMHA_ELEMENT "bf16"',
-        *generator.lines(mask_mod),
-        '#include "mask/examine.cuh"',
-    ]
-    return Program("\n".join(lines), KERNELS)
+    return program("bfloat16", generator.lines(mask_mod), "mask/examine")
 
 
 def packing_plan(mask: Array) -> Plan:
@@ -145,10 +140,10 @@ def padded_tiles(is_real: Array, columns: int) -> Array:
     return hidden.reshape(len(hidden), -1, columns).any(axis=-1)
 
 
-def arrays(config: Config, operands: Operands, owns_keys: bool) -> dict[str, Array]:
+def arrays(config: Config, operands: Operands, is_key_stationary: bool) -> dict[str, Array]:
     """What the kernels of a pass read in their partial tiles."""
     blocks = operands.block_mask
-    bits = blocks and (blocks.key_bits if owns_keys else blocks.query_bits)
+    bits = blocks and (blocks.key_bits if is_key_stationary else blocks.query_bits)
     found = {} if bits is None else {"cell_bits": bits}
     if (is_real := real_keys(config, operands)) is not None:
         found["real_keys"] = is_real[:, None, None]

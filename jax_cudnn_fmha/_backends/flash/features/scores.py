@@ -7,7 +7,8 @@ from jax import Array
 
 from jax_cudnn_fmha._backends.flash.codegen import terms
 from jax_cudnn_fmha._backends.flash.features import bias, masks
-from jax_cudnn_fmha._backends.flash.variant import Variant, score_hook
+from jax_cudnn_fmha._backends.flash.specs.features import score_hook
+from jax_cudnn_fmha._backends.flash.specs.kernel import AnyKernel
 from jax_cudnn_fmha._backends.shared.alignment import aligned
 from jax_cudnn_fmha._core.block_mask import Pair
 from jax_cudnn_fmha._core.problem import Config, Operands
@@ -15,22 +16,24 @@ from jax_cudnn_fmha._runtime.gpus import Gpu
 from jax_cudnn_fmha._runtime.launches import Pointer
 
 
-def reach(variant: Variant, operands: Operands) -> Pair:
+def reach(kernel: AnyKernel, operands: Operands) -> Pair:
     """Of the queries and the keys that the tiles hold."""
-    tile = variant.tile[:: -1 if variant.gives.owns_keys else 1]
+    tile = kernel.tiling.tile[:: -1 if kernel.spec.is_key_stationary else 1]
     queries, keys = map(aligned, (operands.sizes.t, operands.sizes.s), tile)
     return queries, keys
 
 
-def term_arrays(variant: Variant, operands: Operands) -> list[Array]:
-    if (inputs := operands.score_mod) is None:
+def term_arrays(kernel: AnyKernel, operands: Operands) -> list[Array]:
+    size, inputs = (operands.sizes.t, operands.sizes.s), operands.score_mod
+    if inputs is None:
         return []
-    size = operands.sizes.t, operands.sizes.s
-    return [terms.computed(x, inputs, size, reach(variant, operands)) for x in variant.terms]
+    return [
+        terms.computed(x, inputs, size, reach(kernel, operands)) for x in kernel.spec.scores.terms
+    ]
 
 
-def arrays(gpu: Gpu, variant: Variant, operands: Operands) -> dict[str, Array]:
-    in_tiles = variant.bias is not None and variant.bias.tile_entry_bytes > 0
+def arrays(gpu: Gpu, kernel: AnyKernel, operands: Operands) -> dict[str, Array]:
+    in_tiles = kernel.tiling.bias_stages > 0
     found = {
         "bias": bias.as_read(operands) if in_tiles else operands.bias,
         "head_scales": None if operands.scale is None else operands.scale[..., None, None],
@@ -38,16 +41,21 @@ def arrays(gpu: Gpu, variant: Variant, operands: Operands) -> dict[str, Array]:
     }
     if operands.dropout_mask is not None:
         blocks = masks.pack(gpu, operands.dropout_mask)
-        found["dropout_bits"] = blocks.key_bits if variant.gives.owns_keys else blocks.query_bits
+        found["dropout_bits"] = (
+            blocks.key_bits if kernel.spec.is_key_stationary else blocks.query_bits
+        )
     given = {name: x for name, x in found.items() if x is not None}
-    return given | terms.named("score_terms", term_arrays(variant, operands))
+    return given | terms.named("score_terms", term_arrays(kernel, operands))
 
 
 def arguments(
-    variant: Variant, config: Config, operands: Operands, given: Mapping[str, Array]
+    kernel: AnyKernel, config: Config, operands: Operands, given: Mapping[str, Array]
 ) -> dict[str, Any]:
     """The last two members of a kernel's arguments."""
-    starts = [terms.origin(x.side, reach(variant, operands)) * x.entries for x in variant.terms]
+    starts = [
+        terms.origin(x.side, reach(kernel, operands)) * x.entries for x in kernel.spec.scores.terms
+    ]
+    form = kernel.spec.scores.bias
     dropout = {
         "bits": masks.grid("dropout_bits", given),
         "keys": Pointer("dropout_keys") if "dropout_keys" in given else None,
@@ -62,5 +70,7 @@ def arguments(
             "dropout": dropout,
             "hook": score_hook(config, operands).members,
         },
-        "bias": variant.bias and variant.bias.map(variant.tile, variant.gives.owns_keys),
+        "bias": form.map(kernel.tiling.tile, kernel.spec.is_key_stationary)
+        if form and kernel.tiling.bias_stages
+        else None,
     }

@@ -9,7 +9,7 @@ from jax import Array
 
 from jax_cudnn_fmha._backends.flash.codegen import terms
 from jax_cudnn_fmha._backends.flash.features import scores
-from jax_cudnn_fmha._backends.flash.variant import Variant
+from jax_cudnn_fmha._backends.flash.specs.kernel import BackwardKernel
 from jax_cudnn_fmha._core.modifiers.derivatives import pulled_back
 from jax_cudnn_fmha._core.problem import Config, Gradients, Operands, differentiated, with_primals
 from jax_cudnn_fmha._core.sharing import summed
@@ -20,37 +20,41 @@ _NAME = "term_sums"
 _THREADS = 1024
 
 
-def _loaded(variant: Variant, operands: Operands) -> list[Array]:
+def _loaded(kernel: BackwardKernel, operands: Operands) -> list[Array]:
     """For each partial derivative, the values that it is by, laid out as its sums are."""
-    (b, _, _, n, *_), (queries, keys) = operands.sizes, scores.reach(variant, operands)
+    (b, _, _, n, *_), (queries, keys) = operands.sizes, scores.reach(kernel, operands)
     tokens = {"query": queries, "key": keys, "distance": queries + keys - 1}
-    arrays = scores.term_arrays(variant, operands)
+    arrays = scores.term_arrays(kernel, operands)
 
     def laid_out(term: int, entry: int | None, along: str | None) -> Array:
         if along is None:
             return arrays[term]
-        own = arrays[term].reshape(*arrays[term].shape[:2], -1, variant.terms[term].entries)
+        own = arrays[term].reshape(
+            *arrays[term].shape[:2], -1, kernel.spec.scores.terms[term].entries
+        )
         return jnp.broadcast_to(own[..., entry], (b, n, tokens[along]))
 
-    return [laid_out(*partial) for partial in variant.partials]
+    return [laid_out(*partial) for partial in kernel.spec.scores.partials]
 
 
-def buffers(variant: Variant, operands: Operands) -> dict[str, jax.ShapeDtypeStruct]:
-    shapes = [x.shape for x in jax.eval_shape(lambda x: _loaded(variant, x), operands)]
+def buffers(kernel: BackwardKernel, operands: Operands) -> dict[str, jax.ShapeDtypeStruct]:
+    shapes = [x.shape for x in jax.eval_shape(lambda x: _loaded(kernel, x), operands)]
     b, _, s, n, *_ = operands.sizes
-    shapes += [(b, n, s)] * (variant.sums_bias + variant.sums_scale)
+    shapes += [(b, n, s)] * (kernel.spec.sums_bias + kernel.spec.sums_scale)
     return terms.named(_NAME, [jax.ShapeDtypeStruct(x, jnp.float32) for x in shapes])
 
 
-def arguments(variant: Variant, operands: Operands, given: Mapping[str, Any]) -> dict[str, Any]:
+def arguments(
+    kernel: BackwardKernel, operands: Operands, given: Mapping[str, Any]
+) -> dict[str, Any]:
     def start(term: int, entry: int | None, _: Any) -> int:
-        side, entries = variant.terms[term].side, variant.terms[term].entries
-        return terms.origin(side, scores.reach(variant, operands)) * (
+        side, entries = kernel.spec.scores.terms[term].side, kernel.spec.scores.terms[term].entries
+        return terms.origin(side, scores.reach(kernel, operands)) * (
             entries if entry is None else 1
         )
 
-    starts = [start(*partial) for partial in variant.partials]
-    starts += [0] * (variant.sums_bias + variant.sums_scale)
+    starts = [start(*partial) for partial in kernel.spec.scores.partials]
+    starts += [0] * (kernel.spec.sums_bias + kernel.spec.sums_scale)
     return terms.named(_NAME, terms.arguments(_NAME, given, starts))
 
 
@@ -66,7 +70,7 @@ def with_cleared(plan: Plan, sums: Mapping[str, jax.ShapeDtypeStruct]) -> Plan:
 
 
 def gradients(
-    variant: Variant,
+    kernel: BackwardKernel,
     config: Config,
     operands: Operands,
     results: Mapping[str, Array],
@@ -75,20 +79,20 @@ def gradients(
     """The fields of `Gradients` that this launch has summed, in that unit."""
     sums = [x * unit for name, x in results.items() if name.startswith(_NAME)]
     found = dict[str, Any]()
-    if variant.sums_scale:
+    if kernel.spec.sums_scale:
         found["scale"] = sums.pop().sum(axis=-1) * config.scale
-    if variant.sums_bias:
+    if kernel.spec.sums_bias:
         found["bias"] = _bias_gradient(operands, sums.pop())
     if config.capture_grads:
-        found["captures"] = capture_gradients(variant, config, operands, sums)
+        found["captures"] = capture_gradients(kernel, config, operands, sums)
     return found
 
 
 def capture_gradients(
-    variant: Variant, config: Config, operands: Operands, sums: list[Array]
+    kernel: BackwardKernel, config: Config, operands: Operands, sums: list[Array]
 ) -> dict[int, Array]:
     def loaded(captures: Any) -> list[Array]:
-        return _loaded(variant, with_primals(operands, Gradients(*operands.qkv, captures=captures)))
+        return _loaded(kernel, with_primals(operands, Gradients(*operands.qkv, captures=captures)))
 
     _, pull_back = jax.vjp(loaded, differentiated(config, operands).captures)
     return pulled_back(config, pull_back, sums)

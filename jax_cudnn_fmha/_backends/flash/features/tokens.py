@@ -8,14 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jax_cudnn_fmha._backends.flash.codegen.source import KERNELS
-from jax_cudnn_fmha._backends.flash.heuristics.tiling import (
-    PANEL_COLUMNS,
-    ROW_BYTES,
-    SPLIT_COLUMNS,
-    WARP_ROWS,
-)
-from jax_cudnn_fmha._backends.flash.variant import Variant
+from jax_cudnn_fmha._backends.flash.codegen.source import program
+from jax_cudnn_fmha._backends.flash.specs.features import SPLIT_COLUMNS
+from jax_cudnn_fmha._backends.flash.specs.kernel import AnyKernel
+from jax_cudnn_fmha._backends.flash.specs.tiling import PANEL_COLUMNS, ROW_BYTES, WARP_ROWS
 from jax_cudnn_fmha._backends.shared.alignment import aligned
 from jax_cudnn_fmha._backends.shared.fp8 import rounded, without_padding
 from jax_cudnn_fmha._core import fp8
@@ -23,7 +19,6 @@ from jax_cudnn_fmha._core.problem import Operands
 from jax_cudnn_fmha._runtime import launches
 from jax_cudnn_fmha._runtime.gpus import Gpu
 from jax_cudnn_fmha._runtime.launches import Launch, Plan, Pointer, TensorMap
-from jax_cudnn_fmha._runtime.nvrtc import Program
 
 # As in kernels/common/split_float32.cuh.
 _THREADS, _ROWS = 256, 32
@@ -40,23 +35,21 @@ def plan(array: Array, parts: int) -> Plan:
     }
     sizes = {"batch": b, "length": t, "even_length": aligned(t, 2), "heads": heads, "size": size}
     arguments = {name: Pointer(name) for name in ("tokens", *outputs)} | sizes | {"tail": _TAIL}
-    lines = [
-        '#define FMHA_ELEMENT "f16"',
-        f"constexpr int kSize = {width}, kParts = {parts};",
-        '#include "common/split_float32.cuh"',
-    ]
+    lines = [f"constexpr int kSize = {width}, kParts = {parts};"]
     launch = Launch("flash_split", math.ceil(count / _ROWS), _THREADS, arguments)
-    return Plan(Program("\n".join(lines), KERNELS), {"tokens": array}, outputs, {}, [launch])
+    return Plan(
+        program("float32", lines, "common/split_float32"), {"tokens": array}, outputs, {}, [launch]
+    )
 
 
-def as_read(gpu: Gpu, variant: Variant, **arrays: Array) -> dict[str, Array]:
+def as_read(gpu: Gpu, kernel: AnyKernel, **arrays: Array) -> dict[str, Array]:
     """As the kernel reads them. XLA splits an array once, however many launches ask for that."""
-    if not variant.parts:
+    if not kernel.spec.tokens.parts:
         return arrays
     found = dict[str, Array]()
     for name, array in arrays.items():
         found[name], found[f"{name}_scales"] = launches.run(
-            "forward", plan(array, variant.parts), gpu
+            "forward", plan(array, kernel.spec.tokens.parts), gpu
         )
     return found
 
@@ -74,10 +67,10 @@ def in_8_bits(operands: Operands) -> dict[str, Array]:
 
 
 def with_cotangent(
-    gpu: Gpu, variant: Variant, operands: Operands, d_out: Array
+    gpu: Gpu, kernel: AnyKernel, operands: Operands, d_out: Array
 ) -> dict[str, Array]:
     query, key, value = operands.qkv
-    return as_read(gpu, variant, query=query, key=key, value=value, d_out=d_out)
+    return as_read(gpu, kernel, query=query, key=key, value=value, d_out=d_out)
 
 
 def scales(name: str, given: Mapping[str, Array]) -> dict[str, Any]:
@@ -117,10 +110,14 @@ def panels_of(buffer: str, tokens: int) -> TensorMap:
     return TensorMap(buffer, (1, tokens, 1, PANEL_COLUMNS), ROW_BYTES, element_bytes=2)
 
 
-def operand_map(variant: Variant, name: str, given: Mapping[str, Array], tokens: int) -> Any:
-    return token_array(name, given[name].shape) if variant.is_portable else panels_of(name, tokens)
+def operand_map(kernel: AnyKernel, name: str, given: Mapping[str, Array], tokens: int) -> Any:
+    return (
+        token_array(name, given[name].shape)
+        if kernel.tiling.is_portable
+        else panels_of(name, tokens)
+    )
 
 
-def result_map(variant: Variant, name: str, shape: tuple[int, ...]) -> Any:
-    has_tma = not (variant.parts or variant.is_portable)
+def result_map(kernel: AnyKernel, name: str, shape: tuple[int, ...]) -> Any:
+    has_tma = not (kernel.spec.tokens.parts or kernel.tiling.is_portable)
     return panels_of(name, WARP_ROWS) if has_tma else token_array(name, shape)

@@ -1,53 +1,169 @@
-"""The family of kernels for GPUs other than Hopper: when it runs, and how it spends an SM."""
+"""Tiles and stages of the portable kernels, which serve every GPU from Ampere on but Hopper.
 
-from jax_cudnn_fmha._backends.flash.heuristics.tiling import (
+A thread block asks only for the shared memory that it needs, so that an SM may hold several.
+"""
+
+import math
+from typing import Any
+
+from jax_cudnn_fmha._backends.flash.heuristics import registers, search
+from jax_cudnn_fmha._backends.flash.heuristics.registers import FOR_A_FEATURE, Registers
+from jax_cudnn_fmha._backends.flash.heuristics.search import Candidate
+from jax_cudnn_fmha._backends.flash.schedule.order import Band
+from jax_cudnn_fmha._backends.flash.specs.backward import BackwardSpec, BiasGradientSpec
+from jax_cudnn_fmha._backends.flash.specs.features import Spec
+from jax_cudnn_fmha._backends.flash.specs.forward import (
+    DecodeSpec,
+    ForwardSpec,
+    SoftmaxSpec,
+    TangentSpec,
+)
+from jax_cudnn_fmha._backends.flash.specs.tiling import (
+    PANEL_COLUMNS,
     ROW_BYTES,
-    Budget,
-    Extras,
-    Gives,
+    WARPGROUP_ROWS,
+    BackwardTiling,
+    DecodeTiling,
+    ForwardTiling,
+    GradientTiling,
     Tile,
+    Tiling,
     panels,
 )
 from jax_cudnn_fmha._backends.shared.alignment import aligned
+from jax_cudnn_fmha._core.block_mask import MASK_BLOCK
+from jax_cudnn_fmha._core.problem import Sizes
 from jax_cudnn_fmha._runtime.gpus import Gpu
 
 OLDEST_SM, HOPPER = 80, 90
-# All that a block gets on Ada, and on the consumer cards of Ampere and Blackwell.
+# All that a thread block gets on Ada, and on the consumer cards of Ampere and Blackwell.
 SHARED_BYTES = 99 * 1024
-# What the driver adds to each block.
-RESERVED_BYTES = 1024
-REGISTERS = 255
-# In 16-bit columns: the most of a token that leaves room for the smallest tiles.
+# The most 16-bit columns of a token that leave room for the smallest tiles.
 WIDEST = 256
+# The shared memory that the driver adds to each thread block.
+_RESERVED_BYTES = 1024
+_REGISTERS = 255
+# Operands pass through registers here, and every thread holds the schedule.
+_FOR_OPERANDS = 56
 
 
 def serves(gpu: Gpu) -> bool:
     return (gpu.imitates or gpu.sm) != HOPPER
 
 
-def sm_bytes(gpu: Gpu) -> int:
+def _sm_bytes(gpu: Gpu) -> int:
     """The shared memory of a whole SM."""
     sm = gpu.imitates or gpu.sm
     return 1024 * (164 if sm in (80, 87) else 228 if HOPPER <= sm < 120 else 100)
 
 
-def shared_bytes(gives: Gives, d: int, e: int, tile: Tile, extras: Extras, budget: Budget) -> int:
-    copies = 1 + (gives is Gives.TANGENT)
-    qk, vo = (copies * panels(size * max(extras.parts, 1)) * ROW_BYTES for size in (d, e))
-    own = qk if gives in (Gives.OUT, Gives.TANGENT, Gives.FROM_CACHE) else qk + vo
-    exchange = panels(2 * tile.columns) * ROW_BYTES * (gives is Gives.ALL_GRADIENTS)
-    # See kernels/sm80/backward.cuh.
-    exchange *= exchange > vo or 16 * budget.held_values < e
-    notes = 64 + budget.stages * (96 + extras.note + 8 * tile.columns * gives.owns_keys)
-    tiles = tile.rows * (own + exchange) + budget.stages * tile.columns * (qk + vo)
-    return aligned(notes, 1024) + tiles
+def _block(spec: Spec, tile: Tile, stages: int, row_bytes: int, copies: int = 1) -> dict[str, Any]:
+    """The first fields of a Tiling. A stationary row takes `row_bytes`."""
+    notes = 96 + spec.masks.note_bytes(tile) + 8 * tile.columns * spec.is_key_stationary
+    streamed = stages * tile.columns * copies * sum(spec.tokens.row_bytes)
+    return {
+        "is_portable": True,
+        "tile": tile,
+        "threads": 2 * tile.rows,
+        "stages": stages,
+        "shared_bytes": aligned(64 + stages * notes, 1024) + tile.rows * row_bytes + streamed,
+    }
 
 
-def budget(gives: Gives, d: int, e: int, tile: Tile, spare: int, extras: Extras) -> Budget:
-    """It may not fit. Registers take the block's own values first, which frees their slot."""
-    held_values = min(max(spare, 0) // 4, e // 16) * gives.needs_d_weights
-    held = min(max(spare - 4 * held_values - 16 * (gives is Gives.ALL_GRADIENTS), 0) // 4, d // 16)
-    two = Budget(2, 1, 0, 0, held, held_values, reads_ahead=False)
-    has_room = shared_bytes(gives, d, e, tile, extras, two) <= SHARED_BYTES
-    may_have_one = gives in (Gives.OUT, Gives.FROM_CACHE) and not has_room
-    return two._replace(stages=1) if may_have_one or gives is Gives.D_BIAS else two
+def _forward_block(spec: SoftmaxSpec, tile: Tile) -> dict[str, Any]:
+    """The forward loop also runs with a single stage."""
+    two, one = (_block(spec, tile, x, spec.tokens.row_bytes[0]) for x in (2, 1))
+    return two if two["shared_bytes"] <= SHARED_BYTES else one
+
+
+def _spare(spec: Spec, needed: Registers, park_tokens: int = 0) -> int:
+    """Each thread loads its own entries of a bias."""
+    more = (spec.scores.bias is not None) + (park_tokens > 0) + spec.tokens.parts
+    return _REGISTERS - sum(needed) - _FOR_OPERANDS - FOR_A_FEATURE * more
+
+
+def _candidate(gpu: Gpu, tiling: Tiling, spare: int, slowness: float = 1) -> Candidate:
+    """Two thread blocks of four warps fill each other's waits. One leaves the SM half idle."""
+    is_alone = 2 * (tiling.shared_bytes + _RESERVED_BYTES) > _sm_bytes(gpu)
+    slowness *= 1.0 if tiling.threads == 256 else 1.4 if is_alone else 0.9
+    return Candidate(tiling, tiling.shared_bytes <= SHARED_BYTES, spare >= 0, slowness)
+
+
+def _tiles(spec: Spec) -> list[Tile]:
+    return [Tile(rows, columns) for rows in (64, 128) for columns in (16, *search.widths(spec))]
+
+
+def _two_strips(gpu: Gpu, spec: ForwardSpec, tile: Tile) -> Candidate:
+    """With 32 rows, a warp reads half as much shared memory. One stage leaves room for a block."""
+    block = _block(spec, tile, 1, spec.tokens.row_bytes[0])
+    block["threads"] //= 2
+    features = registers.forward(spec, tile.columns).features
+    features += FOR_A_FEATURE * (spec.scores.bias is not None)
+    spare = _REGISTERS - _FOR_OPERANDS - 2 * features - spec.tokens.value_size - tile.columns
+    return _candidate(gpu, ForwardTiling(**block, strips=2), spare, slowness=0.7)
+
+
+def forward(gpu: Gpu, spec: ForwardSpec, band: Band) -> Tiling:
+    def candidate(tile: Tile) -> Candidate:
+        spare = _spare(spec, registers.forward(spec, tile.columns), spec.park_tokens)
+        held = registers.held(spare, spec.tokens.head_size)
+        return _candidate(gpu, ForwardTiling(**_forward_block(spec, tile), held=held), spare)
+
+    has_one_p = not (spec.tokens.parts or spec.splits_p)
+    more = [_two_strips(gpu, spec, x) for x in _tiles(spec) if x.rows == 128 and has_one_p]
+    return search.fastest(spec, band, candidate, _tiles(spec), more)
+
+
+def tangent(gpu: Gpu, spec: TangentSpec, band: Band) -> Tiling:
+    def candidate(tile: Tile) -> Candidate:
+        block = _block(spec, tile, 2, 2 * spec.tokens.row_bytes[0], copies=2)
+        spare = _spare(spec, registers.tangent(spec, tile.columns), spec.park_tokens)
+        held = registers.held(spare, spec.tokens.head_size)
+        return _candidate(gpu, Tiling(**block, held=held), spare)
+
+    return search.fastest(spec, band, candidate, _tiles(spec))
+
+
+def backward_candidate(gpu: Gpu, spec: BackwardSpec, tile: Tile) -> Candidate:
+    (_, d, e, *_), (qk, vo) = spec.tokens, spec.tokens.row_bytes
+    spare = _spare(spec, registers.backward(spec, tile.columns), spec.park_tokens)
+    spare += 10 * spec.sums_dq - 16 * (spec.is_key_stationary and tile.columns > 96)
+    # Registers take V first. Once they hold all of it, its slot can take dS for the dQ GEMM.
+    held_values = registers.held(spare, e) * spec.needs_ds
+    ds_bytes = panels(2 * tile.columns) * ROW_BYTES * spec.sums_dq
+    ds_bytes *= ds_bytes > vo or 16 * held_values < e
+    share = math.ceil(d * tile.columns / 128)
+    tiling = BackwardTiling(
+        **_block(spec, tile, 2, qk + vo + ds_bytes),
+        stats_queries=tile.columns,
+        held=registers.held(spare - 4 * held_values - 16 * spec.sums_dq, d),
+        held_values=held_values,
+        reads_ahead=False,
+        share_columns=max(1 << (share - 1).bit_length(), 16),
+    )
+    return _candidate(gpu, tiling, spare)
+
+
+def backward_tiles(spec: BackwardSpec) -> list[Tile]:
+    """A launch that sums dQ shares each tile of it among exactly eight warps."""
+    if not spec.sums_dq:
+        return _tiles(spec)
+    return [Tile(128, 32), Tile(128, 64)][: 1 + (spec.tokens.widest <= PANEL_COLUMNS)]
+
+
+def bias_gradient(gpu: Gpu, spec: BiasGradientSpec, band: Band) -> Tiling:
+    def candidate(tile: Tile) -> Candidate:
+        block = _block(spec, tile, 1, sum(spec.tokens.row_bytes))
+        spare = _spare(spec, registers.bias_gradient(spec, tile.columns))
+        return _candidate(gpu, GradientTiling(**block, stats_queries=tile.columns), spare)
+
+    return search.fastest(spec, band, candidate, _tiles(spec))
+
+
+def decode(spec: DecodeSpec, sizes: Sizes) -> DecodeTiling:
+    """With few rows, a second warpgroup does the copies."""
+    is_tall = spec.has_few_rows or sizes.t * sizes.n > WARPGROUP_ROWS * sizes.k
+    tall, low = (_forward_block(spec, Tile(rows, MASK_BLOCK)) for rows in (128, 64))
+    block = tall if is_tall and tall["shared_bytes"] <= SHARED_BYTES else low
+    spare = _spare(spec, registers.decode(spec, MASK_BLOCK), spec.park_tokens)
+    return DecodeTiling(**block, held=registers.held(spare, spec.tokens.head_size))

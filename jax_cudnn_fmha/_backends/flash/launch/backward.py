@@ -8,18 +8,22 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jax_cudnn_fmha._backends.flash.codegen.source import program_of
 from jax_cudnn_fmha._backends.flash.features import lift, masks, scores, term_sums, tokens
 from jax_cudnn_fmha._backends.flash.features.bias import with_sharers_together
-from jax_cudnn_fmha._backends.flash.heuristics.choice import backward_variants
-from jax_cudnn_fmha._backends.flash.heuristics.tiling import Gives
-from jax_cudnn_fmha._backends.flash.launch import bias_gradient, wide_backward
+from jax_cudnn_fmha._backends.flash.heuristics.choice import backward_kernels
+from jax_cudnn_fmha._backends.flash.launch import bias_gradient, common, wide_backward
 from jax_cudnn_fmha._backends.flash.launch.forward import run as run_forward
-from jax_cudnn_fmha._backends.flash.launch.forward import schedule_of_queries
-from jax_cudnn_fmha._backends.flash.schedule import tables
 from jax_cudnn_fmha._backends.flash.schedule.key_blocks import schedule_of_keys
 from jax_cudnn_fmha._backends.flash.schedule.order import WORKSPACES
-from jax_cudnn_fmha._backends.flash.variant import Variant
+from jax_cudnn_fmha._backends.flash.specs.backward import (
+    BackwardSpec,
+    BiasGradientSpec,
+    Gives,
+    WideBackwardSpec,
+)
+from jax_cudnn_fmha._backends.flash.specs.features import Spec, is_wide
+from jax_cudnn_fmha._backends.flash.specs.kernel import BackwardKernel, Kernel
+from jax_cudnn_fmha._backends.flash.specs.tiling import GradientTiling
 from jax_cudnn_fmha._backends.shared.alignment import aligned
 from jax_cudnn_fmha._backends.shared.row_sums import RowSums, corrected, whole_scale
 from jax_cudnn_fmha._core.problem import Config, Cotangents, Gradients, Operands, Outputs
@@ -28,44 +32,45 @@ from jax_cudnn_fmha._runtime import launches, nvrtc
 from jax_cudnn_fmha._runtime.gpus import Gpu
 from jax_cudnn_fmha._runtime.launches import Launch, Plan, Pointer
 
-_NAMES = {Gives.D_QUERY: "d_query", Gives.D_KEY: "d_key", Gives.D_VALUE: "d_value"}
+_NAMES = {Gives.DQ: "d_query", Gives.DK: "d_key", Gives.DV: "d_value"}
 
 
-def _stats(variant: Variant, operands: Operands) -> jax.ShapeDtypeStruct:
+def _sums_dq(spec: Spec) -> bool:
+    return isinstance(spec, BackwardSpec) and spec.sums_dq
+
+
+def _stats(kernel: Kernel[Spec, GradientTiling], operands: Operands) -> jax.ShapeDtypeStruct:
     """An array of TileStats."""
     b, t, _, n, *_ = operands.sizes
-    shape = b, n, math.ceil(t / variant.queries), 3 * variant.queries + 8
+    shape = b, n, math.ceil(t / kernel.tiling.stats_queries), 3 * kernel.tiling.stats_queries + 8
     return jax.ShapeDtypeStruct(shape, jnp.float32)
 
 
-def _row_sums(variant: Variant, operands: Operands) -> dict[str, jax.ShapeDtypeStruct]:
+def _row_sums(kernel: BackwardKernel, operands: Operands) -> dict[str, jax.ShapeDtypeStruct]:
     """The buffer of kernels/epilogue/row_sums.cuh, if this launch fills it."""
-    if not (variant.is_accurate and Gives.D_QUERY in variant.gives):
+    if not (kernel.spec.is_accurate and Gives.DQ in kernel.spec.gives):
         return {}
     b, t, _, n, *_ = operands.sizes
-    shape = b, n, aligned(t, variant.queries), 1 if variant.adds_only else 3
+    shape = b, n, aligned(t, kernel.tiling.stats_queries), 1 if kernel.spec.scores.adds_only else 3
     return {"row_sums": jax.ShapeDtypeStruct(shape, jnp.float32)}
 
 
 def _main_plan(
-    gpu: Gpu, variant: Variant, config: Config, operands: Operands, d_out: Array
+    gpu: Gpu, kernel: BackwardKernel, config: Config, operands: Operands, d_out: Array
 ) -> Plan:
     """It still lacks the buffer of the statistics, and any of sums."""
-    (b, t, s, n, k, d, e), gives, tile = operands.sizes, variant.gives, variant.tile
+    (b, t, s, n, k, d, e), gives, tile = operands.sizes, kernel.spec.gives, kernel.tiling.tile
     own, passing = ("query", "d_out"), ("key", "value")
-    if gives.owns_keys:
+    if kernel.spec.is_key_stationary:
         own, passing = passing, own
         schedule = with_sharers_together(
-            schedule_of_keys(gpu.sms, config, operands, variant), operands
+            schedule_of_keys(gpu.sms, config, operands, kernel), operands
         )
     else:
-        schedule = schedule_of_queries(config, operands, tile)
-    arrays = tokens.with_cotangent(gpu, variant, operands, d_out)
-    arrays |= masks.arrays(config, operands, gives.owns_keys) | tables.copies(operands)
-    arrays |= scores.arrays(gpu, variant, operands)
-    sums = term_sums.buffers(variant, operands)
-    if variant.has_tables:
-        arrays |= tables.build(gpu.sms, config, operands, schedule, gives.owns_keys)
+        schedule = common.schedule_of_queries(config, operands, tile)
+    arrays = tokens.with_cotangent(gpu, kernel, operands, d_out)
+    arrays |= common.feature_arrays(gpu, kernel, config, operands, schedule)
+    sums = term_sums.buffers(kernel, operands)
     shapes = {
         "d_query": (b, t, n, d),
         "d_key": (b, s, schedule.heads, d),
@@ -74,41 +79,41 @@ def _main_plan(
     results = [name for flag, name in _NAMES.items() if flag in gives]
     # A map that the launch does not use may be of any buffer.
     of_own_rows = {"qk": results[-2:][0], "vo": results[-1]}
-    row_sums = _row_sums(variant, operands)
+    row_sums = _row_sums(kernel, operands)
 
     def maps(names: tuple[str, str], count: int) -> dict[str, Any]:
-        qk, vo = (tokens.operand_map(variant, name, arrays, count) for name in names)
+        qk, vo = (tokens.operand_map(kernel, name, arrays, count) for name in names)
         return {"qk": qk, "vo": vo}
 
     arguments = {
         "own": maps(own, tile.rows),
         "passing": maps(passing, tile.columns),
         "gradients": {
-            side: tokens.result_map(variant, name, shapes[name])
+            side: tokens.result_map(kernel, name, shapes[name])
             for side, name in of_own_rows.items()
         },
         "stats": Pointer("stats"),
-        "sums": Pointer("sums") if gives is Gives.ALL_GRADIENTS else None,
+        "sums": Pointer("sums") if gives is Gives.ALL else None,
         "row_sums": Pointer("row_sums") if row_sums else None,
         "scales": tokens.all_scales(arrays),
         "schedule": schedule.arguments(arrays, masks.arguments(arrays)),
         "sharing": schedule.heads // k,
-        "query_tiles": math.ceil(t / variant.queries),
+        "query_tiles": math.ceil(t / kernel.tiling.stats_queries),
         "scale": config.scale,
-        **term_sums.arguments(variant, operands, sums),
-        **scores.arguments(variant, config, operands, arrays),
+        **term_sums.arguments(kernel, operands, sums),
+        **scores.arguments(kernel, config, operands, arrays),
     }
     plan = Plan(
-        program_of(variant),
+        common.program_of(kernel, "backward", widths=[kernel.tiling.share_columns]),
         inputs=arrays,
         outputs={name: jax.ShapeDtypeStruct(shapes[name], d_out.dtype) for name in results}
         | row_sums,
         workspaces=WORKSPACES,
         launches=schedule.launches(
-            variant.launch("flash_backward", variant.resident_blocks(gpu), arguments)
+            kernel.launch("flash_backward", kernel.most_blocks(gpu), arguments)
         ),
     )
-    return term_sums.with_cleared(plan, sums | row_sums if gives.owns_keys else sums)
+    return term_sums.with_cleared(plan, sums | row_sums if kernel.spec.is_key_stationary else sums)
 
 
 def _query_blocks(stats: jax.ShapeDtypeStruct, rows: Array) -> dict[str, int]:
@@ -119,7 +124,7 @@ def _query_blocks(stats: jax.ShapeDtypeStruct, rows: Array) -> dict[str, int]:
 def _with_prepare(
     gpu: Gpu,
     plan: Plan,
-    variant: Variant,
+    kernel: Kernel[Spec, GradientTiling],
     stats: jax.ShapeDtypeStruct,
     outputs: Outputs,
     d_lse: Array | None,
@@ -129,7 +134,7 @@ def _with_prepare(
         name: getattr(outputs, name) for name in ("remainder", "remainder_unit", "lse", "offset")
     }
     given |= {"d_lse": d_lse, "lift": exponent}
-    inputs = {**plan.inputs, **tokens.as_read(gpu, variant, out=outputs.out)}
+    inputs = {**plan.inputs, **tokens.as_read(gpu, kernel, out=outputs.out)}
     inputs |= {name: x for name, x in given.items() if x is not None}
     arguments = {
         **{name: Pointer(name) for name in ("out", "d_out")},
@@ -137,10 +142,12 @@ def _with_prepare(
         **{x: Pointer(x) if x in inputs else None for x in ("lse", "offset", "d_lse", "lift")},
         **{f"{name}_scales": tokens.scales(name, inputs) for name in ("out", "d_out")},
         "stats": Pointer("stats"),
-        "sums": Pointer("sums") if variant.gives is Gives.ALL_GRADIENTS else None,
+        "sums": Pointer("sums") if _sums_dq(kernel.spec) else None,
         "blocks": _query_blocks(stats, inputs["out"]),
     }
-    prepare = Launch("flash_prepare", math.prod(stats.shape[:3]), 2 * variant.queries, arguments)
+    prepare = Launch(
+        "flash_prepare", math.prod(stats.shape[:3]), 2 * kernel.tiling.stats_queries, arguments
+    )
     return plan._replace(
         inputs=inputs,
         outputs={**plan.outputs, "stats": stats},
@@ -148,15 +155,15 @@ def _with_prepare(
     )
 
 
-def _with_sums(plan: Plan, variant: Variant, scale: float) -> Plan:
+def _with_sums(plan: Plan, kernel: BackwardKernel, scale: float) -> Plan:
     stats = plan.outputs["stats"]
     arguments = {
         **{name: Pointer(name) for name in ("stats", "sums", "d_query")},
         "blocks": _query_blocks(stats, plan.inputs["query"]),
         "scale": scale,
     }
-    shape = *stats.shape[:3], variant.tile.rows, variant.share_columns
-    finish = Launch("flash_finish", math.prod(shape[:3]), 2 * variant.tile.rows, arguments)
+    shape = *stats.shape[:3], kernel.tiling.tile.rows, kernel.tiling.share_columns
+    finish = Launch("flash_finish", math.prod(shape[:3]), 2 * kernel.tiling.tile.rows, arguments)
     return plan._replace(
         workspaces={**plan.workspaces, "sums": jax.ShapeDtypeStruct(shape, jnp.float32)},
         launches=[*plan.launches, finish],
@@ -167,20 +174,24 @@ def plans(
     gpu: Gpu, config: Config, operands: Operands, outputs: Outputs, cotangents: Cotangents
 ) -> list[Plan]:
     """The first gives the statistics, which the others take as one more input."""
-    variants = backward_variants(gpu, config, operands)
+    kernels = backward_kernels(gpu, config, operands)
 
-    def plan(variant: Variant) -> Plan:
-        if variant.is_wide:
-            return wide_backward.plan(gpu, variant, config, operands, outputs.lse, cotangents.out)
-        planner = bias_gradient.plan if variant.gives is Gives.D_BIAS else _main_plan
-        return planner(gpu, variant, config, operands, cotangents.out)
+    def plan(kernel: Kernel[Any, Any]) -> Plan:
+        if isinstance(kernel.spec, WideBackwardSpec):
+            return wide_backward.plan(gpu, kernel, config, operands, outputs.lse, cotangents.out)
+        planner = bias_gradient.plan if isinstance(kernel.spec, BiasGradientSpec) else _main_plan
+        return planner(gpu, kernel, config, operands, cotangents.out)
 
-    first, *rest = map(plan, variants)
-    stats = _stats(variants[0], operands)
-    exponent = lift.exponent(config, operands, outputs, cotangents) if variants[0].lifts else None
-    first = _with_prepare(gpu, first, variants[0], stats, outputs, cotangents.lse, exponent)
-    if variants[0].gives is Gives.ALL_GRADIENTS:
-        first = _with_sums(first, variants[0], config.scale)
+    first, *rest = map(plan, kernels)
+    stats = _stats(kernels[0], operands)
+    exponent = (
+        lift.exponent(config, operands, outputs, cotangents)
+        if kernels[0].spec.tokens.lifts
+        else None
+    )
+    first = _with_prepare(gpu, first, kernels[0], stats, outputs, cotangents.lse, exponent)
+    if _sums_dq(kernels[0].spec):
+        first = _with_sums(first, kernels[0], config.scale)
     return [first, *rest]
 
 
@@ -225,7 +236,9 @@ def run(
         _summed(results["d_key"], operands.key, operands.key_sharing),
         _summed(results["d_value"], operands.qkv[2], operands.key_sharing),
     )
-    summing = backward_variants(gpu, config, operands)[0]
+    if is_wide(operands):
+        return gradients
+    summing = backward_kernels(gpu, config, operands)[0]
     gradients = gradients._replace(**term_sums.gradients(summing, config, operands, results, unit))
     if operands.bias is not None and "d_bias" in results:
         return gradients._replace(bias=bias_gradient.finished(results["d_bias"], operands.bias))

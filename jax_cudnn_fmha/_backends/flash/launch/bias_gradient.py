@@ -1,17 +1,17 @@
 """Launches kernels/passes/bias_gradient.cuh."""
 
-import dataclasses
 import math
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jax_cudnn_fmha._backends.flash.codegen.source import program_of
 from jax_cudnn_fmha._backends.flash.features import masks, scores, tokens
-from jax_cudnn_fmha._backends.flash.schedule import tables
+from jax_cudnn_fmha._backends.flash.launch import common
 from jax_cudnn_fmha._backends.flash.schedule.order import Schedule, band_of
-from jax_cudnn_fmha._backends.flash.variant import Variant
+from jax_cudnn_fmha._backends.flash.specs.backward import BiasGradientSpec
+from jax_cudnn_fmha._backends.flash.specs.kernel import Kernel
+from jax_cudnn_fmha._backends.flash.specs.tiling import GradientTiling
 from jax_cudnn_fmha._core.problem import Config, Operands
 from jax_cudnn_fmha._runtime.gpus import Gpu
 from jax_cudnn_fmha._runtime.launches import Plan, Pointer
@@ -30,9 +30,15 @@ def choose_parts(tiles: int, members: int, sms: int) -> int:
     return min(range(1, min(members, math.ceil(4 * sms / tiles)) + 1), key=duration)
 
 
-def plan(gpu: Gpu, variant: Variant, config: Config, operands: Operands, d_out: Array) -> Plan:
+def plan(
+    gpu: Gpu,
+    kernel: Kernel[BiasGradientSpec, GradientTiling],
+    config: Config,
+    operands: Operands,
+    d_out: Array,
+) -> Plan:
     """It still lacks the buffer of the statistics."""
-    (b, t, s, n, k, *_), tile, bias = operands.sizes, variant.tile, operands.bias
+    (b, t, s, n, k, *_), tile, bias = operands.sizes, kernel.tiling.tile, operands.bias
     assert bias is not None
     copies, heads = bias.shape[:2]
     members = b * n // (copies * heads)
@@ -43,35 +49,30 @@ def plan(gpu: Gpu, variant: Variant, config: Config, operands: Operands, d_out: 
     dtype = bias.dtype if is_final else jnp.dtype(jnp.float32)
     outputs = {"d_bias": jax.ShapeDtypeStruct((parts * copies, heads, t, s), dtype)}
 
-    arrays = tokens.with_cotangent(gpu, variant, operands, d_out)
-    arrays |= masks.arrays(config, operands, False) | scores.arrays(gpu, variant, operands)
-    arrays |= tables.copies(operands)
-    if variant.has_tables:
-        built = tables.build(gpu.sms, config, operands, schedule._replace(members=1), False)
-        arrays |= {name: x for name, x in built.items() if name not in ("ranked", "counts")}
+    arrays = tokens.with_cotangent(gpu, kernel, operands, d_out)
+    arrays |= common.unranked_arrays(gpu, kernel, config, operands, schedule._replace(members=1))
     if operands.bias_sharing is not None:
         arrays["sharers"] = jnp.asarray(operands.bias_sharing.sharers)
     arguments = {
-        **{x: tokens.operand_map(variant, x, arrays, tile.rows) for x in ("query", "d_out")},
-        **{x: tokens.operand_map(variant, x, arrays, tile.columns) for x in ("key", "value")},
+        **{x: tokens.operand_map(kernel, x, arrays, tile.rows) for x in ("query", "d_out")},
+        **{x: tokens.operand_map(kernel, x, arrays, tile.columns) for x in ("key", "value")},
         "stats": Pointer("stats"),
         "result": masks.grid("d_bias", outputs),
         "sharers": Pointer("sharers") if "sharers" in arrays else None,
         "scales": tokens.all_scales(arrays),
         "schedule": schedule.arguments(arrays, masks.arguments(arrays)) | {"taken": None},
         "group": n // k,
-        "query_tiles": math.ceil(t / variant.queries),
-        **scores.arguments(variant, config, operands, arrays),
+        "query_tiles": math.ceil(t / kernel.tiling.stats_queries),
+        **scores.arguments(kernel, config, operands, arrays),
     }
-    blocks = min(tiles * parts, variant.resident_blocks(gpu))
-    launch = variant.launch("flash_bias_gradient", blocks, arguments)
-    return Plan(
-        program_of(dataclasses.replace(variant, bias_result=dtype.name)),
-        arrays,
-        outputs,
-        {},
-        [launch],
+    blocks = min(tiles * parts, kernel.most_blocks(gpu))
+    launch = kernel.launch("flash_bias_gradient", blocks, arguments)
+    form = kernel.spec.scores.bias
+    assert form is not None
+    program = common.program_of(
+        kernel, "bias_gradient", bias_result=dtype.name, bias_is_aligned=form.has_aligned_rows
     )
+    return Plan(program, arrays, outputs, {}, [launch])
 
 
 def finished(parts: Array, bias: Array) -> Array:

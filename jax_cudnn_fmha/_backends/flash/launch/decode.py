@@ -8,13 +8,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_cudnn_fmha._backends.flash.codegen.source import KERNELS, program_of
+from jax_cudnn_fmha._backends.flash.codegen.source import program
 from jax_cudnn_fmha._backends.flash.features import masks, scores
 from jax_cudnn_fmha._backends.flash.features.tokens import panels_of
-from jax_cudnn_fmha._backends.flash.heuristics.choice import cache_variant
-from jax_cudnn_fmha._backends.flash.heuristics.tiling import PANEL_COLUMNS, ROW_BYTES
+from jax_cudnn_fmha._backends.flash.heuristics import sm90
+from jax_cudnn_fmha._backends.flash.heuristics.choice import decode_kernel
+from jax_cudnn_fmha._backends.flash.launch import common
 from jax_cudnn_fmha._backends.flash.schedule import tables
-from jax_cudnn_fmha._backends.flash.variant import Variant
+from jax_cudnn_fmha._backends.flash.specs.kernel import DecodeKernel
+from jax_cudnn_fmha._backends.flash.specs.tiling import PANEL_COLUMNS, ROW_BYTES
 from jax_cudnn_fmha._core.block_mask import EMPTY, MASK_BLOCK, regridded
 from jax_cudnn_fmha._core.problem import Config, Operands, Outputs
 from jax_cudnn_fmha._core.ragged import by_sequence
@@ -23,7 +25,6 @@ from jax_cudnn_fmha._core.visibility import indices, key_range, reach
 from jax_cudnn_fmha._runtime import launches
 from jax_cudnn_fmha._runtime.gpus import Gpu
 from jax_cudnn_fmha._runtime.launches import Launch, Plan, Pointer, TensorMap
-from jax_cudnn_fmha._runtime.nvrtc import Program
 
 # As in the kernels: the ints of a Bundle and of a Cut, and the size of two blocks.
 _BUNDLE_INTS, _CUT_INTS = 11, 3
@@ -47,18 +48,19 @@ class Teams(NamedTuple):
     size: int
 
 
-def choose_teams(sms: int, variant: Variant, heads: int, key_heads: int) -> Teams:
+def choose_teams(sms: int, kernel: DecodeKernel, heads: int, key_heads: int) -> Teams:
     """Where memory is the limit, a few SMs may idle for the sake of larger teams."""
-    rows = variant.tile.rows
+    rows = kernel.tiling.tile.rows
     units = key_heads if heads // key_heads % rows else heads // rows
     idle = sms % math.gcd(units, _HEADS_SIDE_BY_SIDE)
-    blocks = sms - idle if variant.is_memory_bound and idle <= sms * _MOST_IDLE else sms
+    is_memory_bound = not kernel.tiling.is_portable and sm90.is_memory_bound(kernel.spec, rows)
+    blocks = sms - idle if is_memory_bound and idle <= sms * _MOST_IDLE else sms
     return Teams(blocks, math.gcd(blocks, units))
 
 
-def _most_rows(variant: Variant, operands: Operands) -> int:
+def _most_rows(kernel: DecodeKernel, operands: Operands) -> int:
     _, t, _, n, k, *_ = operands.sizes
-    return min(variant.tile.rows, t * n // k)
+    return min(kernel.tiling.tile.rows, t * n // k)
 
 
 def _pointers(arrays: Mapping[str, Any], *names: str) -> dict[str, Pointer | None]:
@@ -93,11 +95,15 @@ def _tile_lists(config: Config, operands: Operands, columns: int) -> dict[str, A
 
 
 def work_plan(
-    gpu: Gpu, variant: Variant, config: Config, operands: Operands, tile_counts: Array | None = None
+    gpu: Gpu,
+    kernel: DecodeKernel,
+    config: Config,
+    operands: Operands,
+    tile_counts: Array | None = None,
 ) -> Plan:
     """It reads no tokens, so XLA runs it once for all layers."""
-    (b, t, _, n, k, *_), tile = operands.sizes, variant.tile
-    blocks, team_size = choose_teams(gpu.sms, variant, n, k)
+    (b, t, _, n, k, *_), tile = operands.sizes, kernel.tiling.tile
+    blocks, team_size = choose_teams(gpu.sms, kernel, n, k)
     given = {"first_tokens": operands.query_starts, "tile_counts": tile_counts}
     inputs = {"bands": _bands(config, operands)} | {x: y for x, y in given.items() if y is not None}
     # Each ragged sequence may start a tile of its own.
@@ -122,15 +128,15 @@ def work_plan(
         "team_size": team_size,
         "tile_rows": tile.rows,
         "tile_columns": tile.columns,
-        "merge_steps": 1 + _most_rows(variant, operands) * variant.value_size // _MERGED_PER_STEP,
+        "merge_steps": 1
+        + _most_rows(kernel, operands) * kernel.spec.tokens.value_size // _MERGED_PER_STEP,
         "is_draft": operands.draft is not None,
     }
-    program = Program('#define FMHA_ELEMENT "bf16"\n#include "decode/plan.cuh"', KERNELS)
     launch = Launch("flash_plan", 1, _PLAN_THREADS, arguments)
-    return Plan(program, inputs, outputs, workspaces, [launch])
+    return Plan(program("bfloat16", [], "decode/plan"), inputs, outputs, workspaces, [launch])
 
 
-def _inputs(gpu: Gpu, variant: Variant, config: Config, operands: Operands) -> dict[str, Array]:
+def _inputs(gpu: Gpu, kernel: DecodeKernel, config: Config, operands: Operands) -> dict[str, Array]:
     arrays = {"query": operands.query}
     if operands.paging is not None:
         arrays["page_table"] = operands.paging.table
@@ -139,10 +145,10 @@ def _inputs(gpu: Gpu, variant: Variant, config: Config, operands: Operands) -> d
     if operands.draft is not None:
         first_keys = key_range(config, operands, indices(operands.sizes.t))[0]
         arrays |= {"draft_mask": operands.draft.mask, "first_keys": first_keys}
-    arrays |= _tile_lists(config, operands, variant.tile.columns)
-    work = work_plan(gpu, variant, config, operands, arrays.pop("tile_counts", None))
+    arrays |= _tile_lists(config, operands, kernel.tiling.tile.columns)
+    work = work_plan(gpu, kernel, config, operands, arrays.pop("tile_counts", None))
     arrays |= dict(zip(work.outputs, launches.run("forward", work, gpu), strict=True))
-    return arrays | masks.arrays(config, operands, False) | scores.arrays(gpu, variant, operands)
+    return arrays | masks.arrays(config, operands, False) | scores.arrays(gpu, kernel, operands)
 
 
 def _in_groups(name: str, pool: Array, tokens: int) -> tuple[Array, TensorMap]:
@@ -152,23 +158,23 @@ def _in_groups(name: str, pool: Array, tokens: int) -> tuple[Array, TensorMap]:
     return groups, TensorMap(name, (tokens // 8, panels, 8, PANEL_COLUMNS), ROW_BYTES, (0, 2, 1, 3))
 
 
-def _pools(variant: Variant, operands: Operands) -> tuple[dict[str, Array], dict[str, Any]]:
+def _pools(kernel: DecodeKernel, operands: Operands) -> tuple[dict[str, Array], dict[str, Any]]:
     """The buffers, and the members of Pools."""
     given = {"key": operands.key, "value": operands.value}
     arrays = {name: x[0] if operands.paging else x for name, x in given.items() if x is not None}
     names = {"key": "key", "value": [*arrays][-1]}
-    if variant.stored or variant.is_portable:
+    if kernel.spec.widens or kernel.tiling.is_portable:
         _, _, _, _, k, d, e = operands.sizes
         sizes = {"page_size": arrays["key"].shape[1], "heads": k, "key_size": d}
         sizes |= {"value_size": arrays[names["value"]].shape[-1], "value_columns": e}
         return arrays, {side: Pointer(name) for side, name in names.items()} | sizes
-    maps = {side: panels_of(name, variant.box_tokens) for side, name in names.items()}
-    for name in arrays if variant.interleaves else ():
-        arrays[name], maps[name] = _in_groups(name, arrays[name], variant.box_tokens)
+    maps = {side: panels_of(name, kernel.tiling.box_tokens) for side, name in names.items()}
+    for name in arrays if kernel.tiling.interleaves else ():
+        arrays[name], maps[name] = _in_groups(name, arrays[name], kernel.tiling.box_tokens)
     return arrays, maps
 
 
-def _with_merge(blocks: int, variant: Variant, arguments: dict[str, Any]) -> list[Launch]:
+def _with_merge(blocks: int, kernel: DecodeKernel, arguments: dict[str, Any]) -> list[Launch]:
     rows = arguments["work"]["most_rows"]
     warps_per_row = _MERGE_WARPS if rows <= _FEW_ROWS else 1
     merge = Launch(
@@ -177,19 +183,21 @@ def _with_merge(blocks: int, variant: Variant, arguments: dict[str, Any]) -> lis
         32 * _MERGE_WARPS,
         {name: arguments[name] for name in ("work", "results")} | {"warps_per_row": warps_per_row},
     )
-    return [variant.launch("flash_cache", blocks, arguments), merge]
+    return [kernel.launch("flash_decode", blocks, arguments), merge]
 
 
 def plan(gpu: Gpu, config: Config, operands: Operands) -> Plan:
-    variant, (b, t, s, n, k, d, e) = cache_variant(gpu, config, operands), operands.sizes
-    (inputs, pools), rows = _pools(variant, operands), _most_rows(variant, operands)
-    inputs |= _inputs(gpu, variant, config, operands)
+    kernel, (b, t, s, n, k, d, e) = decode_kernel(gpu, config, operands), operands.sizes
+    (inputs, pools), rows = _pools(kernel, operands), _most_rows(kernel, operands)
+    inputs |= _inputs(gpu, kernel, config, operands)
     stats = jax.ShapeDtypeStruct((b, n, t), jnp.float32)
     out = jax.ShapeDtypeStruct(
         (b, t, n, e), jnp.float32 if config.keeps_remainder else operands.query.dtype
     )
-    blocks, team_size = choose_teams(gpu.sms, variant, n, k)
-    partials = jax.ShapeDtypeStruct((blocks, 2, rows, variant.value_size + 4), jnp.float32)
+    blocks, team_size = choose_teams(gpu.sms, kernel, n, k)
+    partials = jax.ShapeDtypeStruct(
+        (blocks, 2, rows, kernel.spec.tokens.value_size + 4), jnp.float32
+    )
 
     def arguments(first_column: int) -> dict[str, Any]:
         return {
@@ -205,31 +213,31 @@ def plan(gpu: Gpu, config: Config, operands: Operands) -> Plan:
             },
             "results": {
                 "size": e,
-                "columns": min(e - first_column, variant.value_size),
+                "columns": min(e - first_column, kernel.spec.tokens.value_size),
                 "out": Pointer("out", first_column * out.dtype.itemsize),
                 **{name: Pointer(name) for name in ("lse", "offset", "partials")},
             },
             "query": Pointer("query"),
             "tables": {
                 **_pointers(inputs, "page_table", "tile_lists"),
-                "table_size": s // (variant.page_size or s),
-                "list_size": math.ceil(s / variant.tile.columns),
+                "table_size": s // (kernel.spec.page_size or s),
+                "list_size": math.ceil(s / kernel.tiling.tile.columns),
             },
             "draft": _pointers(inputs, "draft_mask", "first_keys"),
             "masks": masks.arguments(inputs),
             **{name: masks.grid(name, inputs) for name in ("key_scale", "value_scale")},
             "query_size": d,
             "first_column": first_column,
-            **scores.arguments(variant, config, operands, inputs),
+            **scores.arguments(kernel, config, operands, inputs),
         }
 
-    slices = map(arguments, range(0, e, variant.value_size))
+    slices = map(arguments, range(0, e, kernel.spec.tokens.value_size))
     return Plan(
-        program_of(variant),
+        common.with_forward_loop(kernel, "decode"),
         inputs,
         {"out": out, "lse": stats, "offset": stats},
         {"partials": partials},
-        [launch for x in slices for launch in _with_merge(blocks, variant, x)],
+        [launch for x in slices for launch in _with_merge(blocks, kernel, x)],
     )
 
 

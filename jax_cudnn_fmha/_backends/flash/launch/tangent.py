@@ -3,10 +3,9 @@
 import jax
 import jax.numpy as jnp
 
-from jax_cudnn_fmha._backends.flash.codegen.source import program_of
 from jax_cudnn_fmha._backends.flash.features import masks, scores, tokens
-from jax_cudnn_fmha._backends.flash.heuristics.choice import tangent_variant
-from jax_cudnn_fmha._backends.flash.launch.forward import arrays_for_queries, schedule_of_queries
+from jax_cudnn_fmha._backends.flash.heuristics.choice import tangent_kernel
+from jax_cudnn_fmha._backends.flash.launch import common
 from jax_cudnn_fmha._backends.flash.schedule.order import WORKSPACES
 from jax_cudnn_fmha._core.problem import Config, Cotangents, Gradients, Operands, Outputs
 from jax_cudnn_fmha._runtime import launches
@@ -17,11 +16,14 @@ from jax_cudnn_fmha._runtime.launches import Plan, Pointer
 def plan(
     gpu: Gpu, config: Config, operands: Operands, outputs: Outputs, tangents: Gradients
 ) -> Plan:
-    variant, sizes = tangent_variant(gpu, config, operands), operands.sizes
-    schedule = schedule_of_queries(config, operands, variant.tile)
-    arrays = arrays_for_queries(gpu, variant, config, operands, schedule)
+    kernel, sizes = tangent_kernel(gpu, config, operands), operands.sizes
+    schedule = common.schedule_of_queries(config, operands, kernel.tiling.tile)
+    arrays = tokens.as_read(
+        gpu, kernel, query=operands.query, key=operands.key, value=operands.qkv[2]
+    )
+    arrays |= common.feature_arrays(gpu, kernel, config, operands, schedule)
     arrays |= tokens.as_read(
-        gpu, variant, d_query=tangents.query, d_key=tangents.key, d_value=tangents.value
+        gpu, kernel, d_query=tangents.query, d_key=tangents.key, d_value=tangents.value
     )
     given = {
         name: getattr(outputs, name)
@@ -30,13 +32,17 @@ def plan(
     given["d_bias"] = tangents.bias
     given["d_head_scales"] = None if tangents.scale is None else tangents.scale[..., None, None]
     arrays |= {name: x for name, x in given.items() if x is not None}
-    boxes = {"query": variant.tile.rows, "key": variant.tile.columns, "value": variant.tile.columns}
+    boxes = {
+        "query": kernel.tiling.tile.rows,
+        "key": kernel.tiling.tile.columns,
+        "value": kernel.tiling.tile.columns,
+    }
     arguments = {
-        "primals": {x: tokens.operand_map(variant, x, arrays, box) for x, box in boxes.items()},
+        "primals": {x: tokens.operand_map(kernel, x, arrays, box) for x, box in boxes.items()},
         "tangents": {
-            x: tokens.operand_map(variant, f"d_{x}", arrays, box) for x, box in boxes.items()
+            x: tokens.operand_map(kernel, f"d_{x}", arrays, box) for x, box in boxes.items()
         },
-        "d_out": tokens.result_map(variant, "d_out", outputs.out.shape),
+        "d_out": tokens.result_map(kernel, "d_out", outputs.out.shape),
         "out": tokens.token_array("out", outputs.out.shape),
         "remainders": tokens.remainders(arrays),
         **{name: Pointer(name) for name in ("lse", "offset", "d_lse")},
@@ -46,14 +52,16 @@ def plan(
         **{name: masks.grid(name, arrays) for name in ("d_bias", "d_head_scales")},
         "group": sizes.n // sizes.k,
         "scale": config.scale,
-        **scores.arguments(variant, config, operands, arrays),
+        **scores.arguments(kernel, config, operands, arrays),
     }
     results = {
         "d_out": jax.ShapeDtypeStruct(outputs.out.shape, outputs.out.dtype),
         "d_lse": jax.ShapeDtypeStruct(outputs.lse.shape, jnp.float32),
     }
-    launch = variant.launch("flash_tangent", variant.resident_blocks(gpu), arguments)
-    return Plan(program_of(variant), arrays, results, WORKSPACES, schedule.launches(launch))
+    launch = kernel.launch("flash_tangent", kernel.most_blocks(gpu), arguments)
+    return Plan(
+        common.program_of(kernel, "tangent"), arrays, results, WORKSPACES, schedule.launches(launch)
+    )
 
 
 def run(

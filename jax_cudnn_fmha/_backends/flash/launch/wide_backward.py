@@ -10,19 +10,25 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_cudnn_fmha._backends.flash.codegen.source import program_of
 from jax_cudnn_fmha._backends.flash.features import masks, scores
 from jax_cudnn_fmha._backends.flash.features.tokens import panels_of
-from jax_cudnn_fmha._backends.flash.heuristics.tiling import WARP_ROWS, WARPGROUP_ROWS
-from jax_cudnn_fmha._backends.flash.schedule import tables
+from jax_cudnn_fmha._backends.flash.launch import common
 from jax_cudnn_fmha._backends.flash.schedule.order import WORKSPACES, Schedule, band_of
-from jax_cudnn_fmha._backends.flash.variant import Variant
+from jax_cudnn_fmha._backends.flash.specs.backward import WideBackwardSpec
+from jax_cudnn_fmha._backends.flash.specs.kernel import Kernel
+from jax_cudnn_fmha._backends.flash.specs.tiling import (
+    WARP_ROWS,
+    WARPGROUP_ROWS,
+    WideBackwardTiling,
+)
 from jax_cudnn_fmha._backends.shared.long_sums import LONGEST_SUM
 from jax_cudnn_fmha._core.problem import Config, Operands
 from jax_cudnn_fmha._core.sharing import spread
 from jax_cudnn_fmha._core.visibility import zero_padding, zero_rows, zero_tokens
 from jax_cudnn_fmha._runtime.gpus import Gpu
 from jax_cudnn_fmha._runtime.launches import Launch, Plan, Pointer
+
+WideKernel = Kernel[WideBackwardSpec, WideBackwardTiling]
 
 # A block's P and dS take 512 MiB. In this shape, no job is long beside an SM's share of it.
 _BLOCK_TILES, _BLOCK_COLUMNS = 8192, 64
@@ -97,11 +103,11 @@ def _blocks(schedule: Schedule, extent: Extent, is_needed: np.ndarray) -> Iterat
 
 
 def _tokens(
-    variant: Variant, config: Config, operands: Operands, lse: Array, d_out: Array
+    kernel: WideKernel, config: Config, operands: Operands, lse: Array, d_out: Array
 ) -> dict[str, Array]:
     """A weight of zero does not keep NaN out of a product, so padding is cleared."""
     query, key, value = operands.qkv
-    if variant.has_dead_rows:
+    if kernel.spec.has_dead_rows:
         query, d_out = (zero_rows(x, lse != -jnp.inf) for x in (query, d_out))
     own_key = zero_padding(
         spread(key, operands.key_sharing), operands.lengths and operands.lengths.key
@@ -114,11 +120,14 @@ def _tokens(
 
 
 def _workspaces(
-    variant: Variant, schedule: Schedule, extent: Extent, is_needed: np.ndarray
+    kernel: WideKernel, schedule: Schedule, extent: Extent, is_needed: np.ndarray
 ) -> dict[str, jax.ShapeDtypeStruct]:
-    (rows, columns), sizes = variant.tile, (variant.head_size, variant.value_size)
-    d, e = (math.ceil(size / variant.slice_columns) for size in sizes)
-    tiles = jax.ShapeDtypeStruct((math.prod(extent), rows, 1, columns), variant.dtype)
+    (rows, columns), sizes = (
+        kernel.tiling.tile,
+        (kernel.spec.tokens.head_size, kernel.spec.tokens.value_size),
+    )
+    d, e = (math.ceil(size / kernel.tiling.slice_columns) for size in sizes)
+    tiles = jax.ShapeDtypeStruct((math.prod(extent), rows, 1, columns), kernel.spec.tokens.dtype)
 
     def spans(axis: int) -> bool:
         return bool(is_needed.sum(axis).max() > 1)
@@ -128,32 +137,33 @@ def _workspaces(
         "key_sums": extent.units * schedule.column_tiles * (d + e) * spans(0),
     }
     sums = {
-        name: jax.ShapeDtypeStruct((max(count, 1), rows, variant.slice_columns), jnp.float32)
+        name: jax.ShapeDtypeStruct((max(count, 1), rows, kernel.tiling.slice_columns), jnp.float32)
         for name, count in slices.items()
     }
     return {**WORKSPACES, "weights": tiles, "d_scores": tiles, **sums}
 
 
 def plan(
-    gpu: Gpu, variant: Variant, config: Config, operands: Operands, lse: Array, d_out: Array
+    gpu: Gpu, kernel: WideKernel, config: Config, operands: Operands, lse: Array, d_out: Array
 ) -> Plan:
     """It still lacks the buffer of the statistics."""
-    (b, t, s, n, k, d, e), tile = operands.sizes, variant.tile
+    (b, t, s, n, k, d, e), tile = operands.sizes, kernel.tiling.tile
     schedule = Schedule(band_of(config, operands.sizes), tile, b, n, 1, 1)
-    extent = choose_extent(schedule, n // k, math.ceil((d + e) / variant.slice_columns), gpu.sms)
-    is_needed = needed_blocks(schedule, extent, not (variant.has_bands and config.bottom_right))
-    arrays = _tokens(variant, config, operands, lse, d_out) | masks.arrays(config, operands, False)
-    arrays |= scores.arrays(gpu, variant, operands) | tables.copies(operands)
-    if variant.has_tables:
-        built = tables.build(gpu.sms, config, operands, schedule, False)
-        arrays |= {name: x for name, x in built.items() if name not in ("ranked", "counts")}
+    extent = choose_extent(
+        schedule, n // k, math.ceil((d + e) / kernel.tiling.slice_columns), gpu.sms
+    )
+    is_needed = needed_blocks(
+        schedule, extent, not (kernel.spec.masks.has_bands and config.bottom_right)
+    )
+    arrays = _tokens(kernel, config, operands, lse, d_out)
+    arrays |= common.unranked_arrays(gpu, kernel, config, operands, schedule)
     shapes = {
         "d_query": (b, t, n, d),
         "d_key": (b, s, n // extent.members, d),
         "d_value": (b, s, n // extent.members, e),
     }
     of_schedule = schedule.arguments(arrays, masks.arguments(arrays))
-    of_scores = scores.arguments(variant, config, operands, arrays)
+    of_scores = scores.arguments(kernel, config, operands, arrays)
     stored, launches = ("weights", "d_scores"), list[Launch]()
     for block, carries in _blocks(schedule, extent, is_needed):
         shared = {"schedule": of_schedule, "block": block, "group": n // k}
@@ -175,12 +185,15 @@ def plan(
             "stats": Pointer("stats"),
             **shared,
             "scale": config.scale,
-            "survivors_factor": of_scores["scores"]["dropout"]["factor"] if variant.drops else 1.0,
+            "survivors_factor": of_scores["scores"]["dropout"]["factor"]
+            if kernel.spec.scores.drops
+            else 1.0,
         }
         launches += (
-            variant.launch(kernel, gpu.sms, arguments)
-            for kernel, arguments in (("flash_weights", weights), ("flash_gradients", gradients))
+            kernel.launch(name, gpu.sms, arguments)
+            for name, arguments in (("flash_weights", weights), ("flash_gradients", gradients))
         )
     outputs = {name: jax.ShapeDtypeStruct(shape, d_out.dtype) for name, shape in shapes.items()}
-    workspaces = _workspaces(variant, schedule, extent, is_needed)
-    return Plan(program_of(variant), arrays, outputs, workspaces, launches)
+    workspaces = _workspaces(kernel, schedule, extent, is_needed)
+    program = common.program_of(kernel, "wide_gradients", widths=[kernel.tiling.slice_columns])
+    return Plan(program, arrays, outputs, workspaces, launches)

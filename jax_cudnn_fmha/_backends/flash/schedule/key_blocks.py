@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jax_cudnn_fmha._backends.flash.heuristics.tiling import Tile
 from jax_cudnn_fmha._backends.flash.schedule.order import Band, Schedule, band_of
-from jax_cudnn_fmha._backends.flash.variant import Variant
+from jax_cudnn_fmha._backends.flash.specs.kernel import BackwardKernel
+from jax_cudnn_fmha._backends.flash.specs.tiling import Tile
 from jax_cudnn_fmha._core.problem import Config, Operands, Sizes
 
 # In steps: what a tile of keys costs besides its own, and what summing its dK and dV adds.
@@ -71,13 +71,15 @@ def _under_a_mask(sms: int, sizes: Sizes, band: Band, tile: Tile) -> Schedule:
     return Schedule(band, tile, b, heads, 1, 1, members=n // heads, may_fold=folds)
 
 
-def schedule_of_keys(sms: int, config: Config, operands: Operands, variant: Variant) -> Schedule:
+def schedule_of_keys(
+    sms: int, config: Config, operands: Operands, kernel: BackwardKernel
+) -> Schedule:
     """Its heads are the splits."""
     (b, _, _, n, k, *_), band = operands.sizes, band_of(config, operands.sizes).transposed()
-    if variant.has_mask:
-        return _under_a_mask(sms, operands.sizes, band, variant.tile)
-    counts = band.tile_counts(variant.tile)
-    may_fold, in_turns = not variant.has_tables, variant.takes_turns
+    if kernel.spec.masks.has_block_mask:
+        return _under_a_mask(sms, operands.sizes, band, kernel.tiling.tile)
+    counts = band.tile_counts(kernel.tiling.tile)
+    may_fold, in_turns = not kernel.spec.masks.has_tables, kernel.spec.uses_semaphore
     splits, folded = choose_blocks(b * k, n // k, counts, sms, may_fold, in_turns)
     # Only unequal blocks need a last section, which then spans two waves.
     last_heads = 2 * sms // len(counts) if _is_ramp(counts) and not folded else 1
@@ -87,5 +89,5 @@ def schedule_of_keys(sms: int, config: Config, operands: Operands, variant: Vari
         section_heads = math.ceil(_TURN_STEPS / steps_between_starts)
     sections = section_heads, max(last_heads, section_heads)
     return Schedule(
-        band, variant.tile, b, k * splits, *sections, folded, in_turns, n // (k * splits)
+        band, kernel.tiling.tile, b, k * splits, *sections, folded, in_turns, n // (k * splits)
     )

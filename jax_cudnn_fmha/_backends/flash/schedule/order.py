@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_cudnn_fmha._backends.flash.heuristics.tiling import Tile
+from jax_cudnn_fmha._backends.flash.specs.tiling import Tile
 from jax_cudnn_fmha._core.problem import Config, Sizes
 from jax_cudnn_fmha._runtime.launches import Launch, Pointer
 
@@ -63,7 +63,7 @@ class Schedule(NamedTuple):
     last_heads: int
     # Whether a piece of work takes a row of tiles from each end.
     folded: bool = False
-    takes_turns: bool = False
+    uses_semaphore: bool = False
     # The query heads that pass by in a task that owns keys.
     members: int = 1
     # Whether a head is folded if its mask turns out to be like a causal one.
@@ -104,6 +104,6 @@ class Schedule(NamedTuple):
     def launches(self, kernel: Launch) -> list[Launch]:
         """The counter serves if `kernel` has fewer blocks than there are pieces, or for turns."""
         total = self.batch * self.heads * self.pieces
-        if total <= kernel.blocks and not self.takes_turns:
+        if total <= kernel.blocks and not self.uses_semaphore:
             return [kernel._replace(blocks=total)]
         return [Launch("flash_reset", 1, 1, {"taken": Pointer("taken")}), kernel]

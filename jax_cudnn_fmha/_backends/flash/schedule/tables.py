@@ -150,7 +150,7 @@ def _ranked(counts: Array, schedule: Schedule, sms: int, ranks_heads: bool) -> A
 
 
 def build(
-    sms: int, config: Config, operands: Operands, schedule: Schedule, owns_keys: bool
+    sms: int, config: Config, operands: Operands, schedule: Schedule, is_key_stationary: bool
 ) -> dict[str, Array]:
     """By their names in kernels/scheduler/schedule.cuh."""
     band, tile, kinds = (
@@ -158,26 +158,26 @@ def build(
         schedule.tile,
         operands.block_mask and operands.block_mask.kinds,
     )
-    band = band.transposed() if owns_keys else band
+    band = band.transposed() if is_key_stationary else band
     first, end = band.tile_range(tile, tile.rows * indices(schedule.row_tiles)[None], jnp)
     tables = {"bands": jnp.concatenate(band, axis=1)} if has_bands(operands) else {}
     sources = []
     if operands.segment_ids:
-        ids = _in_32_bits(*operands.segment_ids)[:: -1 if owns_keys else 1]
+        ids = _in_32_bits(*operands.segment_ids)[:: -1 if is_key_stationary else 1]
         tables["row_ids"] = _in_tiles(ids[0], band.rows, tile.rows, -1)
         tables["column_ids"] = _in_tiles(ids[1], band.columns, tile.columns, -2)
         sources.append(_by_ids(tables["row_ids"], tables["column_ids"]))
     if kinds is not None:
-        sources.append(_by_blocks(kinds.swapaxes(2, 3) if owns_keys else kinds, schedule))
+        sources.append(_by_blocks(kinds.swapaxes(2, 3) if is_key_stationary else kinds, schedule))
     if (is_harmless := masks.harmless_keys(config, operands)) is not None:
-        padded = masks.padded_tiles(is_harmless, tile.rows if owns_keys else tile.columns)
-        padded = jnp.expand_dims(padded, (1, 2 + owns_keys, 4))
+        padded = masks.padded_tiles(is_harmless, tile.rows if is_key_stationary else tile.columns)
+        padded = jnp.expand_dims(padded, (1, 2 + is_key_stationary, 4))
         sources.append(_Flags(jnp.bool_(True), jnp.bool_(False), padded))
     if not sources:
         return tables | {"ranked": _ranked(end - first, schedule, sms, False)}
     in_band = _by_band(band, first, end, schedule, operands.lengths is not None)
     flags = functools.reduce(_Flags.together, sources, in_band)
     counts = flags.visited.sum(axis=(3, 4), dtype=jnp.int32)
-    ranks_heads = kinds is not None and (owns_keys or kinds.shape[1] > 1)
+    ranks_heads = kinds is not None and (is_key_stationary or kinds.shape[1] > 1)
     ranked = _ranked(counts, schedule, sms, ranks_heads)
     return tables | {"ranked": ranked, "counts": counts, "bits": _as_words(flags)}

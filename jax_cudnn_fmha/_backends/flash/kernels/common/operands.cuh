@@ -8,12 +8,12 @@
 #include "ptx/floats.cuh"
 #include "scheduler/schedule.cuh"
 
-constexpr int kParts = Variant::kParts;
+constexpr int kParts = Spec::kParts;
 constexpr bool kIsSplit = kParts > 0;
 // Whether the forward pass also multiplies the values with what rounding took from P.
-constexpr bool kSplitsWeights = Variant::kSplitsWeights;
+constexpr bool kSplitsP = Spec::kSplitsP;
 // float16's range is too short for the P and dS of a long row, unless they are scaled up.
-constexpr bool kLifts = Variant::kLifts;
+constexpr bool kLifts = Spec::kLifts;
 
 // So many tokens of one head.
 template <int kCount, int kSize, bool kInterleaves = false>
@@ -44,16 +44,18 @@ class Scales {
     if constexpr (kIsSplit) {
       const int row = own.token + warp * kWarpRows + lane_row(0);
       const int column = step.column + lane_column();
-      const auto* const queries = of_queries.at(own.batch, own.head, kOwnsKeys ? column : row);
+      const auto* const queries =
+          of_queries.at(own.batch, own.head, kIsKeyStationary ? column : row);
       const auto* const keys =
-          of_keys.at(key_copy(s, own.batch), own.head, kOwnsKeys ? row : column);
+          of_keys.at(key_copy(s, own.batch), own.head, kIsKeyStationary ? row : column);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        rows_[half] = widen(bfloat16(__ldg((kOwnsKeys ? keys : queries) + 8 * half)));
+        rows_[half] = widen(bfloat16(__ldg((kIsKeyStationary ? keys : queries) + 8 * half)));
       }
 #pragma unroll
       for (int i = 0; i < kColumns / 8; ++i) {
-        columns_[i] = __ldg(reinterpret_cast<const u32*>(kOwnsKeys ? queries : keys) + 4 * i);
+        columns_[i] =
+            __ldg(reinterpret_cast<const u32*>(kIsKeyStationary ? queries : keys) + 4 * i);
       }
     }
   }
@@ -101,8 +103,8 @@ class OwnRows {
   DEVICE void start_product(float (&result)[kColumns / 2], const Tokens& other,
                             bool add = false) const {
     if constexpr (kParts == 2) {
-      start_term<kOwnsKeys, !kOwnsKeys>(result, other, add);
-      start_term<!kOwnsKeys, kOwnsKeys>(result, other, true);
+      start_term<kIsKeyStationary, !kIsKeyStationary>(result, other, add);
+      start_term<!kIsKeyStationary, kIsKeyStationary>(result, other, true);
     }
     start_term<0, 0>(result, other, add || kParts == 2);
     mma_commit();
@@ -132,7 +134,7 @@ class OwnRows {
 DEVICE void add_rows(float (&sums)[2], const u32 (&pairs)[kColumns / 4]) {
 #pragma unroll
   for (int i = 0; i < kColumns / 4; ++i) {
-    const float2 pair = unpack(pairs[i], Variant::Element{});
+    const float2 pair = unpack(pairs[i], Spec::Element{});
     sums[i % 2] += pair.x + pair.y;
   }
 }
@@ -161,8 +163,8 @@ struct Left {
     if constexpr (!kIsSplit) {
       pack(pairs, x);
 #pragma unroll
-      for (int i = 0; i < kColumns / 4 * kSplitsWeights; ++i) {
-        const float2 rounded = unpack(pairs[i], Variant::Element{});
+      for (int i = 0; i < kColumns / 4 * kSplitsP; ++i) {
+        const float2 rounded = unpack(pairs[i], Spec::Element{});
         second_parts[i] = pack(x[2 * i] - rounded.x, x[2 * i + 1] - rounded.y);
       }
       return;
@@ -188,7 +190,7 @@ struct Left {
 
   DEVICE void pin_registers() {
     pin(pairs);
-    if (kParts == 2 || kSplitsWeights) pin(second_parts);
+    if (kParts == 2 || kSplitsP) pin(second_parts);
   }
 
   // Starts adding the product. For float32 it also waits, and adds outside the tensor cores, whose
@@ -196,7 +198,7 @@ struct Left {
   template <int kCount, typename Tokens>
   DEVICE void start_adding(float (&sum)[kCount], const Tokens& tile) {
     if constexpr (!kIsSplit) {
-      if (kSplitsWeights) start_term(sum, second_parts, tile, 0, true);
+      if (kSplitsP) start_term(sum, second_parts, tile, 0, true);
       start_term(sum, pairs, tile, 0, true);
     } else {
       constexpr int kSize = 2 * kCount, kWidth = kSize % kPanelColumns == 0 ? kPanelColumns : 32;

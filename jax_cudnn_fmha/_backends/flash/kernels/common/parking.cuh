@@ -6,7 +6,7 @@
 
 #include "ptx/fragments.cuh"
 
-constexpr int kParkSteps = Variant::kParkSteps;
+constexpr int kParkSteps = Spec::kParkTokens / Spec::kColumns;
 constexpr bool kParks = kParkSteps > 0;
 
 // Declare it as a variable of its own. As a member, it would take its whole struct to local memory.

@@ -6,23 +6,23 @@
 #include "common/tile.cuh"
 
 // On Hopper the first warpgroup of a block produces, and the others consume.
-constexpr int kProducerWarps = kIsPortable ? 0 : 4, kConsumerWarps = 4 * Variant::kWarpgroups;
+constexpr int kProducerWarps = kIsPortable ? 0 : 4, kConsumerWarps = Spec::kRows / kWarpRows;
 // With wide heads, one more warpgroup has the same rows. See sm90/wide_attention.cuh.
-constexpr int kFollowerWarps = 4 * Variant::kHasFollower;
-constexpr int kThreads = Variant::kThreads;
+constexpr int kFollowerWarps = 4 * Spec::kHasFollower;
+constexpr int kThreads = Spec::kThreads;
 // In the portable forward pass, one warp may stand for two.
-constexpr int kStrips = Variant::kStrips;
+constexpr int kStrips = Spec::kStrips;
 static_assert(kThreads == 32 * (kProducerWarps + kConsumerWarps / kStrips + kFollowerWarps));
-constexpr int kRows = kConsumerWarps * kWarpRows, kColumns = Variant::kColumns;
-constexpr int kHeadSize = Variant::kHeadSize, kValueSize = Variant::kValueSize;
+constexpr int kRows = kConsumerWarps * kWarpRows, kColumns = Spec::kColumns;
+constexpr int kHeadSize = Spec::kHeadSize, kValueSize = Spec::kValueSize;
 // For `accurate_grad`.
-constexpr bool kIsAccurate = Variant::kIsAccurate;
+constexpr bool kIsAccurate = Spec::kIsAccurate;
 // If blocks take turns at the sums of dQ, some of the producer's warps do that. See
 // sm90/dq_semaphore.cuh.
-constexpr bool kTakesTurns = Variant::kTakesTurns;
-constexpr int kAdderWarps = kTakesTurns * Variant::kWarpgroups;
+constexpr bool kUsesSemaphore = Spec::kUsesSemaphore;
+constexpr int kAdderWarps = kUsesSemaphore * Spec::kRows / kWarpgroupRows;
 // Under `dropout_rng`, the rest of them draw its bits. See score/dropout.cuh.
-constexpr bool kDraws = Variant::kDraws;
+constexpr bool kDraws = Spec::kDraws;
 constexpr int kDrawingWarps = kProducerWarps - 1 - kAdderWarps;
 
 DEVICE bool is_follower() { return kFollowerWarps > 0 && threadIdx.x >= kThreads - 128; }
@@ -31,7 +31,7 @@ DEVICE bool is_follower() { return kFollowerWarps > 0 && threadIdx.x >= kThreads
 DEVICE int among_rows(int warp) { return kFollowerWarps > 0 ? warp % 4 : warp; }
 
 // Whether the producer's threads fill the slots themselves. See sm90/decode_widener.cuh.
-constexpr bool kWidens = Variant::kRawStages > 0;
+constexpr bool kWidens = Spec::kRawStages > 0;
 
 // A turn's place in a ring of kStages slots.
 template <int kStages>
@@ -84,16 +84,16 @@ struct Load {
 };
 
 // Where a warp's results wait for their store. See epilogue/store.cuh.
-constexpr bool kHasStaging = Variant::kStagingPanels > 0;
+constexpr bool kHasStaging = Spec::kStagingPanels > 0;
 // Whether the slot of a block's own rows is free before their results are stored.
-constexpr bool kFreesRowsEarly = kHasStaging || Variant::kParts > 0;
-using Staging = Tile<kWarpRows, kPanelColumns*(kHasStaging ? Variant::kStagingPanels : 1)>;
+constexpr bool kFreesRowsEarly = kHasStaging || Spec::kParts > 0;
+using Staging = Tile<kWarpRows, kPanelColumns*(kHasStaging ? Spec::kStagingPanels : 1)>;
 
 // A variant has no memory for the last members of `Shared` if it does not use them. The slots of
 // its ring for the bias follow.
 template <typename Shared>
 DEVICE Shared& shared_memory_as() {
   constexpr int kBiasBytes = decltype(Shared::bias)::kSlotBytes;
-  static_assert(sizeof(Shared) - Shared::kUnusedBytes + kBiasBytes <= Variant::kSharedBytes);
+  static_assert(sizeof(Shared) - Shared::kUnusedBytes + kBiasBytes <= Spec::kSharedBytes);
   return *reinterpret_cast<Shared*>(shared_memory());
 }

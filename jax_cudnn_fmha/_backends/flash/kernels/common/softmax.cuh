@@ -16,21 +16,21 @@ constexpr float kLowest = -3.4028234e38f;
 constexpr float kSmallest = 1.17549435e-38f;
 
 // With at most eight rows, as in decoding, a thread's second row gets no weights and costs nothing.
-constexpr int kLiveHalves = Variant::kHasFewRows ? 1 : 2;
+constexpr int kLiveHalves = Spec::kHasFewRows ? 1 : 2;
 
 // The largest weight of a row is two to this power.
 constexpr int kPeakExponent = kLifts ? 15 : 0;
 
 // Under the sum of P as it was rounded, a mean that the values share comes out exact. Derivatives
 // need that, unless P has two parts.
-constexpr bool kSumsRounded = kKeepsRemainder && !kSplitsWeights;
+constexpr bool kSumsRounded = kKeepsRemainder && !kSplitsP;
 // The logsumexp comes from that sum too, unless the caller reads it.
-constexpr bool kSumsExact = !(kSumsRounded && Variant::kRoundsLse);
+constexpr bool kSumsExact = !(kSumsRounded && Spec::kRoundsLse);
 
 // A thread's part of the sums of its two rows.
 struct WeightSums {
   // Kahan's summation, where the rounding of a long row's sum would show.
-  static constexpr bool kIsCompensated = kParts == 2 || Variant::kHasLongRows;
+  static constexpr bool kIsCompensated = kParts == 2 || Spec::kHasLongRows;
   float totals[2] = {}, excesses[2] = {};
 
   DEVICE void scale(int half, float decay) { totals[half] *= decay, excesses[half] *= decay; }

@@ -62,7 +62,7 @@ struct alignas(1024) Tile {
 
   // By all threads of a portable block. Eight of them share a row of a panel.
   DEVICE void load(const TokenArray<unsigned short>& array, Corner at, Barrier&) {
-    constexpr int kRoundRows = Variant::kThreads / 8;
+    constexpr int kRoundRows = Spec::kThreads / 8;
     const int row = threadIdx.x / 8, part = threadIdx.x % 8;
     if (kRoundRows > kRows && row >= kRows) return;
     const auto* from = array.row({at.batch, at.token + row, at.head}) + 8 * part;
@@ -135,7 +135,7 @@ template <int kId = 1>
 DEVICE void sync_warpgroup() {
   constexpr int kWarpgroup = kId - kIsPortable;
   sync_named_barrier<kId>(threadIdx.x / 128 == kWarpgroup);
-  if constexpr (128 * (kWarpgroup + 1) < Variant::kThreads) sync_warpgroup<kId + 1>();
+  if constexpr (128 * (kWarpgroup + 1) < Spec::kThreads) sync_warpgroup<kId + 1>();
 }
 
 // A weight of zero does not keep NaN out of a product, so padding is cleared first. Each thread of

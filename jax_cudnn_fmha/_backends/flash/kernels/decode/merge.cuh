@@ -14,10 +14,10 @@ struct alignas(16) PartialRow {
 };
 
 // For a derivative, XLA rounds the few rows and finds their remainders.
-using OutElement = Either<kKeepsRemainder, float, Variant::Element>;
+using OutElement = Either<kKeepsRemainder, float, Spec::Element>;
 
 DEVICE void store_pair(float* to, float2 x) { *reinterpret_cast<float2*>(to) = x; }
-DEVICE void store_pair(Variant::Element* to, float2 x) {
+DEVICE void store_pair(Spec::Element* to, float2 x) {
   *reinterpret_cast<u32*>(to) = pack(x.x, x.y);
 }
 

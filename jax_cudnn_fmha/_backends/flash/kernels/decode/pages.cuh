@@ -3,8 +3,8 @@
 
 #include "decode/rows.cuh"
 
-constexpr bool kIsPaged = Variant::kPageSize > 0;
-constexpr int kPageSize = kIsPaged ? Variant::kPageSize : 1;
+constexpr bool kIsPaged = Spec::kPageSize > 0;
+constexpr int kPageSize = kIsPaged ? Spec::kPageSize : 1;
 
 struct Tables {
   const int* page_table;  // [sequences, table_size]
@@ -52,7 +52,7 @@ struct PoolMaps {
 
 // [pages, page size, heads, size]
 struct RawPools {
-  const Variant::Stored *key, *value;
+  const Spec::Stored *key, *value;
   int page_size, heads, key_size, value_size;
   int value_columns;  // Fewer than that size if the values are a part of the keys.
 };
@@ -61,7 +61,7 @@ struct RawPools {
 template <int kCopiers>
 struct CopiedRows {
   // A copy has so many entries, and so many threads share a row of a panel.
-  static constexpr int kEntries = 16 / sizeof(Variant::Stored), kLanes = kPanelColumns / kEntries;
+  static constexpr int kEntries = 16 / sizeof(Spec::Stored), kLanes = kPanelColumns / kEntries;
   static constexpr int kRoundRows = kCopiers / kLanes, kRounds = ceil_div(kColumns, kRoundRows);
 
   Step step;
@@ -80,9 +80,8 @@ struct CopiedRows {
   template <typename Slot>
   DEVICE static void store_widened(const Slot& slot, int panel, int round, uint4 x) {
     if constexpr (kEntries == 16) {
-      store_shared(place(slot, panel, round), widened<Variant::Element, Variant::Stored>(x.x, x.y));
-      store_shared(place(slot, panel, round, 1),
-                   widened<Variant::Element, Variant::Stored>(x.z, x.w));
+      store_shared(place(slot, panel, round), widened<Spec::Element, Spec::Stored>(x.x, x.y));
+      store_shared(place(slot, panel, round, 1), widened<Spec::Element, Spec::Stored>(x.z, x.w));
     }
   }
 

@@ -4,7 +4,7 @@
 #include "decode/work.cuh"
 #include "score/scores.cuh"
 
-constexpr bool kHasDraft = Variant::kHasDraft;
+constexpr bool kHasDraft = Spec::kHasDraft;
 
 struct Work {
   const Bundle* bundles;

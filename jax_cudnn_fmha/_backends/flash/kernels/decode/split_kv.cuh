@@ -6,17 +6,17 @@
 #include "decode/merge.cuh"
 #include "decode/pages.cuh"
 
-constexpr bool kHasScales = Variant::kHasScales;
+constexpr bool kHasScales = Spec::kHasScales;
 
 constexpr bool kUsesTma = !kWidens && !kIsPortable;
 
 using Pools = Either<kUsesTma, PoolMaps, RawPools>;
 
-struct CacheArguments {
+struct DecodeArguments {
   Pools pools;
   Work work;
   Results results;
-  const Variant::Element* query;  // [B, T, N, query_size]
+  const Spec::Element* query;  // [B, T, N, query_size]
   Tables tables;
   Draft draft;
   Masks masks;
@@ -24,13 +24,13 @@ struct CacheArguments {
   int query_size;
   int first_column;  // Of the values. The widest take two launches.
   ScoreArguments scores;
-  Variant::BiasMap bias;
+  BiasMap bias;
 };
 
 // One warp's 16 rows of a unit, as attention.cuh takes them.
 template <typename Shared>
 struct PackedRows {
-  const CacheArguments& a;
+  const DecodeArguments& a;
   Shared& shared;
   const KeysInReach reach;
   const Row rows[2];
@@ -40,7 +40,7 @@ struct PackedRows {
   const float product_scales[2] = {product_scale(0), product_scale(1)};
   Kept kept_ahead;
 
-  DEVICE PackedRows(const CacheArguments& a, Shared& shared, const Bundle& bundle, int warp)
+  DEVICE PackedRows(const DecodeArguments& a, Shared& shared, const Bundle& bundle, int warp)
       : a(a),
         shared(shared),
         reach(bundle.band),

@@ -4,12 +4,12 @@
 #include "epilogue/store.cuh"
 #include "passes/row_stats.cuh"
 
-constexpr bool kSumsQueries = Variant::kSumsQueries;
+constexpr bool kSumsDq = Spec::kSumsDq;
 
 // Eight warps share a tile of dQ. Each has 16 queries, and some of their columns.
-constexpr int kSummingWarps = 8, kShareColumns = Variant::kShareColumns;
-static_assert(!kSumsQueries || (kConsumerWarps == kSummingWarps &&
-                                kQueries * kHeadSize <= 2 * kWarpgroupRows * kShareColumns));
+constexpr int kSummingWarps = 8, kShareColumns = Spec::kShareColumns;
+static_assert(!kSumsDq || (kConsumerWarps == kSummingWarps &&
+                           kQueries * kHeadSize <= 2 * kWarpgroupRows * kShareColumns));
 
 struct Share {
   static constexpr int kRowWarps = ceil_div(kQueries + !kQueries, kWarpRows);

@@ -3,9 +3,9 @@
 
 #include "epilogue/store.cuh"
 
-constexpr bool kKeepsRemainder = Variant::kKeepsRemainder;
+constexpr bool kKeepsRemainder = Spec::kRemainderBytes > 0;
 constexpr int kRemainderRun = 64;
-using RemainderStep = Either<Variant::kFineDelta, short, int8>;
+using RemainderStep = Either<Spec::kRemainderBytes == 2, short, int8>;
 
 // So many neighbours, for one load.
 template <int kCount>
@@ -92,7 +92,7 @@ struct Remainders {
       const int i = first + 2 * j;
       if (i >= kCount) continue;
       const float2 exact = {x[i] * factor, x[i + 1] * factor};
-      const float2 rounded = unpack(pack(exact.x, exact.y), Variant::Element{});
+      const float2 rounded = unpack(pack(exact.x, exact.y), Spec::Element{});
       rests[j] = exact.x - rounded.x, rests[j + 1] = exact.y - rounded.y;
       peak = fmaxf(peak, fmaxf(fabsf(rests[j]), fabsf(rests[j + 1])));
     }

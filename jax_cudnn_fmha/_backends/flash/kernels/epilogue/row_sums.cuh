@@ -7,7 +7,7 @@
 #include "passes/row_stats.cuh"
 
 // If every slope is 1, the sum of dS as it was rounded is all that it takes.
-constexpr int kRowSums = Variant::kAddsOnly ? 1 : 3;
+constexpr int kRowSums = Spec::kAddsOnly ? 1 : 3;
 
 struct RowSums {
   float rounded[2] = {}, exact[2] = {}, d_scores[2] = {}, slopes[2] = {};

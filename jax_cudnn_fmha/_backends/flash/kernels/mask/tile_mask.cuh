@@ -66,8 +66,8 @@ struct MaskNote {
         const int row = u32(own.token) / kCell + i, column = u32(step.column) / kCell + j;
         if (kHasBits) bulk_load(bits[i][j], masks.bits.at(own.batch, head, row, column), done);
         if (!kHasMaskMod) continue;
-        kinds[i][j] = __ldg(kOwnsKeys ? masks.kinds.at(own.batch, head, column, row)
-                                      : masks.kinds.at(own.batch, head, row, column));
+        kinds[i][j] = __ldg(kIsKeyStationary ? masks.kinds.at(own.batch, head, column, row)
+                                             : masks.kinds.at(own.batch, head, row, column));
       }
     }
     return kHasBits * sizeof(bits);
@@ -199,7 +199,8 @@ class TileMask {
     if (row_ >= band_.rows || column >= band_.columns) return 0;
     if (kind != kPartial) return kind == kFull ? ~0u : 0;
     const auto position = [&](int own, int other) {
-      return kOwnsKeys ? Position{batch_, head, other, own} : Position{batch_, head, own, other};
+      return kIsKeyStationary ? Position{batch_, head, other, own}
+                              : Position{batch_, head, own, other};
     };
     return word_of([&](int own, int other) {
       return mask_mod(s_.masks.terms, position(row_ + own, column + other));

@@ -14,12 +14,12 @@
 #include "score/term_sums.cuh"
 
 // Which gradients of the block's own rows it computes.
-constexpr bool kGivesQk = Variant::kGivesQk, kGivesValues = Variant::kGivesValues;
+constexpr bool kGivesQk = Spec::kGivesQk, kGivesValues = Spec::kGivesValues;
 // Whether the logit's derivative by the scaled product is 1. If it takes more than the hook's to
 // find it, or there are sums to add to, one loop does all for an entry once both products are in.
-constexpr bool kAddsOnly = Variant::kAddsOnly, kInOneLoop = Variant::kInOneLoop;
-constexpr bool kSumsOwnRows = kIsAccurate && !kOwnsKeys;
-static_assert(!kOwnsKeys || kQueries == kColumns);
+constexpr bool kAddsOnly = Spec::kAddsOnly, kInOneLoop = Spec::kInOneLoop;
+constexpr bool kSumsOwnRows = kIsAccurate && !kIsKeyStationary;
+static_assert(!kIsKeyStationary || kQueries == kColumns);
 
 // Of either side: the queries or keys, and the values or the output's cotangent.
 template <typename Map>
@@ -48,11 +48,11 @@ struct BackwardArguments {
   float scale;
   Term term_sums[kSums > 0 ? kSums : 1];
   ScoreArguments scores;
-  Variant::BiasMap bias;
+  BiasMap bias;
 };
 
 struct Passing {
-  RowStats<kOwnsKeys ? kQueries : 1> stats;  // If queries pass by.
+  RowStats<kIsKeyStationary ? kQueries : 1> stats;  // If queries pass by.
   Step step;
   int head;
   u32 in_workspace;
@@ -68,20 +68,22 @@ template <typename Shared>
 DEVICE void load_passing(const BackwardArguments& a, Shared& shared, u32 turn, Step step,
                          const Task& task, int head) {
   const int batch = task.corner.batch;
-  shared.survivors.ask(turn, {batch, task.corner.token, kOwnsKeys ? head : task.corner.head}, step);
-  const Corner at = {kOwnsKeys ? batch : key_copy(a.schedule, batch), step.column, head};
-  const u32 stage = shared.steps.acquire(turn), place = kOwnsKeys ? in_workspace(a, at) : 0;
+  shared.survivors.ask(turn, {batch, task.corner.token, kIsKeyStationary ? head : task.corner.head},
+                       step);
+  const Corner at = {kIsKeyStationary ? batch : key_copy(a.schedule, batch), step.column, head};
+  const u32 stage = shared.steps.acquire(turn), place = kIsKeyStationary ? in_workspace(a, at) : 0;
   Passing& note = shared.steps.notes[stage];
   Barrier& done = shared.steps.filled[stage];
   note.step = step, note.head = at.head, note.in_workspace = place;
   const int mask_bytes = note.mask.load(a.schedule.masks, task.corner, step,
-                                        kOwnsKeys ? head : task.corner.head, done);
-  done.arrive_expecting(sizeof(Tokens<kColumns>) + kOwnsKeys * sizeof(note.stats) + mask_bytes);
+                                        kIsKeyStationary ? head : task.corner.head, done);
+  done.arrive_expecting(sizeof(Tokens<kColumns>) + kIsKeyStationary * sizeof(note.stats) +
+                        mask_bytes);
   shared.passing[stage].qk.load(a.passing.qk, at, done);
   shared.passing[stage].vo.load(a.passing.vo, at, done);
-  if (kOwnsKeys) bulk_load(note.stats, a.stats + place, done);
+  if (kIsKeyStationary) bulk_load(note.stats, a.stats + place, done);
   if (kBiasStages == 0) return;
-  const Position tile = kOwnsKeys
+  const Position tile = kIsKeyStationary
                             ? Position{batch, head, step.column, task.corner.token}
                             : Position{batch, task.corner.head, task.corner.token, step.column};
   shared.bias.load(turn, a.bias, in_bias(a.schedule, a.scores.bias, tile));
@@ -95,21 +97,21 @@ class Passers {
 
   DEVICE Passers(const BackwardArguments& a, Task& task, Walk& walk)
       : key_head(u32(task.corner.head) / a.sharing),
-        own{kOwnsKeys ? key_copy(a.schedule, task.corner.batch) : task.corner.batch,
-            task.corner.token, kOwnsKeys ? key_head : task.corner.head},
+        own{kIsKeyStationary ? key_copy(a.schedule, task.corner.batch) : task.corner.batch,
+            task.corner.token, kIsKeyStationary ? key_head : task.corner.head},
         a_(a),
         task_(task),
         walk_(walk),
-        first_head_(kOwnsKeys ? task.corner.head * a.schedule.members : key_head) {
+        first_head_(kIsKeyStationary ? task.corner.head * a.schedule.members : key_head) {
     if (!kWalksHeads) task.steps *= a.schedule.members;
   }
 
   template <typename Shared>
   DEVICE void load(Shared& shared, u32 turn, bool is_first) {
-    if (is_first || !kOwnsKeys || kWalksHeads || ++member_ == a_.schedule.members) {
+    if (is_first || !kIsKeyStationary || kWalksHeads || ++member_ == a_.schedule.members) {
       step_ = walk_.next(), member_ = walk_.member();
     }
-    if (kOwnsKeys && kHasRealKeys && is_first) task_.is_padded = step_.is_padded;
+    if (kIsKeyStationary && kHasRealKeys && is_first) task_.is_padded = step_.is_padded;
     load_passing(a_, shared, turn, step_, task_, first_head_ + member_);
   }
 
@@ -135,7 +137,7 @@ DEVICE auto either(First first, Second second) {
 template <typename Shared>
 struct BackwardRows {
   static constexpr int kCount = kColumns / 2;
-  static constexpr bool kIsLinear = kIsModified || Variant::ScoreHook::kIsLinear;
+  static constexpr bool kIsLinear = kIsModified || Spec::ScoreHook::kIsLinear;
 
   const BackwardArguments& a;
   Shared& shared;
@@ -143,9 +145,9 @@ struct BackwardRows {
   Tokens<kRows>& own;
   const int warp;
 
-  TileMask<(kSumsQueries || kSums > 0)> mask{a.schedule, task, warp};
-  OwnRows<kHeadSize, Variant::kHeld> own_qk{own.qk, warp};
-  OwnRows<kValueSize, Variant::kHeldValues> own_vo{own.vo, warp};
+  TileMask<(kSumsDq || kSums > 0)> mask{a.schedule, task, warp};
+  OwnRows<kHeadSize, Spec::kHeld> own_qk{own.qk, warp};
+  OwnRows<kValueSize, Spec::kHeldValues> own_vo{own.vo, warp};
   // One that the launch does not give takes no registers.
   float d_qk[kHeadSize / 2] = {}, d_value[kValueSize / 2] = {};
   OwnStats stats;  // If the rows are queries.
@@ -153,7 +155,7 @@ struct BackwardRows {
   Parking qk_parking, value_parking;
 
   DEVICE int query_head(const Passing& note) const {
-    return kOwnsKeys ? note.head : task.corner.head;
+    return kIsKeyStationary ? note.head : task.corner.head;
   }
 
   // For a block that owns keys.
@@ -163,11 +165,11 @@ struct BackwardRows {
   }
 
   DEVICE void begin() {
-    if (!kOwnsKeys) {
+    if (!kIsKeyStationary) {
       stats.read(a.stats + in_workspace(a, {task.corner.batch, 0, task.corner.head}),
                  corner_of(task, warp).token, a.schedule.band.rows);
     }
-    if (kSumsQueries && (kHasBands || kHasIds || (kHasRealKeys && task.is_padded))) {
+    if (kSumsDq && (kHasBands || kHasIds || (kHasRealKeys && task.is_padded))) {
       const int row = warp * kWarpRows + lane_index() % kWarpRows;
       clear_rows(row, lane_index() < kWarpRows && is_padding(task.corner.token + row), own.qk,
                  own.vo);
@@ -177,9 +179,9 @@ struct BackwardRows {
 
   DEVICE void clear_padding(Tokens<kColumns>& passing, const Passing& note) const {
     const int row = threadIdx.x % 128;
-    if (kOwnsKeys && Variant::kHasDeadRows && note.stats.has_dead_rows) {
+    if (kIsKeyStationary && Spec::kHasDeadRows && note.stats.has_dead_rows) {
       clear_rows(row, row < kColumns && note.stats.lse[row] == infinity(), passing.qk, passing.vo);
-    } else if (!kOwnsKeys && mask.has_padding(note.step)) {
+    } else if (!kIsKeyStationary && mask.has_padding(note.step)) {
       clear_rows(row, mask.is_padding(note.step, row), passing.qk, passing.vo);
     }
   }
@@ -216,14 +218,14 @@ struct BackwardRows {
 
   DEVICE void differentiate(const Tokens<kColumns>& passing, const Passing& note, u32 turn,
                             Left& weights, Left& d_scores) {
-    using Column = ByColumn<Variant::kReadsAhead>;
+    using Column = ByColumn<Spec::kReadsAhead>;
     // First, since these loads would queue behind the products' reads of shared memory.
     const Step step = note.step;
     const bool has_coarse_rows =
-        kOwnsKeys ? note.stats.has_coarse_rows
-                  : __any_sync(kWholeWarp, stats.offset(0) != 0 || stats.offset(2) != 0);
+        kIsKeyStationary ? note.stats.has_coarse_rows
+                         : __any_sync(kWholeWarp, stats.offset(0) != 0 || stats.offset(2) != 0);
     const auto shift =
-        either<kOwnsKeys>([&] { return Column(note.stats.lse); }, [&] { return stats.lse; });
+        either<kIsKeyStationary>([&] { return Column(note.stats.lse); }, [&] { return stats.lse; });
     const Corner own = {task.corner.batch, task.corner.token, query_head(note)};
     const Scores tile(a.scores, a.schedule, own, warp, step);
     const Kept survivors = shared.survivors.take(turn, a.scores.dropout, own, warp, step);
@@ -240,16 +242,17 @@ struct BackwardRows {
     float scores[kCount], d_weights[kCount];
     // Left undefined, these would be copied while a product still writes them.
 #pragma unroll
-    for (int i = 0; i < kCount * Variant::kSumsScale; ++i) scores[i] = 0;
-    if (Variant::kSumsScale) pin(scores);
+    for (int i = 0; i < kCount * Spec::kSumsScale; ++i) scores[i] = 0;
+    if (Spec::kSumsScale) pin(scores);
     mma_fence();
     own_qk.start_product(scores, passing.qk);
     if (kGivesQk) own_vo.start_product(d_weights, passing.vo);
     const bool is_full = mask.is_full(step);
     const Kept kept = is_full ? Kept{} : mask.kept(step, note.mask);
     const auto peaks = [&] {
-      return either<kOwnsKeys>([&] { return ByColumn<false>(a.stats[note.in_workspace].offset); },
-                               [&] { return stats.offset; });
+      return either<kIsKeyStationary>(
+          [&] { return ByColumn<false>(a.stats[note.in_workspace].offset); },
+          [&] { return stats.offset; });
     };
     const u32 bias_stage = shared.bias.wait(turn);
     mma_wait<kGivesQk && !kInOneLoop>();
@@ -260,8 +263,8 @@ struct BackwardRows {
       pin(d_weights);
       of_vo.apply(d_weights);
       const auto peak = peaks();
-      const auto mean = either<kOwnsKeys>([&] { return ByColumn<false>(note.stats.delta); },
-                                          [&] { return stats.delta; });
+      const auto mean = either<kIsKeyStationary>([&] { return ByColumn<false>(note.stats.delta); },
+                                                 [&] { return stats.delta; });
       TermSums sums(a.term_sums, tile.position(0));
       tile.modify(scores, bias_stage, [&](int i, const Modified& x) {
         const float logit = kIsModified ? x.value : __fmul_rn(x.value, a.scores.unit());
@@ -293,8 +296,8 @@ struct BackwardRows {
     } else {
       weigh(scores, tile, round_weights, kept, fine);
     }
-    const auto mean =
-        either<kOwnsKeys>([&] { return Column(note.stats.delta); }, [&] { return stats.delta; });
+    const auto mean = either<kIsKeyStationary>([&] { return Column(note.stats.delta); },
+                                               [&] { return stats.delta; });
     if (kGivesQk) {
       pin(scores);
       mma_wait<0>();
@@ -337,8 +340,8 @@ struct BackwardRows {
   DEVICE void store(const float (&gradient)[kCount], float factor, const Own& tile,
                     const ResultMap& map, const Staging* staging) const {
     const auto is_live = [&](int half) {
-      return kOwnsKeys ? !is_padding(mask.row(half))
-                       : !Variant::kHasDeadRows || stats.lse.values[half] != infinity();
+      return kIsKeyStationary ? !is_padding(mask.row(half))
+                              : !Spec::kHasDeadRows || stats.lse.values[half] != infinity();
     };
     factor *= gradient_unit(a.stats);
     const RowFactors factors = {{factor, factor}, {is_live(0), is_live(1)}};

@@ -8,7 +8,7 @@
 #include "passes/row_stats.cuh"
 #include "score/scores.cuh"
 
-using Result = Variant::BiasResult;
+using Result = Spec::BiasResult;
 
 struct BiasGradientArguments {
   TensorMap query, d_out, key, value;
@@ -19,7 +19,7 @@ struct BiasGradientArguments {
   Schedule schedule;  // Its members are the pairs of an example and a head that share a tile.
   int group, query_tiles;
   ScoreArguments scores;
-  Variant::BiasMap bias;
+  BiasMap bias;
 };
 
 struct Member {
@@ -30,7 +30,7 @@ struct Member {
 };
 
 struct Shared {
-  Ring<Member, Variant::kStages> members;
+  Ring<Member, Spec::kStages> members;
   BiasRing<> bias;
   Survivors<> survivors;
   struct {
@@ -38,7 +38,7 @@ struct Shared {
     TokenTile<kRows, kValueSize> d_out;
     TokenTile<kColumns, kHeadSize> key;
     TokenTile<kColumns, kValueSize> value;
-  } tokens[Variant::kStages];
+  } tokens[Spec::kStages];
   static constexpr int kUnusedBytes = 0;
 
   DEVICE void init() { members.init(), bias.init(), survivors.init(); }
@@ -84,7 +84,7 @@ class Sharers {
 #pragma unroll 1
     for (; member_ != end_; ++member_) {
       const int example = member_ / heads;
-      corner_ = {Variant::kSharesBias ? __ldg(a_.sharers + example) : example, tile_.query,
+      corner_ = {Spec::kSharesBias ? __ldg(a_.sharers + example) : example, tile_.query,
                  int(tile_.head + member_ % heads)};
       if (find_step(step_, a_.schedule, corner_, tile_.key)) return;
     }
@@ -121,8 +121,8 @@ DEVICE void load_member(const BiasGradientArguments& a, Shared& shared, Sharers&
 // Adds one member's dS. Nothing here sums over tokens, so padding need not be cleared.
 DEVICE void add_member(float (&sums)[kColumns / 2], const BiasGradientArguments& a, Shared& shared,
                        u32 round, u32 turn, u32 steps, int warp) {
-  const Member& note = shared.members.notes[turn % Variant::kStages];
-  const auto& tokens = shared.tokens[turn % Variant::kStages];
+  const Member& note = shared.members.notes[turn % Spec::kStages];
+  const auto& tokens = shared.tokens[turn % Spec::kStages];
   const Corner own = note.task.corner;
   const Step step = note.step;
   const Scores tile(a.scores, a.schedule, own, warp, step);
@@ -182,7 +182,7 @@ DEVICE void store(const float (&sums)[kColumns / 2], const BiasGradientArguments
         narrow(four.entries[2 + j], is_odd ? right : theirs);
       }
       if (row >= result.rows || column >= result.columns) continue;
-      if (Variant::kBiasIsAligned && sizeof(BiasElement) <= 4) {
+      if (Spec::kBiasIsAligned && sizeof(BiasElement) <= 4) {
         *reinterpret_cast<Four*>(to + column) = four;
       } else {
 #pragma unroll

@@ -14,16 +14,16 @@ struct ForwardArguments {
   int group;
   int first_column;  // Of the values. The widest take two launches.
   ScoreArguments scores;
-  Variant::BiasMap bias;
+  BiasMap bias;
 };
 
 struct Shared {
-  Ring<Task, Variant::kOwnStages> tasks;
+  Ring<Task, Spec::kStationaryStages> tasks;
   Rings rings;
-  MaskNote<> mask_notes[Variant::kStages];  // These come with a step's first load.
+  MaskNote<> mask_notes[Spec::kStages];  // These come with a step's first load.
   BiasRing<> bias;
   Survivors<> survivors;
-  QueryTile queries[Variant::kOwnStages];
+  QueryTile queries[Spec::kStationaryStages];
   Slots slots;
   Staging staging[kConsumerWarps + kFollowerWarps];
   static constexpr int kUnusedBytes = kHasStaging ? 0 : sizeof(staging);
@@ -54,7 +54,7 @@ struct Queries : TileMask<false> {
   }
 
   DEVICE Kept kept(u32 turn, Step step) const {
-    return TileMask::kept(step, shared.mask_notes[turn % Variant::kStages]);
+    return TileMask::kept(step, shared.mask_notes[turn % Spec::kStages]);
   }
 
   DEVICE Kept survivors(u32 turn, Step step) const {

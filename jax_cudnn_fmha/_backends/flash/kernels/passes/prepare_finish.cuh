@@ -54,7 +54,7 @@ DEVICE float dot(const RemainderSteps<8>& steps, uint4 d_out) {
   float sum = 0;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    const float2 pair = unpack(pairs[i], Variant::Element{});
+    const float2 pair = unpack(pairs[i], Spec::Element{});
     sum += steps.values[2 * i] * pair.x + steps.values[2 * i + 1] * pair.y;
   }
   return sum;
@@ -72,7 +72,7 @@ DEVICE void add_products(Deltas& sums, const PrepareArguments& a, int first_toke
   constexpr int kLoads = ceil_div(kRunColumns, 32);
   const QueryBlocks& blocks = a.blocks;
   uint4 out[kLoads][2] = {}, d_out[kLoads][2] = {};
-  Either<Variant::kFineDelta, uint4, uint2> steps[kLoads][2] = {};
+  Either<Spec::kRemainderBytes == 2, uint4, uint2> steps[kLoads][2] = {};
   float units[ceil_div(kLoads, 2)][2] = {};
 #pragma unroll
   for (int i = 0; i < 2 * kLoads; ++i) {
@@ -146,7 +146,7 @@ extern "C" __global__ void __launch_bounds__(2 * kQueries) flash_prepare(const P
     unit[half] = widen(bfloat16(*a.out_scales.at(blocks.batch(), blocks.head(), token))) *
                  widen(bfloat16(*a.d_out_scales.at(blocks.batch(), blocks.head(), token)));
   }
-  if (kSumsQueries) a.sums[blocks.in_workspace()].clear();
+  if (kSumsDq) a.sums[blocks.in_workspace()].clear();
   const float2 sums = row_sums(a, blocks.first_token() + first_row);
 
   TileStats& stats = a.stats[blocks.in_workspace()];
@@ -165,7 +165,7 @@ extern "C" __global__ void __launch_bounds__(2 * kQueries) flash_prepare(const P
   }
   const int2 flags = {__syncthreads_or(has_coarse_rows), __syncthreads_or(has_dead_rows)};
   if (threadIdx.x == 0) stats.rows.has_coarse_rows = flags.x, stats.rows.has_dead_rows = flags.y;
-  if (kTakesTurns && threadIdx.x < kAdderWarps) stats.turns[threadIdx.x] = 0;
+  if (kUsesSemaphore && threadIdx.x < kAdderWarps) stats.turns[threadIdx.x] = 0;
 }
 
 struct FinishArguments {
@@ -188,7 +188,7 @@ extern "C" __global__ void __launch_bounds__(32 * kSummingWarps)
   const int first_row = share.row;
   const float* const lse = a.stats[blocks.in_workspace()].rows.lse + first_row;
   const auto is_live = [&](int half) {
-    return !Variant::kHasDeadRows || lse[lane_row(half)] != infinity();
+    return !Spec::kHasDeadRows || lse[lane_row(half)] != infinity();
   };
   const float scale = a.scale * gradient_unit(a.stats);
   const RowFactors factors = {{scale, scale}, {is_live(0), is_live(1)}};

@@ -4,7 +4,7 @@
 #include "common/operands.cuh"
 
 // The workspaces have an entry for each tile of so many queries.
-constexpr int kQueries = Variant::kQueries;
+constexpr int kQueries = Spec::kStatsQueries;
 
 // P is exp2(log2(e) (logit - offset) - lse). The offset is 0 unless the row is coarse.
 template <int kCount>

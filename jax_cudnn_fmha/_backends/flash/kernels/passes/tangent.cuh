@@ -19,7 +19,7 @@ struct TokenMaps {
 struct TangentArguments {
   TokenMaps primals, tangents;
   ResultMap d_out;
-  TokenArray<const Either<kIsSplit, float, Variant::Element>> out;
+  TokenArray<const Either<kIsSplit, float, Spec::Element>> out;
   Remainders remainders;
   const float *lse, *offset;  // [B, N, T]
   float* d_lse;
@@ -30,7 +30,7 @@ struct TangentArguments {
   int group;
   float scale;
   ScoreArguments scores;
-  Variant::BiasMap bias;
+  BiasMap bias;
 };
 
 template <int kCount, int kSize>
@@ -48,13 +48,13 @@ struct Passing {
 };
 
 struct Shared {
-  Ring<Passing, Variant::kStages> steps;
-  Ring<Task, Variant::kOwnStages> tasks;
+  Ring<Passing, Spec::kStages> steps;
+  Ring<Task, Spec::kStationaryStages> tasks;
   BiasRing<> bias;
   Survivors<> survivors;
-  Dual<kRows, kHeadSize> queries[Variant::kOwnStages];
-  Dual<kColumns, kHeadSize> keys[Variant::kStages];
-  Dual<kColumns, kValueSize> values[Variant::kStages];
+  Dual<kRows, kHeadSize> queries[Spec::kStationaryStages];
+  Dual<kColumns, kHeadSize> keys[Spec::kStages];
+  Dual<kColumns, kValueSize> values[Spec::kStages];
   Staging staging[kConsumerWarps];
   static constexpr int kUnusedBytes = kHasStaging ? 0 : sizeof(staging);
 
@@ -80,8 +80,8 @@ DEVICE void load_passing(const TangentArguments& a, Shared& shared, u32 turn, Co
 
 DEVICE float2 load_pair(const float* from) { return __ldg(reinterpret_cast<const float2*>(from)); }
 
-DEVICE float2 load_pair(const Variant::Element* from) {
-  return unpack(__ldg(reinterpret_cast<const u32*>(from)), Variant::Element{});
+DEVICE float2 load_pair(const Spec::Element* from) {
+  return unpack(__ldg(reinterpret_cast<const u32*>(from)), Spec::Element{});
 }
 
 // One warp's share of a task.
@@ -97,7 +97,7 @@ struct Rows {
   const int warp;
 
   TileMask<false> mask{a.schedule, task, warp};
-  OwnRows<kHeadSize, Variant::kHeld> queries{own.primal, warp};
+  OwnRows<kHeadSize, Spec::kHeld> queries{own.primal, warp};
   OwnRows<kHeadSize, 0> d_queries{own.tangent, warp};
   float d_out[kValueSize / 2] = {}, sums[2] = {};
   // The sum of C as it was rounded, before dropout, cancels a dominant key's C V exactly.
@@ -195,7 +195,7 @@ struct Rows {
     tile.modify(scores, bias_stage, [&](int i, const Modified& x) {
       products[i] = scores[i];
       scores[i] = above(x.value, a.scores.unit(), offset[half_of(i)]);
-      slopes[i] = Variant::kAddsOnly ? a.scale : a.scale * x.slope;
+      slopes[i] = Spec::kAddsOnly ? a.scale : a.scale * x.slope;
     });
     shared.bias.release(turn);
     if (!is_full) {
@@ -210,18 +210,18 @@ struct Rows {
     pin(d_scores);
     if (kIsSplit) pin(second_term), by_query.apply(d_scores), by_key.apply(second_term);
     const Position matrix = in_bias(a.schedule, a.d_bias, tile.position(0));
-    const float d_scale = Variant::kMovesScale
+    const float d_scale = Spec::kHasScaleTangent
                               ? __ldg(a.d_head_scales.at(task.corner.batch, task.corner.head, 0, 0))
                               : 0;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       float change = tile.scaled(kIsSplit ? d_scores[i] + second_term[i] : d_scores[i]);
-      if (Variant::kMovesScale) change += d_scale * products[i];
+      if (Spec::kHasScaleTangent) change += d_scale * products[i];
       d_scores[i] = change;
     }
     const auto change = [&](int i, float anchor) {
       const float x = fmaf(d_scores[i], slopes[i], -anchor);
-      return Variant::kMovesBias ? x + load_bias(a.d_bias, matrix, tile.position(i)) : x;
+      return Spec::kHasBiasTangent ? x + load_bias(a.d_bias, matrix, tile.position(i)) : x;
     };
     move_anchors(scores, change);
 #pragma unroll

@@ -9,25 +9,25 @@
 #include "mask/block_mask.cuh"
 #include "scheduler/band.cuh"
 
-constexpr bool kOwnsKeys = Variant::kOwnsKeys;
+constexpr bool kIsKeyStationary = Spec::kIsKeyStationary;
 // Whether each example has its own band, and whether there are segment ids.
-constexpr bool kHasBands = Variant::kHasBands, kHasIds = Variant::kHasIds;
+constexpr bool kHasBands = Spec::kHasBands, kHasIds = Spec::kHasIds;
 // Whether there is a mask array or a mask_mod, and whether the heads differ under them.
-constexpr bool kHasBits = Variant::kHasBits, kHasMaskMod = Variant::kHasMaskMod;
-constexpr bool kMasksByHead = Variant::kMasksByHead;
+constexpr bool kHasBits = Spec::kHasBits, kHasMaskMod = Spec::kHasMaskMod;
+constexpr bool kMasksByHead = Spec::kMasksByHead;
 // Whether those say which keys are padding.
-constexpr bool kHasRealKeys = Variant::kHasRealKeys;
+constexpr bool kHasRealKeys = Spec::kHasRealKeys;
 // Whether a table names the tiles to visit. It then has a bit for each head that passes by, or one
 // for all.
 constexpr bool kHasTable = kHasIds || kHasBits || kHasMaskMod;
-constexpr bool kWalksHeads = kOwnsKeys && kMasksByHead;
+constexpr bool kWalksHeads = kIsKeyStationary && kMasksByHead;
 // Whether a table gives the order of work, and whether that is one for each head's rows.
 constexpr bool kIsRanked = kHasBands || kHasTable;
-constexpr bool kRanksHeads = (kHasBits || kHasMaskMod) && (kOwnsKeys || kMasksByHead);
+constexpr bool kRanksHeads = (kHasBits || kHasMaskMod) && (kIsKeyStationary || kMasksByHead);
 
 // Whether the tiles start at multiples of their width. Others end with the band, which needs the
 // fewest and loads no padding.
-constexpr bool kIsOnGrid = Variant::kIsOnGrid;
+constexpr bool kIsOnGrid = Spec::kIsOnGrid;
 constexpr bool kMayLoadPadding = kHasTable || (kIsOnGrid && kHasBands);
 
 // For 32 tiles of a row of tiles: those that are not empty, those in which the ids or a mask hide
@@ -82,7 +82,7 @@ DEVICE bool is_never_seen(const Masks& masks, int example, int key) {
 }
 
 DEVICE int key_copy(const Schedule& s, int example) {
-  return Variant::kSharesKeys ? __ldg(s.key_copies + example) : example;
+  return Spec::kSharesKeys ? __ldg(s.key_copies + example) : example;
 }
 
 // In the tables of counts and bits.
@@ -141,8 +141,8 @@ DEVICE Piece by_sections(const Schedule& s, u32 index) {
   const u32 first_head = section * s.section_heads, within = index - first_head * s.pieces;
   const u32 size = section == s.last_section ? s.batch * s.heads - first_head : s.section_heads;
   const u32 head = first_head + within % size;
-  const bool is_folded = kOwnsKeys && !kTakesTurns && s.pieces < s.row_tiles;
-  if (Variant::kGoesByHead) {
+  const bool is_folded = kIsKeyStationary && !kUsesSemaphore && s.pieces < s.row_tiles;
+  if (Spec::kGoesByHead) {
     return {int(head % s.batch), int(head / s.batch), int(within / size), is_folded};
   }
   return {int(head / s.heads), int(head % s.heads), int(within / size), is_folded};
@@ -154,7 +154,7 @@ DEVICE Piece by_ranking(const Schedule& s, u32 index) {
     const int entry = __ldg(s.ranked + index);
     const u32 row = u32(entry) / 2, head = row / s.pieces;
     return {int(head / s.heads), int(head % s.heads), entry < 0 ? -1 : int(row % s.pieces),
-            kOwnsKeys && entry % 2 == 1};
+            kIsKeyStationary && entry % 2 == 1};
   }
   // Neighbouring rows of one head share most of their columns, and so the L2 cache. So a head goes
   // through this many before the next does.
@@ -180,7 +180,7 @@ class Walk {
     first_ = u32(first - origin_) / kColumns, last_ = u32(last - origin_) / kColumns;
     count_ = corner.token < end && first <= last ? last_ - first_ + 1 : 0;
     tile_ = upward ? first_ : last_;
-    if (kOwnsKeys && !kWalksHeads && !upward && count_ > 0) rotate(s, band);
+    if (kIsKeyStationary && !kWalksHeads && !upward && count_ > 0) rotate(s, band);
     if (kWalksHeads) {
       first_ *= members_, last_ = (last_ + 1) * members_ - 1;
       tile_ = upward ? first_ : last_;
@@ -218,7 +218,7 @@ class Walk {
   }
 
   DEVICE void skip_empty_tiles() {
-    for (u32 word; kOwnsKeys && kRanksHeads && direction_ > 0;) {
+    for (u32 word; kIsKeyStationary && kRanksHeads && direction_ > 0;) {
       word = __ldg(&bits_[u32(tile_) / 32].visited) >> (tile_ & 31);
       tile_ += word == 0 ? 32 - (tile_ & 31) : __ffs(word) - 1;
       if (word != 0) return;
@@ -243,14 +243,14 @@ class Walk {
 template <typename Visit>
 DEVICE void for_each_task(const Schedule& s, Visit visit) {
   const u32 total = s.batch * s.heads * s.pieces;
-  const u32 given = kTakesTurns ? 0 : gridDim.x;
+  const u32 given = kUsesSemaphore ? 0 : gridDim.x;
   const auto take = [&] { return given + atomicAdd(s.taken, 1); };
   bool is_second = false;
 #pragma unroll 1
-  for (u32 index = kTakesTurns ? take() : blockIdx.x; index < total;) {
+  for (u32 index = kUsesSemaphore ? take() : blockIdx.x; index < total;) {
     const Piece piece = kIsRanked ? by_ranking(s, index) : by_sections(s, index);
     if (kRanksHeads && piece.rank < 0) return;
-    const bool from_end = piece.is_folded ? !is_second : !kOwnsKeys && !kIsRanked;
+    const bool from_end = piece.is_folded ? !is_second : !kIsKeyStationary && !kIsRanked;
     const int row_tile = from_end ? s.row_tiles - 1 - piece.rank : piece.rank;
     const Corner corner = {piece.batch, row_tile * kRows, piece.head};
     const Band band = band_of(s, piece.batch);

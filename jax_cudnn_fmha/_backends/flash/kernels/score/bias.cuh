@@ -6,24 +6,25 @@
 #include "ptx/floats.cuh"
 #include "scheduler/schedule.cuh"
 
-using BiasElement = Variant::BiasElement;
-constexpr bool kHasBias = Variant::kHasBias;
-constexpr int kBiasStages = Variant::kBiasStages;
+using BiasElement = Spec::BiasElement;
+constexpr bool kHasBias = Spec::kHasBias;
+constexpr int kBiasStages = Spec::kBiasStages;
+using BiasMap = Either<(kBiasStages > 0), TensorMap, const void*>;
 
 // Its rows are queries, whichever side the block owns. Tile counts columns of two bytes.
 constexpr int kBiasPanelKeys = kRowBytes / sizeof(BiasElement);
-using BiasTile =
-    Tile<kOwnsKeys ? kColumns : kRows, (kOwnsKeys ? kRows : kColumns) * sizeof(BiasElement) / 2>;
+using BiasTile = Tile<kIsKeyStationary ? kColumns : kRows,
+                      (kIsKeyStationary ? kRows : kColumns) * sizeof(BiasElement) / 2>;
 
 // The slots lie at the end of shared memory.
 DEVICE BiasTile& bias_slot(u32 stage) {
-  char* const end = shared_memory() + Variant::kSharedBytes;
+  char* const end = shared_memory() + Spec::kSharedBytes;
   return (reinterpret_cast<BiasTile*>(end) - kBiasStages)[stage];
 }
 
 // Which of the bias's matrices an example and a head read, and from which query on.
 DEVICE Position in_bias(const Schedule& s, const Grid<const BiasElement>& bias, Position at) {
-  const int copy = Variant::kSharesBias ? __ldg(s.bias_copies + at.batch) : at.batch;
+  const int copy = Spec::kSharesBias ? __ldg(s.bias_copies + at.batch) : at.batch;
   return {min(copy, bias.batch - 1), min(at.head, bias.heads - 1), at.query, at.key};
 }
 
@@ -65,7 +66,7 @@ DEVICE void read_bias(float (&x)[8], const BiasTile& tile, int warp, int k, Elem
   const u32 lane = lane_index(), row = warp * kWarpRows, column = 16 * k;
   if constexpr (sizeof(Element) == 2) {
     u32 pairs[4];
-    if (kOwnsKeys) {
+    if (kIsKeyStationary) {
       const char* const from = in_tile(tile, column + lane / 16 * 8 + lane % 8, row + (lane & 8));
       load_transposed_matrices(shared_address(from), pairs);
     } else {
@@ -80,7 +81,7 @@ DEVICE void read_bias(float (&x)[8], const BiasTile& tile, int warp, int k, Elem
 #pragma unroll
     for (int i = 0; i < 8; i += 2) {
       const u32 own = row + lane_row(half_of(i)), other = column + lane_column() + column_step(i);
-      if (kOwnsKeys) {
+      if (kIsKeyStationary) {
         x[i] = *reinterpret_cast<const float*>(in_tile(tile, other, own));
         x[i + 1] = *reinterpret_cast<const float*>(in_tile(tile, other + 1, own));
       } else {
@@ -93,8 +94,8 @@ DEVICE void read_bias(float (&x)[8], const BiasTile& tile, int warp, int k, Elem
 
 // Past the array's end, it repeats the last entry.
 DEVICE float load_bias(const Grid<const BiasElement>& bias, Position matrix, Position at) {
-  const int query = Variant::kBiasByQuery ? at.query : 0, key = Variant::kBiasByKey ? at.key : 0;
-  using Bits = Variant::BiasBits;
+  const int query = Spec::kBiasByQuery ? at.query : 0, key = Spec::kBiasByKey ? at.key : 0;
+  using Bits = Spec::BiasBits;
   const auto* const entry = bias.at(matrix.batch, matrix.head, query, key);
   return widen(bit_cast<BiasElement>(__ldg(reinterpret_cast<const Bits*>(entry))));
 }

@@ -5,7 +5,7 @@
 #include "mask/tile_mask.cuh"
 #include "score/philox.cuh"
 
-constexpr bool kHasDropoutMask = Variant::kHasDropoutMask;
+constexpr bool kHasDropoutMask = Spec::kHasDropoutMask;
 constexpr bool kDrops = kDraws || kHasDropoutMask;
 
 struct Dropout {
@@ -20,15 +20,15 @@ struct Dropout {
 DEVICE u32 draw_cell(DropoutKey key, int row, int column) {
   const int lane = lane_index(), own = lane / 4, other = column + lane % 4 * 16;
   u32 word = 0;
-  if constexpr (!kOwnsKeys) {
-    const u32 drawn = drawn_word(key, Variant::kKept, row + own, other);
+  if constexpr (!kIsKeyStationary) {
+    const u32 drawn = drawn_word(key, Spec::kKept, row + own, other);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       word |= (__shfl_sync(kWholeWarp, drawn, i, 4) >> lane % 4 * 4 & 0x000F000F) << 4 * i;
     }
     return word;
   } else {
-    const u32 drawn = drawn_word(key, Variant::kKept, other + own, row);
+    const u32 drawn = drawn_word(key, Spec::kKept, other + own, row);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const u32 theirs = __shfl_sync(kWholeWarp, drawn, 4 * (lane_column() + i % 2) + i / 2);
@@ -148,7 +148,7 @@ DEVICE void drop(u32 (&pairs)[kColumns / 4], Kept survivors) {
 
 DEVICE void drop(Left& weights, Kept survivors) {
   drop(weights.pairs, survivors);
-  if (kParts == 2 || kSplitsWeights) drop(weights.second_parts, survivors);
+  if (kParts == 2 || kSplitsP) drop(weights.second_parts, survivors);
 }
 
 // What multiplies a weight in its score's gradient. `mean` is the row's delta.

@@ -5,19 +5,19 @@
 #include "score/dropout.cuh"
 #include "score/hooks.cuh"
 
-constexpr bool kHasScoreMod = Variant::kHasScoreMod;
+constexpr bool kHasScoreMod = Spec::kHasScoreMod;
 // If not, the softmax takes the hook's values and folds its unit into its own factor.
 constexpr bool kIsModified = kHasScoreMod || kHasBias;
 
 // Whether the scale is run-time data. It may have any sign, so it multiplies each product first.
-constexpr bool kHasHeadScales = Variant::kHasHeadScales;
+constexpr bool kHasHeadScales = Spec::kHasHeadScales;
 
 struct ScoreArguments {
   Term terms[kScoreTerms];
   Grid<const BiasElement> bias;
   Grid<const float> head_scales;  // [B, N, 1, 1]
   Dropout dropout;
-  Variant::ScoreHook hook;
+  Spec::ScoreHook hook;
 
   DEVICE float unit() const { return kIsModified ? 1 : hook.unit; }
   DEVICE float survivors_factor() const { return kDrops ? dropout.factor : 1; }
@@ -58,8 +58,8 @@ class Scores {
   DEVICE Position position(int i) const {
     const int row = rows_.token + lane_row(half_of(i));
     const int column = step_.column + lane_column() + column_step(i);
-    return kOwnsKeys ? Position{rows_.batch, rows_.head, column, row}
-                     : Position{rows_.batch, rows_.head, row, column};
+    return kIsKeyStationary ? Position{rows_.batch, rows_.head, column, row}
+                            : Position{rows_.batch, rows_.head, row, column};
   }
 
   // Calls `take(i, modified)` for each entry, also for hidden ones, where it may be anything.
@@ -90,7 +90,7 @@ class Scores {
     const Position first = position(0);
     const i64 down = 8 * half_of(i), right = column_step(i);
     const i64 distance = opaque(first.key - first.query);
-    const i64 queries = kOwnsKeys ? right : down, keys = kOwnsKeys ? down : right;
+    const i64 queries = kIsKeyStationary ? right : down, keys = kIsKeyStationary ? down : right;
     return {first.query + queries, first.key + keys, distance + (keys - queries)};
   }
 

@@ -8,7 +8,7 @@
 #include "score/scores.cuh"
 
 // Those of the bias and the scale come last, in this order.
-constexpr int kSums = kPartials + Variant::kSumsBias + Variant::kSumsScale;
+constexpr int kSums = kPartials + Spec::kSumsBias + Spec::kSumsScale;
 
 class TermSums {
  public:
@@ -19,7 +19,7 @@ class TermSums {
   DEVICE void add(int i, const Modified& x, float by_scale, float d_score, bool has_weight) {
 #pragma unroll
     for (int n = 0; n < kSums; ++n) {
-      const bool is_scale = Variant::kSumsScale && n == kSums - 1;
+      const bool is_scale = Spec::kSumsScale && n == kSums - 1;
       const float partial = n < kPartials ? x.partials[n] : is_scale ? by_scale : 1;
       const float part = has_weight ? d_score * partial : 0;
       if (along(n) == kKey) parts_[n][half_of(i)] += part;

@@ -10,8 +10,8 @@
 
 using QueryTile = TokenTile<kRows, kHeadSize>;
 
-constexpr int kOutColumns = kValueSize, kStages = Variant::kStages;
-static_assert(kStrips == 1 || !(kIsSplit || kSplitsWeights));
+constexpr int kOutColumns = kValueSize, kStages = Spec::kStages;
+static_assert(kStrips == 1 || !(kIsSplit || kSplitsP));
 
 struct Rings {
   Step steps[kStages];
@@ -30,7 +30,7 @@ struct Attention {
   View& view;
   const QueryTile& tile;
   const int strip;
-  OwnRows<kHeadSize, Variant::kHeld> queries{tile, strip};
+  OwnRows<kHeadSize, Spec::kHeld> queries{tile, strip};
   OnlineSoftmax softmax{view.a.scores.unit()};
   float out[kOutColumns / 2] = {};
   // Of the step at hand.

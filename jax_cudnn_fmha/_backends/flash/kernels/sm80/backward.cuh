@@ -8,7 +8,7 @@
 using Exchange = Tile<kRows, 2 * kColumns>;
 // Once registers hold the block's own values, it can take their place.
 constexpr bool kReusesValues =
-    16 * Variant::kHeldValues == kValueSize && sizeof(Exchange) <= sizeof(Tokens<kRows>::vo);
+    16 * Spec::kHeldValues == kValueSize && sizeof(Exchange) <= sizeof(Tokens<kRows>::vo);
 
 struct Shared {
   Ring<Passing, 2> steps;
@@ -17,7 +17,7 @@ struct Shared {
   Tokens<kRows> own;
   Tokens<kColumns> passing[2];
   Exchange spare;
-  static constexpr int kUnusedBytes = kSumsQueries && !kReusesValues ? 0 : sizeof(spare);
+  static constexpr int kUnusedBytes = kSumsDq && !kReusesValues ? 0 : sizeof(spare);
 
   DEVICE Exchange& exchange() {
     return kReusesValues ? reinterpret_cast<Exchange&>(own.vo) : spare;
@@ -32,13 +32,13 @@ struct Rows : BackwardRows<Shared> {
   template <typename LoadNext>
   DEVICE void step(u32 turn, LoadNext load_next) {
     const Passing& note = shared.steps.notes[turn % 2];
-    const bool lags = kSumsQueries && turn > 0;
+    const bool lags = kSumsDq && turn > 0;
     if (lags && warp < 4) add_d_query(turn - 1);
     load_next();
-    if (!kSumsQueries && __all_sync(kWholeWarp, mask.is_empty(note.step))) return;
+    if (!kSumsDq && __all_sync(kWholeWarp, mask.is_empty(note.step))) return;
     Left weights, d_scores;
     find_factors(shared.passing[turn % 2], note, turn, weights, d_scores);
-    if (kSumsQueries) exchange(d_scores.pairs, turn);
+    if (kSumsDq) exchange(d_scores.pairs, turn);
     start_adding(shared.passing[turn % 2], weights, d_scores);
     if (lags && warp >= 4) add_d_query(turn - 1);
     place = note.in_workspace;
@@ -88,7 +88,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
             rows.step(turn, load_next), rows.park(parked_qk, parked_values);
           });
       rows.unpark(parked_qk, parked_values);
-      if (kSumsQueries) rows.add_d_query(task.steps - 1), __syncthreads();
+      if (kSumsDq) rows.add_d_query(task.steps - 1), __syncthreads();
     }
     rows.store(nullptr);
   });

@@ -14,7 +14,7 @@ struct Shared {
 // Some steps of a unit, as sm80/attention.cuh takes them.
 class CachedTiles {
  public:
-  DEVICE CachedTiles(const CacheArguments& a, Slots& slots, const Bundle& bundle, int first,
+  DEVICE CachedTiles(const DecodeArguments& a, Slots& slots, const Bundle& bundle, int first,
                      int end)
       : a_(a),
         slots_(slots),
@@ -47,7 +47,7 @@ class CachedTiles {
 
  private:
   // With few rows, the first warp computes alone. So it leaves the copies to the last warpgroup.
-  static constexpr int kCopiers = Variant::kHasFewRows ? 128 : kThreads;
+  static constexpr int kCopiers = Spec::kHasFewRows ? 128 : kThreads;
   using Rows = CopiedRows<kCopiers>;
 
   DEVICE static bool is_copier() { return threadIdx.x + kCopiers >= kThreads; }
@@ -60,7 +60,7 @@ class CachedTiles {
     });
   }
 
-  const CacheArguments& a_;
+  const DecodeArguments& a_;
   Slots& slots_;
   const Pages pages_;
   int step_, end_;
@@ -68,7 +68,7 @@ class CachedTiles {
 };
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
-    flash_cache(const __grid_constant__ CacheArguments a) {
+    flash_decode(const __grid_constant__ DecodeArguments a) {
   Shared& shared = shared_memory_as<Shared>();
   const int warp = warp_index();
   for_each_piece(a.work, [&](const Bundle& bundle, int first, int end) {

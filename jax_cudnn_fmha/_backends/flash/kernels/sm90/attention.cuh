@@ -17,7 +17,7 @@ constexpr int kLoads = 2;
 
 // A slot holds all of a step's keys, or all of its values.
 struct Rings {
-  Ring<Step, Variant::kStages> keys, values;
+  Ring<Step, Spec::kStages> keys, values;
 
   DEVICE void init(int writers) {
     keys.init(kConsumerWarps, writers), values.init(kConsumerWarps, writers);
@@ -25,8 +25,8 @@ struct Rings {
 };
 
 struct Slots {
-  TokenTile<kColumns, kHeadSize / (1 + kIsFp8), Variant::kInterleaves> keys[Variant::kStages];
-  TokenTile<kColumns, kValueSize, Variant::kInterleaves> values[Variant::kStages];
+  TokenTile<kColumns, kHeadSize / (1 + kIsFp8), Spec::kInterleaves> keys[Spec::kStages];
+  TokenTile<kColumns, kValueSize, Spec::kInterleaves> values[Spec::kStages];
 
   // Calls `visit(ring, slots, load)` for one of a step's kLoads.
   template <typename Visit>
@@ -41,7 +41,7 @@ struct Slots {
 
 template <typename View>
 struct Attention {
-  using Own = Either<kIsFp8, RoundedRows, OwnRows<kHeadSize, Variant::kHeld>>;
+  using Own = Either<kIsFp8, RoundedRows, OwnRows<kHeadSize, Spec::kHeld>>;
 
   View& view;
   Own queries;

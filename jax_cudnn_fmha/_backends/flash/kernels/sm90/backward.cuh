@@ -6,26 +6,26 @@
 #include "sm90/dq_semaphore.cuh"
 
 struct Shared {
-  Ring<Passing, Variant::kStages> steps;
-  Ring<Task, Variant::kOwnStages> tasks;
+  Ring<Passing, Spec::kStages> steps;
+  Ring<Task, Spec::kStationaryStages> tasks;
   Exchange exchange;
   Handover handovers[2];
   BiasRing<> bias;
   Survivors<> survivors;
-  Tokens<kRows> own[Variant::kOwnStages];
-  Tokens<kColumns> passing[Variant::kStages];
+  Tokens<kRows> own[Spec::kStationaryStages];
+  Tokens<kColumns> passing[Spec::kStages];
   Staging staging[kConsumerWarps];
   Exchange::Tiles d_scores;
   Ones ones;
   static constexpr int kUnusedBytes = (kHasStaging ? 0 : sizeof(staging)) +
-                                      (kSumsQueries ? 0 : sizeof(d_scores)) +
-                                      (kSumsQueries && kIsAccurate ? 0 : sizeof(ones));
+                                      (kSumsDq ? 0 : sizeof(d_scores)) +
+                                      (kSumsDq && kIsAccurate ? 0 : sizeof(ones));
 
   DEVICE void init() {
     steps.init(), tasks.init(kConsumerWarps + kAdderWarps), exchange.init(), bias.init(),
         survivors.init();
     for (int i = 0; i < kAdderWarps; ++i) handovers[i].init();
-    if (kSumsQueries && kIsAccurate) ones.init();
+    if (kSumsDq && kIsAccurate) ones.init();
   }
 };
 
@@ -84,7 +84,7 @@ struct Rows : BackwardRows<Shared> {
 
   DEVICE void add_d_query(QueryShare& share, u32 turn, u32 in_workspace) const {
     pin(share.d_query);
-    if (kTakesTurns)
+    if (kUsesSemaphore)
       return shared.handovers[warp / 4].give(turn, share.d_query, shared.staging[warp]);
     add_sums(a.sums[in_workspace].warps + warp, share.d_query, shared.staging[warp]);
     if (!kIsAccurate) return;
@@ -101,7 +101,7 @@ struct Rows : BackwardRows<Shared> {
     const u32 stage = shared.steps.wait(turn);
     Tokens<kColumns>& passing = shared.passing[stage];
     const Passing& note = shared.steps.notes[stage];
-    if (!kSumsQueries && __all_sync(kWholeWarp, mask.is_empty(note.step))) {
+    if (!kSumsDq && __all_sync(kWholeWarp, mask.is_empty(note.step))) {
       shared.bias.wait(turn), shared.bias.release(turn);
       shared.survivors.take(turn, a.scores.dropout, task.corner, warp, note.step);
       return shared.steps.release(turn);
@@ -117,7 +117,7 @@ struct Rows : BackwardRows<Shared> {
     pin_operands();
     kLags ? start_d_query(d_query, turn - 1) : mma_fence();
     start_adding(passing, weights, d_scores);
-    if (kSumsQueries) shared.exchange.write(shared.d_scores, turn, warp, d_scores.pairs);
+    if (kSumsDq) shared.exchange.write(shared.d_scores, turn, warp, d_scores.pairs);
     if (kLags) mma_wait<1>(), add_d_query(d_query, turn - 1, place);
     place = note.in_workspace;
     mma_wait<0>();
@@ -138,23 +138,23 @@ DEVICE void consume(const BackwardArguments& a, Shared& shared, int warp) {
       ParkedSums<kHeadSize / 2> parked_qk;
       ParkedSums<kValueSize / 2> parked_values;
       rows.begin();
-      if (kSumsQueries) rows.step<false>(turn++, place);
+      if (kSumsDq) rows.step<false>(turn++, place);
 #pragma unroll 1
       for (; turn != end; ++turn) {
-        rows.step<kSumsQueries>(turn, place), rows.park(parked_qk, parked_values);
+        rows.step<kSumsDq>(turn, place), rows.park(parked_qk, parked_values);
       }
       rows.unpark(parked_qk, parked_values);
       rows.own_qk.let_go(a.schedule.members == 0), rows.own_vo.let_go(a.schedule.members == 0);
-      if (kSumsQueries) {
+      if (kSumsDq) {
         QueryShare d_query;
         rows.start_d_query(d_query, turn - 1);
         mma_wait<0>();
         shared.tasks.release(round);
         rows.add_d_query(d_query, turn - 1, place);
-        if (kTakesTurns) shared.handovers[warp / 4].wait_until_free(turn);
+        if (kUsesSemaphore) shared.handovers[warp / 4].wait_until_free(turn);
       }
     }
-    if (kFreesRowsEarly && !(kSumsQueries && task.steps > 0)) shared.tasks.release(round);
+    if (kFreesRowsEarly && !(kSumsDq && task.steps > 0)) shared.tasks.release(round);
     rows.store(shared.staging);
     if (!kFreesRowsEarly) wait_until_stores_have_read(), shared.tasks.release(round);
   }

@@ -16,18 +16,18 @@ DEVICE void run_block(const Arguments& a) {
   __syncthreads();
   const int warp = warp_index();
   if (warp < kProducerWarps) {
-    if constexpr (kTradesRegisters) shrink_registers<Variant::kProducerRegisters>();
-    if constexpr (Variant::kLoadsInAllWarps) {
+    if constexpr (kTradesRegisters) shrink_registers<Spec::kProducerRegisters>();
+    if constexpr (Spec::kLoadsInAllWarps) {
       produce(a, shared, warp);
     } else if (warp == 0) {
       if (is_leader()) produce(a, shared);
     } else if (warp <= kAdderWarps) {
-      if constexpr (kTakesTurns) add_in_turns(a, shared, warp - 1);
+      if constexpr (kUsesSemaphore) add_in_turns(a, shared, warp - 1);
     } else if constexpr (kDraws && kMayDraw) {
       shared.survivors.draw(a.scores.dropout, warp - 1 - kAdderWarps);
     }
   } else {
-    if constexpr (kTradesRegisters) grow_registers<Variant::kConsumerRegisters>();
+    if constexpr (kTradesRegisters) grow_registers<Spec::kConsumerRegisters>();
     // Knowing the warp's range, the compiler keeps addresses in uniform registers.
     consume(a, shared, (warp - kProducerWarps) & 15);
     wait_until_stores_have_read();

@@ -19,9 +19,9 @@ struct Shared {
   DEVICE void init() { rings.init(kWidens ? kProducerWarps : 1); }
 };
 
-DEVICE void produce(const CacheArguments& a, Shared& shared, int warp) {
-  Either<kWidens, Widener<CacheArguments, Shared>, Loader<CacheArguments, Shared>> loader(a, shared,
-                                                                                          warp);
+DEVICE void produce(const DecodeArguments& a, Shared& shared, int warp) {
+  Either<kWidens, Widener<DecodeArguments, Shared>, Loader<DecodeArguments, Shared>> loader(
+      a, shared, warp);
   if (loader.is_idle()) return;
   for_each_piece(a.work, [&](const Bundle& bundle, int first, int end) {
     if (first < end) loader.load(Pages(a.work, a.tables, bundle), first, end);
@@ -29,7 +29,7 @@ DEVICE void produce(const CacheArguments& a, Shared& shared, int warp) {
   loader.finish();
 }
 
-DEVICE void consume(const CacheArguments& a, Shared& shared, int warp) {
+DEVICE void consume(const DecodeArguments& a, Shared& shared, int warp) {
   u32 turn = 0;
   warp = among_rows(warp);
   for_each_piece(a.work, [&](const Bundle& bundle, int first, int end) {
@@ -59,6 +59,6 @@ DEVICE void consume(const CacheArguments& a, Shared& shared, int warp) {
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
-    flash_cache(const __grid_constant__ CacheArguments a) {
+    flash_decode(const __grid_constant__ DecodeArguments a) {
   run_block<Shared>(a);
 }

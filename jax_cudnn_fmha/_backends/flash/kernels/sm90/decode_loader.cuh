@@ -32,7 +32,7 @@ class Loader {
 
  private:
   // So many tokens lie together. A dense cache has whole tiles.
-  static constexpr int kBoxTokens = Variant::kBoxTokens, kBoxes = kColumns / kBoxTokens;
+  static constexpr int kBoxTokens = Spec::kBoxTokens, kBoxes = kColumns / kBoxTokens;
   static constexpr int kWarpsEach = kBoxes > 1 ? kProducerWarps / 2 : 1;
   static constexpr int kOwnBoxes = kBoxes / kWarpsEach, kRounds = ceil_div(kOwnBoxes, 32);
 
@@ -70,7 +70,7 @@ class Loader {
       const u32 key = found.step.column + row_of(i);
       const Corner at = {found.pages[i], int(kIsPaged ? key % kPageSize : key), head};
       // TMA takes about as long for a box as for 4 KB, so a small page should come in one.
-      if constexpr (Variant::kInterleaves) {
+      if constexpr (Spec::kInterleaves) {
         const int group = at.batch * (kPageSize / 8) + at.token / 8;
         slots[stage].load_groups(map, group, head, ring.filled[stage], row_of(i));
       } else {

@@ -6,13 +6,13 @@
 
 #include "decode/pages.cuh"
 
-constexpr int kRawStages = Variant::kRawStages;
+constexpr int kRawStages = Spec::kRawStages;
 constexpr int kProducerThreads = 32 * kProducerWarps;
 using RawRows = CopiedRows<kProducerThreads>;
 constexpr int kRowRounds = RawRows::kRounds;
 
 struct alignas(1024) RawSlot {
-  uint4 sixteens[Variant::kRawPanels][kRowRounds][kProducerThreads];
+  uint4 sixteens[Spec::kRawPanels][kRowRounds][kProducerThreads];
 };
 
 template <typename Arguments, typename Shared>

@@ -4,7 +4,7 @@
 #include "epilogue/dq_sums.cuh"
 
 DEVICE WarpSums& sums_in(Staging& staging) {
-  static_assert(!kSumsQueries || sizeof(WarpSums) <= sizeof(Staging));
+  static_assert(!kSumsDq || sizeof(WarpSums) <= sizeof(Staging));
   return reinterpret_cast<WarpSums&>(staging);
 }
 

@@ -20,7 +20,7 @@ DEVICE void load_step(const ForwardArguments& a, Shared& shared, u32 turn, Corne
   const Corner at = {key_copy(a.schedule, own.batch), step.column, key_head};
   shared.slots.with_load(shared.rings, turn, 0, [&](auto& ring, auto* slots, Load load) {
     const u32 stage = ring.acquire(load.turn);
-    const int mask_bytes = shared.mask_notes[turn % Variant::kStages].load(
+    const int mask_bytes = shared.mask_notes[turn % Spec::kStages].load(
         a.schedule.masks, own, step, own.head, ring.filled[stage]);
     fill(ring, slots, stage, step, a.key, at, 0, mask_bytes);
   });

@@ -6,7 +6,7 @@
 
 #include "common/operands.cuh"
 
-constexpr bool kIsFp8 = Variant::kIsFp8;
+constexpr bool kIsFp8 = Spec::kIsFp8;
 
 // As OwnRows, with a scale for each row. _core/fp8.py has the same arithmetic.
 class RoundedRows {
@@ -31,7 +31,7 @@ class RoundedRows {
       }
       const float scale = scale_for(peaks);
       const auto scaled = [&](u32 pair) {
-        const float2 x = unpack(pair, Variant::Element{});
+        const float2 x = unpack(pair, Spec::Element{});
         return float2{x.x * scale, x.y * scale};
       };
       units_[half] = fast_reciprocal(scale);
@@ -63,7 +63,7 @@ class RoundedRows {
     u32 bits = max(peaks >> 16, peaks & 0xFFFF);
     bits = max(bits, __shfl_xor_sync(kWholeWarp, bits, 1));
     bits = max(bits, __shfl_xor_sync(kWholeWarp, bits, 2));
-    const float peak = widen(Variant::Element(bits));
+    const float peak = widen(Spec::Element(bits));
     // 448 is 1.75 times 2^8, and larger fractions carry into the exponent.
     const int exponent = int(__float_as_uint(peak) + 0x1FFFFF >> 23) - 127;
     return peak < infinity() ? __int_as_float(min(8 - exponent, 48) + 127 << 23) : peak - peak;

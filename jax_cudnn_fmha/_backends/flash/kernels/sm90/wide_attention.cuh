@@ -14,9 +14,9 @@ using Panel = Tile<kColumns, kPanelColumns>;
 constexpr int kOutColumns = kValueSize / 2;
 constexpr int kKeyPanels = kHeadSize / kPanelColumns, kOutPanels = kOutColumns / kPanelColumns;
 // In latent attention, the keys' first panels stay to serve as the values.
-constexpr int kKeptPanels = Variant::kKeepsKeys ? 2 * kOutPanels : 0;
+constexpr int kKeptPanels = Spec::kKeepsKeys ? 2 * kOutPanels : 0;
 constexpr int kLoads = kKeyPanels + 2 * kOutPanels - kKeptPanels;
-constexpr int kPanelStages = Variant::kPanelStages;
+constexpr int kPanelStages = Spec::kPanelStages;
 
 // From each lane of a leader's warp to the same lane of its follower.
 struct Handover {
@@ -99,7 +99,7 @@ struct Attention {
 
   DEVICE void lead(u32 turn, bool is_last) {
     const Step step = ring().notes[wait(turn, 0)];
-    view.look_ahead(step, turn % Variant::kStages);
+    view.look_ahead(step, turn % Spec::kStages);
     const bool is_full = __all_sync(kWholeWarp, view.is_full(step));
     const Kept kept = is_full ? Kept{} : view.kept(turn, step);
     const Kept survivors = view.survivors(turn, step);

@@ -1,8 +1,8 @@
 // The backward pass for head sizes above 256 goes through the scores in large blocks.
 //
 // No SM can hold the gradients of a tile's keys, and slices of them would each recompute the
-// scores. So wide_probabilities.cuh stores a block's P and dS, and wide_gradients.cuh multiplies them.
-// Both skip the empty tiles.
+// scores. So wide_probabilities.cuh stores a block's P and dS, and wide_gradients.cuh multiplies
+// them. Both skip the empty tiles.
 #pragma once
 
 #include "passes/prepare_finish.cuh"

@@ -6,7 +6,7 @@
 
 #include "sm90/wide_probabilities.cuh"
 
-constexpr int kSliceColumns = Variant::kSliceColumns;
+constexpr int kSliceColumns = Spec::kSliceColumns;
 constexpr int kQkSlices = ceil_div(kHeadSize, kSliceColumns);
 constexpr int kKeySlices = kQkSlices + ceil_div(kValueSize, kSliceColumns);
 
@@ -43,12 +43,12 @@ struct Job {
 };
 
 struct GradientsShared {
-  Ring<Job, Variant::kStages> ring;
+  Ring<Job, Spec::kStages> ring;
   BiasRing<0> bias;
   struct {
     Tile<kWarpgroupRows, kPanelColumns> cells[2];
     Tile<kWarpgroupRows, kSliceColumns> tokens;
-  } slots[Variant::kStages];
+  } slots[Spec::kStages];
   Staging staging[kConsumerWarps];
   static constexpr int kUnusedBytes = 0;
 
@@ -161,7 +161,7 @@ DEVICE void add_products(float (&sums)[kSliceColumns / 2], GradientsShared& shar
   pin(sums);
 #pragma unroll 1
   for (; __all_sync(kWholeWarp, shared.ring.notes[shared.ring.wait(turn)].has_tokens); ++turn) {
-    const auto& slot = shared.slots[turn % Variant::kStages];
+    const auto& slot = shared.slots[turn % Spec::kStages];
     mma_fence();
 #pragma unroll
     for (int k = 0; k < 4; ++k) {
@@ -216,7 +216,7 @@ DEVICE void consume(const GradientsArguments& a, GradientsShared& shared, int wa
     } else {
       add_products<false>(sums, shared, turn, warp);
     }
-    const Job job = shared.ring.notes[turn % Variant::kStages];
+    const Job job = shared.ring.notes[turn % Spec::kStages];
     shared.ring.release(turn++);
     store(sums, a, job, shared.staging[warp], warp);
   }

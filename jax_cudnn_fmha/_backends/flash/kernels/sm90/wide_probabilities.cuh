@@ -10,7 +10,7 @@ struct WeightsArguments {
   Block block;
   int group;
   ScoreArguments scores;
-  Variant::BiasMap bias;
+  BiasMap bias;
 };
 
 struct WeightsShared {
@@ -22,10 +22,10 @@ struct WeightsShared {
   };
 
   Ring<Note, 2> tiles;
-  Ring<char, Variant::kPanelStages> panels;
+  Ring<char, Spec::kPanelStages> panels;
   BiasRing<0> bias;
   Survivors<> survivors;
-  Tile<kRows, kPanelColumns> rows[Variant::kPanelStages], columns[Variant::kPanelStages];
+  Tile<kRows, kPanelColumns> rows[Spec::kPanelStages], columns[Spec::kPanelStages];
   Staging staging[kConsumerWarps];
   static constexpr int kUnusedBytes = 0;
 

@@ -1,0 +1,300 @@
+"""Tiles and stages on Hopper, where one persistent thread block has a whole SM."""
+
+import math
+from typing import Any, NamedTuple
+
+from jax_cudnn_fmha._backends.flash.heuristics import registers, search
+from jax_cudnn_fmha._backends.flash.heuristics.registers import Registers
+from jax_cudnn_fmha._backends.flash.heuristics.search import Candidate
+from jax_cudnn_fmha._backends.flash.schedule.order import Band
+from jax_cudnn_fmha._backends.flash.specs.backward import (
+    BackwardSpec,
+    BiasGradientSpec,
+    Gives,
+    WideBackwardSpec,
+)
+from jax_cudnn_fmha._backends.flash.specs.features import Spec
+from jax_cudnn_fmha._backends.flash.specs.forward import (
+    DecodeSpec,
+    ForwardSpec,
+    SoftmaxSpec,
+    TangentSpec,
+)
+from jax_cudnn_fmha._backends.flash.specs.tiling import (
+    PANEL_COLUMNS,
+    ROW_BYTES,
+    WARPGROUP_ROWS,
+    BackwardTiling,
+    DecodeTiling,
+    ForwardTiling,
+    GradientTiling,
+    Tile,
+    Tiling,
+    WideBackwardTiling,
+    panels,
+)
+from jax_cudnn_fmha._core.block_mask import MASK_BLOCK, MASK_BLOCK_WORDS
+from jax_cudnn_fmha._core.problem import Sizes
+
+# All that Hopper gives a thread block.
+SHARED_BYTES = 227 * 1024
+# More stages than these hide no more latency.
+_MOST_STAGES, _MOST_DECODE_STAGES = 4, 8
+# Where memory is the limit, more bytes than these on their way to each SM only slow it down.
+_QUEUED_BYTES = 128 * 1024
+# Of all that the leader hands to the follower in kernels/sm90/wide_attention.cuh.
+_HANDOVER_BYTES = 10 * 1024
+# A thread's registers in the producer warpgroup and in a consumer. They add up to the SM's 64K.
+_IDLE_PRODUCER, _BUSY_PRODUCER, _WIDENING_PRODUCER = (24, 240), (40, 232), (56, 224)
+_THREE_CONSUMERS = 32, 160
+# What a consumer needs for addresses and the schedule.
+_FOR_ADDRESSES = 24
+
+
+class _Memory(NamedTuple):
+    """What a kernel keeps in shared memory, in bytes."""
+
+    stationary: int
+    # For each stage.
+    streamed: int
+    # Whatever the stages.
+    fixed: int = 0
+    # For each warp, if there is room.
+    staging_panels: int = 0
+
+
+def _dropout_bytes(spec: Spec, tile: Tile) -> int:
+    """For three steps' bits. See kernels/score/dropout.cuh."""
+    cells = tile.rows // MASK_BLOCK * math.ceil(tile.columns / MASK_BLOCK)
+    return 0 if spec.scores.kept is None else 128 + 3 * cells * 4 * MASK_BLOCK_WORDS
+
+
+def _stages(spec: Spec, tile: Tile, memory: _Memory) -> dict[str, Any]:
+    """Staging gets its room first, since it frees the stationary tile's slot early."""
+    form = spec.scores.bias
+    bias_bytes = form.slot_bytes(tile, spec.is_key_stationary) if form else 0
+    stage_bytes = memory.streamed + 64 + spec.masks.note_bytes(tile)
+    room = SHARED_BYTES - 256 - memory.fixed - _dropout_bytes(spec, tile)
+
+    def most_stages(stationary: int, staging: int, bias: int) -> int:
+        taken = stationary * memory.stationary + staging * tile.rows * ROW_BYTES + bias * bias_bytes
+        return min(max(room - taken, 0) // stage_bytes, _MOST_STAGES)
+
+    can_stage = not spec.tokens.parts and most_stages(1, memory.staging_panels, 1) >= 2
+    staging = memory.staging_panels * can_stage
+    bias = 0 if not bias_bytes else 2 if most_stages(1, staging, 2) >= 2 else 1
+    stationary = 2 if most_stages(2, staging, bias) >= 3 else 1
+    return {
+        "stages": most_stages(stationary, staging, bias),
+        "stationary_stages": stationary,
+        "staging_panels": staging,
+        "bias_stages": bias,
+    }
+
+
+def _block(tile: Tile, shares: tuple[int, int], has_follower: bool = False) -> dict[str, Any]:
+    """The fields of a Tiling that follow from its warpgroups: the consumers, and one producer."""
+    consumers = tile.rows // WARPGROUP_ROWS + has_follower
+    producer, consumer = _THREE_CONSUMERS if consumers == 3 else shares
+    return {
+        "is_portable": False,
+        "tile": tile,
+        "threads": 128 * (consumers + 1),
+        "shared_bytes": SHARED_BYTES,
+        "producer_registers": producer,
+        "consumer_registers": consumer,
+    }
+
+
+def _spare(block: dict[str, Any], needed: Registers) -> int:
+    for_addresses = _FOR_ADDRESSES + block["tile"].columns // 8
+    return block["consumer_registers"] - sum(needed) - for_addresses
+
+
+def _candidate(tiling: Tiling, spare: int, other_rows: float = 1.1) -> Candidate:
+    """As a rule two consumers do best. `other_rows` is the slowness of one or three."""
+    slowness = 1.0 if tiling.tile.rows == 128 else other_rows
+    slowness *= 1 if tiling.staging_panels else 1.08
+    slowness *= 1.1 if tiling.bias_stages == 1 else 1
+    return Candidate(tiling, tiling.stages >= 2, spare >= 0, slowness)
+
+
+def _tiles(spec: Spec) -> list[Tile]:
+    """Only with small heads do three consumers have enough registers."""
+    heights = (128, 192) if spec.tokens.widest <= PANEL_COLUMNS else (128,)
+    return [Tile(rows, columns) for rows in heights for columns in search.widths(spec)]
+
+
+def _output_staging(spec: Spec) -> int:
+    return min(panels(spec.tokens.value_size), 2)
+
+
+def _wide_stages(spec: SoftmaxSpec, loads: int, staging: int, widens: bool) -> tuple[int, ...]:
+    """The slots for masks, for panels of K and V, and for 8-bit panels. A step loads `loads`."""
+    tile, most_notes = Tile(WARPGROUP_ROWS, MASK_BLOCK), 5
+    small = _HANDOVER_BYTES + 1024 + _dropout_bytes(spec, tile)
+    small += most_notes * spec.masks.note_bytes(tile) * staging
+    free = (SHARED_BYTES - small) // (WARPGROUP_ROWS * ROW_BYTES)
+    free -= panels(spec.tokens.head_size) + 2 * staging
+    raw = min(free // 3, 5) * widens
+    slots = min(free - raw, (most_notes - 1) * loads)
+    # Whole steps make the places of their panels constants.
+    slots -= slots % loads * (slots >= 2 * loads)
+    return math.ceil(slots / loads) + 1, slots, 2 * raw
+
+
+def forward(spec: ForwardSpec, band: Band) -> Tiling:
+    (qk, vo), (_, d, e, *_) = spec.tokens.row_bytes, spec.tokens
+    if spec.tokens.is_wide:
+        notes, slots, _ = _wide_stages(spec, panels(d + e), staging=1, widens=False)
+        block = _block(Tile(WARPGROUP_ROWS, MASK_BLOCK), _BUSY_PRODUCER, has_follower=True)
+        return ForwardTiling(**block, stages=notes, staging_panels=1, panel_stages=slots)
+    key_bytes = panels(d // 2) * ROW_BYTES if spec.is_fp8 else qk
+
+    def candidate(tile: Tile) -> Candidate:
+        # With dropout, the producer's warps must draw the bits as fast as the consumers go.
+        block = _block(tile, _IDLE_PRODUCER if spec.scores.kept is None else _BUSY_PRODUCER)
+        memory = _Memory(tile.rows * qk, tile.columns * (key_bytes + vo), 0, _output_staging(spec))
+        spare = _spare(block, registers.forward(spec, tile.columns))
+        tiling = ForwardTiling(
+            **block, **_stages(spec, tile, memory), held=registers.held(spare, d)
+        )
+        return _candidate(tiling, spare)
+
+    return search.fastest(spec, band, candidate, _tiles(spec))
+
+
+def tangent(spec: TangentSpec, band: Band) -> Tiling:
+    qk, vo = (2 * x for x in spec.tokens.row_bytes)  # Each token comes with its tangent.
+
+    def candidate(tile: Tile) -> Candidate:
+        block = _block(tile, _IDLE_PRODUCER)
+        memory = _Memory(tile.rows * qk, tile.columns * (qk + vo), 0, _output_staging(spec))
+        spare = _spare(block, registers.tangent(spec, tile.columns))
+        held = registers.held(spare, spec.tokens.head_size)
+        return _candidate(Tiling(**block, **_stages(spec, tile, memory), held=held), spare)
+
+    return search.fastest(spec, band, candidate, _tiles(spec))
+
+
+def _backward_memory(spec: BackwardSpec, tile: Tile) -> _Memory:
+    token_bytes = sum(spec.tokens.row_bytes)
+    # Streamed queries bring their logsumexp and delta.
+    streamed = tile.columns * (token_bytes + 8 * spec.is_key_stationary)
+    # Three tiles of dS for kernels/sm90/dq_exchange.cuh, and the ones that sum its rows.
+    exchange = 3 * tile.rows * panels(tile.columns) * ROW_BYTES + 1024 * spec.is_accurate
+    return _Memory(tile.rows * token_bytes, streamed, exchange * spec.sums_dq, staging_panels=2)
+
+
+def backward_candidate(spec: BackwardSpec, tile: Tile) -> Candidate:
+    (_, d, e, parts, _), block = spec.tokens, _block(tile, _IDLE_PRODUCER)
+    spare = _spare(block, registers.backward(spec, tile.columns))
+    if Gives.DKV in spec.gives and (*tile, d, e, parts) == (128, 64, 128, 128, 0):
+        spare += 12  # With whole panels throughout, addresses take fewer registers.
+    reads_ahead = spec.is_key_stationary and spare >= tile.columns // 4
+    left = spare - tile.columns // 4 * reads_ahead
+    tiling = BackwardTiling(
+        **block,
+        **_stages(spec, tile, _backward_memory(spec, tile)),
+        stats_queries=tile.columns,
+        held=(held := registers.held(left, d)),
+        held_values=registers.held(left - 4 * held, e) * spec.needs_ds,
+        reads_ahead=reads_ahead,
+        share_columns=PANEL_COLUMNS if d > PANEL_COLUMNS else d if tile.columns == 128 else d // 2,
+    )
+    if not spec.sums_dq:
+        # Here a third consumer hides the others' waits.
+        return _candidate(tiling, spare, other_rows=0.85)
+    found = _candidate(tiling, spare)
+    # The sums of dQ leave through the staging panels.
+    return found._replace(fits_shared_memory=found.fits_shared_memory and tiling.staging_panels > 0)
+
+
+def backward_tiles(spec: BackwardSpec) -> list[Tile]:
+    """A launch that sums dQ shares each tile of it among exactly two consumers."""
+    if not spec.sums_dq:
+        return _tiles(spec)
+    return [Tile(128, 64), Tile(128, 128)][: 1 + (spec.tokens.widest <= PANEL_COLUMNS)]
+
+
+def bias_gradient(spec: BiasGradientSpec, band: Band) -> Tiling:
+    def candidate(tile: Tile) -> Candidate:
+        block = _block(tile, _BUSY_PRODUCER)
+        # The tile of the gradient is what stays. Q, dO, K and V are all streamed.
+        stages = _stages(spec, tile, _Memory(0, sum(tile) * sum(spec.tokens.row_bytes)))
+        needed = sum(registers.bias_gradient(spec, tile.columns)) + _FOR_ADDRESSES
+        tiling = GradientTiling(**block, **stages, stats_queries=tile.columns)
+        return _candidate(tiling, block["consumer_registers"] - needed)
+
+    return search.fastest(spec, band, candidate, [Tile(128, x) for x in search.widths(spec)])
+
+
+def wide_backward(spec: WideBackwardSpec) -> Tiling:
+    widest = panels(spec.tokens.widest)
+    return WideBackwardTiling(
+        **_block(Tile(128, 128), _BUSY_PRODUCER),
+        stages=4,
+        staging_panels=2,
+        stats_queries=128,
+        panel_stages=5,
+        # Equal slices of up to four panels, which is what a warpgroup's registers hold.
+        slice_columns=PANEL_COLUMNS * math.ceil(widest / math.ceil(widest / 4)),
+    )
+
+
+def _decode_block(spec: DecodeSpec, tile: Tile) -> dict[str, Any]:
+    shares = _WIDENING_PRODUCER if spec.widens else _BUSY_PRODUCER
+    box_tokens = math.gcd(spec.page_size, tile.columns)
+    return _block(tile, shares, spec.tokens.is_wide) | {"box_tokens": box_tokens}
+
+
+def _wide_decode(spec: DecodeSpec, sizes: Sizes, is_latent: bool) -> DecodeTiling:
+    _, d, e, *_ = spec.tokens
+    notes, slots, raw = _wide_stages(spec, panels(d + e), 0, spec.widens)
+    keeps_keys = is_latent and sizes.e <= e <= d and slots > panels(d)
+    if keeps_keys:
+        notes, slots, raw = _wide_stages(spec, panels(d), 0, spec.widens)
+    block = _decode_block(spec, Tile(WARPGROUP_ROWS, MASK_BLOCK))
+    return DecodeTiling(
+        **block, stages=notes, panel_stages=slots, raw_stages=raw, keeps_keys=keeps_keys
+    )
+
+
+def is_memory_bound(spec: DecodeSpec, rows: int) -> bool:
+    """Whether a decode kernel waits for memory, and not for many rows, widening or a modifier."""
+    has_more_work = spec.widens or spec.scores.is_modified or spec.tokens.is_wide
+    return rows == WARPGROUP_ROWS and not has_more_work
+
+
+def _decode_stages(spec: DecodeSpec, tile: Tile) -> dict[str, Any]:
+    qk, vo = spec.tokens.row_bytes
+    free, step_bytes = SHARED_BYTES - 1024 - tile.rows * qk, tile.columns * (qk + vo)
+    if not spec.widens:
+        return {"stages": min(free // step_bytes, _MOST_DECODE_STAGES)}
+    # The loads are under way in the raw slots, so two stages of widened tiles are enough.
+    raw_panels = panels(spec.tokens.widest)
+    raw_stages = (free - 2 * step_bytes) // (raw_panels * tile.columns * PANEL_COLUMNS)
+    return {
+        "stages": 2,
+        "raw_stages": min(raw_stages, _MOST_DECODE_STAGES),
+        "raw_panels": raw_panels,
+    }
+
+
+def decode(spec: DecodeSpec, sizes: Sizes, is_latent: bool) -> DecodeTiling:
+    if spec.tokens.is_wide:
+        return _wide_decode(spec, sizes, is_latent)
+    rows = WARPGROUP_ROWS * (1 + (sizes.t * sizes.n > WARPGROUP_ROWS * sizes.k))
+    for tile in Tile(rows, 2 * MASK_BLOCK), Tile(rows, MASK_BLOCK):
+        block, stages = _decode_block(spec, tile), _decode_stages(spec, tile)
+        spare = _spare(block, registers.decode(spec, tile.columns))
+        if spare >= 0 and stages.get("raw_stages", stages["stages"]) >= 3:
+            break
+    if is_memory_bound(spec, rows):
+        step_bytes = tile.columns * sum(spec.tokens.row_bytes)
+        stages["stages"] = min(stages["stages"], max(_QUEUED_BYTES // step_bytes, 2))
+    # TMA takes as long for a smaller box as for 4 KB, so a small page should come in one.
+    has_small_pages = math.gcd(spec.page_size, MASK_BLOCK) in (8, 16, 32) and not spec.widens
+    has_whole_panels = math.gcd(sizes.d, sizes.e) % PANEL_COLUMNS == 0 and not is_latent
+    block["interleaves"] = has_small_pages and has_whole_panels
+    return DecodeTiling(**block | stages, held=registers.held(spare, spec.tokens.head_size))

@@ -1,0 +1,39 @@
+// What a kernel is compiled for.
+//
+// specs/ in Python generates a `struct Spec` with the constants that one kernel reads, and says
+// what each means. Headers that several kernels share also ask about features that some of them
+// lack. Those get these values.
+#pragma once
+
+#include "ptx/floats.cuh"
+#include "score/hooks.cuh"
+
+struct SpecDefaults {
+  // Without a bias.
+  static constexpr bool kHasBias = false, kBiasByQuery = false, kBiasByKey = false;
+  static constexpr bool kSharesBias = false, kGoesByHead = false;
+  using BiasElement = float32;
+  using BiasBits = u32;
+
+  // Without `dropout_rng`.
+  static constexpr bool kDraws = false;
+  static constexpr int kKept = 0;
+
+  // Outside the forward and decode kernels.
+  static constexpr bool kSplitsP = false, kRoundsLse = false, kHasLongRows = false;
+  static constexpr bool kHasFollower = false, kIsFp8 = false;
+  static constexpr int kStrips = 1;
+
+  // Outside the decode kernel.
+  static constexpr bool kHasFewRows = false, kInterleaves = false, kKeepsKeys = false;
+  static constexpr bool kLoadsInAllWarps = false;
+  static constexpr int kRawStages = 0;
+
+  // Outside the backward kernel.
+  static constexpr bool kIsKeyStationary = false, kSumsDq = false, kUsesSemaphore = false;
+  static constexpr bool kIsAccurate = false;
+  static constexpr int kShareColumns = 64;
+
+  // In a kernel whose sums are never long.
+  static constexpr int kParkTokens = 0;
+};

@@ -1,0 +1,82 @@
+"""What all attention kernels are launched with: their program, and the arrays of their features."""
+
+from collections.abc import Sequence
+
+from jax import Array
+
+from jax_cudnn_fmha._backends.flash.codegen import mask_mod, score_mod, source, wgmma
+from jax_cudnn_fmha._backends.flash.features import masks, scores
+from jax_cudnn_fmha._backends.flash.features.bias import with_sharers_together
+from jax_cudnn_fmha._backends.flash.schedule import tables
+from jax_cudnn_fmha._backends.flash.schedule.order import Schedule, band_of
+from jax_cudnn_fmha._backends.flash.specs.features import SPLIT_COLUMNS
+from jax_cudnn_fmha._backends.flash.specs.kernel import AnyKernel
+from jax_cudnn_fmha._backends.flash.specs.tiling import PANEL_COLUMNS, Tile
+from jax_cudnn_fmha._core.problem import Config, Operands
+from jax_cudnn_fmha._runtime.gpus import Gpu
+from jax_cudnn_fmha._runtime.nvrtc import Program
+
+# The keys and values of the last section take up to a third of an H100's L2 cache.
+_LAST_SECTION_BYTES = 2**24
+
+
+def _wgmmas(kernel: AnyKernel, widths: Sequence[int]) -> list[str]:
+    """Hopper has an instruction for each width of accumulator. `widths` has the unusual ones."""
+    tokens, columns = kernel.spec.tokens, kernel.tiling.tile.columns
+    if tokens.parts:
+        own = [SPLIT_COLUMNS]
+    else:
+        own = [] if tokens.is_wide else [tokens.head_size, tokens.value_size]
+    mmas = wgmma.mmas([*own, *widths, columns, PANEL_COLUMNS, 8])
+    return ['#include "ptx/wgmma.cuh"', *mmas, wgmma.mma_in_e4m3(columns)]
+
+
+def program_of(
+    kernel: AnyKernel, *headers: str, widths: Sequence[int] = (), **constants: int | str
+) -> Program:
+    """The headers are those in the folder of the kernel's family."""
+    spec, is_portable = kernel.spec, kernel.tiling.is_portable
+    lines = [
+        *["#define FMHA_PORTABLE"] * is_portable,
+        *mask_mod.lines(spec.masks.mask_mod),
+        *score_mod.lines(spec.scores.score_mod),
+        *(['#include "ptx/mma.cuh"'] if is_portable else _wgmmas(kernel, widths)),
+        *source.spec_struct(kernel.constants() | constants),
+    ]
+    family = "sm80" if is_portable else "sm90"
+    return source.program(spec.tokens.dtype, lines, *(f"{family}/{x}" for x in headers))
+
+
+def with_forward_loop(kernel: AnyKernel, header: str) -> Program:
+    """The program of the forward or the decode kernel."""
+    if not kernel.spec.tokens.is_wide:
+        return program_of(kernel, "attention", header)
+    return program_of(kernel, "wide_attention", header, widths=[kernel.spec.tokens.value_size // 2])
+
+
+def schedule_of_queries(config: Config, operands: Operands, tile: Tile) -> Schedule:
+    """For a kernel whose stationary tokens are queries."""
+    b, _, s, n, k, d, e = operands.sizes
+    last_key_heads = _LAST_SECTION_BYTES // (s * (d + e) * operands.key.dtype.itemsize)
+    sections = n // k, last_key_heads * n // k
+    schedule = Schedule(band_of(config, operands.sizes), tile, b, n, *sections)
+    return with_sharers_together(schedule, operands)
+
+
+def feature_arrays(
+    gpu: Gpu, kernel: AnyKernel, config: Config, operands: Operands, schedule: Schedule
+) -> dict[str, Array]:
+    """All that a kernel with a tile schedule reads besides the tokens."""
+    by_key = kernel.spec.is_key_stationary
+    arrays = masks.arrays(config, operands, by_key) | tables.copies(operands)
+    if kernel.spec.masks.has_tables:
+        arrays |= tables.build(gpu.sms, config, operands, schedule, by_key)
+    return arrays | scores.arrays(gpu, kernel, operands)
+
+
+def unranked_arrays(
+    gpu: Gpu, kernel: AnyKernel, config: Config, operands: Operands, schedule: Schedule
+) -> dict[str, Array]:
+    """As `feature_arrays`, for a kernel that picks its own tiles and needs no order of work."""
+    arrays = feature_arrays(gpu, kernel, config, operands, schedule)
+    return {name: x for name, x in arrays.items() if name not in ("ranked", "counts")}

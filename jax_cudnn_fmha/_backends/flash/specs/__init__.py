@@ -1,0 +1,1 @@
+"""What each kernel is compiled for. Batch, heads, lengths and the band are run-time arguments."""

@@ -1,0 +1,137 @@
+"""The specs of the kernels that give the output or its tangent."""
+
+import dataclasses
+import math
+from typing import Self
+
+import jax.numpy as jnp
+
+from jax_cudnn_fmha._backends.flash.specs.features import (
+    WIDEST_NARROW,
+    Constants,
+    Spec,
+    common_specs,
+    park_interval,
+    remainder_bytes,
+)
+from jax_cudnn_fmha._backends.flash.specs.tiling import PANEL_COLUMNS, WARP_ROWS
+from jax_cudnn_fmha._backends.shared.alignment import aligned
+from jax_cudnn_fmha._backends.shared.long_sums import longest_sum
+from jax_cudnn_fmha._core.problem import Config, Operands
+
+# Over more keys than these, the accumulator's truncation exceeds the remainder's precision. Parking
+# it from there on costs an H100 about 1% of a causal training step of 8192 tokens.
+_LONGEST_FOR_DELTA = 4096
+# Over more keys than these, a plain float32 sum of a row's probabilities loses digits.
+_LONGEST_PLAIN_ROW = 2**17
+
+
+@dataclasses.dataclass(frozen=True)
+class SoftmaxSpec(Spec):
+    """What the forward kernel and the decode kernel share, since they run one main loop.
+
+    Its value size is that of one launch.
+    """
+
+    remainder_bytes: int
+    # Whether the logsumexp may sum P as that was rounded.
+    rounds_lse: bool
+    has_long_rows: bool
+    park_tokens: int
+
+    @property
+    def splits_p(self) -> bool:
+        """Whether a second PV GEMM takes what rounding took from P."""
+        return self.remainder_bytes == 2 and not self.tokens.is_wide
+
+    def constants(self) -> Constants:
+        return super().constants() | {
+            "splits_p": self.splits_p,
+            "has_follower": self.tokens.is_wide,
+        }
+
+
+def _softmax_spec(config: Config, operands: Operands) -> SoftmaxSpec:
+    (tokens, masks, scores), keys = common_specs(config, operands), _keys(config, operands)
+    if tokens.is_wide:
+        # Two warpgroups hold 512 columns of the output. Beyond that, each launch repeats QK.
+        launches = math.ceil(tokens.value_size / (2 * WIDEST_NARROW))
+        tokens = tokens._replace(
+            value_size=aligned(tokens.value_size // launches, 2 * PANEL_COLUMNS)
+        )
+    sums = remainder_bytes(config), config.rounds_lse, keys > _LONGEST_PLAIN_ROW
+    return SoftmaxSpec(tokens, masks, scores, *sums, park_interval(keys))
+
+
+def _keys(config: Config, operands: Operands) -> int:
+    """The most that a query sees."""
+    return longest_sum(config, operands.sizes, over_queries=False)
+
+
+@dataclasses.dataclass(frozen=True)
+class ForwardSpec(SoftmaxSpec):
+    # Whether the QK GEMM runs in e4m3.
+    is_fp8: bool
+
+    @classmethod
+    def of(cls, config: Config, operands: Operands) -> Self:
+        fields, keys = vars(_softmax_spec(config, operands)), _keys(config, operands)
+        if config.keeps_remainder and keys > _LONGEST_FOR_DELTA:
+            # The longer a row, the smaller its gradients are beside an error in delta.
+            fields = fields | {"park_tokens": _LONGEST_FOR_DELTA >> (keys > 2**14) + (keys > 2**16)}
+        return cls(**fields, is_fp8=config.fp8)
+
+
+@dataclasses.dataclass(frozen=True)
+class DecodeSpec(SoftmaxSpec):
+    """For few queries over a KV cache. The query heads of a group are packed into a tile's rows."""
+
+    # It is 0 for a dense cache.
+    page_size: int
+    # The cache's dtype.
+    stored: str
+    has_scales: bool
+    has_draft: bool
+    # Whether at most 8 packed rows exist, so that each thread can skip its second row.
+    has_few_rows: bool
+
+    @classmethod
+    def of(cls, config: Config, operands: Operands) -> Self:
+        _, t, _, n, k, *_ = operands.sizes
+        return cls(
+            **vars(_softmax_spec(config, operands)),
+            page_size=0 if operands.paging is None else operands.key.shape[-3],
+            stored=operands.key.dtype.name,
+            has_scales=operands.kv_scales is not None,
+            has_draft=operands.draft is not None,
+            has_few_rows=t * n // k <= WARP_ROWS // 2,
+        )
+
+    @property
+    def widens(self) -> bool:
+        """Whether the cache has 8 bits, which the loader widens to the queries' dtype."""
+        return jnp.dtype(self.stored).itemsize == 1
+
+    def constants(self) -> Constants:
+        return super().constants() | {"loads_in_all_warps": True}
+
+
+@dataclasses.dataclass(frozen=True)
+class TangentSpec(Spec):
+    remainder_bytes: int
+    park_tokens: int
+    has_bias_tangent: bool
+    has_scale_tangent: bool
+
+    @classmethod
+    def of(cls, config: Config, operands: Operands) -> Self:
+        return cls(
+            *common_specs(config, operands, learned=()),
+            remainder_bytes=remainder_bytes(config),
+            park_tokens=park_interval(_keys(config, operands)),
+            has_bias_tangent=config.bias_grad,
+            has_scale_tangent=config.scale_grad,
+        )
+
+    def constants(self) -> Constants:
+        return super().constants() | {"adds_only": self.scores.adds_only}
