@@ -1,10 +1,10 @@
 """Builds device code with the host's compiler, which traps on undefined behaviour."""
 
 import ctypes
-import subprocess
 
 from jax_cudnn_fmha._backends.flash.codegen.source import KERNELS
-from tests.support.processes import ROOT
+from tests.emulator.building import FOLDER as EMULATOR
+from tests.support.processes import ROOT, compile_cpp
 
 
 class Term(ctypes.Structure):
@@ -12,10 +12,10 @@ class Term(ctypes.Structure):
 
 
 def build(folder, lines):
-    (folder / "code.cc").write_text("\n".join([f'#include "{ROOT}/tests/support/host.h"', *lines]))
+    source = "\n".join([f'#include "{ROOT}/tests/support/host.h"', *lines])
     checks = "-fsanitize=undefined,float-cast-overflow", "-fsanitize-undefined-trap-on-error"
-    command = "c++", "-std=c++17", "-shared", "-fPIC", *checks, f"-I{KERNELS}", "code.cc"
-    subprocess.run([*command, "-o", "code.so"], cwd=folder, check=True)
+    includes = f"-I{EMULATOR}", f"-I{KERNELS}"
+    compile_cpp(source, folder / "code.so", "-shared", "-fPIC", *checks, *includes)
     return ctypes.CDLL(folder / "code.so")
 
 

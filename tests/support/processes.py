@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
+CXX = os.environ.get("CXX", "c++")
 # For programs that spend most of their time compiling.
 QUICK_ON_CPU = {"JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": 1}
 
@@ -25,5 +26,5 @@ def python(*arguments, succeeds=True, **environment):
 
 
 def compile_cpp(source, output, *flags):
-    command = [os.environ.get("CXX", "c++"), "-std=c++17", *flags, "-xc++", "-", "-o", output]
+    command = [CXX, "-std=c++17", *flags, "-xc++", "-", "-o", output]
     subprocess.run(command, input=source, text=True, check=True)
