@@ -22,7 +22,7 @@ BUILD_REQUIRES = $(call LISTED,build-system,requires)
 # compiles the kernels too.
 CHECKER := $(if $(LINUX),$(if $(CUDA),,$(WHEELS)/cudnn-9.19 $(WHEELS)/nvrtc-12))
 
-.PHONY: demo test test-slow test-gpu test-portable test-routes test-install bazel lint format sanitize benchmark install clean
+.PHONY: demo test test-slow test-gpu test-portable test-emulated test-routes test-install bazel lint format sanitize benchmark install clean
 
 demo: install
 	$(BIN)/python examples/train_gpt.py $(ARGS)
@@ -49,6 +49,10 @@ test-gpu: install
 # The same on Hopper with the kernels of another GPU. SM=80 has other tiles than Ada.
 test-portable:
 	_JAX_CUDNN_FMHA_IMITATE=$(or $(SM),89) $(MAKE) test-gpu
+
+# Without a GPU, runs every test of flash on the emulator, which takes hours. ARGS can narrow it.
+test-emulated: install $(CHECKER)
+	_JAX_CUDNN_FMHA_IMITATE=$(or $(SM),89) $(PYTEST) --emulate-all -m "flash and not large" $(ARGS)
 
 # Without a GPU, lets the newest cuDNN judge each GPU's graphs. It fetches about 1 GB.
 test-routes: install

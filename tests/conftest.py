@@ -1,8 +1,14 @@
-"""On a GPU, the real kernels run. Elsewhere cuDNN has a test double, and flash is only compiled."""
+"""On a GPU, the real kernels run. Elsewhere cuDNN has a test double, and flash has an emulator.
 
+pyproject.toml says what each marker means.
+"""
+
+import collections
 import contextlib
 import importlib.metadata
 import os
+import sys
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from jax_cudnn_fmha._runtime import extension, gpus
@@ -27,6 +33,7 @@ from jax_cudnn_fmha._backends.blockwise.gemms import Gemms
 from jax_cudnn_fmha._backends.cudnn import library
 from jax_cudnn_fmha._backends.flash.heuristics import choice, sm80
 from jax_cudnn_fmha._ops import on_device
+from tests.emulator.launching import emulating
 from tests.support import deviceless, double
 from tests.support.cards import H100
 
@@ -36,7 +43,12 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 ON_GPU = bool(gpus.nvidia_gpus())
 REAL_FIND = library.find
-IS_PORTABLE = ON_GPU and sm80.serves(gpus.find("cuda", "these tests"))
+# Whether flash runs its portable kernels here, as it always does on the emulator.
+IS_PORTABLE = not ON_GPU or sm80.serves(gpus.find("cuda", "these tests"))
+EMULATED_SM = int(os.environ.get("_JAX_CUDNN_FMHA_IMITATE") or 89)
+FLASH = pytest.param("flash", marks=pytest.mark.flash)
+# Marks the cases, given as globs, whose heads only Hopper's kernels take.
+TOO_WIDE = pytest.mark.refused(because="off Hopper, flash takes head sizes up to")
 
 # On the CPU the tests spend most of their time compiling.
 jax.config.update("jax_disable_most_optimizations", not ON_GPU)
@@ -52,6 +64,11 @@ def pytest_addoption(parser):
         "--newest-cudnn", action="store_true", help="let the newest check them instead"
     )
     parser.addoption("--long", action="store_true", help="draw many more random cases")
+    parser.addoption(
+        "--emulate-all",
+        action="store_true",
+        help="without a GPU, run every test of flash on the emulator, not only those so marked",
+    )
 
 
 def pytest_report_header(config):
@@ -59,22 +76,89 @@ def pytest_report_header(config):
         family = "portable" if IS_PORTABLE else "Hopper's"
         return f"flash: {family} kernels; cuDNN route: the real ones, {REAL_FIND('cuda').target}"
     checked = "checked by real cuDNN" if config.option.cudnn_wheels else "unchecked"
-    return f"cuDNN route: the test double, with descriptions {checked}"
+    return f"flash: emulated SM{EMULATED_SM}; cuDNN route: the double, with descriptions {checked}"
+
+
+def _marks(item, name):
+    """The markers of that name that cover this case. Their arguments are globs of cases' ids."""
+    case = item.callspec.id if hasattr(item, "callspec") else ""
+    marks = item.iter_markers(name)
+    return [x for x in marks if any(fnmatchcase(case, glob) for glob in x.args or ["*"])]
+
+
+def _check_globs(items):
+    """A glob that matches no case would silently drop a test from the emulator's selection."""
+    cases = collections.defaultdict(list)
+    for item in items:
+        for mark in (*item.iter_markers("emulated"), *item.iter_markers("refused")):
+            for glob in mark.args:
+                cases[item.nodeid.partition("[")[0], glob].append(item.callspec.id)
+    for (test, glob), ids in cases.items():
+        if not any(fnmatchcase(x, glob) for x in ids):
+            raise pytest.UsageError(f"{test} has no case that matches {glob!r}")
+
+
+def _is_emulated(item):
+    return not ON_GPU and item.get_closest_marker("flash") is not None
+
+
+def _reason_to_skip(item):
+    if item.get_closest_marker("gpu") and not ON_GPU:
+        return "needs an NVIDIA GPU"
+    if item.get_closest_marker("hopper") and IS_PORTABLE and (ON_GPU or _is_emulated(item)):
+        return "needs Hopper's kernels"
+    if _is_emulated(item) and sys.platform != "linux":
+        return "the emulator needs Linux"
+    if _is_emulated(item) and not (_marks(item, "emulated") or item.config.option.emulate_all):
+        return "needs an NVIDIA GPU, or --emulate-all"
+    return None
+
+
+def _is_slow(item):
+    if _is_emulated(item) and (marks := _marks(item, "emulated")):
+        return all(x.kwargs.get("slow") for x in marks)
+    return not ON_GPU and bool(_marks(item, "slow_on_cpu"))
+
+
+def _slow_on_blockwise(items):
+    """Blockwise compiles slowly, so only every fifth of a test's cases on it counts as quick.
+
+    The count starts at the last case, which tends to have the most options. With a GPU, the fused
+    backends get that time instead.
+    """
+    by_test = collections.defaultdict(list)
+    for item in items:
+        has_many_cases = item.nodeid.startswith(("tests/api", "tests/backends/cudnn"))
+        if has_many_cases and "xla" in item.name and item.originalname != "test_shapes":
+            by_test[item.function].append(item)
+    for cases in by_test.values():
+        candidates = [x for x in cases if not x.get_closest_marker("slow")]
+        yield from set(cases) - set([] if ON_GPU else candidates[::-5])
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    # With --last-failed, or a command line that names single cases, only those are collected.
+    if not (config.getoption("lf", False) or any("[" in x for x in config.args)):
+        _check_globs(items)
     for item in items:
-        # These repeat a test on the blockwise backend, which has enough quick ones elsewhere.
-        is_repeat = item.nodeid.startswith(("tests/api", "tests/backends/cudnn"))
-        if is_repeat and "xla" in item.name and item.originalname != "test_shapes":
+        if reason := _reason_to_skip(item):
+            item.add_marker(pytest.mark.skip(reason=reason))
+        if _is_slow(item):
             item.add_marker(pytest.mark.slow)
-        if item.get_closest_marker("slow_on_cpu") and not ON_GPU:
-            item.add_marker(pytest.mark.slow)
-        if item.get_closest_marker("gpu") and not ON_GPU:
-            item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
-        if item.get_closest_marker("hopper") and IS_PORTABLE:
-            item.add_marker(pytest.mark.skip(reason="needs Hopper's kernels"))
+    for item in _slow_on_blockwise(items):
+        item.add_marker(pytest.mark.slow)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """Skips a test at a refusal that its `refused` marker names. Any other refusal fails it."""
+    try:
+        return (yield)
+    except (UnsupportedError, FallbackWarning) as refusal:
+        if any(x.kwargs["because"] in str(refusal) for x in _marks(item, "refused")):
+            pytest.skip(str(refusal))
+        raise
 
 
 @pytest.fixture(scope="session")
@@ -99,34 +183,28 @@ def _cudnn(support_check):
         yield
 
 
-@pytest.fixture(params=[*["flash"] * ON_GPU, "cudnn", "xla"])
+@pytest.fixture(autouse=True)
+def _emulator(request):
+    with emulating(EMULATED_SM) if _is_emulated(request.node) else contextlib.nullcontext():
+        yield
+
+
+@pytest.fixture(params=[FLASH, "cudnn", "xla"])
 def implementation(request):
-    """Under flash, a test that it refuses is skipped."""
     return request.param
 
 
 def exceeds_portable_kernels(error):
-    return IS_PORTABLE and "off Hopper, flash takes head sizes up to" in str(error)
+    return IS_PORTABLE and TOO_WIDE.kwargs["because"] in str(error)
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_call(item):
-    try:
-        return (yield)
-    except (UnsupportedError, FallbackWarning) as refusal:
-        asks = isinstance(refusal, UnsupportedError) and item.funcargs.get("implementation")
-        if (asks == "flash" and "flash takes" in str(refusal)) or exceeds_portable_kernels(refusal):
-            pytest.skip(str(refusal))
-        raise
-
-
-@pytest.fixture(params=[pytest.param("flash", marks=pytest.mark.gpu), "xla"])
+@pytest.fixture(params=[FLASH, "xla"])
 def own(request):
     """The backends that have what cuDNN lacks: forward mode, float32 and more."""
     return request.param
 
 
-@pytest.fixture(params=["flash", "cudnn"])
+@pytest.fixture(params=[FLASH, "cudnn"])
 def fused(request):
     """For tests on a GPU that both must pass."""
     return request.param

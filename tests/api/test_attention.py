@@ -20,6 +20,10 @@ def lengths(queries, keys):
     return {"query_seq_lengths": np.int32(queries), "key_value_seq_lengths": np.int32(keys)}
 
 
+@pytest.mark.emulated("*causal*", slow=True)
+@pytest.mark.emulated(
+    "*causal-t=128,*", "*causal-t=300,*", "*full-t=33,*", "*causal-t=130,*", "*full-d=100,*"
+)
 @pytest.mark.parametrize(
     "sizes",
     [
@@ -59,6 +63,7 @@ BANDS = [
 ]
 
 
+@pytest.mark.emulated("*-270-100-is_causal=True,causal*", "*-700-800-local_window_size=(3,2)")
 @pytest.mark.parametrize("band", BANDS, ids=label)
 @pytest.mark.parametrize(("t", "s"), [(150, 270), (270, 100), (700, 800)])
 def test_bands(implementation, band, t, s):
@@ -92,6 +97,7 @@ SCORE_SHAPES = [
 ]
 
 
+@pytest.mark.emulated("*learned*", slow=True)
 @pytest.mark.slow
 @pytest.mark.parametrize("shape", SCORE_SHAPES, ids=str)
 @pytest.mark.parametrize("bias_grad", [True, False], ids=["learned", "fixed"])
@@ -106,6 +112,7 @@ def test_mask(implementation, shape):
     check(*draw(t=40, s=72, k=2), mask=mask, implementation=implementation)
 
 
+@pytest.mark.emulated("*learned*", slow=True)
 @pytest.mark.slow
 @pytest.mark.sanitized
 @pytest.mark.parametrize("band", [{"is_causal": True}, *BANDS[2:5]], ids=label)
@@ -147,6 +154,7 @@ def test_logsumexp_is_differentiable(implementation, dtype, d):
     check(*arrays, is_causal=True, return_residual=True, implementation=implementation)
 
 
+@pytest.mark.emulated("*--0.2")
 @pytest.mark.parametrize("scale", [1.0, -0.2, 0.0])
 def test_scale(implementation, scale):
     check(*draw(d=16), scale=scale, is_causal=True, implementation=implementation)

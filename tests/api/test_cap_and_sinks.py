@@ -29,6 +29,7 @@ CASES = {
 }
 
 
+@pytest.mark.emulated(slow=True)
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_together(implementation, name):
@@ -65,6 +66,7 @@ BESIDE_INFINITE = {
 }
 
 
+@pytest.mark.emulated("*rows without keys")
 @pytest.mark.parametrize("name", BESIDE_INFINITE)
 def test_infinite_sinks(implementation, name):
     options = INFINITE | BESIDE_INFINITE[name]

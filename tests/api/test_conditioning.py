@@ -41,6 +41,7 @@ def by_queries(f, x, direction, _):
     return jax.jvp(lambda query: f(x | {"query": query}), (x["query"],), (direction["query"],))
 
 
+@pytest.mark.emulated("*dominant_key")
 @INPUTS
 @pytest.mark.parametrize("derivative", [vjp, by_queries])
 def test_first_derivatives(own, inputs, derivative):
@@ -81,6 +82,8 @@ BESIDE = {
 }
 
 
+@pytest.mark.emulated("*dominant_key", slow=True)
+@pytest.mark.emulated("*-a temperature-means")
 @pytest.mark.slow_on_cpu
 @INPUTS
 @pytest.mark.parametrize("name", BESIDE)
@@ -105,7 +108,7 @@ def test_a_second_derivative(own, inputs):
     check(jvp_of_grad, *inputs(), implementation=own)
 
 
-@pytest.mark.gpu
+@pytest.mark.flash
 @pytest.mark.sanitized
 @INPUTS
 @pytest.mark.parametrize(
@@ -125,13 +128,14 @@ def test_on_each_kind_of_kernel(inputs, sizes):
     check(vjp, *inputs(**sizes), implementation="flash")
 
 
-@pytest.mark.gpu
+@pytest.mark.flash
 @pytest.mark.parametrize("keys", [8192, 32768])
 def test_over_long_rows(keys):
     check(vjp, *means(t=256, s=keys, n=1, k=1), causal_alignment="bottom_right", is_causal=True)
 
 
-@pytest.mark.gpu
+@pytest.mark.emulated("64", slow=True)
+@pytest.mark.flash
 @pytest.mark.parametrize("d", [64, 128])
 def test_parked_sums_follow_a_rising_peak(d):
     """The kernels go from the last key to the first."""
@@ -152,6 +156,7 @@ def test_where_cudnn_runs_the_backward_pass(inputs, options):
         check(vjp, *inputs(), **options)
 
 
+@pytest.mark.emulated("flash--512.0")
 @pytest.mark.parametrize("factor", [2.0**-11, 2.0**9])
 @pytest.mark.parametrize(
     "options",

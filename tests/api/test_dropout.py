@@ -53,6 +53,7 @@ CASES = {
 }
 
 
+@pytest.mark.emulated("*odd", "*bias", "*packed", slow=True)
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_the_backward_pass_uses_the_forward_mask(implementation, name):
@@ -90,6 +91,7 @@ def test_both_passes_draw_one_mask_for_a_few_queries(route, t, s, k, d):
     check(*draw(t=t, s=s, n=8, k=k, d=d), **dropout, **ROUTES[route](t, s))
 
 
+@pytest.mark.emulated("*packed")
 @pytest.mark.parametrize(
     "name", ["plain", "odd", "one query", "two-sided window", "bottom right", "bias", "packed"]
 )

@@ -103,7 +103,8 @@ FOR_THE_KERNEL = CASES | {
 del FOR_THE_KERNEL["one query"]
 
 
-@pytest.mark.gpu
+@pytest.mark.emulated("odd sizes")
+@pytest.mark.flash
 @pytest.mark.sanitized
 @pytest.mark.parametrize("case", FOR_THE_KERNEL)
 def test_the_kernel_agrees_with_the_oracle_and_closely_with_the_emulation(case):

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import jax_cudnn_fmha as fmha
+from tests.conftest import TOO_WIDE
 from tests.support.compare import check, check_inference, draw, normal, random_mask
 from tests.support.smooth import check_derivative, jvp, jvp_of_grad
 
@@ -17,18 +18,21 @@ MASKS = {
 }
 
 
+@pytest.mark.emulated("*by key")
 @pytest.mark.parametrize("name", MASKS)
 def test_in_training(implementation, name):
     check(*draw(t=T, s=S, k=2), mask=MASKS[name], implementation=implementation)
 
 
+@pytest.mark.emulated("*-64-5")
 @pytest.mark.parametrize("t", [1, 5])
 @pytest.mark.parametrize("d", [64, pytest.param(320, marks=pytest.mark.hopper)])
 def test_in_a_cache(own, t, d):
     check_inference(*draw(t=t, s=S, k=2, d=d), mask=BY_KEY, implementation=own)
 
 
-@pytest.mark.gpu
+@TOO_WIDE("*320*")
+@pytest.mark.flash
 @pytest.mark.sanitized
 @pytest.mark.parametrize(
     "sizes",

@@ -10,6 +10,7 @@ import pytest
 
 import jax_cudnn_fmha as fmha
 from jax_cudnn_fmha import mask_mods
+from tests.conftest import TOO_WIDE
 from tests.support.compare import normal
 from tests.support.jaxprs import compiled_step, shapes, total_bytes, training_step
 from tests.support.settings import lenient
@@ -217,6 +218,7 @@ def test_a_layer_trains_as_it_does_blockwise(sizes, options, fused):
     np.testing.assert_allclose(ours, blockwise, rtol=0.02, atol=2e-3)
 
 
+@TOO_WIDE("flash-*")
 @pytest.mark.large
 @pytest.mark.parametrize("t", [4096, 65536])
 def test_head_size_512_trains_where_plain_attention_has_no_room(t, own):

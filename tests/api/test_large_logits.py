@@ -54,7 +54,8 @@ def test_gradients_cancel_under_a_one_hot_softmax(name):
     check(*large, value, **options, implementation="xla")
 
 
-@pytest.mark.gpu
+@pytest.mark.emulated("summed-several tiles")
+@pytest.mark.flash
 @pytest.mark.parametrize("name", ON_FLASH)
 def test_on_flash(name, parts):
     t, options = ON_FLASH[name]

@@ -53,6 +53,7 @@ BESIDE = {
 }
 
 
+@pytest.mark.emulated("*nothing*")
 @pytest.mark.parametrize("derivative", [vjp, jvp])
 @pytest.mark.parametrize(
     "name",

@@ -11,6 +11,7 @@ import jax_cudnn_fmha as fmha
 from jax_cudnn_fmha import mask_mods
 from jax_cudnn_fmha._api.attention import run
 from jax_cudnn_fmha._ops.examination import kinds_under
+from tests.conftest import FLASH
 from tests.support.compare import check, check_function, draw, normal, random_mask
 from tests.support.jaxprs import equations, shapes, total_bytes, training_step
 from tests.support.modifiers import all_indices
@@ -21,9 +22,7 @@ SIZES = {"t": 150, "s": 270, "n": 3, "k": 1, "d": 16}
 SHAPE = 2, 3, 150, 270
 BY_HEAD, CAUSAL = COMPILED["a table"], COMPILED["causal"]
 # cuDNN makes an array of every form, which a few tests show well enough.
-SKIPPING = pytest.mark.parametrize(
-    "implementation", [pytest.param("flash", marks=pytest.mark.gpu), "xla"]
-)
+SKIPPING = pytest.mark.parametrize("implementation", [FLASH, "xla"])
 
 
 def through(make):
@@ -45,6 +44,7 @@ def test_a_predicate(name, implementation):
     check(*draw(**SIZES), **options, implementation=implementation)
 
 
+@pytest.mark.emulated
 def test_a_predicate_beside_every_other_mask(implementation):
     options = {
         "mask": random_mask((2, 1, 150, 270), 0.9),
@@ -67,6 +67,7 @@ def test_a_predicate_that_cannot_be_compiled(implementation):
     check(*draw(**SIZES), mask_mod=NOT_COMPILED["while"], implementation=implementation)
 
 
+@pytest.mark.emulated("*-blocks")
 @pytest.mark.parametrize("kind", ["array", "predicate", "blocks", "blocks of 64 for one example"])
 @SKIPPING
 def test_a_block_mask_alone_and_beside_a_predicate(kind, implementation):

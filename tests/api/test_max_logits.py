@@ -25,6 +25,7 @@ OPTIONS = {
 }
 
 
+@pytest.mark.emulated
 def test_they_are_the_largest_logits_that_the_softmax_gets(own):
     query, key, _ = tokens = draw(b=(2, 2), t=T, k=2)
     attention = attention_with(own, **OPTIONS, return_residual=True, return_max_logits=True)

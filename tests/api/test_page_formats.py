@@ -9,6 +9,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import jax_cudnn_fmha as fmha
+from tests.conftest import TOO_WIDE
 from tests.support.caches import check_paged, check_ragged, tree
 from tests.support.compare import draw, normal
 from tests.support.meshes import collectives, make_mesh
@@ -32,6 +33,8 @@ CASES = {
 }
 
 
+@TOO_WIDE("flash-latent*", "flash-the widest")
+@pytest.mark.emulated("*-e4m3", "*-e5m2", "*-int8", "*narrow latent")
 @pytest.mark.sanitized
 @pytest.mark.parametrize("name", CASES)
 def test_the_result_is_that_of_the_true_cache(name, own):
@@ -41,7 +44,8 @@ def test_the_result_is_that_of_the_true_cache(name, own):
     check(*arrays, 16, **LENGTHS, **options, implementation=own)
 
 
-@pytest.mark.gpu
+@TOO_WIDE("latent*")
+@pytest.mark.flash
 @pytest.mark.parametrize("name", ["e4m3", "int8", "latent", "latent in 8 bits"])
 def test_131072_keys(name):
     sizes, options = CASES[name]
@@ -52,6 +56,7 @@ def test_131072_keys(name):
     )
 
 
+@pytest.mark.emulated
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 @pytest.mark.parametrize("stored", [E4M3, E5M2, np.int8])
 def test_every_stored_value_is_read_exactly(stored, dtype, own):

@@ -10,7 +10,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_cudnn_fmha as fmha
-from tests.conftest import routed_for
+from tests.conftest import FLASH, routed_for
 from tests.support.caches import NEWEST, check_paged
 from tests.support.compare import check_forward, draw, normal
 
@@ -42,6 +42,8 @@ def problem(**sizes):
     return draw(**{"b": 4, "t": 4, "s": 1152, "n": 8, "k": 2} | sizes)
 
 
+@pytest.mark.emulated(slow=True)
+@pytest.mark.emulated("*one query", "*a window", "*prefill", "*pages of 9")
 @pytest.mark.parametrize(
     "case",
     [
@@ -49,7 +51,7 @@ def problem(**sizes):
         for x in CASES
     ],
 )
-@pytest.mark.parametrize("fused", [pytest.param("flash", marks=pytest.mark.gpu), "cudnn"])
+@pytest.mark.parametrize("fused", [FLASH, "cudnn"])
 def test_agrees_with_the_oracle(case, fused):
     page_size, sizes, options = CASES[case]
     check_paged(*problem(**sizes), page_size, **options, implementation=fused)
@@ -93,6 +95,7 @@ def test_shared_pages(pages, implementation):
     check_small(paged(implementation)(*small(pages=pages)), *small(pages=pages))
 
 
+@pytest.mark.emulated
 @pytest.mark.sanitized
 def test_an_entry_out_of_range_is_the_nearest_page(implementation):
     *arrays, table, lengths = small()

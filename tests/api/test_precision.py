@@ -11,6 +11,7 @@ from jax import lax
 import jax_cudnn_fmha as fmha
 from jax_cudnn_fmha.flax import attention_fn, make_attention_fn
 from tests.api.test_large_logits import OPTIONS, tied
+from tests.conftest import TOO_WIDE
 from tests.support.compare import check, draw, normal, random_mask
 from tests.support.jaxprs import equations, shapes
 from tests.support.smooth import check_derivative, jvp, vjp
@@ -19,6 +20,7 @@ BOUND = 5e-6
 check_in_float64 = functools.partial(check_derivative, in_float64=True, tolerance=BOUND)
 
 
+@TOO_WIDE("flash-*'d': *")
 @pytest.mark.parametrize(
     "sizes",
     [
@@ -43,7 +45,7 @@ def test_float32_keeps_its_accuracy(own, sizes):
         print(check_in_float64(derivative, query, key, value + 0.5, implementation=own))
 
 
-@pytest.mark.gpu
+@pytest.mark.flash
 def test_float32_over_a_very_long_row():
     """A mean in the values would cancel in dQ, and magnify its error. docs/training.md says so."""
     tokens = draw(b=1, n=1, t=64, s=2**17, dtype=np.float32)
@@ -62,7 +64,7 @@ def scaled(by_query, by_value, by_cotangent):
     return derivative
 
 
-@pytest.mark.gpu
+@pytest.mark.flash
 @pytest.mark.parametrize("large", [1e-6, 1e6])
 @pytest.mark.parametrize("which", [*np.eye(3, dtype=int).tolist(), [1, 1, 1], [1, -1, 1]], ids=str)
 def test_float32_at_any_magnitude(which, large):
@@ -71,14 +73,15 @@ def test_float32_at_any_magnitude(which, large):
     check_in_float64(derivative, *tokens, precision="high", tolerance=1e-3, implementation="flash")
 
 
-@pytest.mark.gpu
+@pytest.mark.flash
 def test_huge_hidden_tokens_cost_the_others_no_digits():
     query, key, value = draw(t=200, dtype=np.float32)
     key[:, 150:], value[:, 150:] = 1e15, 1e30
     check_in_float64(vjp, query, key, value, mask=np.arange(200) < 150, implementation="flash")
 
 
-@pytest.mark.gpu
+@pytest.mark.emulated(slow=True)
+@pytest.mark.flash
 @pytest.mark.parametrize("name", OPTIONS)
 def test_float32_under_huge_logits(name):
     t, options = OPTIONS[name]
@@ -88,7 +91,9 @@ def test_float32_under_huge_logits(name):
         check(*tied(t, 2.0**9), **options, implementation="flash")
 
 
-@pytest.mark.gpu
+@TOO_WIDE("128-128-None", "256-*")
+@pytest.mark.emulated("24-40-*")
+@pytest.mark.flash
 @pytest.mark.sanitized
 @pytest.mark.parametrize("precision", [None, "tensorfloat32"])
 @pytest.mark.parametrize(("d", "dv"), [(24, 40), (128, 128), (256, 200)])
@@ -219,7 +224,8 @@ def test_accurate_grad_beside_other_options(own, name, rounding_as_on_a_gpu):
     assert max(errors.values()) < 0.01
 
 
-@pytest.mark.gpu
+@pytest.mark.emulated("*-32-200")
+@pytest.mark.flash
 @pytest.mark.sanitized
 @pytest.mark.parametrize(("d", "t"), [(32, 200), (64, 512), (96, 300), (128, 300), (256, 130)])
 def test_accurate_grad_on_each_kind_of_launch(d, t, parts):

@@ -57,7 +57,7 @@ def pytest_generate_tests(metafunc):
         return
     counts = LONG if metafunc.config.option.long else QUICK
     shards = [(kind, shard) for kind, count in counts.items() for shard in range(count)]
-    shards = [pytest.param(*x, marks=[pytest.mark.gpu] * ("flash" in x[0])) for x in shards]
+    shards = [pytest.param(*x, marks=[pytest.mark.flash] * ("flash" in x[0])) for x in shards]
     metafunc.parametrize(("kind", "shard"), shards)
 
 
@@ -405,6 +405,7 @@ def summary(sizes, options):
     return ", ".join(f"{name}={brief(x)}" for name, x in (sizes | options).items())
 
 
+@pytest.mark.emulated("flash-0", "flash_masks-0", "flash_scores-0", "flash_serving-0", slow=True)
 @pytest.mark.slow
 def test_drawn_cases(kind, shard):
     for index in range(CASES_PER_SHARD):

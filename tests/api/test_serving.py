@@ -40,12 +40,14 @@ def with_few_examples(score, batch, head, q_index, kv_index):
     )
 
 
+@pytest.mark.emulated
 @pytest.mark.sanitized
 @pytest.mark.parametrize("name", RAGGED)
 def test_a_mixed_batch(name, implementation):
     check_ragged(*mix(), 16, **MIX, **RAGGED[name], implementation=implementation)
 
 
+@pytest.mark.emulated("*ragged")
 @pytest.mark.parametrize("check", [check_ragged, check_paged])
 def test_a_modifier_gets_positions_in_the_sequence(check, own):
     options = {"score_mod": with_few_examples, "local_window_size": (np.int32(99), None)}
@@ -82,6 +84,7 @@ def spoiled(name, arrays, generator):
     return {name: array}
 
 
+@pytest.mark.emulated
 @pytest.mark.sanitized
 @pytest.mark.parametrize("name", ["query_offsets", "key_value_seq_lengths", "page_table"])
 def test_bad_data_changes_no_sequence_before_it(name, implementation):
@@ -171,6 +174,7 @@ DRAFTS = {
 }
 
 
+@pytest.mark.emulated("*a tree each*")
 @pytest.mark.sanitized
 @pytest.mark.parametrize("name", DRAFTS)
 def test_draft_masks(name, own):

@@ -34,6 +34,7 @@ def repeated(axes):
     return plain
 
 
+@pytest.mark.emulated("*(0, None, None, None)")
 @pytest.mark.sanitized
 @pytest.mark.parametrize(
     "axes", [(0, None, None, None), (0, None, 0, None), (None, None, None, 0)], ids=str

@@ -9,7 +9,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import jax_cudnn_fmha as fmha
-from tests.conftest import routed_for
+from tests.conftest import TOO_WIDE, routed_for
 from tests.ops.test_sharding import TOKENS, place
 from tests.support import smooth
 from tests.support.compare import attention_with, draw, normal, random_mask
@@ -91,7 +91,9 @@ def test_a_second_derivative_over_several_strips_in_16_bits(implementation):
     check_derivative(jvp_of_grad, *tokens, is_causal=True, implementation=implementation)
 
 
-@pytest.mark.gpu
+@TOO_WIDE("*-256-256")
+@pytest.mark.emulated("True-64-64")
+@pytest.mark.flash
 @pytest.mark.sanitized
 @pytest.mark.parametrize(("d", "dv"), [(16, 40), (64, 64), (128, 128), (256, 256)])
 @pytest.mark.parametrize("with_options", [False, True])

@@ -38,7 +38,11 @@ def problem(**sizes):
     return draw(**{"t": 1, "s": S, "n": 6, "k": 2} | sizes)
 
 
-@pytest.mark.gpu
+@pytest.mark.emulated(slow=True)
+@pytest.mark.emulated(
+    "one long sequence", "groups of 7", "left padding", "a mask_mod", "a bias and a modifier"
+)
+@pytest.mark.flash
 @pytest.mark.sanitized
 @pytest.mark.parametrize("name", CASES)
 def test_agrees_with_the_oracle(name):
@@ -48,7 +52,7 @@ def test_agrees_with_the_oracle(name):
     check_inference(*problem(**sizes), **options)
 
 
-@pytest.mark.gpu
+@pytest.mark.flash
 def test_its_outputs_serve_the_backward_pass():
     check(*problem(t=4), **NEWEST, **LENGTHS, implementation="flash")
 

@@ -18,7 +18,7 @@ from tests.support import compare
 from tests.support.compare import check_inference, normal
 from tests.support.jaxprs import training_step
 
-pytestmark = pytest.mark.gpu
+pytestmark = pytest.mark.flash
 
 draw = functools.partial(compare.draw, d=128)
 check = functools.partial(compare.check, implementation="flash")
@@ -33,6 +33,7 @@ def test_lengths_at_the_edges_of_tiles(t, band, parts):
         check(*arrays, **band, return_residual=True, more_grids=True)
 
 
+@pytest.mark.emulated("*-150-470-*=70*")
 @pytest.mark.sanitized
 @pytest.mark.parametrize("band", BANDS, ids=label)
 @pytest.mark.parametrize(("t", "s"), [(150, 470), (470, 100), (700, 800)])
@@ -40,14 +41,16 @@ def test_bands(band, t, s, parts):
     check(*draw(b=1, t=t, s=s, n=2, k=1), **band, return_residual=True)
 
 
+@pytest.mark.emulated("apart--bfloat16")
 @pytest.mark.sanitized
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 @pytest.mark.parametrize("options", [{}, {"logits_soft_cap": 2.0}], ids=label)
 def test_more_tiles_than_sms_in_several_sections(dtype, options, parts, monkeypatch):
-    monkeypatch.setattr("jax_cudnn_fmha._backends.flash.forward._LAST_SECTION_BYTES", 2**18)
+    monkeypatch.setattr("jax_cudnn_fmha._backends.flash.launch.forward._LAST_SECTION_BYTES", 2**18)
     check(*draw(b=5, t=129, n=15, k=5, dtype=dtype), **CAUSAL, **options)
 
 
+@pytest.mark.emulated("summed-True-2")
 @pytest.mark.sanitized
 @pytest.mark.parametrize("splits", [1, 2, 6])
 @pytest.mark.parametrize("folded", [False, True])
@@ -60,6 +63,7 @@ def test_any_sharing_of_the_keys_among_blocks(splits, folded, parts, monkeypatch
     check(*draw(b=1, t=500, n=6, k=1), local_window_size=(70, 30))
 
 
+@pytest.mark.emulated("a narrow head-is_causal=True-*")
 @pytest.mark.sanitized
 @pytest.mark.parametrize("parts", ["summed"], indirect=True)
 @pytest.mark.parametrize("band", [{}, CAUSAL, CAUSAL | BOTTOM_RIGHT], ids=label)
@@ -81,6 +85,7 @@ HEAD_SIZES = [(8, 8), (24, 56), (40, 40), (64, 128), (72, 72), (96, 32), (112, 1
 HEAD_SIZES += [(192, 128), (192, 192), (64, 256), (256, 16), (232, 248), (256, 256), (5, 77)]
 
 
+@pytest.mark.emulated("summed-*", slow=True)
 @pytest.mark.sanitized
 @pytest.mark.parametrize(("d", "dv"), HEAD_SIZES)
 def test_head_sizes(d, dv, parts):
@@ -166,6 +171,7 @@ def test_on_a_mesh_of_all_gpus(kind):
         check(*draw(t=200, n=2 * count, k=count), attention=attention, **CAUSAL)
 
 
+@pytest.mark.emulated("is_causal=True", slow=True)
 @pytest.mark.parametrize(
     "options",
     [{}, CAUSAL, CAUSAL | {"strategy": "all_gather"}, {"local_window_size": (150, 9)}],

@@ -115,7 +115,7 @@ def test_past_a_limit_a_mask_mod_becomes_an_array(hopper):
     assert "mask_mod_as_array: flash cannot compile loads from more than 64" in str(explanation)
 
 
-@pytest.mark.gpu
+@pytest.mark.flash
 @pytest.mark.parametrize("t", [300, 4], ids=["training", "few queries"])
 def test_long_modifiers_give_the_right_results(t):
     options = {"score_mod": lambda w: cosines(6, w[0]), "learned": np.float32([1 / 32])}

@@ -19,7 +19,7 @@ from tests.support.jaxprs import shapes
 from tests.support.oracle import kept_by
 from tests.support.predicates import COMPILED
 
-pytestmark = pytest.mark.gpu
+pytestmark = pytest.mark.flash
 
 
 def patchy(shape, seed=0):
@@ -39,6 +39,7 @@ def in_plain_jax(mask):
         )
 
 
+@pytest.mark.emulated("257-333", "200-400")
 @pytest.mark.sanitized
 @pytest.mark.parametrize(("t", "s"), [(1, 1), (1, 320), (300, 1), (257, 333), (200, 400), (70, 16)])
 def test_packing_gives_what_plain_jax_does(t, s, compiler):
@@ -63,6 +64,7 @@ def test_classifying_gives_what_plain_jax_does(name):
     )
 
 
+@pytest.mark.emulated("summed-mask-64-64", "apart-mask_mod-128-128")
 @pytest.mark.sanitized
 @pytest.mark.parametrize(("d", "dv"), [(64, 64), (128, 128), (192, 128), (256, 256)])
 @pytest.mark.parametrize("form", ["mask", "mask_mod"])
@@ -103,6 +105,7 @@ def test_a_mask_for_each_head_of_a_split_group(splits, monkeypatch):
     check(*draw(b=1, t=900, n=12, k=2), mask=patchy((12, 900, 900)), local_window_size=(600, 90))
 
 
+@pytest.mark.emulated("summed-640-*", slow=True)
 @pytest.mark.sanitized
 @pytest.mark.parametrize("by_head", [False, True])
 @pytest.mark.parametrize("t", [640, 768, 4400])

@@ -10,7 +10,7 @@ from tests.backends.flash.test_kernels import CAUSAL, check, draw
 from tests.support.compare import normal
 from tests.support.jaxprs import training_step
 
-pytestmark = pytest.mark.gpu
+pytestmark = pytest.mark.flash
 
 BANDS = {}, CAUSAL, CAUSAL | BOTTOM_RIGHT, {"local_window_size": (70, 9), **BOTTOM_RIGHT}
 TOKENS = np.arange(700)
@@ -24,6 +24,7 @@ IDS = {
 }
 
 
+@pytest.mark.emulated("summed-64-*(70,9)*")
 @pytest.mark.sanitized
 @pytest.mark.parametrize("band", BANDS, ids=label)
 @pytest.mark.parametrize("d", [64, 128, 256])
@@ -33,6 +34,7 @@ def test_lengths_at_the_edges_of_tiles_and_out_of_range(band, d, parts):
     check(*draw(b=12, t=300, k=2, d=d), **band, **options, return_residual=True)
 
 
+@pytest.mark.emulated("*-64-is_causal=True", slow=True)
 @pytest.mark.sanitized
 @pytest.mark.parametrize("band", BANDS[:2] + BANDS[3:], ids=label)
 @pytest.mark.parametrize("d", [64, 128, 256])
@@ -42,6 +44,7 @@ def test_any_segment_ids(band, d, parts):
     check(*arrays, **band, segment_ids=ids, return_residual=True, more_grids=True)
 
 
+@pytest.mark.emulated("apart")
 @pytest.mark.sanitized
 def test_pairs_of_ids_beside_lengths_a_cap_and_sinks(parts):
     ids = np.stack([IDS["documents"], IDS["unsorted, with gaps"]], dtype=np.int32)

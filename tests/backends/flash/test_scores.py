@@ -22,7 +22,7 @@ from tests.support.compare import (
 from tests.support.jaxprs import shapes, training_step
 from tests.support.modifiers import LEARNED
 
-pytestmark = pytest.mark.gpu
+pytestmark = pytest.mark.flash
 
 KEY = np.uint32([0, 5])
 LENGTHS = {"query_seq_lengths": np.int32([130, 190]), "key_value_seq_lengths": np.int32([264, 70])}
@@ -64,6 +64,10 @@ def test_a_huge_fill_that_is_known_only_at_run_time():
     check(*arrays(), score_mod=unforeseen_fill, learned=np.float32(-1e9))
 
 
+@pytest.mark.emulated("summed-*", slow=True)
+@pytest.mark.emulated(
+    "summed-a table by distance", "apart-a gate by query", "summed-a table by both"
+)
 @pytest.mark.sanitized
 @pytest.mark.parametrize("name", LEARNED)
 def test_gradients_of_learned_arrays(name, parts):
@@ -86,6 +90,7 @@ def test_a_t5_table_beside_masks(beside, d):
     check(*arrays(d=d), **options, **BESIDE[beside], more_grids=True)
 
 
+@pytest.mark.emulated("summed-64-float32")
 @pytest.mark.sanitized
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32])
 @pytest.mark.parametrize("d", [64, 128, 256])
@@ -93,6 +98,7 @@ def test_a_bias_in_tiles(d, dtype, parts):
     check(*arrays(d=d), normal((4, 200, 264), dtype), **LENGTHS, more_grids=True)
 
 
+@pytest.mark.emulated("b1ts-201", "bn1s-264")
 @pytest.mark.sanitized
 @pytest.mark.parametrize("s", [264, 201])
 @pytest.mark.parametrize("pattern", ["bnts", "b1ts", "11ts", "bn1s", "111s", "b1t1"])
@@ -108,6 +114,7 @@ def test_a_much_shared_bias_with_odd_rows(dtype):
     check(*arrays(b=9, t=197, s=197, n=2), normal((2, 197, 197), dtype))
 
 
+@pytest.mark.emulated("3-lengths")
 @pytest.mark.parametrize("beside", BESIDE)
 @pytest.mark.parametrize("count", [1, 3])
 def test_a_bias_gradient_in_parts_beside_masks(beside, count, monkeypatch):
@@ -120,6 +127,8 @@ def test_more_tiles_of_a_bias_than_sms():
     check(*arrays(b=3, t=520, s=648, n=12, d=32), normal((12, 520, 648)), **CAUSAL)
 
 
+@pytest.mark.emulated(slow=True)
+@pytest.mark.emulated("float8_e4m3fn")
 @pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float64"])
 def test_a_bias_of_a_rare_dtype(dtype):
     primals, d_out = arrays(b=1), normal((1, 200, 4, 64))
@@ -143,6 +152,7 @@ def test_a_bias_gradient_is_rounded_once():
     assert (wide != np.float32(narrow)).mean() > 0.9
 
 
+@pytest.mark.emulated("summed-dropout_rng-128")
 @pytest.mark.sanitized
 @pytest.mark.parametrize("d", [32, 128, 256])
 @pytest.mark.parametrize("kind", ["dropout_rng", "dropout_mask"])
@@ -157,6 +167,7 @@ def test_one_warp_draws_beside_those_that_add_in_turns(parts):
     check(*arrays(b=9, t=260, n=8), **options, **CAUSAL, more_grids=True)
 
 
+@pytest.mark.emulated("t=77*")
 @pytest.mark.parametrize("sizes", [{}, {"t": 77, "s": 333, "d": 128}, {"b": (3, 2)}], ids=label)
 def test_blockwise_draws_the_same_mask(sizes):
     flash, blockwise = (
@@ -175,6 +186,7 @@ def test_blockwise_goes_back_through_the_mask_that_flash_drew():
     check(*arrays(), **LEARNED["a factor by distance"], **options, implementation=None)
 
 
+@pytest.mark.emulated("apart-masks")
 @pytest.mark.parametrize("beside", BESIDE)
 def test_everything_together(beside, parts):
     dropout = {"dropout_rate": EXACT_RATE, "dropout_rng": KEY}
@@ -205,6 +217,7 @@ def test_deterministic_gradients_repeat_their_bits(name, implementation):
     assert results[0].any() and len({x.tobytes() for x in results}) == 1
 
 
+@pytest.mark.gpu
 @pytest.mark.large
 def test_a_t5_table_takes_linear_memory():
     def memory(with_table):
