@@ -1,7 +1,6 @@
 """Calls our own kernels through description version 2. docs/description.md is its reference."""
 
 import json
-import math
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -9,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 from jax import Array
 
+from jax_cudnn_fmha._core.token_view import TokenView
 from jax_cudnn_fmha._runtime import extension, nvrtc
 from jax_cudnn_fmha._runtime.gpus import Gpu
 
@@ -23,24 +23,28 @@ class Pointer(NamedTuple):
     offset: int = 0
 
 
-class TensorMap(NamedTuple):
-    """A TMA descriptor of a whole buffer. The box has an extent for each of the buffer's axes."""
+class Int64(NamedTuple):
+    value: int
 
-    buffer: str
-    box: tuple[int, ...]
+
+class TensorMap(NamedTuple):
+    """What TMA needs to move boxes of an array. The innermost axis comes first."""
+
+    start: Pointer
+    element_bytes: int
     swizzle_bytes: int
-    # The order of the buffer's axes in the map and its box, if it differs. The last must stay last.
-    axes: tuple[int, ...] | None = None
-    # The size of an element, if the map reads the last axis in other elements than the buffer has.
-    element_bytes: int | None = None
+    dims: tuple[int, ...]
+    # In bytes, for all axes but the innermost.
+    strides: tuple[int, ...]
+    box: tuple[int, ...]
 
 
 class Launch(NamedTuple):
     kernel: str
     blocks: int
     threads: int
-    # The members of the kernel's one struct, in order: an int, a float, a Pointer or None for a
-    # null one, a TensorMap, or a mapping for a nested struct.
+    # The members of the kernel's one struct, in order: an int, an Int64, a float, a Pointer or None
+    # for a null one, a TensorMap, or a mapping for a nested struct.
     arguments: Mapping[str, Any]
     shared_bytes: int = 0
 
@@ -71,35 +75,43 @@ def members(arguments: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[st
             yield prefix + name, value
 
 
-def _argument(value: Any, buffers: Mapping[str, Any]) -> dict[str, Any]:
-    if value is None:
-        return {"type": "int64", "value": 0}
-    if isinstance(value, int):
-        return {"type": "int32", "value": int(value)}
-    if isinstance(value, float):
-        return {"type": "float32", "value": value}
-    place = {"buffer": list(buffers).index(value.buffer), "offset": 0}
-    if isinstance(value, Pointer):
-        return {"type": "pointer", **place, "offset": value.offset}
-    (*shape, last), own_bytes = buffers[value.buffer].shape, buffers[value.buffer].dtype.itemsize
-    element_bytes = value.element_bytes or own_bytes
-    shape.append(last * own_bytes // element_bytes)
-    # The description lists the innermost axis first.
-    axes = (value.axes or range(len(shape)))[::-1]
+def pointers(buffers: Mapping[str, Any], *names: str) -> dict[str, Pointer | None]:
+    """Members that point to the buffers of their names, or are null where there is none."""
+    return {name: Pointer(name) if name in buffers else None for name in names}
+
+
+def view_members(view: TokenView | None) -> dict[str, Any]:
+    """The members of the kernels' TokenView, or of a null one."""
     return {
-        "type": "tensor_map",
-        **place,
-        "element_bytes": element_bytes,
-        "swizzle_bytes": value.swizzle_bytes,
-        "dims": [shape[axis] for axis in axes],
-        "strides": [element_bytes * math.prod(shape[axis + 1 :]) for axis in axes[1:]],
-        "box": value.box[::-1],
+        "data": view and Pointer(view.buffer, view.offset * view.itemsize),
+        **{x: Int64(getattr(view, x, 0)) for x in ("batch_stride", "head_stride")},
+        **{x: getattr(view, x, 0) for x in ("token_stride", "tokens", "heads", "size")},
     }
+
+
+def _argument(value: Any, buffers: list[str]) -> dict[str, Any]:
+    match value:
+        case None:
+            return {"type": "int64", "value": 0}
+        case Int64():
+            return {"type": "int64", "value": value.value}
+        case int():
+            return {"type": "int32", "value": int(value)}
+        case float():
+            return {"type": "float32", "value": value}
+        case Pointer():
+            return {
+                "type": "pointer",
+                "buffer": buffers.index(value.buffer),
+                "offset": value.offset,
+            }
+    layout = value._asdict()
+    return _argument(layout.pop("start"), buffers) | {"type": "tensor_map"} | layout
 
 
 def describe(pass_name: str, plan: Plan, cubin: bytes, sm: int) -> str:
     results = {**plan.outputs, **plan.workspaces}
-    buffers = {**plan.inputs, **results}
+    buffers = [*plan.inputs, *results]
     launches = [
         {
             "kernel": launch.kernel,

@@ -26,7 +26,7 @@ def described(gpu, *path, **changes):
 
 
 LAUNCH = "launches", 0
-MAP, POINTER, INTEGER, FLOAT = ((*LAUNCH, "arguments", index) for index in (0, 9, -4, -2))
+MAP, POINTER, INTEGER, FLOAT = ((*LAUNCH, "arguments", index) for index in (0, 12, -4, -2))
 MALFORMED = [
     ((), {"colour": "red"}, "unknown field 'colour'"),
     ((), {"launches": None}, "'launches' is missing"),

@@ -9,7 +9,7 @@ from jax_cudnn_fmha import score_mods
 from jax_cudnn_fmha._api import paged, ragged
 from jax_cudnn_fmha._api.attention import DEFAULTS, reduce_arguments
 from jax_cudnn_fmha._api.masks import with_examined_array
-from jax_cudnn_fmha._backends.flash.features import masks, tokens
+from jax_cudnn_fmha._backends.flash.features import float32, masks
 from jax_cudnn_fmha._backends.flash.heuristics.choice import decode_kernel
 from jax_cudnn_fmha._backends.flash.launch import backward, decode, forward, tangent
 from jax_cudnn_fmha._core.dropout import with_dropout_keys
@@ -56,7 +56,7 @@ def plans_of(gpu, t=4096, d=128, dv=None, dtype=jnp.bfloat16, has_ids=False, mas
                 tangent.plan(gpu, config, operands, outputs, differentiated(config, operands))
             )
         if dtype == jnp.float32:
-            plans.append(tokens.plan(operands.query, 1 if config.tf32 else 2))
+            plans.append(float32.plan(operands.query, 1 if config.tf32 else 2))
         if mask:
             plans.append(masks.packing_plan(operands.mask))
         if config.mask_mod:

@@ -9,7 +9,7 @@ from jax_cudnn_fmha._backends.flash.schedule.order import Schedule
 from jax_cudnn_fmha._backends.flash.specs.tiling import PANEL_COLUMNS, ROW_BYTES, Tile
 from jax_cudnn_fmha._backends.shared.alignment import aligned
 from jax_cudnn_fmha._core.problem import Operands
-from jax_cudnn_fmha._runtime.launches import TensorMap
+from jax_cudnn_fmha._runtime.launches import Pointer, TensorMap
 
 # By dtype, an unsigned type of its size.
 ELEMENTS = {
@@ -56,14 +56,12 @@ class BiasForm(NamedTuple):
         queries, keys = tile[::-1] if is_key_stationary else tile
         return queries * aligned(keys * self.tile_entry_bytes, ROW_BYTES)
 
-    def map(self, tile: Tile, is_key_stationary: bool) -> TensorMap:
-        box = (
-            1,
-            1,
-            tile.columns if is_key_stationary else tile.rows,
-            ROW_BYTES // self.tile_entry_bytes,
-        )
-        return TensorMap("bias", box, ROW_BYTES)
+    def tma_map(self, bias: Array, tile: Tile, is_key_stationary: bool) -> TensorMap:
+        """Moves one panel of a tile, whose rows are queries whichever side is stationary."""
+        size, (_, n, t, s) = self.tile_entry_bytes, bias.shape
+        box = ROW_BYTES // size, tile.columns if is_key_stationary else tile.rows, 1, 1
+        strides = size * s, size * s * t, size * s * t * n
+        return TensorMap(Pointer("bias"), size, ROW_BYTES, bias.shape[::-1], strides, box)
 
 
 def _missing_keys(bias: Array) -> int:

@@ -55,7 +55,9 @@ def arguments(
     starts = [
         terms.origin(x.side, reach(kernel, operands)) * x.entries for x in kernel.spec.scores.terms
     ]
-    form = kernel.spec.scores.bias
+    bias_map, (spec, tiling) = None, kernel
+    if spec.scores.bias and tiling.bias_stages:
+        bias_map = spec.scores.bias.tma_map(given["bias"], tiling.tile, spec.is_key_stationary)
     dropout = {
         "bits": masks.grid("dropout_bits", given),
         "keys": Pointer("dropout_keys") if "dropout_keys" in given else None,
@@ -70,7 +72,5 @@ def arguments(
             "dropout": dropout,
             "hook": score_hook(config, operands).members,
         },
-        "bias": form.map(kernel.tiling.tile, kernel.spec.is_key_stationary)
-        if form and kernel.tiling.bias_stages
-        else None,
+        "bias": bias_map,
     }

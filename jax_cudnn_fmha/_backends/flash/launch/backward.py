@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jax_cudnn_fmha._backends.flash.features import lift, masks, scores, term_sums, tokens
+from jax_cudnn_fmha._backends.flash.features import float32, lift, masks, scores, term_sums, tokens
 from jax_cudnn_fmha._backends.flash.features.bias import with_sharers_together
 from jax_cudnn_fmha._backends.flash.heuristics.choice import backward_kernels
 from jax_cudnn_fmha._backends.flash.launch import bias_gradient, common, wide_backward
 from jax_cudnn_fmha._backends.flash.launch.forward import run as run_forward
+from jax_cudnn_fmha._backends.flash.launch.prepare_finish import with_finish, with_prepare
 from jax_cudnn_fmha._backends.flash.schedule.key_blocks import schedule_of_keys
 from jax_cudnn_fmha._backends.flash.schedule.order import WORKSPACES
 from jax_cudnn_fmha._backends.flash.specs.backward import (
@@ -21,29 +22,17 @@ from jax_cudnn_fmha._backends.flash.specs.backward import (
     Gives,
     WideBackwardSpec,
 )
-from jax_cudnn_fmha._backends.flash.specs.features import Spec, is_wide
+from jax_cudnn_fmha._backends.flash.specs.features import is_wide
 from jax_cudnn_fmha._backends.flash.specs.kernel import BackwardKernel, Kernel
-from jax_cudnn_fmha._backends.flash.specs.tiling import GradientTiling
 from jax_cudnn_fmha._backends.shared.alignment import aligned
 from jax_cudnn_fmha._backends.shared.row_sums import RowSums, corrected, whole_scale
 from jax_cudnn_fmha._core.problem import Config, Cotangents, Gradients, Operands, Outputs
 from jax_cudnn_fmha._core.sharing import Sharing, summed
 from jax_cudnn_fmha._runtime import launches, nvrtc
 from jax_cudnn_fmha._runtime.gpus import Gpu
-from jax_cudnn_fmha._runtime.launches import Launch, Plan, Pointer
+from jax_cudnn_fmha._runtime.launches import Plan, Pointer
 
 _NAMES = {Gives.DQ: "d_query", Gives.DK: "d_key", Gives.DV: "d_value"}
-
-
-def _sums_dq(spec: Spec) -> bool:
-    return isinstance(spec, BackwardSpec) and spec.sums_dq
-
-
-def _stats(kernel: Kernel[Spec, GradientTiling], operands: Operands) -> jax.ShapeDtypeStruct:
-    """An array of TileStats."""
-    b, t, _, n, *_ = operands.sizes
-    shape = b, n, math.ceil(t / kernel.tiling.stats_queries), 3 * kernel.tiling.stats_queries + 8
-    return jax.ShapeDtypeStruct(shape, jnp.float32)
 
 
 def _row_sums(kernel: BackwardKernel, operands: Operands) -> dict[str, jax.ShapeDtypeStruct]:
@@ -68,7 +57,7 @@ def _main_plan(
         )
     else:
         schedule = common.schedule_of_queries(config, operands, tile)
-    arrays = tokens.with_cotangent(gpu, kernel, operands, d_out)
+    arrays = tokens.qkv(gpu, kernel, operands, d_out=d_out)
     arrays |= common.feature_arrays(gpu, kernel, config, operands, schedule)
     sums = term_sums.buffers(kernel, operands)
     shapes = {
@@ -76,26 +65,29 @@ def _main_plan(
         "d_key": (b, s, schedule.heads, d),
         "d_value": (b, s, schedule.heads, e),
     }
-    results = [name for flag, name in _NAMES.items() if flag in gives]
+    results = {
+        name: jax.ShapeDtypeStruct(shapes[name], d_out.dtype)
+        for flag, name in _NAMES.items()
+        if flag in gives
+    }
     # A map that the launch does not use may be of any buffer.
-    of_own_rows = {"qk": results[-2:][0], "vo": results[-1]}
+    of_own_rows = {"qk": [*results][-2:][0], "vo": [*results][-1]}
     row_sums = _row_sums(kernel, operands)
 
     def maps(names: tuple[str, str], count: int) -> dict[str, Any]:
-        qk, vo = (tokens.operand_map(kernel, name, arrays, count) for name in names)
+        qk, vo = (tokens.operand(kernel, name, arrays, count) for name in names)
         return {"qk": qk, "vo": vo}
 
     arguments = {
         "own": maps(own, tile.rows),
         "passing": maps(passing, tile.columns),
         "gradients": {
-            side: tokens.result_map(kernel, name, shapes[name])
-            for side, name in of_own_rows.items()
+            side: tokens.result(kernel, name, results) for side, name in of_own_rows.items()
         },
         "stats": Pointer("stats"),
         "sums": Pointer("sums") if gives is Gives.ALL else None,
         "row_sums": Pointer("row_sums") if row_sums else None,
-        "scales": tokens.all_scales(arrays),
+        "scales": float32.all_scales(arrays),
         "schedule": schedule.arguments(arrays, masks.arguments(arrays)),
         "sharing": schedule.heads // k,
         "query_tiles": math.ceil(t / kernel.tiling.stats_queries),
@@ -106,68 +98,13 @@ def _main_plan(
     plan = Plan(
         common.program_of(kernel, "backward", widths=[kernel.tiling.share_columns]),
         inputs=arrays,
-        outputs={name: jax.ShapeDtypeStruct(shapes[name], d_out.dtype) for name in results}
-        | row_sums,
+        outputs=results | row_sums,
         workspaces=WORKSPACES,
         launches=schedule.launches(
             kernel.launch("flash_backward", kernel.most_blocks(gpu), arguments)
         ),
     )
     return term_sums.with_cleared(plan, sums | row_sums if kernel.spec.is_key_stationary else sums)
-
-
-def _query_blocks(stats: jax.ShapeDtypeStruct, rows: Array) -> dict[str, int]:
-    _, t, n, size = rows.shape
-    return {"tokens": t, "heads": n, "tiles": stats.shape[2], "parts": size // 8}
-
-
-def _with_prepare(
-    gpu: Gpu,
-    plan: Plan,
-    kernel: Kernel[Spec, GradientTiling],
-    stats: jax.ShapeDtypeStruct,
-    outputs: Outputs,
-    d_lse: Array | None,
-    exponent: Array | None,
-) -> Plan:
-    given = {
-        name: getattr(outputs, name) for name in ("remainder", "remainder_unit", "lse", "offset")
-    }
-    given |= {"d_lse": d_lse, "lift": exponent}
-    inputs = {**plan.inputs, **tokens.as_read(gpu, kernel, out=outputs.out)}
-    inputs |= {name: x for name, x in given.items() if x is not None}
-    arguments = {
-        **{name: Pointer(name) for name in ("out", "d_out")},
-        "remainders": tokens.remainders(inputs),
-        **{x: Pointer(x) if x in inputs else None for x in ("lse", "offset", "d_lse", "lift")},
-        **{f"{name}_scales": tokens.scales(name, inputs) for name in ("out", "d_out")},
-        "stats": Pointer("stats"),
-        "sums": Pointer("sums") if _sums_dq(kernel.spec) else None,
-        "blocks": _query_blocks(stats, inputs["out"]),
-    }
-    prepare = Launch(
-        "flash_prepare", math.prod(stats.shape[:3]), 2 * kernel.tiling.stats_queries, arguments
-    )
-    return plan._replace(
-        inputs=inputs,
-        outputs={**plan.outputs, "stats": stats},
-        launches=[prepare, *plan.launches],
-    )
-
-
-def _with_sums(plan: Plan, kernel: BackwardKernel, scale: float) -> Plan:
-    stats = plan.outputs["stats"]
-    arguments = {
-        **{name: Pointer(name) for name in ("stats", "sums", "d_query")},
-        "blocks": _query_blocks(stats, plan.inputs["query"]),
-        "scale": scale,
-    }
-    shape = *stats.shape[:3], kernel.tiling.tile.rows, kernel.tiling.share_columns
-    finish = Launch("flash_finish", math.prod(shape[:3]), 2 * kernel.tiling.tile.rows, arguments)
-    return plan._replace(
-        workspaces={**plan.workspaces, "sums": jax.ShapeDtypeStruct(shape, jnp.float32)},
-        launches=[*plan.launches, finish],
-    )
 
 
 def plans(
@@ -183,15 +120,11 @@ def plans(
         return planner(gpu, kernel, config, operands, cotangents.out)
 
     first, *rest = map(plan, kernels)
-    stats = _stats(kernels[0], operands)
-    exponent = (
-        lift.exponent(config, operands, outputs, cotangents)
-        if kernels[0].spec.tokens.lifts
-        else None
-    )
-    first = _with_prepare(gpu, first, kernels[0], stats, outputs, cotangents.lse, exponent)
-    if _sums_dq(kernels[0].spec):
-        first = _with_sums(first, kernels[0], config.scale)
+    spec = kernels[0].spec
+    if isinstance(spec, BackwardSpec) and spec.sums_dq:
+        first = with_finish(first, kernels[0], outputs.lse, config.scale)
+    exponent = lift.exponent(config, operands, outputs, cotangents) if spec.tokens.lifts else None
+    first = with_prepare(gpu, first, kernels[0], outputs, cotangents.lse, exponent)
     return [first, *rest]
 
 

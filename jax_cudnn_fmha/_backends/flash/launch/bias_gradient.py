@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jax_cudnn_fmha._backends.flash.features import masks, scores, tokens
+from jax_cudnn_fmha._backends.flash.features import float32, masks, scores, tokens
 from jax_cudnn_fmha._backends.flash.launch import common
 from jax_cudnn_fmha._backends.flash.schedule.order import Schedule, band_of
 from jax_cudnn_fmha._backends.flash.specs.backward import BiasGradientSpec
@@ -49,17 +49,17 @@ def plan(
     dtype = bias.dtype if is_final else jnp.dtype(jnp.float32)
     outputs = {"d_bias": jax.ShapeDtypeStruct((parts * copies, heads, t, s), dtype)}
 
-    arrays = tokens.with_cotangent(gpu, kernel, operands, d_out)
+    arrays = tokens.qkv(gpu, kernel, operands, d_out=d_out)
     arrays |= common.unranked_arrays(gpu, kernel, config, operands, schedule._replace(members=1))
     if operands.bias_sharing is not None:
         arrays["sharers"] = jnp.asarray(operands.bias_sharing.sharers)
     arguments = {
-        **{x: tokens.operand_map(kernel, x, arrays, tile.rows) for x in ("query", "d_out")},
-        **{x: tokens.operand_map(kernel, x, arrays, tile.columns) for x in ("key", "value")},
+        **{x: tokens.operand(kernel, x, arrays, tile.rows) for x in ("query", "d_out")},
+        **{x: tokens.operand(kernel, x, arrays, tile.columns) for x in ("key", "value")},
         "stats": Pointer("stats"),
         "result": masks.grid("d_bias", outputs),
         "sharers": Pointer("sharers") if "sharers" in arrays else None,
-        "scales": tokens.all_scales(arrays),
+        "scales": float32.all_scales(arrays),
         "schedule": schedule.arguments(arrays, masks.arguments(arrays)) | {"taken": None},
         "group": n // k,
         "query_tiles": math.ceil(t / kernel.tiling.stats_queries),

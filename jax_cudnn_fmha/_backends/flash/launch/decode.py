@@ -1,7 +1,6 @@
 """Launches kernels/decode/split_kv.cuh with its merge, after kernels/decode/plan.cuh."""
 
 import math
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +9,7 @@ from jax import Array, lax
 
 from jax_cudnn_fmha._backends.flash.codegen.source import program
 from jax_cudnn_fmha._backends.flash.features import masks, scores
-from jax_cudnn_fmha._backends.flash.features.tokens import panels_of
+from jax_cudnn_fmha._backends.flash.features.tokens import for_threads, tma_map
 from jax_cudnn_fmha._backends.flash.heuristics import sm90
 from jax_cudnn_fmha._backends.flash.heuristics.choice import decode_kernel
 from jax_cudnn_fmha._backends.flash.launch import common
@@ -21,10 +20,18 @@ from jax_cudnn_fmha._core.block_mask import EMPTY, MASK_BLOCK, regridded
 from jax_cudnn_fmha._core.problem import Config, Operands, Outputs
 from jax_cudnn_fmha._core.ragged import by_sequence
 from jax_cudnn_fmha._core.remainder import rounded
+from jax_cudnn_fmha._core.token_view import TokenView
 from jax_cudnn_fmha._core.visibility import indices, key_range, reach
 from jax_cudnn_fmha._runtime import launches
 from jax_cudnn_fmha._runtime.gpus import Gpu
-from jax_cudnn_fmha._runtime.launches import Launch, Plan, Pointer, TensorMap
+from jax_cudnn_fmha._runtime.launches import (
+    Launch,
+    Plan,
+    Pointer,
+    TensorMap,
+    pointers,
+    view_members,
+)
 
 # As in the kernels: the ints of a Bundle and of a Cut, and the size of two blocks.
 _BUNDLE_INTS, _CUT_INTS = 11, 3
@@ -61,10 +68,6 @@ def choose_teams(sms: int, kernel: DecodeKernel, heads: int, key_heads: int) -> 
 def _most_rows(kernel: DecodeKernel, operands: Operands) -> int:
     _, t, _, n, k, *_ = operands.sizes
     return min(kernel.tiling.tile.rows, t * n // k)
-
-
-def _pointers(arrays: Mapping[str, Any], *names: str) -> dict[str, Pointer | None]:
-    return {name: Pointer(name) if name in arrays else None for name in names}
 
 
 def _bands(config: Config, operands: Operands) -> Array:
@@ -118,7 +121,7 @@ def work_plan(
         "places": jax.ShapeDtypeStruct((bundles, 2), jnp.uint32),
     }
     arguments = {
-        **_pointers(inputs, "bands", *given),
+        **pointers(inputs, "bands", *given),
         **{name: Pointer(name) for name in outputs | workspaces},
         "sequences": _sequences(operands),
         "tokens": t,
@@ -151,27 +154,26 @@ def _inputs(gpu: Gpu, kernel: DecodeKernel, config: Config, operands: Operands) 
     return arrays | masks.arrays(config, operands, False) | scores.arrays(gpu, kernel, operands)
 
 
-def _in_groups(name: str, pool: Array, tokens: int) -> tuple[Array, TensorMap]:
-    """The pool as `Tile::load_groups` reads it. This reshape copies nothing."""
-    panels = pool.shape[-1] // PANEL_COLUMNS
-    groups = pool.reshape(-1, 8, pool.shape[-2] * panels, PANEL_COLUMNS)
-    return groups, TensorMap(name, (tokens // 8, panels, 8, PANEL_COLUMNS), ROW_BYTES, (0, 2, 1, 3))
+def _in_groups(pool: TokenView, tokens: int) -> TensorMap:
+    """The map for `Tile::load_groups`, of a pool whose pages and heads follow without gaps."""
+    panels, token_bytes = pool.size // PANEL_COLUMNS, pool.token_stride * pool.itemsize
+    return tma_map(pool, tokens)._replace(
+        dims=(PANEL_COLUMNS, 8, pool.heads * panels, pool.batch * pool.tokens // 8),
+        strides=(token_bytes, ROW_BYTES, 8 * token_bytes),
+        box=(PANEL_COLUMNS, 8, panels, tokens // 8),
+    )
 
 
 def _pools(kernel: DecodeKernel, operands: Operands) -> tuple[dict[str, Array], dict[str, Any]]:
-    """The buffers, and the members of Pools."""
+    """The buffers of the cache, and the members of Pools."""
     given = {"key": operands.key, "value": operands.value}
     arrays = {name: x[0] if operands.paging else x for name, x in given.items() if x is not None}
-    names = {"key": "key", "value": [*arrays][-1]}
+    views = {name: TokenView.of(name, x) for name, x in arrays.items()}
+    views.setdefault("value", views["key"].columns(0, operands.sizes.e))
     if kernel.spec.widens or kernel.tiling.is_portable:
-        _, _, _, _, k, d, e = operands.sizes
-        sizes = {"page_size": arrays["key"].shape[1], "heads": k, "key_size": d}
-        sizes |= {"value_size": arrays[names["value"]].shape[-1], "value_columns": e}
-        return arrays, {side: Pointer(name) for side, name in names.items()} | sizes
-    maps = {side: panels_of(name, kernel.tiling.box_tokens) for side, name in names.items()}
-    for name in arrays if kernel.tiling.interleaves else ():
-        arrays[name], maps[name] = _in_groups(name, arrays[name], kernel.tiling.box_tokens)
-    return arrays, maps
+        return arrays, {name: view_members(x) for name, x in views.items()}
+    map_of = _in_groups if kernel.tiling.interleaves else tma_map
+    return arrays, {name: map_of(x, kernel.tiling.box_tokens) for name, x in views.items()}
 
 
 def _with_merge(blocks: int, kernel: DecodeKernel, arguments: dict[str, Any]) -> list[Launch]:
@@ -187,7 +189,7 @@ def _with_merge(blocks: int, kernel: DecodeKernel, arguments: dict[str, Any]) ->
 
 
 def plan(gpu: Gpu, config: Config, operands: Operands) -> Plan:
-    kernel, (b, t, s, n, k, d, e) = decode_kernel(gpu, config, operands), operands.sizes
+    kernel, (b, t, s, n, k, _, e) = decode_kernel(gpu, config, operands), operands.sizes
     (inputs, pools), rows = _pools(kernel, operands), _most_rows(kernel, operands)
     inputs |= _inputs(gpu, kernel, config, operands)
     stats = jax.ShapeDtypeStruct((b, n, t), jnp.float32)
@@ -195,15 +197,14 @@ def plan(gpu: Gpu, config: Config, operands: Operands) -> Plan:
         (b, t, n, e), jnp.float32 if config.keeps_remainder else operands.query.dtype
     )
     blocks, team_size = choose_teams(gpu.sms, kernel, n, k)
-    partials = jax.ShapeDtypeStruct(
-        (blocks, 2, rows, kernel.spec.tokens.value_size + 4), jnp.float32
-    )
+    columns = kernel.spec.tokens.value_size
+    partials = jax.ShapeDtypeStruct((blocks, 2, rows, columns + 4), jnp.float32)
 
     def arguments(first_column: int) -> dict[str, Any]:
         return {
             "pools": pools,
             "work": {
-                **_pointers(inputs, "bundles", "cuts"),
+                **pointers(inputs, "bundles", "cuts"),
                 "team_size": team_size,
                 "sequences_per_example": _sequences(operands) // b,
                 "tokens": t,
@@ -212,26 +213,23 @@ def plan(gpu: Gpu, config: Config, operands: Operands) -> Plan:
                 "most_rows": rows,
             },
             "results": {
-                "size": e,
-                "columns": min(e - first_column, kernel.spec.tokens.value_size),
-                "out": Pointer("out", first_column * out.dtype.itemsize),
+                "out": view_members(TokenView.of("out", out).columns(first_column, columns)),
                 **{name: Pointer(name) for name in ("lse", "offset", "partials")},
             },
-            "query": Pointer("query"),
+            "query": for_threads("query", inputs),
             "tables": {
-                **_pointers(inputs, "page_table", "tile_lists"),
+                **pointers(inputs, "page_table", "tile_lists"),
                 "table_size": s // (kernel.spec.page_size or s),
                 "list_size": math.ceil(s / kernel.tiling.tile.columns),
             },
-            "draft": _pointers(inputs, "draft_mask", "first_keys"),
+            "draft": pointers(inputs, "draft_mask", "first_keys"),
             "masks": masks.arguments(inputs),
             **{name: masks.grid(name, inputs) for name in ("key_scale", "value_scale")},
-            "query_size": d,
             "first_column": first_column,
             **scores.arguments(kernel, config, operands, inputs),
         }
 
-    slices = map(arguments, range(0, e, kernel.spec.tokens.value_size))
+    slices = map(arguments, range(0, e, columns))
     return Plan(
         common.with_forward_loop(kernel, "decode"),
         inputs,

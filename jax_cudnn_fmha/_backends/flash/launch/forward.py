@@ -2,7 +2,7 @@
 
 import jax
 
-from jax_cudnn_fmha._backends.flash.features import masks, scores, tokens
+from jax_cudnn_fmha._backends.flash.features import float32, masks, scores, tokens
 from jax_cudnn_fmha._backends.flash.heuristics.choice import forward_kernel
 from jax_cudnn_fmha._backends.flash.launch import common
 from jax_cudnn_fmha._backends.flash.schedule.order import WORKSPACES
@@ -17,19 +17,17 @@ def plan(gpu: Gpu, config: Config, operands: Operands) -> Plan:
     tile, blank = kernel.tiling.tile, jax.eval_shape(lambda: blank_outputs(operands, config))
     outputs = {name: x for name, x in blank._asdict().items() if x is not None}
     schedule = common.schedule_of_queries(config, operands, tile)
-    arrays = tokens.as_read(
-        gpu, kernel, query=operands.query, key=operands.key, value=operands.qkv[2]
-    )
+    arrays = tokens.qkv(gpu, kernel, operands)
     arrays |= common.feature_arrays(gpu, kernel, config, operands, schedule)
     arrays |= tokens.in_8_bits(operands) if kernel.spec.is_fp8 else {}
     arguments = {
-        "query": tokens.operand_map(kernel, "query", arrays, tile.rows),
-        **{x: tokens.operand_map(kernel, x, arrays, tile.columns) for x in ("key", "value")},
-        "out": tokens.result_map(kernel, "out", blank.out.shape),
+        "query": tokens.operand(kernel, "query", arrays, tile.rows),
+        **{x: tokens.operand(kernel, x, arrays, tile.columns) for x in ("key", "value")},
+        "out": tokens.result(kernel, "out", outputs),
         "remainders": tokens.remainders(outputs),
         "lse": Pointer("lse"),
         "offset": Pointer("offset"),
-        "scales": tokens.all_scales(arrays),
+        "scales": float32.all_scales(arrays),
         "key_units": masks.grid("key_units", arrays),
         "schedule": schedule.arguments(arrays, masks.arguments(arrays)),
         "group": n // k,

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from jax_cudnn_fmha._backends.flash.features import masks, scores, tokens
+from jax_cudnn_fmha._backends.flash.features import float32, masks, scores, tokens
 from jax_cudnn_fmha._backends.flash.heuristics.choice import tangent_kernel
 from jax_cudnn_fmha._backends.flash.launch import common
 from jax_cudnn_fmha._backends.flash.schedule.order import WORKSPACES
@@ -18,9 +18,7 @@ def plan(
 ) -> Plan:
     kernel, sizes = tangent_kernel(gpu, config, operands), operands.sizes
     schedule = common.schedule_of_queries(config, operands, kernel.tiling.tile)
-    arrays = tokens.as_read(
-        gpu, kernel, query=operands.query, key=operands.key, value=operands.qkv[2]
-    )
+    arrays = tokens.qkv(gpu, kernel, operands)
     arrays |= common.feature_arrays(gpu, kernel, config, operands, schedule)
     arrays |= tokens.as_read(
         gpu, kernel, d_query=tangents.query, d_key=tangents.key, d_value=tangents.value
@@ -37,26 +35,24 @@ def plan(
         "key": kernel.tiling.tile.columns,
         "value": kernel.tiling.tile.columns,
     }
+    results = {
+        "d_out": jax.ShapeDtypeStruct(outputs.out.shape, outputs.out.dtype),
+        "d_lse": jax.ShapeDtypeStruct(outputs.lse.shape, jnp.float32),
+    }
     arguments = {
-        "primals": {x: tokens.operand_map(kernel, x, arrays, box) for x, box in boxes.items()},
-        "tangents": {
-            x: tokens.operand_map(kernel, f"d_{x}", arrays, box) for x, box in boxes.items()
-        },
-        "d_out": tokens.result_map(kernel, "d_out", outputs.out.shape),
-        "out": tokens.token_array("out", outputs.out.shape),
+        "primals": {x: tokens.operand(kernel, x, arrays, box) for x, box in boxes.items()},
+        "tangents": {x: tokens.operand(kernel, f"d_{x}", arrays, box) for x, box in boxes.items()},
+        "d_out": tokens.result(kernel, "d_out", results),
+        "out": tokens.for_threads("out", arrays),
         "remainders": tokens.remainders(arrays),
         **{name: Pointer(name) for name in ("lse", "offset", "d_lse")},
-        "scales": tokens.all_scales(arrays),
-        "tangent_scales": tokens.all_scales(arrays, "d_"),
+        "scales": float32.all_scales(arrays),
+        "tangent_scales": float32.all_scales(arrays, "d_"),
         "schedule": schedule.arguments(arrays, masks.arguments(arrays)),
         **{name: masks.grid(name, arrays) for name in ("d_bias", "d_head_scales")},
         "group": sizes.n // sizes.k,
         "scale": config.scale,
         **scores.arguments(kernel, config, operands, arrays),
-    }
-    results = {
-        "d_out": jax.ShapeDtypeStruct(outputs.out.shape, outputs.out.dtype),
-        "d_lse": jax.ShapeDtypeStruct(outputs.lse.shape, jnp.float32),
     }
     launch = kernel.launch("flash_tangent", kernel.most_blocks(gpu), arguments)
     return Plan(

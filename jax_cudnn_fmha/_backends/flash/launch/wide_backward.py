@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from jax_cudnn_fmha._backends.flash.features import masks, scores
-from jax_cudnn_fmha._backends.flash.features.tokens import panels_of
+from jax_cudnn_fmha._backends.flash.features.tokens import for_tma
 from jax_cudnn_fmha._backends.flash.launch import common
 from jax_cudnn_fmha._backends.flash.schedule.order import WORKSPACES, Schedule, band_of
 from jax_cudnn_fmha._backends.flash.specs.backward import WideBackwardSpec
@@ -162,25 +162,31 @@ def plan(
         "d_key": (b, s, n // extent.members, d),
         "d_value": (b, s, n // extent.members, e),
     }
+    outputs = {name: jax.ShapeDtypeStruct(shape, d_out.dtype) for name, shape in shapes.items()}
+    workspaces = _workspaces(kernel, schedule, extent, is_needed)
+    buffers = {**arrays, **outputs, **workspaces}
     of_schedule = schedule.arguments(arrays, masks.arguments(arrays))
     of_scores = scores.arguments(kernel, config, operands, arrays)
     stored, launches = ("weights", "d_scores"), list[Launch]()
     for block, carries in _blocks(schedule, extent, is_needed):
         shared = {"schedule": of_schedule, "block": block, "group": n // k}
         weights = {
-            **{name: panels_of(name, tile.rows) for name in ("query", "key", "d_out", "value")},
-            **{name: panels_of(name, WARP_ROWS) for name in stored},
+            **{
+                name: for_tma(name, buffers, tile.rows)
+                for name in ("query", "key", "d_out", "value")
+            },
+            **{name: for_tma(name, buffers, WARP_ROWS) for name in stored},
             "stats": Pointer("stats"),
             **shared,
             **of_scores,
         }
         gradients = {
-            **{name: panels_of(name, WARPGROUP_ROWS) for name in stored},
+            **{name: for_tma(name, buffers, WARPGROUP_ROWS) for name in stored},
             **{
-                f"tokens[{i}]": panels_of(name, WARPGROUP_ROWS)
+                f"tokens[{i}]": for_tma(name, buffers, WARPGROUP_ROWS)
                 for i, name in enumerate(("own_key", "query", "d_out"))
             },
-            **{f"results[{i}]": panels_of(name, WARP_ROWS) for i, name in enumerate(shapes)},
+            **{f"results[{i}]": for_tma(name, buffers, WARP_ROWS) for i, name in enumerate(shapes)},
             **carries,
             "stats": Pointer("stats"),
             **shared,
@@ -193,7 +199,5 @@ def plan(
             kernel.launch(name, gpu.sms, arguments)
             for name, arguments in (("flash_weights", weights), ("flash_gradients", gradients))
         )
-    outputs = {name: jax.ShapeDtypeStruct(shape, d_out.dtype) for name, shape in shapes.items()}
-    workspaces = _workspaces(kernel, schedule, extent, is_needed)
     program = common.program_of(kernel, "wide_gradients", widths=[kernel.tiling.slice_columns])
     return Plan(program, arrays, outputs, workspaces, launches)

@@ -10,7 +10,7 @@ import numpy as np
 
 from jax_cudnn_fmha._backends.flash.specs.tiling import Tile
 from jax_cudnn_fmha._core.problem import Config, Sizes
-from jax_cudnn_fmha._runtime.launches import Launch, Pointer
+from jax_cudnn_fmha._runtime.launches import Launch, Pointer, pointers
 
 # The arrays that tables.py builds on the device.
 TABLES = "bands", "ranked", "counts", "bits", "row_ids", "column_ids", "key_copies", "bias_copies"
@@ -88,7 +88,7 @@ class Schedule(NamedTuple):
     def arguments(self, tables: Mapping[str, Any], masks: Mapping[str, Any]) -> dict[str, Any]:
         return {
             "taken": Pointer("taken"),
-            **{name: Pointer(name) if name in tables else None for name in TABLES},
+            **pointers(tables, *TABLES),
             "masks": masks,
             "band": self.band._asdict(),
             "batch": self.batch,

@@ -4,15 +4,16 @@
 // two float16s, which hold 11 or 22 of its bits. All first parts lie before all second ones.
 #pragma once
 
+#include "common/token_view.cuh"
 #include "ptx/floats.cuh"
 
 constexpr int kSplitThreads = 256, kRowLanes = 8;
 
 struct SplitArguments {
-  const float4* tokens;    // [B, T, heads, size]
-  uint2* parts;            // [B, T, heads, kParts, kSize]
-  unsigned short* scales;  // [B, heads, even_length] as bfloat16, and a tail.
-  int batch, length, even_length, heads, size, tail;
+  TokenView<const float> source;
+  TokenView<float16> parts;  // A row is [kParts, kSize].
+  unsigned short* scales;    // [B, heads, even_length] as bfloat16, and a tail.
+  int batch, even_length, tail;
 };
 
 // A number that is split again then gives the same parts, as the output of a one-hot row must.
@@ -26,17 +27,18 @@ DEVICE uint2 split_pair(float first, float second) {
 extern "C" __global__ void __launch_bounds__(kSplitThreads) flash_split(const SplitArguments a) {
   constexpr int kLoads = kSize / (4 * kRowLanes);
   const u32 row = blockIdx.x * (kSplitThreads / kRowLanes) + threadIdx.x / kRowLanes;
-  const u32 lane = threadIdx.x % kRowLanes, head = row % a.heads;
-  const u32 token = row / a.heads % a.even_length, example = row / a.heads / a.even_length;
-  const bool exists = example < a.batch && token < a.length;
-  const u64 place = (u64{example} * a.length + token) * a.heads + head;
+  const u32 heads = a.source.heads, lane = threadIdx.x % kRowLanes, head = row % heads;
+  const u32 token = row / heads % a.even_length, example = row / heads / a.even_length;
+  const bool exists = example < a.batch && token < a.source.tokens;
+  const Corner at = {int(example), int(token), int(head)};
+  const auto* const from = reinterpret_cast<const float4*>(a.source.row(at));
 
   float4 x[kLoads] = {};
   float peak = 0;
 #pragma unroll
   for (int i = 0; i < kLoads; ++i) {
     const int four = i * kRowLanes + lane;
-    if (exists && 4 * four < a.size) x[i] = __ldg(a.tokens + place * (a.size / 4) + four);
+    if (exists && 4 * four < a.source.size) x[i] = __ldg(from + four);
     peak = fmaxf(peak,
                  fmaxf(fmaxf(fabsf(x[i].x), fabsf(x[i].y)), fmaxf(fabsf(x[i].z), fabsf(x[i].w))));
   }
@@ -45,8 +47,8 @@ extern "C" __global__ void __launch_bounds__(kSplitThreads) flash_split(const Sp
     peak = fmaxf(peak, __shfl_xor_sync(kWholeWarp, peak, bit));
   }
   const Scale scale(peak);
-  if (lane == 0 && row < u32(a.batch) * a.even_length * a.heads + a.tail) {
-    const u32 own = example < a.batch ? (example * a.heads + head) * a.even_length + token : row;
+  if (lane == 0 && row < u32(a.batch) * a.even_length * heads + a.tail) {
+    const u32 own = example < a.batch ? (example * heads + head) * a.even_length + token : row;
     a.scales[own] = __float_as_uint(scale.unit) >> 16;
   }
   if (!exists) return;
@@ -54,7 +56,7 @@ extern "C" __global__ void __launch_bounds__(kSplitThreads) flash_split(const Sp
   for (int i = 0; i < kLoads; ++i) {
     const uint2 left = split_pair(x[i].x * scale.inverse, x[i].y * scale.inverse);
     const uint2 right = split_pair(x[i].z * scale.inverse, x[i].w * scale.inverse);
-    uint2* const to = a.parts + place * (kParts * kSize / 4) + i * kRowLanes + lane;
+    uint2* const to = reinterpret_cast<uint2*>(a.parts.row(at)) + i * kRowLanes + lane;
     to[0] = {left.x, right.x};
     if (kParts == 2) to[kSize / 4] = {left.y, right.y};
   }

@@ -61,14 +61,13 @@ struct alignas(1024) Tile {
   char panels[kPanels][kRows * kRowBytes];
 
   // By all threads of a portable block. Eight of them share a row of a panel.
-  DEVICE void load(const TokenArray<unsigned short>& array, Corner at, Barrier&) {
+  DEVICE void load(const TokenView<unsigned short>& array, Corner at, Barrier&) {
     constexpr int kRoundRows = Spec::kThreads / 8;
     const int row = threadIdx.x / 8, part = threadIdx.x % 8;
     if (kRoundRows > kRows && row >= kRows) return;
     const auto* from = array.row({at.batch, at.token + row, at.head}) + 8 * part;
 #pragma unroll
-    for (int i = 0; i < kRows;
-         i += kRoundRows, from += u64(kRoundRows * array.size) * u32(array.heads)) {
+    for (int i = 0; i < kRows; i += kRoundRows, from += u64{kRoundRows} * u32(array.token_stride)) {
       if (i > 0 && i + kRoundRows > kRows && i + row >= kRows) return;
       const bool exists = u32(at.token + row + i) < u32(array.tokens);
 #pragma unroll

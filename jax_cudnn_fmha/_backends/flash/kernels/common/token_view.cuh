@@ -1,4 +1,4 @@
-// Arrays of [B, tokens, heads, size] in global memory.
+// Q, K, V and results in global memory. _core/token_view.py makes the views.
 #pragma once
 
 #include "ptx/fragments.cuh"
@@ -8,14 +8,19 @@ struct Corner {
   int batch, token, head;
 };
 
-// For threads that move their own entries.
+// Rows of `size` neighbouring entries, for threads that move them without TMA. In a pool, the batch
+// counts the pages.
 template <typename T>
-struct TokenArray {
+struct TokenView {
   T* data;
+  u64 batch_stride, head_stride;
+  int token_stride;
   int tokens, heads, size;
 
+  // The token may lie outside the array, on either side.
   DEVICE T* row(Corner at) const {
-    return data + ((u64(at.batch) * tokens + at.token) * heads + at.head) * size;
+    return data + u32(at.batch) * batch_stride + u32(at.head) * head_stride +
+           static_cast<long long>(at.token) * token_stride;
   }
 
   // Of an accumulator's entry i and the next, or null past the array's end. `at` has the warp's
@@ -33,4 +38,4 @@ struct alignas(128) OpaqueMap {
 };
 
 // Of 16-bit elements. Out of range, loads give zeros and stores do nothing.
-using TensorMap = Either<kIsPortable, TokenArray<unsigned short>, OpaqueMap>;
+using TensorMap = Either<kIsPortable, TokenView<unsigned short>, OpaqueMap>;

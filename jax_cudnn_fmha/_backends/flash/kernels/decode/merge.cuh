@@ -22,9 +22,8 @@ DEVICE void store_pair(Spec::Element* to, float2 x) {
 }
 
 struct Results {
-  int size, columns;    // The second counts those of this launch.
-  OutElement* out;      // [B, T, N, size], from the launch's first column on.
-  float *lse, *offset;  // [B, N, T]
+  TokenView<OutElement> out;  // The columns of this launch.
+  float *lse, *offset;        // [B, N, T]
   PartialRow* partials;
 
   DEVICE PartialRow& partial(const Work& work, int block, bool is_start, int row) const {
@@ -74,11 +73,11 @@ struct Merged {
 
   DEVICE void store(const Work& work, const Results& results, const Row& row) const {
     const float factor = total == 0 ? 0 : fast_reciprocal(total);
-    auto* const out = results.out + row.in_tokens(work) * results.size;
+    auto* const out = results.out.row(row.corner());
 #pragma unroll
     for (int i = 0; i < kFours; ++i) {
       const int four = 32 * i + lane_index();
-      if (4 * four >= results.columns) continue;
+      if (4 * four >= results.out.size) continue;
       store_pair(out + 4 * four, {sums[i].x * factor, sums[i].y * factor});
       store_pair(out + 4 * four + 2, {sums[i].z * factor, sums[i].w * factor});
     }

@@ -50,11 +50,8 @@ struct PoolMaps {
   TensorMap key, value;
 };
 
-// [pages, page size, heads, size]
 struct RawPools {
-  const Spec::Stored *key, *value;
-  int page_size, heads, key_size, value_size;
-  int value_columns;  // Fewer than that size if the values are a part of the keys.
+  TokenView<const Spec::Stored> key, value;
 };
 
 // A thread's rows of a step's tile, if so many threads copy it by themselves.
@@ -93,16 +90,14 @@ struct CopiedRows {
   // To `to(panel, round)`. What is out of reach becomes zeros, so there is no padding to clear.
   template <int kPanels, typename To>
   DEVICE void copy(const RawPools& pools, bool is_value, int head, int first_entry, To to) const {
-    const u32 size = is_value ? pools.value_size : pools.key_size;
+    const auto& pool = is_value ? pools.value : pools.key;
     const int entry = first_entry + threadIdx.x % kLanes * kEntries;
-    const int entries = (is_value ? pools.value_columns : pools.key_size) - entry;
-    const auto* const pool = (is_value ? pools.value : pools.key) + head * size + entry;
+    const int entries = pool.size - entry;
 #pragma unroll
     for (int i = 0; i < kRounds; ++i) {
       const u32 key = step.column + row(i);
-      const u64 token = kIsPaged ? u64{u32(pages[i])} * kPageSize + key % kPageSize
-                                 : u64{u32(pages[i])} * u32(pools.page_size) + key;
-      const auto* const from = pool + token * (pools.heads * size);
+      const auto* const from =
+          pool.row({pages[i], int(kIsPaged ? key % kPageSize : key), head}) + entry;
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) {
         start_copy(to(panel, i), from + panel * kPanelColumns,

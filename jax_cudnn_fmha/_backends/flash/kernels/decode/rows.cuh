@@ -45,10 +45,9 @@ struct Row {
     at = {int(u32(bundle.sequence) / work.sequences_per_example), head, bundle.first_token + token};
   }
 
-  // In [B, T, N], and in [B, N, T].
-  DEVICE u64 in_tokens(const Work& work) const {
-    return (u64(at.batch) * work.tokens + at.query) * work.heads + at.head;
-  }
+  DEVICE Corner corner() const { return {at.batch, at.query, at.head}; }
+
+  // In [B, N, T].
   DEVICE u64 in_stats(const Work& work) const {
     return (u64(at.batch) * work.heads + at.head) * work.tokens + at.query;
   }

@@ -16,13 +16,12 @@ struct DecodeArguments {
   Pools pools;
   Work work;
   Results results;
-  const Spec::Element* query;  // [B, T, N, query_size]
+  TokenView<const Spec::Element> query;
   Tables tables;
   Draft draft;
   Masks masks;
   Grid<const float> key_scale, value_scale;  // [B, K, 1, 1]
-  int query_size;
-  int first_column;  // Of the values. The widest take two launches.
+  int first_column;                          // Of the values. The widest take two launches.
   ScoreArguments scores;
   BiasMap bias;
 };
@@ -57,11 +56,11 @@ struct PackedRows {
     sync_warpgroup();
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const auto* const from = a.query + rows[half].in_tokens(a.work) * a.query_size;
+      const auto* const from = a.query.row(rows[half].corner());
 #pragma unroll 4
       for (int k = lane_index() % 4; k < kHeadSize / 8; k += 4) {
         start_copy(shared.queries.eight(warp * kWarpRows + lane_row(half), k), from + 8 * k,
-                   masks[half].is_live() && 8 * k < a.query_size);
+                   masks[half].is_live() && 8 * k < a.query.size);
       }
     }
     commit_copies(), wait_for_copies<0>(), fence_async_proxy();
@@ -152,10 +151,10 @@ DEVICE void store(Attention<View>& attention, int warp, bool is_start, bool is_e
       return factors.is_live[half] ? float2{x[0] * factor, x[1] * factor} : float2{};
     };
     if (is_start && is_end) {
-      auto* const out = results.out + row.in_tokens(work) * results.size + first + lane_column();
+      auto* const out = results.out.row(row.corner()) + first + lane_column();
 #pragma unroll
       for (int i = 0; i < kOutColumns / 8; ++i) {
-        if (first + 8 * i < results.columns) store_pair(out + 8 * i, pair(i));
+        if (first + 8 * i < results.out.size) store_pair(out + 8 * i, pair(i));
       }
       if (lane_column() != 0 || is_follower()) continue;
       results.lse[row.in_stats(work)] = softmax.log_sum(half);

@@ -40,7 +40,7 @@ DEVICE void store_32_columns(int8* to, const u32* x, int columns) {
 }
 
 struct Remainders {
-  TokenArray<RemainderStep> steps;
+  TokenView<RemainderStep> steps;
   float* units;  // [B, N, T, runs]
 
   DEVICE float* units_of(Corner at) const {

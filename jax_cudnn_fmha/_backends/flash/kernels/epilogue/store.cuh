@@ -3,7 +3,7 @@
 
 #include "common/operands.cuh"
 
-using ResultMap = Either<kIsSplit, TokenArray<float>, TensorMap>;
+using ResultMap = Either<kIsSplit, TokenView<float>, TensorMap>;
 
 // A factor for each of a thread's two rows. A row that is not live gives exact zeros.
 struct RowFactors {
@@ -44,7 +44,7 @@ DEVICE void send(const float (&x)[kCount], const RowFactors& factors, const Opaq
 // Without TMA, neighbouring lanes trade, so that a quad writes a whole sector.
 template <int kCount, typename... Unused>
 DEVICE void send(const float (&x)[kCount], const RowFactors& factors,
-                 const TokenArray<unsigned short>& to, const Task& task, int warp,
+                 const TokenView<unsigned short>& to, const Task& task, int warp,
                  const Unused&...) {
   u32 pairs[kCount / 2];
   pack(pairs, x, factors);
@@ -67,7 +67,7 @@ DEVICE void send(const float (&x)[kCount], const RowFactors& factors,
 
 // In float32, a quad writes a whole sector.
 template <int kCount, typename... Unused>
-DEVICE void send(const float (&x)[kCount], const RowFactors& factors, const TokenArray<float>& to,
+DEVICE void send(const float (&x)[kCount], const RowFactors& factors, const TokenView<float>& to,
                  const Task& task, int warp, const Unused&...) {
 #pragma unroll
   for (int i = 0; i < kCount; i += 2) {

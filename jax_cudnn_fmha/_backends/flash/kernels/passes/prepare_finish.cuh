@@ -9,24 +9,27 @@
 // Neighbouring blocks take neighbouring heads, which lie side by side in memory.
 struct QueryBlocks {
   int tokens, heads, tiles;
-  int parts;  // Of 16 bytes, in a row.
 
   DEVICE u32 head() const { return blockIdx.x % heads; }
   DEVICE u32 tile() const { return blockIdx.x / heads % tiles; }
   DEVICE u32 batch() const { return blockIdx.x / heads / tiles; }
   DEVICE u32 in_workspace() const { return (batch() * heads + head()) * tiles + tile(); }
   DEVICE int first_token() const { return tile() * kQueries; }
-  DEVICE bool exists(int token, int part) const { return token < tokens && part < parts; }
+  DEVICE Corner corner(int token) const { return {int(batch()), token, int(head())}; }
 
-  // In [B, T, N, D], and in [B, N, T].
-  DEVICE u64 in_tokens(int token, int part) const {
-    return ((u64{batch()} * tokens + token) * heads + head()) * parts + part;
-  }
+  // In [B, N, T].
   DEVICE u64 in_stats(int token) const { return u64{batch() * heads + head()} * tokens + token; }
 };
 
+// A row as runs of eight entries.
+template <typename Eight, typename T>
+DEVICE Eight* eights(const TokenView<T>& view, Corner at) {
+  static_assert(sizeof(Eight) == 8 * sizeof(T));
+  return reinterpret_cast<Eight*>(view.row(at));
+}
+
 struct PrepareArguments {
-  const uint4 *out, *d_out;
+  TokenView<const u16> out, d_out;
   Remainders remainders;
   const float *lse, *offset, *d_lse;  // The last may be null.
   const float* lift;                  // With kLifts, the power of two that P is multiplied with.
@@ -66,26 +69,27 @@ struct Deltas {
   float upper[4] = {}, lower[4] = {}, of_remainders[2] = {};
 };
 
-// Adds the products of a warp's rows of two arrays, over one such run.
+// Adds the products of a warp's rows of two arrays, over one such run. With float32,
+// the last two arguments say which float16 part of each.
 DEVICE void add_products(Deltas& sums, const PrepareArguments& a, int first_token, int column,
-                         const uint4* outs, const uint4* d_outs) {
+                         int out_part, int d_out_part) {
   constexpr int kLoads = ceil_div(kRunColumns, 32);
   const QueryBlocks& blocks = a.blocks;
   uint4 out[kLoads][2] = {}, d_out[kLoads][2] = {};
-  Either<Spec::kRemainderBytes == 2, uint4, uint2> steps[kLoads][2] = {};
+  using Steps = Either<Spec::kRemainderBytes == 2, uint4, uint2>;
+  Steps steps[kLoads][2] = {};
   float units[ceil_div(kLoads, 2)][2] = {};
 #pragma unroll
   for (int i = 0; i < 2 * kLoads; ++i) {
-    const int token = first_token + lane_row(i % 2),
-              part = column / 8 + i / 2 * 4 + lane_index() % 4;
-    if (!blocks.exists(token, part)) continue;
-    const u64 place = blocks.in_tokens(token, part);
-    out[i / 2][i % 2] = __ldg(outs + place), d_out[i / 2][i % 2] = __ldg(d_outs + place);
+    const Corner at = blocks.corner(first_token + lane_row(i % 2));
+    const int eight = column / 8 + i / 2 * 4 + lane_index() % 4;
+    if (at.token >= blocks.tokens || 8 * eight >= a.out.size) continue;
+    out[i / 2][i % 2] = __ldg(eights<const uint4>(a.out, at) + out_part * kValueSize / 8 + eight);
+    d_out[i / 2][i % 2] =
+        __ldg(eights<const uint4>(a.d_out, at) + d_out_part * kValueSize / 8 + eight);
     if (!kKeepsRemainder) continue;
-    steps[i / 2][i % 2] =
-        __ldg(reinterpret_cast<decltype(&steps[0][0])>(a.remainders.steps.data) + place);
-    const float* const of_row =
-        a.remainders.units_of({int(blocks.batch()), token, int(blocks.head())});
+    steps[i / 2][i % 2] = __ldg(eights<const Steps>(a.remainders.steps, at) + eight);
+    const float* const of_row = a.remainders.units_of(at);
     if (i / 2 % 2 == 0) units[i / 4][i % 2] = __ldg(of_row + column / kRemainderRun + i / 4);
   }
 #pragma unroll
@@ -112,14 +116,14 @@ DEVICE void add_products(Deltas& sums, const PrepareArguments& a, int first_toke
 // weight, the two then cancel exactly. Huge queries and keys would magnify any remainder.
 DEVICE float2 row_sums(const PrepareArguments& a, int first_token) {
   Deltas sums;
-  const auto add = [&](const uint4* out, const uint4* d_out) {
+  const auto add = [&](int out_part, int d_out_part) {
 #pragma unroll 1
     for (int column = 0; column < kValueSize; column += kRunColumns) {
-      add_products(sums, a, first_token, column, out, d_out);
+      add_products(sums, a, first_token, column, out_part, d_out_part);
     }
   };
-  if (kParts == 2) add(a.out + kValueSize / 8, a.d_out), add(a.out, a.d_out + kValueSize / 8);
-  add(a.out, a.d_out);
+  if (kParts == 2) add(1, 0), add(0, 1);
+  add(0, 0);
   float2 deltas =
       lane_row(0) % 2 ? float2{sums.upper[1], sums.lower[3]} : float2{sums.upper[0], sums.lower[2]};
   if (kKeepsRemainder) {
@@ -128,8 +132,13 @@ DEVICE float2 row_sums(const PrepareArguments& a, int first_token) {
   return deltas;
 }
 
+// At these sizes ptxas would take a few more than 128 registers, which costs an SM a quarter of its
+// thread blocks. 0 leaves the choice to ptxas.
+constexpr int kPrepareBlocks = 96 < kValueSize && kValueSize <= 128 ? 256 / kQueries : 0;
+
 // Writes the rows' statistics, and clears the sums of dQ if there are any.
-extern "C" __global__ void __launch_bounds__(2 * kQueries) flash_prepare(const PrepareArguments a) {
+extern "C" __global__ void __launch_bounds__(2 * kQueries, kPrepareBlocks)
+    flash_prepare(const PrepareArguments a) {
   const QueryBlocks& blocks = a.blocks;
   const int first_row = threadIdx.x / 32 * kWarpRows;
   const bool has_diagonal = lane_row(0) / 2 == lane_index() % 4;
@@ -138,7 +147,7 @@ extern "C" __global__ void __launch_bounds__(2 * kQueries) flash_prepare(const P
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int token = blocks.first_token() + first_row + lane_row(half);
-    if (!has_diagonal || !blocks.exists(token, 0)) continue;
+    if (!has_diagonal || token >= blocks.tokens) continue;
     const u64 place = blocks.in_stats(token);
     lse[half] = a.lse[place], offset[half] = a.offset[place];
     if (a.d_lse) d_lse[half] = a.d_lse[place];
@@ -161,7 +170,7 @@ extern "C" __global__ void __launch_bounds__(2 * kQueries) flash_prepare(const P
     stats.rows.lse[row] = is_live ? (splits ? rest : whole) * kLog2E - lift : infinity();
     stats.rows.delta[row] = is_live ? (half ? sums.y : sums.x) * unit[half] - d_lse[half] : 0;
     has_coarse_rows |= splits;
-    has_dead_rows |= !is_live && blocks.exists(blocks.first_token() + row, 0);
+    has_dead_rows |= !is_live && blocks.first_token() + row < blocks.tokens;
   }
   const int2 flags = {__syncthreads_or(has_coarse_rows), __syncthreads_or(has_dead_rows)};
   if (threadIdx.x == 0) stats.rows.has_coarse_rows = flags.x, stats.rows.has_dead_rows = flags.y;
@@ -171,7 +180,7 @@ extern "C" __global__ void __launch_bounds__(2 * kQueries) flash_prepare(const P
 struct FinishArguments {
   const TileStats* stats;
   QuerySums* sums;
-  uint4* d_query;
+  TokenView<u16> d_query;
   QueryBlocks blocks;
   float scale;
 };
@@ -205,7 +214,8 @@ extern "C" __global__ void __launch_bounds__(32 * kSummingWarps)
   for (int i = 0; i < ceil_div(kRowParts, 2); ++i) {
     const int row = (32 * i + lane_index()) / kRowParts, part = (32 * i + lane_index()) % kRowParts;
     const int token = blocks.first_token() + first_row + row, place = share.column / 8 + part;
-    if (row >= kWarpRows || !blocks.exists(token, place)) continue;
-    a.d_query[blocks.in_tokens(token, place)] = reinterpret_cast<uint4*>(pairs[warp][row])[part];
+    if (row >= kWarpRows || token >= blocks.tokens || 8 * place >= a.d_query.size) continue;
+    eights<uint4>(a.d_query, blocks.corner(token))[place] =
+        reinterpret_cast<uint4*>(pairs[warp][row])[part];
   }
 }

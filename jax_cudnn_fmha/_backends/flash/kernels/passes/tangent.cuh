@@ -19,7 +19,7 @@ struct TokenMaps {
 struct TangentArguments {
   TokenMaps primals, tangents;
   ResultMap d_out;
-  TokenArray<const Either<kIsSplit, float, Spec::Element>> out;
+  TokenView<const Either<kIsSplit, float, Spec::Element>> out;
   Remainders remainders;
   const float *lse, *offset;  // [B, N, T]
   float* d_lse;

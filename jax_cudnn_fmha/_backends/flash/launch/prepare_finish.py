@@ -1,0 +1,70 @@
+"""Adds the kernels of kernels/passes/prepare_finish.cuh to the backward pass's first call."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jax_cudnn_fmha._backends.flash.features import float32, tokens
+from jax_cudnn_fmha._backends.flash.specs.kernel import BackwardKernel, Kernel
+from jax_cudnn_fmha._backends.flash.specs.tiling import GradientTiling
+from jax_cudnn_fmha._core.problem import Outputs
+from jax_cudnn_fmha._runtime.gpus import Gpu
+from jax_cudnn_fmha._runtime.launches import Launch, Plan, Pointer, pointers
+
+
+def _query_blocks(lse: Array, queries: int) -> tuple[tuple[int, ...], dict[str, int]]:
+    """The grid [B, N, tiles of queries] of both kernels, and the members of QueryBlocks."""
+    b, n, t = lse.shape
+    tiles = math.ceil(t / queries)
+    return (b, n, tiles), {"tokens": t, "heads": n, "tiles": tiles}
+
+
+def with_prepare(
+    gpu: Gpu,
+    plan: Plan,
+    kernel: Kernel[Any, GradientTiling],
+    outputs: Outputs,
+    d_lse: Array | None,
+    lift: Array | None,
+) -> Plan:
+    """The prepare kernel writes each query's statistics, and clears any sums of dQ."""
+    names = "remainder", "remainder_unit", "lse", "offset"
+    given = {name: getattr(outputs, name) for name in names} | {"d_lse": d_lse, "lift": lift}
+    inputs = {**plan.inputs, **tokens.as_read(gpu, kernel, out=outputs.out)}
+    inputs |= {name: x for name, x in given.items() if x is not None}
+    grid, blocks = _query_blocks(outputs.lse, queries := kernel.tiling.stats_queries)
+    arguments = {
+        **{name: tokens.for_threads(name, inputs) for name in ("out", "d_out")},
+        "remainders": tokens.remainders(inputs),
+        **pointers(inputs, "lse", "offset", "d_lse", "lift"),
+        **{f"{name}_scales": float32.scales(name, inputs) for name in ("out", "d_out")},
+        "stats": Pointer("stats"),
+        **pointers(plan.workspaces, "sums"),
+        "blocks": blocks,
+    }
+    tile_stats = jax.ShapeDtypeStruct((*grid, 3 * queries + 8), jnp.float32)
+    return plan._replace(
+        inputs=inputs,
+        outputs={**plan.outputs, "stats": tile_stats},
+        launches=[Launch("flash_prepare", math.prod(grid), 2 * queries, arguments), *plan.launches],
+    )
+
+
+def with_finish(plan: Plan, kernel: BackwardKernel, lse: Array, scale: float) -> Plan:
+    """The finish kernel scales and rounds the float32 sums of dQ."""
+    tiling = kernel.tiling
+    grid, blocks = _query_blocks(lse, tiling.stats_queries)
+    arguments = {
+        **{name: Pointer(name) for name in ("stats", "sums")},
+        "d_query": tokens.for_threads("d_query", plan.outputs),
+        "blocks": blocks,
+        "scale": scale,
+    }
+    sums = jax.ShapeDtypeStruct((*grid, tiling.tile.rows, tiling.share_columns), jnp.float32)
+    finish = Launch("flash_finish", math.prod(grid), 2 * tiling.tile.rows, arguments)
+    return plan._replace(
+        workspaces={**plan.workspaces, "sums": sums}, launches=[*plan.launches, finish]
+    )
