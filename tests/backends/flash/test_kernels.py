@@ -46,7 +46,7 @@ def test_bands(band, t, s, parts):
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 @pytest.mark.parametrize("options", [{}, {"logits_soft_cap": 2.0}], ids=label)
 def test_more_tiles_than_sms_in_several_sections(dtype, options, parts, monkeypatch):
-    monkeypatch.setattr("jax_cudnn_fmha._backends.flash.launch.forward._LAST_SECTION_BYTES", 2**18)
+    monkeypatch.setattr("jax_cudnn_fmha._backends.flash.launch.common._LAST_SECTION_BYTES", 2**18)
     check(*draw(b=5, t=129, n=15, k=5, dtype=dtype), **CAUSAL, **options)
 
 
