@@ -8,6 +8,7 @@ import json
 import jax
 import pytest
 
+from jax_cudnn_fmha import UnsupportedError
 from jax_cudnn_fmha._ops import on_device
 from jax_cudnn_fmha._runtime import extension, gpus, launches, nvrtc
 from tests.emulator import building
@@ -57,9 +58,17 @@ def emulating(sm=89):
     As under `make test-portable`, flash is then the default, and a fallback to blockwise warns.
     """
     gpu = gpus.Gpu("emulator", 90, _SMS, cuda=13, ordinal=None, imitates=sm)
-    find, announce = gpus.find, on_device.announce
-    with pytest.MonkeyPatch.context() as patch, gpus.standing_in(gpu), _EMULATED_SM(sm):
-        patch.setattr(gpus, "find", lambda _, needed_by: find("cuda", needed_by))
+    real_find, announce = gpus.find, on_device.announce
+
+    # `gpus.standing_in` would not reach XLA's partitioner, which may call from another thread.
+    def find(_, needed_by):
+        try:
+            return real_find("cuda", needed_by)
+        except UnsupportedError:
+            return gpu
+
+    with pytest.MonkeyPatch.context() as patch, _EMULATED_SM(sm):
+        patch.setattr(gpus, "find", find)
         patch.setattr(on_device, "announce", lambda _, *rest: announce("cuda", *rest))
         patch.setattr(on_device, "_warned_causes", set())
         patch.setattr(launches, "run", run)
