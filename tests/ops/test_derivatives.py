@@ -70,6 +70,7 @@ def test_the_oracle_for_derivatives_agrees_with_the_other():
     assert max(smooth.relative_errors(actual, exact)) < 1e-5
 
 
+@pytest.mark.emulated
 @pytest.mark.filterwarnings("ignore:.*cuDNN has no kernel for tangents")
 def test_jvp_in_16_bits(implementation):
     check_derivative(jvp, *arrays(jnp.bfloat16), **OPTIONS["masks"], implementation=implementation)
