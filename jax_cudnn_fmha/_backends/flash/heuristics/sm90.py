@@ -191,6 +191,9 @@ def backward_candidate(spec: BackwardSpec, tile: Tile) -> Candidate:
     spare = _spare(block, registers.backward(spec, tile.columns))
     if Gives.DKV in spec.gives and (*tile, d, e, parts) == (128, 64, 128, 128, 0):
         spare += 12  # With whole panels throughout, addresses take fewer registers.
+    # NVRTC 13.5 spills without these. On an H100, holding less of K costs under 1%.
+    spare -= 4 * (spec.sums_dq and tile.columns == 128)
+    spare -= 4 * (spec.sums_dq and spec.masks.has_bits and spec.masks.mask_mod is not None)
     reads_ahead = spec.is_key_stationary and spare >= tile.columns // 4
     left = spare - tile.columns // 4 * reads_ahead
     tiling = BackwardTiling(
