@@ -22,7 +22,7 @@ BUILD_REQUIRES = $(call LISTED,build-system,requires)
 # compiles the kernels too.
 CHECKER := $(if $(LINUX),$(if $(CUDA),,$(WHEELS)/cudnn-9.19 $(WHEELS)/nvrtc-12))
 
-.PHONY: demo test test-slow test-gpu test-portable test-emulated test-routes test-install bazel lint format sanitize benchmark install clean
+.PHONY: demo test test-slow test-gpu test-portable test-emulated test-routes test-nvrtc test-install bazel lint format sanitize benchmark install clean
 
 demo: install
 	$(BIN)/python examples/train_gpt.py $(ARGS)
@@ -58,6 +58,11 @@ test-emulated: install $(CHECKER)
 test-routes: install
 	$(PIP) install --upgrade --no-deps --no-compile --target $(WHEELS)/cudnn-newest nvidia-cudnn-cu13 nvidia-cublas
 	$(BIN)/python -m pytest -n auto --cudnn-wheels=$(WHEELS) --newest-cudnn tests/backends/test_other_gpus.py $(ARGS)
+
+# Without a GPU, compiles the kernels with the NVRTC that a new install gets.
+test-nvrtc: install $(CHECKER)
+	$(PIP) install --upgrade --no-deps --no-compile --target $(WHEELS)/nvrtc-newest "nvidia-cuda-nvrtc==13.*"
+	$(PYTEST) --newest-nvrtc -k "not cuda_12" tests/backends/flash/test_compiling.py tests/backends/cudnn/test_own_kernels.py
 
 # Each route builds the package afresh. ARGS may name some of wheel, sdist and git.
 test-install:

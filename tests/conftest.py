@@ -11,7 +11,7 @@ import sys
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from jax_cudnn_fmha._runtime import extension, gpus
+from jax_cudnn_fmha._runtime import extension, gpus, nvrtc
 
 # Several workers share one GPU and the cores, which makes autotuning very slow.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -63,6 +63,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--newest-cudnn", action="store_true", help="let the newest check them instead"
     )
+    parser.addoption("--newest-nvrtc", action="store_true", help="compile with it, not with 13.0")
     parser.addoption("--long", action="store_true", help="draw many more random cases")
     parser.addoption(
         "--emulate-all",
@@ -226,7 +227,9 @@ def compiler(request):
         return gpus.find("cuda", "this test")._replace(imitates=None)
     if (wheels := request.config.option.cudnn_wheels) is None:
         pytest.skip("needs a GPU or --cudnn-wheels")
-    deviceless.load_nvrtc(wheels)
+    is_newest = request.config.option.newest_nvrtc
+    deviceless.load_nvrtc(wheels, "newest" if is_newest else "13.0")
+    assert (nvrtc.version(H100) > (13, 0)) == is_newest
     return H100
 
 
@@ -235,7 +238,7 @@ def cuda_12_compiler(request):
     """The same with CUDA 12's NVRTC."""
     if (wheels := request.config.option.cudnn_wheels) is None:
         pytest.skip("needs --cudnn-wheels")
-    deviceless.load_nvrtc(wheels, cuda=12)
+    deviceless.load_nvrtc(wheels, "12.9")
     return H100._replace(cuda=12)
 
 

@@ -22,12 +22,16 @@ DATA = ROOT / "tests/data"
 RELEASES = {"9.19": "cudnn-9.19/nvidia/cudnn_jit", "9.27": "headers/nvidia/cudnn_jit"}
 # `make test-routes` fetches this one, which comes only as a large wheel.
 NEWEST = {"newest": "cudnn-newest/nvidia/cudnn"}
+NVRTC = {
+    "12.9": "nvrtc-12/nvidia/cuda_nvrtc",
+    "13.0": "headers/nvidia/cu13",
+    "newest": "nvrtc-newest/nvidia/cu13",
+}
 
 
-def load_nvrtc(wheels, cuda=13):
-    """On a GPU, JAX's plugin has done this."""
-    folder = {12: "nvrtc-12/nvidia/cuda_nvrtc", 13: "headers/nvidia/cu13"}[cuda]
-    for library in sorted(wheels.glob(f"{folder}/lib/libnvrtc*.so.{cuda}*")):
+def load_nvrtc(wheels, release="13.0"):
+    """A process holds one NVRTC of each major version. On a GPU, JAX's plugin has loaded it."""
+    for library in sorted(wheels.glob(f"{NVRTC[release]}/lib/libnvrtc*.so.*")):
         if ".alt." not in library.name:
             ctypes.CDLL(library)
 
