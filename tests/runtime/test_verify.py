@@ -68,7 +68,7 @@ def test_an_error_is_reported_and_the_rest_runs(verify, monkeypatch):
 
 @pytest.mark.gpu
 def test_a_fault_in_the_portable_kernels_fails_their_column_alone(verify, monkeypatch):
-    headers, line = nvrtc._headers, "if (!is_full) hide(scores, view.kept(turn, step));"
+    headers, line = nvrtc._headers, "if (!is_full) hide(scores, view.kept(pipe_index, step));"
 
     def with_fault(folder):
         sources = headers(folder)

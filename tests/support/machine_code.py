@@ -39,7 +39,7 @@ def _written(opcode, suffix, operands):
 def overwritten_operands(cubin):
     """Products with a warp's own rows that may read rounded weights from those registers instead.
 
-    See OwnRows::let_go. Such products are those that do not transpose their right operand.
+    See StationaryRows::let_go. Such products are those that do not transpose their right operand.
     """
     lines = _LINE.findall(disassemble(cubin))
     before, written = _predecessors(lines), [_written(*line[2:]) for line in lines]

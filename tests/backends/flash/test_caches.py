@@ -7,7 +7,7 @@ import pytest
 import jax_cudnn_fmha as fmha
 from jax_cudnn_fmha._api.attention import DEFAULTS, reduce_arguments
 from jax_cudnn_fmha._backends.flash.heuristics.choice import decode_kernel
-from jax_cudnn_fmha._backends.flash.launch.decode import choose_teams
+from jax_cudnn_fmha._backends.flash.launch.decode import choose_splits
 from tests.support.caches import NEWEST
 from tests.support.cards import H100
 from tests.support.compare import check, check_inference, draw, normal, random_mask
@@ -20,9 +20,12 @@ LENGTHS = {"key_value_seq_lengths": np.int32([S, 333])}
 CASES = {
     "one long sequence": ({"b": 1, "s": 40000, "n": 8, "k": 1}, {}),
     "many short ones": ({"b": 300, "s": 40, "n": 8, "k": 4}, {}),
-    "teams of 8": ({"b": 3, "n": 16, "k": 8, "d": 128}, {"key_value_seq_lengths": [S, 0, 333]}),
-    "teams of 32": ({"t": 3, "s": 2500, "n": 32, "k": 32}, NEWEST | LENGTHS),
-    "five teams to a sequence": ({"n": 80, "k": 40, "d": 256}, LENGTHS),
+    "splits of 8 blocks": (
+        {"b": 3, "n": 16, "k": 8, "d": 128},
+        {"key_value_seq_lengths": [S, 0, 333]},
+    ),
+    "splits of 32 blocks": ({"t": 3, "s": 2500, "n": 32, "k": 32}, NEWEST | LENGTHS),
+    "five splits to a sequence": ({"n": 80, "k": 40, "d": 256}, LENGTHS),
     "groups of 7": ({"t": 20, "n": 28, "k": 4, "d": 72, "dv": 24}, NEWEST | LENGTHS),
     "a group over two tiles": ({"t": 2, "n": 130, "k": 1, "d": 256}, NEWEST | LENGTHS),
     "left padding": ({}, {"mask": np.arange(S) >= np.int32([S, 700])[:, None, None, None]}),
@@ -66,7 +69,7 @@ def test_no_cache_is_copied_under_a_mask(hopper):
 
 
 @pytest.mark.parametrize(
-    ("sms", "t", "k", "blocks", "team_size"),
+    ("sms", "t", "k", "blocks", "blocks_per_split"),
     [
         (132, 1, 8, 128, 8),
         (132, 1, 32, 128, 32),
@@ -78,10 +81,12 @@ def test_no_cache_is_copied_under_a_mask(hopper):
         (132, 32, 8, 132, 4),
     ],
 )
-def test_sms_idle_for_larger_teams_only_where_memory_is_the_limit(sms, t, k, blocks, team_size):
+def test_sms_idle_for_larger_splits_only_where_memory_is_the_limit(
+    sms, t, k, blocks, blocks_per_split
+):
     def trace(query, key, value):
         given = DEFAULTS | {"query": query, "key": key, "value": value}
         kernel = decode_kernel(H100, *reduce_arguments(given)[:2])
-        assert choose_teams(sms, kernel, 32, k) == (blocks, team_size)
+        assert choose_splits(sms, kernel, 32, k) == (blocks, blocks_per_split)
 
     jax.eval_shape(trace, *shapes(t=t, s=8192, n=32, k=k, d=128))

@@ -56,7 +56,7 @@ def test_more_tiles_than_sms_in_several_sections(dtype, options, parts, monkeypa
 @pytest.mark.parametrize("folded", [False, True])
 def test_any_sharing_of_the_keys_among_blocks(splits, folded, parts, monkeypatch):
     monkeypatch.setattr(
-        key_blocks, "choose_blocks", lambda *_, **__: key_blocks.Blocks(splits, folded)
+        key_blocks, "choose_key_work", lambda *_, **__: key_blocks.KeyWork(splits, folded)
     )
     jax.clear_caches()
     check(*draw(b=1, t=300, n=12, k=2), **CAUSAL, return_residual=True)

@@ -99,7 +99,7 @@ def test_a_mask_that_differs_from_a_band_in_one_entry(place):
 @pytest.mark.parametrize("splits", [1, 2, 6])
 def test_a_mask_for_each_head_of_a_split_group(splits, monkeypatch):
     monkeypatch.setattr(
-        key_blocks, "choose_blocks", lambda *_, **__: key_blocks.Blocks(splits, False)
+        key_blocks, "choose_key_work", lambda *_, **__: key_blocks.KeyWork(splits, False)
     )
     jax.clear_caches()
     check(*draw(b=1, t=900, n=12, k=2), mask=patchy((12, 900, 900)), local_window_size=(600, 90))
@@ -110,7 +110,7 @@ def test_a_mask_for_each_head_of_a_split_group(splits, monkeypatch):
 @pytest.mark.parametrize("by_head", [False, True])
 @pytest.mark.parametrize("t", [640, 768, 4400])
 def test_rows_that_are_folded_at_run_time(t, by_head, parts, monkeypatch):
-    monkeypatch.setattr(key_blocks, "choose_blocks", lambda *_, **__: key_blocks.Blocks(1, True))
+    monkeypatch.setattr(key_blocks, "choose_key_work", lambda *_, **__: key_blocks.KeyWork(1, True))
     monkeypatch.setattr(tables, "_folds", lambda counts: jnp.arange(2).reshape(2, 1, 1) == 0)
     mask = patchy((2, 2 if by_head else 1, t, 300 if t > 1000 else t))
     check(*draw(t=t, s=mask.shape[-1], n=2, k=1, d=64), mask=mask, more_grids=True)

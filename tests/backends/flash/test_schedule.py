@@ -11,7 +11,7 @@ from jax_cudnn_fmha._api.attention import DEFAULTS, reduce_arguments
 from jax_cudnn_fmha._api.masks import with_examined_array
 from jax_cudnn_fmha._backends.flash.heuristics.choice import backward_kernels, forward_kernel
 from jax_cudnn_fmha._backends.flash.schedule import tables
-from jax_cudnn_fmha._backends.flash.schedule.key_blocks import choose_blocks
+from jax_cudnn_fmha._backends.flash.schedule.key_blocks import choose_key_work
 from jax_cudnn_fmha._backends.flash.schedule.order import Band, Schedule, band_of
 from jax_cudnn_fmha._backends.flash.specs.tiling import Tile
 from jax_cudnn_fmha._core.problem import Config, Lengths, MaskBlocks, Operands, Sizes
@@ -136,7 +136,7 @@ def test_heads_stay_together_but_long_tasks_start_in_time():
 def test_many_short_pieces_stay_in_their_order(owns_keys):
     options = {"mask": patchy((600, 1, 1, 128))}
     found = built(options, Tile(64, 64), owns_keys, b=600, t=128, s=128, n=2)
-    # Blocks that own keys rank each head, in even entries.
+    # Key-stationary blocks rank each head, in even entries.
     assert found["ranked"].tolist() == [*(range(0, 4800, 2) if owns_keys else range(1200))]
 
 
@@ -156,7 +156,7 @@ def test_the_last_section_is_never_empty(section_heads, last_heads):
 
 def blocks(key_heads, group, tokens, left):
     counts = Band(tokens, tokens, -left, 0).transposed().tile_counts(Tile(128, 64))
-    return choose_blocks(key_heads, group, counts, sms=132, may_fold=True)
+    return choose_key_work(key_heads, group, counts, sms=132, may_fold=True)
 
 
 def test_a_group_is_split_only_where_sms_would_idle():

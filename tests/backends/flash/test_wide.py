@@ -88,7 +88,7 @@ def test_keys_that_vmap_shares_under_different_lengths():
 @pytest.mark.parametrize("band", [Band(900, 2000, -100, 0), Band(2000, 600, -2000, -1400)], ids=str)
 def test_the_blocks_cover_the_band_and_write_every_row(band):
     schedule = Schedule(band, Tile(128, 128), 1, 1, 1, 1)
-    is_needed = wide_backward.needed_blocks(schedule, wide_backward.Extent(1, 1, 2, 3), True)
+    is_needed = wide_backward.needed_chunks(schedule, wide_backward.Extent(1, 1, 2, 3), True)
     distance = np.arange(band.columns) - np.arange(band.rows)[:, None]
     rows, columns = np.nonzero((band.low <= distance) & (distance <= band.high))
     assert is_needed[rows // 256, columns // 384].all() and not is_needed.all()
@@ -104,7 +104,9 @@ def test_the_workspace_grows_only_linearly(hopper):
 def test_several_blocks_are_launched_in_one_call(hopper):
     gradient = jax.jit(jax.grad(lambda *xs: fmha.dot_product_attention(*xs).sum()))
     traced = gradient.trace(*shapes(b=1, t=130, s=16384, n=1, d=320))
-    assert traced.lower(lowering_platforms=("cuda",)).as_text().count("\\22flash_weights") == 2
+    assert (
+        traced.lower(lowering_platforms=("cuda",)).as_text().count("\\22flash_probabilities") == 2
+    )
 
 
 def test_what_flash_lacks_there_is_named(hopper):

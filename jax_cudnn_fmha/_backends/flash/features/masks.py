@@ -144,7 +144,7 @@ def arrays(config: Config, operands: Operands, is_key_stationary: bool) -> dict[
     """What the kernels of a pass read in their partial tiles."""
     blocks = operands.block_mask
     bits = blocks and (blocks.key_bits if is_key_stationary else blocks.query_bits)
-    found = {} if bits is None else {"cell_bits": bits}
+    found = {} if bits is None else {"mask_bits": bits}
     if (is_real := real_keys(config, operands)) is not None:
         found["real_keys"] = is_real[:, None, None]
     if not (config.mask_mod and operands.mask_mod and blocks):
@@ -158,7 +158,7 @@ def arguments(given: Mapping[str, Array]) -> dict[str, Any]:
     """The members of Masks."""
     return {
         "kinds": grid("kinds", given),
-        "bits": grid("cell_bits", given),
+        "bits": grid("mask_bits", given),
         "real_keys": grid("real_keys", given),
         **_term_arguments(given),
     }

@@ -49,9 +49,9 @@ def _main_plan(
 ) -> Plan:
     """It still lacks the buffer of the statistics, and any of sums."""
     (b, t, s, n, k, d, e), gives, tile = operands.sizes, kernel.spec.gives, kernel.tiling.tile
-    own, passing = ("query", "d_out"), ("key", "value")
+    stationary, streamed = ("query", "d_out"), ("key", "value")
     if kernel.spec.is_key_stationary:
-        own, passing = passing, own
+        stationary, streamed = streamed, stationary
         schedule = with_sharers_together(
             schedule_of_keys(gpu.sms, config, operands, kernel), operands
         )
@@ -71,7 +71,7 @@ def _main_plan(
         if flag in gives
     }
     # A map that the launch does not use may be of any buffer.
-    of_own_rows = {"qk": [*results][-2:][0], "vo": [*results][-1]}
+    of_stationary = {"qk": [*results][-2:][0], "vo": [*results][-1]}
     row_sums = _row_sums(kernel, operands)
 
     def maps(names: tuple[str, str], count: int) -> dict[str, Any]:
@@ -79,10 +79,10 @@ def _main_plan(
         return {"qk": qk, "vo": vo}
 
     arguments = {
-        "own": maps(own, tile.rows),
-        "passing": maps(passing, tile.columns),
+        "stationary": maps(stationary, tile.rows),
+        "streamed": maps(streamed, tile.columns),
         "gradients": {
-            side: tokens.result(kernel, name, results) for side, name in of_own_rows.items()
+            side: tokens.result(kernel, name, results) for side, name in of_stationary.items()
         },
         "stats": Pointer("stats"),
         "sums": Pointer("sums") if gives is Gives.ALL else None,

@@ -34,7 +34,7 @@ from jax_cudnn_fmha._runtime.launches import (
 )
 
 # As in the kernels: the ints of a Bundle and of a Cut, and the size of two blocks.
-_BUNDLE_INTS, _CUT_INTS = 11, 3
+_WORK_TILE_INTS, _SPLIT_INTS = 11, 3
 _PLAN_THREADS, _MERGE_WARPS = 256, 8
 # Up to so many rows of a unit, each gets a whole block of the merge.
 _FEW_ROWS = 16
@@ -49,20 +49,20 @@ def _sequences(operands: Operands) -> int:
     return operands.sizes.b if operands.query_starts is None else operands.query_starts.size
 
 
-class Teams(NamedTuple):
+class Splits(NamedTuple):
     blocks: int
     # It divides the blocks, and the units of any number of tokens.
     size: int
 
 
-def choose_teams(sms: int, kernel: DecodeKernel, heads: int, key_heads: int) -> Teams:
+def choose_splits(sms: int, kernel: DecodeKernel, heads: int, key_heads: int) -> Splits:
     """Where memory is the limit, a few SMs may idle for the sake of larger teams."""
     rows = kernel.tiling.tile.rows
-    units = key_heads if heads // key_heads % rows else heads // rows
-    idle = sms % math.gcd(units, _HEADS_SIDE_BY_SIDE)
+    packed_tiles = key_heads if heads // key_heads % rows else heads // rows
+    idle = sms % math.gcd(packed_tiles, _HEADS_SIDE_BY_SIDE)
     is_memory_bound = not kernel.tiling.is_portable and sm90.is_memory_bound(kernel.spec, rows)
     blocks = sms - idle if is_memory_bound and idle <= sms * _MOST_IDLE else sms
-    return Teams(blocks, math.gcd(blocks, units))
+    return Splits(blocks, math.gcd(blocks, packed_tiles))
 
 
 def _most_rows(kernel: DecodeKernel, operands: Operands) -> int:
@@ -106,19 +106,19 @@ def work_plan(
 ) -> Plan:
     """It reads no tokens, so XLA runs it once for all layers."""
     (b, t, _, n, k, *_), tile = operands.sizes, kernel.tiling.tile
-    blocks, team_size = choose_teams(gpu.sms, kernel, n, k)
+    blocks, blocks_per_split = choose_splits(gpu.sms, kernel, n, k)
     given = {"first_tokens": operands.query_starts, "tile_counts": tile_counts}
     inputs = {"bands": _bands(config, operands)} | {x: y for x, y in given.items() if y is not None}
     # Each ragged sequence may start a tile of its own.
     row_tiles = b * math.ceil(t * n / k / tile.rows) + _sequences(operands) - b
-    bundles, teams = row_tiles * k // team_size, blocks // team_size
+    work_tiles, split_count = row_tiles * k // blocks_per_split, blocks // blocks_per_split
     outputs = {
-        "bundles": jax.ShapeDtypeStruct((bundles, _BUNDLE_INTS), jnp.int32),
-        "cuts": jax.ShapeDtypeStruct((teams + 1, _CUT_INTS), jnp.int32),
+        "work_tiles": jax.ShapeDtypeStruct((work_tiles, _WORK_TILE_INTS), jnp.int32),
+        "splits": jax.ShapeDtypeStruct((split_count + 1, _SPLIT_INTS), jnp.int32),
     }
     workspaces = {
-        "first_bundles": jax.ShapeDtypeStruct((_sequences(operands), 2), jnp.uint32),
-        "places": jax.ShapeDtypeStruct((bundles, 2), jnp.uint32),
+        "first_work_tiles": jax.ShapeDtypeStruct((_sequences(operands), 2), jnp.uint32),
+        "places": jax.ShapeDtypeStruct((work_tiles, 2), jnp.uint32),
     }
     arguments = {
         **pointers(inputs, "bands", *given),
@@ -127,8 +127,8 @@ def work_plan(
         "tokens": t,
         "key_heads": k,
         "group": n // k,
-        "teams": teams,
-        "team_size": team_size,
+        "split_count": split_count,
+        "blocks_per_split": blocks_per_split,
         "tile_rows": tile.rows,
         "tile_columns": tile.columns,
         "merge_steps": 1
@@ -196,7 +196,7 @@ def plan(gpu: Gpu, config: Config, operands: Operands) -> Plan:
     out = jax.ShapeDtypeStruct(
         (b, t, n, e), jnp.float32 if config.keeps_remainder else operands.query.dtype
     )
-    blocks, team_size = choose_teams(gpu.sms, kernel, n, k)
+    blocks, blocks_per_split = choose_splits(gpu.sms, kernel, n, k)
     columns = kernel.spec.tokens.value_size
     partials = jax.ShapeDtypeStruct((blocks, 2, rows, columns + 4), jnp.float32)
 
@@ -204,9 +204,9 @@ def plan(gpu: Gpu, config: Config, operands: Operands) -> Plan:
         return {
             "pools": pools,
             "work": {
-                **pointers(inputs, "bundles", "cuts"),
-                "team_size": team_size,
-                "sequences_per_example": _sequences(operands) // b,
+                **pointers(inputs, "work_tiles", "splits"),
+                "blocks_per_split": blocks_per_split,
+                "sequences_per_entry": _sequences(operands) // b,
                 "tokens": t,
                 "heads": n,
                 "group": n // k,

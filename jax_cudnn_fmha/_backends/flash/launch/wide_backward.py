@@ -31,13 +31,13 @@ from jax_cudnn_fmha._runtime.launches import Launch, Plan, Pointer
 WideKernel = Kernel[WideBackwardSpec, WideBackwardTiling]
 
 # A block's P and dS take 512 MiB. In this shape, no job is long beside an SM's share of it.
-_BLOCK_TILES, _BLOCK_COLUMNS = 8192, 64
+_CHUNK_TILES, _CHUNK_COLUMNS = 8192, 64
 
 
 class Extent(NamedTuple):
     """Of the blocks. See kernels/sm90/wide_blocks.cuh."""
 
-    units: int
+    head_groups: int
     members: int
     row_tiles: int
     column_tiles: int
@@ -49,17 +49,17 @@ def _evenly(total: int, most: int) -> int:
 
 def choose_extent(schedule: Schedule, group: int, key_slices: int, sms: int) -> Extent:
     """With few keys, a group of query heads is split so that the keys' jobs fill the GPU."""
-    columns, heads = _evenly(schedule.column_tiles, _BLOCK_COLUMNS), schedule.batch * schedule.heads
+    columns, heads = _evenly(schedule.column_tiles, _CHUNK_COLUMNS), schedule.batch * schedule.heads
     # So many tiles of queries go into one accumulator.
-    most_rows = min(_BLOCK_TILES // columns, LONGEST_SUM // schedule.tile.rows)
+    most_rows = min(_CHUNK_TILES // columns, LONGEST_SUM // schedule.tile.rows)
     most_members = min(heads * columns * key_slices // (2 * sms), most_rows)
     members = max(x for x in range(1, max(min(group, most_members), 1) + 1) if group % x == 0)
     rows = _evenly(schedule.row_tiles, most_rows // members)
-    units = _evenly(heads // members, _BLOCK_TILES // (columns * members * rows))
-    return Extent(units, members, rows, columns)
+    head_groups = _evenly(heads // members, _CHUNK_TILES // (columns * members * rows))
+    return Extent(head_groups, members, rows, columns)
 
 
-def needed_blocks(schedule: Schedule, extent: Extent, knows_band: bool) -> np.ndarray:
+def needed_chunks(schedule: Schedule, extent: Extent, knows_band: bool) -> np.ndarray:
     """[rows, columns] of blocks. Each row and each column has one, which writes its gradients."""
     size = schedule.tile._replace(
         rows=schedule.tile.rows * extent.row_tiles,
@@ -80,15 +80,17 @@ def _carry(name: str, is_needed: np.ndarray, index: int) -> dict[str, Any]:
     return {"sums": Pointer(name)} | {flag: bool(x.any()) for flag, x in flags.items()}
 
 
-def _blocks(schedule: Schedule, extent: Extent, is_needed: np.ndarray) -> Iterator[tuple[Any, Any]]:
+def _chunks(schedule: Schedule, extent: Extent, is_needed: np.ndarray) -> Iterator[tuple[Any, Any]]:
     """The members of each Block, and of its two Carry."""
-    units = schedule.batch * schedule.heads // extent.members
-    places = itertools.product(range(0, units, extent.units), np.argwhere(is_needed).tolist())
-    for unit, (row, column) in places:
+    head_groups = schedule.batch * schedule.heads // extent.members
+    places = itertools.product(
+        range(0, head_groups, extent.head_groups), np.argwhere(is_needed).tolist()
+    )
+    for head_group, (row, column) in places:
         first_row, first_column = row * extent.row_tiles, column * extent.column_tiles
-        block = {
-            "first_unit": unit,
-            "units": min(extent.units, units - unit),
+        chunk = {
+            "first_head_group": head_group,
+            "head_groups": min(extent.head_groups, head_groups - head_group),
             "members": extent.members,
             "first_row_tile": first_row,
             "row_tiles": min(extent.row_tiles, schedule.row_tiles - first_row),
@@ -99,7 +101,7 @@ def _blocks(schedule: Schedule, extent: Extent, is_needed: np.ndarray) -> Iterat
             "carries[0]": _carry("query_sums", is_needed[row], column),
             "carries[1]": _carry("key_sums", is_needed[:, column], row),
         }
-        yield block, carries
+        yield chunk, carries
 
 
 def _tokens(
@@ -109,14 +111,14 @@ def _tokens(
     query, key, value = operands.qkv
     if kernel.spec.has_dead_rows:
         query, d_out = (zero_rows(x, lse != -jnp.inf) for x in (query, d_out))
-    own_key = zero_padding(
+    cleared_key = zero_padding(
         spread(key, operands.key_sharing), operands.lengths and operands.lengths.key
     )
     if operands.segment_ids is not None:
-        own_key = zero_tokens(own_key, operands.segment_ids.key >= 0)
+        cleared_key = zero_tokens(cleared_key, operands.segment_ids.key >= 0)
     if (is_real := masks.real_keys(config, operands)) is not None:
-        own_key = zero_tokens(own_key, is_real)
-    return {"query": query, "key": key, "own_key": own_key, "value": value, "d_out": d_out}
+        cleared_key = zero_tokens(cleared_key, is_real)
+    return {"query": query, "key": key, "cleared_key": cleared_key, "value": value, "d_out": d_out}
 
 
 def _workspaces(
@@ -134,13 +136,13 @@ def _workspaces(
 
     slices = {
         "query_sums": math.prod(extent[:3]) * d * spans(1),
-        "key_sums": extent.units * schedule.column_tiles * (d + e) * spans(0),
+        "key_sums": extent.head_groups * schedule.column_tiles * (d + e) * spans(0),
     }
     sums = {
         name: jax.ShapeDtypeStruct((max(count, 1), rows, kernel.tiling.slice_columns), jnp.float32)
         for name, count in slices.items()
     }
-    return {**WORKSPACES, "weights": tiles, "d_scores": tiles, **sums}
+    return {**WORKSPACES, "probs": tiles, "d_scores": tiles, **sums}
 
 
 def plan(
@@ -152,7 +154,7 @@ def plan(
     extent = choose_extent(
         schedule, n // k, math.ceil((d + e) / kernel.tiling.slice_columns), gpu.sms
     )
-    is_needed = needed_blocks(
+    is_needed = needed_chunks(
         schedule, extent, not (kernel.spec.masks.has_bands and config.bottom_right)
     )
     arrays = _tokens(kernel, config, operands, lse, d_out)
@@ -167,10 +169,10 @@ def plan(
     buffers = {**arrays, **outputs, **workspaces}
     of_schedule = schedule.arguments(arrays, masks.arguments(arrays))
     of_scores = scores.arguments(kernel, config, operands, arrays)
-    stored, launches = ("weights", "d_scores"), list[Launch]()
-    for block, carries in _blocks(schedule, extent, is_needed):
-        shared = {"schedule": of_schedule, "block": block, "group": n // k}
-        weights = {
+    stored, launches = ("probs", "d_scores"), list[Launch]()
+    for chunk, carries in _chunks(schedule, extent, is_needed):
+        shared = {"schedule": of_schedule, "chunk": chunk, "group": n // k}
+        probs = {
             **{
                 name: for_tma(name, buffers, tile.rows)
                 for name in ("query", "key", "d_out", "value")
@@ -184,7 +186,7 @@ def plan(
             **{name: for_tma(name, buffers, WARPGROUP_ROWS) for name in stored},
             **{
                 f"tokens[{i}]": for_tma(name, buffers, WARPGROUP_ROWS)
-                for i, name in enumerate(("own_key", "query", "d_out"))
+                for i, name in enumerate(("cleared_key", "query", "d_out"))
             },
             **{f"results[{i}]": for_tma(name, buffers, WARP_ROWS) for i, name in enumerate(shapes)},
             **carries,
@@ -197,7 +199,7 @@ def plan(
         }
         launches += (
             kernel.launch(name, gpu.sms, arguments)
-            for name, arguments in (("flash_weights", weights), ("flash_gradients", gradients))
+            for name, arguments in (("flash_probabilities", probs), ("flash_gradients", gradients))
         )
     program = common.program_of(kernel, "wide_gradients", widths=[kernel.tiling.slice_columns])
     return Plan(program, arrays, outputs, workspaces, launches)

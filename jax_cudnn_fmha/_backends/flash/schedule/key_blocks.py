@@ -17,13 +17,13 @@ _TILE_STEPS, _SUM_STEPS = 3, 3
 # for each step between neighbours. Folding avoids it, but costs each tile about a step.
 _LOSS_PER_STEP = 0.03
 # With turns, a tile of keys should start so many steps after the one before, or it waits for it.
-_TURN_STEPS = 3
+_SEMAPHORE_STEPS = 3
 # A mask is not known yet. It counts as one in which all queries see a few keys, such as a prompt,
 # and this share of the others.
 _MASK_DENSITY = 0.2
 
 
-class Blocks(NamedTuple):
+class KeyWork(NamedTuple):
     """How the work on one key head is shared out."""
 
     # Among how many blocks its group of query heads is split.
@@ -37,37 +37,42 @@ def _is_ramp(counts: np.ndarray) -> bool:
     return len(counts) > 1 and bool((np.diff(counts) < 0).all())
 
 
-def choose_blocks(
-    key_heads: int, group: int, counts: np.ndarray, sms: int, may_fold: bool, in_turns: bool = False
-) -> Blocks:
+def choose_key_work(
+    key_heads: int,
+    group: int,
+    counts: np.ndarray,
+    sms: int,
+    may_fold: bool,
+    uses_semaphore: bool = False,
+) -> KeyWork:
     """`counts` has the tiles of queries for each tile of keys. Few keys alone leave SMs idle."""
 
-    def duration(blocks: Blocks) -> float:
-        heads = group // blocks.splits
-        steps = counts * heads + _TILE_STEPS + _SUM_STEPS * (blocks.splits > 1)
-        if blocks.folded:
+    def duration(work: KeyWork) -> float:
+        heads = group // work.splits
+        steps = counts * heads + _TILE_STEPS + _SUM_STEPS * (work.splits > 1)
+        if work.folded:
             steps = (steps + steps[::-1] + 2)[: math.ceil(len(steps) / 2)]
         elif _is_ramp(counts):
             steps = steps * (1 + _LOSS_PER_STEP * steps.mean() / sms)
-        waves = key_heads * blocks.splits * len(steps) / sms
+        waves = key_heads * work.splits * len(steps) / sms
         # Short blocks fill the gaps that long ones leave, but equal blocks run in whole waves.
         idle = (math.ceil(waves) - waves) * np.quantile(steps, 0.1)
         # In turns, a head's short blocks wait for its long ones.
-        idle += steps.max() / 3 * (in_turns and _is_ramp(counts))
+        idle += steps.max() / 3 * (uses_semaphore and _is_ramp(counts))
         return max(steps.max(), waves * steps.mean() + idle)
 
     splits = (x for x in range(1, group + 1) if group % x == 0)
-    foldings = (False, True) if may_fold and not in_turns and _is_ramp(counts) else (False,)
-    return min(itertools.starmap(Blocks, itertools.product(splits, foldings)), key=duration)
+    foldings = (False, True) if may_fold and not uses_semaphore and _is_ramp(counts) else (False,)
+    return min(itertools.starmap(KeyWork, itertools.product(splits, foldings)), key=duration)
 
 
 def _under_a_mask(sms: int, sizes: Sizes, band: Band, tile: Tile) -> Schedule:
     b, t, _, n, k, *_ = sizes
     counts = np.sort(band.tile_counts(tile))
     sparse = np.append(counts[-1], np.ceil(counts[:-1] * _MASK_DENSITY))
-    heads = k * choose_blocks(b * k, n // k, sparse, sms, may_fold=False).splits
+    heads = k * choose_key_work(b * k, n // k, sparse, sms, may_fold=False).splits
     ramp = np.linspace(t / tile.columns, 0, len(counts), endpoint=False)
-    folds = choose_blocks(b * heads, 1, ramp * (n // heads), sms, may_fold=True).folded
+    folds = choose_key_work(b * heads, 1, ramp * (n // heads), sms, may_fold=True).folded
     return Schedule(band, tile, b, heads, 1, 1, members=n // heads, may_fold=folds)
 
 
@@ -79,15 +84,22 @@ def schedule_of_keys(
     if kernel.spec.masks.has_block_mask:
         return _under_a_mask(sms, operands.sizes, band, kernel.tiling.tile)
     counts = band.tile_counts(kernel.tiling.tile)
-    may_fold, in_turns = not kernel.spec.masks.has_tables, kernel.spec.uses_semaphore
-    splits, folded = choose_blocks(b * k, n // k, counts, sms, may_fold, in_turns)
+    may_fold, uses_semaphore = not kernel.spec.masks.has_tables, kernel.spec.uses_semaphore
+    splits, folded = choose_key_work(b * k, n // k, counts, sms, may_fold, uses_semaphore)
     # Only unequal blocks need a last section, which then spans two waves.
     last_heads = 2 * sms // len(counts) if _is_ramp(counts) and not folded else 1
     section_heads = 1
-    if in_turns:
+    if uses_semaphore:
         steps_between_starts = (counts.mean() * n / (k * splits) + _TILE_STEPS) / sms
-        section_heads = math.ceil(_TURN_STEPS / steps_between_starts)
+        section_heads = math.ceil(_SEMAPHORE_STEPS / steps_between_starts)
     sections = section_heads, max(last_heads, section_heads)
     return Schedule(
-        band, kernel.tiling.tile, b, k * splits, *sections, folded, in_turns, n // (k * splits)
+        band,
+        kernel.tiling.tile,
+        b,
+        k * splits,
+        *sections,
+        folded,
+        uses_semaphore,
+        n // (k * splits),
     )

@@ -9,7 +9,7 @@
 #include "scheduler/schedule.cuh"
 
 constexpr int kParts = Spec::kParts;
-constexpr bool kIsSplit = kParts > 0;
+constexpr bool kIsFloat32 = kParts > 0;
 // Whether the forward pass also multiplies the values with what rounding took from P.
 constexpr bool kSplitsP = Spec::kSplitsP;
 // float16's range is too short for the P and dS of a long row, unless they are scaled up.
@@ -25,8 +25,8 @@ struct TokenScales {
   int heads, length;
   int group;  // The query heads that read each of its own.
 
-  DEVICE const unsigned short* at(int example, int query_head, int token) const {
-    return data + (u32(example * heads + u32(query_head) / group) * length + token);
+  DEVICE const unsigned short* at(int batch_index, int query_head, int token) const {
+    return data + (u32(batch_index * heads + u32(query_head) / group) * length + token);
   }
 };
 
@@ -40,14 +40,14 @@ class Scales {
   Scales() = default;  // For 16 bits.
 
   DEVICE Scales(const TokenScales& of_queries, const TokenScales& of_keys, const Schedule& s,
-                Corner own, int warp, Step step) {
-    if constexpr (kIsSplit) {
-      const int row = own.token + warp * kWarpRows + lane_row(0);
+                Corner corner, int warp, Step step) {
+    if constexpr (kIsFloat32) {
+      const int row = corner.token + warp * kWarpRows + lane_row(0);
       const int column = step.column + lane_column();
       const auto* const queries =
-          of_queries.at(own.batch, own.head, kIsKeyStationary ? column : row);
+          of_queries.at(corner.batch, corner.head, kIsKeyStationary ? column : row);
       const auto* const keys =
-          of_keys.at(key_copy(s, own.batch), own.head, kIsKeyStationary ? row : column);
+          of_keys.at(key_copy(s, corner.batch), corner.head, kIsKeyStationary ? row : column);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         rows_[half] = widen(bfloat16(__ldg((kIsKeyStationary ? keys : queries) + 8 * half)));
@@ -66,10 +66,9 @@ class Scales {
   }
 
   // For the product of the two arrays.
-  DEVICE void apply(float (&products)[kColumns / 2]) const {
+  DEVICE void apply(float (&gemm)[kColumns / 2]) const {
 #pragma unroll
-    for (int i = 0; i < kColumns / 2 * kIsSplit; ++i)
-      products[i] *= rows_[half_of(i)] * of_column(i);
+    for (int i = 0; i < kColumns / 2 * kIsFloat32; ++i) gemm[i] *= rows_[half_of(i)] * of_column(i);
   }
 
  private:
@@ -80,11 +79,11 @@ class Scales {
 // A warpgroup's rows of a tile as the left operand of many products. Shared memory's bandwidth
 // bounds those, so spare registers hold the first kHeld times 16 columns.
 template <int kSize, int kHeld>
-class OwnRows {
+class StationaryRows {
  public:
   static constexpr bool kIsAllHeld = 16 * kHeld == kSize && kParts < 2;
 
-  DEVICE OwnRows(const TokenTile<kRows, kSize>& tile, int warp) : tile_(tile), warp_(warp) {}
+  DEVICE StationaryRows(const TokenTile<kRows, kSize>& tile, int warp) : tile_(tile), warp_(warp) {}
 
   DEVICE void hold() {
     if constexpr (kHeld > 0) tile_.strip(warp_ * kWarpRows).read(held_), pin(held_);
@@ -100,27 +99,27 @@ class OwnRows {
   // Starts the product with all rows of another tile. The tensor cores truncate their sums, so the
   // small terms come first, in an order that is the same whichever side the block owns.
   template <typename Tokens>
-  DEVICE void start_product(float (&result)[kColumns / 2], const Tokens& other,
-                            bool add = false) const {
+  DEVICE void start_gemm(float (&result)[kColumns / 2], const Tokens& streamed,
+                         bool add = false) const {
     if constexpr (kParts == 2) {
-      start_term<kIsKeyStationary, !kIsKeyStationary>(result, other, add);
-      start_term<!kIsKeyStationary, kIsKeyStationary>(result, other, true);
+      start_mmas<kIsKeyStationary, !kIsKeyStationary>(result, streamed, add);
+      start_mmas<!kIsKeyStationary, kIsKeyStationary>(result, streamed, true);
     }
-    start_term<0, 0>(result, other, add || kParts == 2);
+    start_mmas<0, 0>(result, streamed, add || kParts == 2);
     mma_commit();
   }
 
  private:
-  template <int kOwnPart, int kOtherPart, typename Tokens>
-  DEVICE void start_term(float (&result)[kColumns / 2], const Tokens& other, bool add) const {
+  template <int kStationaryPart, int kStreamedPart, typename Tokens>
+  DEVICE void start_mmas(float (&result)[kColumns / 2], const Tokens& streamed, bool add) const {
 #pragma unroll
     for (int k = 0; k < kSize / 16; ++k) {
-      const int own = k + kOwnPart * kSize / 16;
-      const auto right = other.columns(k + kOtherPart * kSize / 16);
-      if (own < kHeld) {
-        mma(result, held_ + 4 * own, right, add || k > 0);
+      const int left = k + kStationaryPart * kSize / 16;
+      const auto right = streamed.columns(k + kStreamedPart * kSize / 16);
+      if (left < kHeld) {
+        mma(result, held_ + 4 * left, right, add || k > 0);
       } else {
-        mma(result, tile_.columns(own, warp_ / 4 * kWarpgroupRows), right, add || k > 0);
+        mma(result, tile_.columns(left, warp_ / 4 * kWarpgroupRows), right, add || k > 0);
       }
     }
   }
@@ -141,7 +140,7 @@ DEVICE void add_rows(float (&sums)[2], const u32 (&pairs)[kColumns / 4]) {
 
 // The same by a product, in which each lane of a quad gets a quarter of the row's sum. That is
 // faster where it can wait for the warpgroup's own products, and much slower anywhere else.
-DEVICE void add_rows_by_product(float (&sums)[2], const u32 (&pairs)[kColumns / 4]) {
+DEVICE void add_rows_by_mma(float (&sums)[2], const u32 (&pairs)[kColumns / 4]) {
   const u32 quarters = pack(0.25f, 0.25f);
   float even[4] = {}, odd[4] = {};
 #pragma unroll
@@ -153,14 +152,14 @@ DEVICE void add_rows_by_product(float (&sums)[2], const u32 (&pairs)[kColumns / 
 }
 
 // A tile of weights or of their derivatives, in registers, to be multiplied with passing tokens.
-struct Left {
+struct LeftOperand {
   u32 pairs[kColumns / 4], second_parts[kColumns / 4];
   float units[2];
 
   // `scales` has those tokens as its columns. Each row of each tile gets a scale of its own, so
   // that no length and no derivative leaves float16's range.
   DEVICE void round(const float (&x)[kColumns / 2], const Scales& scales) {
-    if constexpr (!kIsSplit) {
+    if constexpr (!kIsFloat32) {
       pack(pairs, x);
 #pragma unroll
       for (int i = 0; i < kColumns / 4 * kSplitsP; ++i) {
@@ -169,15 +168,15 @@ struct Left {
       }
       return;
     }
-    float scaled[kColumns / 2], peaks[2] = {}, inverses[2];
+    float scaled[kColumns / 2], amaxes[2] = {}, inverses[2];
 #pragma unroll
     for (int i = 0; i < kColumns / 2; ++i) {
       scaled[i] = x[i] * scales.of_column(i);
-      peaks[half_of(i)] = fmaxf(peaks[half_of(i)], fabsf(scaled[i]));
+      amaxes[half_of(i)] = fmaxf(amaxes[half_of(i)], fabsf(scaled[i]));
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const Scale scale(quad_max(peaks[half]));
+      const Scale scale(quad_max(amaxes[half]));
       units[half] = scale.unit, inverses[half] = scale.inverse;
     }
 #pragma unroll
@@ -196,10 +195,10 @@ struct Left {
   // Starts adding the product. For float32 it also waits, and adds outside the tensor cores, whose
   // truncation would grow with the length.
   template <int kCount, typename Tokens>
-  DEVICE void start_adding(float (&sum)[kCount], const Tokens& tile) {
-    if constexpr (!kIsSplit) {
-      if (kSplitsP) start_term(sum, second_parts, tile, 0, true);
-      start_term(sum, pairs, tile, 0, true);
+  DEVICE void accumulate(float (&sum)[kCount], const Tokens& tile) {
+    if constexpr (!kIsFloat32) {
+      if (kSplitsP) start_mmas(sum, second_parts, tile, 0, true);
+      start_mmas(sum, pairs, tile, 0, true);
     } else {
       constexpr int kSize = 2 * kCount, kWidth = kSize % kPanelColumns == 0 ? kPanelColumns : 32;
 #pragma unroll
@@ -207,10 +206,10 @@ struct Left {
         float part[kWidth / 2];
         mma_fence();
         if constexpr (kParts == 2) {
-          start_term(part, second_parts, tile, first, false);
-          start_term(part, pairs, tile, kSize + first, true);
+          start_mmas(part, second_parts, tile, first, false);
+          start_mmas(part, pairs, tile, kSize + first, true);
         }
-        start_term(part, pairs, tile, first, kParts == 2);
+        start_mmas(part, pairs, tile, first, kParts == 2);
         mma_commit();
         mma_wait<0>();
         pin(part);
@@ -222,7 +221,7 @@ struct Left {
 
  private:
   template <int kCount, typename Tokens>
-  DEVICE static void start_term(float (&sum)[kCount], const u32* left, const Tokens& tile,
+  DEVICE static void start_mmas(float (&sum)[kCount], const u32* left, const Tokens& tile,
                                 int column, bool add) {
 #pragma unroll
     for (int k = 0; k < kColumns / 16; ++k)

@@ -35,11 +35,11 @@ constexpr bool kWidens = Spec::kRawStages > 0;
 
 // A turn's place in a ring of kStages slots.
 template <int kStages>
-struct Turn {
+struct PipeIndex {
   u32 stage, phase;
 
-  DEVICE Turn(u32 stage, u32 phase) : stage(stage), phase(phase) {}
-  DEVICE Turn(u32 turn) : Turn(turn % kStages, turn / kStages) {}
+  DEVICE PipeIndex(u32 stage, u32 phase) : stage(stage), phase(phase) {}
+  DEVICE PipeIndex(u32 pipe_index) : PipeIndex(pipe_index % kStages, pipe_index / kStages) {}
 };
 
 // Guards kStages slots in shared memory, and has a note on what each holds. Both sides number their
@@ -47,37 +47,37 @@ struct Turn {
 template <typename Note, int kStages>
 struct Ring {
   Note notes[kStages];
-  Barrier filled[kStages], emptied[kStages];
+  Barrier full[kStages], empty[kStages];
 
   DEVICE void init(int readers = kConsumerWarps, int writers = 1) {
     for (int i = 0; i < kStages; ++i) {
-      filled[i].init(writers);
-      emptied[i].init(readers);
+      full[i].init(writers);
+      empty[i].init(readers);
     }
   }
 
   // For the producer, which then fills the slot and arrives on its barrier.
-  DEVICE u32 acquire(Turn<kStages> turn) {
-    emptied[turn.stage].wait(turn.phase - 1);
-    return turn.stage;
+  DEVICE u32 acquire(PipeIndex<kStages> pipe_index) {
+    empty[pipe_index.stage].wait(pipe_index.phase - 1);
+    return pipe_index.stage;
   }
 
   // For each consumer warp. In the producer, the fence would wait for all loads that are under way.
-  DEVICE u32 wait(Turn<kStages> turn) {
-    filled[turn.stage].wait(turn.phase);
+  DEVICE u32 wait(PipeIndex<kStages> pipe_index) {
+    full[pipe_index.stage].wait(pipe_index.phase);
     if (kWidens) fence_async_proxy();
-    return turn.stage;
+    return pipe_index.stage;
   }
 
-  DEVICE void release(Turn<kStages> turn) {
+  DEVICE void release(PipeIndex<kStages> pipe_index) {
     __syncwarp();
-    if (lane_index() == 0) emptied[turn.stage].arrive();
+    if (lane_index() == 0) empty[pipe_index.stage].arrive();
   }
 };
 
 // One of the loads that bring a step's keys and values.
 struct Load {
-  u32 turn;  // In its ring.
+  u32 pipe_index;  // In its ring.
   bool is_value;
   int column;
   int side;  // 0 or 1, and always the same for one slot.
@@ -86,7 +86,7 @@ struct Load {
 // Where a warp's results wait for their store. See epilogue/store.cuh.
 constexpr bool kHasStaging = Spec::kStagingPanels > 0;
 // Whether the slot of a block's own rows is free before their results are stored.
-constexpr bool kFreesRowsEarly = kHasStaging || Spec::kParts > 0;
+constexpr bool kFreesStationaryEarly = kHasStaging || Spec::kParts > 0;
 using Staging = Tile<kWarpRows, kPanelColumns*(kHasStaging ? Spec::kStagingPanels : 1)>;
 
 // A variant has no memory for the last members of `Shared` if it does not use them. The slots of

@@ -19,7 +19,7 @@ constexpr float kSmallest = 1.17549435e-38f;
 constexpr int kLiveHalves = Spec::kHasFewRows ? 1 : 2;
 
 // The largest weight of a row is two to this power.
-constexpr int kPeakExponent = kLifts ? 15 : 0;
+constexpr int kMaxExponent = kLifts ? 15 : 0;
 
 // Under the sum of P as it was rounded, a mean that the values share comes out exact. Derivatives
 // need that, unless P has two parts.
@@ -28,7 +28,7 @@ constexpr bool kSumsRounded = kKeepsRemainder && !kSplitsP;
 constexpr bool kSumsExact = !(kSumsRounded && Spec::kRoundsLse);
 
 // A thread's part of the sums of its two rows.
-struct WeightSums {
+struct ProbSums {
   // Kahan's summation, where the rounding of a long row's sum would show.
   static constexpr bool kIsCompensated = kParts == 2 || Spec::kHasLongRows;
   float totals[2] = {}, excesses[2] = {};
@@ -81,19 +81,19 @@ class OnlineSoftmax {
     float shift[2] = {}, factor[2] = {unit_[0] * kLog2E, unit_[1] * kLog2E};
 #pragma unroll
     for (int half = 0; half < kLiveHalves; ++half) {
-      float peak = fmaxf(scores[2 * half], scores[2 * half + 1]);
+      float row_max = fmaxf(scores[2 * half], scores[2 * half + 1]);
 #pragma unroll
       for (int i = 2 * half + 4; i < kCount; i += 4) {
-        peak = fmaxf(peak, fmaxf(scores[i], scores[i + 1]));
+        row_max = fmaxf(row_max, fmaxf(scores[i], scores[i + 1]));
       }
-      peak = quad_max(peak);
+      row_max = quad_max(row_max);
       // NaN counts as hidden too, or padding would change how the warp's other rows are rounded.
-      const bool is_hidden = !(peak > -infinity());
-      peak = fmaxf(peak_[half], __fmul_rn(peak, unit_[half]));
-      decay_[half] = fast_exp2((peak_[half] - peak) * kLog2E);
+      const bool is_hidden = !(row_max > -infinity());
+      row_max = fmaxf(row_max_[half], __fmul_rn(row_max, unit_[half]));
+      decay_[half] = fast_exp2((row_max_[half] - row_max) * kLog2E);
       exact_.scale(half, decay_[half]), rounded_.scale(half, decay_[half]);
-      peak_[half] = peak;
-      shift[half] = is_hidden ? 0 : peak;
+      row_max_[half] = row_max;
+      shift[half] = is_hidden ? 0 : row_max;
     }
     if (__any_sync(kWholeWarp, is_coarse(fmaxf(fabsf(shift[0]), fabsf(shift[1]))))) {
 #pragma unroll
@@ -102,7 +102,7 @@ class OnlineSoftmax {
       shift[0] = shift[1] = 0, factor[0] = factor[1] = kLog2E;
     }
 #pragma unroll
-    for (float& x : shift) x = kLifts ? fmaf(x, kLog2E, -kPeakExponent) : x * kLog2E;
+    for (float& x : shift) x = kLifts ? fmaf(x, kLog2E, -kMaxExponent) : x * kLog2E;
     exact_.add([&](float (&sums)[2]) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
@@ -117,7 +117,7 @@ class OnlineSoftmax {
   DEVICE void add_rounded(const u32 (&pairs)[kColumns / 4]) {
     if (kSumsRounded)
       rounded_.add([&](float (&sums)[2]) {
-        kFollowerWarps > 0 ? add_rows(sums, pairs) : add_rows_by_product(sums, pairs);
+        kFollowerWarps > 0 ? add_rows(sums, pairs) : add_rows_by_mma(sums, pairs);
       });
   }
 
@@ -139,11 +139,11 @@ class OnlineSoftmax {
   }
 
   // These two add up to the logsumexp.
-  DEVICE float offset(int half) const { return exact_.totals[half] == 0 ? 0 : peak_[half]; }
+  DEVICE float offset(int half) const { return exact_.totals[half] == 0 ? 0 : row_max_[half]; }
 
   DEVICE float log_sum(int half) const {
-    const float sum = exact_.totals[half] * (1.f / (1 << kPeakExponent));
-    return kIsSplit ? logf(sum) : __logf(sum);
+    const float sum = exact_.totals[half] * (1.f / (1 << kMaxExponent));
+    return kIsFloat32 ? logf(sum) : __logf(sum);
   }
 
   // A row without keys gives zeros, whatever the hidden values held.
@@ -155,6 +155,6 @@ class OnlineSoftmax {
  private:
   DEVICE float divisor(int half) const { return (kSumsRounded ? rounded_ : exact_).totals[half]; }
 
-  float unit_[2], peak_[2] = {kLowest, kLowest}, decay_[2] = {1, 1};
-  WeightSums exact_, rounded_;
+  float unit_[2], row_max_[2] = {kLowest, kLowest}, decay_[2] = {1, 1};
+  ProbSums exact_, rounded_;
 };

@@ -28,27 +28,28 @@ extern "C" __global__ void __launch_bounds__(kSplitThreads) flash_split(const Sp
   constexpr int kLoads = kSize / (4 * kRowLanes);
   const u32 row = blockIdx.x * (kSplitThreads / kRowLanes) + threadIdx.x / kRowLanes;
   const u32 heads = a.source.heads, lane = threadIdx.x % kRowLanes, head = row % heads;
-  const u32 token = row / heads % a.even_length, example = row / heads / a.even_length;
-  const bool exists = example < a.batch && token < a.source.tokens;
-  const Corner at = {int(example), int(token), int(head)};
+  const u32 token = row / heads % a.even_length, batch_index = row / heads / a.even_length;
+  const bool exists = batch_index < a.batch && token < a.source.tokens;
+  const Corner at = {int(batch_index), int(token), int(head)};
   const auto* const from = reinterpret_cast<const float4*>(a.source.row(at));
 
   float4 x[kLoads] = {};
-  float peak = 0;
+  float amax = 0;
 #pragma unroll
   for (int i = 0; i < kLoads; ++i) {
     const int four = i * kRowLanes + lane;
     if (exists && 4 * four < a.source.size) x[i] = __ldg(from + four);
-    peak = fmaxf(peak,
+    amax = fmaxf(amax,
                  fmaxf(fmaxf(fabsf(x[i].x), fabsf(x[i].y)), fmaxf(fabsf(x[i].z), fabsf(x[i].w))));
   }
 #pragma unroll
   for (int bit = 1; bit < kRowLanes; bit *= 2) {
-    peak = fmaxf(peak, __shfl_xor_sync(kWholeWarp, peak, bit));
+    amax = fmaxf(amax, __shfl_xor_sync(kWholeWarp, amax, bit));
   }
-  const Scale scale(peak);
+  const Scale scale(amax);
   if (lane == 0 && row < u32(a.batch) * a.even_length * heads + a.tail) {
-    const u32 own = example < a.batch ? (example * heads + head) * a.even_length + token : row;
+    const u32 own =
+        batch_index < a.batch ? (batch_index * heads + head) * a.even_length + token : row;
     a.scales[own] = __float_as_uint(scale.unit) >> 16;
   }
   if (!exists) return;

@@ -42,7 +42,7 @@ struct MergeArguments {
 struct Merged {
   static constexpr int kFours = ceil_div(kValueSize, 128);
   float4 sums[kFours];
-  float peak, total;
+  float row_max, total;
 
   DEVICE static Merged nothing() { return {{}, kLowest, 0}; }
 
@@ -59,10 +59,10 @@ struct Merged {
   }
 
   DEVICE void add(const Merged& other) {
-    const float higher = fmaxf(peak, other.peak);
-    const float ours = fast_exp2((peak - higher) * kLog2E),
-                theirs = fast_exp2((other.peak - higher) * kLog2E);
-    peak = higher, total = total * ours + other.total * theirs;
+    const float higher = fmaxf(row_max, other.row_max);
+    const float ours = fast_exp2((row_max - higher) * kLog2E),
+                theirs = fast_exp2((other.row_max - higher) * kLog2E);
+    row_max = higher, total = total * ours + other.total * theirs;
 #pragma unroll
     for (int i = 0; i < kFours; ++i) {
       const float4 x = sums[i], y = other.sums[i];
@@ -83,7 +83,7 @@ struct Merged {
     }
     if (lane_index() != 0) return;
     results.lse[row.in_stats(work)] = __logf(total);
-    results.offset[row.in_stats(work)] = total == 0 ? 0 : peak;
+    results.offset[row.in_stats(work)] = total == 0 ? 0 : row_max;
   }
 };
 
@@ -94,28 +94,29 @@ extern "C" __global__ void __launch_bounds__(32 * kMergeWarps) flash_merge(const
   const Work& work = a.work;
   const bool share_a_row = a.warps_per_row > 1;
   const u32 warp = threadIdx.x / 32;
-  const u32 blocks_per_unit = share_a_row ? work.most_rows : ceil_div(work.most_rows, kMergeWarps);
-  const u32 block = blockIdx.x / blocks_per_unit, team = block / work.team_size;
-  const u32 within = blockIdx.x % blocks_per_unit,
+  const u32 blocks_per_tile = share_a_row ? work.most_rows : ceil_div(work.most_rows, kMergeWarps);
+  const u32 block = blockIdx.x / blocks_per_tile, split = block / work.blocks_per_split;
+  const u32 within = blockIdx.x % blocks_per_tile,
             row = share_a_row ? within : within * kMergeWarps + warp;
-  const int followers = __ldg(&work.cuts[team].followers),
-            index = __ldg(&work.cuts[team + 1].bundle);
-  if (followers == 0 || row >= work.most_rows) return;
-  const Bundle bundle = work.bundles[index];
+  const int later_splits = __ldg(&work.splits[split].later_splits),
+            index = __ldg(&work.splits[split + 1].work_tile);
+  if (later_splits == 0 || row >= work.most_rows) return;
+  const WorkTile work_tile = work.work_tiles[index];
 
   Merged merged = Merged::nothing();
 #pragma unroll 1
-  for (int first = share_a_row ? warp * kAtOnce : 0; first <= followers;
+  for (int first = share_a_row ? warp * kAtOnce : 0; first <= later_splits;
        first += kAtOnce * a.warps_per_row) {
     Merged parts[kAtOnce];
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
-      const int part = min(first + i, followers);
-      parts[i] = Merged::of(a.results.partial(work, block + part * work.team_size, part == 0, row));
+      const int part = min(first + i, later_splits);
+      parts[i] =
+          Merged::of(a.results.partial(work, block + part * work.blocks_per_split, part == 0, row));
     }
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
-      if (first + i <= followers) merged.add(parts[i]);
+      if (first + i <= later_splits) merged.add(parts[i]);
     }
   }
   if (share_a_row) {
@@ -123,10 +124,10 @@ extern "C" __global__ void __launch_bounds__(32 * kMergeWarps) flash_merge(const
     __syncthreads();
     if (warp > 0) return;
 #pragma unroll 1
-    for (int i = 1; i < kMergeWarps && i * kAtOnce <= followers; ++i)
+    for (int i = 1; i < kMergeWarps && i * kAtOnce <= later_splits; ++i)
       merged.add(of_warps[i][lane_index()]);
   }
   // Only now, so that the loads need not wait. The parts of a row that is none hold anything.
-  const Row own(work, bundle, block, row);
+  const Row own(work, work_tile, block, row);
   if (own.exists) merged.store(work, a.results, own);
 }

@@ -18,12 +18,13 @@ class Pages {
  public:
   const int head;
 
-  DEVICE Pages(const Work& work, const Tables& tables, const Bundle& bundle)
-      : head((bundle.first_unit + blockIdx.x % work.team_size) / bundle.row_tiles),
+  DEVICE Pages(const Work& work, const Tables& tables, const WorkTile& work_tile)
+      : head((work_tile.first_packed_tile + blockIdx.x % work.blocks_per_split) /
+             work_tile.row_tiles),
         tables_(tables),
-        reach_(bundle.band),
-        sequence_(bundle.sequence),
-        first_tile_(bundle.first_tile) {}
+        reach_(work_tile.band),
+        sequence_(work_tile.sequence),
+        first_tile_(work_tile.first_tile) {}
 
   DEVICE Step step_of(int step) const {
     if (!kHasTable) return {(first_tile_ + step) * kColumns};

@@ -6,17 +6,17 @@
 
 constexpr int kPlanThreads = 256;
 // What it costs to start and end a unit, in steps.
-constexpr int kUnitSteps = 1;
+constexpr int kOverheadSteps = 1;
 
 struct PlanArguments {
   const Band* bands;  // [sequences]
   // Both may be null: for ragged queries, and for the tiles that a mask leaves.
   const int *first_tokens, *tile_counts;
-  Bundle* bundles;
-  Cut* cuts;                    // [teams + 1]
-  u64 *first_bundles, *places;  // For each sequence, and for each bundle on the line.
+  WorkTile* work_tiles;
+  Split* splits;                   // [teams + 1]
+  u64 *first_work_tiles, *places;  // For each sequence, and for each bundle on the line.
   int sequences, tokens, key_heads, group;
-  int teams, team_size, tile_rows, tile_columns;
+  int split_count, blocks_per_split, tile_rows, tile_columns;
   int merge_steps;  // What it costs to cut bundles at all.
   // Whether a row may see any key from the band's first on, as in a tree of draft tokens.
   int is_draft;
@@ -57,69 +57,72 @@ DEVICE int row_tiles_of(const PlanArguments& a, int sequence) {
   return (u32(tokens_of(a, sequence)) * a.group + a.tile_rows - 1) / a.tile_rows;
 }
 
-DEVICE int bundles_of(const PlanArguments& a, int sequence) {
-  return row_tiles_of(a, sequence) * a.key_heads / a.team_size;
+DEVICE int work_tiles_of(const PlanArguments& a, int sequence) {
+  return row_tiles_of(a, sequence) * a.key_heads / a.blocks_per_split;
 }
 
 // The last whose bundles do not start after this one.
-DEVICE int sequence_of(const PlanArguments& a, int bundle) {
-  if (!a.first_tokens) return bundle / bundles_of(a, 0);
+DEVICE int sequence_of(const PlanArguments& a, int work_tile) {
+  if (!a.first_tokens) return work_tile / work_tiles_of(a, 0);
   int low = 0;
   for (int high = a.sequences; high - low > 1;) {
     const int middle = (low + high) / 2;
-    (a.first_bundles[middle] <= bundle ? low : high) = middle;
+    (a.first_work_tiles[middle] <= work_tile ? low : high) = middle;
   }
   return low;
 }
 
-DEVICE Bundle bundle_at(const PlanArguments& a, int index) {
+DEVICE WorkTile work_tile_at(const PlanArguments& a, int index) {
   const int sequence = sequence_of(a, index), row_tiles = row_tiles_of(a, sequence);
   const int own =
-      index - (a.first_tokens ? a.first_bundles[sequence] : sequence * bundles_of(a, 0));
+      index - (a.first_tokens ? a.first_work_tiles[sequence] : sequence * work_tiles_of(a, 0));
   const Band band = a.bands[sequence];
   const int first_token = a.first_tokens ? a.first_tokens[sequence] : 0;
-  Bundle bundle = {band,     sequence, first_token, tokens_of(a, sequence), own * a.team_size,
-                   row_tiles};
+  WorkTile work_tile = {
+      band, sequence, first_token, tokens_of(a, sequence), own * a.blocks_per_split, row_tiles};
 
   // Its tiles of rows. They wrap around where it goes on to the next head.
-  int first = bundle.first_unit % row_tiles, end = first + a.team_size;
+  int first = work_tile.first_packed_tile % row_tiles, end = first + a.blocks_per_split;
   if (end > row_tiles) first = 0, end = row_tiles;
   const int top = u32(first) * a.tile_rows / a.group;
   const int bottom = min(int((u32(end) * a.tile_rows - 1) / a.group), band.rows - 1);
   const int first_key = max((a.is_draft ? 0 : top) + band.low, 0);
   const int last_key = min(bottom + band.high, band.columns - 1);
-  if (top > bottom || first_key > last_key) return bundle;
-  bundle.first_tile = a.tile_counts ? 0 : first_key / a.tile_columns;
-  bundle.steps =
-      a.tile_counts ? a.tile_counts[sequence] : last_key / a.tile_columns + 1 - bundle.first_tile;
-  return bundle;
+  if (top > bottom || first_key > last_key) return work_tile;
+  work_tile.first_tile = a.tile_counts ? 0 : first_key / a.tile_columns;
+  work_tile.steps = a.tile_counts ? a.tile_counts[sequence]
+                                  : last_key / a.tile_columns + 1 - work_tile.first_tile;
+  return work_tile;
 }
 
 extern "C" __global__ void __launch_bounds__(kPlanThreads) flash_plan(const PlanArguments a) {
-  const auto of_sequence = [&](int i) { return bundles_of(a, i); };
-  const int count = a.first_tokens ? prefix_sums(a.first_bundles, a.sequences, of_sequence)
-                                   : a.sequences * bundles_of(a, 0);
-  for (int team = threadIdx.x; team <= a.teams; team += kPlanThreads) a.cuts[team] = {count};
-  const u64 length = prefix_sums(
-      a.places, count, [&](int i) { return kUnitSteps + (a.bundles[i] = bundle_at(a, i)).steps; });
+  const auto of_sequence = [&](int i) { return work_tiles_of(a, i); };
+  const int count = a.first_tokens ? prefix_sums(a.first_work_tiles, a.sequences, of_sequence)
+                                   : a.sequences * work_tiles_of(a, 0);
+  for (int split = threadIdx.x; split <= a.split_count; split += kPlanThreads)
+    a.splits[split] = {count};
+  const u64 length = prefix_sums(a.places, count, [&](int i) {
+    return kOverheadSteps + (a.work_tiles[i] = work_tile_at(a, i)).steps;
+  });
   // No two teams may start at the same step.
-  const u64 part = max((length + a.teams - 1) / a.teams, u64{kUnitSteps + 1});
+  const u64 part = max((length + a.split_count - 1) / a.split_count, u64{kOverheadSteps + 1});
 
   // With a team for each bundle, a little less even work may be the better deal.
   const int own = threadIdx.x;
-  const bool is_long = own < count && kUnitSteps + a.bundles[own].steps > part + a.merge_steps;
-  if (!__syncthreads_or(is_long) && count <= min(a.teams, kPlanThreads)) {
-    if (own < count) a.cuts[own].bundle = own;
+  const bool is_long =
+      own < count && kOverheadSteps + a.work_tiles[own].steps > part + a.merge_steps;
+  if (!__syncthreads_or(is_long) && count <= min(a.split_count, kPlanThreads)) {
+    if (own < count) a.splits[own].work_tile = own;
     return;
   }
   for (int i = threadIdx.x; i < count; i += kPlanThreads) {
-    const u64 first_step = a.places[i] + kUnitSteps, end = first_step + a.bundles[i].steps;
-    int team = (a.places[i] + part - 1) / part, followers = 0;
-    for (; team * part < end; ++team) {
-      const int step = max(team * part, first_step) - first_step;
-      a.cuts[team].bundle = i, a.cuts[team].step = step;
-      followers += step > 0;
+    const u64 first_step = a.places[i] + kOverheadSteps, end = first_step + a.work_tiles[i].steps;
+    int split = (a.places[i] + part - 1) / part, later_splits = 0;
+    for (; split * part < end; ++split) {
+      const int step = max(split * part, first_step) - first_step;
+      a.splits[split].work_tile = i, a.splits[split].step = step;
+      later_splits += step > 0;
     }
-    if (followers > 0) a.cuts[team - followers - 1].followers = followers;
+    if (later_splits > 0) a.splits[split - later_splits - 1].later_splits = later_splits;
   }
 }

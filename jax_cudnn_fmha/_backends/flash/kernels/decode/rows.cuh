@@ -7,26 +7,26 @@
 constexpr bool kHasDraft = Spec::kHasDraft;
 
 struct Work {
-  const Bundle* bundles;
-  const Cut* cuts;
-  int team_size;
+  const WorkTile* work_tiles;
+  const Split* splits;
+  int blocks_per_split;
   // An example has several sequences if its queries are ragged.
-  int sequences_per_example, tokens, heads, group;
+  int sequences_per_entry, tokens, heads, group;
   int most_rows;  // That exist in a unit.
 };
 
 // Calls `visit(bundle, first, end)` for the steps that this block has of each of its bundles.
 template <typename Visit>
-DEVICE void for_each_piece(const Work& work, Visit visit) {
-  const Cut* const cuts = work.cuts + blockIdx.x / work.team_size;
+DEVICE void for_each_work_tile(const Work& work, Visit visit) {
+  const Split* const splits = work.splits + blockIdx.x / work.blocks_per_split;
   // The shuffles tell the compiler that the loops are uniform.
   const auto uniform = [](int x) { return __shfl_sync(kWholeWarp, x, 0); };
-  int index = uniform(cuts[0].bundle), first = uniform(cuts[0].step);
-  const int last = uniform(cuts[1].bundle), last_end = uniform(cuts[1].step);
+  int index = uniform(splits[0].work_tile), first = uniform(splits[0].step);
+  const int last = uniform(splits[1].work_tile), last_end = uniform(splits[1].step);
 #pragma unroll 1
   for (; index < last + (last_end > 0); ++index, first = 0) {
-    const Bundle bundle = work.bundles[index];
-    visit(bundle, first, index == last ? last_end : uniform(bundle.steps));
+    const WorkTile work_tile = work.work_tiles[index];
+    visit(work_tile, first, index == last ? last_end : uniform(work_tile.steps));
   }
 }
 
@@ -36,13 +36,14 @@ struct Row {
   int token;  // In its sequence.
   bool exists;
 
-  DEVICE Row(const Work& work, const Bundle& bundle, int block, int row) {
-    const u32 unit = bundle.first_unit + u32(block) % work.team_size;
-    const u32 packed = unit % bundle.row_tiles * kRows + row;
-    exists = packed / work.group < bundle.tokens;
-    token = min(packed / work.group, u32(bundle.tokens - 1));
-    const int head = unit / bundle.row_tiles * work.group + packed % work.group;
-    at = {int(u32(bundle.sequence) / work.sequences_per_example), head, bundle.first_token + token};
+  DEVICE Row(const Work& work, const WorkTile& work_tile, int block, int row) {
+    const u32 packed_tile = work_tile.first_packed_tile + u32(block) % work.blocks_per_split;
+    const u32 packed = packed_tile % work_tile.row_tiles * kRows + row;
+    exists = packed / work.group < work_tile.tokens;
+    token = min(packed / work.group, u32(work_tile.tokens - 1));
+    const int head = packed_tile / work_tile.row_tiles * work.group + packed % work.group;
+    at = {int(u32(work_tile.sequence) / work.sequences_per_entry), head,
+          work_tile.first_token + token};
   }
 
   DEVICE Corner corner() const { return {at.batch, at.query, at.head}; }
@@ -94,8 +95,8 @@ class RowMask {
     u32 bits = Kept::between(first_, last_, column);
     if (kHasDraft && column + kColumns > older_) bits &= ~hidden_by_draft(column);
 #pragma unroll
-    for (int i = 0; i < kColumns / kCell; ++i) {
-      const int first = column + i * kCell;
+    for (int i = 0; i < kColumns / kMaskBlock; ++i) {
+      const int first = column + i * kMaskBlock;
       if (kHasBits) bits &= ~((~of_array(masks, at, first) & 0xFFFF) << 16 * i);
       if (kHasMaskMod && first <= last_) bits &= ~(hidden_by_mask_mod(masks, at, first) << 16 * i);
     }
@@ -120,18 +121,19 @@ class RowMask {
   // Its cell has the bits in the order of a tile whose rows are plain queries.
   DEVICE static u32 of_array(const Masks& masks, Position at, int column) {
     const u32 row = at.query;
-    const CellBits& cell = *masks.bits.at(at.batch, at.head, row / kCell, u32(column) / kCell);
-    return __ldg(&cell.words[row % kCell / kWarpRows][row % 8 * 4 + lane_index() % 4]) >>
+    const MaskBlockBits& mask_block =
+        *masks.bits.at(at.batch, at.head, row / kMaskBlock, u32(column) / kMaskBlock);
+    return __ldg(&mask_block.words[row % kMaskBlock / kWarpRows][row % 8 * 4 + lane_index() % 4]) >>
            (row & 8) * 2;
   }
 
   DEVICE static u32 hidden_by_mask_mod(const Masks& masks, Position at, int column) {
-    const i8 kind =
-        __ldg(masks.kinds.at(at.batch, at.head, u32(at.query) / kCell, u32(column) / kCell));
+    const i8 kind = __ldg(
+        masks.kinds.at(at.batch, at.head, u32(at.query) / kMaskBlock, u32(column) / kMaskBlock));
     if (kind != kPartial) return kind == kFull ? 0 : 0xFFFF;
     u32 bits = 0;
 #pragma unroll 4
-    for (int bit = 0; bit < kCell / 4; ++bit) {
+    for (int bit = 0; bit < kMaskBlock / 4; ++bit) {
       at.key = key_of(bit, column);
       if (!mask_mod(masks.terms, at)) bits |= 1u << bit;
     }

@@ -36,17 +36,17 @@ struct PackedRows {
   const RowMask masks[2];
   // By position, the warp's rows see all of the tiles that start from the first to the last.
   const int first_full, last_full;
-  const float product_scales[2] = {product_scale(0), product_scale(1)};
+  const float qk_scales[2] = {qk_scale(0), qk_scale(1)};
   Kept kept_ahead;
 
-  DEVICE PackedRows(const DecodeArguments& a, Shared& shared, const Bundle& bundle, int warp)
+  DEVICE PackedRows(const DecodeArguments& a, Shared& shared, const WorkTile& work_tile, int warp)
       : a(a),
         shared(shared),
-        reach(bundle.band),
-        rows{Row(a.work, bundle, blockIdx.x, warp * kWarpRows + lane_row(0)),
-             Row(a.work, bundle, blockIdx.x, warp * kWarpRows + lane_row(1))},
-        masks{RowMask(a.work, a.draft, bundle.band, rows[0]),
-              RowMask(a.work, a.draft, bundle.band, rows[1])},
+        reach(work_tile.band),
+        rows{Row(a.work, work_tile, blockIdx.x, warp * kWarpRows + lane_row(0)),
+             Row(a.work, work_tile, blockIdx.x, warp * kWarpRows + lane_row(1))},
+        masks{RowMask(a.work, a.draft, work_tile.band, rows[0]),
+              RowMask(a.work, a.draft, work_tile.band, rows[1])},
         first_full(
             __reduce_max_sync(kWholeWarp, max(masks[0].first_full(), masks[1].first_full()))),
         last_full(__reduce_min_sync(kWholeWarp, min(masks[0].last_full(), masks[1].last_full()))) {}
@@ -72,7 +72,7 @@ struct PackedRows {
     return kHasScales ? __ldg(scales.at(at.batch, u32(at.head) / a.work.group, 0, 0)) : 1;
   }
 
-  DEVICE float product_scale(int half) const {
+  DEVICE float qk_scale(int half) const {
     return scale_in(a.key_scale) * a.scores.head_scale(rows[half].at.batch, rows[half].at.head);
   }
 
@@ -106,9 +106,9 @@ struct PackedRows {
       const Indices indices = {at.query, i64{first_key} + column_step(i),
                                i64{first_key - at.query} + column_step(i)};
       const float bias = kHasBias ? load_bias(a.scores.bias, at, at) : 0;
-      const float factor = product_scales[half_of(i)];
-      const float product = kHasHeadScales ? __fmul_rn(scores[i], factor) : scores[i] * factor;
-      scores[i] = a.scores.modified(product, bias, at, indices).value;
+      const float factor = qk_scales[half_of(i)];
+      const float qk = kHasHeadScales ? __fmul_rn(scores[i], factor) : scores[i] * factor;
+      scores[i] = a.scores.modified(qk, bias, at, indices).value;
     }
   }
 

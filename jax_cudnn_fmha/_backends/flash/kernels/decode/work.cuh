@@ -11,18 +11,18 @@
 
 #include "scheduler/band.cuh"
 
-struct Bundle {
+struct WorkTile {
   Band band;  // With the queries as rows.
   // Which of an example's tokens the sequence owns, padding included.
   int sequence, first_token, tokens;
-  int first_unit, row_tiles;
+  int first_packed_tile, row_tiles;
   // Under a mask, the first counts in the sequence's list of tiles.
   int first_tile, steps;
 };
 
 // Where a team starts.
-struct Cut {
-  int bundle, step;
+struct Split {
+  int work_tile, step;
   // If its last bundle starts with it and goes on, among how many of the next teams.
-  int followers;
+  int later_splits;
 };

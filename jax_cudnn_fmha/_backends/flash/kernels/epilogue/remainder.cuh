@@ -86,7 +86,7 @@ struct Remainders {
                                const RowFactors& factors) {
     constexpr int kLargest = (1 << 8 * sizeof(RemainderStep) - 1) - 1;
     const float factor = factors.values[half_of(first)];
-    float rests[kRemainderRun / 4] = {}, peak = 0;
+    float rests[kRemainderRun / 4] = {}, amax = 0;
 #pragma unroll
     for (int j = 0; j < kRemainderRun / 4; j += 2) {
       const int i = first + 2 * j;
@@ -94,9 +94,9 @@ struct Remainders {
       const float2 exact = {x[i] * factor, x[i + 1] * factor};
       const float2 rounded = unpack(pack(exact.x, exact.y), Spec::Element{});
       rests[j] = exact.x - rounded.x, rests[j + 1] = exact.y - rounded.y;
-      peak = fmaxf(peak, fmaxf(fabsf(rests[j]), fabsf(rests[j + 1])));
+      amax = fmaxf(amax, fmaxf(fabsf(rests[j]), fabsf(rests[j + 1])));
     }
-    const float unit = quad_max(peak) * (1.f / kLargest), inverse = fast_reciprocal(unit);
+    const float unit = quad_max(amax) * (1.f / kLargest), inverse = fast_reciprocal(unit);
 #pragma unroll
     for (int j = 0; j < kRemainderRun / 4; ++j) {
       // Added to 1.5 * 2^23, a small number is rounded into the low bits.

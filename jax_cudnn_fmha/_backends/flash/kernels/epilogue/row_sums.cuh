@@ -12,9 +12,9 @@ constexpr int kRowSums = Spec::kAddsOnly ? 1 : 3;
 struct RowSums {
   float rounded[2] = {}, exact[2] = {}, d_scores[2] = {}, slopes[2] = {};
 
-  DEVICE void add(int i, float d_score, float d_logit, float weighted_slope) {
+  DEVICE void add(int i, float d_score, float d_logit, float prob_times_slope) {
     d_scores[half_of(i)] += d_score, exact[half_of(i)] += d_logit;
-    slopes[half_of(i)] += weighted_slope;
+    slopes[half_of(i)] += prob_times_slope;
   }
 
   // `to` is for the warp's first row, from which on so many exist.

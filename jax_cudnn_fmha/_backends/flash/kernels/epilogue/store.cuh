@@ -3,7 +3,7 @@
 
 #include "common/operands.cuh"
 
-using ResultMap = Either<kIsSplit, TokenView<float>, TensorMap>;
+using ResultMap = Either<kIsFloat32, TokenView<float>, TensorMap>;
 
 // A factor for each of a thread's two rows. A row that is not live gives exact zeros.
 struct RowFactors {
@@ -22,23 +22,23 @@ DEVICE void pack(u32 (&pairs)[kCount], const float (&x)[2 * kCount], const RowFa
 
 // Where a warp's results wait for their store. Without room for it, they take the place of the
 // warp's own rows, and the next ones are loaded later.
-template <typename Own>
-DEVICE auto outlet(const Staging* staging, const Own& own, int warp) {
+template <typename Stationary>
+DEVICE auto outlet(const Staging* staging, const Stationary& stationary, int warp) {
   if constexpr (kHasStaging) {
     return staging[warp].strip(0);
   } else {
     sync_warpgroup();
-    return own.strip(warp * kWarpRows);
+    return stationary.strip(warp * kWarpRows);
   }
 }
 
-template <int kCount, typename Own>
+template <int kCount, typename Stationary>
 DEVICE void send(const float (&x)[kCount], const RowFactors& factors, const OpaqueMap& to,
-                 const Task& task, int warp, const Staging* staging, const Own& own,
+                 const Task& task, int warp, const Staging* staging, const Stationary& stationary,
                  int column = 0) {
   u32 rounded[kCount / 2];
   pack(rounded, x, factors);
-  outlet(staging, own, warp).send(rounded, to, corner_of(task, warp), column);
+  outlet(staging, stationary, warp).send(rounded, to, corner_of(task, warp), column);
 }
 
 // Without TMA, neighbouring lanes trade, so that a quad writes a whole sector.

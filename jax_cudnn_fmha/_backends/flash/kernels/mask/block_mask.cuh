@@ -4,13 +4,13 @@
 #include "common/scalar.cuh"
 #include "ptx/fragments.cuh"
 
-constexpr int kCell = 64, kCellWarps = 4;
+constexpr int kMaskBlock = 64, kMaskBlockWarps = 4;
 
-enum Kind : i8 { kEmpty, kPartial, kFull };
+enum MaskBlockKind : i8 { kEmpty, kPartial, kFull };
 
 // A word for each thread of a warpgroup, with a bit for each entry that it holds of an accumulator.
-struct CellBits {
-  u32 words[kCellWarps][32];
+struct MaskBlockBits {
+  u32 words[kMaskBlockWarps][32];
 };
 
 // Of a word, the low half is for a thread's first row.
@@ -21,7 +21,7 @@ template <typename Keeps>
 DEVICE u32 word_of(Keeps keeps) {
   u32 word = 0;
 #pragma unroll
-  for (int i = 0; i < kCell / 2; ++i) {
+  for (int i = 0; i < kMaskBlock / 2; ++i) {
     if (keeps(lane_row(half_of(i)), lane_column() + column_step(i))) {
       word |= 1u << (16 * half_of(i) + bit_in_half(i));
     }
@@ -35,8 +35,8 @@ struct Grid {
   T* data;
   int batch, heads, rows, columns;
 
-  DEVICE T* at(int example, int head, int row, int column) const {
-    const u32 matrix = min(example, batch - 1) * heads + min(head, heads - 1);
+  DEVICE T* at(int batch_index, int head, int row, int column) const {
+    const u32 matrix = min(batch_index, batch - 1) * heads + min(head, heads - 1);
     return data + (u64{matrix} * u32(rows) + u32(min(row, rows - 1))) * u32(columns) +
            u32(min(column, columns - 1));
   }
@@ -44,8 +44,8 @@ struct Grid {
 
 // What the passes read of a mask array and a mask_mod.
 struct Masks {
-  Grid<const i8> kinds;       // With queries as rows.
-  Grid<const CellBits> bits;  // With the block's own side as rows.
-  Grid<const u8> real_keys;   // [B, 1, 1, S]. Those that no query sees are padding.
+  Grid<const i8> kinds;            // With queries as rows.
+  Grid<const MaskBlockBits> bits;  // With the block's own side as rows.
+  Grid<const u8> real_keys;        // [B, 1, 1, S]. Those that no query sees are padding.
   Term terms[kMaskTerms];
 };

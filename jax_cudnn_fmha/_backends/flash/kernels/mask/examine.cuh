@@ -16,7 +16,7 @@ DEVICE int take_digit(u64& number, u32 base) {
   return digit;
 }
 
-DEVICE Kind kind_of(bool keeps_any, bool keeps_all) {
+DEVICE MaskBlockKind kind_of(bool keeps_any, bool keeps_all) {
   return __all_sync(kWholeWarp, keeps_all)   ? kFull
          : __any_sync(kWholeWarp, keeps_any) ? kPartial
                                              : kEmpty;
@@ -25,14 +25,14 @@ DEVICE Kind kind_of(bool keeps_any, bool keeps_all) {
 struct PackArguments {
   Grid<const u8> mask;
   Grid<i8> kinds;
-  Grid<CellBits> query_bits, key_bits;
+  Grid<MaskBlockBits> query_bits, key_bits;
 };
 
 // The padding spreads the rows over the banks.
-using CellBytes = u8[kCell][kCell + 16];
+using MaskBlockBytes = u8[kMaskBlock][kMaskBlock + 16];
 
 // A lane loads 16 bytes of every eighth row.
-DEVICE void load_cell(uint4 (&parts)[8], const Grid<const u8>& mask, Position corner) {
+DEVICE void load_mask_block(uint4 (&parts)[8], const Grid<const u8>& mask, Position corner) {
   const int column = corner.key + lane_index() % 4 * 16;
   const auto row = [&](int i) {
     return mask.at(corner.batch, corner.head, corner.query + 8 * i + lane_index() / 4, 0);
@@ -57,40 +57,40 @@ DEVICE void load_cell(uint4 (&parts)[8], const Grid<const u8>& mask, Position co
 
 // Also packs a mask array into bits, once for each side that may own the rows. A warp has one cell.
 extern "C" __global__ void __launch_bounds__(32 * kWarps) flash_pack(const PackArguments a) {
-  __shared__ __align__(16) CellBytes all_bytes[kWarps];
+  __shared__ __align__(16) MaskBlockBytes all_bytes[kWarps];
   u64 number = warp_number();
   const int column = take_digit(number, a.kinds.columns), row = take_digit(number, a.kinds.rows);
   const int head = take_digit(number, a.kinds.heads), batch = number;
   if (batch >= a.kinds.batch) return;
 
   uint4 parts[8];
-  load_cell(parts, a.mask, {batch, head, row * kCell, column * kCell});
+  load_mask_block(parts, a.mask, {batch, head, row * kMaskBlock, column * kMaskBlock});
   u32 any = 0, all = ~0u;
 #pragma unroll
   for (const uint4& x : parts) any |= x.x | x.y | x.z | x.w, all &= x.x & x.y & x.z & x.w;
-  const Kind kind = kind_of(any != 0, all == 0x01010101);
+  const MaskBlockKind kind = kind_of(any != 0, all == 0x01010101);
   if (lane_index() == 0) *a.kinds.at(batch, head, row, column) = kind;
 
-  CellBits& of_queries = *a.query_bits.at(batch, head, row, column);
-  CellBits& of_keys = *a.key_bits.at(batch, head, column, row);
+  MaskBlockBits& of_queries = *a.query_bits.at(batch, head, row, column);
+  MaskBlockBits& of_keys = *a.key_bits.at(batch, head, column, row);
   if (kind != kPartial) {
     const u32 word = kind == kFull ? ~0u : 0;
     reinterpret_cast<uint4*>(&of_queries)[lane_index()] = {word, word, word, word};
     reinterpret_cast<uint4*>(&of_keys)[lane_index()] = {word, word, word, word};
     return;
   }
-  CellBytes& bytes = all_bytes[threadIdx.x / 32];
+  MaskBlockBytes& bytes = all_bytes[threadIdx.x / 32];
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
     reinterpret_cast<uint4*>(bytes[8 * i + lane_index() / 4])[lane_index() % 4] = parts[i];
   }
   __syncwarp();
 #pragma unroll 1
-  for (int warp = 0; warp < kCellWarps; ++warp) {
-    of_queries.words[warp][lane_index()] =
-        word_of([&](int own, int other) { return bytes[16 * warp + own][other]; });
-    of_keys.words[warp][lane_index()] =
-        word_of([&](int own, int other) { return bytes[other][16 * warp + own]; });
+  for (int warp = 0; warp < kMaskBlockWarps; ++warp) {
+    of_queries.words[warp][lane_index()] = word_of(
+        [&](int stationary, int streamed) { return bytes[16 * warp + stationary][streamed]; });
+    of_keys.words[warp][lane_index()] = word_of(
+        [&](int stationary, int streamed) { return bytes[streamed][16 * warp + stationary]; });
   }
 }
 
@@ -110,11 +110,12 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps)
   const int head = take_digit(number, a.kinds.heads), batch = number;
   if (batch >= a.kinds.batch) return;
   const auto place = [&](int query, int key) {
-    return Position{batch, head, min(query, a.queries - 1), min(column * kCell + key, a.keys - 1)};
+    return Position{batch, head, min(query, a.queries - 1),
+                    min(column * kMaskBlock + key, a.keys - 1)};
   };
   int row = split;
   do {
-    const int top = row * kCell, lane = lane_index();
+    const int top = row * kMaskBlock, lane = lane_index();
     const bool rows_agree = same_query(a.terms, place(top + lane, 0), top) &
                             same_query(a.terms, place(top + 32 + lane, 0), top);
     bool keeps_any = false, keeps_all = true;
@@ -125,14 +126,14 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps)
       keeps_any = left | right, keeps_all = left & right;
     } else {
 #pragma unroll 1
-      for (int warp = 0; warp < kCellWarps; ++warp) {
+      for (int warp = 0; warp < kMaskBlockWarps; ++warp) {
         const u32 word = word_of([&](int query, int key) {
           return mask_mod(a.terms, place(top + 16 * warp + query, key));
         });
         keeps_any |= word != 0, keeps_all &= word == ~0u;
       }
     }
-    const Kind kind = kind_of(keeps_any, keeps_all);
+    const MaskBlockKind kind = kind_of(keeps_any, keeps_all);
     if (lane == 0) *a.kinds.at(batch, head, row, column) = kind;
   } while ((row += a.splits) < a.kinds.rows);
 }

@@ -11,8 +11,8 @@ struct Kept {
   DEVICE bool operator()(int i) const { return bits[half_of(i)] >> bit_in_half(i) & 1; }
   DEVICE void operator&=(Kept other) { bits[0] &= other.bits[0], bits[1] &= other.bits[1]; }
 
-  // Sets the bits of the i-th 64 columns from a word of CellBits.
-  DEVICE void add_cell(u32 i, u32 word) {
+  // Sets the bits of the i-th 64 columns from a word of MaskBlockBits.
+  DEVICE void add_mask_block(u32 i, u32 word) {
     bits[0] |= (word & 0xFFFF) << 16 * i, bits[1] |= word >> 16 << 16 * i;
   }
 
@@ -36,16 +36,17 @@ DEVICE void hide(float (&scores)[kColumns / 2], Kept kept) {
 }
 
 // The cells that a tile may touch.
-constexpr int kRowCells = kRows / kCell, kColumnCells = kCell % kColumns == 0 ? 1 : 2;
+constexpr int kRowMaskBlocks = kRows / kMaskBlock,
+              kColumnMaskBlocks = kMaskBlock % kColumns == 0 ? 1 : 2;
 
 // From the words of those cells.
 template <int kUnrolled, typename Word>
-DEVICE Kept by_cells(Step step, Word word_in) {
-  const u32 offset = kColumns % kCell == 0 ? 0 : u32(step.column) % kCell;
+DEVICE Kept from_mask_blocks(Step step, Word word_in) {
+  const u32 offset = kColumns % kMaskBlock == 0 ? 0 : u32(step.column) % kMaskBlock;
   Kept kept = {{0, 0}};
 #pragma unroll kUnrolled
-  for (u32 i = 0; i < kColumnCells && i * kCell < offset + kColumns; ++i) {
-    kept.add_cell(i, word_in(i));
+  for (u32 i = 0; i < kColumnMaskBlocks && i * kMaskBlock < offset + kColumns; ++i) {
+    kept.add_mask_block(i, word_in(i));
   }
   return {{kept.bits[0] >> offset / 4, kept.bits[1] >> offset / 4}};
 }
@@ -53,21 +54,23 @@ DEVICE Kept by_cells(Step step, Word word_in) {
 // What the producer fetches for a mixed tile, since a consumer would wait for global memory.
 template <bool kIsUsed = kHasBits || kHasMaskMod>
 struct MaskNote {
-  alignas(16) char bits[kHasBits ? kRowCells : 1][kColumnCells][kHasBits ? sizeof(CellBits) : 1];
-  i8 kinds[kRowCells][kColumnCells];
+  alignas(16) char bits[kHasBits ? kRowMaskBlocks : 1][kColumnMaskBlocks]
+                       [kHasBits ? sizeof(MaskBlockBits) : 1];
+  i8 kinds[kRowMaskBlocks][kColumnMaskBlocks];
 
   // Before the arrival on the barrier, which must expect the bytes that this returns.
-  DEVICE int load(const Masks& masks, Corner own, Step step, int head, Barrier& done) {
+  DEVICE int load(const Masks& masks, Corner corner, Step step, int head, Barrier& done) {
     if (!step.is_mixed) return 0;
 #pragma unroll
-    for (int i = 0; i < kRowCells; ++i) {
+    for (int i = 0; i < kRowMaskBlocks; ++i) {
 #pragma unroll
-      for (int j = 0; j < kColumnCells; ++j) {
-        const int row = u32(own.token) / kCell + i, column = u32(step.column) / kCell + j;
-        if (kHasBits) bulk_load(bits[i][j], masks.bits.at(own.batch, head, row, column), done);
+      for (int j = 0; j < kColumnMaskBlocks; ++j) {
+        const int row = u32(corner.token) / kMaskBlock + i,
+                  column = u32(step.column) / kMaskBlock + j;
+        if (kHasBits) bulk_load(bits[i][j], masks.bits.at(corner.batch, head, row, column), done);
         if (!kHasMaskMod) continue;
-        kinds[i][j] = __ldg(kIsKeyStationary ? masks.kinds.at(own.batch, head, column, row)
-                                             : masks.kinds.at(own.batch, head, row, column));
+        kinds[i][j] = __ldg(kIsKeyStationary ? masks.kinds.at(corner.batch, head, column, row)
+                                             : masks.kinds.at(corner.batch, head, row, column));
       }
     }
     return kHasBits * sizeof(bits);
@@ -127,8 +130,9 @@ class TileMask {
     if constexpr (kHasMaskMod) {
       by_mask_mod_ = {};
       if (!step.is_mixed) return;
-      by_mask_mod_ = by_cells<1>(step, [&](u32 i) {
-        return mask_mod_word(u32(step.column) / kCell + i, note.kinds[warp_ / kCellWarps][i], head);
+      by_mask_mod_ = from_mask_blocks<1>(step, [&](u32 i) {
+        return mask_mod_word(u32(step.column) / kMaskBlock + i,
+                             note.kinds[warp_ / kMaskBlockWarps][i], head);
       });
     }
   }
@@ -140,10 +144,10 @@ class TileMask {
     if (kHasIds && step.is_mixed) hide_other_segments(kept, step);
     if constexpr (kHasBits) {
       if (step.is_mixed) {
-        kept &= by_cells<2>(step, [&](u32 i) {
-          const CellBits& cell =
-              reinterpret_cast<const CellBits&>(note.bits[warp_ / kCellWarps][i]);
-          return cell.words[warp_ % kCellWarps][lane_index()];
+        kept &= from_mask_blocks<2>(step, [&](u32 i) {
+          const MaskBlockBits& mask_block =
+              reinterpret_cast<const MaskBlockBits&>(note.bits[warp_ / kMaskBlockWarps][i]);
+          return mask_block.words[warp_ % kMaskBlockWarps][lane_index()];
         });
       }
     }
@@ -180,30 +184,30 @@ class TileMask {
   }
 
   DEVICE void hide_other_segments(Kept& kept, Step step) const {
-    const int own[] = {row_id(row(0)), row_id(row(1))};
+    const int ids_of_rows[] = {row_id(row(0)), row_id(row(1))};
     const int2* const pairs = reinterpret_cast<const int2*>(column_ids(step) + lane_column());
 #pragma unroll
     for (int i = 0; i < kColumns / 8; ++i) {
       const int2 ids = __ldg(pairs + 4 * i);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        if (ids.x != own[half]) kept.bits[half] &= ~(1u << 2 * i);
-        if (ids.y != own[half]) kept.bits[half] &= ~(2u << 2 * i);
+        if (ids.x != ids_of_rows[half]) kept.bits[half] &= ~(1u << 2 * i);
+        if (ids.y != ids_of_rows[half]) kept.bits[half] &= ~(2u << 2 * i);
       }
     }
   }
 
   // Terms end with the last cell, so nothing is evaluated beyond it.
-  DEVICE u32 mask_mod_word(u32 cell, i8 kind, int head) const {
-    const int column = cell * kCell;
+  DEVICE u32 mask_mod_word(u32 mask_block, i8 kind, int head) const {
+    const int column = mask_block * kMaskBlock;
     if (row_ >= band_.rows || column >= band_.columns) return 0;
     if (kind != kPartial) return kind == kFull ? ~0u : 0;
-    const auto position = [&](int own, int other) {
-      return kIsKeyStationary ? Position{batch_, head, other, own}
-                              : Position{batch_, head, own, other};
+    const auto position = [&](int stationary, int streamed) {
+      return kIsKeyStationary ? Position{batch_, head, streamed, stationary}
+                              : Position{batch_, head, stationary, streamed};
     };
-    return word_of([&](int own, int other) {
-      return mask_mod(s_.masks.terms, position(row_ + own, column + other));
+    return word_of([&](int stationary, int streamed) {
+      return mask_mod(s_.masks.terms, position(row_ + stationary, column + streamed));
     });
   }
 

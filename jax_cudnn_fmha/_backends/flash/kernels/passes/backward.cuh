@@ -18,7 +18,7 @@ constexpr bool kGivesQk = Spec::kGivesQk, kGivesValues = Spec::kGivesValues;
 // Whether the logit's derivative by the scaled product is 1. If it takes more than the hook's to
 // find it, or there are sums to add to, one loop does all for an entry once both products are in.
 constexpr bool kAddsOnly = Spec::kAddsOnly, kInOneLoop = Spec::kInOneLoop;
-constexpr bool kSumsOwnRows = kIsAccurate && !kIsKeyStationary;
+constexpr bool kSumsDsRows = kIsAccurate && !kIsKeyStationary;
 static_assert(!kIsKeyStationary || kQueries == kColumns);
 
 // Of either side: the queries or keys, and the values or the output's cotangent.
@@ -34,7 +34,7 @@ struct Tokens {
 };
 
 struct BackwardArguments {
-  Maps<TensorMap> own, passing;
+  Maps<TensorMap> stationary, streamed;
   Maps<ResultMap> gradients;
   TileStats* stats;
   QuerySums* sums;
@@ -51,7 +51,7 @@ struct BackwardArguments {
   BiasMap bias;
 };
 
-struct Passing {
+struct StepNote {
   RowStats<kIsKeyStationary ? kQueries : 1> stats;  // If queries pass by.
   Step step;
   int head;
@@ -65,40 +65,41 @@ DEVICE u32 in_workspace(const BackwardArguments& a, Corner queries) {
 }
 
 template <typename Shared>
-DEVICE void load_passing(const BackwardArguments& a, Shared& shared, u32 turn, Step step,
-                         const Task& task, int head) {
+DEVICE void load_streamed(const BackwardArguments& a, Shared& shared, u32 pipe_index, Step step,
+                          const Task& task, int head) {
   const int batch = task.corner.batch;
-  shared.survivors.ask(turn, {batch, task.corner.token, kIsKeyStationary ? head : task.corner.head},
-                       step);
+  shared.survivors.ask(
+      pipe_index, {batch, task.corner.token, kIsKeyStationary ? head : task.corner.head}, step);
   const Corner at = {kIsKeyStationary ? batch : key_copy(a.schedule, batch), step.column, head};
-  const u32 stage = shared.steps.acquire(turn), place = kIsKeyStationary ? in_workspace(a, at) : 0;
-  Passing& note = shared.steps.notes[stage];
-  Barrier& done = shared.steps.filled[stage];
+  const u32 stage = shared.steps.acquire(pipe_index),
+            place = kIsKeyStationary ? in_workspace(a, at) : 0;
+  StepNote& note = shared.steps.notes[stage];
+  Barrier& done = shared.steps.full[stage];
   note.step = step, note.head = at.head, note.in_workspace = place;
   const int mask_bytes = note.mask.load(a.schedule.masks, task.corner, step,
                                         kIsKeyStationary ? head : task.corner.head, done);
   done.arrive_expecting(sizeof(Tokens<kColumns>) + kIsKeyStationary * sizeof(note.stats) +
                         mask_bytes);
-  shared.passing[stage].qk.load(a.passing.qk, at, done);
-  shared.passing[stage].vo.load(a.passing.vo, at, done);
+  shared.streamed[stage].qk.load(a.streamed.qk, at, done);
+  shared.streamed[stage].vo.load(a.streamed.vo, at, done);
   if (kIsKeyStationary) bulk_load(note.stats, a.stats + place, done);
   if (kBiasStages == 0) return;
   const Position tile = kIsKeyStationary
                             ? Position{batch, head, step.column, task.corner.token}
                             : Position{batch, task.corner.head, task.corner.token, step.column};
-  shared.bias.load(turn, a.bias, in_bias(a.schedule, a.scores.bias, tile));
+  shared.bias.load(pipe_index, a.bias, in_bias(a.schedule, a.scores.bias, tile));
 }
 
 // Goes through a task's steps: its tiles, and for each the query heads that pass by.
-class Passers {
+class StreamedTiles {
  public:
   const int key_head;
-  const Corner own;  // In the array of the block's own rows.
+  const Corner stationary;  // In the array of the block's own rows.
 
-  DEVICE Passers(const BackwardArguments& a, Task& task, Walk& walk)
+  DEVICE StreamedTiles(const BackwardArguments& a, Task& task, Walk& walk)
       : key_head(u32(task.corner.head) / a.sharing),
-        own{kIsKeyStationary ? key_copy(a.schedule, task.corner.batch) : task.corner.batch,
-            task.corner.token, kIsKeyStationary ? key_head : task.corner.head},
+        stationary{kIsKeyStationary ? key_copy(a.schedule, task.corner.batch) : task.corner.batch,
+                   task.corner.token, kIsKeyStationary ? key_head : task.corner.head},
         a_(a),
         task_(task),
         walk_(walk),
@@ -107,12 +108,12 @@ class Passers {
   }
 
   template <typename Shared>
-  DEVICE void load(Shared& shared, u32 turn, bool is_first) {
+  DEVICE void load(Shared& shared, u32 pipe_index, bool is_first) {
     if (is_first || !kIsKeyStationary || kWalksHeads || ++member_ == a_.schedule.members) {
       step_ = walk_.next(), member_ = walk_.member();
     }
     if (kIsKeyStationary && kHasRealKeys && is_first) task_.is_padded = step_.is_padded;
-    load_passing(a_, shared, turn, step_, task_, first_head_ + member_);
+    load_streamed(a_, shared, pipe_index, step_, task_, first_head_ + member_);
   }
 
  private:
@@ -142,19 +143,19 @@ struct BackwardRows {
   const BackwardArguments& a;
   Shared& shared;
   const Task& task;
-  Tokens<kRows>& own;
+  Tokens<kRows>& stationary;
   const int warp;
 
   TileMask<(kSumsDq || kSums > 0)> mask{a.schedule, task, warp};
-  OwnRows<kHeadSize, Spec::kHeld> own_qk{own.qk, warp};
-  OwnRows<kValueSize, Spec::kHeldValues> own_vo{own.vo, warp};
+  StationaryRows<kHeadSize, Spec::kHeld> stationary_qk{stationary.qk, warp};
+  StationaryRows<kValueSize, Spec::kHeldValues> stationary_vo{stationary.vo, warp};
   // One that the launch does not give takes no registers.
   float d_qk[kHeadSize / 2] = {}, d_value[kValueSize / 2] = {};
-  OwnStats stats;  // If the rows are queries.
+  StationaryStats stats;  // If the rows are queries.
   RowSums row_sums;
   Parking qk_parking, value_parking;
 
-  DEVICE int query_head(const Passing& note) const {
+  DEVICE int query_head(const StepNote& note) const {
     return kIsKeyStationary ? note.head : task.corner.head;
   }
 
@@ -171,25 +172,26 @@ struct BackwardRows {
     }
     if (kSumsDq && (kHasBands || kHasIds || (kHasRealKeys && task.is_padded))) {
       const int row = warp * kWarpRows + lane_index() % kWarpRows;
-      clear_rows(row, lane_index() < kWarpRows && is_padding(task.corner.token + row), own.qk,
-                 own.vo);
+      clear_rows(row, lane_index() < kWarpRows && is_padding(task.corner.token + row),
+                 stationary.qk, stationary.vo);
     }
-    own_qk.hold(), own_vo.hold();
+    stationary_qk.hold(), stationary_vo.hold();
   }
 
-  DEVICE void clear_padding(Tokens<kColumns>& passing, const Passing& note) const {
+  DEVICE void clear_padding(Tokens<kColumns>& streamed, const StepNote& note) const {
     const int row = threadIdx.x % 128;
     if (kIsKeyStationary && Spec::kHasDeadRows && note.stats.has_dead_rows) {
-      clear_rows(row, row < kColumns && note.stats.lse[row] == infinity(), passing.qk, passing.vo);
+      clear_rows(row, row < kColumns && note.stats.lse[row] == infinity(), streamed.qk,
+                 streamed.vo);
     } else if (!kIsKeyStationary && mask.has_padding(note.step)) {
-      clear_rows(row, mask.is_padding(note.step, row), passing.qk, passing.vo);
+      clear_rows(row, mask.is_padding(note.step, row), streamed.qk, streamed.vo);
     }
   }
 
   // Leaves P times the hook's slope in place of the scores. Unless that is P, also rounds P.
   template <typename Round, typename Keeps, typename Exponent>
-  DEVICE void weigh(float (&scores)[kCount], const Scores& tile, Round round_weights, Keeps keeps,
-                    Exponent exponent) const {
+  DEVICE void compute_probs(float (&scores)[kCount], const Scores& tile, Round round_probs,
+                            Keeps keeps, Exponent exponent) const {
     float wide[kCount];
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
@@ -198,26 +200,27 @@ struct BackwardRows {
       wide[i] = fast_exp2(keeps(i) ? power : -infinity());
       scores[i] = wide[i] * score.slope;
     }
-    if (!kIsLinear) round_weights(wide);
+    if (!kIsLinear) round_probs(wide);
   }
 
   // P after dropout but without its factor, and dS without a scale that is a constant.
-  DEVICE void find_factors(Tokens<kColumns>& passing, const Passing& note, u32 turn, Left& weights,
-                           Left& d_scores) {
-    clear_padding(passing, note);
+  DEVICE void compute_p_and_ds(Tokens<kColumns>& streamed, const StepNote& note, u32 pipe_index,
+                               LeftOperand& probs, LeftOperand& d_scores) {
+    clear_padding(streamed, note);
     mask.look_ahead(note.step, note.mask, query_head(note));
-    differentiate(passing, note, turn, weights, d_scores);
-    if (kSumsOwnRows) add_rows(row_sums.rounded, d_scores.pairs);
+    differentiate(streamed, note, pipe_index, probs, d_scores);
+    if (kSumsDsRows) add_rows(row_sums.rounded, d_scores.pairs);
   }
 
-  DEVICE void start_adding(const Tokens<kColumns>& passing, Left& weights, Left& d_scores) {
-    if (kGivesValues) weights.start_adding(d_value, passing.vo);
-    if (kGivesQk) d_scores.start_adding(d_qk, passing.qk);
+  DEVICE void accumulate(const Tokens<kColumns>& streamed, LeftOperand& probs,
+                         LeftOperand& d_scores) {
+    if (kGivesValues) probs.accumulate(d_value, streamed.vo);
+    if (kGivesQk) d_scores.accumulate(d_qk, streamed.qk);
     mma_commit();
   }
 
-  DEVICE void differentiate(const Tokens<kColumns>& passing, const Passing& note, u32 turn,
-                            Left& weights, Left& d_scores) {
+  DEVICE void differentiate(const Tokens<kColumns>& streamed, const StepNote& note, u32 pipe_index,
+                            LeftOperand& probs, LeftOperand& d_scores) {
     using Column = ByColumn<Spec::kReadsAhead>;
     // First, since these loads would queue behind the products' reads of shared memory.
     const Step step = note.step;
@@ -226,89 +229,88 @@ struct BackwardRows {
                          : __any_sync(kWholeWarp, stats.offset(0) != 0 || stats.offset(2) != 0);
     const auto shift =
         either<kIsKeyStationary>([&] { return Column(note.stats.lse); }, [&] { return stats.lse; });
-    const Corner own = {task.corner.batch, task.corner.token, query_head(note)};
-    const Scores tile(a.scores, a.schedule, own, warp, step);
-    const Kept survivors = shared.survivors.take(turn, a.scores.dropout, own, warp, step);
-    const Scales of_qk(a.scales.query, a.scales.key, a.schedule, own, warp, step);
-    const Scales of_vo(a.scales.d_out, a.scales.value, a.schedule, own, warp, step);
-    const auto round_weights = [&](const float (&x)[kCount]) {
+    const Corner corner = {task.corner.batch, task.corner.token, query_head(note)};
+    const Scores tile(a.scores, a.schedule, corner, warp, step);
+    const Kept survivors = shared.survivors.take(pipe_index, a.scores.dropout, corner, warp, step);
+    const Scales of_qk(a.scales.query, a.scales.key, a.schedule, corner, warp, step);
+    const Scales of_vo(a.scales.d_out, a.scales.value, a.schedule, corner, warp, step);
+    const auto round_probs = [&](const float (&x)[kCount]) {
       float kept[kCount];
 #pragma unroll
       for (int i = 0; i < kCount; ++i) kept[i] = x[i];
       drop(kept, survivors);
-      if (kGivesValues) weights.round(kept, of_vo);
+      if (kGivesValues) probs.round(kept, of_vo);
     };
 
-    float scores[kCount], d_weights[kCount];
+    float scores[kCount], d_probs[kCount];
     // Left undefined, these would be copied while a product still writes them.
 #pragma unroll
     for (int i = 0; i < kCount * Spec::kSumsScale; ++i) scores[i] = 0;
     if (Spec::kSumsScale) pin(scores);
     mma_fence();
-    own_qk.start_product(scores, passing.qk);
-    if (kGivesQk) own_vo.start_product(d_weights, passing.vo);
+    stationary_qk.start_gemm(scores, streamed.qk);
+    if (kGivesQk) stationary_vo.start_gemm(d_probs, streamed.vo);
     const bool is_full = mask.is_full(step);
     const Kept kept = is_full ? Kept{} : mask.kept(step, note.mask);
-    const auto peaks = [&] {
+    const auto row_maxes = [&] {
       return either<kIsKeyStationary>(
           [&] { return ByColumn<false>(a.stats[note.in_workspace].offset); },
           [&] { return stats.offset; });
     };
-    const u32 bias_stage = shared.bias.wait(turn);
+    const u32 bias_stage = shared.bias.wait(pipe_index);
     mma_wait<kGivesQk && !kInOneLoop>();
     pin(scores);
     of_qk.apply(scores);
 
     if constexpr (kInOneLoop) {
-      pin(d_weights);
-      of_vo.apply(d_weights);
-      const auto peak = peaks();
-      const auto mean = either<kIsKeyStationary>([&] { return ByColumn<false>(note.stats.delta); },
-                                                 [&] { return stats.delta; });
+      pin(d_probs);
+      of_vo.apply(d_probs);
+      const auto row_max = row_maxes();
+      const auto delta = either<kIsKeyStationary>([&] { return ByColumn<false>(note.stats.delta); },
+                                                  [&] { return stats.delta; });
       TermSums sums(a.term_sums, tile.position(0));
       tile.modify(scores, bias_stage, [&](int i, const Modified& x) {
         const float logit = kIsModified ? x.value : __fmul_rn(x.value, a.scores.unit());
-        const float power = (logit - (has_coarse_rows ? peak(i) : 0)) * kLog2E - shift(i);
-        const float weight = fast_exp2(kept(i) ? power : -infinity());
-        const float d_score =
-            weight * centred(d_weights[i], mean(i), a.scores.dropout, survivors(i));
+        const float power = (logit - (has_coarse_rows ? row_max(i) : 0)) * kLog2E - shift(i);
+        const float prob = fast_exp2(kept(i) ? power : -infinity());
+        const float d_score = prob * centred(d_probs[i], delta(i), a.scores.dropout, survivors(i));
         // Where there is no weight, a derivative may be anything.
-        sums.add(i, x, x.slope * scores[i], d_score, weight != 0);
-        scores[i] = weight;
-        d_weights[i] = tile.scaled(kAddsOnly ? d_score : weight != 0 ? d_score * x.slope : 0);
-        if (kSumsOwnRows)
-          row_sums.add(i, d_score, d_weights[i], weight != 0 ? weight * x.slope : 0);
+        sums.add(i, x, x.slope * scores[i], d_score, prob != 0);
+        scores[i] = prob;
+        d_probs[i] = tile.scaled(kAddsOnly ? d_score : prob != 0 ? d_score * x.slope : 0);
+        if (kSumsDsRows) row_sums.add(i, d_score, d_probs[i], prob != 0 ? prob * x.slope : 0);
       });
-      shared.bias.release(turn);
-      round_weights(scores), d_scores.round(d_weights, of_qk);
+      shared.bias.release(pipe_index);
+      round_probs(scores), d_scores.round(d_probs, of_qk);
       return sums.finish();
     }
 
-    if (kIsModified) tile.modify(scores, bias_stage), shared.bias.release(turn);
+    if (kIsModified) tile.modify(scores, bias_stage), shared.bias.release(pipe_index);
     const float unit = a.scores.unit(), unit_log2 = unit * kLog2E;
     const auto fine = [&](float score, int i) { return score * unit_log2 - shift(i); };
     if (has_coarse_rows) {
-      const auto peak = peaks();
-      weigh(scores, tile, round_weights, kept,
-            [&](float score, int i) { return above(score, unit, peak(i)) * kLog2E - shift(i); });
+      const auto row_max = row_maxes();
+      compute_probs(scores, tile, round_probs, kept, [&](float score, int i) {
+        return above(score, unit, row_max(i)) * kLog2E - shift(i);
+      });
     } else if (is_full) {
-      weigh(scores, tile, round_weights, [](int) { return true; }, fine);
+      compute_probs(scores, tile, round_probs, [](int) { return true; }, fine);
     } else {
-      weigh(scores, tile, round_weights, kept, fine);
+      compute_probs(scores, tile, round_probs, kept, fine);
     }
-    const auto mean = either<kIsKeyStationary>([&] { return Column(note.stats.delta); },
-                                               [&] { return stats.delta; });
+    const auto delta = either<kIsKeyStationary>([&] { return Column(note.stats.delta); },
+                                                [&] { return stats.delta; });
     if (kGivesQk) {
       pin(scores);
       mma_wait<0>();
-      pin(d_weights);
-      of_vo.apply(d_weights);
+      pin(d_probs);
+      of_vo.apply(d_probs);
     }
-    if (kIsLinear) round_weights(scores);
+    if (kIsLinear) round_probs(scores);
     if (kGivesQk) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
-        scores[i] *= tile.scaled(centred(d_weights[i], mean(i), a.scores.dropout, survivors(i)));
+        scores[i] *= tile.scaled(centred(d_probs[i], delta(i), a.scores.dropout, survivors(i)));
       }
       d_scores.round(scores, of_qk);
     }
@@ -331,13 +333,14 @@ struct BackwardRows {
   }
 
   DEVICE void store(const Staging* staging) const {
-    if (kGivesQk) store(d_qk, a.scale, own.qk, a.gradients.qk, staging);
-    if (kGivesValues) store(d_value, a.scores.survivors_factor(), own.vo, a.gradients.vo, staging);
-    if (kSumsOwnRows) store_row_sums();
+    if (kGivesQk) store(d_qk, a.scale, stationary.qk, a.gradients.qk, staging);
+    if (kGivesValues)
+      store(d_value, a.scores.survivors_factor(), stationary.vo, a.gradients.vo, staging);
+    if (kSumsDsRows) store_row_sums();
   }
 
-  template <int kCount, typename Own>
-  DEVICE void store(const float (&gradient)[kCount], float factor, const Own& tile,
+  template <int kCount, typename Stationary>
+  DEVICE void store(const float (&gradient)[kCount], float factor, const Stationary& tile,
                     const ResultMap& map, const Staging* staging) const {
     const auto is_live = [&](int half) {
       return kIsKeyStationary ? !is_padding(mask.row(half))

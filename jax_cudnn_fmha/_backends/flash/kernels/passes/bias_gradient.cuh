@@ -69,22 +69,22 @@ class Sharers {
     tile_.batch = u32(tile.batch) % copies;
     member_ = tile_.batch * a.schedule.members + part * each + min(part, rest);
     end_ = member_ + each + (part < rest);
-    skip_blind_ones();
+    skip_masked_ones();
   }
 
   DEVICE Position tile() const { return tile_; }
   DEVICE bool is_done() const { return member_ == end_; }
   DEVICE Corner corner() const { return corner_; }
   DEVICE Step step() const { return step_; }
-  DEVICE void advance() { ++member_, skip_blind_ones(); }
+  DEVICE void advance() { ++member_, skip_masked_ones(); }
 
  private:
-  DEVICE void skip_blind_ones() {
+  DEVICE void skip_masked_ones() {
     const u32 heads = a_.result.heads == 1 ? a_.schedule.heads : 1;
 #pragma unroll 1
     for (; member_ != end_; ++member_) {
-      const int example = member_ / heads;
-      corner_ = {Spec::kSharesBias ? __ldg(a_.sharers + example) : example, tile_.query,
+      const int batch_index = member_ / heads;
+      corner_ = {Spec::kSharesBias ? __ldg(a_.sharers + batch_index) : batch_index, tile_.query,
                  int(tile_.head + member_ % heads)};
       if (find_step(step_, a_.schedule, corner_, tile_.key)) return;
     }
@@ -98,17 +98,17 @@ class Sharers {
 };
 
 // Starts the next member's loads, and goes past it.
-DEVICE void load_member(const BiasGradientArguments& a, Shared& shared, Sharers& sharers, u32 turn,
-                        u32 steps) {
+DEVICE void load_member(const BiasGradientArguments& a, Shared& shared, Sharers& sharers,
+                        u32 pipe_index, u32 steps) {
   const Corner rows = sharers.corner();
   const Step step = sharers.step();
   sharers.advance();
   shared.survivors.ask(steps, rows, step);
   const Corner columns = {key_copy(a.schedule, rows.batch), step.column,
                           int(u32(rows.head) / a.group)};
-  const u32 stage = shared.members.acquire(turn);
+  const u32 stage = shared.members.acquire(pipe_index);
   Member& note = shared.members.notes[stage];
-  Barrier& done = shared.members.filled[stage];
+  Barrier& done = shared.members.full[stage];
   auto& tokens = shared.tokens[stage];
   note.task = {rows, 1, band_of(a.schedule, rows.batch)};
   note.step = step, note.is_last = sharers.is_done();
@@ -120,39 +120,39 @@ DEVICE void load_member(const BiasGradientArguments& a, Shared& shared, Sharers&
 
 // Adds one member's dS. Nothing here sums over tokens, so padding need not be cleared.
 DEVICE void add_member(float (&sums)[kColumns / 2], const BiasGradientArguments& a, Shared& shared,
-                       u32 round, u32 turn, u32 steps, int warp) {
-  const Member& note = shared.members.notes[turn % Spec::kStages];
-  const auto& tokens = shared.tokens[turn % Spec::kStages];
-  const Corner own = note.task.corner;
+                       u32 bias_index, u32 pipe_index, u32 steps, int warp) {
+  const Member& note = shared.members.notes[pipe_index % Spec::kStages];
+  const auto& tokens = shared.tokens[pipe_index % Spec::kStages];
+  const Corner corner = note.task.corner;
   const Step step = note.step;
-  const Scores tile(a.scores, a.schedule, own, warp, step);
+  const Scores tile(a.scores, a.schedule, corner, warp, step);
   TileMask<true> mask(a.schedule, note.task, warp);
-  OwnStats stats;
-  stats.read(a.stats + u64(own.batch * a.schedule.heads + own.head) * a.query_tiles,
-             own.token + warp * kWarpRows, a.schedule.band.rows);
-  mask.look_ahead(step, note.mask, own.head);
+  StationaryStats stats;
+  stats.read(a.stats + u64(corner.batch * a.schedule.heads + corner.head) * a.query_tiles,
+             corner.token + warp * kWarpRows, a.schedule.band.rows);
+  mask.look_ahead(step, note.mask, corner.head);
   Kept kept = mask.is_full(step) ? Kept{} : mask.kept(step, note.mask);
-  const Kept survivors = shared.survivors.take(steps, a.scores.dropout, own, warp, step);
-  const Scales of_qk(a.scales.query, a.scales.key, a.schedule, own, warp, step);
-  const Scales of_vo(a.scales.d_out, a.scales.value, a.schedule, own, warp, step);
+  const Kept survivors = shared.survivors.take(steps, a.scores.dropout, corner, warp, step);
+  const Scales of_qk(a.scales.query, a.scales.key, a.schedule, corner, warp, step);
+  const Scales of_vo(a.scales.d_out, a.scales.value, a.schedule, corner, warp, step);
 
-  float products[kColumns / 2], d_weights[kColumns / 2];
+  float qk[kColumns / 2], d_probs[kColumns / 2];
   mma_fence();
-  OwnRows<kHeadSize, 0>(tokens.query, warp).start_product(products, tokens.key);
-  OwnRows<kValueSize, 0>(tokens.d_out, warp).start_product(d_weights, tokens.value);
-  const u32 bias_stage = shared.bias.wait(round);
+  StationaryRows<kHeadSize, 0>(tokens.query, warp).start_gemm(qk, tokens.key);
+  StationaryRows<kValueSize, 0>(tokens.d_out, warp).start_gemm(d_probs, tokens.value);
+  const u32 bias_stage = shared.bias.wait(bias_index);
   mma_wait<0>();
-  pin(products, d_weights);
-  shared.members.release(turn);
-  of_qk.apply(products), of_vo.apply(d_weights);
+  pin(qk, d_probs);
+  shared.members.release(pipe_index);
+  of_qk.apply(qk), of_vo.apply(d_probs);
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     if (stats.lse.values[half] == infinity()) kept.bits[half] = 0;
   }
-  tile.modify(products, bias_stage, [&](int i, const Modified& x) {
-    const float weight = fast_exp2((x.value - stats.offset(i)) * kLog2E - stats.lse(i));
-    const float factor = centred(d_weights[i], stats.delta(i), a.scores.dropout, survivors(i));
-    if (kept(i)) sums[i] = fmaf(weight, factor, sums[i]);
+  tile.modify(qk, bias_stage, [&](int i, const Modified& x) {
+    const float prob = fast_exp2((x.value - stats.offset(i)) * kLog2E - stats.lse(i));
+    const float factor = centred(d_probs[i], stats.delta(i), a.scores.dropout, survivors(i));
+    if (kept(i)) sums[i] = fmaf(prob, factor, sums[i]);
   });
 }
 

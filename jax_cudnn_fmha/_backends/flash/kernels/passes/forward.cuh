@@ -39,31 +39,33 @@ struct Queries : TileMask<false> {
   Shared& shared;
   const Task& task;
   const int warp;
-  const u32 round;
+  const u32 task_index;
 
-  DEVICE Queries(const ForwardArguments& a, Shared& shared, const Task& task, int warp, u32 round)
+  DEVICE Queries(const ForwardArguments& a, Shared& shared, const Task& task, int warp,
+                 u32 task_index)
       : TileMask(a.schedule, task, warp),
         a(a),
         shared(shared),
         task(task),
         warp(warp),
-        round(round) {}
+        task_index(task_index) {}
 
   DEVICE void look_ahead(const Step& step, u32 stage) {
     TileMask::look_ahead(step, shared.mask_notes[stage], task.corner.head);
   }
 
-  DEVICE Kept kept(u32 turn, Step step) const {
-    return TileMask::kept(step, shared.mask_notes[turn % Spec::kStages]);
+  DEVICE Kept kept(u32 pipe_index, Step step) const {
+    return TileMask::kept(step, shared.mask_notes[pipe_index % Spec::kStages]);
   }
 
-  DEVICE Kept survivors(u32 turn, Step step) const {
-    return shared.survivors.take(turn, a.scores.dropout, task.corner, warp, step);
+  DEVICE Kept survivors(u32 pipe_index, Step step) const {
+    return shared.survivors.take(pipe_index, a.scores.dropout, task.corner, warp, step);
   }
 
-  DEVICE void modify(float (&scores)[kColumns / 2], u32 turn, Step step) const {
-    Scores(a.scores, a.schedule, task.corner, warp, step).modify(scores, shared.bias.wait(turn));
-    shared.bias.release(turn);
+  DEVICE void modify(float (&scores)[kColumns / 2], u32 pipe_index, Step step) const {
+    Scores(a.scores, a.schedule, task.corner, warp, step)
+        .modify(scores, shared.bias.wait(pipe_index));
+    shared.bias.release(pipe_index);
   }
 
   DEVICE Scales key_scales(Step step) const {
@@ -81,7 +83,7 @@ struct Queries : TileMask<false> {
 
   // Once the last product has read their slot.
   DEVICE void free_queries() const {
-    if (kFreesRowsEarly) shared.tasks.release(round);
+    if (kFreesStationaryEarly) shared.tasks.release(task_index);
   }
 
   DEVICE bool never() const { return a.group == 0; }

@@ -71,8 +71,8 @@ struct Deltas {
 
 // Adds the products of a warp's rows of two arrays, over one such run. With float32,
 // the last two arguments say which float16 part of each.
-DEVICE void add_products(Deltas& sums, const PrepareArguments& a, int first_token, int column,
-                         int out_part, int d_out_part) {
+DEVICE void accumulate_delta(Deltas& sums, const PrepareArguments& a, int first_token, int column,
+                             int out_part, int d_out_part) {
   constexpr int kLoads = ceil_div(kRunColumns, 32);
   const QueryBlocks& blocks = a.blocks;
   uint4 out[kLoads][2] = {}, d_out[kLoads][2] = {};
@@ -114,12 +114,12 @@ DEVICE void add_products(Deltas& sums, const PrepareArguments& a, int first_toke
 //
 // They come from the tensor cores, 16 columns at a time, as dP does. Where one key has all the
 // weight, the two then cancel exactly. Huge queries and keys would magnify any remainder.
-DEVICE float2 row_sums(const PrepareArguments& a, int first_token) {
+DEVICE float2 row_deltas(const PrepareArguments& a, int first_token) {
   Deltas sums;
   const auto add = [&](int out_part, int d_out_part) {
 #pragma unroll 1
     for (int column = 0; column < kValueSize; column += kRunColumns) {
-      add_products(sums, a, first_token, column, out_part, d_out_part);
+      accumulate_delta(sums, a, first_token, column, out_part, d_out_part);
     }
   };
   if (kParts == 2) add(1, 0), add(0, 1);
@@ -151,12 +151,12 @@ extern "C" __global__ void __launch_bounds__(2 * kQueries, kPrepareBlocks)
     const u64 place = blocks.in_stats(token);
     lse[half] = a.lse[place], offset[half] = a.offset[place];
     if (a.d_lse) d_lse[half] = a.d_lse[place];
-    if (!kIsSplit) continue;
+    if (!kIsFloat32) continue;
     unit[half] = widen(bfloat16(*a.out_scales.at(blocks.batch(), blocks.head(), token))) *
                  widen(bfloat16(*a.d_out_scales.at(blocks.batch(), blocks.head(), token)));
   }
   if (kSumsDq) a.sums[blocks.in_workspace()].clear();
-  const float2 sums = row_sums(a, blocks.first_token() + first_row);
+  const float2 sums = row_deltas(a, blocks.first_token() + first_row);
 
   TileStats& stats = a.stats[blocks.in_workspace()];
   const float lift = kLifts ? __ldg(a.lift) : 0;
@@ -174,7 +174,7 @@ extern "C" __global__ void __launch_bounds__(2 * kQueries, kPrepareBlocks)
   }
   const int2 flags = {__syncthreads_or(has_coarse_rows), __syncthreads_or(has_dead_rows)};
   if (threadIdx.x == 0) stats.rows.has_coarse_rows = flags.x, stats.rows.has_dead_rows = flags.y;
-  if (kUsesSemaphore && threadIdx.x < kAdderWarps) stats.turns[threadIdx.x] = 0;
+  if (kUsesSemaphore && threadIdx.x < kAdderWarps) stats.semaphores[threadIdx.x] = 0;
 }
 
 struct FinishArguments {

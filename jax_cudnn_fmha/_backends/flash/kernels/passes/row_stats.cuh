@@ -18,8 +18,8 @@ struct alignas(16) RowStats {
 struct TileStats {
   RowStats<kQueries> rows;
   float offset[kQueries];
-  u32 turns[2];  // For each share of the sums, the tile of keys that adds next.
-  float unit;    // With kLifts, P and dS count in this power of two. It is the same in every tile.
+  u32 semaphores[2];  // For each share of the sums, the tile of keys that adds next.
+  float unit;  // With kLifts, P and dS count in this power of two. It is the same in every tile.
 };
 
 DEVICE float gradient_unit(const TileStats* stats) { return kLifts ? __ldg(&stats->unit) : 1; }
@@ -31,7 +31,7 @@ struct ByRow {
   DEVICE float operator()(int i) const { return values[half_of(i)]; }
 };
 
-struct OwnStats {
+struct StationaryStats {
   ByRow lse = {infinity(), infinity()}, delta = {}, offset = {};
 
   // For the warp's rows from `first` on, of the `tokens` that a head has.

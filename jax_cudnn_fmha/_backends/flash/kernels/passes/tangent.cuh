@@ -19,7 +19,7 @@ struct TokenMaps {
 struct TangentArguments {
   TokenMaps primals, tangents;
   ResultMap d_out;
-  TokenView<const Either<kIsSplit, float, Spec::Element>> out;
+  TokenView<const Either<kIsFloat32, float, Spec::Element>> out;
   Remainders remainders;
   const float *lse, *offset;  // [B, N, T]
   float* d_lse;
@@ -42,13 +42,13 @@ struct Dual {
   }
 };
 
-struct Passing {
+struct StepNote {
   Step step;
   MaskNote<> mask;
 };
 
 struct Shared {
-  Ring<Passing, Spec::kStages> steps;
+  Ring<StepNote, Spec::kStages> steps;
   Ring<Task, Spec::kStationaryStages> tasks;
   BiasRing<> bias;
   Survivors<> survivors;
@@ -61,21 +61,22 @@ struct Shared {
   DEVICE void init() { steps.init(), tasks.init(), bias.init(), survivors.init(); }
 };
 
-DEVICE void load_passing(const TangentArguments& a, Shared& shared, u32 turn, Corner own,
-                         Step step) {
-  shared.survivors.ask(turn, own, step);
-  const Corner at = {key_copy(a.schedule, own.batch), step.column, int(u32(own.head) / a.group)};
-  const u32 stage = shared.steps.acquire(turn);
-  Passing& note = shared.steps.notes[stage];
-  Barrier& done = shared.steps.filled[stage];
+DEVICE void load_streamed(const TangentArguments& a, Shared& shared, u32 pipe_index, Corner corner,
+                          Step step) {
+  shared.survivors.ask(pipe_index, corner, step);
+  const Corner at = {key_copy(a.schedule, corner.batch), step.column,
+                     int(u32(corner.head) / a.group)};
+  const u32 stage = shared.steps.acquire(pipe_index);
+  StepNote& note = shared.steps.notes[stage];
+  Barrier& done = shared.steps.full[stage];
   note.step = step;
-  const int mask_bytes = note.mask.load(a.schedule.masks, own, step, own.head, done);
+  const int mask_bytes = note.mask.load(a.schedule.masks, corner, step, corner.head, done);
   done.arrive_expecting(sizeof(shared.keys[0]) + sizeof(shared.values[0]) + mask_bytes);
   shared.keys[stage].load(a.primals.key, a.tangents.key, at, done);
   shared.values[stage].load(a.primals.value, a.tangents.value, at, done);
   if (kBiasStages == 0) return;
-  const Position tile = {own.batch, own.head, own.token, step.column};
-  shared.bias.load(turn, a.bias, in_bias(a.schedule, a.scores.bias, tile));
+  const Position tile = {corner.batch, corner.head, corner.token, step.column};
+  shared.bias.load(pipe_index, a.bias, in_bias(a.schedule, a.scores.bias, tile));
 }
 
 DEVICE float2 load_pair(const float* from) { return __ldg(reinterpret_cast<const float2*>(from)); }
@@ -93,18 +94,18 @@ struct Rows {
   const TangentArguments& a;
   Shared& shared;
   const Task& task;
-  const Dual<kRows, kHeadSize>& own;
+  const Dual<kRows, kHeadSize>& stationary;
   const int warp;
 
   TileMask<false> mask{a.schedule, task, warp};
-  OwnRows<kHeadSize, Spec::kHeld> queries{own.primal, warp};
-  OwnRows<kHeadSize, 0> d_queries{own.tangent, warp};
+  StationaryRows<kHeadSize, Spec::kHeld> queries{stationary.primal, warp};
+  StationaryRows<kHeadSize, 0> d_queries{stationary.tangent, warp};
   float d_out[kValueSize / 2] = {}, sums[2] = {};
   // The sum of C as it was rounded, before dropout, cancels a dominant key's C V exactly.
   float rounded_sums[2] = {};
   // In base 2. It is +inf, which leaves no weight, in a row without keys.
   float lse[2] = {infinity(), infinity()}, offset[2] = {};
-  float anchors[2] = {}, anchored_weights[2] = {};
+  float anchors[2] = {}, anchored_mass[2] = {};
   // With kLifts, P and C are multiplied with these. They fall as a row's C grows.
   float lifts[2] = {0x1p14f, 0x1p14f};
   float2 decay = {1, 1};
@@ -126,34 +127,33 @@ struct Rows {
   }
 
   template <typename Change>
-  DEVICE void move_anchors(const float (&weights)[kCount], Change change) {
-    if (!__any_sync(kWholeWarp, fminf(anchored_weights[0], anchored_weights[1]) < kNegligible))
-      return;
+  DEVICE void move_anchors(const float (&probs)[kCount], Change change) {
+    if (!__any_sync(kWholeWarp, fminf(anchored_mass[0], anchored_mass[1]) < kNegligible)) return;
     float totals[2] = {}, weighted[2] = {};
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      totals[half_of(i)] += weights[i];
-      weighted[half_of(i)] += weights[i] != 0 ? weights[i] * change(i, 0) : 0;
+      totals[half_of(i)] += probs[i];
+      weighted[half_of(i)] += probs[i] != 0 ? probs[i] * change(i, 0) : 0;
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float total = quad_sum(totals[half]),
                   mean = fast_quotient(quad_sum(weighted[half]), total);
-      if (anchored_weights[half] < kNegligible && total > anchored_weights[half]) {
-        anchors[half] = mean, anchored_weights[half] = total;
+      if (anchored_mass[half] < kNegligible && total > anchored_mass[half]) {
+        anchors[half] = mean, anchored_mass[half] = total;
       }
     }
   }
 
   // Fills float16's range with the larger of P and C, and brings the sums so far to that unit.
-  DEVICE void lift(float (&weights)[kCount], float (&changes)[kCount]) {
-    float peaks[2] = {1, 1}, ratios[2];
+  DEVICE void lift(float (&probs)[kCount], float (&changes)[kCount]) {
+    float amaxes[2] = {1, 1}, ratios[2];
 #pragma unroll
     for (int i = 0; i < kCount; ++i)
-      peaks[half_of(i)] = fmaxf(peaks[half_of(i)], fabsf(changes[i]));
+      amaxes[half_of(i)] = fmaxf(amaxes[half_of(i)], fabsf(changes[i]));
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const Scale scale(quad_max(peaks[half]));
+      const Scale scale(quad_max(amaxes[half]));
       ratios[half] = fminf(scale.inverse * fast_reciprocal(lifts[half]), 1);
       lifts[half] *= ratios[half], rounded_sums[half] *= ratios[half];
     }
@@ -163,13 +163,12 @@ struct Rows {
     }
     decay = {ratios[0], ratios[1]};
 #pragma unroll
-    for (int i = 0; i < kCount; ++i)
-      weights[i] *= lifts[half_of(i)], changes[i] *= lifts[half_of(i)];
+    for (int i = 0; i < kCount; ++i) probs[i] *= lifts[half_of(i)], changes[i] *= lifts[half_of(i)];
   }
 
   // P and C, after dropout but without its factor.
-  DEVICE void weigh(const Dual<kColumns, kHeadSize>& keys, const Passing& note, u32 turn,
-                    Left& weights, Left& changes) {
+  DEVICE void compute_probs(const Dual<kColumns, kHeadSize>& keys, const StepNote& note,
+                            u32 pipe_index, LeftOperand& probs, LeftOperand& changes) {
     const Step step = note.step;
     const auto scales = [&](const TokenScales& of_queries, const TokenScales& of_keys) {
       return Scales(of_queries, of_keys, a.schedule, task.corner, warp, step);
@@ -178,26 +177,27 @@ struct Rows {
     const Scales by_query = scales(a.tangent_scales.query, a.scales.key);
     const Scales by_key = scales(a.scales.query, a.tangent_scales.key);
     const Scores tile(a.scores, a.schedule, task.corner, warp, step);
-    const Kept survivors = shared.survivors.take(turn, a.scores.dropout, task.corner, warp, step);
+    const Kept survivors =
+        shared.survivors.take(pipe_index, a.scores.dropout, task.corner, warp, step);
 
     // Under different scales, the two terms of the tangent cannot share an accumulator.
-    float scores[kCount], d_scores[kCount], second_term[kCount], slopes[kCount], products[kCount];
+    float scores[kCount], d_scores[kCount], second_term[kCount], slopes[kCount], qk[kCount];
     mma_fence();
-    queries.start_product(scores, keys.primal);
-    d_queries.start_product(d_scores, keys.primal);
-    queries.start_product(kIsSplit ? second_term : d_scores, keys.tangent, !kIsSplit);
+    queries.start_gemm(scores, keys.primal);
+    d_queries.start_gemm(d_scores, keys.primal);
+    queries.start_gemm(kIsFloat32 ? second_term : d_scores, keys.tangent, !kIsFloat32);
     const bool is_full = mask.is_full(step);
     const Kept kept = is_full ? Kept{} : mask.kept(step, note.mask);
-    const u32 bias_stage = shared.bias.wait(turn);
+    const u32 bias_stage = shared.bias.wait(pipe_index);
     mma_wait<2>();
     pin(scores);
     of_scores.apply(scores);
     tile.modify(scores, bias_stage, [&](int i, const Modified& x) {
-      products[i] = scores[i];
+      qk[i] = scores[i];
       scores[i] = above(x.value, a.scores.unit(), offset[half_of(i)]);
       slopes[i] = Spec::kAddsOnly ? a.scale : a.scale * x.slope;
     });
-    shared.bias.release(turn);
+    shared.bias.release(pipe_index);
     if (!is_full) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) scores[i] = kept(i) ? scores[i] : -infinity();
@@ -208,15 +208,15 @@ struct Rows {
 
     mma_wait<0>();
     pin(d_scores);
-    if (kIsSplit) pin(second_term), by_query.apply(d_scores), by_key.apply(second_term);
+    if (kIsFloat32) pin(second_term), by_query.apply(d_scores), by_key.apply(second_term);
     const Position matrix = in_bias(a.schedule, a.d_bias, tile.position(0));
     const float d_scale = Spec::kHasScaleTangent
                               ? __ldg(a.d_head_scales.at(task.corner.batch, task.corner.head, 0, 0))
                               : 0;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      float change = tile.scaled(kIsSplit ? d_scores[i] + second_term[i] : d_scores[i]);
-      if (Spec::kHasScaleTangent) change += d_scale * products[i];
+      float change = tile.scaled(kIsFloat32 ? d_scores[i] + second_term[i] : d_scores[i]);
+      if (Spec::kHasScaleTangent) change += d_scale * qk[i];
       d_scores[i] = change;
     }
     const auto change = [&](int i, float anchor) {
@@ -231,34 +231,34 @@ struct Rows {
       sums[half_of(i)] += d_scores[i];
     }
     if (kLifts) lift(scores, d_scores);
-    weights.round(scores, scales(a.scales.query, a.tangent_scales.value));
+    probs.round(scores, scales(a.scales.query, a.tangent_scales.value));
     changes.round(d_scores, scales(a.scales.query, a.scales.value));
-    if (!kIsSplit && kDrops) add_rows(rounded_sums, changes.pairs);
-    drop(weights, survivors), drop(changes, survivors);
+    if (!kIsFloat32 && kDrops) add_rows(rounded_sums, changes.pairs);
+    drop(probs, survivors), drop(changes, survivors);
   }
 
-  DEVICE void step(u32 turn, ParkedSums<kValueSize / 2>& parked) {
-    const u32 stage = shared.steps.wait(turn);
-    const Passing& note = shared.steps.notes[stage];
+  DEVICE void step(u32 pipe_index, ParkedSums<kValueSize / 2>& parked) {
+    const u32 stage = shared.steps.wait(pipe_index);
+    const StepNote& note = shared.steps.notes[stage];
     auto& values = shared.values[stage];
     if (mask.has_padding(note.step)) {
       const int row = threadIdx.x % 128;
       clear_rows(row, mask.is_padding(note.step, row), values.primal, values.tangent);
     }
     mask.look_ahead(note.step, note.mask, task.corner.head);
-    Left weights, changes;
-    weigh(shared.keys[stage], note, turn, weights, changes);
+    LeftOperand probs, changes;
+    compute_probs(shared.keys[stage], note, pipe_index, probs, changes);
 
-    const auto pin_operands = [&] { pin(d_out), weights.pin_registers(), changes.pin_registers(); };
+    const auto pin_operands = [&] { pin(d_out), probs.pin_registers(), changes.pin_registers(); };
     pin_operands();
     mma_fence();
-    weights.start_adding(d_out, values.tangent);
-    changes.start_adding(d_out, values.primal);
+    probs.accumulate(d_out, values.tangent);
+    changes.accumulate(d_out, values.primal);
     mma_commit();
-    if (!kIsSplit && !kDrops) add_rows_by_product(rounded_sums, changes.pairs);
+    if (!kIsFloat32 && !kDrops) add_rows_by_mma(rounded_sums, changes.pairs);
     mma_wait<0>();
     pin_operands();
-    shared.steps.release(turn);
+    shared.steps.release(pipe_index);
     parking.step(d_out, parked, decay);
   }
 
@@ -269,7 +269,7 @@ struct Rows {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       sums[half] = quad_sum(sums[half]);
-      rounded_sums[half] = kIsSplit ? sums[half] : quad_sum(rounded_sums[half]);
+      rounded_sums[half] = kIsFloat32 ? sums[half] : quad_sum(rounded_sums[half]);
       if (lane_column() != 0 || mask.row(half) >= a.schedule.band.rows) continue;
       a.d_lse[in_stats(half)] = factors.is_live[half] ? sums[half] + anchors[half] : 0;
     }
@@ -287,6 +287,6 @@ struct Rows {
       d_out[i] = d_out[i] * a.scores.survivors_factor() - rounded_sums[half_of(i)] * out.x;
       d_out[i + 1] = d_out[i + 1] * a.scores.survivors_factor() - rounded_sums[half_of(i)] * out.y;
     }
-    send(d_out, factors, a.d_out, task, warp, shared.staging, own.primal);
+    send(d_out, factors, a.d_out, task, warp, shared.staging, stationary.primal);
   }
 };

@@ -73,16 +73,16 @@ struct Step {
   short is_mixed, is_padded;
 };
 
-DEVICE Band band_of(const Schedule& s, int example) {
-  return kHasBands ? s.bands[example] : s.band;
+DEVICE Band band_of(const Schedule& s, int batch_index) {
+  return kHasBands ? s.bands[batch_index] : s.band;
 }
 
-DEVICE bool is_never_seen(const Masks& masks, int example, int key) {
-  return kHasRealKeys && !__ldg(masks.real_keys.at(example, 0, 0, key));
+DEVICE bool is_never_seen(const Masks& masks, int batch_index, int key) {
+  return kHasRealKeys && !__ldg(masks.real_keys.at(batch_index, 0, 0, key));
 }
 
-DEVICE int key_copy(const Schedule& s, int example) {
-  return Spec::kSharesKeys ? __ldg(s.key_copies + example) : example;
+DEVICE int key_copy(const Schedule& s, int batch_index) {
+  return Spec::kSharesKeys ? __ldg(s.key_copies + batch_index) : batch_index;
 }
 
 // In the tables of counts and bits.
@@ -112,10 +112,10 @@ DEVICE bool find_step(Step& step, const Schedule& s, Corner corner, int column) 
 
 // For a task that loads nothing.
 template <int kStages>
-DEVICE void announce(Ring<Task, kStages>& ring, u32 turn, const Task& task) {
-  const u32 stage = ring.acquire(turn);
+DEVICE void announce(Ring<Task, kStages>& ring, u32 pipe_index, const Task& task) {
+  const u32 stage = ring.acquire(pipe_index);
   ring.notes[stage] = task;
-  ring.filled[stage].arrive();
+  ring.full[stage].arrive();
 }
 
 // The shuffle tells the compiler that loops over the steps are uniform.

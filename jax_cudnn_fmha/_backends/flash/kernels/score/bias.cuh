@@ -33,13 +33,13 @@ struct BiasRing : Ring<char, kStages> {
   static constexpr int kSlotBytes = kStages * sizeof(BiasTile);
 
   // For the producer. The map is of [B, N, T, S], so its axes have other names than a Corner's.
-  DEVICE void load(u32 turn, const OpaqueMap& map, Position at) {
-    const u32 stage = this->acquire(turn);
-    this->filled[stage].arrive_expecting(sizeof(BiasTile));
+  DEVICE void load(u32 pipe_index, const OpaqueMap& map, Position at) {
+    const u32 stage = this->acquire(pipe_index);
+    this->full[stage].arrive_expecting(sizeof(BiasTile));
 #pragma unroll
     for (int i = 0; i < BiasTile::kPanels; ++i) {
       tma_load(shared_address(bias_slot(stage).panels[i]), map, {at.batch, at.head, at.query},
-               at.key + i * kBiasPanelKeys, this->filled[stage]);
+               at.key + i * kBiasPanelKeys, this->full[stage]);
     }
   }
 };
@@ -80,12 +80,13 @@ DEVICE void read_bias(float (&x)[8], const BiasTile& tile, int warp, int k, Elem
   } else {
 #pragma unroll
     for (int i = 0; i < 8; i += 2) {
-      const u32 own = row + lane_row(half_of(i)), other = column + lane_column() + column_step(i);
+      const u32 stationary = row + lane_row(half_of(i)),
+                streamed = column + lane_column() + column_step(i);
       if (kIsKeyStationary) {
-        x[i] = *reinterpret_cast<const float*>(in_tile(tile, other, own));
-        x[i + 1] = *reinterpret_cast<const float*>(in_tile(tile, other + 1, own));
+        x[i] = *reinterpret_cast<const float*>(in_tile(tile, streamed, stationary));
+        x[i + 1] = *reinterpret_cast<const float*>(in_tile(tile, streamed + 1, stationary));
       } else {
-        const float2 pair = *reinterpret_cast<const float2*>(in_tile(tile, own, other));
+        const float2 pair = *reinterpret_cast<const float2*>(in_tile(tile, stationary, streamed));
         x[i] = pair.x, x[i + 1] = pair.y;
       }
     }

@@ -9,30 +9,30 @@ constexpr bool kHasDropoutMask = Spec::kHasDropoutMask;
 constexpr bool kDrops = kDraws || kHasDropoutMask;
 
 struct Dropout {
-  Grid<const CellBits> bits;  // With the block's own side as rows.
-  const u64* keys;            // [B, N]
+  Grid<const MaskBlockBits> bits;  // With the block's own side as rows.
+  const u64* keys;                 // [B, N]
   int heads;
   float factor;  // For the survivors.
 };
 
-// Of 64 columns from `column` on, as CellBits has it. A lane draws one word, for its row of the
-// quad's and its own 16 columns, and the warp deals the bits out.
-DEVICE u32 draw_cell(DropoutKey key, int row, int column) {
-  const int lane = lane_index(), own = lane / 4, other = column + lane % 4 * 16;
+// Of 64 columns from `column` on, as MaskBlockBits has it. A lane draws one word, for its row of
+// the quad's and its own 16 columns, and the warp deals the bits out.
+DEVICE u32 draw_mask_block(DropoutKey key, int row, int column) {
+  const int lane = lane_index(), quad = lane / 4, streamed = column + lane % 4 * 16;
   u32 word = 0;
   if constexpr (!kIsKeyStationary) {
-    const u32 drawn = drawn_word(key, Spec::kKept, row + own, other);
+    const u32 drawn = drawn_word(key, Spec::kKept, row + quad, streamed);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       word |= (__shfl_sync(kWholeWarp, drawn, i, 4) >> lane % 4 * 4 & 0x000F000F) << 4 * i;
     }
     return word;
   } else {
-    const u32 drawn = drawn_word(key, Spec::kKept, other + own, row);
+    const u32 drawn = drawn_word(key, Spec::kKept, streamed + quad, row);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const u32 theirs = __shfl_sync(kWholeWarp, drawn, 4 * (lane_column() + i % 2) + i / 2);
-      word |= (theirs >> (own / 2 * 4 + own % 2) & 0x00050005) << (i / 2 * 4 + i % 2);
+      word |= (theirs >> (quad / 2 * 4 + quad % 2) & 0x00050005) << (i / 2 * 4 + i % 2);
     }
     // The halves are still those of the queries.
     const u32 differing = (word >> 2 ^ word >> 16) & 0x3333;
@@ -50,27 +50,27 @@ class Survivors {
   }
 
   // For the producer, before it waits for a slot of the step. `own` has the query's head.
-  DEVICE void ask(u32 turn, Corner own, Step step) {
-    const u32 stage = ring_.acquire(turn);
-    ring_.notes[stage] = {own, step.column};
-    ring_.filled[stage].arrive();
+  DEVICE void ask(u32 pipe_index, Corner corner, Step step) {
+    const u32 stage = ring_.acquire(pipe_index);
+    ring_.notes[stage] = {corner, step.column};
+    ring_.full[stage].arrive();
   }
 
-  DEVICE void end(u32 turn) { ask(turn, {-1}, {}); }
+  DEVICE void end(u32 pipe_index) { ask(pipe_index, {-1}, {}); }
 
   // For each drawing warp. They take the consumers' words in rotation, through all steps.
   DEVICE void draw(const Dropout& dropout, u32 word) {
-    for (u32 turn = 0;; ++turn, word -= kConsumerWarps * kCells) {
-      const u32 stage = ring_.wait(turn);
-      const auto [own, column] = ring_.notes[stage];
-      if (__any_sync(kWholeWarp, own.batch < 0)) return;
-      const u32 stream = own.batch * dropout.heads + own.head;
+    for (u32 pipe_index = 0;; ++pipe_index, word -= kConsumerWarps * kMaskBlocks) {
+      const u32 stage = ring_.wait(pipe_index);
+      const auto [corner, column] = ring_.notes[stage];
+      if (__any_sync(kWholeWarp, corner.batch < 0)) return;
+      const u32 stream = corner.batch * dropout.heads + corner.head;
       const u64 key = __shfl_sync(kWholeWarp, __ldg(dropout.keys + stream), 0);
 #pragma unroll 1
-      for (; word < kConsumerWarps * kCells; word += kDrawingWarps) {
-        words_[stage][word][lane_index()] =
-            draw_cell(bit_cast<DropoutKey>(key), own.token + word / kCells * kWarpRows,
-                      column + word % kCells * kCell);
+      for (; word < kConsumerWarps * kMaskBlocks; word += kDrawingWarps) {
+        words_[stage][word][lane_index()] = draw_mask_block(
+            bit_cast<DropoutKey>(key), corner.token + word / kMaskBlocks * kWarpRows,
+            column + word % kMaskBlocks * kMaskBlock);
       }
       __syncwarp();
       if (lane_index() == 0) drawn_[stage].arrive();
@@ -78,28 +78,28 @@ class Survivors {
   }
 
   // For each consumer warp, once in every step.
-  DEVICE Kept take(u32 turn, const Dropout&, Corner, int warp, Step) {
-    drawn_[turn % kStages].wait(turn / kStages);
+  DEVICE Kept take(u32 pipe_index, const Dropout&, Corner, int warp, Step) {
+    drawn_[pipe_index % kStages].wait(pipe_index / kStages);
     Kept kept = {{0, 0}};
 #pragma unroll
-    for (int i = 0; i < kCells; ++i) {
-      kept.add_cell(i, words_[turn % kStages][warp * kCells + i][lane_index()]);
+    for (int i = 0; i < kMaskBlocks; ++i) {
+      kept.add_mask_block(i, words_[pipe_index % kStages][warp * kMaskBlocks + i][lane_index()]);
     }
-    ring_.release(turn);
+    ring_.release(pipe_index);
     return kept;
   }
 
  private:
-  static constexpr int kStages = 3, kCells = ceil_div(kColumns, kCell);
+  static constexpr int kStages = 3, kMaskBlocks = ceil_div(kColumns, kMaskBlock);
 
   struct Request {
-    Corner own;
+    Corner corner;
     int column;
   };
 
   Ring<Request, kStages> ring_;
   Barrier drawn_[kStages];
-  u32 words_[kStages][kConsumerWarps * kCells][32];
+  u32 words_[kStages][kConsumerWarps * kMaskBlocks][32];
 };
 
 // A mask's bits are needed late enough for a load from global memory. Portable warps draw their
@@ -110,31 +110,34 @@ struct Survivors<false> {
   DEVICE void ask(u32, Corner, Step) {}
   DEVICE void end(u32) {}
 
-  DEVICE Kept take(u32, const Dropout& dropout, Corner own, int warp, Step step) {
+  DEVICE Kept take(u32, const Dropout& dropout, Corner corner, int warp, Step step) {
     if constexpr (kDraws) {
-      const auto key =
-          bit_cast<DropoutKey>(__ldg(dropout.keys + u32(own.batch * dropout.heads + own.head)));
+      const auto key = bit_cast<DropoutKey>(
+          __ldg(dropout.keys + u32(corner.batch * dropout.heads + corner.head)));
       Kept kept = {{0, 0}};
 #pragma unroll
-      for (int i = 0; i < ceil_div(kColumns, kCell); ++i) {
-        kept.add_cell(i, draw_cell(key, own.token + warp * kWarpRows, step.column + i * kCell));
+      for (int i = 0; i < ceil_div(kColumns, kMaskBlock); ++i) {
+        kept.add_mask_block(
+            i, draw_mask_block(key, corner.token + warp * kWarpRows, step.column + i * kMaskBlock));
       }
       return kept;
     }
     if (!kHasDropoutMask) return {};
-    const int row = u32(own.token) / kCell + warp / kCellWarps, column = u32(step.column) / kCell;
-    return by_cells<2>(step, [&](u32 i) {
-      const CellBits& cell = *dropout.bits.at(own.batch, own.head, row, column + i);
-      return __ldg(&cell.words[warp % kCellWarps][lane_index()]);
+    const int row = u32(corner.token) / kMaskBlock + warp / kMaskBlockWarps,
+              column = u32(step.column) / kMaskBlock;
+    return from_mask_blocks<2>(step, [&](u32 i) {
+      const MaskBlockBits& mask_block =
+          *dropout.bits.at(corner.batch, corner.head, row, column + i);
+      return __ldg(&mask_block.words[warp % kMaskBlockWarps][lane_index()]);
     });
   }
 };
 
 // Zero for the entries that are dropped.
 template <int kCount>
-DEVICE void drop(float (&weights)[kCount], Kept survivors) {
+DEVICE void drop(float (&probs)[kCount], Kept survivors) {
 #pragma unroll
-  for (int i = 0; i < kCount * kDrops; ++i) weights[i] = survivors(i) ? weights[i] : 0;
+  for (int i = 0; i < kCount * kDrops; ++i) probs[i] = survivors(i) ? probs[i] : 0;
 }
 
 // The same once they are rounded.
@@ -146,12 +149,12 @@ DEVICE void drop(u32 (&pairs)[kColumns / 4], Kept survivors) {
   }
 }
 
-DEVICE void drop(Left& weights, Kept survivors) {
-  drop(weights.pairs, survivors);
-  if (kParts == 2 || kSplitsP) drop(weights.second_parts, survivors);
+DEVICE void drop(LeftOperand& probs, Kept survivors) {
+  drop(probs.pairs, survivors);
+  if (kParts == 2 || kSplitsP) drop(probs.second_parts, survivors);
 }
 
 // What multiplies a weight in its score's gradient. `mean` is the row's delta.
-DEVICE float centred(float d_weight, float mean, const Dropout& dropout, bool survives) {
-  return kDrops ? fmaf(survives ? d_weight : 0, dropout.factor, -mean) : d_weight - mean;
+DEVICE float centred(float d_prob, float delta, const Dropout& dropout, bool survives) {
+  return kDrops ? fmaf(survives ? d_prob : 0, dropout.factor, -delta) : d_prob - delta;
 }

@@ -17,7 +17,7 @@ struct Scaled {
   static constexpr bool kIsLinear = true;
   float unit;
 
-  DEVICE Score operator()(float product) const { return {product, 1}; }
+  DEVICE Score operator()(float qk) const { return {qk, 1}; }
 };
 
 // The fast tanh has 11 bits.
@@ -26,9 +26,8 @@ struct Capped {
   static constexpr bool kIsLinear = false;
   float unit, scale_over_cap;
 
-  DEVICE Score operator()(float product) const {
-    const float value =
-        kIsFast ? fast_tanh(product * scale_over_cap) : tanhf(product * scale_over_cap);
+  DEVICE Score operator()(float qk) const {
+    const float value = kIsFast ? fast_tanh(qk * scale_over_cap) : tanhf(qk * scale_over_cap);
     return {value, 1 - value * value};
   }
 };

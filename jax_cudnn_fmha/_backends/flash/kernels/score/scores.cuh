@@ -22,13 +22,13 @@ struct ScoreArguments {
   DEVICE float unit() const { return kIsModified ? 1 : hook.unit; }
   DEVICE float survivors_factor() const { return kDrops ? dropout.factor : 1; }
 
-  DEVICE float head_scale(int example, int head) const {
-    return kHasHeadScales ? __ldg(head_scales.at(example, head, 0, 0)) : 1;
+  DEVICE float head_scale(int batch_index, int head) const {
+    return kHasHeadScales ? __ldg(head_scales.at(batch_index, head, 0, 0)) : 1;
   }
 
   // Each rounding is spelled out, so that all kernels get the same logit.
-  DEVICE Modified modified(float product, const float& bias, Position at, Indices indices) const {
-    const Score score = hook(product);
+  DEVICE Modified modified(float qk, const float& bias, Position at, Indices indices) const {
+    const Score score = hook(qk);
     if constexpr (kHasScoreMod) {
       Modified x = score_mod(terms, score.value, hook.unit, at, indices);
       if (kHasBias) x.value = __fadd_rn(x.value, bias);
@@ -44,13 +44,13 @@ struct ScoreArguments {
 class Scores {
  public:
   // `own` has the block's first row and the query's head.
-  DEVICE Scores(const ScoreArguments& a, const Schedule& s, Corner own, int warp, Step step)
+  DEVICE Scores(const ScoreArguments& a, const Schedule& s, Corner corner, int warp, Step step)
       : a_(a),
         s_(s),
-        rows_{own.batch, own.token + warp * kWarpRows, own.head},
+        rows_{corner.batch, corner.token + warp * kWarpRows, corner.head},
         warp_(warp),
         step_(step),
-        head_scale_(a.head_scale(own.batch, own.head)) {}
+        head_scale_(a.head_scale(corner.batch, corner.head)) {}
 
   // A product times the head's scale. A modified score's slope is by this, and still lacks it.
   DEVICE float scaled(float x) const { return kHasHeadScales ? __fmul_rn(x, head_scale_) : x; }
@@ -64,7 +64,7 @@ class Scores {
 
   // Calls `take(i, modified)` for each entry, also for hidden ones, where it may be anything.
   template <typename Take>
-  DEVICE void modify(const float (&products)[kColumns / 2], u32 bias_stage, Take take) const {
+  DEVICE void modify(const float (&qk)[kColumns / 2], u32 bias_stage, Take take) const {
     const Position matrix = in_bias(s_, a_.bias, position(0));
 #pragma unroll
     for (int k = 0; k < kColumns / 16; ++k) {
@@ -74,7 +74,7 @@ class Scores {
 #pragma unroll
       for (int i = 8 * k; i < 8 * k + 8; ++i) {
         if (kHasBias && kBiasStages == 0) bias[i % 8] = load_bias(a_.bias, matrix, position(i));
-        take(i, a_.modified(scaled(products[i]), bias[i % 8], position(i), indices(i)));
+        take(i, a_.modified(scaled(qk[i]), bias[i % 8], position(i), indices(i)));
       }
     }
   }

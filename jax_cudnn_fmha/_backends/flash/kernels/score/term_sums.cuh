@@ -16,12 +16,12 @@ class TermSums {
   DEVICE TermSums(const Term* sums, Position at) : sums_(sums), at_(at) {}
 
   // `by_scale` is the logit's derivative by the scale.
-  DEVICE void add(int i, const Modified& x, float by_scale, float d_score, bool has_weight) {
+  DEVICE void add(int i, const Modified& x, float by_scale, float d_score, bool has_prob) {
 #pragma unroll
     for (int n = 0; n < kSums; ++n) {
       const bool is_scale = Spec::kSumsScale && n == kSums - 1;
       const float partial = n < kPartials ? x.partials[n] : is_scale ? by_scale : 1;
-      const float part = has_weight ? d_score * partial : 0;
+      const float part = has_prob ? d_score * partial : 0;
       if (along(n) == kKey) parts_[n][half_of(i)] += part;
       if (along(n) == kQuery) parts_[n][i / 4 * 2 + i % 2] += part;
       if (along(n) == kDistance) parts_[n][(i / 4 - half_of(i) + 1) * 2 + i % 2] += part;

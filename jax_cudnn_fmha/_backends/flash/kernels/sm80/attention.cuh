@@ -11,7 +11,7 @@
 using QueryTile = TokenTile<kRows, kHeadSize>;
 
 constexpr int kOutColumns = kValueSize, kStages = Spec::kStages;
-static_assert(kStrips == 1 || !(kIsSplit || kSplitsP));
+static_assert(kStrips == 1 || !(kIsFloat32 || kSplitsP));
 
 struct Rings {
   Step steps[kStages];
@@ -30,25 +30,25 @@ struct Attention {
   View& view;
   const QueryTile& tile;
   const int strip;
-  OwnRows<kHeadSize, Spec::kHeld> queries{tile, strip};
+  StationaryRows<kHeadSize, Spec::kHeld> queries{tile, strip};
   OnlineSoftmax softmax{view.a.scores.unit()};
   float out[kOutColumns / 2] = {};
   // Of the step at hand.
   float scores[kColumns / 2];
-  Left weights;
+  LeftOperand probs;
 
   DEVICE Attention(View& view, const QueryTile& tile, int strip)
       : view(view), tile(tile), strip(strip) {}
 
-  DEVICE void weigh(u32 turn, Step step) {
+  DEVICE void compute_probs(u32 pipe_index, Step step) {
     const bool is_full = view.is_full(step);
     view.key_scales(step).apply(scores);
-    view.modify(scores, turn, step);
-    if (!is_full) hide(scores, view.kept(turn, step));
+    view.modify(scores, pipe_index, step);
+    if (!is_full) hide(scores, view.kept(pipe_index, step));
     softmax.absorb(scores);
-    weights.round(scores, view.value_scales(step));
-    softmax.add_rounded(weights.pairs);
-    drop(weights, view.survivors(turn, step));
+    probs.round(scores, view.value_scales(step));
+    softmax.add_rounded(probs.pairs);
+    drop(probs, view.survivors(pipe_index, step));
     softmax.rescale(out);
   }
 };
@@ -66,12 +66,13 @@ struct Strips {
     constexpr int kUnderWay = 2 * kStages - 2;
     const View& view = first.view;
     Slots& slots = view.shared.slots;
-    const auto load_keys = [&](u32 turn) {
-      if (turn < steps) view.shared.rings.steps[turn % kStages] = source.load_keys(turn % kStages);
+    const auto load_keys = [&](u32 pipe_index) {
+      if (pipe_index < steps)
+        view.shared.rings.steps[pipe_index % kStages] = source.load_keys(pipe_index % kStages);
       commit_copies();
     };
-    const auto load_values = [&](u32 turn) {
-      if (turn < steps) source.load_values(turn % kStages);
+    const auto load_values = [&](u32 pipe_index) {
+      if (pipe_index < steps) source.load_values(pipe_index % kStages);
       commit_copies();
     };
     const auto await = [&](auto& slot) {
@@ -85,24 +86,24 @@ struct Strips {
     await_copies<kUnderWay>();
     first.queries.hold();
 #pragma unroll 1
-    for (u32 turn = 0; turn < steps; ++turn) {
-      const u32 stage = turn % kStages;
+    for (u32 pipe_index = 0; pipe_index < steps; ++pipe_index) {
+      const u32 stage = pipe_index % kStages;
       await(slots.keys[stage]);
-      load_values(turn + kStages - 1);
+      load_values(pipe_index + kStages - 1);
       const Step step = view.shared.rings.steps[stage];
       const bool is_seen = !__all_sync(kWholeWarp, view.is_empty(step));
-      if (is_seen) weigh(slots.keys[stage], turn, step);
+      if (is_seen) compute_probs(slots.keys[stage], pipe_index, step);
       await(slots.values[stage]);
-      load_keys(turn + kStages);
+      load_keys(pipe_index + kStages);
       if (view.has_padding(step)) {
         clear_rows(threadIdx.x % 128, view.is_padding(step, threadIdx.x % 128),
                    slots.values[stage]);
       }
-      if (is_seen) add(slots.values[stage]);
+      if (is_seen) pv_gemm(slots.values[stage]);
 #pragma unroll
       for (int i = 0; i < kStrips * kParks; ++i) {
         if (is_seen) parkings[i].decay(strip(i).softmax.decay());
-        if ((turn + 1) % max(kParkSteps, 1) == 0) parkings[i].park(strip(i).out, parked[i]);
+        if ((pipe_index + 1) % max(kParkSteps, 1) == 0) parkings[i].park(strip(i).out, parked[i]);
       }
     }
 #pragma unroll
@@ -111,34 +112,34 @@ struct Strips {
   }
 
   template <typename Keys>
-  DEVICE void weigh(const Keys& keys, u32 turn, Step step) {
-    first.view.look_ahead(step, turn % kStages);
+  DEVICE void compute_probs(const Keys& keys, u32 pipe_index, Step step) {
+    first.view.look_ahead(step, pipe_index % kStages);
     if constexpr (kStrips == 1) {
-      first.queries.start_product(first.scores, keys);
+      first.queries.start_gemm(first.scores, keys);
     } else {
-      second.view.look_ahead(step, turn % kStages);
+      second.view.look_ahead(step, pipe_index % kStages);
 #pragma unroll
       for (int k = 0; k < kHeadSize / 16; ++k) {
-        const Operand<false> own = first.tile.columns(k, first.strip * kWarpRows);
+        const Operand<false> queries = first.tile.columns(k, first.strip * kWarpRows);
         u32 upper[4], lower[4];
-        own.load<true>(upper, 0, 0), own.load<true>(lower, kWarpRows, 0);
+        queries.load<true>(upper, 0, 0), queries.load<true>(lower, kWarpRows, 0);
         mma_strips<kColumns / 2, 2>({first.scores, second.scores}, {upper, lower}, keys.columns(k),
                                     k > 0);
       }
-      second.weigh(turn, step);
+      second.compute_probs(pipe_index, step);
     }
-    first.weigh(turn, step);
+    first.compute_probs(pipe_index, step);
   }
 
   template <typename Values>
-  DEVICE void add(const Values& values) {
+  DEVICE void pv_gemm(const Values& values) {
     if constexpr (kStrips == 1) {
-      first.weights.start_adding(first.out, values);
+      first.probs.accumulate(first.out, values);
     } else {
 #pragma unroll
       for (int k = 0; k < kColumns / 16; ++k) {
         mma_strips<kOutColumns / 2, 2>({first.out, second.out},
-                                       {first.weights.pairs + 4 * k, second.weights.pairs + 4 * k},
+                                       {first.probs.pairs + 4 * k, second.probs.pairs + 4 * k},
                                        values.rows(k), true);
       }
     }

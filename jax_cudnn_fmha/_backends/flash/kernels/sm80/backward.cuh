@@ -11,16 +11,16 @@ constexpr bool kReusesValues =
     16 * Spec::kHeldValues == kValueSize && sizeof(Exchange) <= sizeof(Tokens<kRows>::vo);
 
 struct Shared {
-  Ring<Passing, 2> steps;
+  Ring<StepNote, 2> steps;
   BiasRing<> bias;
   Survivors<> survivors;
-  Tokens<kRows> own;
-  Tokens<kColumns> passing[2];
+  Tokens<kRows> stationary;
+  Tokens<kColumns> streamed[2];
   Exchange spare;
   static constexpr int kUnusedBytes = kSumsDq && !kReusesValues ? 0 : sizeof(spare);
 
   DEVICE Exchange& exchange() {
-    return kReusesValues ? reinterpret_cast<Exchange&>(own.vo) : spare;
+    return kReusesValues ? reinterpret_cast<Exchange&>(stationary.vo) : spare;
   }
 };
 
@@ -30,23 +30,24 @@ struct Rows : BackwardRows<Shared> {
   // One warpgroup adds the last step's dQ first, and the other last. So each finds its weights
   // while the other's products run.
   template <typename LoadNext>
-  DEVICE void step(u32 turn, LoadNext load_next) {
-    const Passing& note = shared.steps.notes[turn % 2];
-    const bool lags = kSumsDq && turn > 0;
-    if (lags && warp < 4) add_d_query(turn - 1);
+  DEVICE void step(u32 pipe_index, LoadNext load_next) {
+    const StepNote& note = shared.steps.notes[pipe_index % 2];
+    const bool lags = kSumsDq && pipe_index > 0;
+    if (lags && warp < 4) add_d_query(pipe_index - 1);
     load_next();
     if (!kSumsDq && __all_sync(kWholeWarp, mask.is_empty(note.step))) return;
-    Left weights, d_scores;
-    find_factors(shared.passing[turn % 2], note, turn, weights, d_scores);
-    if (kSumsDq) exchange(d_scores.pairs, turn);
-    start_adding(shared.passing[turn % 2], weights, d_scores);
-    if (lags && warp >= 4) add_d_query(turn - 1);
+    LeftOperand probs, d_scores;
+    compute_p_and_ds(shared.streamed[pipe_index % 2], note, pipe_index, probs, d_scores);
+    if (kSumsDq) exchange(d_scores.pairs, pipe_index);
+    accumulate(shared.streamed[pipe_index % 2], probs, d_scores);
+    if (lags && warp >= 4) add_d_query(pipe_index - 1);
     place = note.in_workspace;
   }
 
-  DEVICE void exchange(const u32 (&d_scores)[kColumns / 4], u32 turn) const {
+  DEVICE void exchange(const u32 (&d_scores)[kColumns / 4], u32 pipe_index) const {
     const u32 row = warp * kWarpRows + lane_row(0);
-    const u32 origin = shared.exchange().eight(row, turn % 2 * kColumns / 8) + 2 * lane_column();
+    const u32 origin =
+        shared.exchange().eight(row, pipe_index % 2 * kColumns / 8) + 2 * lane_column();
 #pragma unroll
     for (int i = 0; i < kColumns / 4; ++i) {
       store_shared_word((origin ^ i / 2 * 16) + i % 2 * 8 * kRowBytes, d_scores[i]);
@@ -54,14 +55,14 @@ struct Rows : BackwardRows<Shared> {
   }
 
   // A warp's share of dS K, once all have written that step's dS.
-  DEVICE void add_d_query(u32 turn) const {
+  DEVICE void add_d_query(u32 pipe_index) const {
     const Share share(warp);
     float sums[kShareColumns / 2];
 #pragma unroll
     for (int k = 0; k < kRows / 16; ++k) {
       u32 left[4];
-      shared.exchange().rows(k, turn % 2 * kColumns + share.row).load<true>(left, 0, 0);
-      mma(sums, left, own.qk.rows(k, share.column), k > 0);
+      shared.exchange().rows(k, pipe_index % 2 * kColumns + share.row).load<true>(left, 0, 0);
+      mma(sums, left, stationary.qk.rows(k, share.column), k > 0);
     }
 #pragma unroll
     for (int i = 0; i < kShareColumns / 2; ++i)
@@ -73,19 +74,19 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     flash_backward(const __grid_constant__ BackwardArguments a) {
   Shared& shared = shared_memory_as<Shared>();
   for_each_task(a.schedule, [&](Task task, Walk& walk) {
-    Rows rows{{a, shared, task, shared.own, warp_index()}};
+    Rows rows{{a, shared, task, shared.stationary, warp_index()}};
     if (task.steps > 0) {
-      Passers passers(a, task, walk);
+      StreamedTiles stream(a, task, walk);
       Barrier done;
       ParkedSums<kHeadSize / 2> parked_qk;
       ParkedSums<kValueSize / 2> parked_values;
-      shared.own.qk.load(a.own.qk, passers.own, done);
-      if (kGivesQk) shared.own.vo.load(a.own.vo, passers.own, done);
+      shared.stationary.qk.load(a.stationary.qk, stream.stationary, done);
+      if (kGivesQk) shared.stationary.vo.load(a.stationary.vo, stream.stationary, done);
       for_each_step(
-          task.steps, [&](u32 turn) { passers.load(shared, turn, turn == 0); },
+          task.steps, [&](u32 pipe_index) { stream.load(shared, pipe_index, pipe_index == 0); },
           [&] { rows.begin(); },
-          [&](u32 turn, auto load_next) {
-            rows.step(turn, load_next), rows.park(parked_qk, parked_values);
+          [&](u32 pipe_index, auto load_next) {
+            rows.step(pipe_index, load_next), rows.park(parked_qk, parked_values);
           });
       rows.unpark(parked_qk, parked_values);
       if (kSumsDq) rows.add_d_query(task.steps - 1), __syncthreads();

@@ -21,10 +21,10 @@ DEVICE void for_each_step(int steps, Load load, Begin begin, Compute compute) {
   load(0), commit_copies(), await_copies();
   begin();
 #pragma unroll 1
-  for (int turn = 0; turn < steps; ++turn) {
+  for (int pipe_index = 0; pipe_index < steps; ++pipe_index) {
     await_copies();
-    compute(turn, [&] {
-      if (turn + 1 < steps) load(turn + 1), commit_copies();
+    compute(pipe_index, [&] {
+      if (pipe_index + 1 < steps) load(pipe_index + 1), commit_copies();
     });
   }
   __syncthreads();

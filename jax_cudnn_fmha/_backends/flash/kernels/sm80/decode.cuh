@@ -14,11 +14,11 @@ struct Shared {
 // Some steps of a unit, as sm80/attention.cuh takes them.
 class CachedTiles {
  public:
-  DEVICE CachedTiles(const DecodeArguments& a, Slots& slots, const Bundle& bundle, int first,
+  DEVICE CachedTiles(const DecodeArguments& a, Slots& slots, const WorkTile& work_tile, int first,
                      int end)
       : a_(a),
         slots_(slots),
-        pages_(a.work, a.tables, bundle),
+        pages_(a.work, a.tables, work_tile),
         step_(first),
         end_(end),
         next_(pages_, first),
@@ -71,15 +71,15 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     flash_decode(const __grid_constant__ DecodeArguments a) {
   Shared& shared = shared_memory_as<Shared>();
   const int warp = warp_index();
-  for_each_piece(a.work, [&](const Bundle& bundle, int first, int end) {
-    PackedRows<Shared> rows(a, shared, bundle, warp);
+  for_each_work_tile(a.work, [&](const WorkTile& work_tile, int first, int end) {
+    PackedRows<Shared> rows(a, shared, work_tile, warp);
     Attention<PackedRows<Shared>> attention(rows, shared.queries, warp);
     if (first < end) {
       rows.load_queries(warp);
       Strips<PackedRows<Shared>>{attention, attention}.attend(
-          CachedTiles(a, shared.slots, bundle, first, end), end - first);
+          CachedTiles(a, shared.slots, work_tile, first, end), end - first);
     }
-    store(attention, warp, first == 0, end == bundle.steps);
+    store(attention, warp, first == 0, end == work_tile.steps);
     __syncwarp();
   });
 }

@@ -7,16 +7,16 @@
 struct Tiles {
   const ForwardArguments& a;
   Shared& shared;
-  const Corner own;
+  const Corner corner;
   Walk& walk;
-  Corner at = {key_copy(a.schedule, own.batch), 0, int(u32(own.head) / a.group)};
+  Corner at = {key_copy(a.schedule, corner.batch), 0, int(u32(corner.head) / a.group)};
   Barrier done;
 
   DEVICE Step load_keys(u32 stage) {
     const Step step = walk.next();
     at.token = step.column;
     shared.slots.keys[stage].load(a.key, at, done);
-    shared.mask_notes[stage].load(a.schedule.masks, own, step, own.head, done);
+    shared.mask_notes[stage].load(a.schedule.masks, corner, step, corner.head, done);
     return step;
   }
 

@@ -11,12 +11,12 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     Rows rows{a, shared, task, shared.queries[0], warp_index()};
     ParkedSums<kValueSize / 2> parked;
     if (task.steps > 0) {
-      shared.queries[0].load(a.primals.query, a.tangents.query, task.corner,
-                             shared.tasks.filled[0]);
+      shared.queries[0].load(a.primals.query, a.tangents.query, task.corner, shared.tasks.full[0]);
       for_each_step(
-          task.steps, [&](u32 turn) { load_passing(a, shared, turn, task.corner, walk.next()); },
+          task.steps,
+          [&](u32 pipe_index) { load_streamed(a, shared, pipe_index, task.corner, walk.next()); },
           [&] { rows.read_stats(), rows.queries.hold(); },
-          [&](u32 turn, auto load_next) { load_next(), rows.step(turn, parked); });
+          [&](u32 pipe_index, auto load_next) { load_next(), rows.step(pipe_index, parked); });
     }
     rows.store(parked);
   });

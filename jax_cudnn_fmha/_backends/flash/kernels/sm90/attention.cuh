@@ -30,21 +30,21 @@ struct Slots {
 
   // Calls `visit(ring, slots, load)` for one of a step's kLoads.
   template <typename Visit>
-  DEVICE void with_load(Rings& rings, u32 turn, int index, Visit visit) {
+  DEVICE void with_load(Rings& rings, u32 pipe_index, int index, Visit visit) {
     if (index == 0) {
-      visit(rings.keys, keys, Load{turn, false, 0, 0});
+      visit(rings.keys, keys, Load{pipe_index, false, 0, 0});
     } else {
-      visit(rings.values, values, Load{turn, true, 0, 1});
+      visit(rings.values, values, Load{pipe_index, true, 0, 1});
     }
   }
 };
 
 template <typename View>
 struct Attention {
-  using Own = Either<kIsFp8, RoundedRows, OwnRows<kHeadSize, Spec::kHeld>>;
+  using Stationary = Either<kIsFp8, RoundedRows, StationaryRows<kHeadSize, Spec::kHeld>>;
 
   View& view;
-  Own queries;
+  Stationary queries;
   OnlineSoftmax softmax;
   float out[kOutColumns / 2] = {};
 
@@ -53,63 +53,64 @@ struct Attention {
 
   // Over at least one step. The softmax is ready for `meanwhile`, and the output only afterwards.
   template <typename Meanwhile>
-  DEVICE void attend(u32 turn, int steps, Meanwhile meanwhile) {
+  DEVICE void attend(u32 pipe_index, int steps, Meanwhile meanwhile) {
     float scores[kColumns / 2];
-    Left weights;
+    LeftOperand probs;
     ParkedSums<kOutColumns / 2> parked;
     Parking parking;
     queries.hold();
     if constexpr (kIsFp8) softmax.scale_units(view.key_unit(), queries);
-    Step step = start_scores(scores, turn);
+    Step step = start_qk(scores, pipe_index);
     const Scales of_first_values = view.value_scales(step);
-    Kept survivors = weigh<0>(scores, turn, step, view.key_scales(step));
-    if (Own::kIsAllHeld) view.free_queries();
-    weights.round(scores, of_first_values);
+    Kept survivors = compute_probs<0>(scores, pipe_index, step, view.key_scales(step));
+    if (Stationary::kIsAllHeld) view.free_queries();
+    probs.round(scores, of_first_values);
     // A test for parking inside the inner loop would slow that down.
 #pragma unroll 1
-    for (const u32 last = turn + steps - 1;; parking.park(out, parked)) {
-      const u32 stop = kParks ? turn + min(last - turn, u32{kParkSteps}) : last;
+    for (const u32 last = pipe_index + steps - 1;; parking.park(out, parked)) {
+      const u32 stop = kParks ? pipe_index + min(last - pipe_index, u32{kParkSteps}) : last;
 #pragma unroll 1
-      for (; turn != stop; ++turn) {
-        const Step next = start_scores(scores, turn + 1);
+      for (; pipe_index != stop; ++pipe_index) {
+        const Step next = start_qk(scores, pipe_index + 1);
         const Scales of_scores = view.key_scales(next), of_values = view.value_scales(next);
-        start_output(weights, survivors, turn, step);
-        survivors = weigh<1>(scores, turn + 1, step = next, of_scores);
-        finish_output(weights, turn);
-        weights.round(scores, of_values);
+        start_pv(probs, survivors, pipe_index, step);
+        survivors = compute_probs<1>(scores, pipe_index + 1, step = next, of_scores);
+        finish_pv(probs, pipe_index);
+        probs.round(scores, of_values);
         softmax.rescale(out);
         parking.decay(softmax.decay());
       }
-      if (!kParks || turn == last) break;
+      if (!kParks || pipe_index == last) break;
     }
     queries.let_go(view.never());
-    if (!Own::kIsAllHeld) view.free_queries();
-    start_output(weights, survivors, turn, step);
+    if (!Stationary::kIsAllHeld) view.free_queries();
+    start_pv(probs, survivors, pipe_index, step);
     meanwhile();
-    finish_output(weights, turn);
+    finish_pv(probs, pipe_index);
     parking.finish(out, parked);
   }
 
  private:
-  DEVICE Step start_scores(float (&scores)[kColumns / 2], u32 turn) {
-    const u32 stage = view.shared.rings.keys.wait(turn);
+  DEVICE Step start_qk(float (&scores)[kColumns / 2], u32 pipe_index) {
+    const u32 stage = view.shared.rings.keys.wait(pipe_index);
     view.look_ahead(view.shared.rings.keys.notes[stage], stage);
     mma_fence();
-    queries.start_product(scores, view.shared.slots.keys[stage]);
+    queries.start_gemm(scores, view.shared.slots.keys[stage]);
     return view.shared.rings.keys.notes[stage];
   }
 
   // Waits for the scores, and turns them into weights. Returns those that survive dropout.
   template <int kStillRunning>
-  DEVICE Kept weigh(float (&scores)[kColumns / 2], u32 turn, Step step, const Scales& of_scores) {
+  DEVICE Kept compute_probs(float (&scores)[kColumns / 2], u32 pipe_index, Step step,
+                            const Scales& of_scores) {
     const bool is_full = view.is_full(step);
-    const Kept kept = is_full ? Kept{} : view.kept(turn, step);
-    const Kept survivors = view.survivors(turn, step);
+    const Kept kept = is_full ? Kept{} : view.kept(pipe_index, step);
+    const Kept survivors = view.survivors(pipe_index, step);
     mma_wait<kStillRunning>();
     pin(scores);
-    view.shared.rings.keys.release(turn);
+    view.shared.rings.keys.release(pipe_index);
     of_scores.apply(scores);
-    view.modify(scores, turn, step);
+    view.modify(scores, pipe_index, step);
     if (!is_full) hide(scores, kept);
     softmax.absorb(scores);
     pin(scores);
@@ -117,22 +118,22 @@ struct Attention {
   }
 
   // The work on the weights comes here, where the tensor cores have the next scores to do.
-  DEVICE void start_output(Left& weights, Kept survivors, u32 turn, Step step) {
-    softmax.add_rounded(weights.pairs);
-    drop(weights, survivors);
-    auto& values = view.shared.slots.values[view.shared.rings.values.wait(turn)];
+  DEVICE void start_pv(LeftOperand& probs, Kept survivors, u32 pipe_index, Step step) {
+    softmax.add_rounded(probs.pairs);
+    drop(probs, survivors);
+    auto& values = view.shared.slots.values[view.shared.rings.values.wait(pipe_index)];
     if (view.has_padding(step)) {
       clear_rows(threadIdx.x % 128, view.is_padding(step, threadIdx.x % 128), values);
     }
-    pin(out), weights.pin_registers();
+    pin(out), probs.pin_registers();
     mma_fence();
-    weights.start_adding(out, values);
+    probs.accumulate(out, values);
     mma_commit();
   }
 
-  DEVICE void finish_output(Left& weights, u32 turn) {
+  DEVICE void finish_pv(LeftOperand& probs, u32 pipe_index) {
     mma_wait<0>();
-    pin(out), weights.pin_registers();
-    view.shared.rings.values.release(turn);
+    pin(out), probs.pin_registers();
+    view.shared.rings.values.release(pipe_index);
   }
 };

@@ -6,36 +6,38 @@
 
 // A tile that nobody sees takes a turn, but no round and no step.
 DEVICE void produce(const BiasGradientArguments& a, Shared& shared) {
-  u32 round = 0, turn = 0, steps = 0;
+  u32 bias_index = 0, pipe_index = 0, steps = 0;
   for_each_tile(a, [&](Position tile) {
     Sharers sharers(a, tile);
     if (sharers.is_done()) {
-      const u32 stage = shared.members.acquire(turn++);
+      const u32 stage = shared.members.acquire(pipe_index++);
       shared.members.notes[stage].task.steps = 0;
-      return shared.members.filled[stage].arrive();
+      return shared.members.full[stage].arrive();
     }
 #pragma unroll 1
     for (bool is_first = true; !sharers.is_done(); is_first = false) {
-      load_member(a, shared, sharers, turn++, steps++);
-      if (is_first) shared.bias.load(round++, a.bias, sharers.tile());
+      load_member(a, shared, sharers, pipe_index++, steps++);
+      if (is_first) shared.bias.load(bias_index++, a.bias, sharers.tile());
     }
   });
   shared.survivors.end(steps);
 }
 
 DEVICE void consume(const BiasGradientArguments& a, Shared& shared, int warp) {
-  u32 round = 0, turn = 0, steps = 0;
+  u32 bias_index = 0, pipe_index = 0, steps = 0;
   for_each_tile(a, [&](Position tile) {
     float sums[kColumns / 2] = {};
-    if (__all_sync(kWholeWarp, shared.members.notes[shared.members.wait(turn)].task.steps == 0)) {
-      shared.members.release(turn++);
+    if (__all_sync(kWholeWarp,
+                   shared.members.notes[shared.members.wait(pipe_index)].task.steps == 0)) {
+      shared.members.release(pipe_index++);
     } else {
 #pragma unroll 1
-      for (bool is_last = false; !is_last; ++turn) {
-        is_last = __all_sync(kWholeWarp, shared.members.notes[shared.members.wait(turn)].is_last);
-        add_member(sums, a, shared, round, turn, steps++, warp);
+      for (bool is_last = false; !is_last; ++pipe_index) {
+        is_last =
+            __all_sync(kWholeWarp, shared.members.notes[shared.members.wait(pipe_index)].is_last);
+        add_member(sums, a, shared, bias_index, pipe_index, steps++, warp);
       }
-      shared.bias.release(round++);
+      shared.bias.release(bias_index++);
     }
     store(sums, a, tile, warp);
   });

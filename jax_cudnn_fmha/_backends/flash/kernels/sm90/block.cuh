@@ -22,7 +22,7 @@ DEVICE void run_block(const Arguments& a) {
     } else if (warp == 0) {
       if (is_leader()) produce(a, shared);
     } else if (warp <= kAdderWarps) {
-      if constexpr (kUsesSemaphore) add_in_turns(a, shared, warp - 1);
+      if constexpr (kUsesSemaphore) add_dq_in_order(a, shared, warp - 1);
     } else if constexpr (kDraws && kMayDraw) {
       shared.survivors.draw(a.scores.dropout, warp - 1 - kAdderWarps);
     }

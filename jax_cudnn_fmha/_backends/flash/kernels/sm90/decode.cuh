@@ -23,37 +23,37 @@ DEVICE void produce(const DecodeArguments& a, Shared& shared, int warp) {
   Either<kWidens, Widener<DecodeArguments, Shared>, Loader<DecodeArguments, Shared>> loader(
       a, shared, warp);
   if (loader.is_idle()) return;
-  for_each_piece(a.work, [&](const Bundle& bundle, int first, int end) {
-    if (first < end) loader.load(Pages(a.work, a.tables, bundle), first, end);
+  for_each_work_tile(a.work, [&](const WorkTile& work_tile, int first, int end) {
+    if (first < end) loader.load(Pages(a.work, a.tables, work_tile), first, end);
   });
   loader.finish();
 }
 
 DEVICE void consume(const DecodeArguments& a, Shared& shared, int warp) {
-  u32 turn = 0;
+  u32 pipe_index = 0;
   warp = among_rows(warp);
-  for_each_piece(a.work, [&](const Bundle& bundle, int first, int end) {
-    PackedRows<Shared> rows(a, shared, bundle, warp);
+  for_each_work_tile(a.work, [&](const WorkTile& work_tile, int first, int end) {
+    PackedRows<Shared> rows(a, shared, work_tile, warp);
     Attention<PackedRows<Shared>> attention(rows, shared.queries, warp);
     // Beside a prompt's chunk, the second warpgroup has nothing to do for a single token.
-    const Row top(a.work, bundle, blockIdx.x, warp / 4 * kWarpgroupRows);
-    const bool has_rows = kFollowerWarps > 0 || (top.exists && top.token < bundle.band.rows);
+    const Row top(a.work, work_tile, blockIdx.x, warp / 4 * kWarpgroupRows);
+    const bool has_rows = kFollowerWarps > 0 || (top.exists && top.token < work_tile.band.rows);
     if (__all_sync(kWholeWarp, has_rows && first < end)) {
       if (!__all_sync(kWholeWarp, is_follower())) rows.load_queries(warp);
-      attention.attend(turn, end - first, [] {});
+      attention.attend(pipe_index, end - first, [] {});
     } else if (kFollowerWarps == 0) {
 #pragma unroll 1
-      for (u32 own = turn; own != turn + end - first; ++own) {
+      for (u32 skipped = pipe_index; skipped != pipe_index + end - first; ++skipped) {
 #pragma unroll
         for (int i = 0; i < kLoads; ++i) {
-          shared.slots.with_load(shared.rings, own, i, [](auto& ring, auto*, Load load) {
-            ring.wait(load.turn), ring.release(load.turn);
+          shared.slots.with_load(shared.rings, skipped, i, [](auto& ring, auto*, Load load) {
+            ring.wait(load.pipe_index), ring.release(load.pipe_index);
           });
         }
       }
     }
-    turn += end - first;
-    store(attention, warp, first == 0, end == bundle.steps);
+    pipe_index += end - first;
+    store(attention, warp, first == 0, end == work_tile.steps);
     __syncwarp();
   });
 }

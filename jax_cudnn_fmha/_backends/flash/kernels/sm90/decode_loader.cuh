@@ -16,14 +16,16 @@ class Loader {
   DEVICE void load(const Pages& pages, int first, int end) {
     Found next = find(pages, first);
 #pragma unroll 1
-    for (int step = first; step < end; ++step, ++turn_) {
+    for (int step = first; step < end; ++step, ++pipe_index_) {
       const Found found = next;
       next = find(pages, min(step + 1, end - 1));
 #pragma unroll 2
       for (int i = 0; i < kLoads; ++i) {
-        shared_.slots.with_load(shared_.rings, turn_, i, [&](auto& ring, auto* slots, Load load) {
-          if (load.side == side_) fill(ring, slots, load, found, pages.head);
-        });
+        shared_.slots.with_load(shared_.rings, pipe_index_, i,
+                                [&](auto& ring, auto* slots, Load load) {
+                                  if (load.side == side_)
+                                    fill(ring, slots, load, found, pages.head);
+                                });
       }
     }
   }
@@ -59,10 +61,10 @@ class Loader {
   DEVICE void fill(Ring<Step, kStages>& ring, Slot* slots, Load load, const Found& found,
                    int head) const {
     const TensorMap& map = load.is_value ? a_.pools.value : a_.pools.key;
-    const u32 stage = ring.acquire(load.turn);
+    const u32 stage = ring.acquire(load.pipe_index);
     if (part_ == 0 && lane_index() == 0) {
       ring.notes[stage] = found.step;
-      ring.filled[stage].arrive_expecting(sizeof(Slot));
+      ring.full[stage].arrive_expecting(sizeof(Slot));
     }
 #pragma unroll
     for (int i = 0; i < kRounds; ++i) {
@@ -72,10 +74,10 @@ class Loader {
       // TMA takes about as long for a box as for 4 KB, so a small page should come in one.
       if constexpr (Spec::kInterleaves) {
         const int group = at.batch * (kPageSize / 8) + at.token / 8;
-        slots[stage].load_groups(map, group, head, ring.filled[stage], row_of(i));
+        slots[stage].load_groups(map, group, head, ring.full[stage], row_of(i));
       } else {
         const int column = load.column + (load.is_value ? a_.first_column : 0);
-        slots[stage].load(map, at, ring.filled[stage], column, row_of(i));
+        slots[stage].load(map, at, ring.full[stage], column, row_of(i));
       }
     }
     __syncwarp();
@@ -84,5 +86,5 @@ class Loader {
   const Arguments& a_;
   Shared& shared_;
   const int side_, part_;
-  u32 turn_ = 0;
+  u32 pipe_index_ = 0;
 };

@@ -61,11 +61,11 @@ class Widener {
     const u32 oldest = fetched_ - kRawStages, raw = oldest % kRawStages;
     wait_for_copies<kWidens ? kRawStages - 1 : 0>();
     const auto fill = [&](auto& ring, auto* slots, Load load) {
-      const u32 stage = ring.acquire(load.turn);
+      const u32 stage = ring.acquire(load.pipe_index);
       if (threadIdx.x == 0) ring.notes[stage] = {shared_.raw_columns[raw]};
       widen_into(slots[stage], shared_.raw[raw]);
       __syncwarp();
-      if (lane_index() == 0) ring.filled[stage].arrive();
+      if (lane_index() == 0) ring.full[stage].arrive();
     };
     shared_.slots.with_load(shared_.rings, oldest / kLoads, oldest % kLoads, fill);
   }

@@ -43,32 +43,31 @@ struct QueryShare {
 struct Exchange {
   static constexpr int kStages = 3;
   using Tiles = Tile<kRows, kColumns>[kStages];
-  Barrier filled[kStages];
+  Barrier full[kStages];
 
   DEVICE void init() {
-    for (Barrier& barrier : filled) barrier.init(kConsumerWarps);
+    for (Barrier& barrier : full) barrier.init(kConsumerWarps);
   }
 
-  DEVICE void write(Tiles& tiles, u32 turn, int warp, const u32 (&d_scores)[kColumns / 4]) {
-    tiles[turn % kStages].strip(warp * kWarpRows).write<kColumns>(d_scores);
-    if (lane_index() == 0) filled[turn % kStages].arrive();
+  DEVICE void write(Tiles& tiles, u32 pipe_index, int warp, const u32 (&d_scores)[kColumns / 4]) {
+    tiles[pipe_index % kStages].strip(warp * kWarpRows).write<kColumns>(d_scores);
+    if (lane_index() == 0) full[pipe_index % kStages].arrive();
   }
 
   // Starts a warpgroup's share of dS K, and for `accurate_grad` of the sums of dS's rows.
-  DEVICE void start_product(QueryShare& result, const Tiles& tiles, u32 turn,
-                            const TokenTile<kRows, kHeadSize>& keys, const Ones& ones,
-                            int warpgroup) {
+  DEVICE void start_gemm(QueryShare& result, const Tiles& tiles, u32 pipe_index,
+                         const TokenTile<kRows, kHeadSize>& keys, const Ones& ones, int warpgroup) {
     const Share share(4 * warpgroup);
-    filled[turn % kStages].wait(turn / kStages);
+    full[pipe_index % kStages].wait(pipe_index / kStages);
     mma_fence();
 #pragma unroll
     for (int k = 0; k < kRows / 16; ++k) {
-      mma(result.d_query, tiles[turn % kStages].rows(k, share.row), keys.rows(k, share.column),
-          k > 0);
+      mma(result.d_query, tiles[pipe_index % kStages].rows(k, share.row),
+          keys.rows(k, share.column), k > 0);
     }
     // Warpgroups that have the same queries take half of the keys each.
     constexpr int kSteps = kQueries == 128 ? kRows / 16 : kRows / 32;
-    auto d_scores = tiles[turn % kStages].rows(0, share.row);
+    auto d_scores = tiles[pipe_index % kStages].rows(0, share.row);
     if (share.column > 0) d_scores.base += kSteps * kRowBytes;
 #pragma unroll
     for (int k = 0; k < kSteps * kIsAccurate; ++k) {

@@ -22,8 +22,8 @@ struct Handover {
   }
 
   // For the adder. The sums and the staging are those of the warpgroup's first warp.
-  DEVICE void add(u32 step, WarpSums* sums, Staging* staging, u32* turn, u32 key_tile) {
-    while (__any_sync(kWholeWarp, load_acquire(turn) != key_tile)) continue;
+  DEVICE void add(u32 step, WarpSums* sums, Staging* staging, u32* semaphore, u32 key_tile) {
+    while (__any_sync(kWholeWarp, load_acquire(semaphore) != key_tile)) continue;
     fence_async_proxy_global();
     staged.wait(step);
     if (is_leader()) {
@@ -34,6 +34,6 @@ struct Handover {
     wait_until_stores_have_read();
     if (is_leader()) read.arrive();
     wait_until_stores_are_done();
-    if (is_leader()) store_release(turn, key_tile + 1);
+    if (is_leader()) store_release(semaphore, key_tile + 1);
   }
 };

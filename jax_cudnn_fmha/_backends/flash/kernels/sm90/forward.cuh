@@ -10,65 +10,66 @@ template <typename Note, typename Slot, int kStages>
 DEVICE void fill(Ring<Note, kStages>& ring, Slot* slots, u32 stage, const Note& note,
                  const TensorMap& map, Corner at, int column = 0, int more_bytes = 0) {
   ring.notes[stage] = note;
-  ring.filled[stage].arrive_expecting(sizeof(Slot) + more_bytes);
-  slots[stage].load(map, at, ring.filled[stage], column);
+  ring.full[stage].arrive_expecting(sizeof(Slot) + more_bytes);
+  slots[stage].load(map, at, ring.full[stage], column);
 }
 
-DEVICE void load_step(const ForwardArguments& a, Shared& shared, u32 turn, Corner own, Step step,
-                      int key_head) {
-  shared.survivors.ask(turn, own, step);
-  const Corner at = {key_copy(a.schedule, own.batch), step.column, key_head};
-  shared.slots.with_load(shared.rings, turn, 0, [&](auto& ring, auto* slots, Load load) {
-    const u32 stage = ring.acquire(load.turn);
-    const int mask_bytes = shared.mask_notes[turn % Spec::kStages].load(
-        a.schedule.masks, own, step, own.head, ring.filled[stage]);
+DEVICE void load_step(const ForwardArguments& a, Shared& shared, u32 pipe_index, Corner corner,
+                      Step step, int key_head) {
+  shared.survivors.ask(pipe_index, corner, step);
+  const Corner at = {key_copy(a.schedule, corner.batch), step.column, key_head};
+  shared.slots.with_load(shared.rings, pipe_index, 0, [&](auto& ring, auto* slots, Load load) {
+    const u32 stage = ring.acquire(load.pipe_index);
+    const int mask_bytes = shared.mask_notes[pipe_index % Spec::kStages].load(
+        a.schedule.masks, corner, step, corner.head, ring.full[stage]);
     fill(ring, slots, stage, step, a.key, at, 0, mask_bytes);
   });
   if (kBiasStages > 0) {
-    const Position tile = {own.batch, own.head, own.token, step.column};
-    shared.bias.load(turn, a.bias, in_bias(a.schedule, a.scores.bias, tile));
+    const Position tile = {corner.batch, corner.head, corner.token, step.column};
+    shared.bias.load(pipe_index, a.bias, in_bias(a.schedule, a.scores.bias, tile));
   }
 #pragma unroll
   for (int i = 1; i < kLoads; ++i) {
-    shared.slots.with_load(shared.rings, turn, i, [&](auto& ring, auto* slots, Load load) {
-      fill(ring, slots, ring.acquire(load.turn), step, load.is_value ? a.value : a.key, at,
+    shared.slots.with_load(shared.rings, pipe_index, i, [&](auto& ring, auto* slots, Load load) {
+      fill(ring, slots, ring.acquire(load.pipe_index), step, load.is_value ? a.value : a.key, at,
            load.column + (kFollowerWarps && load.is_value ? a.first_column : 0));
     });
   }
 }
 
 DEVICE void produce(const ForwardArguments& a, Shared& shared) {
-  u32 round = 0, turn = 0;
+  u32 task_index = 0, pipe_index = 0;
   for_each_task(a.schedule, [&](const Task& task, Walk& walk) {
-    if (task.steps == 0) return announce(shared.tasks, round++, task);
+    if (task.steps == 0) return announce(shared.tasks, task_index++, task);
     QueryTile::prefetch(a.query, task.corner);
-    fill(shared.tasks, shared.queries, shared.tasks.acquire(round++), task, a.query, task.corner);
+    fill(shared.tasks, shared.queries, shared.tasks.acquire(task_index++), task, a.query,
+         task.corner);
     const int key_head = u32(task.corner.head) / a.group;
 #pragma unroll 1
-    for (const u32 end = turn + task.steps; turn != end; ++turn) {
-      load_step(a, shared, turn, task.corner, walk.next(), key_head);
+    for (const u32 end = pipe_index + task.steps; pipe_index != end; ++pipe_index) {
+      load_step(a, shared, pipe_index, task.corner, walk.next(), key_head);
     }
   });
-  announce(shared.tasks, round, {{}, -1});
-  shared.survivors.end(turn);
+  announce(shared.tasks, task_index, {{}, -1});
+  shared.survivors.end(pipe_index);
 }
 
 DEVICE void consume(const ForwardArguments& a, Shared& shared, int warp) {
-  for (u32 round = 0, turn = 0;; ++round) {
-    const u32 stage = shared.tasks.wait(round);
+  for (u32 task_index = 0, pipe_index = 0;; ++task_index) {
+    const u32 stage = shared.tasks.wait(task_index);
     const Task task = read_task(shared.tasks.notes[stage]);
     if (task.steps < 0) return;
-    Queries queries(a, shared, task, among_rows(warp), round);
+    Queries queries(a, shared, task, among_rows(warp), task_index);
     Rows rows(queries, shared.queries[stage]);
     if (task.steps > 0) {
-      rows.attend(turn, task.steps, [&] { rows.store_logsumexp(); });
+      rows.attend(pipe_index, task.steps, [&] { rows.store_logsumexp(); });
     } else {
       queries.free_queries();
       rows.store_logsumexp();
     }
-    turn += task.steps;
+    pipe_index += task.steps;
     rows.store_output();
-    if (!kFreesRowsEarly) wait_until_stores_have_read(), shared.tasks.release(round);
+    if (!kFreesStationaryEarly) wait_until_stores_have_read(), shared.tasks.release(task_index);
   }
 }
 

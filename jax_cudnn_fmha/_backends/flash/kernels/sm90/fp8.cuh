@@ -8,7 +8,7 @@
 
 constexpr bool kIsFp8 = Spec::kIsFp8;
 
-// As OwnRows, with a scale for each row. _core/fp8.py has the same arithmetic.
+// As StationaryRows, with a scale for each row. _core/fp8.py has the same arithmetic.
 class RoundedRows {
  public:
   static constexpr bool kIsAllHeld = true;
@@ -21,15 +21,15 @@ class RoundedRows {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       uint2 fours[kHeadSize / 16];
-      u32 peaks = 0;
+      u32 amaxes = 0;
 #pragma unroll
       for (int k = 0; k < kHeadSize / 16; ++k) {
         const u32 eight =
             tile_.eight(warp_ * kWarpRows + lane_row(half), 2 * k + lane_index() % 4 / 2);
         fours[k] = load_shared(eight + lane_index() % 2 * 8);
-        peaks = __vimax3_u16x2(peaks, fours[k].x & 0x7FFF7FFF, fours[k].y & 0x7FFF7FFF);
+        amaxes = __vimax3_u16x2(amaxes, fours[k].x & 0x7FFF7FFF, fours[k].y & 0x7FFF7FFF);
       }
-      const float scale = scale_for(peaks);
+      const float scale = scale_for(amaxes);
       const auto scaled = [&](u32 pair) {
         const float2 x = unpack(pair, Spec::Element{});
         return float2{x.x * scale, x.y * scale};
@@ -50,7 +50,7 @@ class RoundedRows {
   }
 
   template <typename Keys>
-  DEVICE void start_product(float (&result)[kColumns / 2], const Keys& keys) const {
+  DEVICE void start_gemm(float (&result)[kColumns / 2], const Keys& keys) const {
 #pragma unroll
     for (int k = 0; k < kHeadSize / 32; ++k)
       mma_e4m3(result, held_ + 4 * k, keys.columns(k), k > 0);
@@ -59,14 +59,14 @@ class RoundedRows {
 
  private:
   // From two magnitudes in each lane of the row's quad. As integers, NaN is the largest.
-  DEVICE static float scale_for(u32 peaks) {
-    u32 bits = max(peaks >> 16, peaks & 0xFFFF);
+  DEVICE static float scale_for(u32 amaxes) {
+    u32 bits = max(amaxes >> 16, amaxes & 0xFFFF);
     bits = max(bits, __shfl_xor_sync(kWholeWarp, bits, 1));
     bits = max(bits, __shfl_xor_sync(kWholeWarp, bits, 2));
-    const float peak = widen(Spec::Element(bits));
+    const float amax = widen(Spec::Element(bits));
     // 448 is 1.75 times 2^8, and larger fractions carry into the exponent.
-    const int exponent = int(__float_as_uint(peak) + 0x1FFFFF >> 23) - 127;
-    return peak < infinity() ? __int_as_float(min(8 - exponent, 48) + 127 << 23) : peak - peak;
+    const int exponent = int(__float_as_uint(amax) + 0x1FFFFF >> 23) - 127;
+    return amax < infinity() ? __int_as_float(min(8 - exponent, 48) + 127 << 23) : amax - amax;
   }
 
   const TokenTile<kRows, kHeadSize>& tile_;

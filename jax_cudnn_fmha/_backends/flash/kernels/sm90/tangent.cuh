@@ -5,28 +5,28 @@
 #include "sm90/block.cuh"
 
 DEVICE void produce(const TangentArguments& a, Shared& shared) {
-  u32 round = 0, turn = 0;
+  u32 task_index = 0, pipe_index = 0;
   for_each_task(a.schedule, [&](const Task& task, Walk& walk) {
-    if (task.steps == 0) return announce(shared.tasks, round++, task);
+    if (task.steps == 0) return announce(shared.tasks, task_index++, task);
 #pragma unroll 1
     for (int i = 0; i < task.steps; ++i) {
-      load_passing(a, shared, turn++, task.corner, walk.next());
+      load_streamed(a, shared, pipe_index++, task.corner, walk.next());
       if (i > 0) continue;
       // Only now, since the consumers may still be using this slot.
-      const u32 stage = shared.tasks.acquire(round++);
-      Barrier& done = shared.tasks.filled[stage];
+      const u32 stage = shared.tasks.acquire(task_index++);
+      Barrier& done = shared.tasks.full[stage];
       shared.tasks.notes[stage] = task;
       done.arrive_expecting(sizeof(shared.queries[0]));
       shared.queries[stage].load(a.primals.query, a.tangents.query, task.corner, done);
     }
   });
-  announce(shared.tasks, round, {{}, -1});
-  shared.survivors.end(turn);
+  announce(shared.tasks, task_index, {{}, -1});
+  shared.survivors.end(pipe_index);
 }
 
 DEVICE void consume(const TangentArguments& a, Shared& shared, int warp) {
-  for (u32 round = 0, turn = 0;; ++round) {
-    const u32 stage = shared.tasks.wait(round);
+  for (u32 task_index = 0, pipe_index = 0;; ++task_index) {
+    const u32 stage = shared.tasks.wait(task_index);
     const Task task = read_task(shared.tasks.notes[stage]);
     if (task.steps < 0) return;
     Rows rows{a, shared, task, shared.queries[stage], warp};
@@ -35,12 +35,13 @@ DEVICE void consume(const TangentArguments& a, Shared& shared, int warp) {
       rows.read_stats();
       rows.queries.hold();
 #pragma unroll 1
-      for (const u32 end = turn + task.steps; turn != end; ++turn) rows.step(turn, parked);
+      for (const u32 end = pipe_index + task.steps; pipe_index != end; ++pipe_index)
+        rows.step(pipe_index, parked);
       rows.queries.let_go(a.group == 0);
     }
-    if (kFreesRowsEarly) shared.tasks.release(round);
+    if (kFreesStationaryEarly) shared.tasks.release(task_index);
     rows.store(parked);
-    if (!kFreesRowsEarly) wait_until_stores_have_read(), shared.tasks.release(round);
+    if (!kFreesStationaryEarly) wait_until_stores_have_read(), shared.tasks.release(task_index);
   }
 }
 

@@ -13,15 +13,15 @@ static_assert(kRows == 128 && kColumns == 128);
 
 // A unit is a key head of one example, with `members` of its query heads. Those are counted through
 // the batch too. The workspaces are [the block's tiles, 128, 1, 128].
-struct Block {
-  int first_unit, units, members;
+struct Chunk {
+  int first_head_group, head_groups, members;
   int first_row_tile, row_tiles, first_column_tile, column_tiles;
 
-  DEVICE u32 heads() const { return units * members; }
+  DEVICE u32 heads() const { return head_groups * members; }
 
   // These take a head, a row of tiles and a column that count from the block's first.
   DEVICE Corner queries(const Schedule& s, u32 head, int row) const {
-    head += first_unit * members;
+    head += first_head_group * members;
     return {int(head / s.heads), (first_row_tile + row) * kRows, int(head % s.heads)};
   }
 

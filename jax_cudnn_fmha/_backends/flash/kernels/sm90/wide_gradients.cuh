@@ -25,12 +25,12 @@ struct Carry {
 };
 
 struct GradientsArguments {
-  TensorMap weights, d_scores;
+  TensorMap probs, d_scores;
   TensorMap tokens[3], results[3];  // By Gradient. dK and dV have a head for each unit.
   Carry carries[2];
   const TileStats* stats;
   Schedule schedule;
-  Block block;
+  Chunk chunk;
   int group;
   float scale, survivors_factor;
 };
@@ -46,7 +46,7 @@ struct GradientsShared {
   Ring<Job, Spec::kStages> ring;
   BiasRing<0> bias;
   struct {
-    Tile<kWarpgroupRows, kPanelColumns> cells[2];
+    Tile<kWarpgroupRows, kPanelColumns> left[2];
     Tile<kWarpgroupRows, kSliceColumns> tokens;
   } slots[Spec::kStages];
   Staging staging[kConsumerWarps];
@@ -61,37 +61,37 @@ class JobLoader {
 
   // All start from the last query, so that they share the L2 cache.
   DEVICE void of_keys(u32 index) {
-    const Block& block = a_.block;
-    const int slice = index % kKeySlices, column = index / kKeySlices % block.column_tiles;
-    const int unit = index / kKeySlices / block.column_tiles, key = block.key(column);
-    const Corner first = block.queries(a_.schedule, unit * block.members, 0);
+    const Chunk& chunk = a_.chunk;
+    const int slice = index % kKeySlices, column = index / kKeySlices % chunk.column_tiles;
+    const int head_group = index / kKeySlices / chunk.column_tiles, key = chunk.key(column);
+    const Corner first = chunk.queries(a_.schedule, head_group * chunk.members, 0);
     const bool is_key = slice < kQkSlices;
     job_ = {is_key ? kDKey : kDValue,
-            {first.batch, key, int(u32(first.head) / block.members)},
+            {first.batch, key, int(u32(first.head) / chunk.members)},
             (is_key ? slice : slice - kQkSlices) * kSliceColumns,
-            (unit * a_.schedule.column_tiles + key / kColumns) * kKeySlices + slice};
+            (head_group * a_.schedule.column_tiles + key / kColumns) * kKeySlices + slice};
 #pragma unroll 1
-    for (int row = block.row_tiles - 1; row >= 0; --row) {
+    for (int row = chunk.row_tiles - 1; row >= 0; --row) {
 #pragma unroll 1
-      for (int member = 0; member < block.members; ++member) {
+      for (int member = 0; member < chunk.members; ++member) {
         const Corner queries = {first.batch, first.token + row * kRows, first.head + member};
-        load(queries, key, block.tile(unit * block.members + member, row, column), queries);
+        load(queries, key, chunk.tile(head_group * chunk.members + member, row, column), queries);
       }
     }
     end();
   }
 
   DEVICE void of_queries(u32 index) {
-    const Block& block = a_.block;
-    const int head = index / kQkSlices / block.row_tiles;
-    const int row = block.row_tiles - 1 - index / kQkSlices % block.row_tiles;
-    job_ = {kDQuery, block.queries(a_.schedule, head, row), int(index % kQkSlices) * kSliceColumns,
+    const Chunk& chunk = a_.chunk;
+    const int head = index / kQkSlices / chunk.row_tiles;
+    const int row = chunk.row_tiles - 1 - index / kQkSlices % chunk.row_tiles;
+    job_ = {kDQuery, chunk.queries(a_.schedule, head, row), int(index % kQkSlices) * kSliceColumns,
             int(index)};
     Corner keys = {job_.corner.batch, 0, int(u32(job_.corner.head) / a_.group)};
 #pragma unroll 1
-    for (int column = 0; column < block.column_tiles; ++column) {
-      keys.token = block.key(column);
-      load(job_.corner, keys.token, block.tile(head, row, column), keys);
+    for (int column = 0; column < chunk.column_tiles; ++column) {
+      keys.token = chunk.key(column);
+      load(job_.corner, keys.token, chunk.tile(head, row, column), keys);
     }
     end();
   }
@@ -100,26 +100,27 @@ class JobLoader {
 
  private:
   // Unless the tile is empty, in two turns of 64 passing tokens.
-  DEVICE void load(Corner queries, int key, int tile, Corner passing) {
+  DEVICE void load(Corner queries, int key, int tile, Corner streamed) {
     Step step;
     if (!find_step(step, a_.schedule, queries, key)) return;
     job_.has_tokens = true;
 #pragma unroll 1
-    for (int half = 0; half < kRows; half += kWarpgroupRows, passing.token += kWarpgroupRows) {
-      const u32 stage = shared_.ring.acquire(turn_++);
-      Barrier& done = shared_.ring.filled[stage];
+    for (int half = 0; half < kRows; half += kWarpgroupRows, streamed.token += kWarpgroupRows) {
+      const u32 stage = shared_.ring.acquire(pipe_index_++);
+      Barrier& done = shared_.ring.full[stage];
       auto& slot = shared_.slots[stage];
       shared_.ring.notes[stage].gradient = job_.gradient,
       shared_.ring.notes[stage].has_tokens = true;
       done.arrive_expecting(sizeof(slot));
-      const TensorMap& cells = job_.gradient == kDValue ? a_.weights : a_.d_scores;
+      const TensorMap& left = job_.gradient == kDValue ? a_.probs : a_.d_scores;
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         const bool by_query = job_.gradient == kDQuery;
-        const int own = i * kWarpgroupRows;
-        slot.cells[i].load(cells, {tile, by_query ? own : half, 0}, done, by_query ? half : own);
+        const int stationary = i * kWarpgroupRows;
+        slot.left[i].load(left, {tile, by_query ? stationary : half, 0}, done,
+                          by_query ? half : stationary);
       }
-      slot.tokens.load(a_.tokens[job_.gradient], passing, done, job_.column);
+      slot.tokens.load(a_.tokens[job_.gradient], streamed, done, job_.column);
     }
   }
 
@@ -129,22 +130,22 @@ class JobLoader {
   }
 
   DEVICE void announce() {
-    const u32 stage = shared_.ring.acquire(turn_++);
+    const u32 stage = shared_.ring.acquire(pipe_index_++);
     job_.has_tokens = false;
     shared_.ring.notes[stage] = job_;
-    shared_.ring.filled[stage].arrive();
+    shared_.ring.full[stage].arrive();
   }
 
   const GradientsArguments& a_;
   GradientsShared& shared_;
   Job job_;
-  u32 turn_ = 0;
+  u32 pipe_index_ = 0;
 };
 
 // The keys' jobs are the longer ones, and come first.
 DEVICE void produce(const GradientsArguments& a, GradientsShared& shared) {
-  const u32 of_keys = a.block.units * a.block.column_tiles * kKeySlices;
-  const u32 total = of_keys + a.block.heads() * a.block.row_tiles * kQkSlices;
+  const u32 of_keys = a.chunk.head_groups * a.chunk.column_tiles * kKeySlices;
+  const u32 total = of_keys + a.chunk.heads() * a.chunk.row_tiles * kQkSlices;
   JobLoader loader(a, shared);
 #pragma unroll 1
   for (u32 i = blockIdx.x; i < total; i = gridDim.x + atomicAdd(a.schedule.taken, 1)) {
@@ -155,29 +156,30 @@ DEVICE void produce(const GradientsArguments& a, GradientsShared& shared) {
 
 // Up to the job's last turn.
 template <bool kByQuery>
-DEVICE void add_products(float (&sums)[kSliceColumns / 2], GradientsShared& shared, u32& turn,
-                         int warp) {
-  const u32 first = turn;
+DEVICE void accumulate(float (&sums)[kSliceColumns / 2], GradientsShared& shared, u32& pipe_index,
+                       int warp) {
+  const u32 first = pipe_index;
   pin(sums);
 #pragma unroll 1
-  for (; __all_sync(kWholeWarp, shared.ring.notes[shared.ring.wait(turn)].has_tokens); ++turn) {
-    const auto& slot = shared.slots[turn % Spec::kStages];
+  for (; __all_sync(kWholeWarp, shared.ring.notes[shared.ring.wait(pipe_index)].has_tokens);
+       ++pipe_index) {
+    const auto& slot = shared.slots[pipe_index % Spec::kStages];
     mma_fence();
 #pragma unroll
     for (int k = 0; k < 4; ++k) {
       if constexpr (kByQuery) {
-        mma(sums, slot.cells[warp / 4].columns(k), slot.tokens.rows(k), true);
+        mma(sums, slot.left[warp / 4].columns(k), slot.tokens.rows(k), true);
       } else {
-        mma(sums, slot.cells[warp / 4].rows(k), slot.tokens.rows(k), true);
+        mma(sums, slot.left[warp / 4].rows(k), slot.tokens.rows(k), true);
       }
     }
     mma_commit();
     mma_wait<1>();
-    if (turn != first) shared.ring.release(turn - 1);
+    if (pipe_index != first) shared.ring.release(pipe_index - 1);
   }
   mma_wait<0>();
   pin(sums);
-  if (turn != first) shared.ring.release(turn - 1);
+  if (pipe_index != first) shared.ring.release(pipe_index - 1);
 }
 
 DEVICE void store(float (&sums)[kSliceColumns / 2], const GradientsArguments& a, const Job& job,
@@ -206,18 +208,18 @@ DEVICE void store(float (&sums)[kSliceColumns / 2], const GradientsArguments& a,
 }
 
 DEVICE void consume(const GradientsArguments& a, GradientsShared& shared, int warp) {
-  for (u32 turn = 0;;) {
+  for (u32 pipe_index = 0;;) {
     const int gradient =
-        __shfl_sync(kWholeWarp, shared.ring.notes[shared.ring.wait(turn)].gradient, 0);
+        __shfl_sync(kWholeWarp, shared.ring.notes[shared.ring.wait(pipe_index)].gradient, 0);
     if (gradient == kNoMore) return;
     float sums[kSliceColumns / 2] = {};
     if (gradient == kDQuery) {
-      add_products<true>(sums, shared, turn, warp);
+      accumulate<true>(sums, shared, pipe_index, warp);
     } else {
-      add_products<false>(sums, shared, turn, warp);
+      accumulate<false>(sums, shared, pipe_index, warp);
     }
-    const Job job = shared.ring.notes[turn % Spec::kStages];
-    shared.ring.release(turn++);
+    const Job job = shared.ring.notes[pipe_index % Spec::kStages];
+    shared.ring.release(pipe_index++);
     store(sums, a, job, shared.staging[warp], warp);
   }
 }
