@@ -48,7 +48,7 @@ from jax_cudnn_fmha._runtime import gpus, nvrtc
 
 # The kernels add up to three positions, and count rows, in 32 bits.
 _MOST_TOKENS, _MOST_ROWS = 2**29, 2**31 - 1
-# They turn logits into base 2 in float32.
+# The kernels multiply logits by log2(e) in float32, which must not overflow.
 _LARGEST_FACTOR = float(np.finfo(np.float32).max) / 2
 
 
@@ -62,12 +62,12 @@ def _usable_gpu(platform: str) -> gpus.Gpu:
 
 
 def version(platform: str) -> tuple[int, int]:
-    """Of NVRTC."""
+    """NVRTC's version."""
     return nvrtc.version(gpus.find(platform, "flash"))
 
 
 def refusal(config: Config, operands: Operands) -> str | None:
-    """One that holds on any GPU, however the batch and the heads are split."""
+    """Why flash takes the problem on no GPU, however the batch and heads are split, or None."""
     (_, t, s, _, _, d, e), dtype = operands.sizes, operands.query.dtype.name
     if dtype not in ELEMENTS:
         return f"flash takes only bfloat16, float16 and float32, not {dtype}"
@@ -147,7 +147,7 @@ def _packing(gpu: gpus.Gpu) -> Adapter:
 
 
 def _adapters(gpu: gpus.Gpu, call: Call) -> Iterator[tuple[Adapter, str]]:
-    """From the outermost to the innermost."""
+    """The adapters that the call needs, each with its reason, from the outermost inward."""
     if call.config.mask_mod is not None and (cause := obstacle(call.config.mask_mod)):
         reason = f"flash cannot compile {cause} in mask_mod"
         if dense_mask.is_too_large(call.config, call.operands):

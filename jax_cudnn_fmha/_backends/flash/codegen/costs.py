@@ -9,12 +9,14 @@ from typing import Any
 
 import jax.numpy as jnp
 
-# For one score. NVRTC takes some seconds for a kernel at any of these sizes. The kernels with a
-# mask_mod, or with a score_mod's derivatives, hold fewer copies.
+# The most instructions for one score that are inlined. Kernels with a mask_mod, or with a
+# score_mod's derivatives, hold fewer copies. NVRTC 13.0 compiles Hopper's forward kernel at head
+# size 128 in 0.6 s without a modifier, 2.0 s with one inlined cosine of the score, and 1.2 s with
+# 64 cosines in a called function.
 MOST_INLINED_FOR_SCORES, MOST_INLINED_WITH_DERIVATIVES, MOST_INLINED_FOR_MASKS = 160, 400, 300
 MOST_INSTRUCTIONS = 16384
 
-# With its address, and the register that holds the value for other scores.
+# A load's cost, with its address and the register that holds the value for other scores.
 LOAD = 6
 
 # Read from the machine code for float32, and rounded. Any other operation counts as one.
@@ -48,5 +50,5 @@ def of_operation(name: str, dtype: Any, is_by_constant: bool) -> int:
 
 
 def qualifier(instructions: int, most_inlined: int) -> str:
-    """For the generated function. See kernels/common/scalar.cuh."""
+    """The generated function's qualifier. kernels/common/scalar.cuh defines OUTLINED."""
     return "DEVICE" if instructions <= most_inlined else "OUTLINED"

@@ -15,7 +15,7 @@ _CHEAP |= {"and", "or", "not", "copy", *_COMPARISONS}
 
 
 def _factors(equation: JaxprEqn, given: list[Any]) -> Any:
-    """Of the query and the key in a sum of int32, or None if it is no such sum."""
+    """The coefficients of the query and the key, if the result is linear in them in int32."""
     name, types = (
         equation.primitive.name,
         [*map(jaxprs.type_of, equation.invars + equation.outvars)],
@@ -31,7 +31,7 @@ def _factors(equation: JaxprEqn, given: list[Any]) -> Any:
 
 
 def worth_a_vector(jaxpr: Jaxpr) -> set[Var]:
-    """Those of them that take a look-up or a slow operation."""
+    """The values that depend only on the distance, and take a look-up or a slow operation."""
     sources, query, key = jaxprs.sources(jaxpr), jaxpr.invars[ROW], jaxpr.invars[KEY]
     factors: dict[Any, Any] = {query: np.array([1, 0]), key: np.array([0, 1])}
     by_distance, costly = set[Var](), set[Var]()

@@ -1,4 +1,8 @@
-"""C++ for a `mask_mod`."""
+"""Generates C++ for a `mask_mod`.
+
+XLA computes its terms, the values that do not depend on both the query and the key. The generated
+code loads those and does the rest.
+"""
 
 import functools
 from typing import NamedTuple
@@ -15,7 +19,7 @@ from jax_cudnn_fmha._core.problem import ROW, Modifier, ModifierInputs
 
 
 class Function(NamedTuple):
-    """Its code reads `Position at` and `const Term* terms`, and ends in a return."""
+    """A generated mask_mod. Its body reads `Position at` and `const Term* terms`, and returns."""
 
     body: str
     terms: tuple[terms.Term, ...]
@@ -38,7 +42,7 @@ def _same_query(split: Split) -> str:
 
 @functools.lru_cache(256)
 def generate(modifier: Modifier) -> Function:
-    """Raises NotCompiled."""
+    """The mask_mod's code and terms. Raises NotCompiled."""
     split = Split(modifier.jaxpr)
     for equation in split.equations:
         split.write(equation)
@@ -49,7 +53,7 @@ def generate(modifier: Modifier) -> Function:
 
 @functools.lru_cache(256)
 def obstacle(modifier: Modifier) -> str | None:
-    """What keeps it from being compiled."""
+    """What keeps the mask_mod from being compiled, or None."""
     try:
         generate(modifier)
     except NotCompiled as cause:
@@ -58,7 +62,7 @@ def obstacle(modifier: Modifier) -> str | None:
 
 
 def lines(modifier: Modifier | None) -> list[str]:
-    """What kernels/mask/block_mask.cuh and those that include it need."""
+    """The generated prefix's definitions for kernels/mask/: kMaskTerms, mask_mod and same_query."""
     function = Function("return true;", (), "true") if modifier is None else generate(modifier)
     body, own, same_query, instructions = function
     qualifier = costs.qualifier(instructions, costs.MOST_INLINED_FOR_MASKS)
@@ -73,7 +77,7 @@ def lines(modifier: Modifier | None) -> list[str]:
 
 
 def term_arrays(modifier: Modifier, inputs: ModifierInputs, size: Pair) -> dict[str, Array]:
-    """They fill whole cells."""
+    """The mask_mod's terms, padded to whole mask blocks."""
     reach = aligned(size[0], MASK_BLOCK), aligned(size[1], MASK_BLOCK)
     return terms.named(
         "terms", [terms.computed(x, inputs, size, reach) for x in generate(modifier).terms]

@@ -19,11 +19,12 @@ from jax_cudnn_fmha._core import jaxprs
 from jax_cudnn_fmha._core.modifiers.derivatives import guarded, guarded_all
 from jax_cudnn_fmha._core.problem import BATCH, HEAD, KEY, ROW
 
-# Up to so many values each get a term, whose loads are then contiguous across a warp.
+# Up to this many values each get a term of their own, whose loads are then contiguous across a
+# warp.
 _MOST_UNPACKED = 16
 # A term takes 16 of the 4096 bytes of a kernel's arguments, and a kernel may have two modifiers.
 MOST_TERMS = 64
-# XLA computes so many values in one fusion. One concatenation of hundreds compiles for minutes.
+# XLA computes this many values in one fusion. One concatenation of hundreds compiles for minutes.
 _RUN = 8
 
 Sources = Callable[[Any], frozenset[int]]
@@ -35,7 +36,7 @@ def _side(reads: frozenset[int]) -> Side:
 
 
 def groups(values: Sequence[Var], sources: Sources) -> list[list[Var]]:
-    """The values of each term. Raises NotCompiled."""
+    """Groups the values that are computed ahead, one group for each term. Raises NotCompiled."""
 
     def kind(var: Var) -> Hashable:
         if len(values) <= _MOST_UNPACKED or not is_small(var):

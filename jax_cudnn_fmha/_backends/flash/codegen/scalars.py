@@ -8,7 +8,7 @@ import numpy as np
 
 
 class NotCompiled(Exception):
-    """Its text names what the generator lacks."""
+    """A modifier cannot be compiled. The message names what the generator lacks."""
 
 
 _TYPES = {
@@ -35,7 +35,7 @@ def type_name(dtype: Any) -> str:
 
 
 def literal(value: Any, dtype: Any) -> str:
-    """Through its bits, which serves every value of every type."""
+    """A C++ constant, written as its bits, which serves every value of every type."""
     scalar = np.asarray(value, dtype).astype(held_as(dtype))
     bits = scalar.view(f"u{scalar.itemsize}")
     return f"bit_cast<{type_name(dtype)}>(u{8 * scalar.itemsize}({bits:#x}))"
@@ -102,7 +102,8 @@ _OF_FLOATS = {
     "rsqrt": "1 / sqrt({})",
     "logistic": "1 / (1 + exp(-{}))",
 }
-# For what depends on the score, whose own last places are noise. A position must stay exact.
+# Faster forms, off by up to two units in the last place, for values that depend on the score, whose
+# own last places are noise. A position must stay exact.
 _OF_SCORES = {
     "div": "fast_quotient({}, {})",
     "sqrt": "fast_sqrt({})",
@@ -121,7 +122,7 @@ def _table(dtype: Any) -> dict[str, str]:
 
 
 def _selection(cases: int, is_constant: bool) -> str:
-    """The compiler cannot fold `choose`, and a divisor that it does not know is slow."""
+    """The form of select_n. Constants avoid `choose`: it does not fold, so divisions stay slow."""
     pick = "({} ? {} : {})" if is_constant else "choose({}, {}, {})"
     code = "{1}"
     for case in range(1, cases):
@@ -137,7 +138,7 @@ def _conversion(old: Any, new: Any) -> str:
 
 
 def form_for_scores(name: str, dtype: Any, is_by_constant: bool) -> str | None:
-    """A faster one than `form`, if there is any."""
+    """A faster expression than `form` gives, for a value that depends on the score, or None."""
     if dtype != np.float32:
         return None
     return "product({}, 1 / {})" if name == "div" and is_by_constant else _OF_SCORES.get(name)
@@ -146,7 +147,7 @@ def form_for_scores(name: str, dtype: Any, is_by_constant: bool) -> str | None:
 def form(
     name: str, params: Mapping[str, Any], dtypes: list[Any], result: Any, is_constant: bool
 ) -> str:
-    """The expression, with a field for each operand. It is converted to the result's type."""
+    """A primitive's C++ expression, with a field for each operand. The caller converts its type."""
     dtype = dtypes[0]
     if name == "select_n":
         return _selection(len(dtypes) - 1, is_constant)

@@ -1,4 +1,9 @@
-"""C++ for a `score_mod` and its derivatives, which JAX finds."""
+"""Generates C++ for a `score_mod` and its derivatives.
+
+JAX differentiates the modifier by the score and by each loaded value. The backward kernel adds the
+latter derivatives, times dS, to float32 sums, which XLA carries back through the terms to the
+closed-over arrays. The code spells out each rounding, so that all kernels get the same logits.
+"""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -17,7 +22,7 @@ from jax_cudnn_fmha._backends.flash.codegen.values import View
 from jax_cudnn_fmha._core import jaxprs
 from jax_cudnn_fmha._core.problem import FIRST_CAPTURE, KEY, ROW, SCORE, Modifier
 
-# Each takes registers, and a sum over the warp in every step.
+# Each partial derivative takes registers, and a sum over the warp in every step.
 _MOST_PARTIALS = 16
 
 
@@ -32,7 +37,7 @@ class Partial(NamedTuple):
 
 
 class Function(NamedTuple):
-    """The body of the function that `lines` declares."""
+    """A generated score_mod: the body of the function that `lines` declares, and its terms."""
 
     body: str
     terms: tuple[Term, ...]
@@ -44,7 +49,7 @@ class Function(NamedTuple):
 
 
 def _shortcut(split: Split, equation: JaxprEqn) -> str | None:
-    """For the distance, and for what adds to the score, which takes its unit in the same step."""
+    """Cheaper code for key - query, and for adding to the score, which one FMA also scales."""
     inputs, name = split.jaxpr.invars, equation.primitive.name
     if name not in ("add", "sub") or jaxprs.type_of(equation.outvars[0]).shape:
         return None
@@ -80,7 +85,7 @@ def _written(modifier: Modifier) -> Split:
 
 
 def _derivatives(split: Split, wanted: Sequence[Var]) -> list[np.ndarray]:
-    """By the score and by loaded values. To the arithmetic, a look-up's result is an input."""
+    """Writes the derivatives by `wanted`: the score and loaded values. Look-ups count as inputs."""
     given = [var for var, x in split.values.items() if isinstance(x, View)]
     given += [split.jaxpr.invars[place] for place in (SCORE, ROW, KEY)]
     places = {var: place for place, var in enumerate(given)}
@@ -117,7 +122,7 @@ def _learned_loads(split: Split, captures: Sequence[int]) -> list[Var]:
 
 
 def _partials(split: Split, var: Var, names: np.ndarray) -> Iterator[tuple[Partial, str, str]]:
-    """With the code of each, and of its offset."""
+    """The Partial of each entry of `var`, with the code of its derivative and of its offset."""
     view = split.values[var]
     assert isinstance(view, View)
     for entry, (name, offset) in enumerate(zip(names.flat, view.offsets, strict=True)):
@@ -135,7 +140,7 @@ def _body(split: Split, value: str, slope: str, partials: Sequence[tuple[Any, st
 
 @functools.lru_cache(256)
 def generate(modifier: Modifier, capture_grads: tuple[int, ...] | None = None) -> Function:
-    """Without `capture_grads` it finds no derivative at all. Raises NotCompiled."""
+    """The score_mod's code, with derivatives unless `capture_grads` is None. Raises NotCompiled."""
     split = _written(modifier)
     value, terms = split.result(), (*split.terms,)
     if capture_grads is None:
@@ -154,14 +159,14 @@ def generate(modifier: Modifier, capture_grads: tuple[int, ...] | None = None) -
 
 @functools.lru_cache(256)
 def has_look_up(modifier: Modifier) -> bool:
-    """Whether it works out an address for each score."""
+    """Whether the score_mod computes an address for each score."""
     split = _written(modifier)
     return any(isinstance(split.values[x.outvars[0]], View) for x in split.equations)
 
 
 @functools.lru_cache(256)
 def obstacle(modifier: Modifier, capture_grads: tuple[int, ...] | None = None) -> str | None:
-    """What keeps it from being compiled."""
+    """What keeps the score_mod from being compiled, or None."""
     try:
         generate(modifier, capture_grads)
     except NotCompiled as cause:
@@ -170,7 +175,7 @@ def obstacle(modifier: Modifier, capture_grads: tuple[int, ...] | None = None) -
 
 
 def lines(function: Function | None) -> list[str]:
-    """What kernels/score/scores.cuh needs."""
+    """The generated prefix's definitions for kernels/score/: score_mod and its sizes."""
     body, terms, qualifier, partials, _ = function or Function("return {};", ())
     kinds = "".join(f"n == {n} ? k{x.along.title()} : " for n, x in enumerate(partials) if x.along)
     return [

@@ -6,7 +6,7 @@ from pathlib import Path
 from jax_cudnn_fmha._runtime.nvrtc import Program
 
 KERNELS = Path(__file__).parents[1] / "kernels"
-# By dtype, PTX's name of what the tensor cores take.
+# By dtype, PTX's name of the element that the tensor cores take.
 ELEMENTS = {"bfloat16": "bf16", "float16": "f16", "float32": "f16"}
 
 
@@ -18,7 +18,7 @@ def _member(name: str, value: int | str) -> str:
 
 
 def spec_struct(constants: Mapping[str, int | str]) -> list[str]:
-    """A string names a type. kernels/common/spec.cuh has the value of what is left out."""
+    """`struct Spec`, where a string names a type. kernels/common/spec.cuh has the defaults."""
     members = (_member(*x) for x in constants.items())
     return ['#include "common/spec.cuh"', "struct Spec : SpecDefaults {", *members, "};"]
 

@@ -15,7 +15,7 @@ from jax_cudnn_fmha._core.problem import KEY, ROW, SCORE
 
 
 class Split:
-    """Its code reads `Position at` and `const Term* terms`, and no size of the call.
+    """A modifier's terms, and code that reads only those and `Position at`, not the call's sizes.
 
     The values in `by_distance` become terms too. `indices` names a struct with each side's index.
     """
@@ -43,11 +43,11 @@ class Split:
         if is_small(result):
             # The compiler folds constants, and then divides by them quickly.
             return not reads and equation.primitive.name in scalars.PRIMITIVES
-        # For each token, it would be a large array.
+        # As a term, a large value that varies by token would take too much memory.
         return bool({ROW, KEY} & reads) or is_view(equation)
 
     def _computed_ahead(self) -> list[Var]:
-        """In the order in which the code first reads them."""
+        """The values that XLA computes ahead, in the order in which the code first reads them."""
         own = {var for equation in self.equations for var in equation.outvars}
         own.update(self.jaxpr.invars[place] for place in (SCORE, ROW, KEY))
         read = [*(x for equation in self.equations for x in equation.invars), *self.jaxpr.outvars]

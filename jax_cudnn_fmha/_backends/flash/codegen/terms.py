@@ -21,11 +21,11 @@ Side = Literal["query", "key", "distance"] | None
 
 
 class Term(NamedTuple):
-    # Of all the modifier's inputs.
+    # Computes the term from all of the modifier's inputs.
     function: Callable[..., Array]
     reads: frozenset[int]
     side: Side
-    # For each token.
+    # The entries that each token has.
     entries: int
 
 
@@ -35,7 +35,7 @@ def origin(side: Side, reach: Pair) -> int:
 
 
 def computed(term: Term, inputs: ModifierInputs, size: Pair, reach: Pair) -> Array:
-    """[B or 1, N or 1, entries]. The kernel may go as far as `reach`, and finds the last token."""
+    """A term's array [B or 1, N or 1, entries]. From `size` to `reach`, the last token repeats."""
     rows, keys = (jnp.minimum(indices(x), last - 1) for x, last in zip(reach, size, strict=True))
     varies = varying_axes(term.reads, inputs)
     if term.side == "distance":
@@ -52,7 +52,7 @@ def named(name: str, arrays: Sequence[Any]) -> dict[str, Any]:
 
 
 def arguments(name: str, buffers: Mapping[str, Any], starts: Sequence[int] = ()) -> list[Any]:
-    """For an array of Term from the buffers of that name. C++ does not allow it to be empty."""
+    """The members of each Term from the buffers `name[i]`, or one null Term: C++ needs one."""
 
     def members(data: Pointer | None, b: int, n: int, entries: int) -> dict[str, Any]:
         return {

@@ -33,7 +33,7 @@ def _accumulator(width: int) -> dict[str, object]:
 
 
 def mma_in_e4m3(width: int) -> str:
-    """With a in four registers. A step takes 32 along the shared axis."""
+    """The e4m3 MMA, with A in four registers. It has k = 32."""
     b, *a = (f"%{width // 2 + i}" for i in range(1, 6))
     return _IN_E4M3.format(
         operands=f"{{{', '.join(a)}}}, {b}, add, 1, 1",

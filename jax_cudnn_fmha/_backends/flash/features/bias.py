@@ -18,10 +18,10 @@ ELEMENTS = {
     "float32": "u32",
     "float64": "u64",
 }
-# So many of those who share a tile run at a time. More would crowd their keys out of the L2 cache.
+# How many heads that share a bias tile run at a time. More would crowd their keys out of L2.
 _NEIGHBOURS = 8
-# With so many sharers, a copy with aligned rows is small beside the scores, and is read faster.
-# Rows within one panel are not.
+# If this many heads share a bias, a copy with rows aligned for TMA is small beside the scores, and
+# is read faster. That does not hold for rows within one panel.
 _SHARERS_FOR_PADDING = 8
 
 
@@ -29,12 +29,12 @@ class BiasForm(NamedTuple):
     dtype: str
     by_query: bool
     by_key: bool
-    # Of an entry, if TMA can bring tiles. Otherwise 0.
+    # The bytes of an entry if TMA can bring tiles, and otherwise 0.
     tile_entry_bytes: int
     has_aligned_rows: bool
-    # Whether a table names each example's copy.
+    # Whether a table names each batch entry's copy.
     is_partly_shared: bool
-    # Whether examples share what heads do not, so that a head goes through the batch.
+    # Whether batch entries share the bias but heads do not, so that work is ordered by head first.
     goes_by_head: bool
 
     @property
@@ -65,7 +65,7 @@ class BiasForm(NamedTuple):
 
 
 def _missing_keys(bias: Array) -> int:
-    """TMA needs rows that start at multiples of 16 bytes."""
+    """The padding that a row needs, since TMA's rows must start at multiples of 16 bytes."""
     return -bias.shape[-1] % (16 // bias.dtype.itemsize)
 
 

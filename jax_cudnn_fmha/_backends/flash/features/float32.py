@@ -18,7 +18,7 @@ from jax_cudnn_fmha._runtime.launches import Launch, Plan, Pointer, view_members
 
 # The kernel's threads and rows in each thread block.
 _THREADS, _ROWS = 256, 32
-# The scales go on for so many tokens past the last, as far as any tile reaches.
+# The scales go on for this many tokens past the last, as far as any tile reaches.
 _TAIL = 192
 
 

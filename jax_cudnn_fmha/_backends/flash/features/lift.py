@@ -1,7 +1,7 @@
-"""The power of two by which the backward kernels multiply P in float16.
+"""The lift: the power of two by which the backward kernels multiply P in float16.
 
-The P and dS of a long row lie below float16's normal range. The kernels take this factor out of
-their results again.
+The P and dS of a long row lie below float16's normal range. The kernels divide their results by the
+lift again.
 """
 
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ from jax_cudnn_fmha._core.problem import Config, Cotangents, Operands, Outputs
 from jax_cudnn_fmha._core.sharing import spread
 from jax_cudnn_fmha._core.visibility import unpadded_keys
 
-# Two to this power is the largest in float16.
+# The largest power of two in float16 has this exponent.
 _LARGEST_EXPONENT = 15
 
 
@@ -25,7 +25,7 @@ def _lengths(tokens: Array) -> Array:
 
 
 def exponent(config: Config, operands: Operands, outputs: Outputs, cotangents: Cotangents) -> Array:
-    """The highest under which no dS can overflow. Neither dP nor delta exceeds |dO| |V|."""
+    """The lift's highest exponent at which no dS overflows. |dO| |V| bounds dP and delta."""
     is_live = outputs.lse != -jnp.inf
     is_real = unpadded_keys(operands)
     if (by_masks := masks.real_keys(config, operands)) is not None:

@@ -24,9 +24,10 @@ from jax_cudnn_fmha._runtime.nvrtc import Program
 
 # As in kernels/mask/examine.cuh.
 _WARPS = 4
-# So many warps fill an SM several times over. With fewer, each reuses its keys' terms for longer.
+# Warps of flash_classify for each SM. This fills it several times over, and more would each reuse
+# their keys' terms less.
 _WARPS_PER_SM = 64
-# The products of such entries stay finite.
+# GEMMs of entries up to this size stay finite.
 _LARGEST_HARMLESS = 2.0**32
 
 
@@ -101,9 +102,9 @@ def has_real_keys(config: Config, operands: Operands) -> bool:
 
 
 def _seen_in_bits(key_bits: Array) -> Array:
-    """[B, keys of whole cells]. The bits are an eighth of the mask."""
+    """Which keys some query sees, [B, keys in whole mask blocks]. It reads bits, not bytes."""
     words = lax.reduce_or(key_bits, (1, 3))
-    # By cell, warp, row and lane of a quad. Each half of a word is for a row of its own.
+    # The axes are mask block, warp, row and lane of a quad. A word's halves are two rows.
     words = lax.reduce_or(words.reshape(len(words), -1, 1, 8, 4), (4,))
     return (jnp.concatenate([words & 0xFFFF, words >> 16], axis=2) != 0).reshape(len(words), -1)
 
@@ -121,10 +122,10 @@ def real_keys(config: Config, operands: Operands) -> Array | None:
 
 
 def harmless_keys(config: Config, operands: Operands) -> Array | None:
-    """Like `real_keys`, but it may count padding that a weight of 0 keeps out of every result.
+    """As `real_keys`, but also true for padding that is finite, which P = 0 keeps out of results.
 
-    A mask by key may hide some in every tile. Beside many queries, reading all keys once costs
-    less than clearing those.
+    A mask by key may hide some keys in every tile. Beside many queries, reading all keys once costs
+    less than clearing those tiles.
     """
     is_real, kinds = real_keys(config, operands), operands.block_mask and operands.block_mask.kinds
     if is_real is None or kinds is None or kinds.shape[2] > 1 or operands.sizes.t <= MASK_BLOCK:
@@ -135,13 +136,13 @@ def harmless_keys(config: Config, operands: Operands) -> Array | None:
 
 
 def padded_tiles(is_real: Array, columns: int) -> Array:
-    """[B or 1, tiles]: those that hold a key which is not real."""
+    """[B or 1, tiles]: whether a tile holds a key that is padding."""
     hidden = jnp.pad(~is_real, [(0, 0), (0, -is_real.shape[1] % columns)])
     return hidden.reshape(len(hidden), -1, columns).any(axis=-1)
 
 
 def arrays(config: Config, operands: Operands, is_key_stationary: bool) -> dict[str, Array]:
-    """What the kernels of a pass read in their partial tiles."""
+    """The mask arrays that the kernels of a pass read in their partial tiles."""
     blocks = operands.block_mask
     bits = blocks and (blocks.key_bits if is_key_stationary else blocks.query_bits)
     found = {} if bits is None else {"mask_bits": bits}

@@ -8,7 +8,7 @@ from jax_cudnn_fmha._core.problem import SCORE, Config, Operands
 
 
 def refusal(call: Call) -> str | None:
-    """One that holds for all sizes."""
+    """Why flash cannot run the call's score_mod at any size, or None."""
     if (modifier := call.config.score_mod) is None:
         return None
     if cause := score_mod.obstacle(modifier):
@@ -20,7 +20,7 @@ def refusal(call: Call) -> str | None:
 
 
 def has_no_fixed_order(config: Config) -> bool:
-    """Many blocks add to the gradient of what is read by query or by distance."""
+    """Whether many thread blocks add to one gradient, as for what is read by query or distance."""
     if config.score_mod is None or not config.capture_grads:
         return False
     return any(
@@ -30,7 +30,7 @@ def has_no_fixed_order(config: Config) -> bool:
 
 
 def is_faster_as_a_bias(config: Config, operands: Operands) -> bool:
-    """Many examples then share one look-up. The array is no larger than their tokens."""
+    """Whether many batch entries share an added look-up, whose array is small beside Q, K and V."""
     modifier = config.score_mod
     if modifier is None or operands.bias is not None or operands.paging is not None:
         return False

@@ -17,7 +17,7 @@ from jax_cudnn_fmha._runtime.launches import Pointer
 
 
 def reach(kernel: AnyKernel, operands: Operands) -> Pair:
-    """Of the queries and the keys that the tiles hold."""
+    """The numbers of queries and keys, rounded up to whole tiles."""
     tile = kernel.tiling.tile[:: -1 if kernel.spec.is_key_stationary else 1]
     queries, keys = map(aligned, (operands.sizes.t, operands.sizes.s), tile)
     return queries, keys
@@ -51,7 +51,7 @@ def arrays(gpu: Gpu, kernel: AnyKernel, operands: Operands) -> dict[str, Array]:
 def arguments(
     kernel: AnyKernel, config: Config, operands: Operands, given: Mapping[str, Array]
 ) -> dict[str, Any]:
-    """The last two members of a kernel's arguments."""
+    """The members `scores` and `bias`, which come last in a kernel's arguments."""
     starts = [
         terms.origin(x.side, reach(kernel, operands)) * x.entries for x in kernel.spec.scores.terms
     ]

@@ -16,12 +16,12 @@ from jax_cudnn_fmha._core.sharing import summed
 from jax_cudnn_fmha._runtime.launches import Launch, Plan, Pointer
 
 _NAME = "term_sums"
-# As flash_clear has them.
+# The block size of flash_clear.
 _THREADS = 1024
 
 
 def _loaded(kernel: BackwardKernel, operands: Operands) -> list[Array]:
-    """For each partial derivative, the values that it is by, laid out as its sums are."""
+    """For each partial derivative, the term's values that it is taken by, laid out as its sums."""
     (b, _, _, n, *_), (queries, keys) = operands.sizes, scores.reach(kernel, operands)
     tokens = {"query": queries, "key": keys, "distance": queries + keys - 1}
     arrays = scores.term_arrays(kernel, operands)
@@ -76,7 +76,7 @@ def gradients(
     results: Mapping[str, Array],
     unit: Array | float,
 ) -> dict[str, Any]:
-    """The fields of `Gradients` that this launch has summed, in that unit."""
+    """The fields of `Gradients` that this launch has summed. `unit` undoes the lift."""
     sums = [x * unit for name, x in results.items() if name.startswith(_NAME)]
     found = dict[str, Any]()
     if kernel.spec.sums_scale:
@@ -99,7 +99,7 @@ def capture_gradients(
 
 
 def _bias_gradient(operands: Operands, sums: Array) -> Array:
-    """Of a bias that is the same for all queries."""
+    """The gradient of a bias that is the same for all queries, from its sums [B, N, S]."""
     assert operands.bias is not None
     shared = [axis for axis in range(2) if operands.bias.shape[axis] == 1]
     sums = summed(sums, operands.bias_sharing).sum(shared, keepdims=True)

@@ -41,7 +41,7 @@ def in_8_bits(operands: Operands) -> dict[str, Array]:
 
 
 def tma_map(view: TokenView, tokens: int) -> TensorMap:
-    """Moves one panel of so many tokens of one head. It takes 8-bit entries in pairs."""
+    """A map whose box is one panel of `tokens` tokens of one head. 8-bit entries go in pairs."""
     strides = view.head_stride, view.token_stride, view.batch_stride
     return TensorMap(
         Pointer(view.buffer, view.offset * view.itemsize),
@@ -63,7 +63,7 @@ def for_tma(name: str, buffers: Mapping[str, Any], tokens: int) -> TensorMap:
 
 
 def operand(kernel: AnyKernel, name: str, buffers: Mapping[str, Any], tokens: int) -> Any:
-    """The kernel's TensorMap, from which it loads tiles of so many tokens."""
+    """The kernel's TensorMap, from which it loads tiles of `tokens` tokens."""
     is_portable = kernel.tiling.is_portable
     return for_threads(name, buffers) if is_portable else for_tma(name, buffers, tokens)
 

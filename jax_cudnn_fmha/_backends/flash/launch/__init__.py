@@ -1,1 +1,1 @@
-"""For each kernel, what it is compiled for and the arguments of its launch."""
+"""For each kernel, its program and the arguments of its launch."""

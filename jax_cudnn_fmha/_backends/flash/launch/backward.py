@@ -47,7 +47,7 @@ def _row_sums(kernel: BackwardKernel, operands: Operands) -> dict[str, jax.Shape
 def _main_plan(
     gpu: Gpu, kernel: BackwardKernel, config: Config, operands: Operands, d_out: Array
 ) -> Plan:
-    """It still lacks the buffer of the statistics, and any of sums."""
+    """One launch of the backward kernel. `run` or `with_prepare` adds the buffer "stats"."""
     (b, t, s, n, k, d, e), gives, tile = operands.sizes, kernel.spec.gives, kernel.tiling.tile
     stationary, streamed = ("query", "d_out"), ("key", "value")
     if kernel.spec.is_key_stationary:
@@ -110,7 +110,7 @@ def _main_plan(
 def plans(
     gpu: Gpu, config: Config, operands: Operands, outputs: Outputs, cotangents: Cotangents
 ) -> list[Plan]:
-    """The first gives the statistics, which the others take as one more input."""
+    """The backward pass's calls. The first writes "stats", which the others take as an input."""
     kernels = backward_kernels(gpu, config, operands)
 
     def plan(kernel: Kernel[Any, Any]) -> Plan:
@@ -129,7 +129,7 @@ def plans(
 
 
 def _summed(parts: Array, primal: Array, sharing: Sharing | None) -> Array:
-    """Over the blocks among which a group of query heads was split, and the examples that share."""
+    """Sums dK or dV over a group's splits, and over the batch entries that share the keys."""
     if parts.shape == primal.shape:
         return parts
     parts = parts.reshape(len(parts), *primal.shape[1:-1], -1, primal.shape[-1])
@@ -137,7 +137,7 @@ def _summed(parts: Array, primal: Array, sharing: Sharing | None) -> Array:
 
 
 def _read_row_sums(sums: Array, config: Config, operands: Operands) -> RowSums:
-    """From the buffer of kernels/epilogue/row_sums.cuh."""
+    """Unpacks the buffer of kernels/epilogue/row_sums.cuh."""
     columns, scale = (
         jnp.unstack(sums[:, :, : operands.sizes.t], axis=-1),
         whole_scale(config, operands),

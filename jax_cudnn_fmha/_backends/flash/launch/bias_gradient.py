@@ -16,12 +16,13 @@ from jax_cudnn_fmha._core.problem import Config, Operands
 from jax_cudnn_fmha._runtime.gpus import Gpu
 from jax_cudnn_fmha._runtime.launches import Plan, Pointer
 
-# In steps: what a tile costs besides its members, and what it adds to write and sum it in parts.
+# In steps: a tile's cost besides its members, and the extra cost of writing and summing it in
+# parts.
 _TILE_STEPS, _PART_STEPS = 1, 3
 
 
 def choose_parts(tiles: int, members: int, sms: int) -> int:
-    """Among how many blocks a tile's members are split. Few tiles alone leave SMs idle."""
+    """Among how many thread blocks to split a tile's members, so that few tiles fill the GPU."""
 
     def duration(parts: int) -> int:
         steps = math.ceil(members / parts) + _TILE_STEPS + _PART_STEPS * (parts > 1)
@@ -37,7 +38,7 @@ def plan(
     operands: Operands,
     d_out: Array,
 ) -> Plan:
-    """It still lacks the buffer of the statistics."""
+    """The bias gradient's launch. `backward.run` adds the buffer "stats"."""
     (b, t, s, n, k, *_), tile, bias = operands.sizes, kernel.tiling.tile, operands.bias
     assert bias is not None
     copies, heads = bias.shape[:2]

@@ -34,7 +34,7 @@ def _wgmmas(kernel: AnyKernel, widths: Sequence[int]) -> list[str]:
 def program_of(
     kernel: AnyKernel, *headers: str, widths: Sequence[int] = (), **constants: int | str
 ) -> Program:
-    """The headers are those in the folder of the kernel's family."""
+    """A kernel's generated prefix, and then the header of that name in its family's folder."""
     spec, is_portable = kernel.spec, kernel.tiling.is_portable
     lines = [
         *["#define FMHA_PORTABLE"] * is_portable,
@@ -66,7 +66,7 @@ def schedule_of_queries(config: Config, operands: Operands, tile: Tile) -> Sched
 def feature_arrays(
     gpu: Gpu, kernel: AnyKernel, config: Config, operands: Operands, schedule: Schedule
 ) -> dict[str, Array]:
-    """All that a kernel with a tile schedule reads besides the tokens."""
+    """All arrays that a kernel with a tile schedule reads besides Q, K and V."""
     by_key = kernel.spec.is_key_stationary
     arrays = masks.arrays(config, operands, by_key) | tables.copies(operands)
     if kernel.spec.masks.has_tables:

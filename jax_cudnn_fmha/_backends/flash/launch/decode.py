@@ -33,15 +33,17 @@ from jax_cudnn_fmha._runtime.launches import (
     view_members,
 )
 
-# As in the kernels: the ints of a Bundle and of a Cut, and the size of two blocks.
+# As in kernels/decode/: the ints of a WorkTile and of a Split, and the block sizes of the plan and
+# merge kernels.
 _WORK_TILE_INTS, _SPLIT_INTS = 11, 3
 _PLAN_THREADS, _MERGE_WARPS = 256, 8
-# Up to so many rows of a unit, each gets a whole block of the merge.
+# If a packed tile has at most this many rows, each row gets a whole block of the merge kernel.
 _FEW_ROWS = 16
-# To write and merge so many entries of each unit takes about as long as a step.
+# Writing and merging this many entries of each packed tile takes about as long as a step.
 _MERGED_PER_STEP = 4096
-# Memory gives the most if a team reads so many neighbouring heads. That is worth this share of the
-# SMs.
+# DRAM is fastest if a split's blocks read this many neighbouring heads, which is worth leaving this
+# share of the SMs idle. With the limit on bytes in flight in heuristics/sm90.py, it gains up to 6%
+# on an H100.
 _HEADS_SIDE_BY_SIDE, _MOST_IDLE = 8, 1 / 32
 
 
@@ -51,12 +53,12 @@ def _sequences(operands: Operands) -> int:
 
 class Splits(NamedTuple):
     blocks: int
-    # It divides the blocks, and the units of any number of tokens.
+    # The blocks of one split. It divides `blocks`, and the packed tiles of any number of tokens.
     size: int
 
 
 def choose_splits(sms: int, kernel: DecodeKernel, heads: int, key_heads: int) -> Splits:
-    """Where memory is the limit, a few SMs may idle for the sake of larger teams."""
+    """Where memory is the limit, a few SMs may idle so that more blocks share a split."""
     rows = kernel.tiling.tile.rows
     packed_tiles = key_heads if heads // key_heads % rows else heads // rows
     idle = sms % math.gcd(packed_tiles, _HEADS_SIDE_BY_SIDE)
@@ -78,7 +80,7 @@ def _bands(config: Config, operands: Operands) -> Array:
 
 
 def _tile_lists(config: Config, operands: Operands, columns: int) -> dict[str, Array]:
-    """Of each example, the tiles of which a row sees something, and their number."""
+    """For each batch entry, the tiles of keys that some row sees, and their number."""
     if operands.block_mask is None:
         return {}
     b, _, s, *_ = operands.sizes
@@ -104,7 +106,7 @@ def work_plan(
     operands: Operands,
     tile_counts: Array | None = None,
 ) -> Plan:
-    """It reads no tokens, so XLA runs it once for all layers."""
+    """The plan kernel's launch. It reads no tokens, so XLA runs it once for all unrolled layers."""
     (b, t, _, n, k, *_), tile = operands.sizes, kernel.tiling.tile
     blocks, blocks_per_split = choose_splits(gpu.sms, kernel, n, k)
     given = {"first_tokens": operands.query_starts, "tile_counts": tile_counts}

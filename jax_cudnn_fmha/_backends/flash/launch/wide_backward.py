@@ -1,4 +1,4 @@
-"""Launches wide_probabilities.cuh and wide_gradients.cuh for each block of the scores."""
+"""Launches wide_probabilities.cuh and wide_gradients.cuh for each chunk of the scores."""
 
 import itertools
 import math
@@ -30,12 +30,13 @@ from jax_cudnn_fmha._runtime.launches import Launch, Plan, Pointer
 
 WideKernel = Kernel[WideBackwardSpec, WideBackwardTiling]
 
-# A block's P and dS take 512 MiB. In this shape, no job is long beside an SM's share of it.
+# A chunk's P and dS take 512 MiB. With this many columns, no job is long beside an SM's share of
+# the chunk.
 _CHUNK_TILES, _CHUNK_COLUMNS = 8192, 64
 
 
 class Extent(NamedTuple):
-    """Of the blocks. See kernels/sm90/wide_blocks.cuh."""
+    """The size of a whole chunk. See kernels/sm90/wide_chunks.cuh."""
 
     head_groups: int
     members: int
@@ -50,7 +51,7 @@ def _evenly(total: int, most: int) -> int:
 def choose_extent(schedule: Schedule, group: int, key_slices: int, sms: int) -> Extent:
     """With few keys, a group of query heads is split so that the keys' jobs fill the GPU."""
     columns, heads = _evenly(schedule.column_tiles, _CHUNK_COLUMNS), schedule.batch * schedule.heads
-    # So many tiles of queries go into one accumulator.
+    # The most tiles of queries that one accumulator of dK or dV may sum.
     most_rows = min(_CHUNK_TILES // columns, LONGEST_SUM // schedule.tile.rows)
     most_members = min(heads * columns * key_slices // (2 * sms), most_rows)
     members = max(x for x in range(1, max(min(group, most_members), 1) + 1) if group % x == 0)
@@ -60,7 +61,7 @@ def choose_extent(schedule: Schedule, group: int, key_slices: int, sms: int) -> 
 
 
 def needed_chunks(schedule: Schedule, extent: Extent, knows_band: bool) -> np.ndarray:
-    """[rows, columns] of blocks. Each row and each column has one, which writes its gradients."""
+    """Which chunks to launch, [rows, columns]. Each row and column has one, to write gradients."""
     size = schedule.tile._replace(
         rows=schedule.tile.rows * extent.row_tiles,
         columns=schedule.tile.columns * extent.column_tiles,
@@ -81,7 +82,7 @@ def _carry(name: str, is_needed: np.ndarray, index: int) -> dict[str, Any]:
 
 
 def _chunks(schedule: Schedule, extent: Extent, is_needed: np.ndarray) -> Iterator[tuple[Any, Any]]:
-    """The members of each Block, and of its two Carry."""
+    """The members of each Chunk, and of its two Carry structs."""
     head_groups = schedule.batch * schedule.heads // extent.members
     places = itertools.product(
         range(0, head_groups, extent.head_groups), np.argwhere(is_needed).tolist()
@@ -107,7 +108,7 @@ def _chunks(schedule: Schedule, extent: Extent, is_needed: np.ndarray) -> Iterat
 def _tokens(
     kernel: WideKernel, config: Config, operands: Operands, lse: Array, d_out: Array
 ) -> dict[str, Array]:
-    """A weight of zero does not keep NaN out of a product, so padding is cleared."""
+    """Q, K, V and dO with padding zeroed, since a probability of 0 times NaN is NaN."""
     query, key, value = operands.qkv
     if kernel.spec.has_dead_rows:
         query, d_out = (zero_rows(x, lse != -jnp.inf) for x in (query, d_out))
@@ -148,7 +149,7 @@ def _workspaces(
 def plan(
     gpu: Gpu, kernel: WideKernel, config: Config, operands: Operands, lse: Array, d_out: Array
 ) -> Plan:
-    """It still lacks the buffer of the statistics."""
+    """Two launches for each chunk. `with_prepare` adds the buffer "stats"."""
     (b, t, s, n, k, d, e), tile = operands.sizes, kernel.tiling.tile
     schedule = Schedule(band_of(config, operands.sizes), tile, b, n, 1, 1)
     extent = choose_extent(

@@ -1,4 +1,8 @@
-"""How blocks that own keys share out the work on a key head."""
+"""How key-stationary thread blocks share out the backward pass's work on a key head.
+
+A tile of keys is never split among blocks by its queries. So a few keys that all queries see can
+bound a very sparse pass with few heads.
+"""
 
 import itertools
 import math
@@ -11,15 +15,17 @@ from jax_cudnn_fmha._backends.flash.specs.kernel import BackwardKernel
 from jax_cudnn_fmha._backends.flash.specs.tiling import Tile
 from jax_cudnn_fmha._core.problem import Config, Operands, Sizes
 
-# In steps: what a tile of keys costs besides its own, and what summing its dK and dV adds.
+# In steps: a task's cost besides its steps, and the extra cost of summing its dK and dV over
+# splits.
 _TILE_STEPS, _SUM_STEPS = 3, 3
 # Blocks of unequal length drift apart, and then miss the L2 cache. This share of the time is lost
 # for each step between neighbours. Folding avoids it, but costs each tile about a step.
 _LOSS_PER_STEP = 0.03
-# With turns, a tile of keys should start so many steps after the one before, or it waits for it.
+# Under dQ's semaphore, a tile of keys should start this many steps after the one before, or it
+# waits for that one.
 _SEMAPHORE_STEPS = 3
-# A mask is not known yet. It counts as one in which all queries see a few keys, such as a prompt,
-# and this share of the others.
+# A mask is not known at lowering. It counts as one in which all queries see a few keys, such as a
+# prompt, and this share of the others.
 _MASK_DENSITY = 0.2
 
 
@@ -33,7 +39,7 @@ class KeyWork(NamedTuple):
 
 
 def _is_ramp(counts: np.ndarray) -> bool:
-    """As under a causal mask."""
+    """Whether each tile of keys has fewer steps than the one before, as under a causal mask."""
     return len(counts) > 1 and bool((np.diff(counts) < 0).all())
 
 
@@ -45,7 +51,7 @@ def choose_key_work(
     may_fold: bool,
     uses_semaphore: bool = False,
 ) -> KeyWork:
-    """`counts` has the tiles of queries for each tile of keys. Few keys alone leave SMs idle."""
+    """The fastest way by a cost model. `counts` has the tiles of queries for each tile of keys."""
 
     def duration(work: KeyWork) -> float:
         heads = group // work.splits
@@ -57,7 +63,7 @@ def choose_key_work(
         waves = key_heads * work.splits * len(steps) / sms
         # Short blocks fill the gaps that long ones leave, but equal blocks run in whole waves.
         idle = (math.ceil(waves) - waves) * np.quantile(steps, 0.1)
-        # In turns, a head's short blocks wait for its long ones.
+        # Under the semaphore, a head's short tasks wait for its long ones.
         idle += steps.max() / 3 * (uses_semaphore and _is_ramp(counts))
         return max(steps.max(), waves * steps.mean() + idle)
 
@@ -79,7 +85,7 @@ def _under_a_mask(sms: int, sizes: Sizes, band: Band, tile: Tile) -> Schedule:
 def schedule_of_keys(
     sms: int, config: Config, operands: Operands, kernel: BackwardKernel
 ) -> Schedule:
-    """Its heads are the splits."""
+    """The schedule of a key-stationary launch. It has a head for each split of each key head."""
     (b, _, _, n, k, *_), band = operands.sizes, band_of(config, operands.sizes).transposed()
     if kernel.spec.masks.has_block_mask:
         return _under_a_mask(sms, operands.sizes, band, kernel.tiling.tile)

@@ -29,7 +29,7 @@ class Band(NamedTuple):
         return Band(self.columns, self.rows, -self.high, -self.low)
 
     def tile_range(self, tile: Tile, top: Any, xp: Any = np) -> tuple[Any, Any]:
-        """The tiles that are not empty go from `first` up to `end`, for those from each top on."""
+        """The range (first, end) of tiles that are not empty, in the row at each `top`."""
         bottom = xp.minimum(top + tile.rows, self.rows) - 1
         first = xp.maximum(top + self.low, 0)
         last = xp.minimum(bottom + self.high, self.columns - 1)
@@ -40,13 +40,13 @@ class Band(NamedTuple):
         )
 
     def tile_counts(self, tile: Tile) -> np.ndarray:
-        """For each row of tiles."""
+        """How many tiles are not empty in each row of tiles."""
         first, end = self.tile_range(tile, np.arange(0, self.rows, tile.rows))
         return end - first
 
 
 def band_of(config: Config, sizes: Sizes) -> Band:
-    """With queries as rows, and without padding. An open side lies just outside the scores."""
+    """The static band, with queries as rows. An open side lies just outside the scores."""
     origin = sizes.s - sizes.t if config.bottom_right else 0
     low = -sizes.t if config.left is None else max(origin - config.left, -sizes.t)
     high = sizes.s if config.right is None else min(origin + config.right, sizes.s)
@@ -64,7 +64,7 @@ class Schedule(NamedTuple):
     # Whether a piece of work takes a row of tiles from each end.
     folded: bool = False
     uses_semaphore: bool = False
-    # The query heads that pass by in a task that owns keys.
+    # The query heads that a key-stationary task streams.
     members: int = 1
     # Whether a head is folded if its mask turns out to be like a causal one.
     may_fold: bool = False
@@ -102,7 +102,7 @@ class Schedule(NamedTuple):
         }
 
     def launches(self, kernel: Launch) -> list[Launch]:
-        """The counter serves if `kernel` has fewer blocks than there are pieces, or for turns."""
+        """The kernel's launch, after a reset of the counter if its blocks take pieces from that."""
         total = self.batch * self.heads * self.pieces
         if total <= kernel.blocks and not self.uses_semaphore:
             return [kernel._replace(blocks=total)]

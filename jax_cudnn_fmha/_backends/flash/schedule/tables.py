@@ -13,16 +13,18 @@ from jax_cudnn_fmha._core.problem import Config, Operands
 from jax_cudnn_fmha._core.visibility import band_edges, indices, lengths
 
 _WORD = 32
-# A task starts early enough to end in time, even if it takes this much longer than counted.
+# A long task starts early enough to end with the others, even if it takes this factor longer than
+# counted.
 _MARGIN = 1.4
 # Folding serves a head if it evens its rows out to within this factor.
 _EVEN = 1.1
-# Sorting so many pieces takes longer than so many steps, and can gain no more than one piece.
+# Sorting more than _MANY_PIECES pieces takes longer than _FEW_STEPS steps, and can gain no more
+# than one piece's time.
 _MANY_PIECES, _FEW_STEPS = 1024, 8
 
 
 class _Flags(NamedTuple):
-    """As TileBits names them. Each broadcasts to [B, heads, row tiles, column tiles, members]."""
+    """The flags of TileBits. Each broadcasts to [B, heads, row tiles, column tiles, members]."""
 
     visited: Array
     mixed: Array
@@ -34,12 +36,12 @@ class _Flags(NamedTuple):
 
 
 def has_bands(operands: Operands) -> bool:
-    """Whether each example has a band of its own."""
+    """Whether each batch entry has a band of its own."""
     return operands.lengths is not None or operands.window is not None
 
 
 def copies(operands: Operands) -> dict[str, Array]:
-    """Those two tables of kernels/scheduler/schedule.cuh that are constants."""
+    """The schedule's tables `key_copies` and `bias_copies`, which are constants."""
     given = {"key_copies": operands.key_sharing, "bias_copies": operands.bias_sharing}
     return {name: jnp.asarray(x.copies) for name, x in given.items() if x is not None}
 
@@ -71,7 +73,7 @@ def _in_tiles(ids: Array, length: Array, size: int, padding: int) -> Array:
 
 
 def _extremes(ids: Array) -> tuple[Array, Array, Array]:
-    """Of each tile: the least id, the least that is no padding, and the greatest."""
+    """For each tile: the least id, the least that is not padding, and the greatest."""
     real = jnp.where(ids >= 0, ids, jnp.iinfo(jnp.int32).max)
     return ids.min(axis=-1), real.min(axis=-1), ids.max(axis=-1)
 
@@ -84,7 +86,7 @@ def _by_ids(row_ids: Array, column_ids: Array) -> _Flags:
 
 
 def _by_blocks(kinds: Array, schedule: Schedule) -> _Flags:
-    """`kinds` has the schedule's rows first."""
+    """The tiles' flags from a block mask, whose `kinds` has the stationary side as rows."""
     size = schedule.band.rows, schedule.band.columns
     kinds = regridded(kinds, (MASK_BLOCK, MASK_BLOCK), schedule.tile, size)
     members = min(schedule.members, kinds.shape[1])
@@ -93,7 +95,7 @@ def _by_blocks(kinds: Array, schedule: Schedule) -> _Flags:
 
 
 def _by_band(band: Band, first: Array, end: Array, schedule: Schedule, has_padding: bool) -> _Flags:
-    """The kernels see for themselves which tiles the band cuts."""
+    """The tiles' flags from the band. None is mixed, since the kernels find the band's edge."""
     column = indices(schedule.column_tiles).reshape(1, 1, 1, -1, 1)
     first, end, length = (x[:, None, :, None, None] for x in (first, end, band.columns))
     padded = ((column + 1) * schedule.tile.columns > length) & has_padding
@@ -101,7 +103,7 @@ def _by_band(band: Band, first: Array, end: Array, schedule: Schedule, has_paddi
 
 
 def _as_words(flags: _Flags) -> Array:
-    """[B, heads, row tiles, words, 3]."""
+    """Packs the flags into TileBits: [B, heads, row tiles, words, 3]."""
     bits = lax.collapse(jnp.stack(jnp.broadcast_arrays(*flags), axis=3), 4)
     bits = jnp.pad(bits, [(0, 0)] * 4 + [(0, -bits.shape[-1] % _WORD)])
     bits = bits.reshape(*bits.shape[:-1], -1, _WORD).swapaxes(3, 4).astype(jnp.uint32)
@@ -123,7 +125,7 @@ def _folds(counts: Array) -> Array:
 
 
 def _by_deadline(counts: Array, schedule: Schedule, sms: int) -> Array:
-    """Head by head, which shares the most in the L2 cache, but a long piece starts in time."""
+    """Orders pieces head by head, which shares the most in L2, but starts a long piece in time."""
     counts, shape = (
         counts.astype(jnp.float32) + 1,
         (schedule.batch, schedule.heads, schedule.row_tiles),
@@ -152,7 +154,7 @@ def _ranked(counts: Array, schedule: Schedule, sms: int, ranks_heads: bool) -> A
 def build(
     sms: int, config: Config, operands: Operands, schedule: Schedule, is_key_stationary: bool
 ) -> dict[str, Array]:
-    """By their names in kernels/scheduler/schedule.cuh."""
+    """The run-time tables, by their names in `Schedule` of kernels/scheduler/schedule.cuh."""
     band, tile, kinds = (
         bands(config, operands, schedule.batch),
         schedule.tile,

@@ -1,8 +1,8 @@
-// The operands of a warpgroup's products. In 16 bits they are the numbers themselves.
+// The operands of a warpgroup's GEMMs: StationaryRows for QK, and LeftOperand for PV and the like.
 //
-// A float32 is one or two float16s times a power of two, as common/split_float32.cuh makes them.
-// With two parts, a product takes three on the tensor cores: the product of the second parts is too
-// small to matter.
+// wgmma cannot transpose TF32, so float32 uses the 16-bit layouts too. A float32 is a power of two
+// times the sum of one or two float16 parts, which common/split_float32.cuh makes. With two parts,
+// a GEMM takes three times the MMAs: the product of the second parts is too small to matter.
 #pragma once
 
 #include "ptx/floats.cuh"
@@ -10,20 +10,22 @@
 
 constexpr int kParts = Spec::kParts;
 constexpr bool kIsFloat32 = kParts > 0;
-// Whether the forward pass also multiplies the values with what rounding took from P.
+// Whether the forward pass runs a second PV GEMM on the rounding error of P.
 constexpr bool kSplitsP = Spec::kSplitsP;
-// float16's range is too short for the P and dS of a long row, unless they are scaled up.
+// Whether P is lifted: multiplied by a power of two. Otherwise the P and dS of a long row would lie
+// below float16's normal range.
 constexpr bool kLifts = Spec::kLifts;
 
-// So many tokens of one head.
+// kCount tokens of one head in shared memory, with float32's parts side by side.
 template <int kCount, int kSize, bool kInterleaves = false>
 using TokenTile = Tile<kCount, (kParts == 2 ? 2 : 1) * kSize, kInterleaves>;
 
-// Of one array of tokens. It goes on past its end, so that a whole tile can be read.
+// The power of two of each float32 token, as bfloat16 [batch, heads, length]. The buffer has a
+// tail, so that a whole tile can always be read.
 struct TokenScales {
   const unsigned short* data;
   int heads, length;
-  int group;  // The query heads that read each of its own.
+  int group;  // The query heads for each head of this array.
 
   DEVICE const unsigned short* at(int batch_index, int query_head, int token) const {
     return data + (u32(batch_index * heads + u32(query_head) / group) * length + token);
@@ -34,10 +36,11 @@ struct AllScales {
   TokenScales query, key, value, d_out;
 };
 
-// Those of a thread's rows and columns in one tile. `own` has the block's corner and a query head.
+// The float32 scales of a thread's rows and columns in one tile of scores. `corner` has the
+// stationary tile's first row and the query head.
 class Scales {
  public:
-  Scales() = default;  // For 16 bits.
+  Scales() = default;  // 16-bit tokens have no scales.
 
   DEVICE Scales(const TokenScales& of_queries, const TokenScales& of_keys, const Schedule& s,
                 Corner corner, int warp, Step step) {
@@ -65,7 +68,7 @@ class Scales {
     return i % 2 ? pair.y : pair.x;
   }
 
-  // For the product of the two arrays.
+  // Multiplies each entry of a GEMM's result by the scales of its row and its column.
   DEVICE void apply(float (&gemm)[kColumns / 2]) const {
 #pragma unroll
     for (int i = 0; i < kColumns / 2 * kIsFloat32; ++i) gemm[i] *= rows_[half_of(i)] * of_column(i);
@@ -76,8 +79,8 @@ class Scales {
   u32 columns_[kColumns / 8];
 };
 
-// A warpgroup's rows of a tile as the left operand of many products. Shared memory's bandwidth
-// bounds those, so spare registers hold the first kHeld times 16 columns.
+// A warpgroup's rows of the stationary tile, as the left operand of one GEMM in each step. Shared
+// memory's bandwidth bounds those GEMMs, so spare registers hold the first 16 * kHeld columns.
 template <int kSize, int kHeld>
 class StationaryRows {
  public:
@@ -89,15 +92,15 @@ class StationaryRows {
     if constexpr (kHeld > 0) tile_.strip(warp_ * kWarpRows).read(held_), pin(held_);
   }
 
-  // After the last product. Before CUDA 13.3, ptxas takes registers that only one product reads for
-  // dead after it, even in a loop, and gives them to the next product of that shape. So it must see
-  // another use, which `never` keeps from running.
+  // Call after the last GEMM. Before CUDA 13.3, ptxas takes registers that only one wgmma reads for
+  // dead after it, even in a loop, and gives them to the next wgmma of that shape. So ptxas must
+  // see another use, behind a condition that is false at run time.
   DEVICE void let_go(bool never) const {
     if (never) tile_.strip(0).template write<16 * kHeld>(held_);
   }
 
-  // Starts the product with all rows of another tile. The tensor cores truncate their sums, so the
-  // small terms come first, in an order that is the same whichever side the block owns.
+  // Starts result = rows streamed^T, or with `add`, +=. Tensor cores truncate their sums, so
+  // float32's small terms come first, in an order that is the same whichever side is stationary.
   template <typename Tokens>
   DEVICE void start_gemm(float (&result)[kColumns / 2], const Tokens& streamed,
                          bool add = false) const {
@@ -129,7 +132,7 @@ class StationaryRows {
   u32 held_[kHeld > 0 ? 4 * kHeld : 1];
 };
 
-// Adds a thread's entries of each row of a left operand, as they were rounded.
+// Adds a thread's entries of a rounded left operand to the sums of its two rows.
 DEVICE void add_rows(float (&sums)[2], const u32 (&pairs)[kColumns / 4]) {
 #pragma unroll
   for (int i = 0; i < kColumns / 4; ++i) {
@@ -138,8 +141,8 @@ DEVICE void add_rows(float (&sums)[2], const u32 (&pairs)[kColumns / 4]) {
   }
 }
 
-// The same by a product, in which each lane of a quad gets a quarter of the row's sum. That is
-// faster where it can wait for the warpgroup's own products, and much slower anywhere else.
+// As add_rows, by an MMA that gives each lane of a quad a quarter of the row's sum. That is faster
+// where it can wait for the warpgroup's own GEMMs, and much slower anywhere else.
 DEVICE void add_rows_by_mma(float (&sums)[2], const u32 (&pairs)[kColumns / 4]) {
   const u32 quarters = pack(0.25f, 0.25f);
   float even[4] = {}, odd[4] = {};
@@ -151,13 +154,14 @@ DEVICE void add_rows_by_mma(float (&sums)[2], const u32 (&pairs)[kColumns / 4]) 
   sums[0] += even[0] + odd[0], sums[1] += even[2] + odd[2];
 }
 
-// A tile of weights or of their derivatives, in registers, to be multiplied with passing tokens.
+// A tile of P or dS in registers, as the left operand of a GEMM with streamed tokens.
 struct LeftOperand {
   u32 pairs[kColumns / 4], second_parts[kColumns / 4];
   float units[2];
 
-  // `scales` has those tokens as its columns. Each row of each tile gets a scale of its own, so
-  // that no length and no derivative leaves float16's range.
+  // Rounds `x` to 16 bits. In float32, the streamed tokens are the columns of `scales`, and each
+  // row of each tile gets a scale of its own, so that no length and no derivative leaves float16's
+  // range.
   DEVICE void round(const float (&x)[kColumns / 2], const Scales& scales) {
     if constexpr (!kIsFloat32) {
       pack(pairs, x);
@@ -192,8 +196,8 @@ struct LeftOperand {
     if (kParts == 2 || kSplitsP) pin(second_parts);
   }
 
-  // Starts adding the product. For float32 it also waits, and adds outside the tensor cores, whose
-  // truncation would grow with the length.
+  // Starts sum += this tile. In float32 it also waits, and adds outside the tensor cores, whose
+  // truncation error would grow with the length.
   template <int kCount, typename Tokens>
   DEVICE void accumulate(float (&sum)[kCount], const Tokens& tile) {
     if constexpr (!kIsFloat32) {

@@ -1,7 +1,8 @@
-// Keeps an accumulator small over a very long sum.
+// Parking keeps an accumulator small over a very long sum.
 //
-// Tensor cores cut each product off at the accumulator's last place, so a long sum fades. Every
-// kParkSteps steps, a thread adds its accumulator to a copy in local memory, and starts from zero.
+// Tensor cores truncate at the accumulator's last place, so a sum over n tokens loses about n /
+// 10^8 of itself. Every kParkSteps steps, a thread therefore adds its accumulator to a copy in
+// local memory, and starts again from zero.
 #pragma once
 
 #include "ptx/fragments.cuh"
@@ -9,21 +10,23 @@
 constexpr int kParkSteps = Spec::kParkTokens / Spec::kColumns;
 constexpr bool kParks = kParkSteps > 0;
 
-// Declare it as a variable of its own. As a member, it would take its whole struct to local memory.
+// The copy in local memory. Declare it as a variable of its own: as a member, it would take its
+// whole struct there.
 template <int kCount>
 struct ParkedSums {
   float4 fours[kParks ? kCount / 4 : 1];
 
-  // No grid has a second dimension. The compiler cannot know that, and so takes no registers.
+  // blockIdx.y is always 0. An index that the compiler cannot know keeps the array out of
+  // registers.
   DEVICE float4& four(int i) { return fours[i / 4 + blockIdx.y]; }
 };
 
 class Parking {
  public:
-  // For each step: what it multiplied the rows' earlier sums with.
+  // Notes by how much a step rescaled the accumulator's rows, which the parked copy still lacks.
   DEVICE void decay(float2 factors) { decay_[0] *= factors.x, decay_[1] *= factors.y; }
 
-  // With no product under way.
+  // Moves the accumulator into the parked copy. No GEMM may be in flight.
   template <int kCount>
   DEVICE void park(float (&sums)[kCount], ParkedSums<kCount>& parked) {
     finish(sums, parked);
@@ -35,14 +38,14 @@ class Parking {
     decay_[0] = decay_[1] = 1, has_parked_ = true, steps_ = 0;
   }
 
-  // Both of those, for a loop that calls this after each step.
+  // Calls `decay`, and every kParkSteps steps `park`.
   template <int kCount>
   DEVICE void step(float (&sums)[kCount], ParkedSums<kCount>& parked, float2 factors = {1, 1}) {
     decay(factors);
     if (kParks && ++steps_ == kParkSteps) park(sums, parked);
   }
 
-  // Adds what was parked.
+  // Adds the parked copy back to the accumulator.
   template <int kCount>
   DEVICE void finish(float (&sums)[kCount], ParkedSums<kCount>& parked) const {
     if (!has_parked_) return;

@@ -1,39 +1,41 @@
-// A block's warps, and the rings through which loads reach those that compute.
+// The roles of a thread block's warps, and the ring buffers that carry loads to the consumers.
 //
-// A block owns kRows rows at a time, and the other side passes by in tiles of kColumns.
+// A block keeps a stationary tile of kRows tokens, and streams the other side past it in tiles of
+// kColumns tokens. One streamed tile is one step.
 #pragma once
 
 #include "common/tile.cuh"
 
-// On Hopper the first warpgroup of a block produces, and the others consume.
+// On Hopper the first warpgroup is the producer, and the others are consumers. A portable block has
+// only consumers.
 constexpr int kProducerWarps = kIsPortable ? 0 : 4, kConsumerWarps = Spec::kRows / kWarpRows;
-// With wide heads, one more warpgroup has the same rows. See sm90/wide_attention.cuh.
+// With wide heads, a follower warpgroup shares the consumers' rows. See sm90/wide_attention.cuh.
 constexpr int kFollowerWarps = 4 * Spec::kHasFollower;
 constexpr int kThreads = Spec::kThreads;
-// In the portable forward pass, one warp may stand for two.
+// The strips of 16 rows that a warp computes. Only the portable forward kernel may have two.
 constexpr int kStrips = Spec::kStrips;
 static_assert(kThreads == 32 * (kProducerWarps + kConsumerWarps / kStrips + kFollowerWarps));
 constexpr int kRows = kConsumerWarps * kWarpRows, kColumns = Spec::kColumns;
 constexpr int kHeadSize = Spec::kHeadSize, kValueSize = Spec::kValueSize;
-// For `accurate_grad`.
+// Whether this launch sums the rows of dS for `accurate_grad`.
 constexpr bool kIsAccurate = Spec::kIsAccurate;
-// If blocks take turns at the sums of dQ, some of the producer's warps do that. See
+// Whether a semaphore orders the additions to dQ. Adder warps of the producer then make those. See
 // sm90/dq_semaphore.cuh.
 constexpr bool kUsesSemaphore = Spec::kUsesSemaphore;
 constexpr int kAdderWarps = kUsesSemaphore * Spec::kRows / kWarpgroupRows;
-// Under `dropout_rng`, the rest of them draw its bits. See score/dropout.cuh.
+// Under `dropout_rng`, the producer's remaining warps draw its bits. See score/dropout.cuh.
 constexpr bool kDraws = Spec::kDraws;
 constexpr int kDrawingWarps = kProducerWarps - 1 - kAdderWarps;
 
 DEVICE bool is_follower() { return kFollowerWarps > 0 && threadIdx.x >= kThreads - 128; }
 
-// Which 16 of the block's rows a consumer's warp has.
+// Which 16 of the block's rows a consumer's or a follower's warp has.
 DEVICE int among_rows(int warp) { return kFollowerWarps > 0 ? warp % 4 : warp; }
 
-// Whether the producer's threads fill the slots themselves. See sm90/decode_widener.cuh.
+// Whether the producer's threads write the slots themselves. See sm90/decode_widener.cuh.
 constexpr bool kWidens = Spec::kRawStages > 0;
 
-// A turn's place in a ring of kStages slots.
+// A pipeline index counts a ring's uses from 0. This splits it into a slot and a barrier phase.
 template <int kStages>
 struct PipeIndex {
   u32 stage, phase;
@@ -42,8 +44,8 @@ struct PipeIndex {
   DEVICE PipeIndex(u32 pipe_index) : PipeIndex(pipe_index % kStages, pipe_index / kStages) {}
 };
 
-// Guards kStages slots in shared memory, and has a note on what each holds. Both sides number their
-// turns from 0, and take them in order.
+// The full and empty barriers of kStages slots in shared memory, with a note on what each slot
+// holds. The producer and the consumers each go through the pipeline indices in order.
 template <typename Note, int kStages>
 struct Ring {
   Note notes[kStages];
@@ -56,13 +58,14 @@ struct Ring {
     }
   }
 
-  // For the producer, which then fills the slot and arrives on its barrier.
+  // Waits until a slot is empty. The producer then fills it, and arrives on its full barrier.
   DEVICE u32 acquire(PipeIndex<kStages> pipe_index) {
     empty[pipe_index.stage].wait(pipe_index.phase - 1);
     return pipe_index.stage;
   }
 
-  // For each consumer warp. In the producer, the fence would wait for all loads that are under way.
+  // Waits, in each consumer warp, until a slot is full. The proxy fence is here because in the
+  // producer it would wait for all loads in flight.
   DEVICE u32 wait(PipeIndex<kStages> pipe_index) {
     full[pipe_index.stage].wait(pipe_index.phase);
     if (kWidens) fence_async_proxy();
@@ -75,22 +78,22 @@ struct Ring {
   }
 };
 
-// One of the loads that bring a step's keys and values.
+// One of the loads that bring a step's K and V.
 struct Load {
-  u32 pipe_index;  // In its ring.
+  u32 pipe_index;  // In the ring that it fills.
   bool is_value;
   int column;
-  int side;  // 0 or 1, and always the same for one slot.
+  int side;  // Which half of the decode producer's warps serves its slot: 0 or 1.
 };
 
-// Where a warp's results wait for their store. See epilogue/store.cuh.
+// Whether each warp has shared memory of its own for the epilogue. See epilogue/store.cuh.
 constexpr bool kHasStaging = Spec::kStagingPanels > 0;
-// Whether the slot of a block's own rows is free before their results are stored.
+// Whether the stationary tile's slot is released before the epilogue, which otherwise reuses it.
 constexpr bool kFreesStationaryEarly = kHasStaging || Spec::kParts > 0;
 using Staging = Tile<kWarpRows, kPanelColumns*(kHasStaging ? Spec::kStagingPanels : 1)>;
 
-// A variant has no memory for the last members of `Shared` if it does not use them. The slots of
-// its ring for the bias follow.
+// The block's shared memory. The launch leaves out the last members of `Shared` if the spec does
+// not use them. The slots of the bias come at the very end.
 template <typename Shared>
 DEVICE Shared& shared_memory_as() {
   constexpr int kBiasBytes = decltype(Shared::bias)::kSlotBytes;

@@ -20,7 +20,7 @@ struct Position {
   int batch, head, query, key;
 };
 
-// An array that XLA has computed ahead, with some entries for each example and head.
+// An array that XLA has computed ahead, with entries for each batch entry and head.
 struct Term {
   const void* data;
   int batch_stride, head_stride;
@@ -62,7 +62,7 @@ DEVICE auto wrapping(T x) {
   }
 }
 
-// Of two tokens' entries in a term. Floats may compare as equal and differ in the sign of zero.
+// Whether two tokens' entries in a term have the same bits. Equal floats may differ in zero's sign.
 template <int kEntries, typename T>
 DEVICE bool same_bits(const T* term, int token, int other) {
   bool same = true;
@@ -84,7 +84,7 @@ DEVICE T choose(bool condition, T x, T y) {
   }
 }
 
-// NaN wins.
+// As in XLA, a maximum or a minimum with NaN is NaN.
 template <typename T>
 DEVICE T maximum(T x, T y) {
   return choose(x > y || x != x, x, y);
@@ -136,7 +136,7 @@ DEVICE T clz(T x) {
   return __clzll(wrapping(x)) - (64 - kBitsOf<T>);
 }
 
-// These are never fused, so that every kernel rounds alike and gets the same scores.
+// Sums and products that are never fused into an FMA, so that all kernels get the same logits.
 DEVICE float sum_of(float x, float y) { return __fadd_rn(x, y); }
 DEVICE double sum_of(double x, double y) { return __dadd_rn(x, y); }
 DEVICE float product(float x, float y) { return __fmul_rn(x, y); }
@@ -168,7 +168,7 @@ DEVICE T power(T x) {
   }
 }
 
-// From a float. NaN becomes 0.
+// Converts a float to an integer type, clamped to its range. NaN becomes 0.
 template <typename T, typename Float>
 DEVICE T saturated(Float x) {
   constexpr T kMost = T(~u64{0} >> (64 - kBitsOf<T> + kIsSigned<T>)), kLeast = T(~kMost);

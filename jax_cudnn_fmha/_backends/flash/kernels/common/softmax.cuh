@@ -4,30 +4,32 @@
 #include "common/parking.cuh"
 #include "epilogue/remainder.cuh"
 
-// One fused multiply-add scales and shifts a score. But the shift is rounded, and from here on that
-// would show in the weights, until at last they overflow.
+// Whether a row max is too large for one FMA to scale and shift the scores. That shift is rounded,
+// and beyond this size the error would show in P, until at last P overflows.
 DEVICE bool is_coarse(float shift) { return fabsf(shift) > 384; }
 
-// Both passes round a coarse row's logits alike, so that its peak cancels exactly.
+// A logit less the row max, for a coarse row. All passes round it alike, so that the max cancels
+// exactly.
 DEVICE float above(float score, float unit, float shift) { return __fmul_rn(score, unit) - shift; }
 
-// A peak that is finite, so that a row whose keys are all hidden so far gives no NaN.
+// The initial row max is finite, so that a row whose keys are all masked so far gives no NaN.
 constexpr float kLowest = -3.4028234e38f;
 constexpr float kSmallest = 1.17549435e-38f;
 
-// With at most eight rows, as in decoding, a thread's second row gets no weights and costs nothing.
+// With at most eight rows, as in decoding, the softmax skips each thread's second row.
 constexpr int kLiveHalves = Spec::kHasFewRows ? 1 : 2;
 
-// The largest weight of a row is two to this power.
+// A row's largest unnormalised probability is two to this power.
 constexpr int kMaxExponent = kLifts ? 15 : 0;
 
-// Under the sum of P as it was rounded, a mean that the values share comes out exact. Derivatives
-// need that, unless P has two parts.
+// Whether the output is divided by the sum of P as it was rounded. A mean that the values share
+// then comes out exact, which derivatives need unless P has two parts.
 constexpr bool kSumsRounded = kKeepsRemainder && !kSplitsP;
-// The logsumexp comes from that sum too, unless the caller reads it.
+// Whether the exact sum of P is needed. The logsumexp takes the rounded one unless the caller reads
+// it.
 constexpr bool kSumsExact = !(kSumsRounded && Spec::kRoundsLse);
 
-// A thread's part of the sums of its two rows.
+// A thread's part of the row sums of P, for its two rows.
 struct ProbSums {
   // Kahan's summation, where the rounding of a long row's sum would show.
   static constexpr bool kIsCompensated = kParts == 2 || Spec::kHasLongRows;
@@ -35,7 +37,7 @@ struct ProbSums {
 
   DEVICE void scale(int half, float decay) { totals[half] *= decay, excesses[half] *= decay; }
 
-  // `add_tile` adds to the two sums that it gets.
+  // `add_tile(sums)` must add one tile's probabilities to the two sums that it gets.
   template <typename AddTile>
   DEVICE void add(AddTile add_tile) {
     if constexpr (!kIsCompensated) return add_tile(totals);
@@ -54,7 +56,8 @@ class OnlineSoftmax {
   // A score times `unit` is a logit.
   DEVICE explicit OnlineSoftmax(float unit) : unit_{unit, unit} {}
 
-  // Before the first tile. A unit of 0 would turn hidden scores into NaN.
+  // Folds the fp8 scales of K and Q into the unit, before the first tile. A unit of 0 would turn
+  // masked scores into NaN.
   template <typename Queries>
   DEVICE void scale_units(float of_keys, const Queries& queries) {
 #pragma unroll
@@ -64,7 +67,7 @@ class OnlineSoftmax {
     }
   }
 
-  // What a warp needs that has other columns of the same rows' output.
+  // The state that a follower warp, which has other columns of the same rows, passes to `follow`.
   DEVICE float4 progress() const { return {decay_[0], decay_[1], divisor(0), divisor(1)}; }
 
   DEVICE void follow(float4 x) {
@@ -72,10 +75,10 @@ class OnlineSoftmax {
     exact_ = rounded_ = {{x.z, x.w}};
   }
 
-  // What the last tile multiplied the rows' earlier sums with.
+  // The factor by which the last tile rescaled each row's earlier sums.
   DEVICE float2 decay() const { return {decay_[0], decay_[1]}; }
 
-  // Turns a tile's scores into weights, relative to each row's largest logit so far.
+  // Turns a tile's scores into unnormalised probabilities, and updates the row max and the row sum.
   template <int kCount>
   DEVICE void absorb(float (&scores)[kCount]) {
     float shift[2] = {}, factor[2] = {unit_[0] * kLog2E, unit_[1] * kLog2E};
@@ -87,7 +90,8 @@ class OnlineSoftmax {
         row_max = fmaxf(row_max, fmaxf(scores[i], scores[i + 1]));
       }
       row_max = quad_max(row_max);
-      // NaN counts as hidden too, or padding would change how the warp's other rows are rounded.
+      // A row of NaN counts as masked, or padding would change how the warp's other rows are
+      // rounded.
       const bool is_hidden = !(row_max > -infinity());
       row_max = fmaxf(row_max_[half], __fmul_rn(row_max, unit_[half]));
       decay_[half] = fast_exp2((row_max_[half] - row_max) * kLog2E);
@@ -113,7 +117,7 @@ class OnlineSoftmax {
     });
   }
 
-  // Takes the last tile's weights once they are rounded, and before dropout.
+  // Adds the last tile's P to the rounded sums. Call it before dropout.
   DEVICE void add_rounded(const u32 (&pairs)[kColumns / 4]) {
     if (kSumsRounded)
       rounded_.add([&](float (&sums)[2]) {
@@ -121,7 +125,7 @@ class OnlineSoftmax {
       });
   }
 
-  // Brings what was summed before the last tile to the new peaks, which soon stop moving.
+  // Rescales the output to the new row max. That soon stops moving, so most steps skip the work.
   template <int kCount>
   DEVICE void rescale(float (&out)[kCount]) const {
     if (!__any_sync(kWholeWarp, decay_[0] != 1 || decay_[1] != 1)) return;
@@ -131,14 +135,15 @@ class OnlineSoftmax {
     }
   }
 
-  // After the last tile, and before the next three.
+  // Completes the row sums after the last tile. `offset`, `log_sum` and `normalizers` need it.
   DEVICE void finish(int half, bool is_padding) {
     if (kSumsRounded) rounded_.totals[half] = quad_sum(rounded_.totals[half]);
     const float sum = kSumsExact ? quad_sum(exact_.totals[half]) : rounded_.totals[half];
     exact_.totals[half] = is_padding ? 0 : sum;
   }
 
-  // These two add up to the logsumexp.
+  // The logsumexp is offset + log_sum. It is stored as these two, since a large row max would round
+  // log_sum away.
   DEVICE float offset(int half) const { return exact_.totals[half] == 0 ? 0 : row_max_[half]; }
 
   DEVICE float log_sum(int half) const {
@@ -146,7 +151,7 @@ class OnlineSoftmax {
     return kIsFloat32 ? logf(sum) : __logf(sum);
   }
 
-  // A row without keys gives zeros, whatever the hidden values held.
+  // `factor` over each row's sum. A row without keys gives zeros, whatever the masked values held.
   DEVICE RowFactors normalizers(float factor) const {
     return {{__fdividef(factor, divisor(0)), __fdividef(factor, divisor(1))},
             {exact_.totals[0] != 0, exact_.totals[1] != 0}};

@@ -1,8 +1,8 @@
-// What a kernel is compiled for.
+// Default values for the `struct Spec` that a kernel is compiled for.
 //
-// specs/ in Python generates a `struct Spec` with the constants that one kernel reads, and says
-// what each means. Headers that several kernels share also ask about features that some of them
-// lack. Those get these values.
+// specs/ in Python generates a `Spec` with the constants that one kernel reads, and says what each
+// means. Headers that several kernels share also test for features that some of them lack. `Spec`
+// inherits those constants from here.
 #pragma once
 
 #include "ptx/floats.cuh"

@@ -9,14 +9,16 @@ DEVICE T not_a_number() {
   return bit_cast<float>(0x7FC00000);
 }
 
-// Within 1e-6 of the result. The library's has a branch, which keeps scores from overlapping.
+// tanh with a relative error below 1e-6. CUDA's has a branch, which keeps scores from overlapping.
+// This accuracy makes a cap written as a score_mod 5% slower than on cuDNN (1.59 ms against 1.51 on
+// an H100). `logits_soft_cap` takes the approximate instruction in 16 bits.
 DEVICE float tanh_of_score(float x) {
   const float z = x * x, far = fmaf(fast_reciprocal(fast_exp2(fabsf(x) * 2.88539008f) + 1), -2, 1);
   const float series = fmaf(z, fmaf(z, fmaf(z, 62.f / 2835, -17.f / 315), 2.f / 15), -1.f / 3);
   return fabsf(x) < 0.3f ? fmaf(x * z, series, x) : copysignf(far, x);
 }
 
-// Hurwitz's, by the Euler-Maclaurin formula after nine terms.
+// Hurwitz's zeta function, by the Euler-Maclaurin formula after nine terms.
 template <typename T>
 DEVICE T zeta(T s, T q) {
   if (s == 1) return 1 / (s - 1);
@@ -128,7 +130,7 @@ DEVICE T scaled_bessel(T x) {
 DEVICE u32 bits_of(float x) { return bit_cast<u32>(x); }
 DEVICE u64 bits_of(double x) { return bit_cast<u64>(x); }
 
-// Rounds to the nearest, ties to even. What the narrower exponent cannot hold is infinite or zero.
+// lax.reduce_precision: ties round to even, and what the exponent cannot hold is infinite or zero.
 template <int kExponentBits, int kMantissaBits, typename T>
 DEVICE T reduce_precision(T x) {
   constexpr int kMantissa = sizeof(T) == 8 ? 52 : 23, kExponent = kBitsOf<T> - 1 - kMantissa;

@@ -1,7 +1,9 @@
-// Turns float32 tokens into what the tensor cores take. The variant defines kSize and kParts.
+// Splits float32 tokens into float16 parts for the tensor cores. The generated prefix defines kSize
+// and kParts.
 //
-// Each head of each token gets a power of two as its scale. Under it, a number is the sum of one or
-// two float16s, which hold 11 or 22 of its bits. All first parts lie before all second ones.
+// Eight lanes take one head of one token, which gets a power of two as its scale. Under that scale
+// a number is the sum of one or two float16s, which hold 11 or 22 of its bits. In a row, all first
+// parts lie before all second parts.
 #pragma once
 
 #include "common/token_view.cuh"
@@ -16,7 +18,7 @@ struct SplitArguments {
   int batch, even_length, tail;
 };
 
-// A number that is split again then gives the same parts, as the output of a one-hot row must.
+// Splitting the sum of the parts again gives the same parts, as the output of a one-hot row needs.
 DEVICE uint2 split_pair(float first, float second) {
   const uint2 parts = in_two_parts(first, second);
   if (kParts == 1) return parts;

@@ -1,22 +1,22 @@
-// A matrix of 16-bit elements in shared memory, as TMA and the tensor cores both take it.
-// The variant includes its family's products first.
+// A matrix of 16-bit elements in shared memory, in the 128-byte swizzle that TMA and the MMAs
+// share.
 #pragma once
 
 #include "ptx/tma.cuh"
 
-// A warp's 16 rows of some panels. The swizzle permutes the 16-byte parts of each row.
+// A warp's 16 rows of a Tile. The swizzle permutes the 16-byte parts of each row.
 template <int kPanels, int kPanelBytes>
 struct Strip {
   u32 address;
 
-  // As many columns as fit these registers of a left operand.
+  // Loads the first 4 * kCount columns as a left operand's fragments.
   template <int kCount>
   DEVICE void read(u32 (&x)[kCount]) const {
 #pragma unroll
     for (int k = 0; k < kCount / 4; ++k) load_matrices(lane_address(k), x + 4 * k);
   }
 
-  // Ends with the fence that a product or a bulk store needs.
+  // Stores fragments, and ends with the fence that a wgmma or a bulk store needs to see them.
   template <int kColumns>
   DEVICE void write(const u32* x) const {
 #pragma unroll
@@ -25,8 +25,8 @@ struct Strip {
     __syncwarp();
   }
 
-  // Sends results through the strip to global memory, in as many rounds as that takes. The map's
-  // box must be one panel of the strip.
+  // Stores fragments to global memory through the strip, in as many rounds as its width needs. The
+  // map's box must be one panel of the strip.
   template <int kFirst = 0, int kCount>
   DEVICE void send(const u32 (&x)[kCount], const TensorMap& map, Corner at, int column = 0) const {
     constexpr int kEnd = kFirst + kPanels * kPanelColumns;
@@ -50,8 +50,8 @@ struct Strip {
   }
 };
 
-// It lies in panels of 64 columns, of which the last may be used only in part. If they are
-// interleaved, each group of eight rows has its panels together, and one box can bring them all.
+// A tile lies in panels of 64 columns, of which the last may be partly unused. With kInterleaves,
+// each group of eight rows has its panels together, so that one TMA box can bring them all.
 template <int kRows, int kColumns, bool kInterleaves = false>
 struct alignas(1024) Tile {
   static constexpr int kPanels = ceil_div(kColumns, kPanelColumns);
@@ -60,7 +60,7 @@ struct alignas(1024) Tile {
 
   char panels[kPanels][kRows * kRowBytes];
 
-  // By all threads of a portable block. Eight of them share a row of a panel.
+  // Loads with cp.async, by all threads of a portable block. Eight threads share a row of a panel.
   DEVICE void load(const TokenView<unsigned short>& array, Corner at, Barrier&) {
     constexpr int kRoundRows = Spec::kThreads / 8;
     const int row = threadIdx.x / 8, part = threadIdx.x % 8;
@@ -79,7 +79,7 @@ struct alignas(1024) Tile {
     }
   }
 
-  // The map's box must be one panel, or its rows from `row` on as far as they go.
+  // Loads with TMA. The map's box is one panel wide, and fills the rows from `row` on.
   DEVICE void load(const OpaqueMap& map, Corner at, Barrier& done, int column = 0, int row = 0) {
 #pragma unroll
     for (int i = 0; i < kPanels; ++i) {
@@ -87,7 +87,8 @@ struct alignas(1024) Tile {
     }
   }
 
-  // The map is of [groups, heads times panels, 8, 64], and its box has one head's whole groups.
+  // Loads all panels with one TMA box. The map is of [groups, heads * panels, 8, 64], and its box
+  // has whole groups of one head.
   DEVICE void load_groups(const OpaqueMap& map, int group, int head, Barrier& done, int row) {
     static_assert(kInterleaves);
     tma_load(address(0, row), map, {group, head * kPanels, 0}, 0, done);
@@ -98,12 +99,13 @@ struct alignas(1024) Tile {
     for (int i = 0; i < kPanels; ++i) tma_prefetch(map, at, i * kPanelColumns);
   }
 
-  // The k-th 16 columns, from a row on.
+  // An MMA operand of the k-th 16 columns, from `row` on.
   DEVICE Operand<false> columns(int k, int row = 0) const {
     return {address(0, row), u32(k / 4 * kPanelBytes + k % 4 * 32), 16, kGroupBytes};
   }
 
-  // The k-th 16 rows, from a column on. From inside a panel, only that panel may be read.
+  // A transposed MMA operand of the k-th 16 rows, from `column` on. If that is inside a panel, only
+  // that panel may be read.
   DEVICE Operand<true> rows(int k, u32 column = 0) const {
     const u32 start = address(column / kPanelColumns, 0) + column % kPanelColumns * 2;
     return {start, u32(2 * k * kGroupBytes), kPanelBytes, kGroupBytes};
@@ -111,10 +113,10 @@ struct alignas(1024) Tile {
 
   DEVICE Strip<kPanels, kPanelBytes> strip(int row) const { return {address(0, row)}; }
 
-  // Of a row's k-th eight columns, under the swizzle.
+  // The swizzled address of a row's k-th eight columns.
   DEVICE u32 eight(u32 row, u32 k) const { return address(k / 8, row) + (k % 8 ^ row % 8) * 16; }
 
-  // By one thread. Neighbouring rows start at different banks.
+  // One thread zeroes a row. Neighbouring rows start at different banks.
   DEVICE void clear_row(int row) {
 #pragma unroll 1
     for (int i = 0; i < 8 * kPanels; ++i)
@@ -129,7 +131,8 @@ struct alignas(1024) Tile {
   }
 };
 
-// For consumers. Barrier 0 is that of __syncthreads, so the first consumer warpgroup takes 1.
+// Synchronises the calling consumer warpgroup. Named barrier 0 is that of __syncthreads, so the
+// first consumer warpgroup takes 1.
 template <int kId = 1>
 DEVICE void sync_warpgroup() {
   constexpr int kWarpgroup = kId - kIsPortable;
@@ -137,8 +140,8 @@ DEVICE void sync_warpgroup() {
   if constexpr (128 * (kWarpgroup + 1) < Spec::kThreads) sync_warpgroup<kId + 1>();
 }
 
-// A weight of zero does not keep NaN out of a product, so padding is cleared first. Each thread of
-// a warpgroup names one row. Other warpgroups may clear the same rows at any time.
+// Zeroes padding before a GEMM, since a probability of 0 times NaN is NaN. Each thread of a
+// warpgroup names one row. Other warpgroups may clear the same rows at any time.
 template <typename... Tiles>
 DEVICE void clear_rows(int row, bool is_padding, Tiles&... tiles) {
   if (is_padding) (tiles.clear_row(row), ...);

@@ -1,4 +1,8 @@
-// Merges the results of a unit whose keys were cut among several blocks.
+// The merge kernel of split-KV: it combines the partial results of a work tile that spans several
+// splits.
+//
+// It runs after the decode kernel, so no block waits for another. A warp merges one row, or all
+// eight warps of a block share one.
 #pragma once
 
 #include "common/softmax.cuh"
@@ -6,14 +10,14 @@
 
 constexpr int kMergeWarps = 8;
 
-// Attention over some of a row's keys. Each block has two places for `most_rows` of these: for the
-// unit that it goes on with, and for the one that it only starts.
+// One row's normalised output over some of its keys. Each decode block has two sets of `most_rows`
+// of these: for a work tile that it continues, and for one that it starts but does not finish.
 struct alignas(16) PartialRow {
   float out[kValueSize];
   float lse, offset;
 };
 
-// For a derivative, XLA rounds the few rows and finds their remainders.
+// If a derivative needs the remainder, the output is float32, and XLA rounds its few rows.
 using OutElement = Either<kKeepsRemainder, float, Spec::Element>;
 
 DEVICE void store_pair(float* to, float2 x) { *reinterpret_cast<float2*>(to) = x; }
@@ -34,11 +38,11 @@ struct Results {
 struct MergeArguments {
   Work work;
   Results results;
-  // 1, or for units of few rows all: one long sequence may have a part in every team.
+  // 1, or kMergeWarps for few rows: one long sequence may have a partial result in every split.
   int warps_per_row;
 };
 
-// A lane's columns of a row. The sums of the weights and of the outputs count from the peak.
+// A lane's columns of a merged row. `total` and `sums` are relative to `row_max`.
 struct Merged {
   static constexpr int kFours = ceil_div(kValueSize, 128);
   float4 sums[kFours];
@@ -87,7 +91,8 @@ struct Merged {
   }
 };
 
-// Latency bounds it, that of its instructions too: the cache's keys have pushed them out of L2.
+// Latency bounds this kernel, that of fetching its instructions too: the KV cache has pushed them
+// out of L2.
 extern "C" __global__ void __launch_bounds__(32 * kMergeWarps) flash_merge(const MergeArguments a) {
   constexpr int kAtOnce = 3;
   __shared__ Merged of_warps[kMergeWarps][32];
@@ -127,7 +132,8 @@ extern "C" __global__ void __launch_bounds__(32 * kMergeWarps) flash_merge(const
     for (int i = 1; i < kMergeWarps && i * kAtOnce <= later_splits; ++i)
       merged.add(of_warps[i][lane_index()]);
   }
-  // Only now, so that the loads need not wait. The parts of a row that is none hold anything.
+  // This test comes last, so that the loads need not wait for it. Partial results of a row that
+  // does not exist may hold anything.
   const Row own(work, work_tile, block, row);
   if (own.exists) merged.store(work, a.results, own);
 }

@@ -1,4 +1,4 @@
-// Finds a KV cache's tokens.
+// Finds where a KV cache's tokens lie, and copies them with cp.async.
 #pragma once
 
 #include "decode/rows.cuh"
@@ -8,12 +8,12 @@ constexpr int kPageSize = kIsPaged ? Spec::kPageSize : 1;
 
 struct Tables {
   const int* page_table;  // [sequences, table_size]
-  const int* tile_lists;  // [sequences, list_size], under a mask. Twice a tile, plus 1 if padded.
+  const int* tile_lists;  // Under a mask, [sequences, list_size]: 2 * tile + is_padded.
   int table_size, list_size;
 };
 
-// Where the keys of this block's unit lie. Loaders ask a step ahead, since the tables may be as far
-// away as the cache.
+// The pages of this block's key head and sequence. Loaders look them up a step ahead, since a load
+// from the tables may take as long as one from the cache.
 class Pages {
  public:
   const int head;
@@ -32,8 +32,8 @@ class Pages {
     return {int(entry / 2 * kColumns), false, short(entry % 2)};
   }
 
-  // Of so many keys that lie together, or -1 if they are out of reach. A dense cache has one
-  // page, whose end TMA heeds by itself.
+  // The page of `count` adjacent keys, or -1 if they are out of reach. A dense cache has one page
+  // for each sequence, whose end TMA heeds by itself.
   DEVICE int page_of(int key, int count) const {
     const bool is_in_reach = key + count > reach_.first && key < reach_.end;
     if (!kIsPaged) return is_in_reach || !kIsPortable ? sequence_ : -1;
@@ -55,10 +55,10 @@ struct RawPools {
   TokenView<const Spec::Stored> key, value;
 };
 
-// A thread's rows of a step's tile, if so many threads copy it by themselves.
+// One thread's rows of a step's tile, where kCopiers threads copy it with cp.async.
 template <int kCopiers>
 struct CopiedRows {
-  // A copy has so many entries, and so many threads share a row of a panel.
+  // A copy of 16 bytes has kEntries entries, and kLanes threads share a row of a panel.
   static constexpr int kEntries = 16 / sizeof(Spec::Stored), kLanes = kPanelColumns / kEntries;
   static constexpr int kRoundRows = kCopiers / kLanes, kRounds = ceil_div(kColumns, kRoundRows);
 
@@ -67,14 +67,14 @@ struct CopiedRows {
 
   DEVICE static int row(int round) { return round * kRoundRows + threadIdx.x % kCopiers / kLanes; }
 
-  // Of its first entry in a Tile.
+  // The shared address in a Tile at which this thread's copy starts.
   template <typename Slot>
   DEVICE static u32 place(const Slot& slot, int panel, int round, int eight = 0) {
     return slot.eight(row(0), threadIdx.x % kLanes * (kEntries / 8) + eight) +
            panel * Slot::kPanelBytes + round * kRoundRows * kRowBytes;
   }
 
-  // For a copy of 8-bit entries.
+  // Widens one copy of 8-bit entries, and stores the 32 bytes.
   template <typename Slot>
   DEVICE static void store_widened(const Slot& slot, int panel, int round, uint4 x) {
     if constexpr (kEntries == 16) {
@@ -88,7 +88,8 @@ struct CopiedRows {
     for (int i = 0; i < kRounds; ++i) pages[i] = given.page_of(step.column + row(i), 1);
   }
 
-  // To `to(panel, round)`. What is out of reach becomes zeros, so there is no padding to clear.
+  // Starts the copies to `to(panel, round)`. Keys out of reach become zeros, so they need no
+  // clearing.
   template <int kPanels, typename To>
   DEVICE void copy(const RawPools& pools, bool is_value, int head, int first_entry, To to) const {
     const auto& pool = is_value ? pools.value : pools.key;

@@ -1,28 +1,30 @@
-// Lays out the work of decode/work.cuh from the run-time lengths. One block does it all.
+// The plan kernel: it lays out the work tiles and splits of decode/work.cuh from the run-time
+// lengths. One block does it all.
 #pragma once
 
 #include "decode/work.cuh"
 #include "ptx/basics.cuh"
 
 constexpr int kPlanThreads = 256;
-// What it costs to start and end a unit, in steps.
+// What it costs to start and end a work tile, in steps.
 constexpr int kOverheadSteps = 1;
 
 struct PlanArguments {
   const Band* bands;  // [sequences]
-  // Both may be null: for ragged queries, and for the tiles that a mask leaves.
+  // `first_tokens` is null unless the queries are ragged (varlen). `tile_counts` is null without a
+  // mask.
   const int *first_tokens, *tile_counts;
   WorkTile* work_tiles;
-  Split* splits;                   // [teams + 1]
-  u64 *first_work_tiles, *places;  // For each sequence, and for each bundle on the line.
+  Split* splits;                   // [split_count + 1]
+  u64 *first_work_tiles, *places;  // Prefix sums: by sequence, and of steps by work tile.
   int sequences, tokens, key_heads, group;
   int split_count, blocks_per_split, tile_rows, tile_columns;
-  int merge_steps;  // What it costs to cut bundles at all.
+  int merge_steps;  // What a merge costs, in steps.
   // Whether a row may see any key from the band's first on, as in a tree of draft tokens.
   int is_draft;
 };
 
-// Writes the sum of the values before each, and returns that of all.
+// Writes the exclusive prefix sums of `value(i)`, and returns the total.
 template <typename Value>
 DEVICE u64 prefix_sums(u64* sums, int count, Value value) {
   __shared__ u64 of_warps[kPlanThreads / 32];
@@ -61,7 +63,7 @@ DEVICE int work_tiles_of(const PlanArguments& a, int sequence) {
   return row_tiles_of(a, sequence) * a.key_heads / a.blocks_per_split;
 }
 
-// The last whose bundles do not start after this one.
+// The sequence to which a work tile belongs.
 DEVICE int sequence_of(const PlanArguments& a, int work_tile) {
   if (!a.first_tokens) return work_tile / work_tiles_of(a, 0);
   int low = 0;
@@ -81,7 +83,7 @@ DEVICE WorkTile work_tile_at(const PlanArguments& a, int index) {
   WorkTile work_tile = {
       band, sequence, first_token, tokens_of(a, sequence), own * a.blocks_per_split, row_tiles};
 
-  // Its tiles of rows. They wrap around where it goes on to the next head.
+  // The work tile's tiles of rows. If it goes on to the next key head, it counts as having all.
   int first = work_tile.first_packed_tile % row_tiles, end = first + a.blocks_per_split;
   if (end > row_tiles) first = 0, end = row_tiles;
   const int top = u32(first) * a.tile_rows / a.group;
@@ -104,10 +106,10 @@ extern "C" __global__ void __launch_bounds__(kPlanThreads) flash_plan(const Plan
   const u64 length = prefix_sums(a.places, count, [&](int i) {
     return kOverheadSteps + (a.work_tiles[i] = work_tile_at(a, i)).steps;
   });
-  // No two teams may start at the same step.
+  // The steps of a split. It exceeds the overhead, so that no two splits start at the same step.
   const u64 part = max((length + a.split_count - 1) / a.split_count, u64{kOverheadSteps + 1});
 
-  // With a team for each bundle, a little less even work may be the better deal.
+  // If each work tile can have a split to itself, slightly uneven work may cost less than a merge.
   const int own = threadIdx.x;
   const bool is_long =
       own < count && kOverheadSteps + a.work_tiles[own].steps > part + a.merge_steps;

@@ -1,4 +1,4 @@
-// A unit's rows, each a query and a head of its own, and what they see of a KV cache.
+// The rows of a packed tile, each with its own query and head, and what they see of a KV cache.
 #pragma once
 
 #include "decode/work.cuh"
@@ -10,16 +10,17 @@ struct Work {
   const WorkTile* work_tiles;
   const Split* splits;
   int blocks_per_split;
-  // An example has several sequences if its queries are ragged.
+  // With ragged (varlen) queries, a batch entry has several sequences.
   int sequences_per_entry, tokens, heads, group;
-  int most_rows;  // That exist in a unit.
+  int most_rows;  // The most rows that exist in a packed tile.
 };
 
-// Calls `visit(bundle, first, end)` for the steps that this block has of each of its bundles.
+// Calls `visit(work_tile, first, end)` with the range of steps that this block's split has of each
+// work tile.
 template <typename Visit>
 DEVICE void for_each_work_tile(const Work& work, Visit visit) {
   const Split* const splits = work.splits + blockIdx.x / work.blocks_per_split;
-  // The shuffles tell the compiler that the loops are uniform.
+  // The shuffles tell the compiler that the loops are warp-uniform.
   const auto uniform = [](int x) { return __shfl_sync(kWholeWarp, x, 0); };
   int index = uniform(splits[0].work_tile), first = uniform(splits[0].step);
   const int last = uniform(splits[1].work_tile), last_end = uniform(splits[1].step);
@@ -30,7 +31,7 @@ DEVICE void for_each_work_tile(const Work& work, Visit visit) {
   }
 }
 
-// One row of a unit. Past the last, it repeats that one's place.
+// One row of a block's packed tile. A row past the sequence's end repeats the last token.
 struct Row {
   Position at;
   int token;  // In its sequence.
@@ -48,7 +49,7 @@ struct Row {
 
   DEVICE Corner corner() const { return {at.batch, at.query, at.head}; }
 
-  // In [B, N, T].
+  // The row's index in an array [B, N, T].
   DEVICE u64 in_stats(const Work& work) const {
     return (u64(at.batch) * work.heads + at.head) * work.tokens + at.query;
   }
@@ -67,7 +68,7 @@ struct Draft {
   const int* first_keys;  // [B, T]
 };
 
-// For one of a thread's two rows. Its bits are those of Kept.
+// The mask of one of a thread's two rows, in the bit order of Kept.
 class RowMask {
  public:
   DEVICE RowMask(const Work& work, const Draft& draft, const Band& band, const Row& row)
@@ -83,7 +84,7 @@ class RowMask {
 
   DEVICE bool is_live() const { return is_live_; }
 
-  // The first and the last column at which a tile may start that position leaves whole.
+  // By position, the row sees all of a tile that starts from `first_full` to `last_full`.
   DEVICE int first_full() const { return is_live_ ? first_ : 0; }
   DEVICE int last_full() const {
     return is_live_ ? (kHasDraft ? older_ : last_ + 1) - kColumns : 1 << 30;
@@ -118,7 +119,7 @@ class RowMask {
     return bits;
   }
 
-  // Its cell has the bits in the order of a tile whose rows are plain queries.
+  // The row's 16 bits of a mask array. MaskBlockBits is laid out for tiles of unpacked queries.
   DEVICE static u32 of_array(const Masks& masks, Position at, int column) {
     const u32 row = at.query;
     const MaskBlockBits& mask_block =

@@ -1,6 +1,8 @@
-// The forward pass over KV caches, dense or paged. decode/work.cuh says who does what.
+// The decode kernel, as both families run it around a main loop: split-KV attention over a dense or
+// paged KV cache.
 //
-// The variant first includes a main loop, one of the files that end in attention.cuh.
+// A block keeps one packed tile of Q, with 16 rows for each consumer warp, and streams its split's
+// share of K and V. decode/work.cuh says how that work is divided.
 #pragma once
 
 #include "decode/merge.cuh"
@@ -21,12 +23,12 @@ struct DecodeArguments {
   Draft draft;
   Masks masks;
   Grid<const float> key_scale, value_scale;  // [B, K, 1, 1]
-  int first_column;                          // Of the values. The widest take two launches.
+  int first_column;                          // Of V. Values above 512 take two launches.
   ScoreArguments scores;
   BiasMap bias;
 };
 
-// One warp's 16 rows of a unit, as attention.cuh takes them.
+// One warp's 16 rows of a packed tile, as the main loop's View.
 template <typename Shared>
 struct PackedRows {
   const DecodeArguments& a;
@@ -34,7 +36,7 @@ struct PackedRows {
   const KeysInReach reach;
   const Row rows[2];
   const RowMask masks[2];
-  // By position, the warp's rows see all of the tiles that start from the first to the last.
+  // By position, the warp's rows see all of a tile that starts between these columns.
   const int first_full, last_full;
   const float qk_scales[2] = {qk_scale(0), qk_scale(1)};
   Kept kept_ahead;
@@ -51,7 +53,7 @@ struct PackedRows {
             __reduce_max_sync(kWholeWarp, max(masks[0].first_full(), masks[1].first_full()))),
         last_full(__reduce_min_sync(kWholeWarp, min(masks[0].last_full(), masks[1].last_full()))) {}
 
-  // Rows that are not live get zeros.
+  // Copies the warp's rows of Q to shared memory. Rows that are not live get zeros.
   DEVICE void load_queries(int warp) const {
     sync_warpgroup();
 #pragma unroll
@@ -130,7 +132,8 @@ struct PackedRows {
   DEVICE bool never() const { return a.work.group == 0; }
 };
 
-// To the outputs if the block had all of the unit's keys, and otherwise for the merge.
+// The epilogue. It writes the outputs if the block had all of the work tile's steps, and otherwise
+// partial results for the merge.
 template <typename View>
 DEVICE void store(Attention<View>& attention, int warp, bool is_start, bool is_end) {
   const Work& work = attention.view.a.work;

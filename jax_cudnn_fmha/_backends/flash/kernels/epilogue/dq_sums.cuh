@@ -1,4 +1,4 @@
-// The float32 sums of dQ in global memory, to which blocks that own keys add.
+// The layout of dQ's float32 sums in global memory, to which key-stationary blocks add.
 #pragma once
 
 #include "epilogue/store.cuh"
@@ -6,7 +6,7 @@
 
 constexpr bool kSumsDq = Spec::kSumsDq;
 
-// Eight warps share a tile of dQ. Each has 16 queries, and some of their columns.
+// Eight warps share a tile of dQ. Each has a Share of 16 queries and kShareColumns columns.
 constexpr int kSummingWarps = 8, kShareColumns = Spec::kShareColumns;
 static_assert(!kSumsDq || (kConsumerWarps == kSummingWarps &&
                            kQueries * kHeadSize <= 2 * kWarpgroupRows * kShareColumns));
@@ -19,11 +19,12 @@ struct Share {
       : row(warp % kRowWarps * kWarpRows), column(warp / kRowWarps * kShareColumns) {}
 };
 
-// A warp's 16 rows of a share, in the order of its registers.
+// One warp's share, in the order of its accumulator registers.
 struct WarpSums {
   float4 entries[kShareColumns / 8][32];
 
-  // Portable warps add one register at a time, so there its lanes lie side by side.
+  // Portable warps add one register at a time, so in their layout a register's lanes lie side by
+  // side.
   DEVICE float* at(int i) { return reinterpret_cast<float*>(entries) + 32 * i + lane_index(); }
 
   DEVICE void write(const float (&x)[kShareColumns / 2]) {
@@ -47,7 +48,7 @@ struct WarpSums {
 struct QuerySums {
   WarpSums warps[kSummingWarps];
 
-  // By a block of flash_prepare.
+  // One block of flash_prepare zeroes the tile.
   DEVICE void clear() {
 #pragma unroll
     for (int first = 0; first < kSummingWarps; first += kQueries / kWarpRows) {

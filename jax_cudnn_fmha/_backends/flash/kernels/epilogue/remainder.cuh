@@ -1,4 +1,4 @@
-// What rounding takes from the output. _core/remainder.py defines it.
+// The remainder: what rounding to 16 bits takes from the output. _core/remainder.py defines it.
 #pragma once
 
 #include "epilogue/store.cuh"
@@ -7,14 +7,14 @@ constexpr bool kKeepsRemainder = Spec::kRemainderBytes > 0;
 constexpr int kRemainderRun = 64;
 using RemainderStep = Either<Spec::kRemainderBytes == 2, short, int8>;
 
-// So many neighbours, for one load.
+// kCount neighbouring steps, aligned for one load.
 template <int kCount>
 struct alignas(kCount * sizeof(RemainderStep)) RemainderSteps {
   RemainderStep values[kCount];
 };
 
-// A quad holds 32 columns of a row in the low bits of its words, each lane two in every eight. Of
-// those, `columns` exist.
+// Stores 32 columns of a row, of which `columns` exist. A quad holds them in the low bits of its
+// words, each lane two in every eight.
 DEVICE void store_32_columns(short* to, const u32* x, int columns) {
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
@@ -23,7 +23,8 @@ DEVICE void store_32_columns(short* to, const u32* x, int columns) {
   }
 }
 
-// The lanes trade bytes until each has eight neighbours, so that the quad writes a whole sector.
+// For bytes, the lanes trade until each has eight neighbours, so that the quad writes a whole
+// sector.
 DEVICE void store_32_columns(int8* to, const u32* x, int columns) {
   const auto four = [&](int i) {
     return __byte_perm(__byte_perm(x[i], x[i + 1], 0x40), __byte_perm(x[i + 4], x[i + 5], 0x40),
@@ -48,7 +49,7 @@ struct Remainders {
     return units + row * (u32(steps.size + kRemainderRun - 1) / kRemainderRun);
   }
 
-  // Of a warp's 16 rows of an accumulator, which start at `column`.
+  // Stores the remainder of a warp's 16 rows of an accumulator, whose first column is `column`.
   template <int kCount>
   DEVICE void store(const float (&x)[kCount], const RowFactors& factors, Corner first,
                     int column) const {
@@ -72,7 +73,7 @@ struct Remainders {
     }
   }
 
-  // Of two neighbours.
+  // Loads the remainders of two neighbouring columns.
   DEVICE float2 pair(Corner at, int column, int run) const {
     const auto both = *reinterpret_cast<const RemainderSteps<2>*>(steps.row(at) + column);
     const float unit = __ldg(units_of(at) + run);
@@ -80,7 +81,8 @@ struct Remainders {
   }
 
  private:
-  // For a thread's entries of one run of one row, from entry `first` on. Returns their unit.
+  // Quantises the remainders of a thread's entries in one run of one row, from entry `first` on.
+  // Returns the size of a step.
   template <int kCount>
   DEVICE static float in_steps(u32 (&words)[kRemainderRun / 4], const float (&x)[kCount], int first,
                                const RowFactors& factors) {

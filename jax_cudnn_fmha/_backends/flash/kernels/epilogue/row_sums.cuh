@@ -1,12 +1,12 @@
-// For `accurate_grad`: the sums over each row of dS, in a launch that owns queries.
+// The row sums of dS for `accurate_grad`, in a query-stationary launch.
 //
-// _backends/shared/row_sums.py says what they are for.
+// _backends/shared/row_sums.py says how XLA corrects dQ with them.
 #pragma once
 
 #include "common/operands.cuh"
 #include "passes/row_stats.cuh"
 
-// If every slope is 1, the sum of dS as it was rounded is all that it takes.
+// If every slope is 1, the correction needs only the sum of dS as it was rounded.
 constexpr int kRowSums = Spec::kAddsOnly ? 1 : 3;
 
 struct RowSums {
@@ -17,7 +17,7 @@ struct RowSums {
     slopes[half_of(i)] += prob_times_slope;
   }
 
-  // `to` is for the warp's first row, from which on so many exist.
+  // `to` points at the warp's first row, and `rows` rows exist from there on.
   DEVICE void store(float* to, int rows) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {

@@ -1,4 +1,4 @@
-// How a warp's 16 rows of a result reach global memory.
+// The epilogue: scales a warp's 16 rows of a result, rounds them and stores them to global memory.
 #pragma once
 
 #include "common/operands.cuh"
@@ -20,8 +20,8 @@ DEVICE void pack(u32 (&pairs)[kCount], const float (&x)[2 * kCount], const RowFa
   }
 }
 
-// Where a warp's results wait for their store. Without room for it, they take the place of the
-// warp's own rows, and the next ones are loaded later.
+// The strip of shared memory through which a warp's TMA store goes. Without staging memory it is
+// the warp's rows of the stationary tile, which delays the next task's load.
 template <typename Stationary>
 DEVICE auto outlet(const Staging* staging, const Stationary& stationary, int warp) {
   if constexpr (kHasStaging) {
@@ -41,7 +41,7 @@ DEVICE void send(const float (&x)[kCount], const RowFactors& factors, const Opaq
   outlet(staging, stationary, warp).send(rounded, to, corner_of(task, warp), column);
 }
 
-// Without TMA, neighbouring lanes trade, so that a quad writes a whole sector.
+// In 16 bits without TMA, neighbouring lanes trade, so that a quad writes a whole sector.
 template <int kCount, typename... Unused>
 DEVICE void send(const float (&x)[kCount], const RowFactors& factors,
                  const TokenView<unsigned short>& to, const Task& task, int warp,
@@ -65,7 +65,7 @@ DEVICE void send(const float (&x)[kCount], const RowFactors& factors,
   }
 }
 
-// In float32, a quad writes a whole sector.
+// In float32, a quad's pairs already fill a sector.
 template <int kCount, typename... Unused>
 DEVICE void send(const float (&x)[kCount], const RowFactors& factors, const TokenView<float>& to,
                  const Task& task, int warp, const Unused&...) {

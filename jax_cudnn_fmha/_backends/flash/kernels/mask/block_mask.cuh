@@ -1,4 +1,7 @@
-// A mask on the grid of 64 x 64 cells, which the examining kernels write and the passes read.
+// The block mask of _core/block_mask.py, which mask/examine.cuh writes and the passes read.
+//
+// Tiles are chosen at lowering, but the shapes of residuals at tracing. So a mask is examined on
+// one fixed grid of 64 x 64 mask blocks, and each pass coarsens those to its tiles.
 #pragma once
 
 #include "common/scalar.cuh"
@@ -8,15 +11,17 @@ constexpr int kMaskBlock = 64, kMaskBlockWarps = 4;
 
 enum MaskBlockKind : i8 { kEmpty, kPartial, kFull };
 
-// A word for each thread of a warpgroup, with a bit for each entry that it holds of an accumulator.
+// One mask block as bits, with a word for each thread of a warpgroup in the order of an
+// accumulator: row 16 w + 8 h + r and column 8 g + 2 c + j is bit 16 h + 2 g + j of words[w][4 r +
+// c].
 struct MaskBlockBits {
   u32 words[kMaskBlockWarps][32];
 };
 
-// Of a word, the low half is for a thread's first row.
+// The bit of accumulator entry i, within the 16 bits of its row.
 DEVICE constexpr int bit_in_half(int i) { return i / 4 * 2 + i % 2; }
 
-// `keeps` takes a row of the warp's 16 and a column.
+// This thread's word of MaskBlockBits, from `keeps(row among the warp's 16, column)`.
 template <typename Keeps>
 DEVICE u32 word_of(Keeps keeps) {
   u32 word = 0;
@@ -29,7 +34,8 @@ DEVICE u32 word_of(Keeps keeps) {
   return word;
 }
 
-// An index past an axis reads its last entry, so an axis of size 1 broadcasts.
+// A contiguous array of four axes. An index past an axis reads its last entry, so an axis of size 1
+// broadcasts.
 template <typename T>
 struct Grid {
   T* data;
@@ -45,7 +51,7 @@ struct Grid {
 // What the passes read of a mask array and a mask_mod.
 struct Masks {
   Grid<const i8> kinds;            // With queries as rows.
-  Grid<const MaskBlockBits> bits;  // With the block's own side as rows.
-  Grid<const u8> real_keys;        // [B, 1, 1, S]. Those that no query sees are padding.
+  Grid<const MaskBlockBits> bits;  // With the stationary side as rows.
+  Grid<const u8> real_keys;        // [B, 1, 1, S]: whether any query sees a key.
   Term terms[kMaskTerms];
 };

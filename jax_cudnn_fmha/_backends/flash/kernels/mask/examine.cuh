@@ -1,6 +1,8 @@
-// Finds the kind of each cell of a mask. Every warp works by itself.
+// The kernels that find whether each mask block is empty, partial or full. Every warp works by
+// itself.
 //
-// Entries past the end of an axis repeat others of their cell, so they leave its kind as it is.
+// Entries past the end of an axis repeat others of their mask block, so they leave its kind as it
+// is.
 #pragma once
 
 #include "mask/block_mask.cuh"
@@ -9,7 +11,7 @@ constexpr int kWarps = 4;
 
 DEVICE u64 warp_number() { return u64{blockIdx.x} * kWarps + threadIdx.x / 32; }
 
-// Splits off a number's last digit.
+// Returns number % base, and leaves number / base.
 DEVICE int take_digit(u64& number, u32 base) {
   const int digit = number % base;
   number /= base;
@@ -55,7 +57,8 @@ DEVICE void load_mask_block(uint4 (&parts)[8], const Grid<const u8>& mask, Posit
   }
 }
 
-// Also packs a mask array into bits, once for each side that may own the rows. A warp has one cell.
+// Classifies a mask array and packs it into bits, once with queries and once with keys as rows. A
+// warp takes one mask block.
 extern "C" __global__ void __launch_bounds__(32 * kWarps) flash_pack(const PackArguments a) {
   __shared__ __align__(16) MaskBlockBytes all_bytes[kWarps];
   u64 number = warp_number();
@@ -98,11 +101,12 @@ struct ClassifyArguments {
   Grid<i8> kinds;
   Term terms[kMaskTerms];
   int queries, keys;
-  // So many warps share a column of cells.
+  // How many warps share a column of mask blocks.
   int splits;
 };
 
-// Evaluates the mask_mod. A warp keeps to one column, so the keys' terms stay in its registers.
+// Classifies a mask_mod. A warp keeps to one column of mask blocks, so the keys' terms stay in its
+// registers.
 extern "C" __global__ void __launch_bounds__(32 * kWarps)
     flash_classify(const __grid_constant__ ClassifyArguments a) {
   u64 number = warp_number();
@@ -120,7 +124,7 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps)
                             same_query(a.terms, place(top + 32 + lane, 0), top);
     bool keeps_any = false, keeps_all = true;
     if (__all_sync(kWholeWarp, rows_agree)) {
-      // As under any mask that is made of blocks.
+      // All 64 queries have the same terms, as in a mask made of blocks, so one row finds the kind.
       const bool left = mask_mod(a.terms, place(top, lane));
       const bool right = mask_mod(a.terms, place(top, 32 + lane));
       keeps_any = left | right, keeps_all = left & right;

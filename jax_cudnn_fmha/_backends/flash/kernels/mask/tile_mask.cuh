@@ -1,9 +1,10 @@
-// What is hidden inside a tile. The main loops know a mask only through this and their steps.
+// The mask inside one tile. The main loops know a mask only through TileMask and their Steps.
 #pragma once
 
 #include "scheduler/schedule.cuh"
 
-// Which entries of a tile a thread keeps: a bit for each in either of its rows.
+// Which entries of a tile a thread keeps: a word for each of its two rows, with a bit for each
+// entry.
 struct Kept {
   static_assert(kColumns <= 128);
   u32 bits[2] = {~0u, ~0u};
@@ -23,7 +24,7 @@ struct Kept {
   }
 
  private:
-  // The bits of a thread's entries that lie less than so many columns after its first.
+  // The bits of a thread's entries that lie less than `columns` after its first.
   DEVICE static u32 before(int columns) {
     columns = max(columns, 0);
     return __funnelshift_lc(~0u, 0, (columns >> 3) * 2 + min(columns & 7, 2));
@@ -35,11 +36,11 @@ DEVICE void hide(float (&scores)[kColumns / 2], Kept kept) {
   for (int i = 0; i < kColumns / 2; ++i) scores[i] = kept(i) ? scores[i] : -infinity();
 }
 
-// The cells that a tile may touch.
+// How many mask blocks a tile may touch along each side.
 constexpr int kRowMaskBlocks = kRows / kMaskBlock,
               kColumnMaskBlocks = kMaskBlock % kColumns == 0 ? 1 : 2;
 
-// From the words of those cells.
+// A tile's Kept, from `word_in(i)`: this thread's word of the tile's i-th mask block.
 template <int kUnrolled, typename Word>
 DEVICE Kept from_mask_blocks(Step step, Word word_in) {
   const u32 offset = kColumns % kMaskBlock == 0 ? 0 : u32(step.column) % kMaskBlock;
@@ -51,14 +52,15 @@ DEVICE Kept from_mask_blocks(Step step, Word word_in) {
   return {{kept.bits[0] >> offset / 4, kept.bits[1] >> offset / 4}};
 }
 
-// What the producer fetches for a mixed tile, since a consumer would wait for global memory.
+// The bits and kinds of a mixed tile. The producer fetches them, so that no consumer waits for
+// global memory.
 template <bool kIsUsed = kHasBits || kHasMaskMod>
 struct MaskNote {
   alignas(16) char bits[kHasBits ? kRowMaskBlocks : 1][kColumnMaskBlocks]
                        [kHasBits ? sizeof(MaskBlockBits) : 1];
   i8 kinds[kRowMaskBlocks][kColumnMaskBlocks];
 
-  // Before the arrival on the barrier, which must expect the bytes that this returns.
+  // Call it before arriving on `done`, which must expect the bytes that this returns.
   DEVICE int load(const Masks& masks, Corner corner, Step step, int head, Barrier& done) {
     if (!step.is_mixed) return 0;
 #pragma unroll
@@ -82,8 +84,8 @@ struct MaskNote<false> {
   DEVICE int load(const Masks&, Corner, Step, int, Barrier&) { return 0; }
 };
 
-// For a warp's 16 rows. A full tile costs two comparisons. A row of padding need not be hidden
-// unless it would reach other rows' results.
+// The mask of a warp's 16 rows. A full tile costs two comparisons. kHidesPadding also masks rows of
+// padding, which matters only where they would reach other rows' results.
 template <bool kHidesPadding>
 class TileMask {
  public:
@@ -116,15 +118,19 @@ class TileMask {
     return is_inside_band(step) && !(kHasTable && step.is_mixed);
   }
 
-  // For the whole warpgroup.
+  // Whether the band hides the tile from the whole warpgroup.
   DEVICE bool is_empty(Step step) const {
     const int top = row_ & -kWarpgroupRows, bottom = top + kWarpgroupRows - 1;
     return top >= band_.rows || top + band_.low >= step.column + kColumns ||
            bottom + band_.high < step.column;
   }
 
-  // Before a step's products start. Their results leave no registers for arbitrary code, and a
-  // call in it would make ptxas serialise them.
+  // Evaluates the mask_mod, before a step's GEMMs start. Their results leave no registers for
+  // arbitrary code, and a call in it would make ptxas serialise them.
+  //
+  // A mask_mod has no bits, so each pass evaluates it again in each partial mask block. Where it
+  // cuts through most tiles, the same mask as an array is faster: 1.3x for video tiles of 80 tokens
+  // on an H200.
   template <typename Note>
   DEVICE void look_ahead(const Step& step, const Note& note, int head) {
     if constexpr (kHasMaskMod) {
@@ -197,7 +203,7 @@ class TileMask {
     }
   }
 
-  // Terms end with the last cell, so nothing is evaluated beyond it.
+  // The terms end with the last mask block, so nothing may be evaluated beyond it.
   DEVICE u32 mask_mod_word(u32 mask_block, i8 kind, int head) const {
     const int column = mask_block * kMaskBlock;
     if (row_ >= band_.rows || column >= band_.columns) return 0;

@@ -1,27 +1,31 @@
-// The backward pass.
+// The backward pass, as both families compute it.
 //
-// A block owns rows of one side, and the other side passes by, so the rows' gradients never leave
-// its registers. Each consumer warpgroup owns 64 rows. It recomputes their P and dS, which feed the
-// gradients from registers. A block that owns keys goes through several query heads of their group.
+// A block keeps a stationary tile of one side and streams the other, so the stationary rows'
+// gradients never leave its registers. Each consumer warpgroup has 64 rows. It recomputes their P
+// and dS, which feed the gradient GEMMs from registers. A key-stationary block streams several
+// query heads of its group.
 //
-// One launch can give all three gradients: it owns keys, and adds each tile's dQ to sums in global
-// memory, one step late so that neither warpgroup waits for the other. Or a second launch owns the
-// queries. That costs two more products, but needs no sums and fewer registers.
+// One key-stationary launch can give all three gradients in five GEMMs. It adds each tile's dQ to
+// float32 sums in global memory, one step late so that neither warpgroup waits for the other. Or a
+// second, query-stationary launch gives dQ. That makes seven GEMMs, but needs no sums and fewer
+// registers, and is deterministic. Where registers cannot hold both dK and dV, a launch for each
+// makes eight.
 #pragma once
 
 #include "epilogue/row_sums.cuh"
 #include "passes/prepare_finish.cuh"
 #include "score/term_sums.cuh"
 
-// Which gradients of the block's own rows it computes.
+// Whether the launch gives dQ or dK of its stationary rows, and whether it gives dV.
 constexpr bool kGivesQk = Spec::kGivesQk, kGivesValues = Spec::kGivesValues;
-// Whether the logit's derivative by the scaled product is 1. If it takes more than the hook's to
-// find it, or there are sums to add to, one loop does all for an entry once both products are in.
+// kAddsOnly: the logit's derivative by the scaled QK is 1. kInOneLoop: one loop finds each entry's
+// P and dS after both GEMMs, as a score_mod's slope and the term sums need. Otherwise P is computed
+// while the dP GEMM runs.
 constexpr bool kAddsOnly = Spec::kAddsOnly, kInOneLoop = Spec::kInOneLoop;
 constexpr bool kSumsDsRows = kIsAccurate && !kIsKeyStationary;
 static_assert(!kIsKeyStationary || kQueries == kColumns);
 
-// Of either side: the queries or keys, and the values or the output's cotangent.
+// The two arrays of one side: `qk` is Q or K, and `vo` is dO or V.
 template <typename Map>
 struct Maps {
   Map qk, vo;
@@ -41,7 +45,7 @@ struct BackwardArguments {
   float* row_sums;  // [B, N, query_tiles * kQueries, kRowSums]
   AllScales scales;
   Schedule schedule;
-  // So many of the schedule's heads share a key head. With a group of query heads split among
+  // How many of the schedule's heads share a key head. If a group of query heads is split among
   // several blocks, dK and dV have a head for each split.
   int sharing;
   int query_tiles;
@@ -52,7 +56,7 @@ struct BackwardArguments {
 };
 
 struct StepNote {
-  RowStats<kIsKeyStationary ? kQueries : 1> stats;  // If queries pass by.
+  RowStats<kIsKeyStationary ? kQueries : 1> stats;  // If queries are streamed.
   Step step;
   int head;
   u32 in_workspace;
@@ -90,11 +94,11 @@ DEVICE void load_streamed(const BackwardArguments& a, Shared& shared, u32 pipe_i
   shared.bias.load(pipe_index, a.bias, in_bias(a.schedule, a.scores.bias, tile));
 }
 
-// Goes through a task's steps: its tiles, and for each the query heads that pass by.
+// Loads a task's steps in order: each streamed tile, once for each of the task's query heads.
 class StreamedTiles {
  public:
   const int key_head;
-  const Corner stationary;  // In the array of the block's own rows.
+  const Corner stationary;  // Where the stationary tile lies in its array.
 
   DEVICE StreamedTiles(const BackwardArguments& a, Task& task, Walk& walk)
       : key_head(u32(task.corner.head) / a.sharing),
@@ -134,7 +138,7 @@ DEVICE auto either(First first, Second second) {
   }
 }
 
-// One warp's share of a task.
+// One warp's 16 stationary rows of a task, with their gradients.
 template <typename Shared>
 struct BackwardRows {
   static constexpr int kCount = kColumns / 2;
@@ -149,7 +153,7 @@ struct BackwardRows {
   TileMask<(kSumsDq || kSums > 0)> mask{a.schedule, task, warp};
   StationaryRows<kHeadSize, Spec::kHeld> stationary_qk{stationary.qk, warp};
   StationaryRows<kValueSize, Spec::kHeldValues> stationary_vo{stationary.vo, warp};
-  // One that the launch does not give takes no registers.
+  // A gradient that the launch does not give takes no registers.
   float d_qk[kHeadSize / 2] = {}, d_value[kValueSize / 2] = {};
   StationaryStats stats;  // If the rows are queries.
   RowSums row_sums;
@@ -159,7 +163,7 @@ struct BackwardRows {
     return kIsKeyStationary ? note.head : task.corner.head;
   }
 
-  // For a block that owns keys.
+  // Only for a key-stationary block.
   DEVICE bool is_padding(int key) const {
     if (task.is_padded && is_never_seen(a.schedule.masks, task.corner.batch, key)) return true;
     return mask.is_padding(key);
@@ -188,7 +192,8 @@ struct BackwardRows {
     }
   }
 
-  // Leaves P times the hook's slope in place of the scores. Unless that is P, also rounds P.
+  // Replaces the scores by P times the hook's slope. If the hook is not linear, P itself is lost by
+  // that, so it is rounded here.
   template <typename Round, typename Keeps, typename Exponent>
   DEVICE void compute_probs(float (&scores)[kCount], const Scores& tile, Round round_probs,
                             Keeps keeps, Exponent exponent) const {
@@ -203,7 +208,8 @@ struct BackwardRows {
     if (!kIsLinear) round_probs(wide);
   }
 
-  // P after dropout but without its factor, and dS without a scale that is a constant.
+  // P comes after dropout but lacks its factor, and dS lacks a constant scale. The epilogue applies
+  // both.
   DEVICE void compute_p_and_ds(Tokens<kColumns>& streamed, const StepNote& note, u32 pipe_index,
                                LeftOperand& probs, LeftOperand& d_scores) {
     clear_padding(streamed, note);
@@ -222,7 +228,7 @@ struct BackwardRows {
   DEVICE void differentiate(const Tokens<kColumns>& streamed, const StepNote& note, u32 pipe_index,
                             LeftOperand& probs, LeftOperand& d_scores) {
     using Column = ByColumn<Spec::kReadsAhead>;
-    // First, since these loads would queue behind the products' reads of shared memory.
+    // These loads come first, or they would queue behind the GEMMs' reads of shared memory.
     const Step step = note.step;
     const bool has_coarse_rows =
         kIsKeyStationary ? note.stats.has_coarse_rows
@@ -243,7 +249,7 @@ struct BackwardRows {
     };
 
     float scores[kCount], d_probs[kCount];
-    // Left undefined, these would be copied while a product still writes them.
+    // Left undefined, the scores would be copied while a GEMM still writes them.
 #pragma unroll
     for (int i = 0; i < kCount * Spec::kSumsScale; ++i) scores[i] = 0;
     if (Spec::kSumsScale) pin(scores);
@@ -274,7 +280,7 @@ struct BackwardRows {
         const float power = (logit - (has_coarse_rows ? row_max(i) : 0)) * kLog2E - shift(i);
         const float prob = fast_exp2(kept(i) ? power : -infinity());
         const float d_score = prob * centred(d_probs[i], delta(i), a.scores.dropout, survivors(i));
-        // Where there is no weight, a derivative may be anything.
+        // Where P is 0, a derivative may be NaN.
         sums.add(i, x, x.slope * scores[i], d_score, prob != 0);
         scores[i] = prob;
         d_probs[i] = tile.scaled(kAddsOnly ? d_score : prob != 0 ? d_score * x.slope : 0);
@@ -316,7 +322,7 @@ struct BackwardRows {
     }
   }
 
-  // After each step, with no product under way.
+  // Call it after each step, with no GEMM in flight.
   DEVICE void park(ParkedSums<kHeadSize / 2>& qk, ParkedSums<kValueSize / 2>& values) {
     if (kGivesQk) qk_parking.step(d_qk, qk);
     if (kGivesValues) value_parking.step(d_value, values);

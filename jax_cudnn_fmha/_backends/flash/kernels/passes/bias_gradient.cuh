@@ -1,7 +1,9 @@
-// The gradient of a bias that varies with the query and the key.
+// The gradient of a bias that varies with the query and the key, as both families compute it.
 //
-// A block owns one tile of it, and the examples and heads that share the tile pass by. So the sum
-// stays in float32 registers, has a fixed order, and is rounded and written once.
+// A block keeps one tile of the gradient, with 16 queries in each consumer warp. It streams the
+// tile's members: the pairs of a batch entry and a head that share the tile. Each takes a slot of
+// the ring `members` with its Q, dO, K and V, and two GEMMs. So the sum stays in float32 registers,
+// has a fixed order, needs no atomics, and is rounded and written once.
 #pragma once
 
 #include "common/operands.cuh"
@@ -13,17 +15,17 @@ using Result = Spec::BiasResult;
 struct BiasGradientArguments {
   TensorMap query, d_out, key, value;
   const TileStats* stats;
-  Grid<Result> result;  // The parts of its sum come before the bias's copies.
-  const int* sharers;   // [copies, examples of each], if not in order.
+  Grid<Result> result;  // [parts of the sum * the bias's copies, heads, T, S]
+  const int* sharers;   // [copies, batch entries of each], if not in order.
   AllScales scales;
-  Schedule schedule;  // Its members are the pairs of an example and a head that share a tile.
+  Schedule schedule;  // Its `members` counts those of one tile.
   int group, query_tiles;
   ScoreArguments scores;
   BiasMap bias;
 };
 
 struct Member {
-  Task task;  // It has no steps if nobody sees the tile.
+  Task task;  // It has no steps if the tile is masked for every member.
   Step step;
   bool is_last;
   MaskNote<> mask;
@@ -59,7 +61,8 @@ DEVICE void for_each_tile(const BiasGradientArguments& a, Visit visit) {
   }
 }
 
-// Goes through those who share a part of a tile's sum, and see some of the tile.
+// Iterates over the members in one part of a tile's sum, and skips those for which the tile is
+// empty.
 class Sharers {
  public:
   DEVICE Sharers(const BiasGradientArguments& a, Position tile) : a_(a), tile_(tile) {
@@ -97,7 +100,7 @@ class Sharers {
   Step step_;
 };
 
-// Starts the next member's loads, and goes past it.
+// Starts the next member's loads, and advances `sharers` past it.
 DEVICE void load_member(const BiasGradientArguments& a, Shared& shared, Sharers& sharers,
                         u32 pipe_index, u32 steps) {
   const Corner rows = sharers.corner();
@@ -156,7 +159,7 @@ DEVICE void add_member(float (&sums)[kColumns / 2], const BiasGradientArguments&
   });
 }
 
-// Neighbouring lanes trade, so that each has four columns in a row.
+// Rounds and stores a tile. Neighbouring lanes trade, so that each has four adjacent columns.
 DEVICE void store(const float (&sums)[kColumns / 2], const BiasGradientArguments& a, Position tile,
                   int warp) {
   const Grid<Result>& result = a.result;

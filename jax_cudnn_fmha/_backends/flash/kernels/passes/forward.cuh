@@ -1,6 +1,8 @@
-// The forward pass: what a task's rows see, and where their results go.
+// The forward kernel, as both families run it around a main loop: arguments, masks and epilogue.
 //
-// The variant first includes a main loop, one of the files that end in attention.cuh.
+// A task is a stationary tile of queries of one head, with 16 rows for each consumer warp. K and V
+// stream past it. In shared memory, the ring `tasks` guards the slots of Q, and the main loop's
+// `rings` guard those of K and V.
 #pragma once
 
 struct ForwardArguments {
@@ -9,10 +11,10 @@ struct ForwardArguments {
   Remainders remainders;
   float *lse, *offset;  // [B, N, T]
   AllScales scales;
-  Grid<const float> key_units;  // [B, K, 1, 1], of keys in 8 bits.
+  Grid<const float> key_units;  // [B, K, 1, 1]: the scales of fp8 keys.
   Schedule schedule;
   int group;
-  int first_column;  // Of the values. The widest take two launches.
+  int first_column;  // Of V. Values above 512 take two launches.
   ScoreArguments scores;
   BiasMap bias;
 };
@@ -20,7 +22,7 @@ struct ForwardArguments {
 struct Shared {
   Ring<Task, Spec::kStationaryStages> tasks;
   Rings rings;
-  MaskNote<> mask_notes[Spec::kStages];  // These come with a step's first load.
+  MaskNote<> mask_notes[Spec::kStages];  // These arrive with a step's first load.
   BiasRing<> bias;
   Survivors<> survivors;
   QueryTile queries[Spec::kStationaryStages];
@@ -33,7 +35,7 @@ struct Shared {
   }
 };
 
-// One warp's 16 queries of a task, as attention.cuh takes them.
+// One warp's 16 queries of a task, as the main loop's View.
 struct Queries : TileMask<false> {
   const ForwardArguments& a;
   Shared& shared;
@@ -81,7 +83,7 @@ struct Queries : TileMask<false> {
     return __ldg(a.key_units.at(task.corner.batch, key_head, 0, 0));
   }
 
-  // Once the last product has read their slot.
+  // Releases the slot of Q, once the last QK GEMM has read it.
   DEVICE void free_queries() const {
     if (kFreesStationaryEarly) shared.tasks.release(task_index);
   }
@@ -89,7 +91,7 @@ struct Queries : TileMask<false> {
   DEVICE bool never() const { return a.group == 0; }
 };
 
-// Their results.
+// The main loop's state for those queries, with the epilogue.
 struct Rows : Attention<Queries> {
   const ForwardArguments& a;
   Shared& shared;

@@ -1,12 +1,10 @@
-// The kernels before and after the backward one.
-//
-// A block of each takes one tile of queries of one head. Both are bound by memory.
+// What the prepare and finish kernels share: a block of each takes one tile of queries of one head.
 #pragma once
 
 #include "common/softmax.cuh"
 #include "epilogue/dq_sums.cuh"
 
-// Neighbouring blocks take neighbouring heads, which lie side by side in memory.
+// The grid. Neighbouring blocks take neighbouring heads, which lie side by side in memory.
 struct QueryBlocks {
   int tokens, heads, tiles;
 
@@ -17,7 +15,7 @@ struct QueryBlocks {
   DEVICE int first_token() const { return tile() * kQueries; }
   DEVICE Corner corner(int token) const { return {int(batch()), token, int(head())}; }
 
-  // In [B, N, T].
+  // A token's index in an array [B, N, T].
   DEVICE u64 in_stats(int token) const { return u64{batch() * heads + head()} * tokens + token; }
 };
 
@@ -31,15 +29,16 @@ DEVICE Eight* eights(const TokenView<T>& view, Corner at) {
 struct PrepareArguments {
   TokenView<const u16> out, d_out;
   Remainders remainders;
-  const float *lse, *offset, *d_lse;  // The last may be null.
-  const float* lift;                  // With kLifts, the power of two that P is multiplied with.
+  const float *lse, *offset, *d_lse;  // d_lse may be null.
+  const float* lift;                  // With kLifts, the exponent of P's lift.
   TokenScales out_scales, d_out_scales;
   TileStats* stats;
   QuerySums* sums;
   QueryBlocks blocks;
 };
 
-// A quad has loaded 32 columns of a row. Each of its lanes gets four of either 16.
+// Trades a quad's 32 loaded columns of a row, so that each lane has four of either 16, as an MMA
+// takes them.
 DEVICE void deal(uint4 x, uint2 (&sixteens)[2]) {
   const bool is_low = lane_index() % 4 < 2;
   const uint2 theirs = {__shfl_xor_sync(kWholeWarp, is_low ? x.z : x.x, 2),
@@ -48,10 +47,10 @@ DEVICE void deal(uint4 x, uint2 (&sixteens)[2]) {
   sixteens[1] = is_low ? theirs : uint2{x.z, x.w};
 }
 
-// So many columns fit the registers at once.
+// The columns that fit the registers at once.
 constexpr int kRunColumns = kValueSize < 256 ? kValueSize : 256;
 
-// The sum of eight products.
+// The dot product of eight steps of the remainder with eight entries of dO.
 DEVICE float dot(const RemainderSteps<8>& steps, uint4 d_out) {
   const u32 pairs[] = {d_out.x, d_out.y, d_out.z, d_out.w};
   float sum = 0;
@@ -63,14 +62,14 @@ DEVICE float dot(const RemainderSteps<8>& steps, uint4 d_out) {
   return sum;
 }
 
-// Of dO * O. The diagonals of the first two have the rounded output's. Each lane of a row's quad
-// has a part of the remainder's.
+// Partial sums of delta = rowsum(dO * O). The diagonals of `upper` and `lower` have those of the
+// rounded output. Each lane of a row's quad has a part of the remainder's.
 struct Deltas {
   float upper[4] = {}, lower[4] = {}, of_remainders[2] = {};
 };
 
-// Adds the products of a warp's rows of two arrays, over one such run. With float32,
-// the last two arguments say which float16 part of each.
+// Adds kRunColumns columns of a warp's rows to their deltas. In float32, the last two arguments
+// choose the float16 part of O and of dO.
 DEVICE void accumulate_delta(Deltas& sums, const PrepareArguments& a, int first_token, int column,
                              int out_part, int d_out_part) {
   constexpr int kLoads = ceil_div(kRunColumns, 32);
@@ -110,10 +109,10 @@ DEVICE void accumulate_delta(Deltas& sums, const PrepareArguments& a, int first_
   }
 }
 
-// The sums of dO * O for a quad's two rows, in the lane that holds the products' diagonal.
+// The deltas of a quad's two rows, in the lane that holds the MMA's diagonal.
 //
 // They come from the tensor cores, 16 columns at a time, as dP does. Where one key has all the
-// weight, the two then cancel exactly. Huge queries and keys would magnify any remainder.
+// probability, dP - delta then cancels exactly. Huge queries and keys would magnify any difference.
 DEVICE float2 row_deltas(const PrepareArguments& a, int first_token) {
   Deltas sums;
   const auto add = [&](int out_part, int d_out_part) {
@@ -185,7 +184,7 @@ struct FinishArguments {
   float scale;
 };
 
-// Scales and rounds the sums of dQ, and brings them from the order of the registers into rows.
+// Scales and rounds the sums of dQ, and transposes them from register order into rows.
 extern "C" __global__ void __launch_bounds__(32 * kSummingWarps)
     flash_finish(const FinishArguments a) {
   constexpr int kRowParts = kShareColumns / 8;

@@ -1,30 +1,32 @@
-// What the backward kernels need of each query.
+// The statistics of each query, which flash_prepare writes and the gradient kernels read.
 #pragma once
 
 #include "common/operands.cuh"
 
-// The workspaces have an entry for each tile of so many queries.
+// The workspaces have an entry for each tile of kQueries queries.
 constexpr int kQueries = Spec::kStatsQueries;
 
-// P is exp2(log2(e) (logit - offset) - lse). The offset is 0 unless the row is coarse.
+// P is exp2(log2(e) (logit - offset) - lse). The offset is 0 unless the row is coarse (see
+// is_coarse). A dead row is one that sees no key.
 template <int kCount>
 struct alignas(16) RowStats {
-  float lse[kCount];    // It is +inf, which leaves no weight, in a row without keys.
+  float lse[kCount];    // It is +inf in a dead row, which makes P zero.
   float delta[kCount];  // The row's sum of dO * O, less the logsumexp's cotangent.
   int has_coarse_rows, has_dead_rows;
 };
 
-// The workspace is [B, N, tiles of queries] of these. The offsets are too rare to be loaded always.
+// The workspace is [B, N, tiles of queries] of these. Offsets are rare, so they lie outside `rows`,
+// which is loaded for every step.
 struct TileStats {
   RowStats<kQueries> rows;
   float offset[kQueries];
-  u32 semaphores[2];  // For each share of the sums, the tile of keys that adds next.
-  float unit;  // With kLifts, P and dS count in this power of two. It is the same in every tile.
+  u32 semaphores[2];  // For each warpgroup's share of dQ, the tile of keys that adds next.
+  float unit;         // With kLifts, 1 over P's lift. It is the same in every tile.
 };
 
 DEVICE float gradient_unit(const TileStats* stats) { return kLifts ? __ldg(&stats->unit) : 1; }
 
-// A statistic for each of a thread's entries, where queries are rows.
+// Looks up a statistic by accumulator entry, where queries are stationary.
 struct ByRow {
   float values[2];
 
@@ -34,7 +36,7 @@ struct ByRow {
 struct StationaryStats {
   ByRow lse = {infinity(), infinity()}, delta = {}, offset = {};
 
-  // For the warp's rows from `first` on, of the `tokens` that a head has.
+  // Reads those of the warp's rows from `first` on. A head has `tokens` queries.
   DEVICE void read(const TileStats* of_head, int first, int tokens) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -48,7 +50,7 @@ struct StationaryStats {
   }
 };
 
-// And where they are columns, of which a thread has two in every eight.
+// As ByRow, where queries are streamed. A thread has two columns in every eight.
 template <bool kReadsAhead>
 struct ByColumn {
   const float2* const pairs;

@@ -1,11 +1,12 @@
-// Forward mode.
+// Forward-mode differentiation, as both families compute it.
 //
 // With P from the forward pass's logsumexp, and C = P times the logits' tangent, the output's
 // tangent is P dV + C V - rowsum(C) O, and the logsumexp's is rowsum(C). Each consumer warpgroup
-// owns 64 queries and their tangents, and the keys and values pass by with theirs.
+// keeps 64 queries and their tangents, under the ring `tasks`. K and V stream past with their
+// tangents, under the ring `steps`.
 //
 // A constant in a row of the logits' tangent cancels, but would swamp C when that is rounded. So C
-// counts from the row's anchor: the mean over its first tiles that have any weight to speak of.
+// counts from the row's anchor: the tangent's mean over the first tile whose P is not negligible.
 #pragma once
 
 #include "common/softmax.cuh"
@@ -85,10 +86,11 @@ DEVICE float2 load_pair(const Spec::Element* from) {
   return unpack(__ldg(reinterpret_cast<const u32*>(from)), Spec::Element{});
 }
 
-// One warp's share of a task.
+// One warp's 16 queries of a task, with their output's tangent.
 struct Rows {
   static constexpr int kCount = kColumns / 2;
-  // An anchor still moves while the weight so far is below this, so that the move is lost in it.
+  // An anchor may still move while its tile's sum of P is below this, since the error of moving is
+  // then lost in rounding.
   static constexpr float kNegligible = 0x1p-30f;
 
   const TangentArguments& a;
@@ -103,10 +105,10 @@ struct Rows {
   float d_out[kValueSize / 2] = {}, sums[2] = {};
   // The sum of C as it was rounded, before dropout, cancels a dominant key's C V exactly.
   float rounded_sums[2] = {};
-  // In base 2. It is +inf, which leaves no weight, in a row without keys.
+  // In base 2. It is +inf in a row without keys, which makes P zero.
   float lse[2] = {infinity(), infinity()}, offset[2] = {};
   float anchors[2] = {}, anchored_mass[2] = {};
-  // With kLifts, P and C are multiplied with these. They fall as a row's C grows.
+  // With kLifts, the factor on each row's P and C. It falls as the row's C grows.
   float lifts[2] = {0x1p14f, 0x1p14f};
   float2 decay = {1, 1};
   Parking parking;
@@ -145,7 +147,7 @@ struct Rows {
     }
   }
 
-  // Fills float16's range with the larger of P and C, and brings the sums so far to that unit.
+  // Scales P and C so that the larger fills float16's range, and rescales the sums so far to match.
   DEVICE void lift(float (&probs)[kCount], float (&changes)[kCount]) {
     float amaxes[2] = {1, 1}, ratios[2];
 #pragma unroll
@@ -166,7 +168,7 @@ struct Rows {
     for (int i = 0; i < kCount; ++i) probs[i] *= lifts[half_of(i)], changes[i] *= lifts[half_of(i)];
   }
 
-  // P and C, after dropout but without its factor.
+  // Computes P, and C as `changes`. Both come after dropout but lack its factor.
   DEVICE void compute_probs(const Dual<kColumns, kHeadSize>& keys, const StepNote& note,
                             u32 pipe_index, LeftOperand& probs, LeftOperand& changes) {
     const Step step = note.step;
@@ -180,7 +182,7 @@ struct Rows {
     const Kept survivors =
         shared.survivors.take(pipe_index, a.scores.dropout, task.corner, warp, step);
 
-    // Under different scales, the two terms of the tangent cannot share an accumulator.
+    // In float32, dQ K and Q dK have different scales, so they cannot share an accumulator.
     float scores[kCount], d_scores[kCount], second_term[kCount], slopes[kCount], qk[kCount];
     mma_fence();
     queries.start_gemm(scores, keys.primal);
@@ -226,7 +228,7 @@ struct Rows {
     move_anchors(scores, change);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      // Where there is no weight, a tangent may be anything.
+      // Where P is 0, a tangent may be NaN.
       d_scores[i] = scores[i] != 0 ? scores[i] * change(i, anchors[half_of(i)]) : 0;
       sums[half_of(i)] += d_scores[i];
     }
@@ -275,7 +277,8 @@ struct Rows {
     }
 #pragma unroll
     for (int i = 0; i < kValueSize / 2; i += 2) {
-      // What lies past the end is not stored. Without a condition, the loads can start together.
+      // Columns past the end are not stored. Clamping them, without a branch, lets the loads start
+      // together.
       const int half = half_of(i), column = min(lane_column() + column_step(i), a.out.size - 2);
       const Corner at = {task.corner.batch, min(mask.row(half), a.out.tokens - 1),
                          task.corner.head};

@@ -1,8 +1,12 @@
-// Which rows a block takes, and which tiles of them it visits.
+// The tile scheduler: which stationary tiles a thread block takes, and which streamed tiles it
+// visits for each.
 //
-// On Hopper, one persistent block on each SM takes tasks from a counter. A block waits for another
-// only if they take turns, and then only for an earlier task, which a running block has taken.
-// A portable block has one piece of work.
+// A task is one work tile: a stationary tile of one head, with its steps. A piece is what a block
+// takes at once: one task, or two if it is folded. On Hopper, one persistent block on each SM takes
+// pieces from an atomic counter. A portable block has a single piece.
+//
+// Blocks wait for each other only at dQ's semaphore, and only for an earlier piece. A running block
+// has taken that, so there is no deadlock.
 #pragma once
 
 #include "common/pipeline.cuh"
@@ -10,62 +14,64 @@
 #include "scheduler/band.cuh"
 
 constexpr bool kIsKeyStationary = Spec::kIsKeyStationary;
-// Whether each example has its own band, and whether there are segment ids.
+// Whether each batch entry has its own band, and whether there are segment ids.
 constexpr bool kHasBands = Spec::kHasBands, kHasIds = Spec::kHasIds;
 // Whether there is a mask array or a mask_mod, and whether the heads differ under them.
 constexpr bool kHasBits = Spec::kHasBits, kHasMaskMod = Spec::kHasMaskMod;
 constexpr bool kMasksByHead = Spec::kMasksByHead;
-// Whether those say which keys are padding.
+// Whether a table names the keys that those masks show to some query. The others are padding.
 constexpr bool kHasRealKeys = Spec::kHasRealKeys;
-// Whether a table names the tiles to visit. It then has a bit for each head that passes by, or one
-// for all.
+// Whether a table of TileBits names the tiles to visit. With kWalksHeads it has a bit for each
+// streamed query head, and otherwise one for all of them.
 constexpr bool kHasTable = kHasIds || kHasBits || kHasMaskMod;
 constexpr bool kWalksHeads = kIsKeyStationary && kMasksByHead;
-// Whether a table gives the order of work, and whether that is one for each head's rows.
+// Whether a table gives the order of work, and whether it ranks the tasks of each head separately.
 constexpr bool kIsRanked = kHasBands || kHasTable;
 constexpr bool kRanksHeads = (kHasBits || kHasMaskMod) && (kIsKeyStationary || kMasksByHead);
 
-// Whether the tiles start at multiples of their width. Others end with the band, which needs the
-// fewest and loads no padding.
+// Whether streamed tiles start at multiples of their width. Otherwise they end with the band, which
+// needs the fewest tiles and loads no padding.
 constexpr bool kIsOnGrid = Spec::kIsOnGrid;
 constexpr bool kMayLoadPadding = kHasTable || (kIsOnGrid && kHasBands);
 
-// For 32 tiles of a row of tiles: those that are not empty, those in which the ids or a mask hide
-// something, and those with padding among their keys.
+// A bit for each of 32 streamed tiles: whether it is not empty, whether the ids or a mask hide some
+// of it, and whether some of its keys are padding.
 struct TileBits {
   u32 visited, mixed, padded;
 };
 
 struct Schedule {
-  // How much work was handed out. Unless they take turns, blocks have their first without it.
+  // The counter of pieces handed out. Without kUsesSemaphore, a block's first piece is its
+  // blockIdx.
   u32* taken;
   const Band* bands;  // [B], with kHasBands.
-  // All rows of tiles in the order in which to take them. With kRanksHeads an entry is twice its
-  // row's number, plus 1 if that is folded; or -1 past the last piece.
+  // With kIsRanked, all rows of tiles in the order in which to take them. With kRanksHeads an entry
+  // is twice its row's number, plus 1 if that is folded; or -1 past the last piece.
   const int* ranked;
-  // With kHasTable.
+  // With kHasTable: how many tiles each task visits, and which.
   const int* counts;     // [B, heads or 1, row_tiles]
   const TileBits* bits;  // [B, heads or 1, row_tiles, words]
-  // The ids fill whole tiles, and padding has another id in rows than in columns.
+  // Segment ids, padded to whole tiles. Padding has id -1 in rows and -2 in columns, so it never
+  // matches.
   const int *row_ids, *column_ids;
-  // [B]: whose keys and values an example reads, and whose bias, if they are partly shared.
+  // [B]: which copy of K and V, and of the bias, a batch entry reads, if some entries share one.
   const int *key_copies, *bias_copies;
   Masks masks;
   Band band;
   int batch, heads, row_tiles, column_tiles;
-  // A head has a piece of work for each row of tiles, or for each two.
+  // The pieces of one head: one for each row of tiles, or for each two if they are folded.
   int pieces;
-  // The last section takes all heads that are left.
+  // See by_sections. The last section takes all heads that are left.
   int section_heads, last_section;
-  int members;  // The heads that pass by in a task.
+  int members;  // The query heads that a key-stationary task streams.
 };
 
-// What the producer tells the consumers about their rows, and about each tile.
+// The notes in which the producer tells the consumers of a stationary tile, and of a streamed one.
 struct Task {
   Corner corner;
   int steps;  // A negative number ends the block.
   Band band;
-  bool is_padded;  // With kHasRealKeys: whether some keys that the block owns are padding.
+  bool is_padded;  // With kHasRealKeys: whether some stationary keys are padding.
 };
 
 struct Step {
@@ -85,7 +91,7 @@ DEVICE int key_copy(const Schedule& s, int batch_index) {
   return Spec::kSharesKeys ? __ldg(s.key_copies + batch_index) : batch_index;
 }
 
-// In the tables of counts and bits.
+// A task's row in the tables `counts` and `bits`.
 DEVICE u32 row_of(const Schedule& s, Corner corner) {
   const u32 head = kMasksByHead ? corner.batch * s.heads + corner.head : corner.batch;
   return head * s.row_tiles + u32(corner.token) / kRows;
@@ -93,7 +99,8 @@ DEVICE u32 row_of(const Schedule& s, Corner corner) {
 
 DEVICE short bit_of(const u32& word, u32 tile) { return __ldg(&word) >> tile % 32 & 1; }
 
-// For a block that owns queries and picks its own tiles. False if that one is empty.
+// Fills in the Step of one tile, for a query-stationary kernel that picks its own tiles. Returns
+// false if the tile is empty.
 DEVICE bool find_step(Step& step, const Schedule& s, Corner corner, int column) {
   step = {column};
   if constexpr (kHasTable) {
@@ -110,7 +117,7 @@ DEVICE bool find_step(Step& step, const Schedule& s, Corner corner, int column) 
   }
 }
 
-// For a task that loads nothing.
+// Hands the consumers a task without loading anything for it.
 template <int kStages>
 DEVICE void announce(Ring<Task, kStages>& ring, u32 pipe_index, const Task& task) {
   const u32 stage = ring.acquire(pipe_index);
@@ -118,7 +125,7 @@ DEVICE void announce(Ring<Task, kStages>& ring, u32 pipe_index, const Task& task
   ring.full[stage].arrive();
 }
 
-// The shuffle tells the compiler that loops over the steps are uniform.
+// The shuffle tells the compiler that loops over the task's steps are warp-uniform.
 DEVICE Task read_task(Task task) {
   task.steps = __shfl_sync(kWholeWarp, task.steps, 0);
   return task;
@@ -134,8 +141,9 @@ struct Piece {
   bool is_folded;
 };
 
-// Heads, counted through the batch, go in sections that share the L2 cache. Within a section, long
-// rows come first, so that short ones fill the gaps. Examples that share a bias are neighbours.
+// The static order of work. Heads, counted through the batch, go in sections that share the L2
+// cache. Within a section, long rows come first, so that short ones fill the gaps. With
+// kGoesByHead, batch entries that share a bias are neighbours.
 DEVICE Piece by_sections(const Schedule& s, u32 index) {
   const u32 section = min(index / u32(s.section_heads * s.pieces), u32(s.last_section));
   const u32 first_head = section * s.section_heads, within = index - first_head * s.pieces;
@@ -148,7 +156,7 @@ DEVICE Piece by_sections(const Schedule& s, u32 index) {
   return {int(head / s.heads), int(head % s.heads), int(within / size), is_folded};
 }
 
-// Here the rank is the row of tiles itself.
+// The order of work from the table `ranked`. The piece's rank is then the row of tiles itself.
 DEVICE Piece by_ranking(const Schedule& s, u32 index) {
   if (kRanksHeads) {
     const int entry = __ldg(s.ranked + index);
@@ -156,8 +164,8 @@ DEVICE Piece by_ranking(const Schedule& s, u32 index) {
     return {int(head / s.heads), int(head % s.heads), entry < 0 ? -1 : int(row % s.pieces),
             kIsKeyStationary && entry % 2 == 1};
   }
-  // Neighbouring rows of one head share most of their columns, and so the L2 cache. So a head goes
-  // through this many before the next does.
+  // Neighbouring rows of one head share most of their columns in the L2 cache. So a head goes
+  // through this many rows before the next head does.
   constexpr u32 kRun = 16;
   const u32 first = index / (kRun * s.heads) * kRun, within = index - first * s.heads;
   const u32 size = min(s.batch * s.pieces - first, kRun);
@@ -165,9 +173,10 @@ DEVICE Piece by_ranking(const Schedule& s, u32 index) {
   return {int(row / s.pieces), int(within / size), int(row % s.pieces)};
 }
 
-// Goes through the tiles of a row that are not empty, as a rule from the last to the first.
+// Iterates over a task's streamed tiles that are not empty, from the last to the first unless
+// `upward`.
 //
-// Q, dO and the sums of dQ stay in the L2 cache only for a few steps. So blocks that own keys keep
+// Q, dO and the sums of dQ stay in the L2 cache only for a few steps. So key-stationary blocks keep
 // to the same queries: in a window, each starts where its neighbours do, and wraps around.
 class Walk {
  public:
@@ -194,7 +203,7 @@ class Walk {
 
   DEVICE int count() const { return count_; }
 
-  // At most `count` times.
+  // Call it at most `count()` times.
   DEVICE Step next() {
     if (tile_ < first_) tile_ = last_;
     if (kHasTable) skip_empty_tiles();
@@ -206,7 +215,7 @@ class Walk {
             bit_of(bits.padded, tile)};
   }
 
-  // Which head the last step is for, or the first that it is for.
+  // The query head, among the schedule's members, of the last step. It is 0 without kWalksHeads.
   DEVICE int member() const { return u32(tile_ - direction_) % members_; }
 
  private:
@@ -236,10 +245,11 @@ class Walk {
   int origin_ = 0, first_, last_, count_, tile_;
 };
 
-// Calls `visit(task, walk)` for each task that this block gets. A task has a step for each tile.
+// Calls `visit(task, walk)` for each task that this block gets.
 //
-// A piece of two rows serves causal masks. It takes a short row from the last query down, and then
-// the matching long one from the diagonal up, so that all take equally long and stay in step.
+// Folding serves causal masks. A folded piece takes a short row from the last query down, and then
+// the matching long row from the diagonal up, so that all pieces take equally long and stay in
+// step.
 template <typename Visit>
 DEVICE void for_each_task(const Schedule& s, Visit visit) {
   const u32 total = s.batch * s.heads * s.pieces;
@@ -265,5 +275,5 @@ struct ResetArguments {
   u32* taken;
 };
 
-// Runs first, since a workspace may hold anything.
+// Zeroes the scheduler's counter before a persistent kernel, since a workspace may hold anything.
 extern "C" __global__ void flash_reset(const ResetArguments a) { *a.taken = 0; }

@@ -1,6 +1,7 @@
-// How a warp gets its entries of the bias, which stays where and as the user has it.
+// How a warp reads its entries of the bias, in the user's dtype and layout.
 //
-// TMA brings whole tiles if the array suits it. Otherwise each thread loads its own entries.
+// On Hopper, TMA brings whole tiles if the array suits it. Otherwise each thread loads its own
+// entries.
 #pragma once
 
 #include "ptx/floats.cuh"
@@ -11,18 +12,18 @@ constexpr bool kHasBias = Spec::kHasBias;
 constexpr int kBiasStages = Spec::kBiasStages;
 using BiasMap = Either<(kBiasStages > 0), TensorMap, const void*>;
 
-// Its rows are queries, whichever side the block owns. Tile counts columns of two bytes.
+// A bias tile's rows are queries, whichever side is stationary. Tile counts columns of two bytes.
 constexpr int kBiasPanelKeys = kRowBytes / sizeof(BiasElement);
 using BiasTile = Tile<kIsKeyStationary ? kColumns : kRows,
                       (kIsKeyStationary ? kRows : kColumns) * sizeof(BiasElement) / 2>;
 
-// The slots lie at the end of shared memory.
+// The slots of the bias lie at the end of shared memory.
 DEVICE BiasTile& bias_slot(u32 stage) {
   char* const end = shared_memory() + Spec::kSharedBytes;
   return (reinterpret_cast<BiasTile*>(end) - kBiasStages)[stage];
 }
 
-// Which of the bias's matrices an example and a head read, and from which query on.
+// Turns a position's batch index and head into those of the bias matrix that it reads.
 DEVICE Position in_bias(const Schedule& s, const Grid<const BiasElement>& bias, Position at) {
   const int copy = Spec::kSharesBias ? __ldg(s.bias_copies + at.batch) : at.batch;
   return {min(copy, bias.batch - 1), min(at.head, bias.heads - 1), at.query, at.key};
@@ -32,7 +33,8 @@ template <int kStages = kBiasStages>
 struct BiasRing : Ring<char, kStages> {
   static constexpr int kSlotBytes = kStages * sizeof(BiasTile);
 
-  // For the producer. The map is of [B, N, T, S], so its axes have other names than a Corner's.
+  // The producer loads one tile. The map is of [B, N, T, S], so the Corner has (batch, head,
+  // query).
   DEVICE void load(u32 pipe_index, const OpaqueMap& map, Position at) {
     const u32 stage = this->acquire(pipe_index);
     this->full[stage].arrive_expecting(sizeof(BiasTile));
@@ -54,13 +56,13 @@ struct BiasRing<0> {
   DEVICE void release(u32) {}
 };
 
-// Of a query and a key of the tile, under the swizzle.
+// The swizzled address of one entry of the tile.
 DEVICE const char* in_tile(const BiasTile& tile, u32 query, u32 key) {
   const u32 byte = key % kBiasPanelKeys * sizeof(BiasElement);
   return tile.panels[key / kBiasPanelKeys] + query * kRowBytes + (byte ^ query % 8 * 16);
 }
 
-// A thread's eight entries in the k-th 16 columns.
+// Reads a thread's eight entries of the k-th 16 streamed columns, in accumulator order.
 template <typename Element>
 DEVICE void read_bias(float (&x)[8], const BiasTile& tile, int warp, int k, Element element) {
   const u32 lane = lane_index(), row = warp * kWarpRows, column = 16 * k;
@@ -93,7 +95,7 @@ DEVICE void read_bias(float (&x)[8], const BiasTile& tile, int warp, int k, Elem
   }
 }
 
-// Past the array's end, it repeats the last entry.
+// Loads one entry from global memory. Past the array's end, it repeats the last entry.
 DEVICE float load_bias(const Grid<const BiasElement>& bias, Position matrix, Position at) {
   const int query = Spec::kBiasByQuery ? at.query : 0, key = Spec::kBiasByKey ? at.key : 0;
   using Bits = Spec::BiasBits;

@@ -1,7 +1,7 @@
-// What happens to a product of a query and a key first.
+// The first step from QK to a logit: the scale, or the soft cap.
 //
-// The variant names one of these as ScoreHook. Its members are part of the kernel's arguments. A
-// linear one has a slope of 1 throughout, which saves the backward pass registers.
+// Spec::ScoreHook names one of these structs, whose members are part of the kernel's arguments. A
+// linear hook has a slope of 1 throughout, which saves the backward pass registers.
 #pragma once
 
 #include "ptx/basics.cuh"
@@ -9,7 +9,7 @@
 struct Score {
   // Times the hook's `unit`, this is the logit. The softmax folds that factor into its own.
   float value;
-  // The logit's derivative by the scaled product.
+  // The logit's derivative by the scaled QK.
   float slope;
 };
 
@@ -20,7 +20,7 @@ struct Scaled {
   DEVICE Score operator()(float qk) const { return {qk, 1}; }
 };
 
-// The fast tanh has 11 bits.
+// cap * tanh(scale * qk / cap), where `unit` is the cap. The fast tanh is right to 11 bits.
 template <bool kIsFast>
 struct Capped {
   static constexpr bool kIsLinear = false;

@@ -1,4 +1,4 @@
-// Which weights `dropout_rng` keeps. _core/dropout.py defines this, and computes the same bits.
+// The random bits of `dropout_rng`. _core/dropout.py defines them, and computes the same.
 //
 // The tests also compile this for the host, so it holds no PTX.
 #pragma once
@@ -22,7 +22,11 @@ DEVICE void philox(u32 (&x)[4], DropoutKey key) {
 
 DEVICE u32 rotated(u32 x, int by) { return x << by | x >> (32 - by); }
 
-// For a query and the one eight after it, over 16 keys. Each bit is set in `kept` of 65536 cases.
+// The keep bits of `query` and `query + 8` over 16 keys. Each is set in `kept` of 65536 cases.
+//
+// An entry's 16-bit random number has a high byte of its own. Its low byte, which decides in 1 of
+// 256 cases, is the XOR of two other entries' high bytes. So the rate is exact and any two entries
+// are independent, for half the multiplications.
 DEVICE u32 drawn_word(DropoutKey key, u32 kept, u32 query, u32 first_key) {
   u32 x[2][4] = {{query, first_key, 0, 0}, {query, first_key, 1, 0}}, word = 0;
   philox(x[0], key), philox(x[1], key);

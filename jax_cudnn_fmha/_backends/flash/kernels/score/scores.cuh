@@ -1,4 +1,4 @@
-// From a tile's products to its logits: the hook, the score_mod and the bias.
+// From a tile's QK to its logits: the hook, the score_mod and the bias.
 #pragma once
 
 #include "score/bias.cuh"
@@ -6,10 +6,12 @@
 #include "score/hooks.cuh"
 
 constexpr bool kHasScoreMod = Spec::kHasScoreMod;
-// If not, the softmax takes the hook's values and folds its unit into its own factor.
+// Without these, the softmax takes the hook's values, and folds the hook's unit into its own
+// factor.
 constexpr bool kIsModified = kHasScoreMod || kHasBias;
 
-// Whether the scale is run-time data. It may have any sign, so it multiplies each product first.
+// Whether the scale is run-time data. It may then have any sign, so it multiplies QK before the row
+// max is found.
 constexpr bool kHasHeadScales = Spec::kHasHeadScales;
 
 struct ScoreArguments {
@@ -40,10 +42,10 @@ struct ScoreArguments {
   }
 };
 
-// For a warp's 16 rows of one tile.
+// Turns QK into logits, for a warp's 16 rows of one tile.
 class Scores {
  public:
-  // `own` has the block's first row and the query's head.
+  // `corner` has the stationary tile's first row and the query head.
   DEVICE Scores(const ScoreArguments& a, const Schedule& s, Corner corner, int warp, Step step)
       : a_(a),
         s_(s),
@@ -52,7 +54,7 @@ class Scores {
         step_(step),
         head_scale_(a.head_scale(corner.batch, corner.head)) {}
 
-  // A product times the head's scale. A modified score's slope is by this, and still lacks it.
+  // Multiplies by the head's run-time scale. A Modified's slope does not include that factor.
   DEVICE float scaled(float x) const { return kHasHeadScales ? __fmul_rn(x, head_scale_) : x; }
 
   DEVICE Position position(int i) const {
@@ -62,7 +64,7 @@ class Scores {
                             : Position{rows_.batch, rows_.head, row, column};
   }
 
-  // Calls `take(i, modified)` for each entry, also for hidden ones, where it may be anything.
+  // Calls `take(i, modified)` for each entry. For a masked entry, `modified` may hold anything.
   template <typename Take>
   DEVICE void modify(const float (&qk)[kColumns / 2], u32 bias_stage, Take take) const {
     const Position matrix = in_bias(s_, a_.bias, position(0));
@@ -79,7 +81,7 @@ class Scores {
     }
   }
 
-  // Leaves the logits, in units of `unit`.
+  // Replaces QK by the logits over ScoreArguments::unit().
   DEVICE void modify(float (&scores)[kColumns / 2], u32 bias_stage) const {
     modify(scores, bias_stage, [&](int i, const Modified& x) { scores[i] = x.value; });
   }

@@ -1,18 +1,18 @@
 // The gradients of a score_mod's terms, of a bias that is the same for all queries, and of a scale.
 //
-// A block that owns keys adds them to float32 sums in global memory, after each step. A warp first
-// adds up what goes to one place. A key's sum has only one thread that adds to it, so its order is
-// fixed.
+// A key-stationary block adds dS times each partial derivative to float32 sums in global memory,
+// after each step. A warp first adds up what goes to one address. Only one thread adds to a key's
+// sum, so that sum has a fixed order.
 #pragma once
 
 #include "score/scores.cuh"
 
-// Those of the bias and the scale come last, in this order.
+// The score_mod's sums come first, then that of the bias, then that of the scale.
 constexpr int kSums = kPartials + Spec::kSumsBias + Spec::kSumsScale;
 
 class TermSums {
  public:
-  // `at` is the place of the thread's first entry.
+  // `at` is the position of the thread's first entry.
   DEVICE TermSums(const Term* sums, Position at) : sums_(sums), at_(at) {}
 
   // `by_scale` is the logit's derivative by the scale.
@@ -39,12 +39,12 @@ class TermSums {
   }
 
  private:
-  // Of eight columns.
+  // A tile's groups of eight columns.
   static constexpr int kGroups = kColumns / 8;
 
   DEVICE static Along along(int n) { return n < kPartials ? along_of(n) : kKey; }
 
-  // Only hidden entries lie outside the sums, and they give zero.
+  // Only masked entries lie outside the sums. They give zero, which is not sent.
   DEVICE void send(int n, i64 offset, float sum, bool is_sender) const {
     float* const to = const_cast<float*>(sums_[n].of<float>(at_)) + offset;
     if (is_sender && sum != 0) add_atomically(to, sum);
@@ -52,7 +52,8 @@ class TermSums {
 
   DEVICE static float with_lane(float x, int lane) { return x + __shfl_sync(kWholeWarp, x, lane); }
 
-  // Odd lanes go on with the second of two sums, and even ones with the first.
+  // One step of a transposing reduction: lanes with `bit` set go on with the second of two sums,
+  // and the others with the first.
   DEVICE static float halved(const float* two, int bit) {
     const bool is_second = lane_index() & bit;
     return (is_second ? two[1] : two[0]) +
@@ -102,7 +103,7 @@ class TermSums {
 
 struct ClearArguments {
   float* sums;
-  // Their count, which need not fit 32 bits.
+  // The number of sums is 1024 * whole_blocks + rest, which need not fit 32 bits.
   int whole_blocks, rest;
 };
 

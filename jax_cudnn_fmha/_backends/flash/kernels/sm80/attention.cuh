@@ -1,7 +1,8 @@
-// The portable main loop of the forward pass, with the names of sm90/attention.cuh.
+// The portable main loop of the forward and decode kernels, with the names of sm90/attention.cuh.
 //
-// Keys and values take turns. As soon as one slot has been read, it gets its next load, so even a
-// single stage overlaps loads with products. A `Source` starts those loads, step by step.
+// Each warp has one or two strips of 16 rows. Two halve the reads of K and V from shared memory.
+// Loads of K and V alternate: as soon as one slot has been read, it gets its next load, so even a
+// single stage overlaps loads with GEMMs. A `Source` starts those loads, step by step.
 #pragma once
 
 #include "common/softmax.cuh"
@@ -24,7 +25,7 @@ struct Slots {
   TokenTile<kColumns, kValueSize> values[kStages];
 };
 
-// Of one strip of 16 rows.
+// The scores, softmax and output of one strip of 16 rows.
 template <typename View>
 struct Attention {
   View& view;
@@ -33,7 +34,7 @@ struct Attention {
   StationaryRows<kHeadSize, Spec::kHeld> queries{tile, strip};
   OnlineSoftmax softmax{view.a.scores.unit()};
   float out[kOutColumns / 2] = {};
-  // Of the step at hand.
+  // The current step's tile.
   float scores[kColumns / 2];
   LeftOperand probs;
 
@@ -53,14 +54,14 @@ struct Attention {
   }
 };
 
-// The strips of a warp. With only one, both are the same.
+// The strips of a warp. With one strip, `first` and `second` are the same.
 template <typename View>
 struct Strips {
   Attention<View>&first, &second;
 
   DEVICE Attention<View>& strip(int i) { return i == 0 ? first : second; }
 
-  // Over at least one step. The queries' load has been started.
+  // Runs the main loop over at least one step. The load of Q must have been started.
   template <typename Source>
   DEVICE void attend(Source source, int steps) {
     constexpr int kUnderWay = 2 * kStages - 2;

@@ -1,4 +1,7 @@
-// The portable backward pass.
+// The portable backward kernel. passes/backward.cuh has the algorithm.
+//
+// Shared memory holds the stationary tile and two slots of streamed tiles. If the launch sums dQ,
+// the warps exchange dS there too, and each adds its share of dQ with atomics from registers.
 #pragma once
 
 #include "passes/backward.cuh"
@@ -6,7 +9,7 @@
 
 // The dS of two steps, side by side, with the keys as rows.
 using Exchange = Tile<kRows, 2 * kColumns>;
-// Once registers hold the block's own values, it can take their place.
+// Once registers hold all of the stationary V, the exchange can take its shared memory.
 constexpr bool kReusesValues =
     16 * Spec::kHeldValues == kValueSize && sizeof(Exchange) <= sizeof(Tokens<kRows>::vo);
 
@@ -25,10 +28,10 @@ struct Shared {
 };
 
 struct Rows : BackwardRows<Shared> {
-  u32 place;  // Of the last step's sums of dQ.
+  u32 place;  // The index of the last step's tile in the sums of dQ.
 
-  // One warpgroup adds the last step's dQ first, and the other last. So each finds its weights
-  // while the other's products run.
+  // One warpgroup adds the last step's dQ first, and the other last. So each computes P and dS
+  // while the other's GEMMs run.
   template <typename LoadNext>
   DEVICE void step(u32 pipe_index, LoadNext load_next) {
     const StepNote& note = shared.steps.notes[pipe_index % 2];
@@ -54,7 +57,7 @@ struct Rows : BackwardRows<Shared> {
     }
   }
 
-  // A warp's share of dS K, once all have written that step's dS.
+  // Adds a warp's share of dS K to the sums. All warps must have written that step's dS.
   DEVICE void add_d_query(u32 pipe_index) const {
     const Share share(warp);
     float sums[kShareColumns / 2];

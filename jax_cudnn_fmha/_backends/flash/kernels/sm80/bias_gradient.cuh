@@ -1,4 +1,6 @@
-// The portable gradient of a bias. It has one slot, and other blocks on its SM fill its waits.
+// The portable kernel for the gradient of a bias. passes/bias_gradient.cuh has the algorithm.
+//
+// It has a single slot, so other blocks on its SM must hide its loads.
 #pragma once
 
 #include "passes/bias_gradient.cuh"

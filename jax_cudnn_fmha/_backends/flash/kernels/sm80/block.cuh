@@ -1,21 +1,21 @@
-// A portable block has no producer, since every warp would get as few registers as that leaves.
+// The step loop of a portable thread block, which takes at most 99 KB of shared memory.
 //
-// All threads work out the same schedule and issue `cp.async`, and then go through the steps
-// together. So a ring's slot is full after `await_copies`, and one that was read before that is
-// free.
+// It has no producer warp, which would cut every thread to 168 registers. All threads work out the
+// same schedule, issue `cp.async`, and go through the steps together. So a ring's barriers do
+// nothing: a slot is full after `await_copies`, and one that was read before that call is empty.
 #pragma once
 
 #include "common/pipeline.cuh"
 
-// For all but the block's latest groups of copies.
+// Waits for all of the block's groups of copies but the latest kStillRunning.
 template <int kStillRunning = 0>
 DEVICE void await_copies() {
   wait_for_copies<kStillRunning>();
   __syncthreads();
 }
 
-// Over at least one step. `begin` finds the loads done that were started before, and `compute` gets
-// a function with which to start those of the next step.
+// Runs at least one step. `begin` runs once all earlier loads have landed. `compute` gets a
+// function with which to start the next step's loads.
 template <typename Load, typename Begin, typename Compute>
 DEVICE void for_each_step(int steps, Load load, Begin begin, Compute compute) {
   load(0), commit_copies(), await_copies();

@@ -1,4 +1,7 @@
-// The portable forward pass over KV caches.
+// The portable decode kernel. decode/split_kv.cuh has the algorithm.
+//
+// Shared memory holds one packed tile of Q, and the main loop's slots. The threads copy the cache's
+// rows into those with cp.async, so pages may have any size.
 #pragma once
 
 #include "decode/split_kv.cuh"
@@ -11,7 +14,7 @@ struct Shared {
   static constexpr int kUnusedBytes = 0;
 };
 
-// Some steps of a unit, as sm80/attention.cuh takes them.
+// The main loop's Source for the steps from `first` up to `end` of a work tile.
 class CachedTiles {
  public:
   DEVICE CachedTiles(const DecodeArguments& a, Slots& slots, const WorkTile& work_tile, int first,
@@ -32,7 +35,9 @@ class CachedTiles {
 
   DEVICE void load_values(u32 stage) { copy(slots_.values[stage], true); }
 
-  // A thread widens its own 8-bit entries where they landed, and over the 16 bytes beside them.
+  // Widens 8-bit entries in place: a thread's 16 bytes grow over the 16 beside them. Ampere has no
+  // instruction that widens e4m3, so such pages save memory here but not time: 0.44 ms against 0.38
+  // in bfloat16 for 32 caches of 8192 tokens, with this kernel on an H100.
   template <typename Slot>
   DEVICE void finish(Slot& slot) {
     if (!is_copier()) return;

@@ -1,9 +1,10 @@
-// The portable forward pass.
+// The portable forward kernel. A block runs one task of passes/forward.cuh, and all its threads
+// both load and compute.
 #pragma once
 
 #include "passes/forward.cuh"
 
-// The tiles of a task, as sm80/attention.cuh takes them.
+// The main loop's Source for a task's tiles of K and V.
 struct Tiles {
   const ForwardArguments& a;
   Shared& shared;

@@ -1,4 +1,5 @@
-// Portable forward mode.
+// The portable kernel for forward mode. A block runs one task of passes/tangent.cuh, with two slots
+// of streamed tiles.
 #pragma once
 
 #include "passes/tangent.cuh"

@@ -1,8 +1,9 @@
-// The forward pass's main loop, for one warp's 16 rows.
+// Hopper's main loop of the forward and decode kernels, for one warp's 16 rows.
 //
-// Each consumer warpgroup owns 64 rows, and holds their scores and their output in registers. While
-// it works out one tile's softmax, the tensor cores multiply the weights of the tile before by its
-// values. A kernel's `View` says what the rows are: what they see, and how their scores change.
+// Each consumer warpgroup has 64 rows, and holds their scores and their output in registers. While
+// it computes one tile's softmax, the tensor cores run the PV GEMM of the tile before. K and V each
+// have a ring. A kernel's `View` says what the rows are: what they see, and how their scores are
+// modified.
 #pragma once
 
 #include "common/softmax.cuh"
@@ -11,7 +12,7 @@
 
 using QueryTile = TokenTile<kRows, kHeadSize>;
 
-// Those of the output that a warp holds.
+// The columns of the output that a warp holds.
 constexpr int kOutColumns = kValueSize;
 constexpr int kLoads = 2;
 
@@ -28,7 +29,7 @@ struct Slots {
   TokenTile<kColumns, kHeadSize / (1 + kIsFp8), Spec::kInterleaves> keys[Spec::kStages];
   TokenTile<kColumns, kValueSize, Spec::kInterleaves> values[Spec::kStages];
 
-  // Calls `visit(ring, slots, load)` for one of a step's kLoads.
+  // Calls `visit(ring, slots, load)` for the index-th of a step's kLoads loads.
   template <typename Visit>
   DEVICE void with_load(Rings& rings, u32 pipe_index, int index, Visit visit) {
     if (index == 0) {
@@ -51,7 +52,8 @@ struct Attention {
   DEVICE Attention(View& view, const QueryTile& tile, int warp)
       : view(view), queries(tile, warp), softmax(view.a.scores.unit()) {}
 
-  // Over at least one step. The softmax is ready for `meanwhile`, and the output only afterwards.
+  // Runs at least one step. `meanwhile` overlaps the last PV GEMM, so it may use the softmax but
+  // not the output.
   template <typename Meanwhile>
   DEVICE void attend(u32 pipe_index, int steps, Meanwhile meanwhile) {
     float scores[kColumns / 2];
@@ -99,7 +101,7 @@ struct Attention {
     return view.shared.rings.keys.notes[stage];
   }
 
-  // Waits for the scores, and turns them into weights. Returns those that survive dropout.
+  // Waits for QK, and turns it into P. Returns which entries survive dropout.
   template <int kStillRunning>
   DEVICE Kept compute_probs(float (&scores)[kColumns / 2], u32 pipe_index, Step step,
                             const Scales& of_scores) {
@@ -117,7 +119,7 @@ struct Attention {
     return survivors;
   }
 
-  // The work on the weights comes here, where the tensor cores have the next scores to do.
+  // P's row sums and dropout come here, where the next QK GEMM keeps the tensor cores busy.
   DEVICE void start_pv(LeftOperand& probs, Kept survivors, u32 pipe_index, Step step) {
     softmax.add_rounded(probs.pairs);
     drop(probs, survivors);

@@ -1,4 +1,10 @@
-// The backward pass on Hopper.
+// Hopper's backward kernel. passes/backward.cuh has the algorithm.
+//
+// One producer thread loads the stationary tile under the ring `tasks`, and the streamed tiles
+// under the ring `steps`. Each consumer warpgroup keeps dK and dV in registers for all query heads
+// of its task, so they need no sum over those heads afterwards. If the launch sums dQ, the two
+// warpgroups swap dS through `exchange`, and send their shares of dQ through `staging`. Shared
+// memory's bandwidth bounds this kernel.
 #pragma once
 
 #include "passes/backward.cuh"
@@ -48,7 +54,8 @@ DEVICE void produce(const BackwardArguments& a, Shared& shared) {
     shared.stationary[0].qk.prefetch(a.stationary.qk, stream.stationary);
     if (kGivesQk) shared.stationary[0].vo.prefetch(a.stationary.vo, stream.stationary);
     stream.load(shared, pipe_index++, true);
-    // Only now, since the consumers may still be using this slot.
+    // The stationary tile comes after the first step's loads, since the consumers may still be
+    // using its slot.
     load_stationary(a, shared, task_index++, task, stream.stationary);
 #pragma unroll 1
     for (const u32 end = pipe_index + task.steps - 1; pipe_index != end; ++pipe_index)
@@ -58,13 +65,15 @@ DEVICE void produce(const BackwardArguments& a, Shared& shared) {
   shared.survivors.end(pipe_index);
 }
 
+// The loop of an adder warp, which serves one consumer warpgroup. See sm90/dq_semaphore.cuh.
 DEVICE void add_dq_in_order(const BackwardArguments& a, Shared& shared, int warpgroup) {
   for (u32 task_index = 0, pipe_index = 0;; ++task_index) {
     const Task task = read_task(shared.tasks.notes[shared.tasks.wait(task_index)]);
     shared.tasks.release(task_index);
     if (task.steps < 0) return;
     const auto [batch, key, head] = task.corner;
-    // Each tile of keys starts from the last query.
+    // This repeats the order of Walk and StreamedTiles: from the last query down, through each
+    // tile's heads.
     const u32 first_head = in_workspace(a, {batch, 0, head * a.schedule.members});
 #pragma unroll 1
     for (u32 i = 0; i < task.steps; ++i) {
@@ -96,7 +105,8 @@ struct Rows : BackwardRows<Shared> {
                    half ? share.row_sums[2] : share.row_sums[0]);
   }
 
-  // With kLags, also adds dQ of the step before at `place`. Leaves this step's place there.
+  // With kLags, also adds the previous step's dQ to the tile `place` of the sums. Leaves this
+  // step's tile in `place`.
   template <bool kLags>
   DEVICE void step(u32 pipe_index, u32& place) {
     const u32 stage = shared.steps.wait(pipe_index);

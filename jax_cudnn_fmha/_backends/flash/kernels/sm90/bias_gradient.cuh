@@ -1,10 +1,13 @@
-// The gradient of a bias on Hopper.
+// Hopper's kernel for the gradient of a bias. passes/bias_gradient.cuh has the algorithm.
+//
+// One producer thread loads each member's tokens, and each tile of the bias once for all its
+// members.
 #pragma once
 
 #include "passes/bias_gradient.cuh"
 #include "sm90/block.cuh"
 
-// A tile that nobody sees takes a turn, but no round and no step.
+// A tile that is empty for all members takes a slot of `members`, but no bias and no dropout bits.
 DEVICE void produce(const BiasGradientArguments& a, Shared& shared) {
   u32 bias_index = 0, pipe_index = 0, steps = 0;
   for_each_tile(a, [&](Position tile) {

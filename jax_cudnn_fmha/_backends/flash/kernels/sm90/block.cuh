@@ -1,9 +1,12 @@
-// Gives each warp of a block its role.
+// Warp specialisation on Hopper: gives each warp of a thread block its role.
+//
+// Warp 0 runs the kernel's `produce`, in one thread, unless all four producer warps load. The other
+// three are dQ's adders, or draw dropout bits, or idle. All later warps run the kernel's `consume`.
 #pragma once
 
 #include "common/pipeline.cuh"
 
-// With one consumer, each thread has all the registers that it can name.
+// With one consumer warpgroup, each thread already has the most registers that it can address.
 constexpr bool kTradesRegisters = kThreads > 256;
 
 template <typename Shared, bool kMayDraw = true, typename Arguments>

@@ -1,5 +1,7 @@
-// The forward pass over KV caches on Hopper. The producer's warps load the keys and values, and the
-// consumers fetch their own queries.
+// Hopper's decode kernel. decode/split_kv.cuh has the algorithm.
+//
+// The producer's warps fill the main loop's rings with K and V: by TMA, or for 8-bit pages through
+// the slots `raw`. The consumers load their own rows of Q.
 #pragma once
 
 #include "decode/split_kv.cuh"
@@ -35,7 +37,8 @@ DEVICE void consume(const DecodeArguments& a, Shared& shared, int warp) {
   for_each_work_tile(a.work, [&](const WorkTile& work_tile, int first, int end) {
     PackedRows<Shared> rows(a, shared, work_tile, warp);
     Attention<PackedRows<Shared>> attention(rows, shared.queries, warp);
-    // Beside a prompt's chunk, the second warpgroup has nothing to do for a single token.
+    // A warpgroup without rows only releases the slots. That happens for a single token in a batch
+    // with longer chunks.
     const Row top(a.work, work_tile, blockIdx.x, warp / 4 * kWarpgroupRows);
     const bool has_rows = kFollowerWarps > 0 || (top.exists && top.token < work_tile.band.rows);
     if (__all_sync(kWholeWarp, has_rows && first < end)) {

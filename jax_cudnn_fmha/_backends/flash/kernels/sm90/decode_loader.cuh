@@ -1,10 +1,10 @@
-// Loads a KV cache's tokens of 16 bits through TMA.
+// The decode kernel's producer for a 16-bit KV cache, which loads through TMA.
 #pragma once
 
 #include "decode/pages.cuh"
 
-// One of the producer's warps. It serves half of the slots, and its lanes each bring a page or a
-// part of one. One warp alone could not keep up with small pages.
+// One producer warp. It serves half of the slots, and each of its lanes brings a page or a part of
+// one. One warp alone could not keep up with small pages.
 template <typename Arguments, typename Shared>
 class Loader {
  public:
@@ -33,7 +33,7 @@ class Loader {
   DEVICE void finish() {}
 
  private:
-  // So many tokens lie together. A dense cache has whole tiles.
+  // A TMA box has kBoxTokens adjacent tokens. In a dense cache, that is a whole tile.
   static constexpr int kBoxTokens = Spec::kBoxTokens, kBoxes = kColumns / kBoxTokens;
   static constexpr int kWarpsEach = kBoxes > 1 ? kProducerWarps / 2 : 1;
   static constexpr int kOwnBoxes = kBoxes / kWarpsEach, kRounds = ceil_div(kOwnBoxes, 32);
@@ -71,7 +71,8 @@ class Loader {
       if (32 * i + lane_index() >= kOwnBoxes) continue;
       const u32 key = found.step.column + row_of(i);
       const Corner at = {found.pages[i], int(kIsPaged ? key % kPageSize : key), head};
-      // TMA takes about as long for a box as for 4 KB, so a small page should come in one.
+      // TMA takes about as long for a smaller box as for one of 4 KB, so a small page comes in one
+      // box.
       if constexpr (Spec::kInterleaves) {
         const int group = at.batch * (kPageSize / 8) + at.token / 8;
         slots[stage].load_groups(map, group, head, ring.full[stage], row_of(i));

@@ -1,7 +1,8 @@
-// Loads pages of 8 bits, and widens them to the query's dtype, which is exact.
+// The decode kernel's producer for 8-bit pages. It widens them to the query's dtype, which is
+// exact.
 //
-// Each thread of the producer copies its own bytes to shared memory, and some loads later widens
-// them into the consumers' slots. So the raw slots need no barriers, and pages may have any size.
+// Each producer thread copies its own bytes to a raw slot, and some loads later widens them into
+// the consumers' slots. So the raw slots need no barriers, and pages may have any size.
 #pragma once
 
 #include "decode/pages.cuh"
@@ -55,7 +56,7 @@ class Widener {
     });
   }
 
-  // That frees its raw slot for the next load.
+  // Widens the oldest load in flight, which frees its raw slot for the next.
   DEVICE void widen_oldest() {
     if (fetched_ < kRawStages) return;
     const u32 oldest = fetched_ - kRawStages, raw = oldest % kRawStages;
@@ -72,7 +73,7 @@ class Widener {
 
   template <typename Slot>
   DEVICE static void widen_into(Slot& slot, const RawSlot& raw) {
-    // Each load is under way while the one before is widened.
+    // Each read of shared memory is in flight while the one before is widened.
     uint4 next = raw.sixteens[0][0][threadIdx.x];
 #pragma unroll
     for (int i = 0; i < Slot::kPanels * kRowRounds; ++i) {

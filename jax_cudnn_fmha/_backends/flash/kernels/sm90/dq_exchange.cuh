@@ -1,4 +1,4 @@
-// How Hopper's warpgroups compute their shares of dQ, and add them to the sums.
+// How Hopper's two consumer warpgroups compute their shares of dQ, and add them to the sums.
 #pragma once
 
 #include "epilogue/dq_sums.cuh"
@@ -23,7 +23,7 @@ DEVICE void add_sums(WarpSums* to, const float (&x)[kShareColumns / 2], Staging&
   commit_stores();
 }
 
-// A right operand whose product with dS has the sums of its rows in each of 8 columns.
+// A right operand of ones. dS times it has dS's row sums in each of 8 columns.
 struct Ones {
   Tile<8, kPanelColumns> tile;
 
@@ -54,7 +54,7 @@ struct Exchange {
     if (lane_index() == 0) full[pipe_index % kStages].arrive();
   }
 
-  // Starts a warpgroup's share of dS K, and for `accurate_grad` of the sums of dS's rows.
+  // Starts a warpgroup's share of dS K, and for `accurate_grad` its share of dS's row sums.
   DEVICE void start_gemm(QueryShare& result, const Tiles& tiles, u32 pipe_index,
                          const TokenTile<kRows, kHeadSize>& keys, const Ones& ones, int warpgroup) {
     const Share share(4 * warpgroup);

@@ -1,18 +1,20 @@
-// Deterministic sums of dQ: the tiles of keys add to each share in their order, from the first.
+// Deterministic sums of dQ: a semaphore for each share lets the tiles of keys add in ascending
+// order.
 //
 // The fences take about as long as a step. So a consumer warpgroup only stages its share, and a
-// warp of the producer, its adder, waits for the turn.
+// warp of the producer, its adder, waits for the semaphore.
 #pragma once
 
 #include "sm90/dq_exchange.cuh"
 
-// Between a warpgroup and its adder. Both number the steps as the ring does.
+// The barriers between a consumer warpgroup and its adder. `step` is the pipeline index of the ring
+// `steps`.
 struct Handover {
   Barrier staged, read;
 
   DEVICE void init() { staged.init(4), read.init(1); }
 
-  // For each warp, before it writes its staging.
+  // Each consumer warp calls this before it writes its staging memory.
   DEVICE void wait_until_free(u32 step) { read.wait(step - 1); }
 
   DEVICE void give(u32 step, const float (&d_query)[kShareColumns / 2], Staging& staging) {
@@ -21,7 +23,7 @@ struct Handover {
     if (lane_index() == 0) staged.arrive();
   }
 
-  // For the adder. The sums and the staging are those of the warpgroup's first warp.
+  // The adder's part. `sums` and `staging` are those of the warpgroup's first warp.
   DEVICE void add(u32 step, WarpSums* sums, Staging* staging, u32* semaphore, u32 key_tile) {
     while (__any_sync(kWholeWarp, load_acquire(semaphore) != key_tile)) continue;
     fence_async_proxy_global();

@@ -1,11 +1,13 @@
-// The forward pass on Hopper. A producer thread loads a task's queries, then the keys and values of
-// each step.
+// Hopper's forward kernel, with a persistent block on each SM. See passes/forward.cuh.
+//
+// One producer thread loads a task's Q, then each step's K, mask, bias and V. The consumer
+// warpgroups run the main loop, and store the output through `staging`.
 #pragma once
 
 #include "passes/forward.cuh"
 #include "sm90/block.cuh"
 
-// Into a slot that has been acquired.
+// Starts a load into a slot that has been acquired.
 template <typename Note, typename Slot, int kStages>
 DEVICE void fill(Ring<Note, kStages>& ring, Slot* slots, u32 stage, const Note& note,
                  const TensorMap& map, Corner at, int column = 0, int more_bytes = 0) {

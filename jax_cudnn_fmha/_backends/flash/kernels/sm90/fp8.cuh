@@ -1,14 +1,15 @@
-// The product of queries and keys in e4m3. The keys arrive so, and a warp rounds its own queries.
+// The QK GEMM in e4m3. K arrives in 8 bits, and each warp quantises its own rows of Q.
 //
-// The weights and their sums over the keys stay as they are in 16 bits. In 8, small weights would
-// vanish beside a dominant key, and the tensor cores' short sums would fade with the length.
+// The PV GEMM stays in 16 bits. In 8, small probabilities would vanish beside a dominant key, and
+// the tensor cores' short sums would fade with the length. An 8-bit PV GEMM whose tiles were summed
+// in float32 ran at 0.96x the speed of bfloat16 on an H100.
 #pragma once
 
 #include "common/operands.cuh"
 
 constexpr bool kIsFp8 = Spec::kIsFp8;
 
-// As StationaryRows, with a scale for each row. _core/fp8.py has the same arithmetic.
+// As StationaryRows, in e4m3 with a scale for each row. _core/fp8.py has the same arithmetic.
 class RoundedRows {
  public:
   static constexpr bool kIsAllHeld = true;
@@ -16,7 +17,7 @@ class RoundedRows {
   DEVICE RoundedRows(const TokenTile<kRows, kHeadSize>& tile, int warp)
       : tile_(tile), warp_(warp) {}
 
-  // A thread has four neighbours in every 16 columns.
+  // Quantises Q into registers. A thread has four adjacent entries in every 16 columns.
   DEVICE void hold() {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -58,7 +59,8 @@ class RoundedRows {
   }
 
  private:
-  // From two magnitudes in each lane of the row's quad. As integers, NaN is the largest.
+  // A row's scale, from two 16-bit magnitudes in each lane of its quad. Compared as integers, NaN
+  // is the largest.
   DEVICE static float scale_for(u32 amaxes) {
     u32 bits = max(amaxes >> 16, amaxes & 0xFFFF);
     bits = max(bits, __shfl_xor_sync(kWholeWarp, bits, 1));

@@ -1,4 +1,5 @@
-// Forward mode on Hopper.
+// Hopper's kernel for forward mode. One producer thread loads for the consumers of
+// passes/tangent.cuh.
 #pragma once
 
 #include "passes/tangent.cuh"
@@ -12,7 +13,7 @@ DEVICE void produce(const TangentArguments& a, Shared& shared) {
     for (int i = 0; i < task.steps; ++i) {
       load_streamed(a, shared, pipe_index++, task.corner, walk.next());
       if (i > 0) continue;
-      // Only now, since the consumers may still be using this slot.
+      // Q comes after the first step's loads, since the consumers may still be using its slot.
       const u32 stage = shared.tasks.acquire(task_index++);
       Barrier& done = shared.tasks.full[stage];
       shared.tasks.notes[stage] = task;

@@ -1,8 +1,8 @@
-// The main loop of attention.cuh for head sizes above 256, with the same names.
+// The main loop for head sizes above 256, with the names of sm90/attention.cuh.
 //
-// One warpgroup cannot hold the output of its 64 rows. So the leader computes their weights and
-// hands them to a follower, and each multiplies them with half of the values. Keys and values pass
-// through one ring, a panel at a time.
+// One warpgroup cannot hold the output of its 64 rows. So a leader warpgroup computes P and hands
+// it to a follower, and each runs the PV GEMM on half of V's columns. K and V stream through one
+// ring, a panel of 64 columns at a time.
 #pragma once
 
 #include "common/softmax.cuh"
@@ -18,7 +18,7 @@ constexpr int kKeptPanels = Spec::kKeepsKeys ? 2 * kOutPanels : 0;
 constexpr int kLoads = kKeyPanels + 2 * kOutPanels - kKeptPanels;
 constexpr int kPanelStages = Spec::kPanelStages;
 
-// From each lane of a leader's warp to the same lane of its follower.
+// P and the softmax's state, from each lane of a leader's warp to the same lane of its follower.
 struct Handover {
   uint4 pairs[kColumns / 16][32];
   float4 progress[32];
@@ -26,7 +26,8 @@ struct Handover {
 
 struct Rings {
   Ring<Handover, 1> handovers[kConsumerWarps];
-  // Each warp takes every turn, also for panels that it does not read. A wait knows only a parity.
+  // Each warp waits for and releases every panel, even those that it does not read, since a
+  // barrier's wait knows only the phase's parity.
   Ring<Step, kPanelStages> panels;
 
   DEVICE void init(int writers) {
@@ -38,7 +39,7 @@ struct Rings {
 struct Slots {
   Panel panels[kPanelStages];
 
-  // The two warpgroups' values alternate.
+  // K's panels come first. Then the leader's and the follower's panels of V alternate.
   template <typename Visit>
   DEVICE void with_load(Rings& rings, u32 pipe_index, int index, Visit visit) {
     const u32 load_index = pipe_index * kLoads + index, value = index - kKeyPanels;
@@ -79,9 +80,9 @@ struct Attention {
   }
 
  private:
-  // So many panels' products are under way while the next is awaited.
+  // How many panels' MMAs are in flight while the next panel is awaited.
   static constexpr int kAhead = 2;
-  // A step's panels then lie side by side.
+  // Whether the ring holds a whole number of steps, so that a step's panels lie side by side.
   static constexpr bool kHoldsWholeSteps = kPanelStages % kLoads == 0;
 
   DEVICE static PipeIndex<kPanelStages> of_load(u32 pipe_index, int index) {
@@ -176,7 +177,7 @@ struct Attention {
     }
   }
 
-  // One product takes as many panels as lie side by side.
+  // One MMA takes as many panels of V as lie side by side.
   template <bool kFollows>
   DEVICE void pv_gemm(u32 (&probs)[kColumns / 4], u32 pipe_index, Step step) {
     constexpr int kAtOnce = kKeptPanels && kHoldsWholeSteps ? kOutPanels : 1;

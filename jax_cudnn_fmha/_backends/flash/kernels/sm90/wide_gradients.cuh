@@ -1,6 +1,11 @@
-// Multiplies a block's P and dS with the tokens. A job gives 128 rows of a slice of one gradient.
+// The second kernel of the wide backward pass: dQ = dS K, dK = dS^T Q and dV = P^T dO for one
+// chunk.
 //
-// Where rows span several blocks, their float32 sums wait in a workspace. Each has one writer, and
+// A job gives 128 rows and kSliceColumns columns of one gradient, with 64 rows in each consumer
+// warpgroup. One producer thread takes jobs from the scheduler's counter, and streams both operands
+// through one ring.
+//
+// Where rows span several chunks, their float32 sums wait in a workspace. Each has one writer, and
 // the launches follow one another, so every sum has a fixed order.
 #pragma once
 
@@ -12,13 +17,13 @@ constexpr int kKeySlices = kQkSlices + ceil_div(kValueSize, kSliceColumns);
 
 enum Gradient { kDQuery, kDKey, kDValue, kNoMore };
 
-// In the order of the registers.
+// A job's float32 sums, in the order of the accumulator registers.
 struct SliceSums {
   float4 entries[kConsumerWarps][kSliceColumns / 8][32];
 };
 
-// For queries, and for keys: whether an earlier block has added to their sums, and a later one
-// will.
+// The sums of dQ, or of dK and dV: whether an earlier chunk has added to them, and whether a later
+// one will.
 struct Carry {
   SliceSums* sums;
   int is_continued, continues;
@@ -26,7 +31,7 @@ struct Carry {
 
 struct GradientsArguments {
   TensorMap probs, d_scores;
-  TensorMap tokens[3], results[3];  // By Gradient. dK and dV have a head for each unit.
+  TensorMap tokens[3], results[3];  // By Gradient. dK and dV have a head for each head group.
   Carry carries[2];
   const TileStats* stats;
   Schedule schedule;
@@ -39,7 +44,7 @@ struct Job {
   int gradient;
   Corner corner;
   int column, place;
-  int has_tokens;  // A job's last turn has none.
+  int has_tokens;  // False in a job's last slot, which only names the result.
 };
 
 struct GradientsShared {
@@ -59,7 +64,8 @@ class JobLoader {
  public:
   DEVICE JobLoader(const GradientsArguments& a, GradientsShared& shared) : a_(a), shared_(shared) {}
 
-  // All start from the last query, so that they share the L2 cache.
+  // Loads a job of dK or dV. All such jobs start from the last query, so that they share the L2
+  // cache.
   DEVICE void of_keys(u32 index) {
     const Chunk& chunk = a_.chunk;
     const int slice = index % kKeySlices, column = index / kKeySlices % chunk.column_tiles;
@@ -99,7 +105,7 @@ class JobLoader {
   DEVICE void finish() { job_ = {kNoMore}, announce(); }
 
  private:
-  // Unless the tile is empty, in two turns of 64 passing tokens.
+  // Loads one tile of P or dS, unless it is empty, into two slots of 64 streamed tokens each.
   DEVICE void load(Corner queries, int key, int tile, Corner streamed) {
     Step step;
     if (!find_step(step, a_.schedule, queries, key)) return;
@@ -142,7 +148,7 @@ class JobLoader {
   u32 pipe_index_ = 0;
 };
 
-// The keys' jobs are the longer ones, and come first.
+// The jobs of dK and dV are the longer ones, so they come first.
 DEVICE void produce(const GradientsArguments& a, GradientsShared& shared) {
   const u32 of_keys = a.chunk.head_groups * a.chunk.column_tiles * kKeySlices;
   const u32 total = of_keys + a.chunk.heads() * a.chunk.row_tiles * kQkSlices;
@@ -154,7 +160,7 @@ DEVICE void produce(const GradientsArguments& a, GradientsShared& shared) {
   loader.finish();
 }
 
-// Up to the job's last turn.
+// Runs a job's GEMM, up to its last slot.
 template <bool kByQuery>
 DEVICE void accumulate(float (&sums)[kSliceColumns / 2], GradientsShared& shared, u32& pipe_index,
                        int warp) {

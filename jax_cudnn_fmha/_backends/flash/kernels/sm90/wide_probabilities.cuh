@@ -1,12 +1,16 @@
-// Stores P and dS for each tile of a block. Both sides pass by, a panel at a time.
+// The first kernel of the wide backward pass: it stores P and dS for each tile of a chunk.
+//
+// Each consumer warpgroup has 64 of a tile's queries. Nothing is stationary: one producer thread
+// streams Q and K, then dO and V, through the ring `panels`. The ring `tiles` carries each tile's
+// position and mask.
 #pragma once
 
-#include "sm90/wide_blocks.cuh"
+#include "sm90/wide_chunks.cuh"
 
 struct ProbabilitiesArguments {
   TensorMap query, key, d_out, value, probs, d_scores;
   const TileStats* stats;
-  Schedule schedule;  // Its counter is for the next launch.
+  Schedule schedule;  // This kernel zeroes the counter for flash_gradients.
   Chunk chunk;
   int group;
   ScoreArguments scores;
@@ -35,7 +39,7 @@ struct ProbabilitiesShared {
 constexpr int kQkPanels = kHeadSize / kPanelColumns, kVoPanels = kValueSize / kPanelColumns;
 
 DEVICE void produce(const ProbabilitiesArguments& a, ProbabilitiesShared& shared) {
-  // The SMs work on so many rows of tiles at a time, whose tokens then stay in the L2 cache.
+  // The SMs work on kRun rows of tiles at a time, whose tokens then stay in the L2 cache.
   constexpr u32 kRun = 16;
   const Chunk& chunk = a.chunk;
   const u32 all_rows = chunk.heads() * chunk.row_tiles;
@@ -78,7 +82,8 @@ DEVICE void produce(const ProbabilitiesArguments& a, ProbabilitiesShared& shared
   shared.survivors.end(tile_index);
 }
 
-// Starts one product. It releases each panel once the next is under way.
+// Starts one GEMM over kPanels panels. It releases each panel once the next one's MMAs are in
+// flight.
 template <int kPanels>
 DEVICE void start_gemm(float (&result)[kColumns / 2], ProbabilitiesShared& shared, u32& pipe_index,
                        bool follows_one, int warp) {
@@ -129,7 +134,7 @@ DEVICE void consume(const ProbabilitiesArguments& a, ProbabilitiesShared& shared
           above(x.value, a.scores.unit(), stats.offset(i)) * kLog2E - stats.lse(i);
       const float prob = fast_exp2(kept(i) ? power : -infinity());
       const float factor = centred(d_probs[i], stats.delta(i), a.scores.dropout, survivors(i));
-      // Where there is no weight, the rest may be anything.
+      // Where P is 0, the other factors may be NaN.
       d_probs[i] = prob != 0 ? tile.scaled(prob * factor * x.slope) : 0;
       scores[i] = survivors(i) ? prob : 0;
     });
