@@ -1,4 +1,4 @@
-"""Adds the kernels of kernels/passes/prepare_finish.cuh to the backward pass's first call."""
+"""Adds kernels/passes/prepare.cuh and finish.cuh to the backward pass's first call."""
 
 import math
 from typing import Any

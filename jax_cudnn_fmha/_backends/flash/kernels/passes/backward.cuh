@@ -13,7 +13,8 @@
 #pragma once
 
 #include "epilogue/row_sums.cuh"
-#include "passes/prepare_finish.cuh"
+#include "passes/finish.cuh"
+#include "passes/prepare.cuh"
 #include "score/term_sums.cuh"
 
 // Whether the launch gives dQ or dK of its stationary rows, and whether it gives dV.

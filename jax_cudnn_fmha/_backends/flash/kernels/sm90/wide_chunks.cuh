@@ -5,7 +5,8 @@
 // them with the tokens. That is five GEMMs, as for narrow heads. Both kernels skip the empty tiles.
 #pragma once
 
-#include "passes/prepare_finish.cuh"
+#include "passes/finish.cuh"
+#include "passes/prepare.cuh"
 #include "score/scores.cuh"
 #include "sm90/block.cuh"
 

@@ -1,30 +1,10 @@
-// What the prepare and finish kernels share: a block of each takes one tile of queries of one head.
+// The kernel before the backward one: it computes each query's statistics, and zeroes dQ's sums.
+//
+// A block takes one tile of queries of one head, with 16 rows in each warp. Memory bounds it.
 #pragma once
-
 #include "common/softmax.cuh"
 #include "epilogue/dq_sums.cuh"
-
-// The grid. Neighbouring blocks take neighbouring heads, which lie side by side in memory.
-struct QueryBlocks {
-  int tokens, heads, tiles;
-
-  DEVICE u32 head() const { return blockIdx.x % heads; }
-  DEVICE u32 tile() const { return blockIdx.x / heads % tiles; }
-  DEVICE u32 batch() const { return blockIdx.x / heads / tiles; }
-  DEVICE u32 in_workspace() const { return (batch() * heads + head()) * tiles + tile(); }
-  DEVICE int first_token() const { return tile() * kQueries; }
-  DEVICE Corner corner(int token) const { return {int(batch()), token, int(head())}; }
-
-  // A token's index in an array [B, N, T].
-  DEVICE u64 in_stats(int token) const { return u64{batch() * heads + head()} * tokens + token; }
-};
-
-// A row as runs of eight entries.
-template <typename Eight, typename T>
-DEVICE Eight* eights(const TokenView<T>& view, Corner at) {
-  static_assert(sizeof(Eight) == 8 * sizeof(T));
-  return reinterpret_cast<Eight*>(view.row(at));
-}
+#include "passes/query_blocks.cuh"
 
 struct PrepareArguments {
   TokenView<const u16> out, d_out;
@@ -135,7 +115,6 @@ DEVICE float2 row_deltas(const PrepareArguments& a, int first_token) {
 // thread blocks. 0 leaves the choice to ptxas.
 constexpr int kPrepareBlocks = 96 < kValueSize && kValueSize <= 128 ? 256 / kQueries : 0;
 
-// Writes the rows' statistics, and clears the sums of dQ if there are any.
 extern "C" __global__ void __launch_bounds__(2 * kQueries, kPrepareBlocks)
     flash_prepare(const PrepareArguments a) {
   const QueryBlocks& blocks = a.blocks;
@@ -174,47 +153,4 @@ extern "C" __global__ void __launch_bounds__(2 * kQueries, kPrepareBlocks)
   const int2 flags = {__syncthreads_or(has_coarse_rows), __syncthreads_or(has_dead_rows)};
   if (threadIdx.x == 0) stats.rows.has_coarse_rows = flags.x, stats.rows.has_dead_rows = flags.y;
   if (kUsesSemaphore && threadIdx.x < kAdderWarps) stats.semaphores[threadIdx.x] = 0;
-}
-
-struct FinishArguments {
-  const TileStats* stats;
-  QuerySums* sums;
-  TokenView<u16> d_query;
-  QueryBlocks blocks;
-  float scale;
-};
-
-// Scales and rounds the sums of dQ, and transposes them from register order into rows.
-extern "C" __global__ void __launch_bounds__(32 * kSummingWarps)
-    flash_finish(const FinishArguments a) {
-  constexpr int kRowParts = kShareColumns / 8;
-  // The padding spreads a warp's eight rows over the banks.
-  __shared__ __align__(16) u32 pairs[kSummingWarps][kWarpRows][kShareColumns / 2 + 4];
-  const QueryBlocks& blocks = a.blocks;
-  const int warp = threadIdx.x / 32;
-  const Share share(warp);
-  const int first_row = share.row;
-  const float* const lse = a.stats[blocks.in_workspace()].rows.lse + first_row;
-  const auto is_live = [&](int half) {
-    return !Spec::kHasDeadRows || lse[lane_row(half)] != infinity();
-  };
-  const float scale = a.scale * gradient_unit(a.stats);
-  const RowFactors factors = {{scale, scale}, {is_live(0), is_live(1)}};
-  float sums[kShareColumns / 2];
-  u32 rounded[kShareColumns / 4];
-  a.sums[blocks.in_workspace()].warps[warp].read(sums);
-  pack(rounded, sums, factors);
-#pragma unroll
-  for (int i = 0; i < 2 * kRowParts; ++i) {
-    pairs[warp][lane_row(i % 2)][i / 2 * 4 + lane_index() % 4] = rounded[i];
-  }
-  __syncwarp();
-#pragma unroll
-  for (int i = 0; i < ceil_div(kRowParts, 2); ++i) {
-    const int row = (32 * i + lane_index()) / kRowParts, part = (32 * i + lane_index()) % kRowParts;
-    const int token = blocks.first_token() + first_row + row, place = share.column / 8 + part;
-    if (row >= kWarpRows || token >= blocks.tokens || 8 * place >= a.d_query.size) continue;
-    eights<uint4>(a.d_query, blocks.corner(token))[place] =
-        reinterpret_cast<uint4*>(pairs[warp][row])[part];
-  }
 }
