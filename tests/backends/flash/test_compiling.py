@@ -1,4 +1,8 @@
-"""What ptxas makes of the variants, and whether the launches fit their kernels. Needs no GPU."""
+"""What ptxas makes of the kernels, and whether the launches fit their kernels. Needs no GPU."""
+
+import shutil
+import tempfile
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -151,7 +155,7 @@ def slow_after_the_first(problems):
 
 
 @pytest.mark.parametrize("problem", slow_after_the_first(COVER), ids=", ".join)
-def test_variants_compile_well_and_take_their_arguments(compiler, problem):
+def test_kernels_compile_well_and_take_their_arguments(compiler, problem):
     check_compiling(plans_of(compiler, **problem), compiler)
 
 
@@ -221,11 +225,15 @@ def test_arguments_out_of_order_would_show(compiler):
 
 
 def compile_changed(program, gpu, old, new):
-    source = program.source
-    for include in source.splitlines()[-1], '#include "sm90/attention.cuh"':
-        source = source.replace(include, (program.folder / include.split('"')[1]).read_text())
-    assert old in source
-    return nvrtc.compile_with_log(program._replace(source=source.replace(old, new)), gpu)
+    """Replaces `old` in the generated prefix and in a copy of the headers."""
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = shutil.copytree(program.folder, Path(scratch, "kernels"))
+        texts = {path: path.read_text() for path in folder.rglob("*.cuh")}
+        assert any(old in text for text in (program.source, *texts.values()))
+        for path, text in texts.items():
+            path.write_text(text.replace(old, new))
+        changed = nvrtc.Program(program.source.replace(old, new), folder)
+        return nvrtc.compile_with_log(changed, gpu)
 
 
 def test_an_overwritten_operand_would_show(compiler):

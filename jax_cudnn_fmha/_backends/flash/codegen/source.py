@@ -1,4 +1,8 @@
-"""Writes the few lines that go in front of the `.cuh` files: modifiers, MMAs and the spec."""
+"""Writes the generated prefix that goes in front of the `.cuh` files: modifiers, MMAs and the spec.
+
+A header includes all else that it uses. The prefix of an attention kernel also brings the headers
+that it needs itself: common/scalar.cuh, score/hooks.cuh, score/modified.cuh and most of ptx/.
+"""
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -23,8 +27,7 @@ def spec_struct(constants: Mapping[str, int | str]) -> list[str]:
     return ['#include "common/spec.cuh"', "struct Spec : SpecDefaults {", *members, "};"]
 
 
-def program(dtype: str, lines: Iterable[str], *headers: str) -> Program:
-    """The lines, and then the headers, which are named without their suffix."""
-    includes = (f'#include "{name}.cuh"' for name in headers)
-    source = [f'#define FMHA_ELEMENT "{ELEMENTS[dtype]}"', *lines, *includes]
+def program(dtype: str, lines: Iterable[str], header: str) -> Program:
+    """The generated lines, and then the header, which is named without its suffix."""
+    source = [f'#define FMHA_ELEMENT "{ELEMENTS[dtype]}"', *lines, f'#include "{header}.cuh"']
     return Program("\n".join(source), KERNELS)

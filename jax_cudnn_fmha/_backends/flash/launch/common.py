@@ -24,34 +24,35 @@ def _wgmmas(kernel: AnyKernel, widths: Sequence[int]) -> list[str]:
     """Hopper has an instruction for each width of accumulator. `widths` has the unusual ones."""
     tokens, columns = kernel.spec.tokens, kernel.tiling.tile.columns
     if tokens.parts:
-        own = [SPLIT_COLUMNS]
+        sizes = [SPLIT_COLUMNS]
     else:
-        own = [] if tokens.is_wide else [tokens.head_size, tokens.value_size]
-    mmas = wgmma.mmas([*own, *widths, columns, PANEL_COLUMNS, 8])
+        sizes = [] if tokens.is_wide else [tokens.head_size, tokens.value_size]
+    mmas = wgmma.mmas([*sizes, *widths, columns, PANEL_COLUMNS, 8])
     return ['#include "ptx/wgmma.cuh"', *mmas, wgmma.mma_in_e4m3(columns)]
 
 
 def program_of(
-    kernel: AnyKernel, *headers: str, widths: Sequence[int] = (), **constants: int | str
+    kernel: AnyKernel, header: str, widths: Sequence[int] = (), **constants: int | str
 ) -> Program:
     """A kernel's generated prefix, and then the header of that name in its family's folder."""
     spec, is_portable = kernel.spec, kernel.tiling.is_portable
     lines = [
         *["#define FMHA_PORTABLE"] * is_portable,
+        *["#define FMHA_WIDE"] * spec.tokens.is_wide,
         *mask_mod.lines(spec.masks.mask_mod),
         *score_mod.lines(spec.scores.score_mod),
         *(['#include "ptx/mma.cuh"'] if is_portable else _wgmmas(kernel, widths)),
         *source.spec_struct(kernel.constants() | constants),
     ]
     family = "sm80" if is_portable else "sm90"
-    return source.program(spec.tokens.dtype, lines, *(f"{family}/{x}" for x in headers))
+    return source.program(spec.tokens.dtype, lines, f"{family}/{header}")
 
 
 def with_forward_loop(kernel: AnyKernel, header: str) -> Program:
     """The program of the forward or the decode kernel."""
-    if not kernel.spec.tokens.is_wide:
-        return program_of(kernel, "attention", header)
-    return program_of(kernel, "wide_attention", header, widths=[kernel.spec.tokens.value_size // 2])
+    tokens = kernel.spec.tokens
+    # With wide heads, each of two warpgroups holds half of the output's columns.
+    return program_of(kernel, header, widths=[tokens.value_size // 2] * tokens.is_wide)
 
 
 def schedule_of_queries(config: Config, operands: Operands, tile: Tile) -> Schedule:

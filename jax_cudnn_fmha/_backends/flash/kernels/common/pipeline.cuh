@@ -3,8 +3,8 @@
 // A block keeps a stationary tile of kRows tokens, and streams the other side past it in tiles of
 // kColumns tokens. One streamed tile is one step.
 #pragma once
-
 #include "common/tile.cuh"
+#include "ptx/barrier.cuh"
 
 // On Hopper the first warpgroup is the producer, and the others are consumers. A portable block has
 // only consumers.

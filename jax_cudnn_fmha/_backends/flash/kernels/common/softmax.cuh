@@ -1,8 +1,10 @@
 // The online softmax of a thread's two rows. The four lanes of a quad share each row.
 #pragma once
-
+#include "common/operands.cuh"
 #include "common/parking.cuh"
+#include "common/pipeline.cuh"
 #include "epilogue/remainder.cuh"
+#include "epilogue/store.cuh"
 
 // Whether a row max is too large for one FMA to scale and shift the scores. That shift is rounded,
 // and beyond this size the error would show in P, until at last P overflows.

@@ -1,7 +1,10 @@
 // Finds where a KV cache's tokens lie, and copies them with cp.async.
 #pragma once
-
+#include "common/pipeline.cuh"
+#include "common/token_view.cuh"
 #include "decode/rows.cuh"
+#include "decode/work.cuh"
+#include "scheduler/schedule.cuh"
 
 constexpr bool kIsPaged = Spec::kPageSize > 0;
 constexpr int kPageSize = kIsPaged ? Spec::kPageSize : 1;

@@ -1,9 +1,9 @@
 // The plan kernel: it lays out the work tiles and splits of decode/work.cuh from the run-time
 // lengths. One block does it all.
 #pragma once
-
 #include "decode/work.cuh"
 #include "ptx/basics.cuh"
+#include "scheduler/band.cuh"
 
 constexpr int kPlanThreads = 256;
 // What it costs to start and end a work tile, in steps.

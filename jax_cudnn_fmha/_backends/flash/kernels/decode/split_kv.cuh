@@ -4,9 +4,23 @@
 // A block keeps one packed tile of Q, with 16 rows for each consumer warp, and streams its split's
 // share of K and V. decode/work.cuh says how that work is divided.
 #pragma once
-
+#include "common/operands.cuh"
+#include "common/pipeline.cuh"
+#include "common/softmax.cuh"
+#include "common/tile.cuh"
+#include "common/token_view.cuh"
 #include "decode/merge.cuh"
 #include "decode/pages.cuh"
+#include "decode/rows.cuh"
+#include "decode/work.cuh"
+#include "epilogue/store.cuh"
+#include "mask/block_mask.cuh"
+#include "mask/tile_mask.cuh"
+#include "passes/main_loop.cuh"
+#include "ptx/barrier.cuh"
+#include "scheduler/schedule.cuh"
+#include "score/bias.cuh"
+#include "score/scores.cuh"
 
 constexpr bool kHasScales = Spec::kHasScales;
 

@@ -11,10 +11,25 @@
 // registers, and is deterministic. Where registers cannot hold both dK and dV, a launch for each
 // makes eight.
 #pragma once
-
+#include "common/operands.cuh"
+#include "common/parking.cuh"
+#include "common/pipeline.cuh"
+#include "common/softmax.cuh"
+#include "common/tile.cuh"
+#include "common/token_view.cuh"
+#include "epilogue/dq_sums.cuh"
 #include "epilogue/row_sums.cuh"
+#include "epilogue/store.cuh"
+#include "mask/tile_mask.cuh"
 #include "passes/finish.cuh"
 #include "passes/prepare.cuh"
+#include "passes/row_stats.cuh"
+#include "ptx/barrier.cuh"
+#include "ptx/tma.cuh"
+#include "scheduler/schedule.cuh"
+#include "score/bias.cuh"
+#include "score/dropout.cuh"
+#include "score/scores.cuh"
 #include "score/term_sums.cuh"
 
 // Whether the launch gives dQ or dK of its stationary rows, and whether it gives dV.

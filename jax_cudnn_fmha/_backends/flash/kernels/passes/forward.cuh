@@ -4,6 +4,18 @@
 // stream past it. In shared memory, the ring `tasks` guards the slots of Q, and the main loop's
 // `rings` guard those of K and V.
 #pragma once
+#include "common/operands.cuh"
+#include "common/pipeline.cuh"
+#include "common/token_view.cuh"
+#include "epilogue/remainder.cuh"
+#include "epilogue/store.cuh"
+#include "mask/block_mask.cuh"
+#include "mask/tile_mask.cuh"
+#include "passes/main_loop.cuh"
+#include "scheduler/schedule.cuh"
+#include "score/bias.cuh"
+#include "score/dropout.cuh"
+#include "score/scores.cuh"
 
 struct ForwardArguments {
   TensorMap query, key, value;

@@ -8,9 +8,20 @@
 // A constant in a row of the logits' tangent cancels, but would swamp C when that is rounded. So C
 // counts from the row's anchor: the tangent's mean over the first tile whose P is not negligible.
 #pragma once
-
+#include "common/operands.cuh"
+#include "common/parking.cuh"
+#include "common/pipeline.cuh"
 #include "common/softmax.cuh"
+#include "common/tile.cuh"
+#include "common/token_view.cuh"
+#include "epilogue/remainder.cuh"
 #include "epilogue/store.cuh"
+#include "mask/block_mask.cuh"
+#include "mask/tile_mask.cuh"
+#include "ptx/barrier.cuh"
+#include "scheduler/schedule.cuh"
+#include "score/bias.cuh"
+#include "score/dropout.cuh"
 #include "score/scores.cuh"
 
 struct TokenMaps {

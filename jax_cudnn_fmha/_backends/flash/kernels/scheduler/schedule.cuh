@@ -8,8 +8,8 @@
 // Blocks wait for each other only at dQ's semaphore, and only for an earlier piece. A running block
 // has taken that, so there is no deadlock.
 #pragma once
-
 #include "common/pipeline.cuh"
+#include "common/token_view.cuh"
 #include "mask/block_mask.cuh"
 #include "scheduler/band.cuh"
 

@@ -3,9 +3,13 @@
 // Drawing the bits is most of dropout's cost. On an H100 it adds 29% to a causal training step of
 // 8192 tokens, where reading them from a mask adds 14% at 1024 tokens.
 #pragma once
-
 #include "common/operands.cuh"
+#include "common/pipeline.cuh"
+#include "common/token_view.cuh"
+#include "mask/block_mask.cuh"
 #include "mask/tile_mask.cuh"
+#include "ptx/barrier.cuh"
+#include "scheduler/schedule.cuh"
 #include "score/philox.cuh"
 
 constexpr bool kHasDropoutMask = Spec::kHasDropoutMask;

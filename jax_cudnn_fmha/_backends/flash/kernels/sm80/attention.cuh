@@ -4,8 +4,13 @@
 // Loads of K and V alternate: as soon as one slot has been read, it gets its next load, so even a
 // single stage overlaps loads with GEMMs. A `Source` starts those loads, step by step.
 #pragma once
-
+#include "common/operands.cuh"
+#include "common/parking.cuh"
+#include "common/pipeline.cuh"
 #include "common/softmax.cuh"
+#include "common/tile.cuh"
+#include "mask/tile_mask.cuh"
+#include "scheduler/schedule.cuh"
 #include "score/scores.cuh"
 #include "sm80/block.cuh"
 

@@ -5,8 +5,13 @@
 // have a ring. A kernel's `View` says what the rows are: what they see, and how their scores are
 // modified.
 #pragma once
-
+#include "common/operands.cuh"
+#include "common/parking.cuh"
+#include "common/pipeline.cuh"
 #include "common/softmax.cuh"
+#include "common/tile.cuh"
+#include "mask/tile_mask.cuh"
+#include "scheduler/schedule.cuh"
 #include "score/scores.cuh"
 #include "sm90/fp8.cuh"
 

@@ -1,7 +1,10 @@
 // The decode kernel's producer for a 16-bit KV cache, which loads through TMA.
 #pragma once
-
+#include "common/pipeline.cuh"
+#include "common/token_view.cuh"
 #include "decode/pages.cuh"
+#include "passes/main_loop.cuh"
+#include "scheduler/schedule.cuh"
 
 // One producer warp. It serves half of the slots, and each of its lanes brings a page or a part of
 // one. One warp alone could not keep up with small pages.

@@ -4,8 +4,8 @@
 // the tensor cores' short sums would fade with the length. An 8-bit PV GEMM whose tiles were summed
 // in float32 ran at 0.96x the speed of bfloat16 on an H100.
 #pragma once
-
 #include "common/operands.cuh"
+#include "common/pipeline.cuh"
 
 constexpr bool kIsFp8 = Spec::kIsFp8;
 

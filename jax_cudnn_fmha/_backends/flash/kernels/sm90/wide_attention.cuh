@@ -4,8 +4,12 @@
 // it to a follower, and each runs the PV GEMM on half of V's columns. K and V stream through one
 // ring, a panel of 64 columns at a time.
 #pragma once
-
+#include "common/parking.cuh"
+#include "common/pipeline.cuh"
 #include "common/softmax.cuh"
+#include "common/tile.cuh"
+#include "mask/tile_mask.cuh"
+#include "scheduler/schedule.cuh"
 #include "score/scores.cuh"
 
 using QueryTile = Tile<kRows, kHeadSize>;
