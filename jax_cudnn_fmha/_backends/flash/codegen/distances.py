@@ -16,10 +16,8 @@ _CHEAP |= {"and", "or", "not", "copy", *_COMPARISONS}
 
 def _factors(equation: JaxprEqn, given: list[Any]) -> Any:
     """The coefficients of the query and the key, if the result is linear in them in int32."""
-    name, types = (
-        equation.primitive.name,
-        [*map(jaxprs.type_of, equation.invars + equation.outvars)],
-    )
+    name = equation.primitive.name
+    types = [*map(jaxprs.type_of, equation.invars + equation.outvars)]
     if any(x is None for x in given) or any(x.shape or x.dtype != np.int32 for x in types):
         return None
     if name in ("add", "sub"):

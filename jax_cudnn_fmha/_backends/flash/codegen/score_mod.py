@@ -62,9 +62,8 @@ def _shortcut(split: Split, equation: JaxprEqn) -> str | None:
         left, right = right, left
     if left is not inputs[SCORE] or SCORE in split.sources(right):
         return None
-    return (
-        f"fmaf(score, unit, {sign}{split.writer.entries(split.read(right), np.dtype('f4')).item()})"
-    )
+    addend = split.writer.entries(split.read(right), np.dtype("f4")).item()
+    return f"fmaf(score, unit, {sign}{addend})"
 
 
 def _written(modifier: Modifier) -> Split:

@@ -65,10 +65,8 @@ def packing_plan(mask: Array) -> Plan:
 
 def classifying_plan(gpu: Gpu, mask_mod: Modifier, source: MaskSource, size: Pair) -> Plan:
     assert source.mask_mod
-    inputs, (rows, columns) = (
-        generator.term_arrays(mask_mod, source.mask_mod, size),
-        block_counts(size),
-    )
+    inputs = generator.term_arrays(mask_mod, source.mask_mod, size)
+    rows, columns = block_counts(size)
     b, n = source.along_heads(jnp.shape)
     outputs = {"kinds": jax.ShapeDtypeStruct((b, n, rows, columns), jnp.int8)}
     splits = min(math.ceil(gpu.sms * _WARPS_PER_SM / (b * n * columns)), rows)
@@ -79,9 +77,8 @@ def classifying_plan(gpu: Gpu, mask_mod: Modifier, source: MaskSource, size: Pai
         "keys": size[1],
         "splits": splits,
     }
-    launch = Launch(
-        "flash_classify", math.ceil(b * n * columns * splits / _WARPS), 32 * _WARPS, arguments
-    )
+    blocks = math.ceil(b * n * columns * splits / _WARPS)
+    launch = Launch("flash_classify", blocks, 32 * _WARPS, arguments)
     return Plan(_program(mask_mod), inputs, outputs, {}, [launch])
 
 

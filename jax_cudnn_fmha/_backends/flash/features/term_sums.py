@@ -29,10 +29,9 @@ def _loaded(kernel: BackwardKernel, operands: Operands) -> list[Array]:
     def laid_out(term: int, entry: int | None, along: str | None) -> Array:
         if along is None:
             return arrays[term]
-        own = arrays[term].reshape(
-            *arrays[term].shape[:2], -1, kernel.spec.scores.terms[term].entries
-        )
-        return jnp.broadcast_to(own[..., entry], (b, n, tokens[along]))
+        array, entries = arrays[term], kernel.spec.scores.terms[term].entries
+        by_token = array.reshape(*array.shape[:2], -1, entries)
+        return jnp.broadcast_to(by_token[..., entry], (b, n, tokens[along]))
 
     return [laid_out(*partial) for partial in kernel.spec.scores.partials]
 
@@ -47,11 +46,10 @@ def buffers(kernel: BackwardKernel, operands: Operands) -> dict[str, jax.ShapeDt
 def arguments(
     kernel: BackwardKernel, operands: Operands, given: Mapping[str, Any]
 ) -> dict[str, Any]:
-    def start(term: int, entry: int | None, _: Any) -> int:
-        side, entries = kernel.spec.scores.terms[term].side, kernel.spec.scores.terms[term].entries
-        return terms.origin(side, scores.reach(kernel, operands)) * (
-            entries if entry is None else 1
-        )
+    def start(index: int, entry: int | None, _: Any) -> int:
+        term = kernel.spec.scores.terms[index]
+        origin = terms.origin(term.side, scores.reach(kernel, operands))
+        return origin * (term.entries if entry is None else 1)
 
     starts = [start(*partial) for partial in kernel.spec.scores.partials]
     starts += [0] * (kernel.spec.sums_bias + kernel.spec.sums_scale)

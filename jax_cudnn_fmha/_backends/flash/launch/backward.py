@@ -48,13 +48,13 @@ def _main_plan(
     gpu: Gpu, kernel: BackwardKernel, config: Config, operands: Operands, d_out: Array
 ) -> Plan:
     """One launch of the backward kernel. `run` or `with_prepare` adds the buffer "stats"."""
-    (b, t, s, n, k, d, e), gives, tile = operands.sizes, kernel.spec.gives, kernel.tiling.tile
+    b, t, s, n, k, d, e = operands.sizes
+    gives, tile = kernel.spec.gives, kernel.tiling.tile
     stationary, streamed = ("query", "d_out"), ("key", "value")
     if kernel.spec.is_key_stationary:
         stationary, streamed = streamed, stationary
-        schedule = with_sharers_together(
-            schedule_of_keys(gpu.sms, config, operands, kernel), operands
-        )
+        schedule = schedule_of_keys(gpu.sms, config, operands, kernel)
+        schedule = with_sharers_together(schedule, operands)
     else:
         schedule = common.schedule_of_queries(config, operands, tile)
     arrays = tokens.qkv(gpu, kernel, operands, d_out=d_out)
@@ -138,10 +138,8 @@ def _summed(parts: Array, primal: Array, sharing: Sharing | None) -> Array:
 
 def _read_row_sums(sums: Array, config: Config, operands: Operands) -> RowSums:
     """Unpacks the buffer of kernels/epilogue/row_sums.cuh."""
-    columns, scale = (
-        jnp.unstack(sums[:, :, : operands.sizes.t], axis=-1),
-        whole_scale(config, operands),
-    )
+    columns = jnp.unstack(sums[:, :, : operands.sizes.t], axis=-1)
+    scale = whole_scale(config, operands)
     if len(columns) == 1:
         return RowSums(0, columns[0] * config.scale, scale)
     return RowSums(columns[0], columns[1] * config.scale, columns[2] * scale)
@@ -156,10 +154,8 @@ def run(
         inputs = {**plan.inputs, **({"stats": results["stats"]} if results else {})}
         arrays = launches.run("backward", plan._replace(inputs=inputs), gpu)
         results.update(zip(plan.outputs, arrays, strict=True))
-    d_query, unit = (
-        results["d_query"],
-        jnp.exp2(-all_plans[0].inputs.get("lift", 0.0)).astype(jnp.float32),
-    )
+    d_query = results["d_query"]
+    unit = jnp.exp2(-all_plans[0].inputs.get("lift", 0.0)).astype(jnp.float32)
     if config.accurate:
         sums = _read_row_sums(results["row_sums"] * unit, config, operands)
         forward = functools.partial(run_forward, gpu)

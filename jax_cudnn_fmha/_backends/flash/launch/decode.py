@@ -84,9 +84,8 @@ def _tile_lists(config: Config, operands: Operands, columns: int) -> dict[str, A
     if operands.block_mask is None:
         return {}
     b, _, s, *_ = operands.sizes
-    kinds = regridded(
-        operands.block_mask.kinds.max(axis=(1, 2))[:, None], (1, MASK_BLOCK), (1, columns), (1, s)
-    )
+    kinds = operands.block_mask.kinds.max(axis=(1, 2))[:, None]
+    kinds = regridded(kinds, (1, MASK_BLOCK), (1, columns), (1, s))
     tiles = jnp.broadcast_to(indices(math.ceil(s / columns)), (b, math.ceil(s / columns)))
     first, *_, end = (edge[:, None] for edge in reach(config, operands))
     is_seen = (kinds[:, 0] != EMPTY) & (first < (tiles + 1) * columns) & (tiles * columns < end)
@@ -122,6 +121,7 @@ def work_plan(
         "first_work_tiles": jax.ShapeDtypeStruct((_sequences(operands), 2), jnp.uint32),
         "places": jax.ShapeDtypeStruct((work_tiles, 2), jnp.uint32),
     }
+    merged_entries = _most_rows(kernel, operands) * kernel.spec.tokens.value_size
     arguments = {
         **pointers(inputs, "bands", *given),
         **{name: Pointer(name) for name in outputs | workspaces},
@@ -133,8 +133,7 @@ def work_plan(
         "blocks_per_split": blocks_per_split,
         "tile_rows": tile.rows,
         "tile_columns": tile.columns,
-        "merge_steps": 1
-        + _most_rows(kernel, operands) * kernel.spec.tokens.value_size // _MERGED_PER_STEP,
+        "merge_steps": 1 + merged_entries // _MERGED_PER_STEP,
         "is_draft": operands.draft is not None,
     }
     launch = Launch("flash_plan", 1, _PLAN_THREADS, arguments)
@@ -195,9 +194,8 @@ def plan(gpu: Gpu, config: Config, operands: Operands) -> Plan:
     (inputs, pools), rows = _pools(kernel, operands), _most_rows(kernel, operands)
     inputs |= _inputs(gpu, kernel, config, operands)
     stats = jax.ShapeDtypeStruct((b, n, t), jnp.float32)
-    out = jax.ShapeDtypeStruct(
-        (b, t, n, e), jnp.float32 if config.keeps_remainder else operands.query.dtype
-    )
+    dtype = jnp.float32 if config.keeps_remainder else operands.query.dtype
+    out = jax.ShapeDtypeStruct((b, t, n, e), dtype)
     blocks, blocks_per_split = choose_splits(gpu.sms, kernel, n, k)
     columns = kernel.spec.tokens.value_size
     partials = jax.ShapeDtypeStruct((blocks, 2, rows, columns + 4), jnp.float32)

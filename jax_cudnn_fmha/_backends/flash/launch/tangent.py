@@ -17,24 +17,19 @@ def plan(
     gpu: Gpu, config: Config, operands: Operands, outputs: Outputs, tangents: Gradients
 ) -> Plan:
     kernel, sizes = tangent_kernel(gpu, config, operands), operands.sizes
-    schedule = common.schedule_of_queries(config, operands, kernel.tiling.tile)
+    tile = kernel.tiling.tile
+    schedule = common.schedule_of_queries(config, operands, tile)
     arrays = tokens.qkv(gpu, kernel, operands)
     arrays |= common.feature_arrays(gpu, kernel, config, operands, schedule)
     arrays |= tokens.as_read(
         gpu, kernel, d_query=tangents.query, d_key=tangents.key, d_value=tangents.value
     )
-    given = {
-        name: getattr(outputs, name)
-        for name in ("out", "lse", "offset", "remainder", "remainder_unit")
-    }
+    names = "out", "lse", "offset", "remainder", "remainder_unit"
+    given = {name: getattr(outputs, name) for name in names}
     given["d_bias"] = tangents.bias
     given["d_head_scales"] = None if tangents.scale is None else tangents.scale[..., None, None]
     arrays |= {name: x for name, x in given.items() if x is not None}
-    boxes = {
-        "query": kernel.tiling.tile.rows,
-        "key": kernel.tiling.tile.columns,
-        "value": kernel.tiling.tile.columns,
-    }
+    boxes = {"query": tile.rows, "key": tile.columns, "value": tile.columns}
     results = {
         "d_out": jax.ShapeDtypeStruct(outputs.out.shape, outputs.out.dtype),
         "d_lse": jax.ShapeDtypeStruct(outputs.lse.shape, jnp.float32),
@@ -55,9 +50,8 @@ def plan(
         **scores.arguments(kernel, config, operands, arrays),
     }
     launch = kernel.launch("flash_tangent", kernel.most_blocks(gpu), arguments)
-    return Plan(
-        common.program_of(kernel, "tangent"), arrays, results, WORKSPACES, schedule.launches(launch)
-    )
+    program = common.program_of(kernel, "tangent")
+    return Plan(program, arrays, results, WORKSPACES, schedule.launches(launch))
 
 
 def run(

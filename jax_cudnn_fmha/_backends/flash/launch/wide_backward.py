@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jax_cudnn_fmha._backends.flash.codegen.terms import named
 from jax_cudnn_fmha._backends.flash.features import masks, scores
 from jax_cudnn_fmha._backends.flash.features.tokens import for_tma
 from jax_cudnn_fmha._backends.flash.launch import common
@@ -19,6 +20,7 @@ from jax_cudnn_fmha._backends.flash.specs.kernel import Kernel
 from jax_cudnn_fmha._backends.flash.specs.tiling import (
     WARP_ROWS,
     WARPGROUP_ROWS,
+    Tile,
     WideBackwardTiling,
 )
 from jax_cudnn_fmha._backends.shared.long_sums import LONGEST_SUM
@@ -26,7 +28,7 @@ from jax_cudnn_fmha._core.problem import Config, Operands
 from jax_cudnn_fmha._core.sharing import spread
 from jax_cudnn_fmha._core.visibility import zero_padding, zero_rows, zero_tokens
 from jax_cudnn_fmha._runtime.gpus import Gpu
-from jax_cudnn_fmha._runtime.launches import Launch, Plan, Pointer
+from jax_cudnn_fmha._runtime.launches import Launch, Plan, Pointer, TensorMap
 
 WideKernel = Kernel[WideBackwardSpec, WideBackwardTiling]
 
@@ -62,14 +64,10 @@ def choose_extent(schedule: Schedule, group: int, key_slices: int, sms: int) -> 
 
 def needed_chunks(schedule: Schedule, extent: Extent, knows_band: bool) -> np.ndarray:
     """Which chunks to launch, [rows, columns]. Each row and column has one, to write gradients."""
-    size = schedule.tile._replace(
-        rows=schedule.tile.rows * extent.row_tiles,
-        columns=schedule.tile.columns * extent.column_tiles,
-    )
-    first, end = schedule.band.tile_range(
-        size, np.arange(0, schedule.band.rows, size.rows)[:, None]
-    )
-    column = np.arange(math.ceil(schedule.band.columns / size.columns))
+    band, tile = schedule.band, schedule.tile
+    size = Tile(tile.rows * extent.row_tiles, tile.columns * extent.column_tiles)
+    first, end = band.tile_range(size, np.arange(0, band.rows, size.rows)[:, None])
+    column = np.arange(math.ceil(band.columns / size.columns))
     is_needed = ((first <= column) & (column < end)) | (not knows_band)
     is_needed[:, 0] |= ~is_needed.any(axis=1)
     is_needed[0] |= ~is_needed.any(axis=0)
@@ -112,9 +110,8 @@ def _tokens(
     query, key, value = operands.qkv
     if kernel.spec.has_dead_rows:
         query, d_out = (zero_rows(x, lse != -jnp.inf) for x in (query, d_out))
-    cleared_key = zero_padding(
-        spread(key, operands.key_sharing), operands.lengths and operands.lengths.key
-    )
+    lengths = operands.lengths and operands.lengths.key
+    cleared_key = zero_padding(spread(key, operands.key_sharing), lengths)
     if operands.segment_ids is not None:
         cleared_key = zero_tokens(cleared_key, operands.segment_ids.key >= 0)
     if (is_real := masks.real_keys(config, operands)) is not None:
@@ -125,12 +122,10 @@ def _tokens(
 def _workspaces(
     kernel: WideKernel, schedule: Schedule, extent: Extent, is_needed: np.ndarray
 ) -> dict[str, jax.ShapeDtypeStruct]:
-    (rows, columns), sizes = (
-        kernel.tiling.tile,
-        (kernel.spec.tokens.head_size, kernel.spec.tokens.value_size),
-    )
-    d, e = (math.ceil(size / kernel.tiling.slice_columns) for size in sizes)
-    tiles = jax.ShapeDtypeStruct((math.prod(extent), rows, 1, columns), kernel.spec.tokens.dtype)
+    rows, columns = kernel.tiling.tile
+    tokens, width = kernel.spec.tokens, kernel.tiling.slice_columns
+    d, e = math.ceil(tokens.head_size / width), math.ceil(tokens.value_size / width)
+    tiles = jax.ShapeDtypeStruct((math.prod(extent), rows, 1, columns), tokens.dtype)
 
     def spans(axis: int) -> bool:
         return bool(is_needed.sum(axis).max() > 1)
@@ -140,7 +135,7 @@ def _workspaces(
         "key_sums": extent.head_groups * schedule.column_tiles * (d + e) * spans(0),
     }
     sums = {
-        name: jax.ShapeDtypeStruct((max(count, 1), rows, kernel.tiling.slice_columns), jnp.float32)
+        name: jax.ShapeDtypeStruct((max(count, 1), rows, width), jnp.float32)
         for name, count in slices.items()
     }
     return {**WORKSPACES, "probs": tiles, "d_scores": tiles, **sums}
@@ -152,12 +147,10 @@ def plan(
     """Two launches for each chunk. `with_prepare` adds the buffer "stats"."""
     (b, t, s, n, k, d, e), tile = operands.sizes, kernel.tiling.tile
     schedule = Schedule(band_of(config, operands.sizes), tile, b, n, 1, 1)
-    extent = choose_extent(
-        schedule, n // k, math.ceil((d + e) / kernel.tiling.slice_columns), gpu.sms
-    )
-    is_needed = needed_chunks(
-        schedule, extent, not (kernel.spec.masks.has_bands and config.bottom_right)
-    )
+    key_slices = math.ceil((d + e) / kernel.tiling.slice_columns)
+    extent = choose_extent(schedule, n // k, key_slices, gpu.sms)
+    knows_band = not (kernel.spec.masks.has_bands and config.bottom_right)
+    is_needed = needed_chunks(schedule, extent, knows_band)
     arrays = _tokens(kernel, config, operands, lse, d_out)
     arrays |= common.unranked_arrays(gpu, kernel, config, operands, schedule)
     shapes = {
@@ -170,37 +163,32 @@ def plan(
     buffers = {**arrays, **outputs, **workspaces}
     of_schedule = schedule.arguments(arrays, masks.arguments(arrays))
     of_scores = scores.arguments(kernel, config, operands, arrays)
-    stored, launches = ("probs", "d_scores"), list[Launch]()
+    factor = of_scores["scores"]["dropout"]["factor"] if kernel.spec.scores.drops else 1.0
+
+    def maps(rows: int, *names: str) -> dict[str, TensorMap]:
+        return {name: for_tma(name, buffers, rows) for name in names}
+
+    launches = list[Launch]()
     for chunk, carries in _chunks(schedule, extent, is_needed):
-        shared = {"schedule": of_schedule, "chunk": chunk, "group": n // k}
-        probs = {
-            **{
-                name: for_tma(name, buffers, tile.rows)
-                for name in ("query", "key", "d_out", "value")
-            },
-            **{name: for_tma(name, buffers, WARP_ROWS) for name in stored},
-            "stats": Pointer("stats"),
+        shared = {"stats": Pointer("stats"), "schedule": of_schedule, "chunk": chunk}
+        probabilities = {
+            **maps(tile.rows, "query", "key", "d_out", "value"),
+            **maps(WARP_ROWS, "probs", "d_scores"),
             **shared,
+            "group": n // k,
             **of_scores,
         }
         gradients = {
-            **{name: for_tma(name, buffers, WARPGROUP_ROWS) for name in stored},
-            **{
-                f"tokens[{i}]": for_tma(name, buffers, WARPGROUP_ROWS)
-                for i, name in enumerate(("cleared_key", "query", "d_out"))
-            },
-            **{f"results[{i}]": for_tma(name, buffers, WARP_ROWS) for i, name in enumerate(shapes)},
+            **maps(WARPGROUP_ROWS, "probs", "d_scores"),
+            **named("tokens", [*maps(WARPGROUP_ROWS, "cleared_key", "query", "d_out").values()]),
+            **named("results", [*maps(WARP_ROWS, *shapes).values()]),
             **carries,
-            "stats": Pointer("stats"),
             **shared,
+            "group": n // k,
             "scale": config.scale,
-            "survivors_factor": of_scores["scores"]["dropout"]["factor"]
-            if kernel.spec.scores.drops
-            else 1.0,
+            "survivors_factor": factor,
         }
-        launches += (
-            kernel.launch(name, gpu.sms, arguments)
-            for name, arguments in (("flash_probabilities", probs), ("flash_gradients", gradients))
-        )
+        launches.append(kernel.launch("flash_probabilities", gpu.sms, probabilities))
+        launches.append(kernel.launch("flash_gradients", gpu.sms, gradients))
     program = common.program_of(kernel, "wide_gradients", widths=[kernel.tiling.slice_columns])
     return Plan(program, arrays, outputs, workspaces, launches)

@@ -126,10 +126,8 @@ def _folds(counts: Array) -> Array:
 
 def _by_deadline(counts: Array, schedule: Schedule, sms: int) -> Array:
     """Orders pieces head by head, which shares the most in L2, but starts a long piece in time."""
-    counts, shape = (
-        counts.astype(jnp.float32) + 1,
-        (schedule.batch, schedule.heads, schedule.row_tiles),
-    )
+    counts = counts.astype(jnp.float32) + 1
+    shape = schedule.batch, schedule.heads, schedule.row_tiles
     rows, mirror = indices(shape[-1])[None, None], indices(shape[-1])[None, None, ::-1]
     is_folded = _folds(counts) if schedule.may_fold else jnp.zeros((1, 1, 1), bool)
     steps = counts + jnp.where(is_folded & (rows < mirror), counts[..., ::-1], 0)
@@ -155,11 +153,8 @@ def build(
     sms: int, config: Config, operands: Operands, schedule: Schedule, is_key_stationary: bool
 ) -> dict[str, Array]:
     """The run-time tables, by their names in `Schedule` of kernels/scheduler/schedule.cuh."""
-    band, tile, kinds = (
-        bands(config, operands, schedule.batch),
-        schedule.tile,
-        operands.block_mask and operands.block_mask.kinds,
-    )
+    band, tile = bands(config, operands, schedule.batch), schedule.tile
+    kinds = operands.block_mask and operands.block_mask.kinds
     band = band.transposed() if is_key_stationary else band
     first, end = band.tile_range(tile, tile.rows * indices(schedule.row_tiles)[None], jnp)
     tables = {"bands": jnp.concatenate(band, axis=1)} if has_bands(operands) else {}

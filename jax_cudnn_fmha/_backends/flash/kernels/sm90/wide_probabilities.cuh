@@ -141,8 +141,7 @@ DEVICE void consume(const ProbabilitiesArguments& a, ProbabilitiesShared& shared
     }
     const Scores tile(a.scores, a.schedule, corner, warp, step);
     tile.modify(scores, 0, [&](int i, const Modified& x) {
-      const float power =
-          above(x.value, a.scores.unit(), stats.offset(i)) * kLog2E - stats.lse(i);
+      const float power = above(x.value, a.scores.unit(), stats.offset(i)) * kLog2E - stats.lse(i);
       const float prob = fast_exp2(kept(i) ? power : -infinity());
       const float factor = centred(d_probs[i], stats.delta(i), a.scores.dropout, survivors(i));
       // Where P is 0, the other factors may be NaN.
