@@ -137,7 +137,8 @@ struct alignas(1024) Tile {
 template <int kId = 1>
 DEVICE void sync_warpgroup() {
   constexpr int kWarpgroup = kId - kIsPortable;
-  sync_named_barrier<kId>(threadIdx.x / 128 == kWarpgroup);
+  // ptxas must know that Hopper's warps stay converged, or it leaves its uniform registers unused.
+  sync_named_barrier<kId>((kIsPortable ? threadIdx.x / 128 : warp_index() / 4) == kWarpgroup);
   if constexpr (128 * (kWarpgroup + 1) < Spec::kThreads) sync_warpgroup<kId + 1>();
 }
 

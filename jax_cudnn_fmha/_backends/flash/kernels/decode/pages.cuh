@@ -98,11 +98,15 @@ struct CopiedRows {
     const auto& pool = is_value ? pools.value : pools.key;
     const int entry = first_entry + threadIdx.x % kLanes * kEntries;
     const int entries = pool.size - entry;
+    // Left alone, the compiler would redo in each step what all steps' addresses share. With 8-bit
+    // pages on an H100, that takes 10% longer.
+    const auto hoisted = [](auto* x) { return decltype(x)(opaque(i64(x))); };
+    const auto* const first = hoisted(pool.row({0, 0, head}) + entry);
 #pragma unroll
     for (int i = 0; i < kRounds; ++i) {
       const u32 key = step.column + row(i);
-      const auto* const from =
-          pool.row({pages[i], int(kIsPaged ? key % kPageSize : key), head}) + entry;
+      const i64 in_page = i64{kIsPaged ? key % kPageSize : key} * pool.token_stride;
+      const auto* const from = hoisted(first + in_page) + u32(pages[i]) * pool.batch_stride;
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) {
         start_copy(to(panel, i), from + panel * kPanelColumns,
