@@ -88,11 +88,11 @@ def _marks(item, name):
 
 
 def _check_globs(items):
-    """A glob that matches no case would silently drop a test from the emulator's selection."""
+    """A glob that matches no case would silently change which tests run."""
     cases = collections.defaultdict(list)
     for item in items:
-        for mark in (*item.iter_markers("emulated"), *item.iter_markers("refused")):
-            for glob in mark.args:
+        for mark in item.iter_markers():
+            for glob in mark.args if mark.name in ("emulated", "refused", "slow_on_cpu") else ():
                 cases[item.nodeid.partition("[")[0], glob].append(item.callspec.id)
     for (test, glob), ids in cases.items():
         if not any(fnmatchcase(x, glob) for x in ids):

@@ -20,6 +20,7 @@ def lengths(queries, keys):
     return {"query_seq_lengths": np.int32(queries), "key_value_seq_lengths": np.int32(keys)}
 
 
+@pytest.mark.slow_on_cpu("cudnn-full-*")
 @pytest.mark.emulated("*causal*", slow=True)
 @pytest.mark.emulated(
     "*causal-t=128,*", "*causal-t=300,*", "*full-t=33,*", "*causal-t=130,*", "*full-d=100,*"
@@ -63,6 +64,7 @@ BANDS = [
 ]
 
 
+@pytest.mark.slow_on_cpu("cudnn-700-800-*")
 @pytest.mark.emulated("*-270-100-is_causal=True,causal*", "*-700-800-local_window_size=(3,2)")
 @pytest.mark.parametrize("band", BANDS, ids=label)
 @pytest.mark.parametrize(("t", "s"), [(150, 270), (270, 100), (700, 800)])

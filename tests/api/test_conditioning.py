@@ -144,6 +144,7 @@ def test_parked_sums_follow_a_rising_peak(d):
     check(vjp, query, key, value, is_causal=True, implementation="flash")
 
 
+@pytest.mark.slow_on_cpu("*means")
 @INPUTS
 @pytest.mark.parametrize(
     "options",

@@ -71,6 +71,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow_on_cpu("causal", "bottom right", "head size *")
 @pytest.mark.parametrize(
     "case", [pytest.param(x, marks=[pytest.mark.sanitized] * (x == "odd sizes")) for x in CASES]
 )
@@ -162,6 +163,7 @@ def test_padding_neither_sets_a_scale_nor_gets_a_gradient(implementation):
         assert not x[padding(q_lengths if name in ("out", "dq") else kv_lengths)].any()
 
 
+@pytest.mark.slow_on_cpu("cudnn-*-32768")
 @pytest.mark.parametrize("keys", [256, 32768, pytest.param(131072, marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("lead", [0, 14], ids=["even", "under a dominant key"])
 def test_the_output_does_not_fade_with_length(implementation, keys, lead):

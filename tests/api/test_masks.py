@@ -38,6 +38,7 @@ def spread(blocks, size, t, s):
     return np.repeat(np.repeat(blocks, size[0], axis=-2), size[1], axis=-1)[..., :t, :s]
 
 
+@pytest.mark.slow_on_cpu("cudnn-queries alone", "cudnn-a table", "cudnn-spans")
 @pytest.mark.parametrize("name", ["all", "keys alone", "queries alone", "a table", "spans"])
 def test_a_predicate(name, implementation):
     options = {"mask_mod": COMPILED[name], "return_residual": True, "more_grids": True}
