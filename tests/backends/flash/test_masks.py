@@ -131,6 +131,7 @@ def test_many_short_rows_that_are_not_ranked(parts):
     check(*draw(b=1100, t=70, n=1, d=32), mask=random_mask((1100, 1, 1, 70)), more_grids=True)
 
 
+@pytest.mark.gpu
 def test_layers_share_one_examination_and_have_no_branch():
     def loss(x, mask):
         for _ in range(3):
