@@ -13,9 +13,10 @@ from jax_cudnn_fmha._backends.cudnn.adapters.slices import first_seeds_part, one
 from jax_cudnn_fmha._backends.cudnn.problem import Config, Operands
 from jax_cudnn_fmha._backends.cudnn.route import flaws
 from jax_cudnn_fmha._backends.cudnn.route.call import Call
+from jax_cudnn_fmha._backends.cudnn.route.call_rules import CALL_RULES, LASTING_LIMITS
 from jax_cudnn_fmha._backends.cudnn.route.detours import detour
-from jax_cudnn_fmha._backends.cudnn.route.order import LASTING_LIMITS, RULES
 from jax_cudnn_fmha._backends.cudnn.route.rule import Rule
+from jax_cudnn_fmha._backends.cudnn.route.slice_rules import SLICE_RULES
 from jax_cudnn_fmha._backends.shared.chunks import offer_in_chunks
 from jax_cudnn_fmha._backends.shared.large_logits import unless_coarse
 from jax_cudnn_fmha._core import offers, problem
@@ -119,7 +120,7 @@ def _traced_offer(call: offers.Call) -> Offer:
     adapters: dict[tuple[str, str], None] = {}
     plans: list[library.Plan] = []
     backend = kernel.backend(cudnn, plans.append)
-    for rule in reversed(RULES):
+    for rule in reversed(CALL_RULES + SLICE_RULES):
         backend = _applying(rule, backend, cudnn.target, lambda *entry: adapters.setdefault(entry))
     backend = _entering(backend, sms=cudnn.target.sms, fallback=call.fallback)
     jax.eval_shape(functools.partial(getattr(backend, call.pass_name), call.config), *call.arrays)

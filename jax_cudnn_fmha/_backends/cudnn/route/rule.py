@@ -1,7 +1,7 @@
 """One entry of the route: a condition, and what to do where it holds."""
 
+import dataclasses
 from collections.abc import Callable, Container, Sequence
-from typing import NamedTuple
 
 from jax_cudnn_fmha._backends.cudnn.problem import Config, Operands
 from jax_cudnn_fmha._backends.cudnn.route.call import Call
@@ -15,10 +15,10 @@ FRONTEND = "cudnn-frontend 1.35.1"
 PRECAUTION = "precaution: only Hopper was shown to be right"
 
 
-class Rule(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Rule:
     symptom: str
     condition: Callable[[Call], bool]
-    # None means that there is no remedy: cuDNN refuses the call.
     remedy: Adapter | None
     source: str
     gpus: Container[int] = ALL_GPUS
@@ -41,3 +41,25 @@ class Rule(NamedTuple):
         if call.config.bias_parts or (call.config.split_kv and not self.reaches_split_kv):
             return False
         return sm in self.gpus and version in self.versions and self.condition(call)
+
+
+@dataclasses.dataclass(frozen=True)
+class Limit(Rule):
+    """What cuDNN cannot do. There is no remedy, so the call goes to another backend."""
+
+    remedy: None = dataclasses.field(default=None, init=False)
+
+
+class Lowering(Rule):
+    """A feature or shape that cuDNN lacks. The remedy expresses it in those that cuDNN has."""
+
+
+class Workaround(Rule):
+    """Where cuDNN accepts a graph and then miscomputes or crashes.
+
+    docs/cudnn.md also lists the reported faults that no route can reach.
+    """
+
+
+class Speedup(Rule):
+    """Where cuDNN is right but slow."""
