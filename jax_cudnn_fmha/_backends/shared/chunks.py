@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jax_cudnn_fmha._backends.shared.rewriting import replacing
 from jax_cudnn_fmha._core.offers import Call, Offer
 from jax_cudnn_fmha._core.problem import (
     Backend,
@@ -61,18 +62,16 @@ def _chunks_of(operands: Operands) -> Chunks:
     return Chunks(chunked, example[:, None], tokens)
 
 
-def ragged_as_chunks(inner: Backend) -> Backend:
-    def forward(config: Config, operands: Operands) -> Outputs:
-        chunked, examples, tokens = _chunks_of(operands)
-        parts, blank = inner.forward(config, chunked), blank_outputs(operands)
-        lse, offset = jax.tree.map(
-            lambda whole, part: whole.at[examples, :, tokens].set(part.swapaxes(1, 2), mode="drop"),
-            blank[1:3],
-            parts[1:3],
-        )
-        return Outputs(blank.out.at[examples, tokens].set(parts.out, mode="drop"), lse, offset)
-
-    return inner._replace(forward=forward)
+@replacing("forward")
+def ragged_as_chunks(inner: Backend, config: Config, operands: Operands) -> Outputs:
+    chunked, examples, tokens = _chunks_of(operands)
+    parts, blank = inner.forward(config, chunked), blank_outputs(operands)
+    lse, offset = jax.tree.map(
+        lambda whole, part: whole.at[examples, :, tokens].set(part.swapaxes(1, 2), mode="drop"),
+        blank[1:3],
+        parts[1:3],
+    )
+    return Outputs(blank.out.at[examples, tokens].set(parts.out, mode="drop"), lse, offset)
 
 
 def offer_in_chunks(offer_for: Callable[[Call], Offer], call: Call) -> Offer:

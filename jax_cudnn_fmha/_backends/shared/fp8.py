@@ -1,6 +1,7 @@
 """8-bit attention as a 16-bit pass over rounded inputs."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_cudnn_fmha._core import fp8
-from jax_cudnn_fmha._core.problem import Backend, Config, Cotangents, Gradients, Operands, Outputs
+from jax_cudnn_fmha._core.problem import Backend, Config, Operands
 from jax_cudnn_fmha._core.visibility import zero_padding
 
 
@@ -23,10 +24,8 @@ def without_padding(operands: Operands) -> tuple[Array, ...]:
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def rounded(array: Array, axes: tuple[int, ...]) -> Array:
     # Rounding may carry float16's largest numbers out of its range.
-    largest, near = (
-        float(jnp.finfo(array.dtype).max),
-        fp8.rounded(array, fp8.scale_for(array, axes)),
-    )
+    largest = float(jnp.finfo(array.dtype).max)
+    near = fp8.rounded(array, fp8.scale_for(array, axes))
     return jnp.clip(near, -largest, largest).astype(array.dtype)
 
 
@@ -44,13 +43,7 @@ def _rounded_inputs(operands: Operands) -> Operands:
 def round_inputs(inner: Backend) -> Backend:
     """Runs an 8-bit pass in 16 bits, on the very numbers that it would see."""
 
-    def forward(config: Config, operands: Operands) -> Outputs:
-        return inner.forward(config.replace(fp8=False), _rounded_inputs(operands))
+    def on_rounded(run: Callable[..., Any], config: Config, operands: Operands, *rest: Any) -> Any:
+        return run(config.replace(fp8=False), _rounded_inputs(operands), *rest)
 
-    def backward(config: Config, operands: Operands, *rest: Any) -> Gradients:
-        return inner.backward(config.replace(fp8=False), _rounded_inputs(operands), *rest)
-
-    def tangent(config: Config, operands: Operands, *rest: Any) -> Cotangents:
-        return inner.tangent(config.replace(fp8=False), _rounded_inputs(operands), *rest)
-
-    return Backend(forward, backward, tangent)
+    return Backend(*(functools.partial(on_rounded, run) for run in inner))

@@ -1,4 +1,4 @@
-"""Builds an adapter from a function that rewrites the operands."""
+"""Builds an adapter from a function that rewrites the operands, or that replaces one pass."""
 
 import functools
 from collections.abc import Callable
@@ -17,6 +17,7 @@ from jax_cudnn_fmha._core.problem import (
     Gradients,
     Operands,
     Outputs,
+    PassName,
     Sizes,
     differentiated,
     map_arrays,
@@ -84,3 +85,16 @@ def rewriting(rewrite: Rewrite) -> Adapter:
         return Backend(forward, backward, tangent)
 
     return adapter
+
+
+def replacing(pass_name: PassName) -> Callable[[Callable[..., Any]], Adapter]:
+    """Decorates a new form of one pass, which takes the inner backend ahead of its arguments."""
+
+    def decorator(run: Callable[..., Any]) -> Adapter:
+        @functools.wraps(run)
+        def adapter(inner: Backend) -> Backend:
+            return inner._replace(**{pass_name: functools.partial(run, inner)})
+
+        return adapter
+
+    return decorator

@@ -5,7 +5,7 @@ from jax import Array, lax
 
 from jax_cudnn_fmha._backends.cudnn.adapters.shapes import with_lengths
 from jax_cudnn_fmha._backends.cudnn.problem import Config, Operands
-from jax_cudnn_fmha._backends.shared.rewriting import rewriting
+from jax_cudnn_fmha._backends.shared.rewriting import replacing, rewriting
 from jax_cudnn_fmha._core.problem import (
     UNREACHABLE_LSE,
     Backend,
@@ -60,34 +60,31 @@ def _move(array: Array, axis: int, shift: int | Array, size: int, fill: float = 
     )
 
 
-def shift_to_diagonal(inner: Backend) -> Backend:
+@replacing("backward")
+def shift_to_diagonal(
+    inner: Backend, config: Config, operands: Operands, outputs: Outputs, cotangents: Cotangents
+) -> Gradients:
     """Puts idle rows before the queries, so that each query's last key lies on the diagonal."""
+    assert config.right is not None and not config.bias_grad
+    sizes, rows = operands.sizes, _shifted_rows(config, operands)
+    q_lengths, kv_lengths = lengths(with_lengths(operands))
+    shift: int | Array = config.right
+    if config.bottom_right:
+        shift += sizes.s - sizes.t if operands.lengths is None else kv_lengths - q_lengths
 
-    def backward(
-        config: Config, operands: Operands, outputs: Outputs, cotangents: Cotangents
-    ) -> Gradients:
-        assert config.right is not None and not config.bias_grad
-        sizes, rows = operands.sizes, _shifted_rows(config, operands)
-        q_lengths, kv_lengths = lengths(with_lengths(operands))
-        shift: int | Array = config.right
-        if config.bottom_right:
-            shift += sizes.s - sizes.t if operands.lengths is None else kv_lengths - q_lengths
+    def move(array: Array, axes: str, fill: float = 0) -> Array:
+        axis = axes.lower().find("t")
+        if axis < 0 or array.shape[axis] != sizes.t:
+            return array
+        return _move(array, axis, shift, rows, fill)
 
-        def move(array: Array, axes: str, fill: float = 0) -> Array:
-            axis = axes.lower().find("t")
-            if axis < 0 or array.shape[axis] != sizes.t:
-                return array
-            return _move(array, axis, shift, rows, fill)
-
-        left = None if config.left is None else config.left + config.right
-        gradients = inner.backward(
-            config.replace(left=left, right=0, bottom_right=False),
-            map_arrays(move, operands)._replace(
-                lengths=Lengths(jnp.maximum(q_lengths + shift, 0), kv_lengths)
-            ),
-            Outputs(move(outputs.out, "btne"), move(outputs.lse, "bnt", UNREACHABLE_LSE)),
-            map_arrays(move, cotangents),
-        )
-        return gradients._replace(query=_move(gradients.query, 1, -shift, sizes.t))
-
-    return inner._replace(backward=backward)
+    left = None if config.left is None else config.left + config.right
+    gradients = inner.backward(
+        config.replace(left=left, right=0, bottom_right=False),
+        map_arrays(move, operands)._replace(
+            lengths=Lengths(jnp.maximum(q_lengths + shift, 0), kv_lengths)
+        ),
+        Outputs(move(outputs.out, "btne"), move(outputs.lse, "bnt", UNREACHABLE_LSE)),
+        map_arrays(move, cotangents),
+    )
+    return gradients._replace(query=_move(gradients.query, 1, -shift, sizes.t))

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_cudnn_fmha._backends.cudnn.problem import Config, Operands
-from jax_cudnn_fmha._backends.shared.rewriting import rewriting
+from jax_cudnn_fmha._backends.shared.rewriting import replacing, rewriting
 from jax_cudnn_fmha._core.problem import (
     ABSORBING_BIAS,
     UNREACHABLE_LSE,
@@ -148,12 +148,11 @@ def fold_into_bias(config: Config, operands: Operands) -> tuple[Config, Operands
     return config, operands
 
 
-def separate_bias_gradient(inner: Backend) -> Backend:
+@replacing("backward")
+def separate_bias_gradient(
+    inner: Backend, config: Config, operands: Operands, *rest: Any
+) -> Gradients:
     """Takes the bias gradient from a second pass, which needs no derivative of the modifiers."""
-
-    def backward(config: Config, operands: Operands, *rest: Any) -> Gradients:
-        gradients = inner.backward(config.replace(bias_grad=False), operands, *rest)
-        of_bias = inner.backward(config.replace(modifier_grad=False), operands, *rest)
-        return gradients._replace(bias=of_bias.bias)
-
-    return inner._replace(backward=backward)
+    gradients = inner.backward(config.replace(bias_grad=False), operands, *rest)
+    of_bias = inner.backward(config.replace(modifier_grad=False), operands, *rest)
+    return gradients._replace(bias=of_bias.bias)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax_cudnn_fmha._backends.cudnn.adapters.shapes import TILE
 from jax_cudnn_fmha._backends.cudnn.problem import Config, Operands
 from jax_cudnn_fmha._backends.shared.alignment import aligned
-from jax_cudnn_fmha._backends.shared.rewriting import resize
+from jax_cudnn_fmha._backends.shared.rewriting import replacing, resize
 from jax_cudnn_fmha._core.problem import Backend, Cotangents, Gradients, Outputs
 
 # An SM takes TILE x TILE scores at once. Over this many rounds, few are idle for long.
@@ -23,26 +23,23 @@ def part_counts(operands: Operands, sms: int) -> tuple[int, int]:
     return examples, max(heads, min(n, math.ceil(wanted / examples)))
 
 
-def sum_in_own_kernel(inner: Backend) -> Backend:
+@replacing("backward")
+def sum_in_own_kernel(
+    inner: Backend, config: Config, operands: Operands, outputs: Outputs, cotangents: Cotangents
+) -> Gradients:
     """Takes the bias gradient from our kernel, and the others from cuDNN under a constant bias."""
-
-    def backward(
-        config: Config, operands: Operands, outputs: Outputs, cotangents: Cotangents
-    ) -> Gradients:
-        gradients = inner.backward(config.replace(bias_grad=False), operands, outputs, cotangents)
-        bias, sizes = operands.bias, operands.sizes
-        assert bias is not None
-        if bias.dtype != operands.query.dtype:
-            operands = operands._replace(bias=bias.astype(jnp.float32))
-        padded = sizes._replace(d=aligned(sizes.d), e=aligned(sizes.e))
-        parts = inner.backward(
-            config.replace(bias_parts=part_counts(operands, config.sms)),
-            resize(operands, sizes, padded),
-            resize(outputs, sizes, padded),
-            resize(cotangents, sizes, padded),
-        ).bias
-        assert parts is not None
-        shared = tuple(axis for axis in (0, 1) if bias.shape[axis] == 1)
-        return gradients._replace(bias=parts.sum(shared, keepdims=True).astype(bias.dtype))
-
-    return inner._replace(backward=backward)
+    gradients = inner.backward(config.replace(bias_grad=False), operands, outputs, cotangents)
+    bias, sizes = operands.bias, operands.sizes
+    assert bias is not None
+    if bias.dtype != operands.query.dtype:
+        operands = operands._replace(bias=bias.astype(jnp.float32))
+    padded = sizes._replace(d=aligned(sizes.d), e=aligned(sizes.e))
+    parts = inner.backward(
+        config.replace(bias_parts=part_counts(operands, config.sms)),
+        resize(operands, sizes, padded),
+        resize(outputs, sizes, padded),
+        resize(cotangents, sizes, padded),
+    ).bias
+    assert parts is not None
+    shared = tuple(axis for axis in (0, 1) if bias.shape[axis] == 1)
+    return gradients._replace(bias=parts.sum(shared, keepdims=True).astype(bias.dtype))

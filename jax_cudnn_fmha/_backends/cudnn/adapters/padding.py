@@ -1,13 +1,11 @@
 """Adapters that give padding, and rows that see no key, their defined values."""
 
-from collections.abc import Callable
-
 import jax.numpy as jnp
 from jax import Array
 
 from jax_cudnn_fmha._backends.cudnn.adapters.bias import largest_bias
 from jax_cudnn_fmha._backends.cudnn.problem import Config, Operands
-from jax_cudnn_fmha._backends.shared.rewriting import rewriting
+from jax_cudnn_fmha._backends.shared.rewriting import replacing, rewriting
 from jax_cudnn_fmha._core.problem import (
     UNREACHABLE_LSE,
     Backend,
@@ -53,35 +51,31 @@ def avoid_empty_keys(config: Config, operands: Operands) -> tuple[Config, Operan
     return config, operands._replace(lengths=recast)
 
 
-def define_rows(inner: Backend, is_live: Callable[[Config, Operands], Array]) -> Backend:
-    """Gives the defined outputs where `is_live`, which broadcasts to [B, N, T], is false."""
-
-    def forward(config: Config, operands: Operands) -> Outputs:
-        live = is_live(config, operands)
-        out, lse, offset, *_ = inner.forward(config, operands)
-        return Outputs(zero_rows(out, live), jnp.where(live, lse, -jnp.inf), offset)
-
-    return inner._replace(forward=forward)
+def define_rows(outputs: Outputs, live: Array) -> Outputs:
+    """Gives the defined outputs where `live`, which broadcasts to [B, N, T], is false."""
+    out, lse, offset, *_ = outputs
+    return Outputs(zero_rows(out, live), jnp.where(live, lse, -jnp.inf), offset)
 
 
-def define_rows_empty_by_position(inner: Backend) -> Backend:
-    return define_rows(inner, sees_keys)
+@replacing("forward")
+def define_rows_empty_by_position(inner: Backend, config: Config, operands: Operands) -> Outputs:
+    live = sees_keys(config, operands)
+    return define_rows(inner.forward(config, operands), live)
 
 
-def define_rows_empty_by_bias(inner: Backend) -> Backend:
-    return define_rows(inner, lambda config, operands: largest_bias(config, operands) != -jnp.inf)
+@replacing("forward")
+def define_rows_empty_by_bias(inner: Backend, config: Config, operands: Operands) -> Outputs:
+    live = largest_bias(config, operands) != -jnp.inf
+    return define_rows(inner.forward(config, operands), live)
 
 
-def silence_empty_rows(inner: Backend) -> Backend:
+@replacing("backward")
+def silence_empty_rows(
+    inner: Backend, config: Config, operands: Operands, outputs: Outputs, cotangents: Cotangents
+) -> Gradients:
     """Keeps a logsumexp of -inf, and whatever cotangent such a row gets, out of the gradients."""
-
-    def backward(
-        config: Config, operands: Operands, outputs: Outputs, cotangents: Cotangents
-    ) -> Gradients:
-        live = outputs.lse != -jnp.inf
-        outputs = outputs._replace(lse=jnp.where(live, outputs.lse, UNREACHABLE_LSE))
-        d_lse = None if cotangents.lse is None else jnp.where(live, cotangents.lse, 0)
-        cotangents = Cotangents(zero_rows(cotangents.out, live), d_lse)
-        return inner.backward(config, operands, outputs, cotangents)
-
-    return inner._replace(backward=backward)
+    live = outputs.lse != -jnp.inf
+    outputs = outputs._replace(lse=jnp.where(live, outputs.lse, UNREACHABLE_LSE))
+    d_lse = None if cotangents.lse is None else jnp.where(live, cotangents.lse, 0)
+    cotangents = Cotangents(zero_rows(cotangents.out, live), d_lse)
+    return inner.backward(config, operands, outputs, cotangents)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_cudnn_fmha._backends.cudnn.problem import Config, Operands
-from jax_cudnn_fmha._backends.shared.rewriting import rewriting
+from jax_cudnn_fmha._backends.shared.rewriting import replacing, rewriting
 from jax_cudnn_fmha._backends.shared.scale import times_scale
 from jax_cudnn_fmha._core.problem import Backend, Gradients
 
@@ -37,18 +37,15 @@ def move_scale_into_query(config: Config, operands: Operands) -> tuple[Config, O
     return config.replace(scale=config.scale / power), operands._replace(query=query)
 
 
-def move_scale_into_program(inner: Backend) -> Backend:
+@replacing("backward")
+def move_scale_into_program(inner: Backend, config: Config, *arrays: Any) -> Gradients:
     """Moves all of the scale but its power of two into the score program.
 
     The kernel leaves that factor out of dQ and dK, so they are multiplied by it here.
     """
-
-    def backward(config: Config, *arrays: Any) -> Gradients:
-        power = power_of_two(config.scale)
-        factor = config.scale / power
-        gradients = inner.backward(config.replace(scale=power, score_factor=factor), *arrays)
-        return gradients._replace(
-            query=_times(gradients.query, factor), key=_times(gradients.key, factor)
-        )
-
-    return inner._replace(backward=backward)
+    power = power_of_two(config.scale)
+    factor = config.scale / power
+    gradients = inner.backward(config.replace(scale=power, score_factor=factor), *arrays)
+    return gradients._replace(
+        query=_times(gradients.query, factor), key=_times(gradients.key, factor)
+    )

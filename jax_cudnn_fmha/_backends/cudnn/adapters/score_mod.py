@@ -12,7 +12,7 @@ from jax import Array
 from jax_cudnn_fmha._backends.cudnn.pointwise.translation import Input, translate
 from jax_cudnn_fmha._backends.cudnn.problem import Config, Operands, Program
 from jax_cudnn_fmha._backends.shared.added_terms import added_terms, dense, dense_size, their_sum
-from jax_cudnn_fmha._backends.shared.rewriting import rewriting
+from jax_cudnn_fmha._backends.shared.rewriting import replacing, rewriting
 from jax_cudnn_fmha._core import jaxprs
 from jax_cudnn_fmha._core.errors import UnsupportedError
 from jax_cudnn_fmha._core.problem import (
@@ -149,13 +149,10 @@ def fits_ragged_layout(program: Program, inputs: dict[str, Array]) -> bool:
     return by_row <= MOST_BY_ROW and not (along_a_sequence or program.may_fill)
 
 
-def refuse_coarse_logsumexp(inner: Backend) -> Backend:
+@replacing("backward")
+def refuse_coarse_logsumexp(
+    inner: Backend, config: Config, operands: Operands, outputs: Outputs, cotangents: Cotangents
+) -> Gradients:
     """Gives NaN gradients, not wrong ones, to a row filled with a huge number only at run time."""
-
-    def backward(
-        config: Config, operands: Operands, outputs: Outputs, cotangents: Cotangents
-    ) -> Gradients:
-        outputs = outputs._replace(lse=jnp.where(outputs.lse < COARSE_LSE, jnp.nan, outputs.lse))
-        return inner.backward(config, operands, outputs, cotangents)
-
-    return inner._replace(backward=backward)
+    outputs = outputs._replace(lse=jnp.where(outputs.lse < COARSE_LSE, jnp.nan, outputs.lse))
+    return inner.backward(config, operands, outputs, cotangents)

@@ -15,7 +15,7 @@ from jax_cudnn_fmha._backends.cudnn.adapters.padding import define_rows
 from jax_cudnn_fmha._backends.cudnn.adapters.shapes import TILE, with_lengths
 from jax_cudnn_fmha._backends.cudnn.adapters.slicing import MAX_GRID
 from jax_cudnn_fmha._backends.cudnn.problem import Config, Operands, SplitKv
-from jax_cudnn_fmha._backends.shared.rewriting import rewriting
+from jax_cudnn_fmha._backends.shared.rewriting import replacing, rewriting
 from jax_cudnn_fmha._core.kv_cache import page_size, read_tokens
 from jax_cudnn_fmha._core.partials import Partial, merge
 from jax_cudnn_fmha._core.problem import Backend, Lengths, Outputs, Paging
@@ -94,32 +94,29 @@ class _Keys(NamedTuple):
         return operands._replace(key=key, value=value, lengths=own, paging=None)
 
 
-def split_off_edges(inner: Backend) -> Backend:
+@replacing("forward")
+def split_off_edges(inner: Backend, config: Config, operands: Operands) -> Outputs:
     """Gives the edges of a bottom-right band over many queries calls of their own, and merges."""
+    operands, page, (_, t, s, *_) = with_lengths(operands), page_size(operands), operands.sizes
+    first, low, high, end = reach(config, operands)
+    # Keys that end where their example does leave a bottom-right band in its place.
+    if config.left is not None and config.left <= 4 * t:
+        # So narrow a window is mostly edges.
+        window = _Keys(first, end, min(config.left + t, s))
+        return inner.forward(config, window.gathered(operands))
 
-    def forward(config: Config, operands: Operands) -> Outputs:
-        operands, page, (_, t, s, *_) = with_lengths(operands), page_size(operands), operands.sizes
-        first, low, high, end = reach(config, operands)
-        # Keys that end where their example does leave a bottom-right band in its place.
-        if config.left is not None and config.left <= 4 * t:
-            # So narrow a window is mostly edges.
-            window = _Keys(first, end, min(config.left + t, s))
-            return inner.forward(config, window.gathered(operands))
-
-        low = jnp.minimum(low + -low % page, end)
-        high, size = jnp.maximum(high - high % page, low), min(t + page - 2, s)
-        live = sees_keys(config, operands)
-        interior = operands._replace(first_keys=low, lengths=lengths(operands)._replace(key=high))
-        parts = [
-            define_rows(inner, lambda *_: live).forward(config.unbanded(), interior),
-            inner.forward(config.replace(left=None), _Keys(high, end, size).gathered(operands)),
-        ]
-        if config.left is not None:
-            keys = _Keys(first, low, size)
-            mask = visible(config, operands, indices(t), keys.positions[:, None, None])
-            masked = keys.gathered(operands)._replace(mask=mask)
-            parts.append(inner.forward(config.unbanded(), masked))
-        out, lse, *_ = functools.reduce(merge, map(Partial.of, parts)).outputs
-        return Outputs(out.astype(operands.query.dtype), lse)
-
-    return inner._replace(forward=forward)
+    low = jnp.minimum(low + -low % page, end)
+    high, size = jnp.maximum(high - high % page, low), min(t + page - 2, s)
+    live = sees_keys(config, operands)
+    interior = operands._replace(first_keys=low, lengths=lengths(operands)._replace(key=high))
+    parts = [
+        define_rows(inner.forward(config.unbanded(), interior), live),
+        inner.forward(config.replace(left=None), _Keys(high, end, size).gathered(operands)),
+    ]
+    if config.left is not None:
+        keys = _Keys(first, low, size)
+        mask = visible(config, operands, indices(t), keys.positions[:, None, None])
+        masked = keys.gathered(operands)._replace(mask=mask)
+        parts.append(inner.forward(config.unbanded(), masked))
+    out, lse, *_ = functools.reduce(merge, map(Partial.of, parts)).outputs
+    return Outputs(out.astype(operands.query.dtype), lse)

@@ -4,13 +4,15 @@ The graph has a fixed number of slots for segments, and each idle slot costs a l
 there are two graphs, and the number of segments picks one at run time.
 """
 
-from typing import NamedTuple
+import functools
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_cudnn_fmha._backends.cudnn.adapters.branches import Branch
 from jax_cudnn_fmha._backends.cudnn.problem import Config, Operands, Varlen
+from jax_cudnn_fmha._backends.shared.rewriting import replacing
 from jax_cudnn_fmha._core.problem import UNREACHABLE_LSE, Backend, Cotangents, Gradients, Outputs
 from jax_cudnn_fmha._core.visibility import bounds, indices, zero_tokens
 
@@ -121,49 +123,49 @@ def packed_branches(
     return [branch(slots) for slots in sorted(set(slot_counts(operands)))]
 
 
-def shift_segments_to_diagonal(inner: Backend) -> Backend:
+def _on_diagonal(
+    inner: Backend, config: Config, operands: Operands, outputs: Outputs, cotangents: Cotangents
+) -> Gradients:
+    assert operands.varlen is not None
+    b, t, *_ = operands.sizes
+    varlen, (left, right) = operands.varlen, bounds(config)
+    idle = jnp.where(varlen.q_lengths > 0, right, 0)
+    rows = varlen.q_lengths + idle
+    starts = jnp.cumsum(rows) - rows
+
+    slot, offset = _slot_and_offset(starts, (b, t + t // 4))
+    real = (offset >= right) & (offset < rows[slot])
+    source = jnp.where(real, varlen.q_starts[slot] + offset - right, b * t)
+
+    def take(tokens: Array, index: Array, fill: float = 0) -> Array:
+        return lax.collapse(tokens, 0, 2).at[index].get(mode="fill", fill_value=fill)
+
+    gradients = inner.backward(
+        config.replace(left=left + right, right=0),
+        operands._replace(
+            query=take(operands.query, source),
+            varlen=varlen._replace(q_starts=starts, q_lengths=rows),
+        ),
+        Outputs(
+            take(outputs.out, source),
+            take(outputs.lse.swapaxes(1, 2), source, UNREACHABLE_LSE).swapaxes(1, 2),
+        ),
+        Cotangents(take(cotangents.out, source)),
+    )
+    slot, offset = _slot_and_offset(varlen.q_starts, (b, t))
+    inside = (offset >= 0) & (offset < varlen.q_lengths[slot])
+    place = jnp.where(inside, starts[slot] + right + offset, source.size)
+    return gradients._replace(query=take(gradients.query, place))
+
+
+@replacing("backward")
+def shift_segments_to_diagonal(
+    inner: Backend, config: Config, operands: Operands, *rest: Any
+) -> Gradients:
     """`shift_to_diagonal` for segments: puts idle rows before each one, if there is room."""
-
-    def shifted(
-        config: Config, operands: Operands, outputs: Outputs, cotangents: Cotangents
-    ) -> Gradients:
-        assert operands.varlen is not None
-        b, t, *_ = operands.sizes
-        varlen, (left, right) = operands.varlen, bounds(config)
-        idle = jnp.where(varlen.q_lengths > 0, right, 0)
-        rows = varlen.q_lengths + idle
-        starts = jnp.cumsum(rows) - rows
-
-        slot, offset = _slot_and_offset(starts, (b, t + t // 4))
-        real = (offset >= right) & (offset < rows[slot])
-        source = jnp.where(real, varlen.q_starts[slot] + offset - right, b * t)
-
-        def take(tokens: Array, index: Array, fill: float = 0) -> Array:
-            return lax.collapse(tokens, 0, 2).at[index].get(mode="fill", fill_value=fill)
-
-        gradients = inner.backward(
-            config.replace(left=left + right, right=0),
-            operands._replace(
-                query=take(operands.query, source),
-                varlen=varlen._replace(q_starts=starts, q_lengths=rows),
-            ),
-            Outputs(
-                take(outputs.out, source),
-                take(outputs.lse.swapaxes(1, 2), source, UNREACHABLE_LSE).swapaxes(1, 2),
-            ),
-            Cotangents(take(cotangents.out, source)),
-        )
-        slot, offset = _slot_and_offset(varlen.q_starts, (b, t))
-        inside = (offset >= 0) & (offset < varlen.q_lengths[slot])
-        place = jnp.where(inside, starts[slot] + right + offset, source.size)
-        return gradients._replace(query=take(gradients.query, place))
-
-    def backward(config: Config, operands: Operands, *rest: Outputs | Cotangents) -> Gradients:
-        assert operands.varlen is not None
-        b, t, *_ = operands.sizes
-        room = jnp.minimum(
-            t // 4, b * (t // 4) // jnp.maximum((operands.varlen.q_lengths > 0).sum(), 1)
-        )
-        return lax.cond(bounds(config)[1] <= room, shifted, inner.backward, config, operands, *rest)
-
-    return inner._replace(backward=backward)
+    assert operands.varlen is not None
+    b, t, *_ = operands.sizes
+    segments = jnp.maximum((operands.varlen.q_lengths > 0).sum(), 1)
+    room = jnp.minimum(t // 4, b * (t // 4) // segments)
+    shifted = functools.partial(_on_diagonal, inner)
+    return lax.cond(bounds(config)[1] <= room, shifted, inner.backward, config, operands, *rest)
