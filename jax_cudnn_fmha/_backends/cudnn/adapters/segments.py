@@ -1,23 +1,23 @@
-"""Adapters for segment ids."""
+"""Adapters for segment ids, which become a mask or the segments of cuDNN's ragged layout.
+
+A ragged graph has a fixed number of slots for segments, and each idle slot costs a little time. So
+there are two graphs, and the number of segments picks one at run time.
+"""
+
+import functools
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_cudnn_fmha._backends.cudnn.adapters.branches import Branch, branching
-from jax_cudnn_fmha._backends.cudnn.adapters.varlen import (
-    Runs,
-    find_runs,
-    packed_branches,
-    previous,
-    slot_counts,
-    without_empty_rows,
-)
 from jax_cudnn_fmha._backends.cudnn.problem import Config, Operands, Varlen
 from jax_cudnn_fmha._backends.shared.rewriting import rewriting
 from jax_cudnn_fmha._core.problem import Backend
 from jax_cudnn_fmha._core.visibility import indices, lengths, same_segment, zero_tokens
 
 SMALL_MASK_BYTES = 2**28
+# Pairing runs of queries with runs of keys takes the square of the slots.
+_MOST_SLOTS = 8192
 
 
 @rewriting
@@ -34,11 +34,50 @@ def segments_as_mask(config: Config, operands: Operands) -> tuple[Config, Operan
     )
 
 
-def _runs(ids: Array, length: Array, slots: int) -> tuple[Runs, Array, Array]:
-    """The runs of equal ids, with the example and the id of each."""
+def _slot_counts(operands: Operands) -> tuple[int, int]:
+    """The slots of the two graphs: enough for segments that average 256 tokens, and 16."""
+    b, t, s, *_ = operands.sizes
+    few, many = (min(b * max(max(t, s) // mean, 4), _MOST_SLOTS) for mean in (256, 16))
+    return few, many
+
+
+class _Runs(NamedTuple):
+    """Runs of equal ids, counted through the whole batch. Idle slots come last, with length 0."""
+
+    starts: Array
+    lengths: Array
+    # The number of runs, which may exceed the number of slots.
+    total: Array
+    examples: Array
+    ids: Array
+
+
+def _runs(ids: Array, length: Array, slots: int) -> _Runs:
     real = (ids >= 0) & (indices(ids.shape[1])[None] < length[:, None])
-    runs = find_runs(real, ids == previous(ids), slots)
-    return runs, runs.starts // ids.shape[1], ids.reshape(-1).at[runs.starts].get(mode="clip")
+    repeats = ids == jnp.roll(ids, 1, axis=1)
+    # Whether a token belongs to the run of the token before it.
+    joins = real & repeats & jnp.pad(real[:, :-1], ((0, 0), (1, 0)))
+    is_first = (real & ~joins).reshape(-1)
+    is_last = (real & ~jnp.pad(joins[:, 1:], ((0, 0), (0, 1)))).reshape(-1)
+    slot = jnp.cumsum(is_first, dtype=jnp.int32) - 1
+
+    def positions(flags: Array, shift: int) -> Array:
+        idle = jnp.full(slots, ids.size, jnp.int32)
+        return idle.at[jnp.where(flags, slot, slots)].set(indices(ids.size) + shift, mode="drop")
+
+    starts = positions(is_first, 0)
+    sizes, total = positions(is_last, 1) - starts, slot[-1] + 1
+    examples = starts // ids.shape[1]
+    return _Runs(starts, sizes, total, examples, ids.reshape(-1).at[starts].get(mode="clip"))
+
+
+def _without_empty_rows(config: Config, varlen: Varlen) -> Varlen:
+    reach = config.right if config.bottom_right else config.left
+    if reach is None:
+        return varlen
+    excess = jnp.maximum(varlen.q_lengths - varlen.kv_lengths - reach, 0)
+    starts = varlen.q_starts + excess if config.bottom_right else varlen.q_starts
+    return varlen._replace(q_starts=starts, q_lengths=varlen.q_lengths - excess)
 
 
 def _aligned(config: Config, operands: Operands, varlen: Varlen, example: Array) -> Array:
@@ -52,13 +91,14 @@ def _aligned(config: Config, operands: Operands, varlen: Varlen, example: Array)
 
 
 def _varlen(config: Config, operands: Operands) -> tuple[Varlen, Array, Array]:
-    """Pairs each run of queries with the run of keys that has its id."""
+    """Pairs runs of queries and keys by id. Also gives their number, and if they equal the ids."""
     assert operands.segment_ids
-    _, slots = slot_counts(operands)
+    _, slots = _slot_counts(operands)
     q_lengths, kv_lengths = lengths(operands)
-    queries, example, q_id = _runs(operands.segment_ids.query, q_lengths, slots)
-    keys, kv_example, kv_id = _runs(operands.segment_ids.key, kv_lengths, slots)
-    pairs = (example[:, None] == kv_example[None]) & (q_id[:, None] == kv_id[None])
+    queries = _runs(operands.segment_ids.query, q_lengths, slots)
+    keys = _runs(operands.segment_ids.key, kv_lengths, slots)
+    pairs = queries.examples[:, None] == keys.examples[None]
+    pairs &= queries.ids[:, None] == keys.ids[None]
     pairs &= (queries.lengths[:, None] > 0) & (keys.lengths[None] > 0)
 
     partners, partner = pairs.sum(axis=1), jnp.where(pairs, indices(slots), 0).max(axis=1)
@@ -74,9 +114,9 @@ def _varlen(config: Config, operands: Operands) -> tuple[Varlen, Array, Array]:
         jnp.where(paired, keys.lengths[partner], 0),
     )
     if config.left is not None or config.right is not None:
-        exact &= _aligned(config, operands, varlen, example)
+        exact &= _aligned(config, operands, varlen, queries.examples)
     exact = (exact | ~paired).all() & (keys.total <= slots)
-    return without_empty_rows(config, varlen), queries.total, exact
+    return _without_empty_rows(config, varlen), queries.total, exact
 
 
 def _mask_is_affordable(operands: Operands) -> bool:
@@ -88,10 +128,21 @@ def _mask_is_affordable(operands: Operands) -> bool:
 def segments_as_varlen(inner: Backend) -> Backend:
     """Runs segment ids as varlen. Ids that do not fit become a mask, or take the fallback."""
 
-    def branches(config: Config, operands: Operands) -> list[Branch]:
+    def run(pass_name: str, config: Config, operands: Operands, *rest: Any) -> Any:
+        """Both passes see the same ids, so they take the same branch: the first that fits."""
+
+        def branch(backend: Backend, given: Operands) -> Any:
+            return functools.partial(getattr(backend, pass_name), config, given, *rest)
+
+        varlen, total, exact = _varlen(config, operands)
+        fits, branches = [], []
+        for slots in sorted(set(_slot_counts(operands))):
+            used = Varlen(*(field[:slots] for field in varlen))
+            packed = operands._replace(varlen=used, lengths=None, segment_ids=None)
+            fits.append(exact & (total <= slots))
+            branches.append(branch(inner, packed))
         assert config.fallback is not None
         slow = segments_as_mask(inner) if _mask_is_affordable(operands) else config.fallback
-        otherwise = Branch(True, slow, config, operands)
-        return [*packed_branches(inner, config, operands, *_varlen(config, operands)), otherwise]
+        return lax.switch(jnp.argmax(jnp.array([*fits, True])), [*branches, branch(slow, operands)])
 
-    return branching(branches)
+    return Backend(functools.partial(run, "forward"), functools.partial(run, "backward"))

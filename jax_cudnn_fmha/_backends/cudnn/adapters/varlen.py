@@ -1,60 +1,15 @@
-"""Runs segments that lie side by side in a row on cuDNN's ragged layout.
-
-The graph has a fixed number of slots for segments, and each idle slot costs a little time. So
-there are two graphs, and the number of segments picks one at run time.
-"""
+"""Adapters for segments that lie side by side in a row, in cuDNN's ragged layout."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_cudnn_fmha._backends.cudnn.adapters.branches import Branch
-from jax_cudnn_fmha._backends.cudnn.problem import Config, Operands, Varlen
+from jax_cudnn_fmha._backends.cudnn.problem import Config, Operands
 from jax_cudnn_fmha._backends.shared.rewriting import replacing
 from jax_cudnn_fmha._core.problem import UNREACHABLE_LSE, Backend, Cotangents, Gradients, Outputs
 from jax_cudnn_fmha._core.visibility import bounds, indices, zero_tokens
-
-# Pairing runs of queries with runs of keys takes the square of the slots.
-_MOST_SLOTS = 8192
-
-
-def slot_counts(operands: Operands) -> tuple[int, int]:
-    """The slots of the two graphs: enough for segments that average 256 tokens, and 16."""
-    b, t, s, *_ = operands.sizes
-    few, many = (min(b * max(max(t, s) // mean, 4), _MOST_SLOTS) for mean in (256, 16))
-    return few, many
-
-
-class Runs(NamedTuple):
-    """Runs of tokens, counted through the whole batch. Idle slots come last, with length 0."""
-
-    starts: Array
-    lengths: Array
-    # The number of runs, which may exceed the number of slots.
-    total: Array
-
-
-def find_runs(member: Array, continues: Array, slots: int) -> Runs:
-    """Finds runs from flags [B, T]: a token is in some run; it may join the token before."""
-    joins = member & continues & jnp.pad(member[:, :-1], ((0, 0), (1, 0)))
-    is_first = (member & ~joins).reshape(-1)
-    is_last = (member & ~jnp.pad(joins[:, 1:], ((0, 0), (0, 1)))).reshape(-1)
-    slot = jnp.cumsum(is_first, dtype=jnp.int32) - 1
-
-    def positions(flags: Array, shift: int) -> Array:
-        idle = jnp.full(slots, member.size, jnp.int32)
-        return idle.at[jnp.where(flags, slot, slots)].set(indices(member.size) + shift, mode="drop")
-
-    starts = positions(is_first, 0)
-    sizes = positions(is_last, 1) - starts
-    return Runs(starts, sizes, slot[-1] + 1)
-
-
-def previous(array: Array) -> Array:
-    """For [B, T], the entry before each one. The first column is arbitrary."""
-    return jnp.roll(array, 1, axis=1)
 
 
 def _slot_and_offset(starts: Array, shape: tuple[int, ...]) -> tuple[Array, Array]:
@@ -73,54 +28,23 @@ def _without_gaps(tokens: Array, starts: Array, sizes: Array) -> Array:
 def clear_gaps(inner: Backend) -> Backend:
     """Zeroes the gaps between segments: a kernel may load them, and 0 times NaN is NaN."""
 
-    def of_queries(tokens: Array, varlen: Varlen) -> Array:
-        return _without_gaps(tokens, varlen.q_starts, varlen.q_lengths)
-
-    def of_keys(tokens: Array, varlen: Varlen) -> Array:
-        return _without_gaps(tokens, varlen.kv_starts, varlen.kv_lengths)
-
     def forward(config: Config, operands: Operands) -> Outputs:
         assert operands.varlen is not None
-        return inner.forward(
-            config, operands._replace(value=of_keys(operands.value, operands.varlen))
-        )
+        value = _without_gaps(operands.value, operands.varlen.kv_starts, operands.varlen.kv_lengths)
+        return inner.forward(config, operands._replace(value=value))
 
     def backward(
         config: Config, operands: Operands, outputs: Outputs, cotangents: Cotangents
     ) -> Gradients:
         assert operands.varlen is not None
-        varlen = operands.varlen
-        operands = operands._replace(
-            query=of_queries(operands.query, varlen),
-            key=of_keys(operands.key, varlen),
-            value=of_keys(operands.value, varlen),
-        )
-        cotangents = cotangents._replace(out=of_queries(cotangents.out, varlen))
+        q_starts, q_lengths, kv_starts, kv_lengths = operands.varlen
+        query = _without_gaps(operands.query, q_starts, q_lengths)
+        key, value = (_without_gaps(x, kv_starts, kv_lengths) for x in operands.qkv[1:])
+        operands = operands._replace(query=query, key=key, value=value)
+        cotangents = cotangents._replace(out=_without_gaps(cotangents.out, q_starts, q_lengths))
         return inner.backward(config, operands, outputs, cotangents)
 
     return Backend(forward, backward)
-
-
-def without_empty_rows(config: Config, varlen: Varlen) -> Varlen:
-    reach = config.right if config.bottom_right else config.left
-    if reach is None:
-        return varlen
-    excess = jnp.maximum(varlen.q_lengths - varlen.kv_lengths - reach, 0)
-    starts = varlen.q_starts + excess if config.bottom_right else varlen.q_starts
-    return varlen._replace(q_starts=starts, q_lengths=varlen.q_lengths - excess)
-
-
-def packed_branches(
-    inner: Backend, config: Config, operands: Operands, varlen: Varlen, total: Array, exact: Array
-) -> list[Branch]:
-    """A varlen branch for each slot count. `exact` says if the segments equal the ids."""
-    operands = operands._replace(lengths=None, segment_ids=None)
-
-    def branch(slots: int) -> Branch:
-        packed = operands._replace(varlen=Varlen(*(field[:slots] for field in varlen)))
-        return Branch(exact & (total <= slots), inner, config, packed)
-
-    return [branch(slots) for slots in sorted(set(slot_counts(operands)))]
 
 
 def _on_diagonal(
