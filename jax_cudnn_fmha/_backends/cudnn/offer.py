@@ -1,7 +1,7 @@
 """Offers a call to cuDNN, through the adapters that the route's rules ask for."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jax_cudnn_fmha._backends.cudnn import kernel, library
 from jax_cudnn_fmha._backends.cudnn.adapters import sharing
-from jax_cudnn_fmha._backends.cudnn.adapters.slices import first_seeds_part, one_seed_at_a_time
+from jax_cudnn_fmha._backends.cudnn.adapters.slices import one_seed_at_a_time
 from jax_cudnn_fmha._backends.cudnn.problem import Config, Operands
 from jax_cudnn_fmha._backends.cudnn.route import flaws
 from jax_cudnn_fmha._backends.cudnn.route.call import Call
@@ -95,23 +95,14 @@ def offer(call: offers.Call) -> Offer:
     return own.wrapped(unless_coarse, reason, rival.backend)
 
 
-def _with_arrays(call: offers.Call, arrays: Sequence[Any]) -> offers.Call:
-    return offers.Call(call.platform, call.config, *arrays)._replace(fallback=call.fallback)
-
-
 def _unshared_offer(call: offers.Call) -> Offer:
-    """Gives each example its own keys and bias, and each cuDNN call a single dropout seed."""
-    operands, *rest = call.arrays
-    if operands.key_sharing or operands.bias_sharing:
-        inner = _unshared_offer(_with_arrays(call, [sharing.repeated(operands), *rest]))
-        drawback = inner.drawback or (operands.bias_sharing and sharing.REASON)
-        return inner.wrapped(sharing.repeat_shared_arrays, sharing.REASON)._replace(
-            drawback=drawback
-        )
-    if operands.dropout_seed is not None and len(operands.dropout_seed) > 1:
-        inner = _traced_offer(_with_arrays(call, first_seeds_part(*call.arrays)))
-        return inner._replace(backend=one_seed_at_a_time(inner.backend))
-    return _traced_offer(call)
+    """Gives each example its own keys and bias."""
+    operands = call.operands
+    if not (operands.key_sharing or operands.bias_sharing):
+        return _traced_offer(call)
+    inner = _traced_offer(call._replace(operands=sharing.repeated(operands)))
+    drawback = inner.drawback or (sharing.REASON if operands.bias_sharing else None)
+    return inner.wrapped(sharing.repeat_shared_arrays, sharing.REASON)._replace(drawback=drawback)
 
 
 def _traced_offer(call: offers.Call) -> Offer:
@@ -123,6 +114,8 @@ def _traced_offer(call: offers.Call) -> Offer:
     for rule in reversed(CALL_RULES + SLICE_RULES):
         backend = _applying(rule, backend, cudnn.target, lambda *entry: adapters.setdefault(entry))
     backend = _entering(backend, sms=cudnn.target.sms, fallback=call.fallback)
+    if (seeds := call.operands.dropout_seed) is not None and len(seeds) > 1:
+        backend = one_seed_at_a_time(backend)
     jax.eval_shape(functools.partial(getattr(backend, call.pass_name), call.config), *call.arrays)
 
     engines = tuple(dict.fromkeys(x.engine for x in plans if x.engine is not None))

@@ -121,17 +121,11 @@ def in_slices(inner: Backend, letters: str, size: Callable[[Any, Any], int]) -> 
     return Backend(forward, backward)
 
 
-def _examples_per_seed(operands: Operands) -> int:
+def _examples_per_seed(_: Config, operands: Operands) -> int:
     assert operands.dropout_seed is not None
     return operands.sizes.b // len(operands.dropout_seed)
 
 
 def one_seed_at_a_time(inner: Backend) -> Backend:
     """Gives each example of a vmap the dropout mask that it would get on its own."""
-    return in_slices(inner, "bg", lambda _, operands: _examples_per_seed(operands))
-
-
-def first_seeds_part(operands: Operands, *rest: Any) -> list[Any]:
-    """The arguments of a pass as `one_seed_at_a_time` hands them on."""
-    first = _Slice("bg", operands.sizes.b, 0, _examples_per_seed(operands))
-    return [first.read(arrays) for arrays in (operands, *rest)]
+    return in_slices(inner, "bg", _examples_per_seed)
