@@ -42,12 +42,8 @@ def _kinds_under(mask_mod: Modifier, source: MaskSource, size: Pair) -> Array:
         return jnp.zeros((1, 1, rows, columns), jnp.int8)
 
     def row_of_blocks(index: Array) -> Array:
-        kept = kept_by(
-            mask_mod,
-            inputs,
-            jnp.minimum(index * MASK_BLOCK + indices(MASK_BLOCK), t - 1),
-            indices(s),
-        )
+        positions = jnp.minimum(index * MASK_BLOCK + indices(MASK_BLOCK), t - 1)
+        kept = kept_by(mask_mod, inputs, positions, indices(s))
         kinds = kinds_of(kept, (1, 1), (MASK_BLOCK, s))[:, :, 0]
         return jnp.broadcast_to(kinds, (*kinds.shape[:2], columns))
 

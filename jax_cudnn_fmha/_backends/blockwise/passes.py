@@ -154,9 +154,8 @@ def _recomputed_stats(
             row_max, total, weighted = carry
             key, value = map(swapped, read_keys(config, operands, rows, keys))
             logits = times_scale(config, operands, gemms.tile(query, key))
-            scores = masked(
-                config, operands, modified(config, operands, logits, rows, keys), rows, keys
-            )
+            scores = modified(config, operands, logits, rows, keys)
+            scores = masked(config, operands, scores, rows, keys)
             row_max, probs, decay = _softmax_step(row_max, scores)
             d_probs = dropout(config, operands, rows, keys)(gemms.tile(d_rows, value))
             weighted = weighted * decay + (probs * d_probs).sum(axis=-1)

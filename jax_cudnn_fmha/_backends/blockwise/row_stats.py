@@ -41,10 +41,6 @@ def holds_all(given: RowStats, own: RowStats) -> Array:
     return (has_max & is_one_hot) | (log_share >= -2 * eps * jnp.abs(given.lse))
 
 
-def beside_sinks(own: RowStats, share: Array | None) -> RowStats:
-    return own if share is None else own._replace(lse=own.lse - jnp.log(share))
-
-
 def refined(
     config: Config, given: RowStats, own: RowStats, out: Array, cotangents: Cotangents
 ) -> RowStats:
@@ -53,7 +49,9 @@ def refined(
     If the softmax has other keys too, `own` counts only where it agrees with `given`.
     """
     if not config.part_of_softmax:
-        return beside_sinks(own, cotangents.share)
+        # A sink's share of the probability is in the logsumexp, but not among the keys.
+        share = cotangents.share
+        return own if share is None else own._replace(lse=own.lse - jnp.log(share))
     dtype, is_whole = given.lse.dtype, holds_all(given, own)
     # The two deltas may differ by the rounding of the output and of two sums.
     rounding = float(jnp.finfo(out.dtype).eps) + 16 * float(jnp.finfo(dtype).eps)

@@ -62,10 +62,8 @@ def masked(config: Config, operands: Operands, scores: Array, rows: Block, keys:
         scores += spread(bias, operands.bias_sharing).astype(scores.dtype)
     if (by_masks := _kept_by_masks(config, operands, rows, keys)) is not None:
         keep &= by_masks
-    if operands.segment_ids:
-        keep &= same_segment(
-            rows.read(operands.segment_ids.query, 1), keys.read(operands.segment_ids.key, 1)
-        )
+    if ids := operands.segment_ids:
+        keep &= same_segment(rows.read(ids.query, 1), keys.read(ids.key, 1))
     # A score of -inf counts as hidden, since its tangent may be anything.
     keep &= scores != -jnp.inf
     # An infinite score makes its row NaN anyway. Saying so here keeps the compiler from fusing the

@@ -73,13 +73,8 @@ def choose_tiling(platform: str, config: Config, operands: Operands) -> Tiling:
     but each is compiled by itself.
     """
     size, (b, t, s, n, _, d, e) = _block_size(platform, operands), operands.sizes
-    if (
-        platform == "cpu"
-        or max(d, e) <= 128
-        or operands.mask is not None
-        or config.mask_mod is not None
-        or operands.segment_ids is not None
-    ):
+    has_masks = operands.mask is not None or config.mask_mod or operands.segment_ids
+    if platform == "cpu" or max(d, e) <= 128 or has_masks:
         return Tiling(size, size)
     width = s if config.left is None or config.right is None else size + config.left + config.right
     is_static = operands.lengths is None
@@ -129,12 +124,10 @@ def _keys_in_sight(config: Config, operands: Operands, rows: Block) -> Array:
     if config.mask_mod is not None and operands.block_mask is not None:
         in_sight &= _keys_in_blocks(operands.block_mask.kinds, rows, operands.sizes.s)
     if operands.segment_ids:
-        ids = rows.read(operands.segment_ids.query, 1)
-        highest = ids.max(axis=1, keepdims=True)
-        lowest = jnp.where(ids >= 0, ids, highest).min(axis=1, keepdims=True)
-        in_sight &= (jnp.maximum(lowest, 0) <= operands.segment_ids.key) & (
-            operands.segment_ids.key <= highest
-        )
+        q_ids, kv_ids = rows.read(operands.segment_ids.query, 1), operands.segment_ids.key
+        highest = q_ids.max(axis=1, keepdims=True)
+        lowest = jnp.where(q_ids >= 0, q_ids, highest).min(axis=1, keepdims=True)
+        in_sight &= (jnp.maximum(lowest, 0) <= kv_ids) & (kv_ids <= highest)
     return in_sight.any(axis=0)
 
 

@@ -110,11 +110,10 @@ def backend(cudnn: Cudnn, on_plan: Callable[[Plan], None]) -> Backend:
 
     def forward(config: Config, operands: Operands) -> Outputs:
         b, t, _, n, _, _, e = operands.sizes
+        stats_shape = (b, n, t) if operands.varlen is None else (b, t, n)
         shapes = {
             "o": jax.ShapeDtypeStruct((b, t, n, e), operands.query.dtype),
-            "stats": jax.ShapeDtypeStruct(
-                (b, n, t) if operands.varlen is None else (b, t, n), jnp.float32
-            ),
+            "stats": jax.ShapeDtypeStruct(stats_shape, jnp.float32),
         }
         out, stats = call("forward", config, operands, _inputs(operands), shapes)
         return Outputs(out, _stats_layout(operands, stats))

@@ -39,11 +39,8 @@ def evaluator(expr: Expression) -> Callable[[Sequence[Any]], np.ndarray]:
     entries = functools.partial(applied, expr)
     # One program compiles faster than many operations, and keeps no array for each.
     kinds = {x.operator for x in parts(expr) if isinstance(x, Operation)}
-    function = (
-        entries
-        if len(kinds) <= _MOST_EAGER_OPERATORS and is_small_constant(expr)
-        else jax.jit(entries)
-    )
+    is_eager = len(kinds) <= _MOST_EAGER_OPERATORS and is_small_constant(expr)
+    function = entries if is_eager else jax.jit(entries)
     return lambda arrays: np.asarray(function(arrays))
 
 

@@ -37,9 +37,8 @@ def largest_bias(config: Config, operands: Operands) -> Array:
     """The largest bias that each row sees, or -inf if it sees nothing; broadcasts to [B, N, T]."""
     keep = operands.mask
     if hides_by_position(config, operands):
-        keep = (
-            all_visible(config, operands) if keep is None else keep & all_visible(config, operands)
-        )
+        visible = all_visible(config, operands)
+        keep = visible if keep is None else keep & visible
     return _masked_bias(operands, keep).max(axis=-1).astype(jnp.float32)
 
 
@@ -96,9 +95,7 @@ def offset_rows_by_trial(inner: Backend) -> Backend:
         def unsettled(state: tuple[Array, Outputs, Array]) -> Array:
             count, outputs, row_offset = state
             assert outputs.offset is not None
-            return (count == 0) | (
-                (count < _MOST_TRIALS) & jnp.not_equal(row_offset, outputs.offset).any()
-            )
+            return (count == 0) | ((count < _MOST_TRIALS) & (row_offset != outputs.offset).any())
 
         blank = blank_outputs(operands)
         start = jnp.int32(0), blank, jnp.zeros_like(blank.lse)

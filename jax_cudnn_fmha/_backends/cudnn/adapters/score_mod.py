@@ -114,18 +114,14 @@ def translate_score_mod(config: Config, operands: Operands) -> tuple[Config, Ope
             "depends on the key and is added last"
         )
     program, inputs = _translated(config, operands)
-
-    def computed(function: Callable[..., Array], sources: frozenset[int], cause: Any) -> Array:
+    arrays = {}
+    for name, (function, sources, cause) in inputs.items():
         array = jax.lax.stop_gradient(_ahead(function, sources, operands, cause))
-        return array if array.dtype == jnp.int32 else array.astype(jnp.float32)
-
-    arrays = {name: computed(*input_) for name, input_ in inputs.items()}
+        arrays[name] = array if array.dtype == jnp.int32 else array.astype(jnp.float32)
     # A row offset takes one of the inputs by row.
     room = MOST_BY_ROW - (operands.bias is not None or program.may_fill)
-    by_row = sorted(
-        filter(lambda x: is_by_row(arrays[x]), arrays), key=lambda x: -arrays[x].shape[2]
-    )
-    for place, name in enumerate(by_row):
+    by_row = [name for name, array in arrays.items() if is_by_row(array)]
+    for place, name in enumerate(sorted(by_row, key=lambda name: -arrays[name].shape[2])):
         b, n, t, _ = arrays[name].shape
         shape = (b, operands.sizes.n, t, 1) if place < room else (b, n, t, operands.sizes.s)
         if math.prod(shape) > MOST_ELEMENTS:

@@ -83,17 +83,14 @@ def _loop(first: _Slice, run: Callable[[_Slice], Result], like: Result) -> Resul
     def zeros(array: Array, _: str, accumulate: bool) -> Array:
         return jnp.zeros(array.shape, jnp.float32 if accumulate else array.dtype)
 
-    def step(start: int | Array, size: int, whole: Result) -> Result:
-        piece = first._replace(start=start, size=size)
+    def step(index: int | Array, whole: Result, size: int = first.size) -> Result:
+        piece = first._replace(start=index * first.size, size=size)
         return piece.store(whole, run(piece), shared)
 
-    def loop_body(index: Array, whole: Any) -> Any:
-        return step(index * first.size, first.size, whole)
-
     blank = jax.tree.map(jnp.zeros_like, like)
-    whole = lax.fori_loop(0, count, loop_body, map_arrays(zeros, blank, shared))
+    whole = lax.fori_loop(0, count, step, map_arrays(zeros, blank, shared))
     if rest:
-        whole = step(count * first.size, rest, whole)
+        whole = step(count, whole, rest)
     return jax.tree.map(lambda array, model: array.astype(model.dtype), whole, like)
 
 

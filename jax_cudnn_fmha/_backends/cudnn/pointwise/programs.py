@@ -1,7 +1,7 @@
 """Joins all that happens to the scores into the description's two pointwise programs."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from jax_cudnn_fmha._backends.cudnn.problem import Config, Step
@@ -11,10 +11,6 @@ Json = list[dict[str, Any]]
 
 def _constant(name: str, value: float) -> Step:
     return Step("constant", (), name, value=value)
-
-
-def _factor(factor: float) -> list[Step]:
-    return [_constant("factor", factor), Step("mul", ("score", "factor"), "score")]
 
 
 def _soft_cap(cap: float) -> tuple[list[Step], list[Step]]:
@@ -43,56 +39,47 @@ def _bias_that_hides_anything(score: str) -> list[Step]:
     ]
 
 
-def _with_indices(steps: Sequence[Step], inputs: Collection[str]) -> list[Step]:
+def _with_indices(steps: Sequence[Step], inputs: Collection[str]) -> Iterator[Step]:
     """Writes out the index steps. Under varlen, an input so named adds the segment's start."""
-
-    def written_out(step: Step) -> list[Step]:
-        if (op := {"q_index": "row", "kv_index": "column"}.get(step.op)) is None:
-            return [step]
-        if step.op not in inputs:
-            return [step._replace(op=op)]
-        local = step._replace(op=op, result=f"{op}_in_span")
-        return [local, step._replace(op="add", args=(local.result, step.op))]
-
-    return [part for step in steps for part in written_out(step)]
+    for step in steps:
+        op = {"q_index": "row", "kv_index": "column"}.get(step.op)
+        if op and step.op in inputs:
+            yield step._replace(op=op, result=f"{op}_in_span")
+            yield step._replace(op="add", args=(f"{op}_in_span", step.op))
+        else:
+            yield step._replace(op=op or step.op)
 
 
-def _as_json(steps: Sequence[Step]) -> Json:
-    def fields(step: Step) -> dict[str, Any]:
-        optional = {
-            "dtype": None if step.dtype == "float32" else step.dtype,
-            "compute": None if step.compute == step.dtype else step.compute,
-            "value": step.value
-            if step.value is None or math.isfinite(step.value)
-            else str(step.value),
-        }
-        given = {name: value for name, value in optional.items() if value is not None}
-        return {"op": step.op, "args": step.args, "result": step.result, **given}
-
-    return [fields(step) for step in steps]
+def _as_json(step: Step) -> dict[str, Any]:
+    fields: dict[str, Any] = {"op": step.op, "args": step.args, "result": step.result}
+    if step.dtype != "float32":
+        fields["dtype"] = step.dtype
+    if step.compute not in (None, step.dtype):
+        fields["compute"] = step.compute
+    if step.value is not None:
+        fields["value"] = step.value if math.isfinite(step.value) else str(step.value)
+    return fields
 
 
 def programs(config: Config, inputs: Collection[str]) -> tuple[Json | None, Json]:
     """The score program, or None if cuDNN's own options will do, and the gradient program."""
     steps, gradient = ([], []) if config.soft_cap is None else _soft_cap(config.soft_cap)
     if config.score_factor != 1:
-        steps = _factor(config.score_factor) + steps
+        scaling = Step("mul", ("score", "factor"), "score")
+        steps = [_constant("factor", config.score_factor), scaling, *steps]
     if config.program is not None:
         steps += _with_indices(config.program.steps, inputs)
-        if own := _with_indices(config.program.gradient_steps, inputs):
+        if own := [*_with_indices(config.program.gradient_steps, inputs)]:
             gradient = [*own[:-1], own[-1]._replace(result="d_score"), *gradient]
     # cuDNN's options take no row offset, and no bottom-right band beside a bias or dropout.
     beside = any(name in inputs for name in ("bias", "dropout_mask", "dropout_seed"))
     if not (steps or "row_offset" in inputs or (beside and config.bottom_right)):
-        return None, _as_json(gradient)
-
-    def score() -> str:
-        return steps[-1].result if steps else "score"
-
-    if "bias" in inputs and config.program is not None:
-        steps += _bias_that_hides_anything(score())
-    elif "bias" in inputs:
-        steps.append(Step("add", (score(), "bias"), "biased"))
+        return None, [*map(_as_json, gradient)]
+    score = steps[-1].result if steps else "score"
+    if "bias" in inputs:
+        plain = [Step("add", (score, "bias"), "biased")]
+        steps += plain if config.program is None else _bias_that_hides_anything(score)
+        score = "biased"
     if "row_offset" in inputs:
-        steps.append(Step("sub", (score(), "row_offset"), "shifted"))
-    return _as_json(steps), _as_json(gradient if config.modifier_grad else [])
+        steps.append(Step("sub", (score, "row_offset"), "shifted"))
+    return [*map(_as_json, steps)], [*map(_as_json, gradient)] if config.modifier_grad else []

@@ -48,10 +48,8 @@ def _convert(w: Writer, x: Term, *, new_dtype: Any, **_: Any) -> Term:
 
 
 def _rule(equation: JaxprEqn) -> Callable[..., Term] | None:
-    name, types = (
-        equation.primitive.name,
-        [*map(jaxprs.type_of, (*equation.invars, *equation.outvars))],
-    )
+    name = equation.primitive.name
+    types = [jaxprs.type_of(x) for x in (*equation.invars, *equation.outvars)]
     if any(aval.shape or aval.dtype not in _IN_KERNEL for aval in types):
         return None
     if name == "convert_element_type":
@@ -65,9 +63,8 @@ def _described(equation: JaxprEqn) -> str:
     name = equation.primitive.name
     if name in ("gather", "dynamic_slice", "squeeze"):
         return "a gather"
-    foreign = {
-        x.dtype.name for x in map(jaxprs.type_of, equation.invars) if x.dtype not in _IN_KERNEL
-    }
+    dtypes = (jaxprs.type_of(x).dtype for x in equation.invars)
+    foreign = {dtype.name for dtype in dtypes if dtype not in _IN_KERNEL}
     return f"{name} on {min(foreign)}" if foreign else name
 
 
@@ -117,9 +114,8 @@ class _Translator:
         if self._is_ahead(atom) and sources.isdisjoint({ROW, KEY}):
             return self._input(atom, None)
         if equation is None:
-            return self.writer.index(
-                "q_index" if atom is self.jaxpr.invars[ROW] else "kv_index", self.length
-            )
+            op = "q_index" if atom is self.jaxpr.invars[ROW] else "kv_index"
+            return self.writer.index(op, self.length)
         if (rule := _rule(equation)) is None:
             if self._is_ahead(atom):
                 return self._input(atom, _described(equation))
@@ -169,9 +165,7 @@ def translate(
     steps = needed(w.steps, ends[:1])
     gradient_steps = [step for step in needed(w.steps, ends) if step not in steps]
     program = Program(tuple(steps), tuple(gradient_steps), may_fill)
-    if (
-        sum(step.op == "constant" for step in (*steps, *gradient_steps)) + len(translator.inputs)
-        > _MOST_ARGUMENTS
-    ):
+    constant_count = sum(step.op == "constant" for step in (*steps, *gradient_steps))
+    if constant_count + len(translator.inputs) > _MOST_ARGUMENTS:
         raise UnsupportedError(f"score_mod has over {_MOST_ARGUMENTS} constants and arrays")
     return program, {name: x for name, x in translator.inputs.items() if name in program.reads()}

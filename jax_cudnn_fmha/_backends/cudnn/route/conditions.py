@@ -38,9 +38,7 @@ def needs_score_program(call: Call) -> bool:
 
 def has_gradient_program(call: Call) -> bool:
     program = call.config.program
-    return call.config.soft_cap is not None or (
-        program is not None and bool(program.gradient_steps)
-    )
+    return call.config.soft_cap is not None or bool(program and program.gradient_steps)
 
 
 def has_rows_without_keys(call: Call) -> bool:
@@ -74,10 +72,8 @@ def has_ragged_layout(call: Call) -> bool:
 def can_pack(call: Call) -> bool:
     """Whether varlen serves. It takes no dense arrays, and too much workspace if deterministic."""
     dense = call.operands.bias is not None or call.operands.dropout_mask is not None
-    if call.config.program is not None:
-        dense |= not score_mod.fits_ragged_layout(
-            call.config.program, call.operands.score_inputs or {}
-        )
+    if (program := call.config.program) is not None:
+        dense |= not score_mod.fits_ragged_layout(program, call.operands.score_inputs or {})
     tiny = min(call.sizes.t, call.sizes.s) == 1
     return has_ragged_layout(call) and not (dense or tiny or call.config.deterministic)
 
@@ -121,12 +117,8 @@ def outgrew_32_bits(call: Call) -> bool:
 
 def has_unsummed_bias_gradient(call: Call) -> bool:
     """Whether an unshared bias gets a gradient. A shared one's is rounded after its sum anyway."""
-    bias = call.operands.bias
-    return (
-        call.config.bias_grad
-        and bias is not None
-        and bias.shape[:2] == (call.sizes.b, call.sizes.n)
-    )
+    bias, sizes = call.operands.bias, call.sizes
+    return call.config.bias_grad and bias is not None and bias.shape[:2] == (sizes.b, sizes.n)
 
 
 def own_bias_gradient_pays(call: Call) -> bool:

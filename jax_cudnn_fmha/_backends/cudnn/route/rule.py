@@ -30,10 +30,9 @@ class Rule:
     reaches_split_kv: bool = False
 
     def report(self, call: Call) -> str:
-        causes = self.causes(call.config, call.operands) if self.causes else ()
-        return (
-            f"{self.symptom}; computed ahead for {' and '.join(causes)}" if causes else self.symptom
-        )
+        if self.causes and (causes := self.causes(call.config, call.operands)):
+            return f"{self.symptom}; computed ahead for {' and '.join(causes)}"
+        return self.symptom
 
     def affects(self, call: Call) -> bool:
         sm, version, _ = call.target
