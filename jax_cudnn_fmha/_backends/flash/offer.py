@@ -11,13 +11,14 @@ import numpy as np
 
 from jax_cudnn_fmha._backends.flash.codegen.mask_mod import obstacle
 from jax_cudnn_fmha._backends.flash.codegen.source import ELEMENTS
-from jax_cudnn_fmha._backends.flash.features import bias, masks, score_mods
+from jax_cudnn_fmha._backends.flash.features import masks, score_mods
 from jax_cudnn_fmha._backends.flash.heuristics import sm80
 from jax_cudnn_fmha._backends.flash.heuristics.choice import decodes
 from jax_cudnn_fmha._backends.flash.heuristics.drawbacks import drawback
 from jax_cudnn_fmha._backends.flash.launch import backward, decode, forward, tangent
-from jax_cudnn_fmha._backends.flash.specs.features import (
+from jax_cudnn_fmha._backends.flash.specs import (
     WIDEST_NARROW,
+    bias,
     float16_parts,
     is_wide,
     score_hook,

@@ -13,7 +13,7 @@ from jax_cudnn_fmha._backends.flash.heuristics.choice import backward_kernels, f
 from jax_cudnn_fmha._backends.flash.schedule import tables
 from jax_cudnn_fmha._backends.flash.schedule.key_blocks import choose_key_work
 from jax_cudnn_fmha._backends.flash.schedule.order import Band, Schedule, band_of
-from jax_cudnn_fmha._backends.flash.specs.tiling import Tile
+from jax_cudnn_fmha._backends.flash.tiling import Tile
 from jax_cudnn_fmha._core.problem import Config, Lengths, MaskBlocks, Operands, Sizes
 from tests.backends.flash.test_masks import patchy
 from tests.support.cards import A100, H100

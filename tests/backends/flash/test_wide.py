@@ -8,7 +8,7 @@ import pytest
 import jax_cudnn_fmha as fmha
 from jax_cudnn_fmha._backends.flash.launch import wide_backward
 from jax_cudnn_fmha._backends.flash.schedule.order import Band, Schedule
-from jax_cudnn_fmha._backends.flash.specs.tiling import Tile
+from jax_cudnn_fmha._backends.flash.tiling import Tile
 from tests.support.caches import NEWEST
 from tests.support.compare import EXACT_RATE, check, draw, normal, random_mask
 from tests.support.jaxprs import shapes

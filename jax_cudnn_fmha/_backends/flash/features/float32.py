@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_cudnn_fmha._backends.flash.codegen.source import program
-from jax_cudnn_fmha._backends.flash.specs.features import SPLIT_COLUMNS
+from jax_cudnn_fmha._backends.flash.specs import SPLIT_COLUMNS
 from jax_cudnn_fmha._backends.shared.alignment import aligned
 from jax_cudnn_fmha._core.token_view import TokenView
 from jax_cudnn_fmha._runtime import launches

@@ -12,9 +12,10 @@ from jax import Array, lax
 from jax_cudnn_fmha._backends.flash.codegen import mask_mod as generator
 from jax_cudnn_fmha._backends.flash.codegen import terms
 from jax_cudnn_fmha._backends.flash.codegen.source import program
+from jax_cudnn_fmha._backends.flash.specs.features import ignores_queries
 from jax_cudnn_fmha._core.block_mask import MASK_BLOCK, MASK_BLOCK_WORDS, Pair, block_counts
-from jax_cudnn_fmha._core.modifiers.grid import inputs_read, kept_by
-from jax_cudnn_fmha._core.problem import ROW, Config, MaskBlocks, MaskSource, Modifier, Operands
+from jax_cudnn_fmha._core.modifiers.grid import kept_by
+from jax_cudnn_fmha._core.problem import Config, MaskBlocks, MaskSource, Modifier, Operands
 from jax_cudnn_fmha._core.sharing import spread
 from jax_cudnn_fmha._core.visibility import indices
 from jax_cudnn_fmha._runtime import launches
@@ -90,14 +91,6 @@ def classify(gpu: Gpu, mask_mod: Modifier, source: MaskSource, size: Pair) -> Ma
     return MaskBlocks(*launches.run("forward", classifying_plan(gpu, mask_mod, source, size), gpu))
 
 
-def _ignores_queries(mask_mod: Modifier | None) -> bool:
-    return mask_mod is not None and ROW not in inputs_read(mask_mod)
-
-
-def has_real_keys(config: Config, operands: Operands) -> bool:
-    return operands.mask is not None or _ignores_queries(config.mask_mod)
-
-
 def _seen_in_bits(key_bits: Array) -> Array:
     """Which keys some query sees, [B, keys in whole mask blocks]. It reads bits, not bytes."""
     words = lax.reduce_or(key_bits, (1, 3))
@@ -113,7 +106,7 @@ def real_keys(config: Config, operands: Operands) -> Array | None:
     if mask is not None and key_bits is not None:
         is_small = mask.shape[2] < MASK_BLOCK or mask.shape[3] == 1
         seen.append(mask.any(axis=(1, 2)) if is_small else _seen_in_bits(key_bits)[:, :keys])
-    if config.mask_mod and (source := operands.mask_mod) and _ignores_queries(config.mask_mod):
+    if config.mask_mod and (source := operands.mask_mod) and ignores_queries(config.mask_mod):
         seen.append(kept_by(config.mask_mod, source, indices(1), indices(keys)).any(axis=(1, 2)))
     return functools.reduce(jnp.logical_and, seen, jnp.ones((1, keys), bool)) if seen else None
 

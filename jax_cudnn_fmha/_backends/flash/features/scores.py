@@ -6,9 +6,8 @@ from typing import Any
 from jax import Array
 
 from jax_cudnn_fmha._backends.flash.codegen import terms
-from jax_cudnn_fmha._backends.flash.features import bias, masks
-from jax_cudnn_fmha._backends.flash.specs.features import score_hook
-from jax_cudnn_fmha._backends.flash.specs.kernel import AnyKernel
+from jax_cudnn_fmha._backends.flash.features import masks
+from jax_cudnn_fmha._backends.flash.specs import AnyKernel, bias, score_hook
 from jax_cudnn_fmha._backends.shared.alignment import aligned
 from jax_cudnn_fmha._core.block_mask import Pair
 from jax_cudnn_fmha._core.problem import Config, Operands

@@ -9,7 +9,7 @@ from jax import Array
 
 from jax_cudnn_fmha._backends.flash.codegen import terms
 from jax_cudnn_fmha._backends.flash.features import scores
-from jax_cudnn_fmha._backends.flash.specs.kernel import BackwardKernel
+from jax_cudnn_fmha._backends.flash.specs import BackwardKernel
 from jax_cudnn_fmha._core.modifiers.derivatives import pulled_back
 from jax_cudnn_fmha._core.problem import Config, Gradients, Operands, differentiated, with_primals
 from jax_cudnn_fmha._core.sharing import summed

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_cudnn_fmha._backends.flash.features import float32
-from jax_cudnn_fmha._backends.flash.specs.kernel import AnyKernel
-from jax_cudnn_fmha._backends.flash.specs.tiling import PANEL_COLUMNS, ROW_BYTES, WARP_ROWS
+from jax_cudnn_fmha._backends.flash.specs import AnyKernel
+from jax_cudnn_fmha._backends.flash.tiling import PANEL_COLUMNS, ROW_BYTES, WARP_ROWS
 from jax_cudnn_fmha._backends.shared.fp8 import rounded, without_padding
 from jax_cudnn_fmha._core import fp8
 from jax_cudnn_fmha._core.problem import Operands

@@ -2,24 +2,28 @@
 
 import dataclasses
 import functools
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from jax_cudnn_fmha._backends.flash.heuristics import search, sm80, sm90
-from jax_cudnn_fmha._backends.flash.heuristics.search import Candidate
-from jax_cudnn_fmha._backends.flash.schedule import tables
 from jax_cudnn_fmha._backends.flash.schedule.order import band_of
-from jax_cudnn_fmha._backends.flash.specs.backward import (
+from jax_cudnn_fmha._backends.flash.specs import (
     BackwardSpec,
     BiasGradientSpec,
+    DecodeKernel,
+    DecodeSpec,
+    ForwardSpec,
     Gives,
+    Kernel,
+    TangentSpec,
     WideBackwardSpec,
+    float16_parts,
+    is_wide,
 )
-from jax_cudnn_fmha._backends.flash.specs.features import TokenSpec, float16_parts, is_wide
-from jax_cudnn_fmha._backends.flash.specs.forward import DecodeSpec, ForwardSpec, TangentSpec
-from jax_cudnn_fmha._backends.flash.specs.kernel import DecodeKernel, Kernel
-from jax_cudnn_fmha._backends.flash.specs.tiling import PANEL_COLUMNS, WARPGROUP_ROWS, Tile, Tiling
+from jax_cudnn_fmha._backends.flash.specs.features import MaskSpec, TokenSpec
+from jax_cudnn_fmha._backends.flash.tiling import PANEL_COLUMNS, WARPGROUP_ROWS, Tile, Tiling
 from jax_cudnn_fmha._core.problem import Config, Operands
 from jax_cudnn_fmha._runtime.gpus import Gpu
 
@@ -46,33 +50,23 @@ def decodes(config: Config, operands: Operands) -> bool:
     return has_few_queries and gains
 
 
+def _family(gpu: Gpu) -> ModuleType:
+    return sm80 if sm80.serves(gpu) else sm90
+
+
 def decode_kernel(gpu: Gpu, config: Config, operands: Operands) -> DecodeKernel:
     spec = DecodeSpec.of(config, operands)
-    if sm80.serves(gpu):
-        return Kernel(spec, sm80.decode(spec, operands.sizes))
-    return Kernel(spec, sm90.decode(spec, operands.sizes, operands.is_latent))
+    return Kernel(spec, _family(gpu).decode(spec, operands))
 
 
 def forward_kernel(gpu: Gpu, config: Config, operands: Operands) -> Kernel[ForwardSpec, Tiling]:
-    spec, band = ForwardSpec.of(config, operands), band_of(config, operands.sizes)
-    tiling = sm80.forward(gpu, spec, band) if sm80.serves(gpu) else sm90.forward(spec, band)
-    return Kernel(spec, tiling)
+    spec = ForwardSpec.of(config, operands)
+    return Kernel(spec, _family(gpu).forward(gpu, spec, band_of(config, operands.sizes)))
 
 
 def tangent_kernel(gpu: Gpu, config: Config, operands: Operands) -> Kernel[TangentSpec, Tiling]:
-    spec, band = TangentSpec.of(config, operands), band_of(config, operands.sizes)
-    tiling = sm80.tangent(gpu, spec, band) if sm80.serves(gpu) else sm90.tangent(spec, band)
-    return Kernel(spec, tiling)
-
-
-def _backward_candidate(gpu: Gpu, spec: BackwardSpec, tile: Tile) -> Candidate:
-    if sm80.serves(gpu):
-        return sm80.backward_candidate(gpu, spec, tile)
-    return sm90.backward_candidate(spec, tile)
-
-
-def _backward_tiles(gpu: Gpu, spec: BackwardSpec) -> list[Tile]:
-    return (sm80 if sm80.serves(gpu) else sm90).backward_tiles(spec)
+    spec = TangentSpec.of(config, operands)
+    return Kernel(spec, _family(gpu).tangent(gpu, spec, band_of(config, operands.sizes)))
 
 
 def sums_pay(gpu: Gpu, config: Config, operands: Operands) -> bool:
@@ -91,8 +85,7 @@ def sums_pay(gpu: Gpu, config: Config, operands: Operands) -> bool:
 def _can_use_semaphore(config: Config, operands: Operands) -> bool:
     """The work tiles must come in the order of their keys, and all start from the last query."""
     band = band_of(config, operands.sizes)
-    is_static = operands.segment_ids is None and operands.block_mask is None
-    return is_static and not tables.has_bands(operands) and band.rows + band.low <= 1
+    return not MaskSpec.of(config, operands).has_tables and band.rows + band.low <= 1
 
 
 def _can_sum_dq(gpu: Gpu, config: Config, operands: Operands) -> bool:
@@ -104,7 +97,7 @@ def _can_sum_dq(gpu: Gpu, config: Config, operands: Operands) -> bool:
     if config.deterministic and (config.accurate or not _can_use_semaphore(config, operands)):
         return False
     spec = BackwardSpec.of(config, operands, Gives.ALL)
-    smallest = _backward_candidate(gpu, spec, _backward_tiles(gpu, spec)[0])
+    smallest = _family(gpu).backward_candidate(gpu, spec, _family(gpu).backward_tiles(spec)[0])
     return smallest.fits_shared_memory and (spec.scores.adds_only or not config.accurate)
 
 
@@ -125,18 +118,11 @@ def _backward_tile(gpu: Gpu, spec: BackwardSpec, config: Config, operands: Opera
     return search.fastest(
         spec,
         band.transposed() if spec.is_key_stationary else band,
-        functools.partial(_backward_candidate, gpu, spec),
-        _backward_tiles(gpu, spec),
+        functools.partial(_family(gpu).backward_candidate, gpu, spec),
+        _family(gpu).backward_tiles(spec),
         # Without an exchange of dS, a warpgroup skips the tiles that its own keys do not see.
         skips_by_warpgroup=spec.is_key_stationary and not spec.sums_dq,
     ).tile
-
-
-def _bias_gradient_kernel(gpu: Gpu, config: Config, operands: Operands) -> Kernel[Any, Any]:
-    spec, band = BiasGradientSpec.of(config, operands), band_of(config, operands.sizes)
-    if sm80.serves(gpu):
-        return Kernel(spec, sm80.bias_gradient(gpu, spec, band))
-    return Kernel(spec, sm90.bias_gradient(spec, band))
 
 
 def backward_kernels(gpu: Gpu, config: Config, operands: Operands) -> list[Kernel[Any, Any]]:
@@ -147,15 +133,11 @@ def backward_kernels(gpu: Gpu, config: Config, operands: Operands) -> list[Kerne
     specs = [BackwardSpec.of(config, operands, x) for x in _launches(gpu, config, operands)]
     tiles = [_backward_tile(gpu, spec, config, operands) for spec in specs]
     of_keys = min(x for spec, x in zip(specs, tiles, strict=True) if spec.is_key_stationary)
-    kernels: list[Kernel[Any, Any]] = [
-        Kernel(
-            spec, _backward_candidate(gpu, spec, of_keys if spec.is_key_stationary else x).tiling
-        )
-        for spec, x in zip(specs, tiles, strict=True)
-    ]
+    kernels: list[Kernel[Any, Any]] = []
+    for spec, tile in zip(specs, tiles, strict=True):
+        tile = of_keys if spec.is_key_stationary else tile
+        kernels.append(Kernel(spec, _family(gpu).backward_candidate(gpu, spec, tile).tiling))
     if config.bias_grad and operands.bias is not None and operands.bias.shape[2] > 1:
-        kernels.append(_bias_gradient_kernel(gpu, config, operands))
-    return [
-        Kernel(spec, dataclasses.replace(tiling, stats_queries=of_keys.columns))
-        for spec, tiling in kernels
-    ]
+        of_bias, band = BiasGradientSpec.of(config, operands), band_of(config, operands.sizes)
+        kernels.append(Kernel(of_bias, _family(gpu).bias_gradient(gpu, of_bias, band)))
+    return [Kernel(x, dataclasses.replace(y, stats_queries=of_keys.columns)) for x, y in kernels]

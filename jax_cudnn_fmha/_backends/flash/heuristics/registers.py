@@ -7,9 +7,15 @@ MMAs. tests/backends/flash/test_compiling.py checks that.
 
 from typing import NamedTuple
 
-from jax_cudnn_fmha._backends.flash.specs.backward import BackwardSpec, BiasGradientSpec, Gives
-from jax_cudnn_fmha._backends.flash.specs.features import Spec
-from jax_cudnn_fmha._backends.flash.specs.forward import DecodeSpec, ForwardSpec, TangentSpec
+from jax_cudnn_fmha._backends.flash.specs import (
+    BackwardSpec,
+    BiasGradientSpec,
+    DecodeSpec,
+    ForwardSpec,
+    Gives,
+    Spec,
+    TangentSpec,
+)
 
 # For each of a bias, dropout, a score_mod and the like.
 FOR_A_FEATURE = 8

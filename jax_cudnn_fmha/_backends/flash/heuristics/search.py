@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from jax_cudnn_fmha._backends.flash.schedule.order import Band
-from jax_cudnn_fmha._backends.flash.specs.features import Spec
-from jax_cudnn_fmha._backends.flash.specs.tiling import WARPGROUP_ROWS, Tile, Tiling
+from jax_cudnn_fmha._backends.flash.specs import Spec
+from jax_cudnn_fmha._backends.flash.tiling import WARPGROUP_ROWS, Tile, Tiling
 
 # What a step and a work tile cost besides their GEMMs, in columns.
 _STEP_COLUMNS, _TASK_COLUMNS = 32, 64

@@ -10,15 +10,16 @@ from jax_cudnn_fmha._backends.flash.heuristics import registers, search
 from jax_cudnn_fmha._backends.flash.heuristics.registers import FOR_A_FEATURE, Registers
 from jax_cudnn_fmha._backends.flash.heuristics.search import Candidate
 from jax_cudnn_fmha._backends.flash.schedule.order import Band
-from jax_cudnn_fmha._backends.flash.specs.backward import BackwardSpec, BiasGradientSpec
-from jax_cudnn_fmha._backends.flash.specs.features import Spec
-from jax_cudnn_fmha._backends.flash.specs.forward import (
+from jax_cudnn_fmha._backends.flash.specs import (
+    BackwardSpec,
+    BiasGradientSpec,
     DecodeSpec,
     ForwardSpec,
     SoftmaxSpec,
+    Spec,
     TangentSpec,
 )
-from jax_cudnn_fmha._backends.flash.specs.tiling import (
+from jax_cudnn_fmha._backends.flash.tiling import (
     PANEL_COLUMNS,
     ROW_BYTES,
     WARPGROUP_ROWS,
@@ -32,7 +33,7 @@ from jax_cudnn_fmha._backends.flash.specs.tiling import (
 )
 from jax_cudnn_fmha._backends.shared.alignment import aligned
 from jax_cudnn_fmha._core.block_mask import MASK_BLOCK
-from jax_cudnn_fmha._core.problem import Sizes
+from jax_cudnn_fmha._core.problem import Operands
 from jax_cudnn_fmha._runtime.gpus import Gpu
 
 OLDEST_SM, HOPPER = 80, 90
@@ -160,9 +161,10 @@ def bias_gradient(gpu: Gpu, spec: BiasGradientSpec, band: Band) -> Tiling:
     return search.fastest(spec, band, candidate, _tiles(spec))
 
 
-def decode(spec: DecodeSpec, sizes: Sizes) -> DecodeTiling:
+def decode(spec: DecodeSpec, operands: Operands) -> DecodeTiling:
     """With few rows, a second warpgroup does the copies."""
-    is_tall = spec.has_few_rows or sizes.t * sizes.n > WARPGROUP_ROWS * sizes.k
+    _, t, _, n, k, *_ = operands.sizes
+    is_tall = spec.has_few_rows or t * n > WARPGROUP_ROWS * k
     tall, low = (_forward_block(spec, Tile(rows, MASK_BLOCK)) for rows in (128, 64))
     block = tall if is_tall and tall["shared_bytes"] <= SHARED_BYTES else low
     spare = _spare(spec, registers.decode(spec, MASK_BLOCK), spec.park_tokens)

@@ -1,4 +1,7 @@
-"""Tiles and stages on Hopper, where one persistent thread block has a whole SM."""
+"""Tiles and stages on Hopper, where one persistent thread block has a whole SM.
+
+sm80.py has the same functions for the other GPUs.
+"""
 
 import math
 from typing import Any, NamedTuple
@@ -7,20 +10,18 @@ from jax_cudnn_fmha._backends.flash.heuristics import registers, search
 from jax_cudnn_fmha._backends.flash.heuristics.registers import Registers
 from jax_cudnn_fmha._backends.flash.heuristics.search import Candidate
 from jax_cudnn_fmha._backends.flash.schedule.order import Band
-from jax_cudnn_fmha._backends.flash.specs.backward import (
+from jax_cudnn_fmha._backends.flash.specs import (
     BackwardSpec,
     BiasGradientSpec,
-    Gives,
-    WideBackwardSpec,
-)
-from jax_cudnn_fmha._backends.flash.specs.features import Spec
-from jax_cudnn_fmha._backends.flash.specs.forward import (
     DecodeSpec,
     ForwardSpec,
+    Gives,
     SoftmaxSpec,
+    Spec,
     TangentSpec,
+    WideBackwardSpec,
 )
-from jax_cudnn_fmha._backends.flash.specs.tiling import (
+from jax_cudnn_fmha._backends.flash.tiling import (
     PANEL_COLUMNS,
     ROW_BYTES,
     WARPGROUP_ROWS,
@@ -34,7 +35,8 @@ from jax_cudnn_fmha._backends.flash.specs.tiling import (
     panels,
 )
 from jax_cudnn_fmha._core.block_mask import MASK_BLOCK, MASK_BLOCK_WORDS
-from jax_cudnn_fmha._core.problem import Sizes
+from jax_cudnn_fmha._core.problem import Operands, Sizes
+from jax_cudnn_fmha._runtime.gpus import Gpu
 
 # All that Hopper gives a thread block.
 SHARED_BYTES = 227 * 1024
@@ -143,7 +145,7 @@ def _wide_stages(spec: SoftmaxSpec, loads: int, staging: int, widens: bool) -> t
     return math.ceil(slots / loads) + 1, slots, 2 * raw
 
 
-def forward(spec: ForwardSpec, band: Band) -> Tiling:
+def forward(gpu: Gpu, spec: ForwardSpec, band: Band) -> Tiling:
     (qk, vo), (_, d, e, *_) = spec.tokens.row_bytes, spec.tokens
     if spec.tokens.is_wide:
         notes, slots, _ = _wide_stages(spec, panels(d + e), staging=1, widens=False)
@@ -164,7 +166,7 @@ def forward(spec: ForwardSpec, band: Band) -> Tiling:
     return search.fastest(spec, band, candidate, _tiles(spec))
 
 
-def tangent(spec: TangentSpec, band: Band) -> Tiling:
+def tangent(gpu: Gpu, spec: TangentSpec, band: Band) -> Tiling:
     qk, vo = (2 * x for x in spec.tokens.row_bytes)  # Each token comes with its tangent.
 
     def candidate(tile: Tile) -> Candidate:
@@ -186,7 +188,7 @@ def _backward_memory(spec: BackwardSpec, tile: Tile) -> _Memory:
     return _Memory(tile.rows * token_bytes, streamed, exchange * spec.sums_dq, staging_panels=2)
 
 
-def backward_candidate(spec: BackwardSpec, tile: Tile) -> Candidate:
+def backward_candidate(gpu: Gpu, spec: BackwardSpec, tile: Tile) -> Candidate:
     (_, d, e, parts, _), block = spec.tokens, _block(tile, _IDLE_PRODUCER)
     spare = _spare(block, registers.backward(spec, tile.columns))
     if Gives.DKV in spec.gives and (*tile, d, e, parts) == (128, 64, 128, 128, 0):
@@ -220,7 +222,7 @@ def backward_tiles(spec: BackwardSpec) -> list[Tile]:
     return [Tile(128, 64), Tile(128, 128)][: 1 + (spec.tokens.widest <= PANEL_COLUMNS)]
 
 
-def bias_gradient(spec: BiasGradientSpec, band: Band) -> Tiling:
+def bias_gradient(gpu: Gpu, spec: BiasGradientSpec, band: Band) -> Tiling:
     def candidate(tile: Tile) -> Candidate:
         block = _block(tile, _BUSY_PRODUCER)
         # The tile of the gradient is what stays. Q, dO, K and V are all streamed.
@@ -284,7 +286,8 @@ def _decode_stages(spec: DecodeSpec, tile: Tile) -> dict[str, Any]:
     }
 
 
-def decode(spec: DecodeSpec, sizes: Sizes, is_latent: bool) -> DecodeTiling:
+def decode(spec: DecodeSpec, operands: Operands) -> DecodeTiling:
+    sizes, is_latent = operands.sizes, operands.is_latent
     if spec.tokens.is_wide:
         return _wide_decode(spec, sizes, is_latent)
     rows = WARPGROUP_ROWS * (1 + (sizes.t * sizes.n > WARPGROUP_ROWS * sizes.k))

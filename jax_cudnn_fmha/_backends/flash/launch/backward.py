@@ -9,21 +9,21 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_cudnn_fmha._backends.flash.features import float32, lift, masks, scores, term_sums, tokens
-from jax_cudnn_fmha._backends.flash.features.bias import with_sharers_together
 from jax_cudnn_fmha._backends.flash.heuristics.choice import backward_kernels
 from jax_cudnn_fmha._backends.flash.launch import bias_gradient, common, wide_backward
 from jax_cudnn_fmha._backends.flash.launch.forward import run as run_forward
 from jax_cudnn_fmha._backends.flash.launch.prepare_finish import with_finish, with_prepare
 from jax_cudnn_fmha._backends.flash.schedule.key_blocks import schedule_of_keys
 from jax_cudnn_fmha._backends.flash.schedule.order import WORKSPACES
-from jax_cudnn_fmha._backends.flash.specs.backward import (
+from jax_cudnn_fmha._backends.flash.specs import (
+    BackwardKernel,
     BackwardSpec,
     BiasGradientSpec,
     Gives,
+    Kernel,
     WideBackwardSpec,
+    is_wide,
 )
-from jax_cudnn_fmha._backends.flash.specs.features import is_wide
-from jax_cudnn_fmha._backends.flash.specs.kernel import BackwardKernel, Kernel
 from jax_cudnn_fmha._backends.shared.alignment import aligned
 from jax_cudnn_fmha._backends.shared.row_sums import RowSums, corrected, whole_scale
 from jax_cudnn_fmha._core.problem import Config, Cotangents, Gradients, Operands, Outputs
@@ -54,7 +54,7 @@ def _main_plan(
     if kernel.spec.is_key_stationary:
         stationary, streamed = streamed, stationary
         schedule = schedule_of_keys(gpu.sms, config, operands, kernel)
-        schedule = with_sharers_together(schedule, operands)
+        schedule = common.with_sharers_together(schedule, operands)
     else:
         schedule = common.schedule_of_queries(config, operands, tile)
     arrays = tokens.qkv(gpu, kernel, operands, d_out=d_out)

@@ -9,9 +9,8 @@ from jax import Array
 from jax_cudnn_fmha._backends.flash.features import float32, masks, scores, tokens
 from jax_cudnn_fmha._backends.flash.launch import common
 from jax_cudnn_fmha._backends.flash.schedule.order import Schedule, band_of
-from jax_cudnn_fmha._backends.flash.specs.backward import BiasGradientSpec
-from jax_cudnn_fmha._backends.flash.specs.kernel import Kernel
-from jax_cudnn_fmha._backends.flash.specs.tiling import GradientTiling
+from jax_cudnn_fmha._backends.flash.specs import BiasGradientSpec, Kernel
+from jax_cudnn_fmha._backends.flash.tiling import GradientTiling
 from jax_cudnn_fmha._core.problem import Config, Operands
 from jax_cudnn_fmha._runtime.gpus import Gpu
 from jax_cudnn_fmha._runtime.launches import Plan, Pointer

@@ -6,18 +6,19 @@ from jax import Array
 
 from jax_cudnn_fmha._backends.flash.codegen import mask_mod, score_mod, source, wgmma
 from jax_cudnn_fmha._backends.flash.features import masks, scores
-from jax_cudnn_fmha._backends.flash.features.bias import with_sharers_together
 from jax_cudnn_fmha._backends.flash.schedule import tables
 from jax_cudnn_fmha._backends.flash.schedule.order import Schedule, band_of
-from jax_cudnn_fmha._backends.flash.specs.features import SPLIT_COLUMNS
-from jax_cudnn_fmha._backends.flash.specs.kernel import AnyKernel
-from jax_cudnn_fmha._backends.flash.specs.tiling import PANEL_COLUMNS, Tile
+from jax_cudnn_fmha._backends.flash.specs import SPLIT_COLUMNS, AnyKernel
+from jax_cudnn_fmha._backends.flash.specs.bias import form_of
+from jax_cudnn_fmha._backends.flash.tiling import PANEL_COLUMNS, Tile
 from jax_cudnn_fmha._core.problem import Config, Operands
 from jax_cudnn_fmha._runtime.gpus import Gpu
 from jax_cudnn_fmha._runtime.nvrtc import Program
 
 # The keys and values of the last section take up to a third of an H100's L2 cache.
 _LAST_SECTION_BYTES = 2**24
+# How many heads that share a bias tile run at a time. More would crowd their keys out of L2.
+_NEIGHBOURS = 8
 
 
 def _wgmmas(kernel: AnyKernel, widths: Sequence[int]) -> list[str]:
@@ -53,6 +54,17 @@ def with_forward_loop(kernel: AnyKernel, header: str) -> Program:
     tokens = kernel.spec.tokens
     # With wide heads, each of two warpgroups holds half of the output's columns.
     return program_of(kernel, header, widths=[tokens.value_size // 2] * tokens.is_wide)
+
+
+def with_sharers_together(schedule: Schedule, operands: Operands) -> Schedule:
+    """Orders the work so that a bias which heads or batch entries share stays in the L2 cache."""
+    form = form_of(operands)
+    if operands.bias is None or form is None or not form.is_matrix:
+        return schedule
+    b, n = operands.bias.shape[:2]
+    sharers = schedule.batch // b * (schedule.heads if n == 1 else 1)
+    heads = max(schedule.section_heads, min(sharers, _NEIGHBOURS))
+    return schedule._replace(section_heads=heads, last_heads=max(schedule.last_heads, heads))
 
 
 def schedule_of_queries(config: Config, operands: Operands, tile: Tile) -> Schedule:

@@ -14,8 +14,8 @@ from jax_cudnn_fmha._backends.flash.heuristics import sm90
 from jax_cudnn_fmha._backends.flash.heuristics.choice import decode_kernel
 from jax_cudnn_fmha._backends.flash.launch import common
 from jax_cudnn_fmha._backends.flash.schedule import tables
-from jax_cudnn_fmha._backends.flash.specs.kernel import DecodeKernel
-from jax_cudnn_fmha._backends.flash.specs.tiling import PANEL_COLUMNS, ROW_BYTES
+from jax_cudnn_fmha._backends.flash.specs import DecodeKernel
+from jax_cudnn_fmha._backends.flash.tiling import PANEL_COLUMNS, ROW_BYTES
 from jax_cudnn_fmha._core.block_mask import EMPTY, MASK_BLOCK, regridded
 from jax_cudnn_fmha._core.problem import Config, Operands, Outputs
 from jax_cudnn_fmha._core.ragged import by_sequence

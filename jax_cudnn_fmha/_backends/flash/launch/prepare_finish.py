@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_cudnn_fmha._backends.flash.features import float32, tokens
-from jax_cudnn_fmha._backends.flash.specs.kernel import BackwardKernel, Kernel
-from jax_cudnn_fmha._backends.flash.specs.tiling import GradientTiling
+from jax_cudnn_fmha._backends.flash.specs import BackwardKernel, Kernel
+from jax_cudnn_fmha._backends.flash.tiling import GradientTiling
 from jax_cudnn_fmha._core.problem import Outputs
 from jax_cudnn_fmha._runtime.gpus import Gpu
 from jax_cudnn_fmha._runtime.launches import Launch, Plan, Pointer, pointers

@@ -15,9 +15,8 @@ from jax_cudnn_fmha._backends.flash.features import masks, scores
 from jax_cudnn_fmha._backends.flash.features.tokens import for_tma
 from jax_cudnn_fmha._backends.flash.launch import common
 from jax_cudnn_fmha._backends.flash.schedule.order import WORKSPACES, Schedule, band_of
-from jax_cudnn_fmha._backends.flash.specs.backward import WideBackwardSpec
-from jax_cudnn_fmha._backends.flash.specs.kernel import Kernel
-from jax_cudnn_fmha._backends.flash.specs.tiling import (
+from jax_cudnn_fmha._backends.flash.specs import Kernel, WideBackwardSpec
+from jax_cudnn_fmha._backends.flash.tiling import (
     WARP_ROWS,
     WARPGROUP_ROWS,
     Tile,

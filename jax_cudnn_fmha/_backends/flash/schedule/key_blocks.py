@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from jax_cudnn_fmha._backends.flash.schedule.order import Band, Schedule, band_of
-from jax_cudnn_fmha._backends.flash.specs.kernel import BackwardKernel
-from jax_cudnn_fmha._backends.flash.specs.tiling import Tile
+from jax_cudnn_fmha._backends.flash.specs import BackwardKernel
+from jax_cudnn_fmha._backends.flash.tiling import Tile
 from jax_cudnn_fmha._core.problem import Config, Operands, Sizes
 
 # In steps: a task's cost besides its steps, and the extra cost of summing its dK and dV over

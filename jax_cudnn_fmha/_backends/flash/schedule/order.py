@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_cudnn_fmha._backends.flash.specs.tiling import Tile
+from jax_cudnn_fmha._backends.flash.tiling import Tile
 from jax_cudnn_fmha._core.problem import Config, Sizes
 from jax_cudnn_fmha._runtime.launches import Launch, Pointer, pointers
 

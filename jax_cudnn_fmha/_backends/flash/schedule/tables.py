@@ -8,6 +8,7 @@ from jax import Array, lax
 
 from jax_cudnn_fmha._backends.flash.features import masks
 from jax_cudnn_fmha._backends.flash.schedule.order import Band, Schedule
+from jax_cudnn_fmha._backends.flash.specs.features import has_bands
 from jax_cudnn_fmha._core.block_mask import EMPTY, FULL, MASK_BLOCK, regridded
 from jax_cudnn_fmha._core.problem import Config, Operands
 from jax_cudnn_fmha._core.visibility import band_edges, indices, lengths
@@ -33,11 +34,6 @@ class _Flags(NamedTuple):
     def together(self, other: "_Flags") -> "_Flags":
         visited = self.visited & other.visited
         return _Flags(visited, self.mixed | other.mixed, self.padded | other.padded)
-
-
-def has_bands(operands: Operands) -> bool:
-    """Whether each batch entry has a band of its own."""
-    return operands.lengths is not None or operands.window is not None
 
 
 def copies(operands: Operands) -> dict[str, Array]:

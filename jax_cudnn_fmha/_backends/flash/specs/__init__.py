@@ -1,1 +1,7 @@
 """What each kernel is compiled for. Batch, heads, lengths and the band are run-time arguments."""
+
+# ruff: noqa: F401
+from .backward import BackwardSpec, BiasGradientSpec, Gives, WideBackwardSpec
+from .features import SPLIT_COLUMNS, WIDEST_NARROW, Spec, float16_parts, is_wide, score_hook
+from .forward import DecodeSpec, ForwardSpec, SoftmaxSpec, TangentSpec
+from .kernel import AnyKernel, BackwardKernel, DecodeKernel, Kernel

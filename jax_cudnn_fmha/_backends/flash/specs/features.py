@@ -6,15 +6,14 @@ from typing import Literal, NamedTuple, Self
 from jax_cudnn_fmha._backends.flash.codegen import score_mod
 from jax_cudnn_fmha._backends.flash.codegen.score_mod import Function, Partial
 from jax_cudnn_fmha._backends.flash.codegen.terms import Term
-from jax_cudnn_fmha._backends.flash.features import bias, masks
-from jax_cudnn_fmha._backends.flash.features.bias import BiasForm
-from jax_cudnn_fmha._backends.flash.schedule import tables
-from jax_cudnn_fmha._backends.flash.specs.tiling import PANEL_COLUMNS, ROW_BYTES, Tile, panels
+from jax_cudnn_fmha._backends.flash.specs.bias import BiasForm, form_of
+from jax_cudnn_fmha._backends.flash.tiling import PANEL_COLUMNS, ROW_BYTES, Tile, panels
 from jax_cudnn_fmha._backends.shared.alignment import aligned
 from jax_cudnn_fmha._backends.shared.long_sums import LONGEST_SUM
 from jax_cudnn_fmha._core.block_mask import MASK_BLOCK, MASK_BLOCK_WORDS
 from jax_cudnn_fmha._core.dropout import kept_of_65536
-from jax_cudnn_fmha._core.problem import Config, Modifier, Operands
+from jax_cudnn_fmha._core.modifiers.grid import inputs_read
+from jax_cudnn_fmha._core.problem import ROW, Config, Modifier, Operands
 
 # Members of the generated `struct Spec`. A string names a C++ type.
 Constants = dict[str, int | str]
@@ -37,6 +36,15 @@ def float16_parts(config: Config, operands: Operands) -> int:
 def remainder_bytes(config: Config) -> int:
     """For each entry of the output. See _core/remainder.py."""
     return config.keeps_remainder + config.fine_delta
+
+
+def has_bands(operands: Operands) -> bool:
+    """Whether each batch entry has a band of its own, from lengths or a traced window."""
+    return operands.lengths is not None or operands.window is not None
+
+
+def ignores_queries(mask_mod: Modifier | None) -> bool:
+    return mask_mod is not None and ROW not in inputs_read(mask_mod)
 
 
 def park_interval(terms: int) -> int:
@@ -92,7 +100,6 @@ class TokenSpec(NamedTuple):
 
 
 class MaskSpec(NamedTuple):
-    # Whether each batch entry has a band of its own, from lengths or a traced window.
     has_bands: bool
     has_ids: bool
     # Whether there is a mask array, which the kernels read as bits.
@@ -106,13 +113,13 @@ class MaskSpec(NamedTuple):
     @classmethod
     def of(cls, config: Config, operands: Operands) -> Self:
         return cls(
-            has_bands=tables.has_bands(operands),
+            has_bands=has_bands(operands),
             has_ids=operands.segment_ids is not None,
             has_bits=operands.has_mask_bits,
             mask_mod=config.mask_mod,
             masks_by_head=operands.block_mask is not None
             and operands.block_mask.kinds.shape[1] > 1,
-            has_real_keys=masks.has_real_keys(config, operands),
+            has_real_keys=operands.mask is not None or ignores_queries(config.mask_mod),
         )
 
     @property
@@ -170,7 +177,7 @@ class ScoreSpec(NamedTuple):
             hook=score_hook(config, operands).name,
             has_head_scales=operands.scale is not None,
             score_mod=score_mod.generate(config.score_mod, learned) if config.score_mod else None,
-            bias=bias.form_of(operands),
+            bias=form_of(operands),
             kept=None if operands.dropout_seed is None else kept_of_65536(config.dropout_rate),
             has_dropout_mask=operands.dropout_mask is not None,
         )

@@ -14,7 +14,7 @@ from jax_cudnn_fmha._backends.flash.specs.features import (
     park_interval,
     remainder_bytes,
 )
-from jax_cudnn_fmha._backends.flash.specs.tiling import PANEL_COLUMNS, WARP_ROWS
+from jax_cudnn_fmha._backends.flash.tiling import PANEL_COLUMNS, WARP_ROWS
 from jax_cudnn_fmha._backends.shared.alignment import aligned
 from jax_cudnn_fmha._backends.shared.long_sums import longest_sum
 from jax_cudnn_fmha._core.problem import Config, Operands

@@ -6,7 +6,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from jax_cudnn_fmha._backends.flash.specs.backward import BackwardSpec
 from jax_cudnn_fmha._backends.flash.specs.features import Constants, Spec
 from jax_cudnn_fmha._backends.flash.specs.forward import DecodeSpec
-from jax_cudnn_fmha._backends.flash.specs.tiling import BackwardTiling, DecodeTiling, Tiling
+from jax_cudnn_fmha._backends.flash.tiling import BackwardTiling, DecodeTiling, Tiling
 from jax_cudnn_fmha._runtime.gpus import Gpu
 from jax_cudnn_fmha._runtime.launches import Launch
 

@@ -4,9 +4,6 @@
 // times the sum of one or two float16 parts, which common/split_float32.cuh makes. With two parts,
 // a GEMM takes three times the MMAs: the product of the second parts is too small to matter.
 #pragma once
-#include "common/pipeline.cuh"
-#include "common/tile.cuh"
-#include "common/token_view.cuh"
 #include "ptx/floats.cuh"
 #include "scheduler/schedule.cuh"
 

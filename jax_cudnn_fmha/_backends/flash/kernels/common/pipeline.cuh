@@ -2,9 +2,10 @@
 //
 // A block keeps a stationary tile of kRows tokens, and streams the other side past it in tiles of
 // kColumns tokens. One streamed tile is one step.
+//
+// This is the base of all attention kernels, and brings common/tile.cuh, token_view.cuh and ptx/.
 #pragma once
 #include "common/tile.cuh"
-#include "ptx/barrier.cuh"
 
 // On Hopper the first warpgroup is the producer, and the others are consumers. A portable block has
 // only consumers.

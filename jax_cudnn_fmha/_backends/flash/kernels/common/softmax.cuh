@@ -2,7 +2,6 @@
 #pragma once
 #include "common/operands.cuh"
 #include "common/parking.cuh"
-#include "common/pipeline.cuh"
 #include "epilogue/remainder.cuh"
 #include "epilogue/store.cuh"
 

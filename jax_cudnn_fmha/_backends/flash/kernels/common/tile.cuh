@@ -1,8 +1,6 @@
 // A matrix of 16-bit elements in shared memory, in the 128-byte swizzle that TMA and the MMAs
 // share.
 #pragma once
-#include "common/token_view.cuh"
-#include "ptx/barrier.cuh"
 #include "ptx/tma.cuh"
 
 // A warp's 16 rows of a Tile. The swizzle permutes the 16-byte parts of each row.

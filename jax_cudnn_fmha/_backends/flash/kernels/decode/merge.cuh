@@ -4,9 +4,7 @@
 // It runs after the decode kernel, so no block waits for another. A warp merges one row, or all
 // eight warps of a block share one.
 #pragma once
-#include "common/pipeline.cuh"
 #include "common/softmax.cuh"
-#include "common/token_view.cuh"
 #include "decode/rows.cuh"
 #include "decode/work.cuh"
 #include "epilogue/remainder.cuh"

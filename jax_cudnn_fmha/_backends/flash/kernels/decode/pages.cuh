@@ -1,7 +1,5 @@
 // Finds where a KV cache's tokens lie, and copies them with cp.async.
 #pragma once
-#include "common/pipeline.cuh"
-#include "common/token_view.cuh"
 #include "decode/rows.cuh"
 #include "decode/work.cuh"
 #include "scheduler/schedule.cuh"

@@ -1,7 +1,5 @@
 // The rows of a packed tile, each with its own query and head, and what they see of a KV cache.
 #pragma once
-#include "common/pipeline.cuh"
-#include "common/token_view.cuh"
 #include "decode/work.cuh"
 #include "mask/block_mask.cuh"
 #include "mask/tile_mask.cuh"

@@ -5,10 +5,7 @@
 // share of K and V. decode/work.cuh says how that work is divided.
 #pragma once
 #include "common/operands.cuh"
-#include "common/pipeline.cuh"
 #include "common/softmax.cuh"
-#include "common/tile.cuh"
-#include "common/token_view.cuh"
 #include "decode/merge.cuh"
 #include "decode/pages.cuh"
 #include "decode/rows.cuh"
@@ -17,7 +14,6 @@
 #include "mask/block_mask.cuh"
 #include "mask/tile_mask.cuh"
 #include "passes/main_loop.cuh"
-#include "ptx/barrier.cuh"
 #include "scheduler/schedule.cuh"
 #include "score/bias.cuh"
 #include "score/scores.cuh"

@@ -1,6 +1,5 @@
 // The layout of dQ's float32 sums in global memory, to which key-stationary blocks add.
 #pragma once
-#include "common/pipeline.cuh"
 #include "epilogue/store.cuh"
 #include "passes/row_stats.cuh"
 

@@ -1,6 +1,5 @@
 // The remainder: what rounding to 16 bits takes from the output. _core/remainder.py defines it.
 #pragma once
-#include "common/token_view.cuh"
 #include "epilogue/store.cuh"
 
 constexpr bool kKeepsRemainder = Spec::kRemainderBytes > 0;

@@ -1,9 +1,6 @@
 // The epilogue: scales a warp's 16 rows of a result, rounds them and stores them to global memory.
 #pragma once
 #include "common/operands.cuh"
-#include "common/pipeline.cuh"
-#include "common/tile.cuh"
-#include "common/token_view.cuh"
 #include "scheduler/schedule.cuh"
 
 using ResultMap = Either<kIsFloat32, TokenView<float>, TensorMap>;

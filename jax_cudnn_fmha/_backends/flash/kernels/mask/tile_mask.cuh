@@ -1,10 +1,6 @@
 // The mask inside one tile. The main loops know a mask only through TileMask and their Steps.
 #pragma once
-#include "common/pipeline.cuh"
-#include "common/token_view.cuh"
 #include "mask/block_mask.cuh"
-#include "ptx/barrier.cuh"
-#include "ptx/tma.cuh"
 #include "scheduler/band.cuh"
 #include "scheduler/schedule.cuh"
 

@@ -6,12 +6,9 @@
 // has a fixed order, needs no atomics, and is rounded and written once.
 #pragma once
 #include "common/operands.cuh"
-#include "common/pipeline.cuh"
-#include "common/token_view.cuh"
 #include "mask/block_mask.cuh"
 #include "mask/tile_mask.cuh"
 #include "passes/row_stats.cuh"
-#include "ptx/barrier.cuh"
 #include "scheduler/schedule.cuh"
 #include "score/bias.cuh"
 #include "score/dropout.cuh"

@@ -3,7 +3,6 @@
 // A block takes one tile of queries of one head. Each warp transposes its share from register order
 // into rows, through shared memory. Memory bounds it.
 #pragma once
-#include "common/token_view.cuh"
 #include "epilogue/dq_sums.cuh"
 #include "epilogue/store.cuh"
 #include "passes/query_blocks.cuh"

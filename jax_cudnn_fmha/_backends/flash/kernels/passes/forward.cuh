@@ -5,8 +5,6 @@
 // `rings` guard those of K and V.
 #pragma once
 #include "common/operands.cuh"
-#include "common/pipeline.cuh"
-#include "common/token_view.cuh"
 #include "epilogue/remainder.cuh"
 #include "epilogue/store.cuh"
 #include "mask/block_mask.cuh"

@@ -3,9 +3,7 @@
 // A block takes one tile of queries of one head, with 16 rows in each warp. Memory bounds it.
 #pragma once
 #include "common/operands.cuh"
-#include "common/pipeline.cuh"
 #include "common/softmax.cuh"
-#include "common/token_view.cuh"
 #include "epilogue/dq_sums.cuh"
 #include "epilogue/remainder.cuh"
 #include "passes/query_blocks.cuh"

@@ -1,6 +1,5 @@
 // What the prepare and finish kernels share: a block of each takes one tile of queries of one head.
 #pragma once
-#include "common/token_view.cuh"
 #include "passes/row_stats.cuh"
 
 // The grid. Neighbouring blocks take neighbouring heads, which lie side by side in memory.

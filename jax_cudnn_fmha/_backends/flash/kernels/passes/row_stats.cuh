@@ -1,7 +1,6 @@
 // The statistics of each query, which flash_prepare writes and the gradient kernels read.
 #pragma once
 #include "common/operands.cuh"
-#include "common/pipeline.cuh"
 
 // The workspaces have an entry for each tile of kQueries queries.
 constexpr int kQueries = Spec::kStatsQueries;

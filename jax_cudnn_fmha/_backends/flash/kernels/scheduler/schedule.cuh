@@ -9,7 +9,6 @@
 // has taken that, so there is no deadlock.
 #pragma once
 #include "common/pipeline.cuh"
-#include "common/token_view.cuh"
 #include "mask/block_mask.cuh"
 #include "scheduler/band.cuh"
 

@@ -3,12 +3,8 @@
 // On Hopper, TMA brings whole tiles if the array suits it. Otherwise each thread loads its own
 // entries.
 #pragma once
-#include "common/pipeline.cuh"
-#include "common/tile.cuh"
-#include "common/token_view.cuh"
 #include "mask/block_mask.cuh"
 #include "ptx/floats.cuh"
-#include "ptx/tma.cuh"
 #include "scheduler/schedule.cuh"
 
 using BiasElement = Spec::BiasElement;

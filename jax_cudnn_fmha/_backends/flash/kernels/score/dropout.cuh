@@ -4,11 +4,8 @@
 // 8192 tokens, where reading them from a mask adds 14% at 1024 tokens.
 #pragma once
 #include "common/operands.cuh"
-#include "common/pipeline.cuh"
-#include "common/token_view.cuh"
 #include "mask/block_mask.cuh"
 #include "mask/tile_mask.cuh"
-#include "ptx/barrier.cuh"
 #include "scheduler/schedule.cuh"
 #include "score/philox.cuh"
 

@@ -1,7 +1,5 @@
 // From a tile's QK to its logits: the hook, the score_mod and the bias.
 #pragma once
-#include "common/pipeline.cuh"
-#include "common/token_view.cuh"
 #include "mask/block_mask.cuh"
 #include "scheduler/schedule.cuh"
 #include "score/bias.cuh"

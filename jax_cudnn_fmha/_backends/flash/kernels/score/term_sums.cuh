@@ -4,7 +4,6 @@
 // after each step. A warp first adds up what goes to one address. Only one thread adds to a key's
 // sum, so that sum has a fixed order.
 #pragma once
-#include "common/pipeline.cuh"
 #include "score/scores.cuh"
 
 // The score_mod's sums come first, then that of the bias, then that of the scale.

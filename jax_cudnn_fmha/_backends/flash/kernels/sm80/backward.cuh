@@ -3,16 +3,7 @@
 // Shared memory holds the stationary tile and two slots of streamed tiles. If the launch sums dQ,
 // the warps exchange dS there too, and each adds its share of dQ with atomics from registers.
 #pragma once
-#include "common/operands.cuh"
-#include "common/parking.cuh"
-#include "common/pipeline.cuh"
-#include "common/tile.cuh"
-#include "epilogue/dq_sums.cuh"
 #include "passes/backward.cuh"
-#include "ptx/barrier.cuh"
-#include "scheduler/schedule.cuh"
-#include "score/bias.cuh"
-#include "score/dropout.cuh"
 #include "sm80/block.cuh"
 
 // The dS of two steps, side by side, with the keys as rows.

@@ -2,7 +2,6 @@
 //
 // It has a single slot, so other blocks on its SM must hide its loads.
 #pragma once
-#include "common/pipeline.cuh"
 #include "passes/bias_gradient.cuh"
 #include "sm80/block.cuh"
 

@@ -3,14 +3,7 @@
 // Shared memory holds one packed tile of Q, and the main loop's slots. The threads copy the cache's
 // rows into those with cp.async, so pages may have any size.
 #pragma once
-#include "common/pipeline.cuh"
-#include "decode/pages.cuh"
-#include "decode/rows.cuh"
 #include "decode/split_kv.cuh"
-#include "decode/work.cuh"
-#include "passes/main_loop.cuh"
-#include "scheduler/schedule.cuh"
-#include "score/bias.cuh"
 
 struct Shared {
   Rings rings;

@@ -1,12 +1,7 @@
 // The portable forward kernel. A block runs one task of passes/forward.cuh, and all its threads
 // both load and compute.
 #pragma once
-#include "common/pipeline.cuh"
-#include "common/token_view.cuh"
 #include "passes/forward.cuh"
-#include "passes/main_loop.cuh"
-#include "ptx/barrier.cuh"
-#include "scheduler/schedule.cuh"
 
 // The main loop's Source for a task's tiles of K and V.
 struct Tiles {

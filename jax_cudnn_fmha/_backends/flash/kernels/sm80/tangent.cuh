@@ -1,10 +1,7 @@
 // The portable kernel for forward mode. A block runs one task of passes/tangent.cuh, with two slots
 // of streamed tiles.
 #pragma once
-#include "common/parking.cuh"
-#include "common/pipeline.cuh"
 #include "passes/tangent.cuh"
-#include "scheduler/schedule.cuh"
 #include "sm80/block.cuh"
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)

@@ -7,9 +7,7 @@
 #pragma once
 #include "common/operands.cuh"
 #include "common/parking.cuh"
-#include "common/pipeline.cuh"
 #include "common/softmax.cuh"
-#include "common/tile.cuh"
 #include "mask/tile_mask.cuh"
 #include "scheduler/schedule.cuh"
 #include "score/scores.cuh"

@@ -6,18 +6,7 @@
 // warpgroups swap dS through `exchange`, and send their shares of dQ through `staging`. Shared
 // memory's bandwidth bounds this kernel.
 #pragma once
-#include "common/operands.cuh"
-#include "common/parking.cuh"
-#include "common/pipeline.cuh"
-#include "common/token_view.cuh"
-#include "epilogue/dq_sums.cuh"
 #include "passes/backward.cuh"
-#include "passes/row_stats.cuh"
-#include "ptx/barrier.cuh"
-#include "ptx/tma.cuh"
-#include "scheduler/schedule.cuh"
-#include "score/bias.cuh"
-#include "score/dropout.cuh"
 #include "sm90/block.cuh"
 #include "sm90/dq_exchange.cuh"
 #include "sm90/dq_semaphore.cuh"

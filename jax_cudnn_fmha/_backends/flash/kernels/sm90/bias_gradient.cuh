@@ -3,7 +3,6 @@
 // One producer thread loads each member's tokens, and each tile of the bias once for all its
 // members.
 #pragma once
-#include "common/pipeline.cuh"
 #include "passes/bias_gradient.cuh"
 #include "sm90/block.cuh"
 

@@ -4,8 +4,6 @@
 // three are dQ's adders, or draw dropout bits, or idle. All later warps run the kernel's `consume`.
 #pragma once
 #include "common/pipeline.cuh"
-#include "ptx/barrier.cuh"
-#include "ptx/tma.cuh"
 
 // With one consumer warpgroup, each thread already has the most registers that it can address.
 constexpr bool kTradesRegisters = kThreads > 256;

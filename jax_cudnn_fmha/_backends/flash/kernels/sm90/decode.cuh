@@ -3,13 +3,7 @@
 // The producer's warps fill the main loop's rings with K and V: by TMA, or for 8-bit pages through
 // the slots `raw`. The consumers load their own rows of Q.
 #pragma once
-#include "common/pipeline.cuh"
-#include "decode/pages.cuh"
-#include "decode/rows.cuh"
 #include "decode/split_kv.cuh"
-#include "decode/work.cuh"
-#include "passes/main_loop.cuh"
-#include "score/bias.cuh"
 #include "sm90/block.cuh"
 #include "sm90/decode_loader.cuh"
 #include "sm90/decode_widener.cuh"

@@ -1,7 +1,5 @@
 // The decode kernel's producer for a 16-bit KV cache, which loads through TMA.
 #pragma once
-#include "common/pipeline.cuh"
-#include "common/token_view.cuh"
 #include "decode/pages.cuh"
 #include "passes/main_loop.cuh"
 #include "scheduler/schedule.cuh"

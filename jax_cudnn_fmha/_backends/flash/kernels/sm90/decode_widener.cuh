@@ -4,7 +4,6 @@
 // Each producer thread copies its own bytes to a raw slot, and some loads later widens them into
 // the consumers' slots. So the raw slots need no barriers, and pages may have any size.
 #pragma once
-#include "common/pipeline.cuh"
 #include "decode/pages.cuh"
 #include "passes/main_loop.cuh"
 

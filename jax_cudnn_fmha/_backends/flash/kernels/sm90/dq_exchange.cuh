@@ -1,12 +1,8 @@
 // How Hopper's two consumer warpgroups compute their shares of dQ, and add them to the sums.
 #pragma once
 #include "common/operands.cuh"
-#include "common/pipeline.cuh"
-#include "common/tile.cuh"
 #include "epilogue/dq_sums.cuh"
 #include "passes/row_stats.cuh"
-#include "ptx/barrier.cuh"
-#include "ptx/tma.cuh"
 
 DEVICE WarpSums& sums_in(Staging& staging) {
   static_assert(!kSumsDq || sizeof(WarpSums) <= sizeof(Staging));

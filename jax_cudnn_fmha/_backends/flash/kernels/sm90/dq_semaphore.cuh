@@ -4,10 +4,7 @@
 // The fences take about as long as a step. So a consumer warpgroup only stages its share, and a
 // warp of the producer, its adder, waits for the semaphore.
 #pragma once
-#include "common/pipeline.cuh"
 #include "epilogue/dq_sums.cuh"
-#include "ptx/barrier.cuh"
-#include "ptx/tma.cuh"
 #include "sm90/dq_exchange.cuh"
 
 // The barriers between a consumer warpgroup and its adder. `step` is the pipeline index of the ring

@@ -3,13 +3,7 @@
 // One producer thread loads a task's Q, then each step's K, mask, bias and V. The consumer
 // warpgroups run the main loop, and store the output through `staging`.
 #pragma once
-#include "common/pipeline.cuh"
-#include "common/token_view.cuh"
 #include "passes/forward.cuh"
-#include "passes/main_loop.cuh"
-#include "ptx/tma.cuh"
-#include "scheduler/schedule.cuh"
-#include "score/bias.cuh"
 #include "sm90/block.cuh"
 
 // Starts a load into a slot that has been acquired.

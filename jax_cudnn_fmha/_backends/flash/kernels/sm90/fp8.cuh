@@ -5,7 +5,6 @@
 // in float32 ran at 0.96x the speed of bfloat16 on an H100.
 #pragma once
 #include "common/operands.cuh"
-#include "common/pipeline.cuh"
 
 constexpr bool kIsFp8 = Spec::kIsFp8;
 

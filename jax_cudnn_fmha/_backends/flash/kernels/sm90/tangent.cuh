@@ -1,12 +1,7 @@
 // Hopper's kernel for forward mode. One producer thread loads for the consumers of
 // passes/tangent.cuh.
 #pragma once
-#include "common/parking.cuh"
-#include "common/pipeline.cuh"
 #include "passes/tangent.cuh"
-#include "ptx/barrier.cuh"
-#include "ptx/tma.cuh"
-#include "scheduler/schedule.cuh"
 #include "sm90/block.cuh"
 
 DEVICE void produce(const TangentArguments& a, Shared& shared) {

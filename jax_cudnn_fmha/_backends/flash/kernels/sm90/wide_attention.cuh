@@ -5,9 +5,7 @@
 // ring, a panel of 64 columns at a time.
 #pragma once
 #include "common/parking.cuh"
-#include "common/pipeline.cuh"
 #include "common/softmax.cuh"
-#include "common/tile.cuh"
 #include "mask/tile_mask.cuh"
 #include "scheduler/schedule.cuh"
 #include "score/scores.cuh"

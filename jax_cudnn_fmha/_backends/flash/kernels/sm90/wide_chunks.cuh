@@ -4,8 +4,6 @@
 // scores. So wide_probabilities.cuh stores a chunk's P and dS, and wide_gradients.cuh multiplies
 // them with the tokens. That is five GEMMs, as for narrow heads. Both kernels skip the empty tiles.
 #pragma once
-#include "common/pipeline.cuh"
-#include "common/token_view.cuh"
 #include "passes/finish.cuh"
 #include "passes/prepare.cuh"
 #include "scheduler/schedule.cuh"

@@ -8,11 +8,7 @@
 // Where rows span several chunks, their float32 sums wait in a workspace. Each has one writer, and
 // the launches follow one another, so every sum has a fixed order.
 #pragma once
-#include "common/pipeline.cuh"
-#include "common/tile.cuh"
-#include "common/token_view.cuh"
 #include "passes/row_stats.cuh"
-#include "ptx/barrier.cuh"
 #include "scheduler/schedule.cuh"
 #include "score/bias.cuh"
 #include "sm90/block.cuh"

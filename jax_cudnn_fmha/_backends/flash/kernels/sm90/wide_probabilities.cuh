@@ -4,13 +4,9 @@
 // streams Q and K, then dO and V, through the ring `panels`. The ring `tiles` carries each tile's
 // position and mask.
 #pragma once
-#include "common/pipeline.cuh"
 #include "common/softmax.cuh"
-#include "common/tile.cuh"
-#include "common/token_view.cuh"
 #include "mask/tile_mask.cuh"
 #include "passes/row_stats.cuh"
-#include "ptx/barrier.cuh"
 #include "scheduler/schedule.cuh"
 #include "score/bias.cuh"
 #include "score/dropout.cuh"

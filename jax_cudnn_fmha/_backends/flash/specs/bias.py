@@ -1,12 +1,11 @@
-"""How kernels/score/bias.cuh reads a bias, and the order of work that keeps a shared one in L2."""
+"""How kernels/score/bias.cuh reads a bias."""
 
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
-from jax_cudnn_fmha._backends.flash.schedule.order import Schedule
-from jax_cudnn_fmha._backends.flash.specs.tiling import PANEL_COLUMNS, ROW_BYTES, Tile
+from jax_cudnn_fmha._backends.flash.tiling import PANEL_COLUMNS, ROW_BYTES, Tile
 from jax_cudnn_fmha._backends.shared.alignment import aligned
 from jax_cudnn_fmha._core.problem import Operands
 from jax_cudnn_fmha._runtime.launches import Pointer, TensorMap
@@ -18,8 +17,6 @@ ELEMENTS = {
     "float32": "u32",
     "float64": "u64",
 }
-# How many heads that share a bias tile run at a time. More would crowd their keys out of L2.
-_NEIGHBOURS = 8
 # If this many heads share a bias, a copy with rows aligned for TMA is small beside the scores, and
 # is read faster. That does not hold for rows within one panel.
 _SHARERS_FOR_PADDING = 8
@@ -96,13 +93,3 @@ def form_of(operands: Operands) -> BiasForm | None:
         operands.bias_sharing is not None,
         min(n, t, s) > 1 and b < operands.sizes.b,
     )
-
-
-def with_sharers_together(schedule: Schedule, operands: Operands) -> Schedule:
-    form = form_of(operands)
-    if operands.bias is None or form is None or not form.is_matrix:
-        return schedule
-    b, n = operands.bias.shape[:2]
-    sharers = schedule.batch // b * (schedule.heads if n == 1 else 1)
-    heads = max(schedule.section_heads, min(sharers, _NEIGHBOURS))
-    return schedule._replace(section_heads=heads, last_heads=max(schedule.last_heads, heads))
