@@ -11,13 +11,12 @@ from typing import Any
 
 import jax
 from jax import Array
-from jax.interpreters import mlir
 
 from jax_cudnn_fmha._core.dropout import with_dropout_keys
 from jax_cudnn_fmha._core.problem import Config, Operands
 from jax_cudnn_fmha._ops.autodiff import Result, differentiable
 from jax_cudnn_fmha._ops.batching import with_mapped_axis
-from jax_cudnn_fmha._ops.defining import define, jvp_by_expanding
+from jax_cudnn_fmha._ops.defining import define, jvp_by_expanding, lower_by_expanding
 from jax_cudnn_fmha._ops.manual_axes import vary_together
 from jax_cudnn_fmha._ops.primitives import result_types
 
@@ -38,11 +37,8 @@ def _expanded(*arrays: Array, config: Config, with_lse: bool, tree: Any) -> list
 
 
 def _abstract_eval(*avals: Any, config: Config, with_lse: bool, tree: Any) -> list[Any]:
-    return [
-        *result_types("forward", config, tree.unflatten(avals)[0])[
-            : 1 + with_lse + config.max_logits
-        ]
-    ]
+    types = result_types("forward", config, tree.unflatten(avals)[0])
+    return [*types[: 1 + with_lse + config.max_logits]]
 
 
 def _batch(
@@ -59,15 +55,11 @@ def _batch(
     return results, [0] * len(results)
 
 
-def _lower(_: str, context: mlir.LoweringRuleContext, *values: Any, **params: Any) -> Any:
-    return mlir.lower_fun(_expanded, multiple_results=True)(context, *values, **params)
-
-
 _PRIMITIVE = define(
     "fmha_attend",
     ("config", "with_lse", "tree"),
     jvp_by_expanding(_expanded),
     _abstract_eval,
     _batch,
-    _lower,
+    lower_by_expanding(_expanded),
 )

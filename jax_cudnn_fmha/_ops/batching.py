@@ -23,10 +23,6 @@ from jax_cudnn_fmha._core.sharing import Sharing
 from jax_cudnn_fmha._core.symbolic import require_static
 
 
-def _broadcasts(axes: str) -> bool:
-    return axes[0] == "B"
-
-
 def with_mapped_axis(config: Config, groups: Any, mapped_axes: Any) -> list[Any]:
     """Puts the axis that vmap maps in front of every array of a pass."""
     model, model_axis = jax.tree.leaves(
@@ -44,7 +40,7 @@ def with_mapped_axis(config: Config, groups: Any, mapped_axes: Any) -> list[Any]
     def lead(array: Array, axes: str, mapped_axis: int | None) -> Array:
         if mapped_axis is not None:
             return jnp.moveaxis(array, mapped_axis, 0)
-        return array[None] if _broadcasts(axes) else repeated(array)
+        return array[None] if axes[0] == "B" else repeated(array)
 
     def own(array: Array, mapped_axis: int | None) -> Array:
         return lead(array, "b", mapped_axis)
@@ -163,7 +159,7 @@ def flatten(arrays: Arrays, batch: tuple[int, ...]) -> Arrays:
 
     def merge(array: Array, axes: str) -> Array:
         own, trailing = array.shape[: len(batch)], array.shape[len(batch) :]
-        if axes[0] == "g" or (_broadcasts(axes) and math.prod(own) == 1):
+        if axes[0] == "g" or (axes[0] == "B" and math.prod(own) == 1):
             return array.reshape(math.prod(own), *trailing)
         return jnp.broadcast_to(array, batch + trailing).reshape(math.prod(batch), *trailing)
 

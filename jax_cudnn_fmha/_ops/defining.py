@@ -19,6 +19,15 @@ def nonzero(vector: Sequence[Any] | Mapping[int, Any]) -> dict[int, Array]:
     return {place: x for place, x in entries if type(x) is not ad.Zero}
 
 
+def or_none(tangents: Sequence[Any]) -> list[Array | None]:
+    """The tangents, with None for each symbolic zero."""
+    return [None if type(x) is ad.Zero else x for x in tangents]
+
+
+def zero_tangents(results: Sequence[Array]) -> list[Any]:
+    return [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results]
+
+
 def restricted(function: Rule, primals: Any, changes: Any) -> tuple[Rule, list[Array], list[Array]]:
     """A function of just the arrays whose change is not None, those arrays, and their changes.
 
@@ -43,15 +52,14 @@ def partial_jvp(function: Rule, primals: Any, changes: Any) -> tuple[Any, Any]:
 
 def jvp_by_expanding(expanded: Rule) -> Rule:
     def jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
-        changes = [*map(nonzero(tangents).get, range(len(primals)))]
-        return partial_jvp(lambda arrays: expanded(*arrays, **params), [*primals], changes)
+        return partial_jvp(lambda xs: expanded(*xs, **params), [*primals], or_none(tangents))
 
     return jvp
 
 
-def _with_jit(function: Any, *arrays: Array, **params: Any) -> Any:
-    with jax.disable_jit(False):
-        return function(*arrays, **params)
+def lower_by_expanding(expanded: Rule) -> Rule:
+    lower = mlir.lower_fun(expanded, multiple_results=True)
+    return lambda _platform, *arguments, **params: lower(*arguments, **params)
 
 
 def define(
@@ -62,7 +70,7 @@ def define(
     primitive.multiple_results = True
     # The primitive has only a lowering, so it needs jit even under jax.disable_jit.
     compiled = jax.jit(primitive.bind, static_argnames=params)
-    primitive.def_impl(functools.partial(_with_jit, compiled))
+    primitive.def_impl(jax.disable_jit(False)(compiled))
     primitive.def_abstract_eval(abstract_eval)
     batching.primitive_batchers[primitive] = batch
     ad.primitive_jvps[primitive] = jvp

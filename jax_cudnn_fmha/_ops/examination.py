@@ -12,10 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax import Array
-from jax.core import ShapedArray
-from jax.interpreters import ad, mlir
 from jax.sharding import NamedSharding, PartitionSpec
-from jax.tree_util import PyTreeDef
 
 from jax_cudnn_fmha import _dispatch
 from jax_cudnn_fmha._core.block_mask import MASK_BLOCK_WORDS, Pair, block_counts
@@ -32,15 +29,15 @@ from jax_cudnn_fmha._core.problem import (
     Modifier,
     ModifierInputs,
 )
-from jax_cudnn_fmha._ops import partitioning
-from jax_cudnn_fmha._ops.batching import flatten, with_mapped_axis
-from jax_cudnn_fmha._ops.defining import define
+from jax_cudnn_fmha._ops.batching import flatten
+from jax_cudnn_fmha._ops.defining import zero_tangents
 from jax_cudnn_fmha._ops.manual_axes import vary_together
+from jax_cudnn_fmha._ops.pass_primitive import PassPrimitive
 
 
 def examine_array(mask: Array) -> MaskBlocks:
     """The block mask and the bits of a boolean array [..., N, T, S]."""
-    return _bind(Config(1.0), (mask.shape[-2], mask.shape[-1]), MaskSource(mask))
+    return _examine(Config(1.0), MaskSource(mask), size=mask.shape[-2:])
 
 
 def _split(indices: Array, split: NamedSharding, axes: slice) -> Array:
@@ -72,15 +69,10 @@ def kinds_under(
     config = Config(
         1.0, mask_mod=mask_mod, implementation="xla" if implementation == "xla" else None
     )
-    return _bind(config, (t, s), *vary_together(source)).kinds
+    return _examine(config, *vary_together(source), size=(t, s)).kinds
 
 
-def _bind(config: Config, size: Pair, source: MaskSource) -> MaskBlocks:
-    arrays, tree = jax.tree.flatten(source)
-    return MaskBlocks(*_PRIMITIVE.bind(*arrays, config=config, size=size, tree=tree))
-
-
-def _result_types(size: Pair, source: Any) -> MaskBlocks:
+def _result_types(_: Config, source: Any, size: Pair) -> MaskBlocks:
     model, (rows, columns) = jax.tree.leaves(source)[0], block_counts(size)
     shape, spec = (source.along_heads(of) for of in (lambda x: x.shape, lambda x: x.sharding.spec))
     sharding = model.sharding.update(spec=PartitionSpec(*spec))
@@ -100,31 +92,12 @@ def _result_types(size: Pair, source: Any) -> MaskBlocks:
     )
 
 
-def _abstract_eval(
-    *avals: ShapedArray, config: Config, size: Pair, tree: PyTreeDef
-) -> list[ShapedArray]:
-    return jax.tree.leaves(_result_types(size, tree.unflatten(avals)))
-
-
-def _batch(
-    arrays: Sequence[Array],
-    mapped_axes: Sequence[int | None],
-    *,
-    config: Config,
-    size: Pair,
-    tree: PyTreeDef,
-) -> tuple[Sequence[Array], list[int]]:
-    (source,) = with_mapped_axis(config, [tree.unflatten(arrays)], [tree.unflatten(mapped_axes)])
-    results = jax.tree.leaves(_bind(config, size, source))
-    return results, [0] * len(results)
-
-
 def _jvp(primals: Sequence[Array], _: Any, **params: Any) -> tuple[Any, Any]:
-    results = _PRIMITIVE.bind(*primals, **params)
-    return results, [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results]
+    results = _examine.primitive.bind(*primals, **params)
+    return results, zero_tangents(results)
 
 
-def _run(platform: str, config: Config, size: Pair, source: MaskSource) -> MaskBlocks:
+def _run(platform: str, config: Config, source: MaskSource, size: Pair) -> MaskBlocks:
     """Examines one device's shard of a mask."""
     *batch, heads = source.along_heads(lambda x: x.shape)
     block_mask = _dispatch.examine(platform, config, flatten(source, tuple(batch)), size)
@@ -136,25 +109,4 @@ def _run(platform: str, config: Config, size: Pair, source: MaskSource) -> MaskB
     return jax.tree.map(restored, block_mask)
 
 
-def _lower(
-    platform: str,
-    context: mlir.LoweringRuleContext,
-    *values: Any,
-    config: Config,
-    size: Pair,
-    tree: PyTreeDef,
-) -> Any:
-    source = tree.unflatten(context.avals_in)
-    call = partitioning.Pass(
-        functools.partial(_run, platform, config, size),
-        (source,),
-        _result_types(size, source),
-        platform,
-        f"examine {config} {size} {tree}",
-    )
-    return partitioning.lower(context, call, functools.partial(_bind, config, size), values)
-
-
-_PRIMITIVE = define(
-    "fmha_examine", ("config", "size", "tree"), _jvp, _abstract_eval, _batch, _lower
-)
+_examine = PassPrimitive("fmha_examine", _result_types, _run, _jvp, options=["size"])

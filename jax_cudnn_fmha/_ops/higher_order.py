@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.interpreters import ad, mlir
 
-from jax_cudnn_fmha._ops.defining import define, nonzero
+from jax_cudnn_fmha._ops.defining import define, nonzero, zero_tangents
 from jax_cudnn_fmha._ops.partitioning import lower_plain
 
 # The function to differentiate: hashable, from (platform, derivative's order, *arrays) to floats.
@@ -72,7 +72,7 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, form: _Form) -> t
     parts = [point.derivative(term, form.open).values() for term in terms if all(term)]
     results = _PRIMITIVE.bind(*primals, form=form)
     if not parts:
-        return results, [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results]
+        return results, zero_tangents(results)
     return results, [functools.reduce(jnp.add, x) for x in zip(*parts, strict=True)]
 
 

@@ -1,7 +1,8 @@
 """How a pass is divided among devices: by examples and heads, never along a sequence."""
 
+import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -31,7 +32,7 @@ class Layout(NamedTuple):
 
     @property
     def mesh_axes(self) -> MeshAxes:
-        return (*_joined(self.batch), *self.heads)
+        return (*itertools.chain(*self.batch), *self.heads)
 
     def _splits(self, axes: str) -> list[MeshAxes]:
         """For each dimension, the mesh axes that split it unless it broadcasts."""
@@ -50,11 +51,7 @@ class Layout(NamedTuple):
     def broadcast_axes(self, array: Any, axes: str) -> MeshAxes:
         """The mesh axes whose devices share the array, because it has size 1 along them."""
         splits = zip(self._splits(axes), array.shape, strict=True)
-        return _joined(split for split, size in splits if size == 1)
-
-
-def _joined(groups: Iterable[MeshAxes]) -> MeshAxes:
-    return tuple(name for group in groups for name in group)
+        return tuple(name for split, size in splits if size == 1 for name in split)
 
 
 def choose_layout(

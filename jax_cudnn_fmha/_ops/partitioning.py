@@ -19,7 +19,7 @@ from jax import Array
 from jax.core import ShapedArray
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.interpreters import mlir
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jax_cudnn_fmha._core.jaxprs import without_mesh
 from jax_cudnn_fmha._core.problem import Operands, map_arrays
@@ -63,11 +63,6 @@ def _mesh_of(call: Pass) -> Any:
     return next((mesh for mesh in meshes if not mesh.empty), meshes[0])
 
 
-def _axes_of_type(mesh: Any, kind: AxisType) -> MeshAxes:
-    kinds = zip(mesh.axis_names, mesh.axis_types, strict=True)
-    return tuple(name for name, own in kinds if own == kind)
-
-
 def _explicit_layout(call: Pass, mesh: Any) -> Layout:
     def splits(aval: ShapedArray) -> list[MeshAxes]:
         spec = aval.sharding.spec
@@ -90,7 +85,7 @@ def _lower_explicit(
         mesh=mesh,
         in_specs=in_specs,
         out_specs=layout.specs(call.result),
-        axis_names=frozenset(_axes_of_type(mesh, AxisType.Explicit)),
+        axis_names=frozenset(mesh.explicit_axes),
         check_vma=False,
     )
 
@@ -145,9 +140,10 @@ def _sharding_rule(call: Pass) -> tuple[str, tuple[str, ...]]:
         return " ".join(map(str, names))
 
     def whole(array: Any) -> str:
-        return (
-            array if isinstance(array, str) else " ".join(f"w{next(counter)}" for _ in array.shape)
-        )
+        """Gives an array without axes factors of its own. `factors` has named the others."""
+        if isinstance(array, str):
+            return array
+        return " ".join(f"w{next(counter)}" for _ in array.shape)
 
     sides = (
         ", ".join(map(whole, jax.tree.leaves([map_arrays(factors, group) for group in groups])))
@@ -249,7 +245,7 @@ def lower(
 ) -> Any:
     """Lowers a pass. `bind` binds its primitive, which comes back here for any mesh axes left."""
     mesh = _mesh_of(call)
-    has_auto = mesh.empty or any(mesh.shape[a] > 1 for a in _axes_of_type(mesh, AxisType.Auto))
+    has_auto = mesh.empty or any(mesh.shape[a] > 1 for a in mesh.auto_axes)
     if has_auto and (devices := _devices_for_auto(context.module_context)):
         return _lower_auto(context, call, devices, values)
     if (layout := _explicit_layout(call, mesh)).mesh_axes:

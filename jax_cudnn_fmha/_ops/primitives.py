@@ -1,4 +1,4 @@
-"""The primitives of the three passes: types, batching, lowering and derivatives."""
+"""The primitives of the three passes: their types, refusals and derivatives."""
 
 import dataclasses
 import functools
@@ -9,9 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.core import ShapedArray
-from jax.extend.core import Primitive
-from jax.interpreters import ad, mlir
+from jax.interpreters import ad
 from jax.sharding import PartitionSpec
 from jax.tree_util import PyTreeDef
 
@@ -30,20 +28,21 @@ from jax_cudnn_fmha._core.problem import (
 )
 from jax_cudnn_fmha._core.problem.outputs import remainder_dtype, remainder_runs
 from jax_cudnn_fmha._dispatch import check_repeatable, lasting_refusal
-from jax_cudnn_fmha._ops import on_device, partitioning
-from jax_cudnn_fmha._ops.batching import flatten_groups, with_mapped_axis, with_mapped_captures
-from jax_cudnn_fmha._ops.defining import define, nonzero
+from jax_cudnn_fmha._ops import on_device
+from jax_cudnn_fmha._ops.batching import flatten_groups
+from jax_cudnn_fmha._ops.defining import nonzero, or_none, zero_tangents
 from jax_cudnn_fmha._ops.higher_order import Point, transposed
+from jax_cudnn_fmha._ops.pass_primitive import PassPrimitive
 
 
 def forward(config: Config, operands: Operands) -> Outputs:
-    return _bind("forward", config.for_forward(), operands)
+    return _PASSES["forward"](config.for_forward(), operands)
 
 
 def backward(
     config: Config, operands: Operands, outputs: Outputs, cotangents: Cotangents
 ) -> Gradients:
-    return _bind("backward", config, operands, outputs, cotangents)
+    return _PASSES["backward"](config, operands, outputs, cotangents)
 
 
 def tangent(config: Config, operands: Operands, outputs: Outputs, changes: Any) -> Cotangents:
@@ -55,19 +54,12 @@ def tangent(config: Config, operands: Operands, outputs: Outputs, changes: Any) 
     pairs = zip(operands.qkv, changes.qkv, strict=True)
     query, key, value = (jnp.zeros_like(primal) if x is None else x for primal, x in pairs)
     tangents = differentiated(config, changes._replace(query=query, key=key, value=value))
-    result = _bind("tangent", config, operands, outputs, tangents)
+    result = _PASSES["tangent"](config, operands, outputs, tangents)
     if changes.bias is None or config.bias_grad:
         return result
     # A bias that is constant along the keys moves only the logsumexp.
     shift = changes.bias[..., 0].astype(outputs.lse.dtype)
     return result._replace(lse=result.lse + jnp.where(outputs.lse != -jnp.inf, shift, 0))
-
-
-def _bind(pass_name: PassName, config: Config, *groups: Any) -> Any:
-    arrays, tree = jax.tree.flatten(groups)
-    results = _PRIMITIVES[pass_name].bind(*arrays, config=config, tree=tree)
-    types = result_types(pass_name, config, jax.tree.map(jax.typeof, groups[0]))
-    return jax.tree.unflatten(jax.tree.structure(types), results)
 
 
 def result_types(pass_name: PassName, config: Config, operands: Any) -> Any:
@@ -97,69 +89,29 @@ def result_types(pass_name: PassName, config: Config, operands: Any) -> Any:
     )
 
 
-def _abstract_eval(
-    pass_name: PassName, *avals: ShapedArray, config: Config, tree: PyTreeDef
-) -> list[ShapedArray]:
-    return jax.tree.leaves(result_types(pass_name, config, tree.unflatten(avals)[0]))
+def _check(pass_name: PassName, platform: str, config: Config, operands: Any, *rest: Any) -> None:
+    """Refuses what no shard can run.
 
-
-def _batch(
-    pass_name: PassName,
-    arrays: Sequence[Array],
-    mapped_axes: Sequence[int | None],
-    *,
-    config: Config,
-    tree: PyTreeDef,
-) -> tuple[Sequence[Array], list[int]]:
-    given, axes = tree.unflatten(arrays), tree.unflatten(mapped_axes)
-    result = _bind(pass_name, config, *with_mapped_axis(config, given, axes))
-    results = jax.tree.leaves(with_mapped_captures(result, given[0], axes[0]))
-    return results, [0] * len(results)
-
-
-def _lower(
-    pass_name: PassName,
-    platform: str,
-    context: mlir.LoweringRuleContext,
-    *values: Any,
-    config: Config,
-    tree: PyTreeDef,
-) -> Any:
-    groups = tree.unflatten(context.avals_in)
-    operands, token = groups[0], None
-    if operands.dropout_seed is not None:
-        token = config.for_forward(), operands.query.shape, operands.key.shape
-    # Refuse now what no shard can run: under Auto axes the route is chosen inside XLA's compiler,
-    # which would hide the error's type.
+    Under Auto axes the route is chosen later, inside XLA's compiler, which hides an error's type.
+    """
     if pass_name == "tangent":
         with without_mesh():
             jax.eval_shape(
                 lambda x: check_repeatable(Call(platform, config, *flatten_groups(config, x))),
                 jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), operands),
             )
-    elif refusal := lasting_refusal(Call(platform, config, *groups)):
+    elif refusal := lasting_refusal(Call(platform, config, operands, *rest)):
         on_device.announce(platform, pass_name, config, refusal)
-    call = partitioning.Pass(
-        functools.partial(on_device.run, pass_name, platform, config),
-        groups,
-        result_types(pass_name, config, operands),
-        platform,
-        f"{pass_name} {config} {tree}",
-        token,
-    )
-    return partitioning.lower(context, call, functools.partial(_bind, pass_name, config), values)
 
 
 def _forward_jvp(
     primals: Sequence[Array], tangents: Sequence[Any], *, config: Config, tree: PyTreeDef
 ) -> tuple[Any, Any]:
     """The logsumexp's tangent goes to `lse`, and the offset counts as a constant."""
-    (operands,), moving = tree.unflatten(primals), nonzero(tangents)
-    (changes,) = tree.unflatten(map(moving.get, range(len(primals))))
-    outputs = _bind("forward", config, operands)
+    (operands,), (changes,) = tree.unflatten(primals), tree.unflatten(or_none(tangents))
+    outputs = _PASSES["forward"](config, operands)
     results = jax.tree.leaves(outputs)
-    constants = (ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results[2:])
-    return results, [*tangent(config, operands, outputs, changes)[:2], *constants]
+    return results, [*tangent(config, operands, outputs, changes)[:2], *zero_tangents(results[2:])]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -180,7 +132,7 @@ class _InPlainJax:
 def _second_jvp(
     pass_name: PassName, primals: Sequence[Array], tangents: Sequence[Any], **params: Any
 ) -> tuple[Any, Any]:
-    results = _PRIMITIVES[pass_name].bind(*primals, **params)
+    results = _PASSES[pass_name].primitive.bind(*primals, **params)
     return results, Point(_InPlainJax(pass_name, **params), primals, results).pushed(tangents)
 
 
@@ -198,12 +150,12 @@ def _transpose_tangent(given: Sequence[Any], *arrays: Any, config: Config, tree:
     return [gradient if ad.is_undefined_primal(x) else None for x, gradient in pairs]
 
 
-def _define(pass_name: PassName) -> Primitive:
-    rules = (functools.partial(rule, pass_name) for rule in (_abstract_eval, _batch, _lower))
-    jvp = _forward_jvp if pass_name == "forward" else functools.partial(_second_jvp, pass_name)
-    return define(f"fmha_{pass_name}", ("config", "tree"), jvp, *rules)
+def _define(name: PassName) -> PassPrimitive:
+    types, run, check = (functools.partial(f, name) for f in (result_types, on_device.run, _check))
+    jvp = _forward_jvp if name == "forward" else functools.partial(_second_jvp, name)
+    return PassPrimitive(f"fmha_{name}", types, run, jvp, check)
 
 
-_PRIMITIVES = {name: _define(name) for name in get_args(PassName)}
-ad.primitive_transposes[_PRIMITIVES["backward"]] = _transpose_backward
-ad.primitive_transposes[_PRIMITIVES["tangent"]] = _transpose_tangent
+_PASSES = {name: _define(name) for name in get_args(PassName)}
+ad.primitive_transposes[_PASSES["backward"].primitive] = _transpose_backward
+ad.primitive_transposes[_PASSES["tangent"].primitive] = _transpose_tangent

@@ -14,10 +14,17 @@ import jax
 from jax import Array, lax
 from jax.experimental.layout import Layout, with_layout_constraint
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxpr_as_fun
-from jax.interpreters import ad, mlir
+from jax.interpreters import ad
 
 from jax_cudnn_fmha._core.jaxprs import function_for, holds, trace_without_constants, type_of
-from jax_cudnn_fmha._ops.defining import define, nonzero, partial_jvp, restricted
+from jax_cudnn_fmha._ops.defining import (
+    define,
+    lower_by_expanding,
+    or_none,
+    partial_jvp,
+    restricted,
+    zero_tangents,
+)
 
 # A computation's float results, and its notes, which have no derivative. The first note is boolean
 # and flags the rows to correct.
@@ -67,7 +74,7 @@ class _Pair(NamedTuple):
 
 def _jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
     pair, arrays = _Pair(**params), [*primals]
-    changes = [*map(nonzero(tangents).get, range(len(primals)))]
+    changes = or_none(tangents)
     function, points, moving = restricted(pair.run, arrays, changes)
     plain, linear, notes = jax.linearize(function, points, has_aux=True)
     results, _ = with_rare_branch(
@@ -82,7 +89,7 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> tu
         return partial_jvp(lambda x: pair.correct(x[0], flags, x[1]), point, change)[1]
 
     of_results, _ = with_rare_branch(lambda: (linear(moving), notes[:1]), pushed)
-    return results + notes, of_results + [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in notes]
+    return results + notes, of_results + zero_tangents(notes)
 
 
 def _agreed(flag: Array, gradients: Iterable[Any]) -> Array:
@@ -107,9 +114,8 @@ def _transpose(cotangents: Sequence[Any], *arrays: Any, **params: Any) -> list[A
             results, _ = pair.run(inputs)
             return pair.correct(inputs, flags, results) if corrects else results
 
-        return [
-            *jax.linear_transpose(function, types)([*map(ad.instantiate_zeros, given)])[0].values()
-        ]
+        (found,) = jax.linear_transpose(function, types)([*map(ad.instantiate_zeros, given)])
+        return [*found.values()]
 
     is_rare = _agreed(flags.any(), types.values())
     gradients, _ = with_rare_branch(lambda: (pulled(False), [is_rare]), lambda *_: pulled(True))
@@ -161,16 +167,12 @@ def _expanded(*arrays: Array, **params: Any) -> list[Array]:
     return lax.cond(is_rare, correct, lambda state: state, (is_rare, results))[1] + notes
 
 
-def _lower(_: str, context: mlir.LoweringRuleContext, *values: Any, **params: Any) -> Any:
-    return mlir.lower_fun(_expanded, multiple_results=True)(context, *values, **params)
-
-
 _PRIMITIVE = define(
     "fmha_rare_branch",
     _Pair._fields,
     _jvp,
     lambda *_, common, **__: [x.aval for x in common.outvars],
     _batch,
-    _lower,
+    lower_by_expanding(_expanded),
 )
 ad.primitive_transposes[_PRIMITIVE] = _transpose
