@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from jax_cudnn_fmha._api.arrays import checked_array, checked_tokens, with_rank
 from jax_cudnn_fmha._api.caches import make_offsets, make_table, owners, ragged_tokens
-from jax_cudnn_fmha._api.operands import make_lengths
+from jax_cudnn_fmha._api.operands import checked_lengths
 from jax_cudnn_fmha._api.pools import checked_pool, make_scale
 from jax_cudnn_fmha._core.problem import wide_dtype
 from jax_cudnn_fmha._core.sharding import replicated
@@ -63,8 +63,7 @@ def append_to_pages(
         )
     lengths = checked_array("key_value_seq_lengths", key_value_seq_lengths, jnp.integer)
     lengths = with_rank("key_value_seq_lengths", lengths, (sequences,), "the batch shape")
-    given = {"query_seq_lengths": query_seq_lengths}
-    counts = make_lengths(given, "query_seq_lengths", (sequences,), rows.shape[1])
+    counts = checked_lengths("query_seq_lengths", query_seq_lengths, (sequences,), rows.shape[1])
     return _append(pool, rows, make_table(page_table, sequences), lengths, counts, offsets, divisor)
 
 

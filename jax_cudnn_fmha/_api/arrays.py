@@ -6,7 +6,6 @@ What needs a constant is jitted: an eager call would send it to the device every
 
 import functools
 import itertools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -25,11 +24,13 @@ _KIND_NAMES = {
 }
 
 
-Hint = Callable[[str, Any], str]
-
-
-def mask_hint(name: str, value: Any) -> str:
-    """Advice for a mask that is not boolean. `!= 0` would invert one that is additive."""
+def _advice(name: str, value: Any, kind: Any) -> str:
+    """What to pass instead of a bias or a mask of the wrong dtype."""
+    if name == "bias":
+        return " Pass booleans as mask."
+    if kind is not jnp.bool_:
+        return ""
+    # `!= 0` would invert a mask that is additive.
     is_known = not isinstance(value, jax.core.Tracer) and getattr(
         value, "is_fully_addressable", True
     )
@@ -38,7 +39,7 @@ def mask_hint(name: str, value: Any) -> str:
     return f" If it holds 1 to keep and 0 to drop, pass `{name} != 0`."
 
 
-def checked_array(name: str, value: Any, kind: Any, hint: Hint = lambda *_: "") -> Array:
+def checked_array(name: str, value: Any, kind: Any) -> Array:
     if isinstance(value, list | tuple) and any(
         isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value)
     ):
@@ -50,9 +51,8 @@ def checked_array(name: str, value: Any, kind: Any, hint: Hint = lambda *_: "") 
             raise TypeError("mask must be an array or a BlockMask. Pass a function as mask_mod.")
         value = np.asarray(value)
     if not jnp.issubdtype(value.dtype, kind):
-        raise TypeError(
-            f"{name} must be {_KIND_NAMES[kind]}; got dtype {value.dtype}.{hint(name, value)}"
-        )
+        advice = _advice(name, value, kind)
+        raise TypeError(f"{name} must be {_KIND_NAMES[kind]}; got dtype {value.dtype}.{advice}")
     require_static(name, value.shape)
     if isinstance(value, jax.Array):
         return value
@@ -95,10 +95,6 @@ def with_rank(name: str, array: Array, shape: tuple[int, ...], meaning: str) -> 
     if not broadcasts(array.shape, shape):
         raise ValueError(f"{name} must broadcast to {meaning} = {shape}; got {array.shape}.")
     return array.reshape((*[1] * len(shape), *array.shape)[array.ndim :])
-
-
-def mask_array(value: Any, name: str = "mask") -> Array:
-    return checked_array(name, value, jnp.bool_, mask_hint)
 
 
 def integer_array(name: str, value: Any) -> Array:

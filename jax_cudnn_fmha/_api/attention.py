@@ -151,12 +151,15 @@ def reduce_arguments(arguments: Mapping[str, Any]) -> Reduced:
         config, operands = with_block_mask(config, operands, arguments["mask"])
     if arguments["mask_mod"] is not None:
         config, operands = with_mask_mod(config, operands, arguments["mask_mod"])
-    config = simplest_band(config, operands)
+    return with_logit_options(arguments, simplest_band(config, operands), operands)
+
+
+def with_logit_options(arguments: Mapping[str, Any], config: Config, operands: Operands) -> Reduced:
+    """Ends the reduction of a dense or a paged call: its traced scale, score_mod and sinks."""
     operands = with_traced_scale(operands, arguments["scale"])
     config, operands = with_score_mod(config, operands, arguments["score_mod"])
-    return Reduced(
-        config, operands, make_sinks(arguments, operands), flag(arguments, "return_residual")
-    )
+    sinks = make_sinks(arguments, operands)
+    return Reduced(config, operands, sinks, flag(arguments, "return_residual"))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 3))

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_cudnn_fmha._api.arrays import mask_array
+from jax_cudnn_fmha._api.arrays import checked_array
 from jax_cudnn_fmha._api.options import static_integers
 from jax_cudnn_fmha._core.block_mask import EMPTY, MASK_BLOCK, Pair, kinds_of, regridded
 from jax_cudnn_fmha._core.modifiers.tracing import trace_for
@@ -162,7 +162,7 @@ def block_mask(
     if isinstance(mask, BlockMask):
         raise TypeError("block_mask takes an array or a mask_mod; this is a BlockMask already.")
     if not callable(mask):
-        return _of_array(mask_array(mask), sizes, full)
+        return _of_array(checked_array("mask", mask, jnp.bool_), sizes, full)
     if full is None:
         raise ValueError("for a mask_mod, block_mask needs shape=(B or 1, N or 1, T, S).")
     if sizes != (1, 1):

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax_cudnn_fmha._api.arrays import checked_array, checked_tokens, clamped
 from jax_cudnn_fmha._api.operands import make_lengths, with_window
 from jax_cudnn_fmha._api.pools import with_pools
-from jax_cudnn_fmha._core.problem import Lengths, Operands, Paging
+from jax_cudnn_fmha._core.problem import Operands, Paging
 from jax_cudnn_fmha._core.sharding import replicated
 from jax_cudnn_fmha._core.visibility import indices
 
@@ -70,8 +70,5 @@ def make_paged_operands(arguments: Mapping[str, Any], sequences: int | None = No
     if arguments["key_value_seq_lengths"] is None:
         raise TypeError("key_value_seq_lengths must be an array; got None.")
     operands = with_window(arguments, operands._replace(paging=Paging(table)))
-    lengths = Lengths(
-        make_lengths(arguments, "query_seq_lengths", batch, operands.sizes.t),
-        make_lengths(arguments, "key_value_seq_lengths", batch, operands.sizes.s),
-    )
-    return operands._replace(lengths=lengths)
+    _, t, s, *_ = operands.sizes
+    return operands._replace(lengths=make_lengths(arguments, batch, t, s))

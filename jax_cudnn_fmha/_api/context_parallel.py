@@ -108,8 +108,4 @@ def _whole_band(config: Config, operands: Operands, devices: int) -> Config:
             "with is_causal or local_window_size, each device needs as many queries as keys; "
             f"got {t} queries and {s} keys."
         )
-    left, right = (
-        None if side is None or side >= devices * t - 1 else side
-        for side in (config.left, config.right)
-    )
-    return config.replace(left=left, right=right)
+    return config.with_band_within(devices * t, devices * s)

@@ -1,5 +1,6 @@
 """A tree of draft tokens, and the positions that a modifier gets over a paged cache."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -7,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jax_cudnn_fmha._api.arrays import mask_array, with_rank
+from jax_cudnn_fmha._api.arrays import checked_array, with_rank
 from jax_cudnn_fmha._core.problem import Draft, Operands
 from jax_cudnn_fmha._core.sharding import replicated
 from jax_cudnn_fmha._core.visibility import indices, lengths
@@ -15,10 +16,13 @@ from jax_cudnn_fmha._core.visibility import indices, lengths
 
 def with_draft(operands: Operands, value: Any, left: int | None) -> Operands:
     b, t, *_ = operands.sizes
-    mask = with_rank("draft_mask", mask_array(value, "draft_mask"), (b, t, t), "[B, T, T]")
-    return operands._replace(draft=_tree(mask, lengths(operands).query, operands.window, left, t))
+    mask = checked_array("draft_mask", value, jnp.bool_)
+    mask = with_rank("draft_mask", mask, (b, t, t), "[B, T, T]")
+    draft = _within_the_window(mask, lengths(operands).query, operands.window, left, t)
+    return operands._replace(draft=draft)
 
 
+@functools.partial(jax.jit, static_argnums=(3, 4))
 def _within_the_window(
     mask: Array, q_lengths: Array, window: Array | None, left: int | None, tokens: int
 ) -> Draft:
@@ -31,9 +35,6 @@ def _within_the_window(
     if window is not None:
         mask &= distances <= window[:, :1, None]
     return Draft(mask, depths)
-
-
-_tree = jax.jit(_within_the_window, static_argnums=(3, 4))
 
 
 @jax.jit

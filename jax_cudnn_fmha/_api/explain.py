@@ -124,6 +124,8 @@ def explain(
         config, operands, sinks, with_lse = _REDUCERS[of](
             jax.tree.unflatten(tree, [abstract.get(i, leaf) for i, leaf in enumerate(leaves)])
         )
+        if operands.paging:
+            operands = paged.with_batch_dimension(operands)
         operands = with_dropout_keys(with_examined_array(config, operands))
         operands = flatten(operands, operands.query.shape[:-3])
         traced = config.score_mod.traced if config.score_mod else ()

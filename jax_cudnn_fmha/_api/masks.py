@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jax_cudnn_fmha._api.arrays import broadcasts
@@ -27,6 +26,7 @@ from jax_cudnn_fmha._core.problem import (
     Operands,
 )
 from jax_cudnn_fmha._core.sharding import replicated
+from jax_cudnn_fmha._core.sharing import Sharing
 from jax_cudnn_fmha._dispatch import may_read_bits
 from jax_cudnn_fmha._ops.examination import examine_array, kinds_under
 
@@ -82,9 +82,8 @@ def _check_predicate(
 
 def _block_predicate(blocks: Array, block_size: Pair, batch: tuple[int, ...]) -> Traced:
     own, table = blocks.shape[:-3], replicated(blocks)
-    example = np.broadcast_to(np.arange(math.prod(own), dtype=np.int32).reshape(own), batch)
     table = table.reshape(math.prod(own), *table.shape[-3:])
-    examples = jax.device_put(example.ravel()) if len(table) > 1 else None
+    examples = jax.device_put(Sharing(batch, own).copies) if len(table) > 1 else None
 
     def keeps(batch: Array, head: Array, q_index: Array, kv_index: Array) -> Array:
         indices = head, q_index // block_size[0], kv_index // block_size[1]

@@ -9,15 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_cudnn_fmha._api.arrays import (
-    Hint,
-    broadcasts,
-    checked_array,
-    checked_tokens,
-    clamped,
-    mask_hint,
-    with_rank,
-)
+from jax_cudnn_fmha._api.arrays import broadcasts, checked_array, checked_tokens, clamped, with_rank
 from jax_cudnn_fmha._api.options import HeadScales, dropout_rate, window_sides
 from jax_cudnn_fmha._core.problem import (
     LARGEST_HEAD,
@@ -28,11 +20,6 @@ from jax_cudnn_fmha._core.problem import (
     SegmentIds,
     stats_dtype,
 )
-from jax_cudnn_fmha._core.seeds import seed_from
-
-
-def _bias_hint(*_: Any) -> str:
-    return " Pass booleans as mask."
 
 
 def matching(
@@ -70,26 +57,17 @@ def matching(
     return Operands(q, k, v)
 
 
-def _query_key_value(query: Any, key: Any, value: Any) -> Operands:
-    q = checked_tokens("query", query, "..., T, N, D")
-    k, v = (
-        checked_tokens("key", key, "..., S, K, D"),
-        checked_tokens("value", value, "..., S, K, Dv"),
-    )
-    return matching(q, k, v, ("key", "value"), (*q.shape[:-3], "S"))
-
-
 def check_head_size(operands: Operands) -> None:
     if (size := max(operands.sizes.d, operands.sizes.e)) > LARGEST_HEAD:
         raise ValueError(f"the head size must be at most {LARGEST_HEAD}; got {size}.")
 
 
 def _over_scores(
-    arguments: Mapping[str, Any], name: str, operands: Operands, kind: Any, hint: Hint
+    arguments: Mapping[str, Any], name: str, operands: Operands, kind: Any
 ) -> Array | None:
     if arguments[name] is None:
         return None
-    array = checked_array(name, arguments[name], kind, hint)
+    array = checked_array(name, arguments[name], kind)
     return with_rank(name, array, operands.scores_shape, "[..., N, T, S]")
 
 
@@ -98,25 +76,21 @@ def _filled(shape: tuple[int, ...], value: int) -> Array:
     return jnp.full(shape, value, jnp.int32)
 
 
-def make_lengths(
-    arguments: Mapping[str, Any], name: str, batch: tuple[int, ...], size: int
-) -> Array:
-    if arguments[name] is None:
+def checked_lengths(name: str, value: Any, batch: tuple[int, ...], size: int) -> Array:
+    """Lengths from 0 to `size` for each example. None stands for `size`."""
+    if value is None:
         return _filled(batch, size)
-    lengths = with_rank(
-        name, checked_array(name, arguments[name], jnp.integer), batch, "the batch shape"
-    )
+    lengths = with_rank(name, checked_array(name, value, jnp.integer), batch, "the batch shape")
     return jnp.broadcast_to(clamped(lengths, size), batch)
 
 
-def _lengths(arguments: Mapping[str, Any], operands: Operands, shards: int) -> Lengths | None:
-    if arguments["query_seq_lengths"] is None and arguments["key_value_seq_lengths"] is None:
+def make_lengths(
+    arguments: Mapping[str, Any], batch: tuple[int, ...], queries: int, keys: int
+) -> Lengths | None:
+    sizes = {"query_seq_lengths": queries, "key_value_seq_lengths": keys}
+    if all(arguments[name] is None for name in sizes):
         return None
-    batch, sizes = operands.query.shape[:-3], operands.sizes
-    return Lengths(
-        make_lengths(arguments, "query_seq_lengths", batch, shards * sizes.t),
-        make_lengths(arguments, "key_value_seq_lengths", batch, shards * sizes.s),
-    )
+    return Lengths(*(checked_lengths(x, arguments[x], batch, size) for x, size in sizes.items()))
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -185,11 +159,11 @@ def _dropout_seed(key: Any, operands: Operands) -> Array:
         raise TypeError(
             f"dropout_rng must be one JAX random key, as from jax.random.key; got {got}."
         )
-    return seed_from(key).reshape(*[1] * (operands.query.ndim - 3), 2)
+    return jax.random.bits(key, (2,), jnp.uint32).reshape(*[1] * (operands.query.ndim - 3), 2)
 
 
 def _dropout(arguments: Mapping[str, Any], operands: Operands) -> Dropout | None:
-    mask = _over_scores(arguments, "dropout_mask", operands, jnp.bool_, mask_hint)
+    mask = _over_scores(arguments, "dropout_mask", operands, jnp.bool_)
     if dropout_rate(arguments) > 0 and arguments["dropout_rng"] is not None:
         return Dropout(seed=_dropout_seed(arguments["dropout_rng"], operands))
     return None if mask is None else Dropout(mask)
@@ -220,11 +194,15 @@ def with_traced_scale(operands: Operands, scale: Any) -> Operands:
 
 def make_operands(arguments: Mapping[str, Any], shards: int = 1) -> Operands:
     """Checks a dense call's arrays. The lengths count in a sequence of `shards` such arrays."""
-    operands = _query_key_value(arguments["query"], arguments["key"], arguments["value"])
+    query = checked_tokens("query", arguments["query"], "..., T, N, D")
+    key = checked_tokens("key", arguments["key"], "..., S, K, D")
+    value = checked_tokens("value", arguments["value"], "..., S, K, Dv")
+    operands = matching(query, key, value, ("key", "value"), (*query.shape[:-3], "S"))
+    batch, sizes = query.shape[:-3], operands.sizes
     return with_window(arguments, operands)._replace(
-        bias=_over_scores(arguments, "bias", operands, jnp.floating, _bias_hint),
-        mask=_over_scores(arguments, "mask", operands, jnp.bool_, mask_hint),
+        bias=_over_scores(arguments, "bias", operands, jnp.floating),
+        mask=_over_scores(arguments, "mask", operands, jnp.bool_),
         segment_ids=_segment_ids(arguments["segment_ids"], operands),
         dropout=_dropout(arguments, operands),
-        lengths=_lengths(arguments, operands, shards),
+        lengths=make_lengths(arguments, batch, shards * sizes.t, shards * sizes.s),
     )

@@ -168,11 +168,10 @@ def simplest_band(config: Config, operands: Operands) -> Config:
     """Drops the bounds that hide nothing, and an alignment that changes nothing."""
     _, t, s, *_ = operands.sizes
     bottom_right = config.bottom_right and (operands.lengths is not None or t != s)
-    left_reach, right_reach = (s - 1, t - 1) if bottom_right else (t - 1, s - 1)
-    left = config.left if config.left is not None and config.left < left_reach else None
-    right = config.right if config.right is not None and config.right < right_reach else None
-    bottom_right = bottom_right and ((left, right) != (None, None) or operands.window is not None)
-    return config.replace(left=left, right=right, bottom_right=bottom_right)
+    # A bottom-right band reaches as far as a top-left one with queries and keys swapped.
+    config = config.with_band_within(s, t) if bottom_right else config.with_band_within(t, s)
+    has_band = (config.left, config.right) != (None, None) or operands.window is not None
+    return config.replace(bottom_right=bottom_right and has_band)
 
 
 def make_config(arguments: Mapping[str, Any], operands: Operands) -> Config:

@@ -11,8 +11,7 @@ from jax.typing import ArrayLike
 from jax_cudnn_fmha._api import attention
 from jax_cudnn_fmha._api.caches import make_paged_operands
 from jax_cudnn_fmha._api.drafts import at_positions, with_draft
-from jax_cudnn_fmha._api.operands import make_sinks, with_traced_scale
-from jax_cudnn_fmha._api.options import flag, make_config, simplest_band
+from jax_cudnn_fmha._api.options import make_config, simplest_band
 from jax_cudnn_fmha._core.problem import UNBOUNDED, Config, Implementation, Operands
 
 _NEWEST = {"is_causal": True, "causal_alignment": "bottom_right"}
@@ -65,7 +64,7 @@ def paged_attention(
 
     The other options, and the result, are those of `dot_product_attention`.
     """
-    return attend(*_with_bare_pools(locals()))
+    return attend(*reduce_arguments(locals()))
 
 
 def reduced(arguments: Mapping[str, Any], operands: Operands) -> attention.Reduced:
@@ -76,18 +75,13 @@ def reduced(arguments: Mapping[str, Any], operands: Operands) -> attention.Reduc
     else:
         operands = with_draft(operands, arguments["draft_mask"], config.left)
         config = config.replace(right=None, left=config.left and min(config.left, UNBOUNDED))
-    score_mod = arguments["score_mod"]
-    if callable(score_mod) and operands.query_starts is None:
-        score_mod = at_positions(score_mod, operands)
-    operands = with_traced_scale(operands, arguments["scale"])
-    return attention.Reduced(
-        *attention.with_score_mod(config, operands, score_mod),
-        make_sinks(arguments, operands),
-        flag(arguments, "return_residual"),
-    )
+    if callable(score_mod := arguments["score_mod"]) and operands.query_starts is None:
+        arguments = {**arguments, "score_mod": at_positions(score_mod, operands)}
+    return attention.with_logit_options(arguments, config, operands)
 
 
-def _with_bare_pools(arguments: Mapping[str, Any]) -> attention.Reduced:
+def reduce_arguments(arguments: Mapping[str, Any]) -> attention.Reduced:
+    """The arguments of `attend`, in which the pools still lack a batch dimension."""
     arguments = attention.DEFAULTS | dict(arguments)
     return reduced(arguments, make_paged_operands(arguments))
 
@@ -95,11 +89,6 @@ def _with_bare_pools(arguments: Mapping[str, Any]) -> attention.Reduced:
 def with_batch_dimension(operands: Operands) -> Operands:
     key, value = jax.tree.map(lambda pool: pool[None], (operands.key, operands.value))
     return operands._replace(key=key, value=value)
-
-
-def reduce_arguments(arguments: Mapping[str, Any]) -> attention.Reduced:
-    bare = _with_bare_pools(arguments)
-    return bare._replace(operands=with_batch_dimension(bare.operands))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 3))

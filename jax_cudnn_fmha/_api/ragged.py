@@ -47,7 +47,7 @@ def ragged_paged_attention(
     Returns:
       The output `[tokens, N, Dv]`, or the pair of that and the logsumexp `[tokens, N]`.
     """
-    return jax.tree.map(_only_example, paged.attend(*_with_bare_pools(locals())))
+    return jax.tree.map(_only_example, paged.attend(*reduce_arguments(locals())))
 
 
 @jax.jit
@@ -82,7 +82,7 @@ def _at_positions(score_mod: Any, lengths: Array, offsets: Array, tokens: int) -
     return modifier
 
 
-def _with_bare_pools(arguments: Mapping[str, Any]) -> attention.Reduced:
+def reduce_arguments(arguments: Mapping[str, Any]) -> attention.Reduced:
     arguments = attention.DEFAULTS | dict(arguments)
     arguments["query"] = query = ragged_tokens("query", arguments["query"], "tokens, N, D")
     offsets = make_offsets(arguments["query_offsets"], tokens := query.shape[1])
@@ -92,8 +92,3 @@ def _with_bare_pools(arguments: Mapping[str, Any]) -> attention.Reduced:
         arguments["score_mod"] = _at_positions(score_mod, operands.lengths.key, offsets, tokens)
     paging, lengths = _covering(operands.paging.table, operands.lengths.key, offsets, tokens)
     return paged.reduced(arguments, operands._replace(paging=paging, lengths=lengths))
-
-
-def reduce_arguments(arguments: Mapping[str, Any]) -> attention.Reduced:
-    reduced = _with_bare_pools(arguments)
-    return reduced._replace(operands=paged.with_batch_dimension(reduced.operands))

@@ -82,10 +82,7 @@ class Blocks(NamedTuple):
         config, operands = with_modifiers(
             self.config, self._operands(query, rows, keys), self.shared.captures, corner
         )
-        config = config.replace(
-            left=left if left is not None and left < rows.size - 1 else None,
-            right=right if right is not None and right < keys.size - 1 else None,
-        )
+        config = config.replace(left=left, right=right).with_band_within(rows.size, keys.size)
         if not self.is_backward:
             return Partial.of(primitives.forward(config, operands)), None
         config = config.replace(part_of_softmax=True)

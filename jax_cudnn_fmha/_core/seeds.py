@@ -1,14 +1,9 @@
 """Dropout seeds: two uint32 words. cuDNN takes them as they are, and dropout.py makes keys."""
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
 from jax_cudnn_fmha._core.problem import Operands
-
-
-def seed_from(key: Array) -> Array:
-    return jax.random.bits(key, (2,), jnp.uint32)
 
 
 def derive(seed: Array, *path: int | Array) -> Array:

@@ -73,6 +73,13 @@ class Config:
     def unbanded(self) -> Self:
         return self.replace(left=None, right=None, bottom_right=False)
 
+    def with_band_within(self, queries: int, keys: int) -> Self:
+        """Opens each side of a top-left band that hides nothing among so many tokens."""
+        return self.replace(
+            left=self.left if self.left is not None and self.left < queries - 1 else None,
+            right=self.right if self.right is not None and self.right < keys - 1 else None,
+        )
+
     def for_forward(self) -> Self:
         """Drops the options of the backward pass, so that equal forward passes compare equal.
 
