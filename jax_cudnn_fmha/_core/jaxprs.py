@@ -114,9 +114,8 @@ def sources(
         return frozenset() if isinstance(atom, Literal) else found.get(atom, frozenset())
 
     for equation in filter(passes, jaxpr.eqns):
-        found.update(
-            dict.fromkeys(equation.outvars, frozenset[int]().union(*map(of, equation.invars)))
-        )
+        reads = frozenset[int]().union(*map(of, equation.invars))
+        found.update(dict.fromkeys(equation.outvars, reads))
     return of
 
 
@@ -139,10 +138,9 @@ def _without_manual_axes(equation: JaxprEqn, dtype: Any) -> Callable[..., Array]
     """Rebuilds a call with a custom derivative, whose body and rule are bound to a shard_map."""
     types = [type_of(atom) for atom in equation.invars]
     floats = [i for i, aval in enumerate(types) if is_float(aval.dtype)]
+    value_and_grad = jax.value_and_grad(lambda *xs: bind(equation, xs)[0], floats)
     with jax.sharding.use_abstract_mesh(type_of(equation.outvars[0]).sharding.mesh):
-        traced = jax.make_jaxpr(jax.value_and_grad(lambda *xs: bind(equation, xs)[0], floats))(
-            *types
-        )
+        traced = jax.make_jaxpr(value_and_grad)(*types)
 
     def rule(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Any]:
         value, *partials = simplified(traced, primals, ALL_CALLS, dtype)

@@ -19,11 +19,8 @@ def read_tokens(operands: Operands, positions: Array, wanted: Array) -> tuple[Ar
     value = key if operands.value is None else operands.value
     if operands.paging:
         page, positions = jnp.divmod(positions, page_size(operands))
-        key, value, rows = (
-            key[0],
-            value[0],
-            operands.paging.table.at[example, page].get(mode="clip"),
-        )
+        key, value = key[0], value[0]
+        rows = operands.paging.table.at[example, page].get(mode="clip")
     key, value = (zero_tokens(x.at[rows, positions].get(mode="clip"), wanted) for x in (key, value))
     return key, value[..., : operands.sizes.e]
 

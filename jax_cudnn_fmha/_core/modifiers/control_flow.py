@@ -126,9 +126,8 @@ def as_straight_line(jaxpr: Jaxpr, rules: Rules) -> Callable[..., list[Any]] | N
     chosen = {x for x in jaxpr.eqns if x.primitive.name in _REWRITES and is_for_each_score(x)}
 
     def apply(equation: JaxprEqn, arguments: Sequence[Any]) -> Sequence[Any]:
-        is_chosen = equation in chosen
-        return (
-            _inlined(rules, equation, arguments) if is_chosen else jaxprs.bind(equation, arguments)
-        )
+        if equation in chosen:
+            return _inlined(rules, equation, arguments)
+        return jaxprs.bind(equation, arguments)
 
     return (lambda *inputs: jaxprs.run(jaxpr, inputs, apply)) if chosen else None

@@ -36,13 +36,11 @@ def over_grid(
         in_axes = [None if scores is None else 0, *(0 if a == axis else None for a in range(4))]
         mapped = jax.vmap(mapped, in_axes)
     places = (batch_index, capture_index), head_index[0], rows, keys
-    return mapped(
-        scores,
-        *(
-            place if moves else jax.tree.map(lambda index: index[:1], place)
-            for place, moves in zip(places, varies, strict=True)
-        ),
+    along = (
+        place if moves else jax.tree.map(lambda index: index[:1], place)
+        for place, moves in zip(places, varies, strict=True)
     )
+    return mapped(scores, *along)
 
 
 def inputs_read(modifier: Modifier) -> frozenset[int]:

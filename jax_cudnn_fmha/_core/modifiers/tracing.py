@@ -13,7 +13,7 @@ from jax.extend.core import Jaxpr, Literal
 
 from jax_cudnn_fmha._core import jaxprs
 from jax_cudnn_fmha._core.modifiers import control_flow
-from jax_cudnn_fmha._core.problem import FIRST_CAPTURE, SCORE, Modifier
+from jax_cudnn_fmha._core.problem import BATCH, FIRST_CAPTURE, SCORE, Modifier
 from jax_cudnn_fmha._core.symbolic import require_static
 
 # A traced modifier, and the arrays that it closes over.
@@ -117,24 +117,15 @@ def _simplified(
     return simple, [*arrays, *nested]
 
 
-def _straightened(
-    role: _Role, jaxpr: Jaxpr, arrays: list[Any], dtype: Any
-) -> tuple[Jaxpr, list[Any]]:
-    """Inlines branches and short loops, and simplifies again, so that their floats take `dtype`."""
-    rules = control_flow.Rules(role.calls, has_derivatives=role is _SCORE_MOD)
-    if (function := control_flow.as_straight_line(jaxpr, rules)) is None:
-        return jaxpr, arrays
-    straight, nested = jaxprs.trace_without_constants(function, *_scalars(dtype), *_types(arrays))
-    return _simplified(role, straight, [*arrays, *nested], dtype)
-
-
 def _trace(role: _Role, function: Callable[..., Any], dtype: Any) -> Traced:
     """Traces and checks a modifier. All its floats take `dtype`, unless that is None."""
+    if not callable(function):
+        raise TypeError(f"{role.name} must be a function or None; got {function!r}.")
     scalars = _scalars(dtype)
 
     def checked(*inputs: Array) -> Array:
         try:
-            result = function(*inputs)
+            result = function(*inputs) if role is _SCORE_MOD else function(*inputs[BATCH:])
         except (TracerArrayConversionError, TracerIntegerConversionError) as error:
             hint = "To index a NumPy array or a list, make it a jax.numpy array first"
             raise ValueError(f"{role.advice}. {hint}. Calling it so raised: {error}") from error
@@ -154,26 +145,23 @@ def _trace(role: _Role, function: Callable[..., Any], dtype: Any) -> Traced:
     _check_elementwise(role, written)
     with jaxprs.without_mesh():
         jaxpr, captures = _simplified(role, written, captures, dtype)
-        jaxpr, captures = _straightened(role, jaxpr, captures, dtype)
+        rules = control_flow.Rules(role.calls, has_derivatives=role is _SCORE_MOD)
+        if straight := control_flow.as_straight_line(jaxpr, rules):
+            jaxpr, nested = jaxprs.trace_without_constants(straight, *scalars, *_types(captures))
+            # Simplify again, so that the floats of the inlined branches and loops take `dtype`.
+            jaxpr, captures = _simplified(role, jaxpr, [*captures, *nested], dtype)
         digest = _digest(jaxpr, [*scalars, *_types(captures)])
     traced = tuple(i for i, x in enumerate(captures) if isinstance(x, jax.core.Tracer))
     return Modifier(jaxpr, digest, traced), tuple(map(jnp.asarray, captures))
 
 
-def _check_callable(role: _Role, function: Any) -> None:
-    if not callable(function):
-        raise TypeError(f"{role.name} must be a function or None; got {function!r}.")
-
-
 def trace_score_mod(function: Any, dtype: Any) -> Traced:
-    _check_callable(_SCORE_MOD, function)
     return _trace(_SCORE_MOD, function, dtype)
 
 
 def trace_mask_mod(function: Any) -> Traced:
-    _check_callable(_MASK_MOD, function)
-    mask_mod, captures = _trace(_MASK_MOD, lambda _, *place: function(*place), None)
-    return mask_mod.replace(traced=()), jax.lax.stop_gradient(captures)
+    mask_mod, captures = _trace(_MASK_MOD, function, None)
+    return Modifier(mask_mod.jaxpr, mask_mod.digest), jax.lax.stop_gradient(captures)
 
 
 def conjunction(first: Traced, second: Traced) -> Traced:
@@ -210,4 +198,4 @@ def shifted(modifier: Modifier, places: Sequence[int]) -> Modifier:
     with jaxprs.without_mesh():
         jaxpr, nested = jaxprs.trace_without_constants(moved, *types, *(types[i] for i in places))
     assert not nested, "a traced modifier takes all its arrays as inputs"
-    return modifier.replace(jaxpr=jaxpr, digest=f"{modifier.digest} shifted at {places}")
+    return Modifier(jaxpr, f"{modifier.digest} shifted at {places}", modifier.traced)

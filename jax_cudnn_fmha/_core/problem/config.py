@@ -22,9 +22,6 @@ class Modifier:
     # The indices of the captures that are tracers, and so might be differentiated.
     traced: tuple[int, ...] = ()
 
-    def replace(self, **changes: Any) -> "Modifier":
-        return dataclasses.replace(self, **changes)
-
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)

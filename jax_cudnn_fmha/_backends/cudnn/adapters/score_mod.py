@@ -21,6 +21,7 @@ from jax_cudnn_fmha._core.problem import (
     Backend,
     Cotangents,
     Gradients,
+    Modifier,
     Outputs,
 )
 
@@ -100,7 +101,7 @@ def added_terms_as_bias(config: Config, operands: Operands) -> tuple[Config, Ope
     config = config.replace(bias_grad=bias_grad, capture_grads=())
     if rest is jaxpr.invars[SCORE]:
         return config.replace(score_mod=None), operands._replace(score_mod=None)
-    mod = mod.replace(jaxpr=jaxpr.replace(outvars=[rest]), traced=())
+    mod = Modifier(jaxpr.replace(outvars=[rest]), mod.digest)
     return config.replace(score_mod=mod), operands
 
 
