@@ -44,7 +44,7 @@ class Launch(NamedTuple):
     blocks: int
     threads: int
     # The members of the kernel's one struct, in order: an int, an Int64, a float, a Pointer or None
-    # for a null one, a TensorMap, or a mapping for a nested struct.
+    # for a null one, a TensorMap, a mapping for a nested struct, or a list for an array.
     arguments: Mapping[str, Any]
     shared_bytes: int = 0
 
@@ -67,10 +67,20 @@ def _bytes(array: Array | jax.ShapeDtypeStruct) -> int:
     return array.size * array.dtype.itemsize
 
 
+def indexed(name: str, values: Sequence[Any]) -> dict[str, Any]:
+    return {f"{name}[{i}]": value for i, value in enumerate(values)}
+
+
+def present(**buffers: Any) -> dict[str, Any]:
+    return {name: x for name, x in buffers.items() if x is not None}
+
+
 def members(arguments: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in arguments.items():
         if isinstance(value, Mapping):
             yield from members(value, f"{prefix}{name}.")
+        elif isinstance(value, list):
+            yield from members(indexed(name, value), prefix)
         else:
             yield prefix + name, value
 
@@ -135,10 +145,10 @@ def describe(pass_name: str, plan: Plan, cubin: bytes, sm: int) -> str:
     return json.dumps(description, separators=(",", ":"))
 
 
-def run(pass_name: str, plan: Plan, gpu: Gpu) -> Sequence[Array]:
+def run(pass_name: str, plan: Plan, gpu: Gpu) -> dict[str, Array]:
     """Compiles the plan's program, makes its custom call, and returns its outputs."""
     cubin = b"" if gpu.ordinal is None else nvrtc.cubin(plan.program, gpu)
-    return extension.call(
+    outputs = extension.call(
         pass_name,
         [*plan.inputs.values()],
         [*plan.outputs.values()],
@@ -146,3 +156,4 @@ def run(pass_name: str, plan: Plan, gpu: Gpu) -> Sequence[Array]:
         description=describe(pass_name, plan, cubin, gpu.sm),
         cubin=cubin,
     )
+    return dict(zip(plan.outputs, outputs, strict=True))

@@ -41,7 +41,7 @@ def run(pass_name, plan, gpu):
     """Takes the place of `launches.run`."""
     _register_handler()
     described = json.loads(launches.describe(pass_name, plan, b"", gpu.sm))["launches"]
-    return extension.call(
+    outputs = extension.call(
         pass_name,
         [*plan.inputs.values()],
         [*plan.outputs.values()],
@@ -49,6 +49,7 @@ def run(pass_name, plan, gpu):
         library=str(building.kernels(plan.program, [x["kernel"] for x in described])),
         launches="\n".join(map(_line, described)),
     )
+    return dict(zip(plan.outputs, outputs, strict=True))
 
 
 @contextlib.contextmanager

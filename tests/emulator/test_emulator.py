@@ -33,7 +33,7 @@ def launch(kernel, arguments, inputs, outputs):
     plan = launches.Plan(
         PROBES, inputs, outputs, {}, [launches.Launch(kernel, 1, 64, arguments, DATA.nbytes)]
     )
-    return jax.device_get(launches.run("forward", plan, gpus.find("cuda", "this test")))
+    return jax.device_get([*launches.run("forward", plan, gpus.find("cuda", "this test")).values()])
 
 
 def probe(kernel, is_faulty, **more):

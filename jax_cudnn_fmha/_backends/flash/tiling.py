@@ -62,8 +62,8 @@ class DecodeTiling(ForwardTiling):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class GradientTiling(Tiling):
-    # The queries in a tile of the statistics. See kernels/passes/row_stats.cuh.
-    stats_queries: int
+    # The queries in a tile of kernels/passes/row_stats.cuh. A pass's kernels all share it.
+    stats_queries: int = 0
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -86,7 +86,7 @@ def test_sms_idle_for_larger_splits_only_where_memory_is_the_limit(
 ):
     def trace(query, key, value):
         given = DEFAULTS | {"query": query, "key": key, "value": value}
-        kernel = decode_kernel(H100, *reduce_arguments(given)[:2])
-        assert choose_splits(sms, kernel, 32, k) == (blocks, blocks_per_split)
+        kernel = decode_kernel(H100._replace(sms=sms), *reduce_arguments(given)[:2])
+        assert choose_splits(kernel) == (blocks, blocks_per_split)
 
     jax.eval_shape(trace, *shapes(t=t, s=8192, n=32, k=k, d=128))

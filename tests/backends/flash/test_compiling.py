@@ -93,7 +93,7 @@ def cache_plans_of(gpu, t=1, d=128, page_size=16, sequences=None, mask=None, **o
         config, operands, *_ = (api.reduce_arguments if page_size else reduce_arguments)(given)
         operands = paged.with_batch_dimension(operands) if page_size else operands
         plans.append(decode.plan(gpu, config, operands := with_examined_array(config, operands)))
-        plans.append(decode.work_plan(gpu, decode_kernel(gpu, config, operands), config, operands))
+        plans.append(decode.work_plan(decode_kernel(gpu, config, operands)))
 
     jax.eval_shape(trace, *shapes(t=t, s=page_size or 4096, d=d, **sizes))
     return plans

@@ -194,9 +194,9 @@ def test_every_chosen_kernel_fits_shared_memory(has_bits, gpu):
         [16, 64, 128, 192, 256], [16, 64, 128, 192, 256], [192, 4096]
     ):
         problem = gpu, Config(0.1), Operands(*shapes(t=t, d=d, dv=dv), block_mask=block_mask)
-        for spec, tiling in forward_kernel(*problem), *backward_kernels(*problem):
+        for *_, spec, tiling in forward_kernel(*problem), *backward_kernels(*problem):
             if gpu is A100:
                 assert tiling.shared_bytes <= 99 * 1024
             else:
                 assert tiling.stages >= 2
-                assert tiling.staging_panels == 2 or not getattr(spec, "sums_dq", False)
+                assert tiling.staging_panels == 2 or not spec.sums_dq

@@ -105,16 +105,14 @@ def test_values_slopes_and_gradients(name, tmp_path):
         by_jax(values, {i: operands.captures[i] for i in config.capture_grads})
     )
 
-    arrays = jax.tree.map(np.array, jax.jit(lambda x: scores.arrays(None, kernel, x))(operands))
-    members = scores.arguments(kernel, config, operands, arrays)["scores"]
-    terms = host.terms([x for key, x in members.items() if key.startswith("terms")], arrays)
-    sums = {
-        key: np.zeros(x.shape, x.dtype) for key, x in term_sums.buffers(kernel, operands).items()
-    }
-    pointers = host.terms(term_sums.arguments(kernel, operands, sums).values(), sums)
+    arrays = jax.jit(lambda x: scores.arrays(kernel._replace(operands=x)))(operands)
+    arrays = jax.tree.map(np.array, arrays)
+    terms = host.terms(scores.arguments(kernel, arrays)["scores"]["terms"], arrays)
+    sums = {key: np.zeros(x.shape, x.dtype) for key, x in term_sums.buffers(kernel).items()}
+    pointers = host.terms(term_sums.arguments(kernel, sums), sums)
     library = host.build(tmp_path, [*generator.lines(kernel.spec.scores.score_mod), LOOP])
     library.run(terms, pointers, np.int32(SHAPE).ctypes, values.ctypes, gradients.ctypes)
-    pull_back = jax.jit(lambda sums: term_sums.capture_gradients(kernel, config, operands, sums))
+    pull_back = jax.jit(lambda sums: term_sums.capture_gradients(kernel, sums))
     actual = values, gradients, pull_back([*sums.values()]) if config.capture_grads else {}
     for found, wanted in zip(*map(jax.tree.leaves, (actual, expected)), strict=True):
         np.testing.assert_allclose(

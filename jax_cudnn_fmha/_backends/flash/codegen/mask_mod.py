@@ -16,6 +16,7 @@ from jax_cudnn_fmha._backends.flash.codegen.values import View
 from jax_cudnn_fmha._backends.shared.alignment import aligned
 from jax_cudnn_fmha._core.block_mask import MASK_BLOCK, Pair
 from jax_cudnn_fmha._core.problem import ROW, Modifier, ModifierInputs
+from jax_cudnn_fmha._runtime.launches import indexed
 
 
 class Function(NamedTuple):
@@ -79,6 +80,6 @@ def lines(modifier: Modifier | None) -> list[str]:
 def term_arrays(modifier: Modifier, inputs: ModifierInputs, size: Pair) -> dict[str, Array]:
     """The mask_mod's terms, padded to whole mask blocks."""
     reach = aligned(size[0], MASK_BLOCK), aligned(size[1], MASK_BLOCK)
-    return terms.named(
+    return indexed(
         "terms", [terms.computed(x, inputs, size, reach) for x in generate(modifier).terms]
     )

@@ -47,23 +47,15 @@ def computed(term: Term, inputs: ModifierInputs, size: Pair, reach: Pair) -> Arr
     return array.reshape(*array.shape[:2], -1).astype(scalars.held_as(array.dtype))
 
 
-def named(name: str, arrays: Sequence[Any]) -> dict[str, Any]:
-    return {f"{name}[{i}]": array for i, array in enumerate(arrays)}
+def _members(data: Pointer | None, b: int, n: int, entries: int) -> dict[str, Any]:
+    return {"data": data, "batch_stride": n * entries * (b > 1), "head_stride": entries * (n > 1)}
 
 
 def arguments(name: str, buffers: Mapping[str, Any], starts: Sequence[int] = ()) -> list[Any]:
     """The members of each Term from the buffers `name[i]`, or one null Term: C++ needs one."""
-
-    def members(data: Pointer | None, b: int, n: int, entries: int) -> dict[str, Any]:
-        return {
-            "data": data,
-            "batch_stride": n * entries * (b > 1),
-            "head_stride": entries * (n > 1),
-        }
-
     own = {key: x for key, x in buffers.items() if key.startswith(f"{name}[")}
     given = [
-        members(Pointer(key, start * x.dtype.itemsize), *x.shape)
+        _members(Pointer(key, start * x.dtype.itemsize), *x.shape)
         for (key, x), start in zip(own.items(), starts or [0] * len(own), strict=True)
     ]
-    return given or [members(None, 0, 0, 0)]
+    return given or [_members(None, 0, 0, 0)]

@@ -47,7 +47,8 @@ def split(gpu: Gpu, parts: int, arrays: Mapping[str, Array]) -> dict[str, Array]
     """Each array's parts and scales. XLA splits an array once, however many launches ask."""
     found = dict[str, Array]()
     for name, array in arrays.items():
-        found[name], found[f"{name}_scales"] = launches.run("forward", plan(array, parts), gpu)
+        results = launches.run("forward", plan(array, parts), gpu)
+        found |= {name: results["parts"], f"{name}_scales": results["scales"]}
     return found
 
 

@@ -12,6 +12,7 @@ from jax import Array, lax
 from jax_cudnn_fmha._backends.flash.codegen import mask_mod as generator
 from jax_cudnn_fmha._backends.flash.codegen import terms
 from jax_cudnn_fmha._backends.flash.codegen.source import program
+from jax_cudnn_fmha._backends.flash.specs import AnyKernel
 from jax_cudnn_fmha._backends.flash.specs.features import ignores_queries
 from jax_cudnn_fmha._core.block_mask import MASK_BLOCK, MASK_BLOCK_WORDS, Pair, block_counts
 from jax_cudnn_fmha._core.modifiers.grid import kept_by
@@ -20,7 +21,7 @@ from jax_cudnn_fmha._core.sharing import spread
 from jax_cudnn_fmha._core.visibility import indices
 from jax_cudnn_fmha._runtime import launches
 from jax_cudnn_fmha._runtime.gpus import Gpu
-from jax_cudnn_fmha._runtime.launches import Launch, Plan, Pointer
+from jax_cudnn_fmha._runtime.launches import Launch, Plan, Pointer, present
 from jax_cudnn_fmha._runtime.nvrtc import Program
 
 # As in kernels/mask/examine.cuh.
@@ -35,14 +36,8 @@ _LARGEST_HARMLESS = 2.0**32
 def grid(name: str, arrays: Mapping[str, Any]) -> dict[str, Any]:
     """The members of a Grid."""
     data, shape = (Pointer(name), arrays[name].shape) if name in arrays else (None, (0,) * 4)
-    return {
-        "data": data,
-        **dict(zip(("batch", "heads", "rows", "columns"), shape[:4], strict=True)),
-    }
-
-
-def _term_arguments(given: Mapping[str, Array]) -> dict[str, Any]:
-    return terms.named("terms", terms.arguments("terms", given))
+    axes = "batch", "heads", "rows", "columns"
+    return {"data": data, **dict(zip(axes, shape[:4], strict=True))}
 
 
 def _program(mask_mod: Modifier | None) -> Program:
@@ -73,7 +68,7 @@ def classifying_plan(gpu: Gpu, mask_mod: Modifier, source: MaskSource, size: Pai
     splits = min(math.ceil(gpu.sms * _WARPS_PER_SM / (b * n * columns)), rows)
     arguments = {
         "kinds": grid("kinds", outputs),
-        **_term_arguments(inputs),
+        "terms": terms.arguments("terms", inputs),
         "queries": size[0],
         "keys": size[1],
         "splits": splits,
@@ -84,11 +79,11 @@ def classifying_plan(gpu: Gpu, mask_mod: Modifier, source: MaskSource, size: Pai
 
 
 def pack(gpu: Gpu, mask: Array) -> MaskBlocks:
-    return MaskBlocks(*launches.run("forward", packing_plan(mask), gpu))
+    return MaskBlocks(**launches.run("forward", packing_plan(mask), gpu))
 
 
 def classify(gpu: Gpu, mask_mod: Modifier, source: MaskSource, size: Pair) -> MaskBlocks:
-    return MaskBlocks(*launches.run("forward", classifying_plan(gpu, mask_mod, source, size), gpu))
+    return MaskBlocks(**launches.run("forward", classifying_plan(gpu, mask_mod, source, size), gpu))
 
 
 def _seen_in_bits(key_bits: Array) -> Array:
@@ -131,11 +126,14 @@ def padded_tiles(is_real: Array, columns: int) -> Array:
     return hidden.reshape(len(hidden), -1, columns).any(axis=-1)
 
 
-def arrays(config: Config, operands: Operands, is_key_stationary: bool) -> dict[str, Array]:
-    """The mask arrays that the kernels of a pass read in their partial tiles."""
-    blocks = operands.block_mask
-    bits = blocks and (blocks.key_bits if is_key_stationary else blocks.query_bits)
-    found = {} if bits is None else {"mask_bits": bits}
+def bits_for(kernel: AnyKernel, blocks: MaskBlocks) -> Array | None:
+    return blocks.key_bits if kernel.spec.is_key_stationary else blocks.query_bits
+
+
+def arrays(kernel: AnyKernel) -> dict[str, Array]:
+    """The mask arrays that the kernel reads in its partial tiles."""
+    config, operands, blocks = kernel.config, kernel.operands, kernel.operands.block_mask
+    found = present(mask_bits=blocks and bits_for(kernel, blocks))
     if (is_real := real_keys(config, operands)) is not None:
         found["real_keys"] = is_real[:, None, None]
     if not (config.mask_mod and operands.mask_mod and blocks):
@@ -151,5 +149,5 @@ def arguments(given: Mapping[str, Array]) -> dict[str, Any]:
         "kinds": grid("kinds", given),
         "bits": grid("mask_bits", given),
         "real_keys": grid("real_keys", given),
-        **_term_arguments(given),
+        "terms": terms.arguments("terms", given),
     }

@@ -10,66 +10,53 @@ from jax_cudnn_fmha._backends.flash.features import masks
 from jax_cudnn_fmha._backends.flash.specs import AnyKernel, bias, score_hook
 from jax_cudnn_fmha._backends.shared.alignment import aligned
 from jax_cudnn_fmha._core.block_mask import Pair
-from jax_cudnn_fmha._core.problem import Config, Operands
-from jax_cudnn_fmha._runtime.gpus import Gpu
-from jax_cudnn_fmha._runtime.launches import Pointer
+from jax_cudnn_fmha._runtime.launches import Pointer, indexed, present
 
 
-def reach(kernel: AnyKernel, operands: Operands) -> Pair:
+def reach(kernel: AnyKernel) -> Pair:
     """The numbers of queries and keys, rounded up to whole tiles."""
-    tile = kernel.tiling.tile[:: -1 if kernel.spec.is_key_stationary else 1]
-    queries, keys = map(aligned, (operands.sizes.t, operands.sizes.s), tile)
-    return queries, keys
+    queries, keys = kernel.tile_tokens
+    return aligned(kernel.sizes.t, queries), aligned(kernel.sizes.s, keys)
 
 
-def term_arrays(kernel: AnyKernel, operands: Operands) -> list[Array]:
-    size, inputs = (operands.sizes.t, operands.sizes.s), operands.score_mod
+def term_arrays(kernel: AnyKernel) -> list[Array]:
+    size, inputs = (kernel.sizes.t, kernel.sizes.s), kernel.operands.score_mod
     if inputs is None:
         return []
-    return [
-        terms.computed(x, inputs, size, reach(kernel, operands)) for x in kernel.spec.scores.terms
-    ]
+    return [terms.computed(x, inputs, size, reach(kernel)) for x in kernel.spec.scores.terms]
 
 
-def arrays(gpu: Gpu, kernel: AnyKernel, operands: Operands) -> dict[str, Array]:
-    in_tiles = kernel.tiling.bias_stages > 0
-    found = {
-        "bias": bias.as_read(operands) if in_tiles else operands.bias,
-        "head_scales": None if operands.scale is None else operands.scale[..., None, None],
-        "dropout_keys": operands.dropout and operands.dropout.keys,
-    }
-    if operands.dropout_mask is not None:
-        blocks = masks.pack(gpu, operands.dropout_mask)
-        found["dropout_bits"] = (
-            blocks.key_bits if kernel.spec.is_key_stationary else blocks.query_bits
-        )
-    given = {name: x for name, x in found.items() if x is not None}
-    return given | terms.named("score_terms", term_arrays(kernel, operands))
+def arrays(kernel: AnyKernel) -> dict[str, Array]:
+    operands = kernel.operands
+    found = present(
+        bias=bias.as_read(operands) if kernel.tiling.bias_stages else operands.bias,
+        head_scales=None if operands.scale is None else operands.scale[..., None, None],
+        dropout_keys=operands.dropout and operands.dropout.keys,
+    )
+    if (kept := operands.dropout_mask) is not None:
+        found["dropout_bits"] = masks.bits_for(kernel, masks.pack(kernel.gpu, kept))
+    return found | indexed("score_terms", term_arrays(kernel))
 
 
-def arguments(
-    kernel: AnyKernel, config: Config, operands: Operands, given: Mapping[str, Array]
-) -> dict[str, Any]:
+def arguments(kernel: AnyKernel, given: Mapping[str, Array]) -> dict[str, Any]:
     """The members `scores` and `bias`, which come last in a kernel's arguments."""
-    starts = [
-        terms.origin(x.side, reach(kernel, operands)) * x.entries for x in kernel.spec.scores.terms
-    ]
-    bias_map, (spec, tiling) = None, kernel
-    if spec.scores.bias and tiling.bias_stages:
-        bias_map = spec.scores.bias.tma_map(given["bias"], tiling.tile, spec.is_key_stationary)
+    spec, bias_map = kernel.spec.scores, None
+    starts = [terms.origin(x.side, reach(kernel)) * x.entries for x in spec.terms]
+    if spec.bias and kernel.tiling.bias_stages:
+        bias_map = spec.bias.tma_map(given["bias"], queries=kernel.tile_tokens[0])
     dropout = {
         "bits": masks.grid("dropout_bits", given),
         "keys": Pointer("dropout_keys") if "dropout_keys" in given else None,
-        "heads": operands.sizes.n,
-        "factor": 1 / (1 - config.dropout_rate),
+        "heads": kernel.sizes.n,
+        "factor": 1 / (1 - kernel.config.dropout_rate),
     }
     return {
         "scores": {
-            **terms.named("terms", terms.arguments("score_terms", given, starts)),
+            "terms": terms.arguments("score_terms", given, starts),
             "bias": masks.grid("bias", given),
             "head_scales": masks.grid("head_scales", given),
             "dropout": dropout,
-            "hook": score_hook(config, operands).members,
+            "hook": score_hook(kernel.config, kernel.operands).members,
         },
         "bias": bias_map,
     }

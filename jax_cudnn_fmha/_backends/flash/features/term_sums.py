@@ -11,20 +11,20 @@ from jax_cudnn_fmha._backends.flash.codegen import terms
 from jax_cudnn_fmha._backends.flash.features import scores
 from jax_cudnn_fmha._backends.flash.specs import BackwardKernel
 from jax_cudnn_fmha._core.modifiers.derivatives import pulled_back
-from jax_cudnn_fmha._core.problem import Config, Gradients, Operands, differentiated, with_primals
+from jax_cudnn_fmha._core.problem import Gradients, Operands, differentiated, with_primals
 from jax_cudnn_fmha._core.sharing import summed
-from jax_cudnn_fmha._runtime.launches import Launch, Plan, Pointer
+from jax_cudnn_fmha._runtime.launches import Launch, Plan, Pointer, indexed
 
 _NAME = "term_sums"
 # The block size of flash_clear.
 _THREADS = 1024
 
 
-def _loaded(kernel: BackwardKernel, operands: Operands) -> list[Array]:
+def _loaded(kernel: BackwardKernel) -> list[Array]:
     """For each partial derivative, the term's values that it is taken by, laid out as its sums."""
-    (b, _, _, n, *_), (queries, keys) = operands.sizes, scores.reach(kernel, operands)
+    (b, _, _, n, *_), (queries, keys) = kernel.sizes, scores.reach(kernel)
     tokens = {"query": queries, "key": keys, "distance": queries + keys - 1}
-    arrays = scores.term_arrays(kernel, operands)
+    arrays = scores.term_arrays(kernel)
 
     def laid_out(term: int, entry: int | None, along: str | None) -> Array:
         if along is None:
@@ -36,24 +36,22 @@ def _loaded(kernel: BackwardKernel, operands: Operands) -> list[Array]:
     return [laid_out(*partial) for partial in kernel.spec.scores.partials]
 
 
-def buffers(kernel: BackwardKernel, operands: Operands) -> dict[str, jax.ShapeDtypeStruct]:
-    shapes = [x.shape for x in jax.eval_shape(lambda x: _loaded(kernel, x), operands)]
-    b, _, s, n, *_ = operands.sizes
+def buffers(kernel: BackwardKernel) -> dict[str, jax.ShapeDtypeStruct]:
+    shapes = [x.shape for x in jax.eval_shape(lambda: _loaded(kernel))]
+    b, _, s, n, *_ = kernel.sizes
     shapes += [(b, n, s)] * (kernel.spec.sums_bias + kernel.spec.sums_scale)
-    return terms.named(_NAME, [jax.ShapeDtypeStruct(x, jnp.float32) for x in shapes])
+    return indexed(_NAME, [jax.ShapeDtypeStruct(x, jnp.float32) for x in shapes])
 
 
-def arguments(
-    kernel: BackwardKernel, operands: Operands, given: Mapping[str, Any]
-) -> dict[str, Any]:
+def arguments(kernel: BackwardKernel, given: Mapping[str, Any]) -> list[Any]:
     def start(index: int, entry: int | None, _: Any) -> int:
         term = kernel.spec.scores.terms[index]
-        origin = terms.origin(term.side, scores.reach(kernel, operands))
+        origin = terms.origin(term.side, scores.reach(kernel))
         return origin * (term.entries if entry is None else 1)
 
     starts = [start(*partial) for partial in kernel.spec.scores.partials]
     starts += [0] * (kernel.spec.sums_bias + kernel.spec.sums_scale)
-    return terms.named(_NAME, terms.arguments(_NAME, given, starts))
+    return terms.arguments(_NAME, given, starts)
 
 
 def with_cleared(plan: Plan, sums: Mapping[str, jax.ShapeDtypeStruct]) -> Plan:
@@ -67,30 +65,25 @@ def with_cleared(plan: Plan, sums: Mapping[str, jax.ShapeDtypeStruct]) -> Plan:
     )
 
 
-def gradients(
-    kernel: BackwardKernel,
-    config: Config,
-    operands: Operands,
-    results: Mapping[str, Array],
-    unit: Array | float,
-) -> dict[str, Any]:
+def gradients(kernel: BackwardKernel, results: Mapping[str, Array], unit: Array) -> dict[str, Any]:
     """The fields of `Gradients` that this launch has summed. `unit` undoes the lift."""
     sums = [x * unit for name, x in results.items() if name.startswith(_NAME)]
     found = dict[str, Any]()
     if kernel.spec.sums_scale:
-        found["scale"] = sums.pop().sum(axis=-1) * config.scale
+        found["scale"] = sums.pop().sum(axis=-1) * kernel.config.scale
     if kernel.spec.sums_bias:
-        found["bias"] = _bias_gradient(operands, sums.pop())
-    if config.capture_grads:
-        found["captures"] = capture_gradients(kernel, config, operands, sums)
+        found["bias"] = _bias_gradient(kernel.operands, sums.pop())
+    if kernel.config.capture_grads:
+        found["captures"] = capture_gradients(kernel, sums)
     return found
 
 
-def capture_gradients(
-    kernel: BackwardKernel, config: Config, operands: Operands, sums: list[Array]
-) -> dict[int, Array]:
+def capture_gradients(kernel: BackwardKernel, sums: list[Array]) -> dict[int, Array]:
+    config, operands = kernel.config, kernel.operands
+
     def loaded(captures: Any) -> list[Array]:
-        return _loaded(kernel, with_primals(operands, Gradients(*operands.qkv, captures=captures)))
+        primals = Gradients(*operands.qkv, captures=captures)
+        return _loaded(kernel._replace(operands=with_primals(operands, primals)))
 
     _, pull_back = jax.vjp(loaded, differentiated(config, operands).captures)
     return pulled_back(config, pull_back, sums)

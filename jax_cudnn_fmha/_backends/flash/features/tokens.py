@@ -13,19 +13,20 @@ from jax_cudnn_fmha._backends.shared.fp8 import rounded, without_padding
 from jax_cudnn_fmha._core import fp8
 from jax_cudnn_fmha._core.problem import Operands
 from jax_cudnn_fmha._core.token_view import TokenView
-from jax_cudnn_fmha._runtime.gpus import Gpu
 from jax_cudnn_fmha._runtime.launches import Pointer, TensorMap, view_members
 
+QKV = "query", "key", "value"
 
-def as_read(gpu: Gpu, kernel: AnyKernel, **arrays: Array) -> dict[str, Array]:
+
+def as_read(kernel: AnyKernel, **arrays: Array) -> dict[str, Array]:
     """The buffers from which the kernel reads those arrays of tokens."""
     parts = kernel.spec.tokens.parts
-    return float32.split(gpu, parts, arrays) if parts else arrays
+    return float32.split(kernel.gpu, parts, arrays) if parts else arrays
 
 
-def qkv(gpu: Gpu, kernel: AnyKernel, operands: Operands, **more: Array) -> dict[str, Array]:
-    query, key, value = operands.qkv
-    return as_read(gpu, kernel, query=query, key=key, value=value, **more)
+def qkv(kernel: AnyKernel, **more: Array) -> dict[str, Array]:
+    query, key, value = kernel.operands.qkv
+    return as_read(kernel, query=query, key=key, value=value, **more)
 
 
 def in_8_bits(operands: Operands) -> dict[str, Array]:
@@ -62,10 +63,12 @@ def for_tma(name: str, buffers: Mapping[str, Any], tokens: int) -> TensorMap:
     return tma_map(TokenView.of(name, buffers[name]), tokens)
 
 
-def operand(kernel: AnyKernel, name: str, buffers: Mapping[str, Any], tokens: int) -> Any:
-    """The kernel's TensorMap, from which it loads tiles of `tokens` tokens."""
-    is_portable = kernel.tiling.is_portable
-    return for_threads(name, buffers) if is_portable else for_tma(name, buffers, tokens)
+def operand(kernel: AnyKernel, name: str, buffers: Mapping[str, Any]) -> Any:
+    """The kernel's TensorMap, from which it loads the tiles of Q, K, V, dO or a tangent."""
+    if kernel.tiling.is_portable:
+        return for_threads(name, buffers)
+    queries, keys = kernel.tile_tokens
+    return for_tma(name, buffers, keys if name.endswith(("key", "value")) else queries)
 
 
 def result(kernel: AnyKernel, name: str, buffers: Mapping[str, Any]) -> Any:

@@ -2,12 +2,14 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from jax_cudnn_fmha._backends.flash.heuristics import search, sm80, sm90
+from jax_cudnn_fmha._backends.flash.heuristics.search import Candidate
 from jax_cudnn_fmha._backends.flash.schedule.order import band_of
 from jax_cudnn_fmha._backends.flash.specs import (
     BackwardSpec,
@@ -22,10 +24,12 @@ from jax_cudnn_fmha._backends.flash.specs import (
     float16_parts,
     is_wide,
 )
-from jax_cudnn_fmha._backends.flash.specs.features import MaskSpec, TokenSpec
+from jax_cudnn_fmha._backends.flash.specs.features import MaskSpec, Spec, TokenSpec
 from jax_cudnn_fmha._backends.flash.tiling import PANEL_COLUMNS, WARPGROUP_ROWS, Tile, Tiling
 from jax_cudnn_fmha._core.problem import Config, Operands
 from jax_cudnn_fmha._runtime.gpus import Gpu
+
+S = TypeVar("S", bound=Spec)
 
 # So few work tiles leave a quarter of Hopper's SMs idle.
 _FEW_TILES = 100
@@ -54,19 +58,34 @@ def _family(gpu: Gpu) -> ModuleType:
     return sm80 if sm80.serves(gpu) else sm90
 
 
+def _fastest(
+    gpu: Gpu,
+    config: Config,
+    operands: Operands,
+    spec: S,
+    candidate: Callable[[Gpu, S, Tile], Candidate],
+    more: Sequence[Candidate] = (),
+) -> Kernel[S, Tiling]:
+    band, tiles = band_of(config, operands.sizes), _family(gpu).tiles(spec)
+    tiling = search.fastest(spec, band, functools.partial(candidate, gpu, spec), tiles, more)
+    return Kernel(gpu, config, operands, spec, tiling)
+
+
 def decode_kernel(gpu: Gpu, config: Config, operands: Operands) -> DecodeKernel:
     spec = DecodeSpec.of(config, operands)
-    return Kernel(spec, _family(gpu).decode(spec, operands))
+    return Kernel(gpu, config, operands, spec, _family(gpu).decode(spec, operands))
 
 
 def forward_kernel(gpu: Gpu, config: Config, operands: Operands) -> Kernel[ForwardSpec, Tiling]:
     spec = ForwardSpec.of(config, operands)
-    return Kernel(spec, _family(gpu).forward(gpu, spec, band_of(config, operands.sizes)))
+    if spec.tokens.is_wide:
+        return Kernel(gpu, config, operands, spec, sm90.wide_forward(spec))
+    more = sm80.with_two_strips(gpu, spec) if sm80.serves(gpu) else ()
+    return _fastest(gpu, config, operands, spec, _family(gpu).forward, more)
 
 
 def tangent_kernel(gpu: Gpu, config: Config, operands: Operands) -> Kernel[TangentSpec, Tiling]:
-    spec = TangentSpec.of(config, operands)
-    return Kernel(spec, _family(gpu).tangent(gpu, spec, band_of(config, operands.sizes)))
+    return _fastest(gpu, config, operands, TangentSpec.of(config, operands), _family(gpu).tangent)
 
 
 def sums_pay(gpu: Gpu, config: Config, operands: Operands) -> bool:
@@ -97,7 +116,7 @@ def _can_sum_dq(gpu: Gpu, config: Config, operands: Operands) -> bool:
     if config.deterministic and (config.accurate or not _can_use_semaphore(config, operands)):
         return False
     spec = BackwardSpec.of(config, operands, Gives.ALL)
-    smallest = _family(gpu).backward_candidate(gpu, spec, _family(gpu).backward_tiles(spec)[0])
+    smallest = _family(gpu).backward(gpu, spec, _family(gpu).tiles(spec)[0])
     return smallest.fits_shared_memory and (spec.scores.adds_only or not config.accurate)
 
 
@@ -113,31 +132,22 @@ def _launches(gpu: Gpu, config: Config, operands: Operands) -> tuple[Gives, ...]
     return Gives.DKV, Gives.DQ
 
 
-def _backward_tile(gpu: Gpu, spec: BackwardSpec, config: Config, operands: Operands) -> Tile:
-    band = band_of(config, operands.sizes)
-    return search.fastest(
-        spec,
-        band.transposed() if spec.is_key_stationary else band,
-        functools.partial(_family(gpu).backward_candidate, gpu, spec),
-        _family(gpu).backward_tiles(spec),
-        # Without an exchange of dS, a warpgroup skips the tiles that its own keys do not see.
-        skips_by_warpgroup=spec.is_key_stationary and not spec.sums_dq,
-    ).tile
-
-
 def backward_kernels(gpu: Gpu, config: Config, operands: Operands) -> list[Kernel[Any, Any]]:
     """One for each launch. All read the queries' statistics in the tiles that the first streams."""
     if is_wide(operands):
         wide = WideBackwardSpec.of(config, operands)
-        return [Kernel(wide, sm90.wide_backward(wide))]
+        return [Kernel(gpu, config, operands, wide, sm90.wide_backward(wide))]
+    family, fastest = _family(gpu), functools.partial(_fastest, gpu, config, operands)
     specs = [BackwardSpec.of(config, operands, x) for x in _launches(gpu, config, operands)]
-    tiles = [_backward_tile(gpu, spec, config, operands) for spec in specs]
-    of_keys = min(x for spec, x in zip(specs, tiles, strict=True) if spec.is_key_stationary)
-    kernels: list[Kernel[Any, Any]] = []
-    for spec, tile in zip(specs, tiles, strict=True):
-        tile = of_keys if spec.is_key_stationary else tile
-        kernels.append(Kernel(spec, _family(gpu).backward_candidate(gpu, spec, tile).tiling))
+    kernels: list[Kernel[Any, Any]] = [fastest(spec, family.backward) for spec in specs]
     if config.bias_grad and operands.bias is not None and operands.bias.shape[2] > 1:
-        of_bias, band = BiasGradientSpec.of(config, operands), band_of(config, operands.sizes)
-        kernels.append(Kernel(of_bias, _family(gpu).bias_gradient(gpu, of_bias, band)))
-    return [Kernel(x, dataclasses.replace(y, stats_queries=of_keys.columns)) for x, y in kernels]
+        kernels.append(fastest(BiasGradientSpec.of(config, operands), family.bias_gradient))
+    of_keys = min(x.tiling.tile for x in kernels if x.spec.is_key_stationary)
+
+    def sharing_stats(kernel: Kernel[Any, Any]) -> Kernel[Any, Any]:
+        tiling = kernel.tiling
+        if kernel.spec.is_key_stationary:
+            tiling = family.backward(gpu, kernel.spec, of_keys).tiling
+        return kernel._replace(tiling=dataclasses.replace(tiling, stats_queries=of_keys.columns))
+
+    return [*map(sharing_stats, kernels)]

@@ -27,14 +27,15 @@ def widths(spec: Spec) -> list[int]:
     return [x for x in range(32, 129, 16) if x != 112 or not has_cells]
 
 
-def _work(spec: Spec, tile: Tile, band: Band, skips_by_warpgroup: bool) -> float:
+def _work(spec: Spec, tile: Tile, band: Band) -> float:
     """Counts the columns that each row goes through, hidden ones too."""
     if spec.is_on_grid:
         steps = band.tile_counts(tile)
     else:
         steps = -(-band.tile_counts(tile._replace(columns=1)) // tile.columns)
     rows = steps.sum() * tile.rows
-    if skips_by_warpgroup:
+    if spec.is_key_stationary and not spec.sums_dq:
+        # Without an exchange of dS, a warpgroup skips the tiles that its own keys do not see.
         seen = band.tile_counts(tile._replace(rows=WARPGROUP_ROWS)).sum() * WARPGROUP_ROWS
         rows = (rows + seen) / 2
     return rows * (tile.columns + _STEP_COLUMNS) + len(steps) * tile.rows * _TASK_COLUMNS
@@ -45,10 +46,10 @@ def fastest(
     band: Band,
     candidate: Callable[[Tile], Candidate],
     tiles: Sequence[Tile],
-    more: Sequence[Candidate] = (),
-    skips_by_warpgroup: bool = False,
+    more: Sequence[Candidate],
 ) -> Tiling:
-    """The first tile competes even if it spills. The band's rows are the stationary tokens."""
+    """The first tile competes even if it spills. The band's rows are queries."""
+    band = band.transposed() if spec.is_key_stationary else band
     first, *others = map(candidate, tiles)
     others += more
     if not first.fits_shared_memory:
@@ -56,5 +57,5 @@ def fastest(
         return next((x for x in cramped if x.fits_shared_memory), cramped[-1]).tiling
     return min(
         [first, *(x for x in others if x.fits_registers and x.fits_shared_memory)],
-        key=lambda x: _work(spec, x.tiling.tile, band, skips_by_warpgroup) * x.slowness,
+        key=lambda x: _work(spec, x.tiling.tile, band) * x.slowness,
     ).tiling

@@ -9,7 +9,6 @@ from typing import Any
 from jax_cudnn_fmha._backends.flash.heuristics import registers, search
 from jax_cudnn_fmha._backends.flash.heuristics.registers import FOR_A_FEATURE, Registers
 from jax_cudnn_fmha._backends.flash.heuristics.search import Candidate
-from jax_cudnn_fmha._backends.flash.schedule.order import Band
 from jax_cudnn_fmha._backends.flash.specs import (
     BackwardSpec,
     BiasGradientSpec,
@@ -90,7 +89,10 @@ def _candidate(gpu: Gpu, tiling: Tiling, spare: int, slowness: float = 1) -> Can
     return Candidate(tiling, tiling.shared_bytes <= SHARED_BYTES, spare >= 0, slowness)
 
 
-def _tiles(spec: Spec) -> list[Tile]:
+def tiles(spec: Spec) -> list[Tile]:
+    if spec.sums_dq:
+        # Exactly eight warps share each tile of dQ.
+        return [Tile(128, 32), Tile(128, 64)][: 1 + (spec.tokens.widest <= PANEL_COLUMNS)]
     return [Tile(rows, columns) for rows in (64, 128) for columns in (16, *search.widths(spec))]
 
 
@@ -104,28 +106,25 @@ def _two_strips(gpu: Gpu, spec: ForwardSpec, tile: Tile) -> Candidate:
     return _candidate(gpu, ForwardTiling(**block, strips=2), spare, slowness=0.7)
 
 
-def forward(gpu: Gpu, spec: ForwardSpec, band: Band) -> Tiling:
-    def candidate(tile: Tile) -> Candidate:
-        spare = _spare(spec, registers.forward(spec, tile.columns), spec.park_tokens)
-        held = registers.held(spare, spec.tokens.head_size)
-        return _candidate(gpu, ForwardTiling(**_forward_block(spec, tile), held=held), spare)
-
+def with_two_strips(gpu: Gpu, spec: ForwardSpec) -> list[Candidate]:
     has_one_p = not (spec.tokens.parts or spec.splits_p)
-    more = [_two_strips(gpu, spec, x) for x in _tiles(spec) if x.rows == 128 and has_one_p]
-    return search.fastest(spec, band, candidate, _tiles(spec), more)
+    return [_two_strips(gpu, spec, x) for x in tiles(spec) if x.rows == 128 and has_one_p]
 
 
-def tangent(gpu: Gpu, spec: TangentSpec, band: Band) -> Tiling:
-    def candidate(tile: Tile) -> Candidate:
-        block = _block(spec, tile, 2, 2 * spec.tokens.row_bytes[0], copies=2)
-        spare = _spare(spec, registers.tangent(spec, tile.columns), spec.park_tokens)
-        held = registers.held(spare, spec.tokens.head_size)
-        return _candidate(gpu, Tiling(**block, held=held), spare)
-
-    return search.fastest(spec, band, candidate, _tiles(spec))
+def forward(gpu: Gpu, spec: ForwardSpec, tile: Tile) -> Candidate:
+    spare = _spare(spec, registers.forward(spec, tile.columns), spec.park_tokens)
+    held = registers.held(spare, spec.tokens.head_size)
+    return _candidate(gpu, ForwardTiling(**_forward_block(spec, tile), held=held), spare)
 
 
-def backward_candidate(gpu: Gpu, spec: BackwardSpec, tile: Tile) -> Candidate:
+def tangent(gpu: Gpu, spec: TangentSpec, tile: Tile) -> Candidate:
+    block = _block(spec, tile, 2, 2 * spec.tokens.row_bytes[0], copies=2)
+    spare = _spare(spec, registers.tangent(spec, tile.columns), spec.park_tokens)
+    held = registers.held(spare, spec.tokens.head_size)
+    return _candidate(gpu, Tiling(**block, held=held), spare)
+
+
+def backward(gpu: Gpu, spec: BackwardSpec, tile: Tile) -> Candidate:
     (_, d, e, *_), (qk, vo) = spec.tokens, spec.tokens.row_bytes
     spare = _spare(spec, registers.backward(spec, tile.columns), spec.park_tokens)
     spare += 10 * spec.sums_dq - 16 * (spec.is_key_stationary and tile.columns > 96)
@@ -136,7 +135,6 @@ def backward_candidate(gpu: Gpu, spec: BackwardSpec, tile: Tile) -> Candidate:
     share = math.ceil(d * tile.columns / 128)
     tiling = BackwardTiling(
         **_block(spec, tile, 2, qk + vo + ds_bytes),
-        stats_queries=tile.columns,
         held=registers.held(spare - 4 * held_values - 16 * spec.sums_dq, d),
         held_values=held_values,
         reads_ahead=False,
@@ -145,20 +143,10 @@ def backward_candidate(gpu: Gpu, spec: BackwardSpec, tile: Tile) -> Candidate:
     return _candidate(gpu, tiling, spare)
 
 
-def backward_tiles(spec: BackwardSpec) -> list[Tile]:
-    """A launch that sums dQ shares each tile of it among exactly eight warps."""
-    if not spec.sums_dq:
-        return _tiles(spec)
-    return [Tile(128, 32), Tile(128, 64)][: 1 + (spec.tokens.widest <= PANEL_COLUMNS)]
-
-
-def bias_gradient(gpu: Gpu, spec: BiasGradientSpec, band: Band) -> Tiling:
-    def candidate(tile: Tile) -> Candidate:
-        block = _block(spec, tile, 1, sum(spec.tokens.row_bytes))
-        spare = _spare(spec, registers.bias_gradient(spec, tile.columns))
-        return _candidate(gpu, GradientTiling(**block, stats_queries=tile.columns), spare)
-
-    return search.fastest(spec, band, candidate, _tiles(spec))
+def bias_gradient(gpu: Gpu, spec: BiasGradientSpec, tile: Tile) -> Candidate:
+    block = _block(spec, tile, 1, sum(spec.tokens.row_bytes))
+    spare = _spare(spec, registers.bias_gradient(spec, tile.columns))
+    return _candidate(gpu, GradientTiling(**block), spare)
 
 
 def decode(spec: DecodeSpec, operands: Operands) -> DecodeTiling:

@@ -1,6 +1,7 @@
 """Tiles and stages on Hopper, where one persistent thread block has a whole SM.
 
-sm80.py has the same functions for the other GPUs.
+A kernel's function lays it out for one of `tiles`, and search.py picks the fastest. sm80.py has the
+same functions for the other GPUs.
 """
 
 import math
@@ -9,7 +10,6 @@ from typing import Any, NamedTuple
 from jax_cudnn_fmha._backends.flash.heuristics import registers, search
 from jax_cudnn_fmha._backends.flash.heuristics.registers import Registers
 from jax_cudnn_fmha._backends.flash.heuristics.search import Candidate
-from jax_cudnn_fmha._backends.flash.schedule.order import Band
 from jax_cudnn_fmha._backends.flash.specs import (
     BackwardSpec,
     BiasGradientSpec,
@@ -121,9 +121,13 @@ def _candidate(tiling: Tiling, spare: int, other_rows: float = 1.1) -> Candidate
     return Candidate(tiling, tiling.stages >= 2, spare >= 0, slowness)
 
 
-def _tiles(spec: Spec) -> list[Tile]:
-    """Only with small heads do three consumers have enough registers."""
-    heights = (128, 192) if spec.tokens.widest <= PANEL_COLUMNS else (128,)
+def tiles(spec: Spec) -> list[Tile]:
+    has_small_heads = spec.tokens.widest <= PANEL_COLUMNS
+    if spec.sums_dq:
+        # Exactly two consumers share each tile of dQ.
+        return [Tile(128, 64), Tile(128, 128)][: 1 + has_small_heads]
+    # Only with small heads do three consumers have enough registers.
+    heights = (128, 192) if has_small_heads and not isinstance(spec, BiasGradientSpec) else (128,)
     return [Tile(rows, columns) for rows in heights for columns in search.widths(spec)]
 
 
@@ -145,38 +149,31 @@ def _wide_stages(spec: SoftmaxSpec, loads: int, staging: int, widens: bool) -> t
     return math.ceil(slots / loads) + 1, slots, 2 * raw
 
 
-def forward(gpu: Gpu, spec: ForwardSpec, band: Band) -> Tiling:
-    (qk, vo), (_, d, e, *_) = spec.tokens.row_bytes, spec.tokens
-    if spec.tokens.is_wide:
-        notes, slots, _ = _wide_stages(spec, panels(d + e), staging=1, widens=False)
-        block = _block(Tile(WARPGROUP_ROWS, MASK_BLOCK), _BUSY_PRODUCER, has_follower=True)
-        return ForwardTiling(**block, stages=notes, staging_panels=1, panel_stages=slots)
+def wide_forward(spec: ForwardSpec) -> Tiling:
+    _, d, e, *_ = spec.tokens
+    notes, slots, _ = _wide_stages(spec, panels(d + e), staging=1, widens=False)
+    block = _block(Tile(WARPGROUP_ROWS, MASK_BLOCK), _BUSY_PRODUCER, has_follower=True)
+    return ForwardTiling(**block, stages=notes, staging_panels=1, panel_stages=slots)
+
+
+def forward(gpu: Gpu, spec: ForwardSpec, tile: Tile) -> Candidate:
+    (qk, vo), d = spec.tokens.row_bytes, spec.tokens.head_size
     key_bytes = panels(d // 2) * ROW_BYTES if spec.is_fp8 else qk
-
-    def candidate(tile: Tile) -> Candidate:
-        # With dropout, the producer's warps must draw the bits as fast as the consumers go.
-        block = _block(tile, _IDLE_PRODUCER if spec.scores.kept is None else _BUSY_PRODUCER)
-        memory = _Memory(tile.rows * qk, tile.columns * (key_bytes + vo), 0, _output_staging(spec))
-        spare = _spare(block, registers.forward(spec, tile.columns))
-        tiling = ForwardTiling(
-            **block, **_stages(spec, tile, memory), held=registers.held(spare, d)
-        )
-        return _candidate(tiling, spare)
-
-    return search.fastest(spec, band, candidate, _tiles(spec))
+    # With dropout, the producer's warps must draw the bits as fast as the consumers go.
+    block = _block(tile, _IDLE_PRODUCER if spec.scores.kept is None else _BUSY_PRODUCER)
+    memory = _Memory(tile.rows * qk, tile.columns * (key_bytes + vo), 0, _output_staging(spec))
+    spare = _spare(block, registers.forward(spec, tile.columns))
+    held = registers.held(spare, d)
+    return _candidate(ForwardTiling(**block, **_stages(spec, tile, memory), held=held), spare)
 
 
-def tangent(gpu: Gpu, spec: TangentSpec, band: Band) -> Tiling:
+def tangent(gpu: Gpu, spec: TangentSpec, tile: Tile) -> Candidate:
     qk, vo = (2 * x for x in spec.tokens.row_bytes)  # Each token comes with its tangent.
-
-    def candidate(tile: Tile) -> Candidate:
-        block = _block(tile, _IDLE_PRODUCER)
-        memory = _Memory(tile.rows * qk, tile.columns * (qk + vo), 0, _output_staging(spec))
-        spare = _spare(block, registers.tangent(spec, tile.columns))
-        held = registers.held(spare, spec.tokens.head_size)
-        return _candidate(Tiling(**block, **_stages(spec, tile, memory), held=held), spare)
-
-    return search.fastest(spec, band, candidate, _tiles(spec))
+    block = _block(tile, _IDLE_PRODUCER)
+    memory = _Memory(tile.rows * qk, tile.columns * (qk + vo), 0, _output_staging(spec))
+    spare = _spare(block, registers.tangent(spec, tile.columns))
+    held = registers.held(spare, spec.tokens.head_size)
+    return _candidate(Tiling(**block, **_stages(spec, tile, memory), held=held), spare)
 
 
 def _backward_memory(spec: BackwardSpec, tile: Tile) -> _Memory:
@@ -188,7 +185,7 @@ def _backward_memory(spec: BackwardSpec, tile: Tile) -> _Memory:
     return _Memory(tile.rows * token_bytes, streamed, exchange * spec.sums_dq, staging_panels=2)
 
 
-def backward_candidate(gpu: Gpu, spec: BackwardSpec, tile: Tile) -> Candidate:
+def backward(gpu: Gpu, spec: BackwardSpec, tile: Tile) -> Candidate:
     (_, d, e, parts, _), block = spec.tokens, _block(tile, _IDLE_PRODUCER)
     spare = _spare(block, registers.backward(spec, tile.columns))
     if Gives.DKV in spec.gives and (*tile, d, e, parts) == (128, 64, 128, 128, 0):
@@ -201,7 +198,6 @@ def backward_candidate(gpu: Gpu, spec: BackwardSpec, tile: Tile) -> Candidate:
     tiling = BackwardTiling(
         **block,
         **_stages(spec, tile, _backward_memory(spec, tile)),
-        stats_queries=tile.columns,
         held=(held := registers.held(left, d)),
         held_values=registers.held(left - 4 * held, e) * spec.needs_ds,
         reads_ahead=reads_ahead,
@@ -215,23 +211,12 @@ def backward_candidate(gpu: Gpu, spec: BackwardSpec, tile: Tile) -> Candidate:
     return found._replace(fits_shared_memory=found.fits_shared_memory and tiling.staging_panels > 0)
 
 
-def backward_tiles(spec: BackwardSpec) -> list[Tile]:
-    """A launch that sums dQ shares each tile of it among exactly two consumers."""
-    if not spec.sums_dq:
-        return _tiles(spec)
-    return [Tile(128, 64), Tile(128, 128)][: 1 + (spec.tokens.widest <= PANEL_COLUMNS)]
-
-
-def bias_gradient(gpu: Gpu, spec: BiasGradientSpec, band: Band) -> Tiling:
-    def candidate(tile: Tile) -> Candidate:
-        block = _block(tile, _BUSY_PRODUCER)
-        # The tile of the gradient is what stays. Q, dO, K and V are all streamed.
-        stages = _stages(spec, tile, _Memory(0, sum(tile) * sum(spec.tokens.row_bytes)))
-        needed = sum(registers.bias_gradient(spec, tile.columns)) + _FOR_ADDRESSES
-        tiling = GradientTiling(**block, **stages, stats_queries=tile.columns)
-        return _candidate(tiling, block["consumer_registers"] - needed)
-
-    return search.fastest(spec, band, candidate, [Tile(128, x) for x in search.widths(spec)])
+def bias_gradient(gpu: Gpu, spec: BiasGradientSpec, tile: Tile) -> Candidate:
+    block = _block(tile, _BUSY_PRODUCER)
+    # The tile of the gradient is what stays. Q, dO, K and V are all streamed.
+    stages = _stages(spec, tile, _Memory(0, sum(tile) * sum(spec.tokens.row_bytes)))
+    needed = sum(registers.bias_gradient(spec, tile.columns)) + _FOR_ADDRESSES
+    return _candidate(GradientTiling(**block, **stages), block["consumer_registers"] - needed)
 
 
 def wide_backward(spec: WideBackwardSpec) -> Tiling:

@@ -8,16 +8,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jax_cudnn_fmha._backends.flash.features import float32, lift, masks, scores, term_sums, tokens
+from jax_cudnn_fmha._backends.flash.features import float32, scores, term_sums, tokens
 from jax_cudnn_fmha._backends.flash.heuristics.choice import backward_kernels
 from jax_cudnn_fmha._backends.flash.launch import bias_gradient, common, wide_backward
 from jax_cudnn_fmha._backends.flash.launch.forward import run as run_forward
 from jax_cudnn_fmha._backends.flash.launch.prepare_finish import with_finish, with_prepare
-from jax_cudnn_fmha._backends.flash.schedule.key_blocks import schedule_of_keys
 from jax_cudnn_fmha._backends.flash.schedule.order import WORKSPACES
 from jax_cudnn_fmha._backends.flash.specs import (
     BackwardKernel,
-    BackwardSpec,
     BiasGradientSpec,
     Gives,
     Kernel,
@@ -30,81 +28,53 @@ from jax_cudnn_fmha._core.problem import Config, Cotangents, Gradients, Operands
 from jax_cudnn_fmha._core.sharing import Sharing, summed
 from jax_cudnn_fmha._runtime import launches, nvrtc
 from jax_cudnn_fmha._runtime.gpus import Gpu
-from jax_cudnn_fmha._runtime.launches import Plan, Pointer
+from jax_cudnn_fmha._runtime.launches import Plan, Pointer, pointers
 
 _NAMES = {Gives.DQ: "d_query", Gives.DK: "d_key", Gives.DV: "d_value"}
 
 
-def _row_sums(kernel: BackwardKernel, operands: Operands) -> dict[str, jax.ShapeDtypeStruct]:
+def _row_sums(kernel: BackwardKernel) -> dict[str, jax.ShapeDtypeStruct]:
     """The buffer of kernels/epilogue/row_sums.cuh, if this launch fills it."""
     if not (kernel.spec.is_accurate and Gives.DQ in kernel.spec.gives):
         return {}
-    b, t, _, n, *_ = operands.sizes
+    b, t, _, n, *_ = kernel.sizes
     shape = b, n, aligned(t, kernel.tiling.stats_queries), 1 if kernel.spec.scores.adds_only else 3
     return {"row_sums": jax.ShapeDtypeStruct(shape, jnp.float32)}
 
 
-def _main_plan(
-    gpu: Gpu, kernel: BackwardKernel, config: Config, operands: Operands, d_out: Array
-) -> Plan:
+def _main_plan(kernel: BackwardKernel, d_out: Array) -> Plan:
     """One launch of the backward kernel. `run` or `with_prepare` adds the buffer "stats"."""
-    b, t, s, n, k, d, e = operands.sizes
-    gives, tile = kernel.spec.gives, kernel.tiling.tile
-    stationary, streamed = ("query", "d_out"), ("key", "value")
-    if kernel.spec.is_key_stationary:
-        stationary, streamed = streamed, stationary
-        schedule = schedule_of_keys(gpu.sms, config, operands, kernel)
-        schedule = common.with_sharers_together(schedule, operands)
-    else:
-        schedule = common.schedule_of_queries(config, operands, tile)
-    arrays = tokens.qkv(gpu, kernel, operands, d_out=d_out)
-    arrays |= common.feature_arrays(gpu, kernel, config, operands, schedule)
-    sums = term_sums.buffers(kernel, operands)
-    shapes = {
-        "d_query": (b, t, n, d),
-        "d_key": (b, s, schedule.heads, d),
-        "d_value": (b, s, schedule.heads, e),
-    }
-    results = {
-        name: jax.ShapeDtypeStruct(shapes[name], d_out.dtype)
-        for flag, name in _NAMES.items()
-        if flag in gives
-    }
+    spec, schedule = kernel.spec, common.schedule_of(kernel)
+    arrays = tokens.qkv(kernel, d_out=d_out) | common.feature_arrays(kernel, schedule)
+    gradients = common.gradient_buffers(kernel, schedule.heads)
+    results = {name: gradients[name] for flag, name in _NAMES.items() if flag in spec.gives}
+    sums, row_sums = term_sums.buffers(kernel), _row_sums(kernel)
+
+    def maps(qk: str, vo: str) -> dict[str, Any]:
+        return {"qk": tokens.operand(kernel, qk, arrays), "vo": tokens.operand(kernel, vo, arrays)}
+
+    of_queries, of_keys = maps("query", "d_out"), maps("key", "value")
     # A map that the launch does not use may be of any buffer.
     of_stationary = {"qk": [*results][-2:][0], "vo": [*results][-1]}
-    row_sums = _row_sums(kernel, operands)
-
-    def maps(names: tuple[str, str], count: int) -> dict[str, Any]:
-        qk, vo = (tokens.operand(kernel, name, arrays, count) for name in names)
-        return {"qk": qk, "vo": vo}
-
     arguments = {
-        "stationary": maps(stationary, tile.rows),
-        "streamed": maps(streamed, tile.columns),
-        "gradients": {
-            side: tokens.result(kernel, name, results) for side, name in of_stationary.items()
-        },
+        "stationary": of_keys if spec.is_key_stationary else of_queries,
+        "streamed": of_queries if spec.is_key_stationary else of_keys,
+        "gradients": {side: tokens.result(kernel, x, results) for side, x in of_stationary.items()},
         "stats": Pointer("stats"),
-        "sums": Pointer("sums") if gives is Gives.ALL else None,
-        "row_sums": Pointer("row_sums") if row_sums else None,
+        "sums": Pointer("sums") if spec.sums_dq else None,
+        **pointers(row_sums, "row_sums"),
         "scales": float32.all_scales(arrays),
-        "schedule": schedule.arguments(arrays, masks.arguments(arrays)),
-        "sharing": schedule.heads // k,
-        "query_tiles": math.ceil(t / kernel.tiling.stats_queries),
-        "scale": config.scale,
-        **term_sums.arguments(kernel, operands, sums),
-        **scores.arguments(kernel, config, operands, arrays),
+        "schedule": schedule.arguments(arrays),
+        "sharing": schedule.heads // kernel.sizes.k,
+        "query_tiles": math.ceil(kernel.sizes.t / kernel.tiling.stats_queries),
+        "scale": kernel.config.scale,
+        "term_sums": term_sums.arguments(kernel, sums),
+        **scores.arguments(kernel, arrays),
     }
-    plan = Plan(
-        common.program_of(kernel, "backward", widths=[kernel.tiling.share_columns]),
-        inputs=arrays,
-        outputs=results | row_sums,
-        workspaces=WORKSPACES,
-        launches=schedule.launches(
-            kernel.launch("flash_backward", kernel.most_blocks(gpu), arguments)
-        ),
-    )
-    return term_sums.with_cleared(plan, sums | row_sums if kernel.spec.is_key_stationary else sums)
+    program = common.program_of(kernel, "backward", widths=[kernel.tiling.share_columns])
+    steps = schedule.launches(kernel.launch("flash_backward", arguments))
+    plan = Plan(program, arrays, results | row_sums, WORKSPACES, steps)
+    return term_sums.with_cleared(plan, sums | row_sums if spec.is_key_stationary else sums)
 
 
 def plans(
@@ -115,17 +85,14 @@ def plans(
 
     def plan(kernel: Kernel[Any, Any]) -> Plan:
         if isinstance(kernel.spec, WideBackwardSpec):
-            return wide_backward.plan(gpu, kernel, config, operands, outputs.lse, cotangents.out)
+            return wide_backward.plan(kernel, outputs.lse, cotangents.out)
         planner = bias_gradient.plan if isinstance(kernel.spec, BiasGradientSpec) else _main_plan
-        return planner(gpu, kernel, config, operands, cotangents.out)
+        return planner(kernel, cotangents.out)
 
     first, *rest = map(plan, kernels)
-    spec = kernels[0].spec
-    if isinstance(spec, BackwardSpec) and spec.sums_dq:
-        first = with_finish(first, kernels[0], outputs.lse, config.scale)
-    exponent = lift.exponent(config, operands, outputs, cotangents) if spec.tokens.lifts else None
-    first = with_prepare(gpu, first, kernels[0], outputs, cotangents.lse, exponent)
-    return [first, *rest]
+    if kernels[0].spec.sums_dq:
+        first = with_finish(first, kernels[0])
+    return [with_prepare(first, kernels[0], outputs, cotangents), *rest]
 
 
 def _summed(parts: Array, primal: Array, sharing: Sharing | None) -> Array:
@@ -152,8 +119,7 @@ def run(
     nvrtc.compile_together([plan.program for plan in all_plans], gpu)
     for plan in all_plans:
         inputs = {**plan.inputs, **({"stats": results["stats"]} if results else {})}
-        arrays = launches.run("backward", plan._replace(inputs=inputs), gpu)
-        results.update(zip(plan.outputs, arrays, strict=True))
+        results |= launches.run("backward", plan._replace(inputs=inputs), gpu)
     d_query = results["d_query"]
     unit = jnp.exp2(-all_plans[0].inputs.get("lift", 0.0)).astype(jnp.float32)
     if config.accurate:
@@ -168,7 +134,7 @@ def run(
     if is_wide(operands):
         return gradients
     summing = backward_kernels(gpu, config, operands)[0]
-    gradients = gradients._replace(**term_sums.gradients(summing, config, operands, results, unit))
+    gradients = gradients._replace(**term_sums.gradients(summing, results, unit))
     if operands.bias is not None and "d_bias" in results:
         return gradients._replace(bias=bias_gradient.finished(results["d_bias"], operands.bias))
     return gradients

@@ -11,9 +11,7 @@ from jax_cudnn_fmha._backends.flash.launch import common
 from jax_cudnn_fmha._backends.flash.schedule.order import Schedule, band_of
 from jax_cudnn_fmha._backends.flash.specs import BiasGradientSpec, Kernel
 from jax_cudnn_fmha._backends.flash.tiling import GradientTiling
-from jax_cudnn_fmha._core.problem import Config, Operands
-from jax_cudnn_fmha._runtime.gpus import Gpu
-from jax_cudnn_fmha._runtime.launches import Plan, Pointer
+from jax_cudnn_fmha._runtime.launches import Plan, Pointer, pointers
 
 # In steps: a tile's cost besides its members, and the extra cost of writing and summing it in
 # parts.
@@ -30,45 +28,36 @@ def choose_parts(tiles: int, members: int, sms: int) -> int:
     return min(range(1, min(members, math.ceil(4 * sms / tiles)) + 1), key=duration)
 
 
-def plan(
-    gpu: Gpu,
-    kernel: Kernel[BiasGradientSpec, GradientTiling],
-    config: Config,
-    operands: Operands,
-    d_out: Array,
-) -> Plan:
+def plan(kernel: Kernel[BiasGradientSpec, GradientTiling], d_out: Array) -> Plan:
     """The bias gradient's launch. `backward.run` adds the buffer "stats"."""
-    (b, t, s, n, k, *_), tile, bias = operands.sizes, kernel.tiling.tile, operands.bias
-    assert bias is not None
+    gpu, config, operands, spec, tiling = kernel
+    (b, t, s, n, k, *_), bias, form = operands.sizes, operands.bias, spec.scores.bias
+    assert bias is not None and form is not None
     copies, heads = bias.shape[:2]
     members = b * n // (copies * heads)
-    schedule = Schedule(band_of(config, operands.sizes), tile, b, n, 1, 1, members=members)
+    schedule = Schedule(band_of(config, operands.sizes), tiling.tile, b, n, members=members)
     tiles = copies * heads * schedule.row_tiles * schedule.column_tiles
     parts = choose_parts(tiles, members, gpu.sms)
     is_final = parts == 1 and bias.dtype.itemsize == 2
     dtype = bias.dtype if is_final else jnp.dtype(jnp.float32)
     outputs = {"d_bias": jax.ShapeDtypeStruct((parts * copies, heads, t, s), dtype)}
 
-    arrays = tokens.qkv(gpu, kernel, operands, d_out=d_out)
-    arrays |= common.unranked_arrays(gpu, kernel, config, operands, schedule._replace(members=1))
+    arrays = tokens.qkv(kernel, d_out=d_out)
+    arrays |= common.unranked_arrays(kernel, schedule._replace(members=1))
     if operands.bias_sharing is not None:
         arrays["sharers"] = jnp.asarray(operands.bias_sharing.sharers)
     arguments = {
-        **{x: tokens.operand(kernel, x, arrays, tile.rows) for x in ("query", "d_out")},
-        **{x: tokens.operand(kernel, x, arrays, tile.columns) for x in ("key", "value")},
+        **{x: tokens.operand(kernel, x, arrays) for x in ("query", "d_out", "key", "value")},
         "stats": Pointer("stats"),
         "result": masks.grid("d_bias", outputs),
-        "sharers": Pointer("sharers") if "sharers" in arrays else None,
+        **pointers(arrays, "sharers"),
         "scales": float32.all_scales(arrays),
-        "schedule": schedule.arguments(arrays, masks.arguments(arrays)) | {"taken": None},
+        "schedule": schedule.arguments(arrays) | {"taken": None},
         "group": n // k,
-        "query_tiles": math.ceil(t / kernel.tiling.stats_queries),
-        **scores.arguments(kernel, config, operands, arrays),
+        "query_tiles": math.ceil(t / tiling.stats_queries),
+        **scores.arguments(kernel, arrays),
     }
-    blocks = min(tiles * parts, kernel.most_blocks(gpu))
-    launch = kernel.launch("flash_bias_gradient", blocks, arguments)
-    form = kernel.spec.scores.bias
-    assert form is not None
+    launch = kernel.launch("flash_bias_gradient", arguments, tiles * parts)
     program = common.program_of(
         kernel, "bias_gradient", bias_result=dtype.name, bias_is_aligned=form.has_aligned_rows
     )

@@ -1,18 +1,18 @@
-"""What all attention kernels are launched with: their program, and the arrays of their features."""
+"""What all attention kernels are launched with: their program, schedule and arrays."""
 
 from collections.abc import Sequence
+from typing import Any
 
+import jax
 from jax import Array
 
 from jax_cudnn_fmha._backends.flash.codegen import mask_mod, score_mod, source, wgmma
 from jax_cudnn_fmha._backends.flash.features import masks, scores
 from jax_cudnn_fmha._backends.flash.schedule import tables
+from jax_cudnn_fmha._backends.flash.schedule.key_blocks import schedule_of_keys
 from jax_cudnn_fmha._backends.flash.schedule.order import Schedule, band_of
-from jax_cudnn_fmha._backends.flash.specs import SPLIT_COLUMNS, AnyKernel
-from jax_cudnn_fmha._backends.flash.specs.bias import form_of
-from jax_cudnn_fmha._backends.flash.tiling import PANEL_COLUMNS, Tile
-from jax_cudnn_fmha._core.problem import Config, Operands
-from jax_cudnn_fmha._runtime.gpus import Gpu
+from jax_cudnn_fmha._backends.flash.specs import SPLIT_COLUMNS, AnyKernel, Kernel, SoftmaxSpec
+from jax_cudnn_fmha._backends.flash.tiling import PANEL_COLUMNS
 from jax_cudnn_fmha._runtime.nvrtc import Program
 
 # The keys and values of the last section take up to a third of an H100's L2 cache.
@@ -26,8 +26,11 @@ def _wgmmas(kernel: AnyKernel, widths: Sequence[int]) -> list[str]:
     tokens, columns = kernel.spec.tokens, kernel.tiling.tile.columns
     if tokens.parts:
         sizes = [SPLIT_COLUMNS]
+    elif tokens.is_wide:
+        # In the forward loop, each of two warpgroups holds half of the output's columns.
+        sizes = [tokens.value_size // 2] if isinstance(kernel.spec, SoftmaxSpec) else []
     else:
-        sizes = [] if tokens.is_wide else [tokens.head_size, tokens.value_size]
+        sizes = [tokens.head_size, tokens.value_size]
     mmas = wgmma.mmas([*sizes, *widths, columns, PANEL_COLUMNS, 8])
     return ['#include "ptx/wgmma.cuh"', *mmas, wgmma.mma_in_e4m3(columns)]
 
@@ -49,47 +52,45 @@ def program_of(
     return source.program(spec.tokens.dtype, lines, f"{family}/{header}")
 
 
-def with_forward_loop(kernel: AnyKernel, header: str) -> Program:
-    """The program of the forward or the decode kernel."""
-    tokens = kernel.spec.tokens
-    # With wide heads, each of two warpgroups holds half of the output's columns.
-    return program_of(kernel, header, widths=[tokens.value_size // 2] * tokens.is_wide)
+def _schedule_of_queries(kernel: AnyKernel) -> Schedule:
+    b, _, s, n, k, d, e = kernel.sizes
+    last_key_heads = _LAST_SECTION_BYTES // (s * (d + e) * kernel.operands.key.dtype.itemsize)
+    sections = n // k, last_key_heads * n // k
+    return Schedule(band_of(kernel.config, kernel.sizes), kernel.tiling.tile, b, n, *sections)
 
 
-def with_sharers_together(schedule: Schedule, operands: Operands) -> Schedule:
-    """Orders the work so that a bias which heads or batch entries share stays in the L2 cache."""
-    form = form_of(operands)
-    if operands.bias is None or form is None or not form.is_matrix:
+def schedule_of(kernel: Kernel[Any, Any]) -> Schedule:
+    """Heads or batch entries that share a bias run together, so that it stays in the L2 cache."""
+    by_key, bias = kernel.spec.is_key_stationary, kernel.operands.bias
+    schedule = schedule_of_keys(kernel) if by_key else _schedule_of_queries(kernel)
+    if bias is None or not kernel.spec.scores.bias.is_matrix:
         return schedule
-    b, n = operands.bias.shape[:2]
+    b, n = bias.shape[:2]
     sharers = schedule.batch // b * (schedule.heads if n == 1 else 1)
     heads = max(schedule.section_heads, min(sharers, _NEIGHBOURS))
     return schedule._replace(section_heads=heads, last_heads=max(schedule.last_heads, heads))
 
 
-def schedule_of_queries(config: Config, operands: Operands, tile: Tile) -> Schedule:
-    """For a kernel whose stationary tokens are queries."""
-    b, _, s, n, k, d, e = operands.sizes
-    last_key_heads = _LAST_SECTION_BYTES // (s * (d + e) * operands.key.dtype.itemsize)
-    sections = n // k, last_key_heads * n // k
-    schedule = Schedule(band_of(config, operands.sizes), tile, b, n, *sections)
-    return with_sharers_together(schedule, operands)
-
-
-def feature_arrays(
-    gpu: Gpu, kernel: AnyKernel, config: Config, operands: Operands, schedule: Schedule
-) -> dict[str, Array]:
+def feature_arrays(kernel: AnyKernel, schedule: Schedule) -> dict[str, Array]:
     """All arrays that a kernel with a tile schedule reads besides Q, K and V."""
-    by_key = kernel.spec.is_key_stationary
-    arrays = masks.arrays(config, operands, by_key) | tables.copies(operands)
-    if kernel.spec.masks.has_tables:
-        arrays |= tables.build(gpu.sms, config, operands, schedule, by_key)
-    return arrays | scores.arrays(gpu, kernel, operands)
+    gpu, config, operands, spec, _ = kernel
+    arrays = masks.arrays(kernel) | tables.copies(operands)
+    if spec.masks.has_tables:
+        arrays |= tables.build(gpu.sms, config, operands, schedule, spec.is_key_stationary)
+    return arrays | scores.arrays(kernel)
 
 
-def unranked_arrays(
-    gpu: Gpu, kernel: AnyKernel, config: Config, operands: Operands, schedule: Schedule
-) -> dict[str, Array]:
+def unranked_arrays(kernel: AnyKernel, schedule: Schedule) -> dict[str, Array]:
     """As `feature_arrays`, for a kernel that picks its own tiles and needs no order of work."""
-    arrays = feature_arrays(gpu, kernel, config, operands, schedule)
+    arrays = feature_arrays(kernel, schedule)
     return {name: x for name, x in arrays.items() if name not in ("ranked", "counts")}
+
+
+def gradient_buffers(kernel: AnyKernel, key_heads: int) -> dict[str, jax.ShapeDtypeStruct]:
+    """dQ, dK and dV. `key_heads` counts each split of a group of query heads."""
+    (b, t, s, n, _, d, e), dtype = kernel.sizes, kernel.operands.query.dtype
+    return {
+        "d_query": jax.ShapeDtypeStruct((b, t, n, d), dtype),
+        "d_key": jax.ShapeDtypeStruct((b, s, key_heads, d), dtype),
+        "d_value": jax.ShapeDtypeStruct((b, s, key_heads, e), dtype),
+    }

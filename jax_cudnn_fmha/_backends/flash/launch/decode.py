@@ -24,14 +24,7 @@ from jax_cudnn_fmha._core.token_view import TokenView
 from jax_cudnn_fmha._core.visibility import indices, key_range, reach
 from jax_cudnn_fmha._runtime import launches
 from jax_cudnn_fmha._runtime.gpus import Gpu
-from jax_cudnn_fmha._runtime.launches import (
-    Launch,
-    Plan,
-    Pointer,
-    TensorMap,
-    pointers,
-    view_members,
-)
+from jax_cudnn_fmha._runtime.launches import Launch, Plan, Pointer, TensorMap, pointers, present
 
 # As in kernels/decode/: the ints of a WorkTile and of a Split, and the block sizes of the plan and
 # merge kernels.
@@ -57,18 +50,18 @@ class Splits(NamedTuple):
     size: int
 
 
-def choose_splits(sms: int, kernel: DecodeKernel, heads: int, key_heads: int) -> Splits:
+def choose_splits(kernel: DecodeKernel) -> Splits:
     """Where memory is the limit, a few SMs may idle so that more blocks share a split."""
-    rows = kernel.tiling.tile.rows
-    packed_tiles = key_heads if heads // key_heads % rows else heads // rows
+    (_, _, _, n, k, *_), rows, sms = kernel.sizes, kernel.tiling.tile.rows, kernel.gpu.sms
+    packed_tiles = k if n // k % rows else n // rows
     idle = sms % math.gcd(packed_tiles, _HEADS_SIDE_BY_SIDE)
     is_memory_bound = not kernel.tiling.is_portable and sm90.is_memory_bound(kernel.spec, rows)
     blocks = sms - idle if is_memory_bound and idle <= sms * _MOST_IDLE else sms
     return Splits(blocks, math.gcd(blocks, packed_tiles))
 
 
-def _most_rows(kernel: DecodeKernel, operands: Operands) -> int:
-    _, t, _, n, k, *_ = operands.sizes
+def _most_rows(kernel: DecodeKernel) -> int:
+    _, t, _, n, k, *_ = kernel.sizes
     return min(kernel.tiling.tile.rows, t * n // k)
 
 
@@ -98,18 +91,12 @@ def _tile_lists(config: Config, operands: Operands, columns: int) -> dict[str, A
     }
 
 
-def work_plan(
-    gpu: Gpu,
-    kernel: DecodeKernel,
-    config: Config,
-    operands: Operands,
-    tile_counts: Array | None = None,
-) -> Plan:
+def work_plan(kernel: DecodeKernel, tile_counts: Array | None = None) -> Plan:
     """The plan kernel's launch. It reads no tokens, so XLA runs it once for all unrolled layers."""
-    (b, t, _, n, k, *_), tile = operands.sizes, kernel.tiling.tile
-    blocks, blocks_per_split = choose_splits(gpu.sms, kernel, n, k)
+    (b, t, _, n, k, *_), operands, tile = kernel.sizes, kernel.operands, kernel.tiling.tile
+    blocks, blocks_per_split = choose_splits(kernel)
     given = {"first_tokens": operands.query_starts, "tile_counts": tile_counts}
-    inputs = {"bands": _bands(config, operands)} | {x: y for x, y in given.items() if y is not None}
+    inputs = present(bands=_bands(kernel.config, operands), **given)
     # Each ragged sequence may start a tile of its own.
     row_tiles = b * math.ceil(t * n / k / tile.rows) + _sequences(operands) - b
     work_tiles, split_count = row_tiles * k // blocks_per_split, blocks // blocks_per_split
@@ -121,7 +108,7 @@ def work_plan(
         "first_work_tiles": jax.ShapeDtypeStruct((_sequences(operands), 2), jnp.uint32),
         "places": jax.ShapeDtypeStruct((work_tiles, 2), jnp.uint32),
     }
-    merged_entries = _most_rows(kernel, operands) * kernel.spec.tokens.value_size
+    merged_entries = _most_rows(kernel) * kernel.spec.tokens.value_size
     arguments = {
         **pointers(inputs, "bands", *given),
         **{name: Pointer(name) for name in outputs | workspaces},
@@ -140,7 +127,8 @@ def work_plan(
     return Plan(program("bfloat16", [], "decode/plan"), inputs, outputs, workspaces, [launch])
 
 
-def _inputs(gpu: Gpu, kernel: DecodeKernel, config: Config, operands: Operands) -> dict[str, Array]:
+def _inputs(kernel: DecodeKernel) -> dict[str, Array]:
+    gpu, config, operands, _, tiling = kernel
     arrays = {"query": operands.query}
     if operands.paging is not None:
         arrays["page_table"] = operands.paging.table
@@ -149,10 +137,9 @@ def _inputs(gpu: Gpu, kernel: DecodeKernel, config: Config, operands: Operands) 
     if operands.draft is not None:
         first_keys = key_range(config, operands, indices(operands.sizes.t))[0]
         arrays |= {"draft_mask": operands.draft.mask, "first_keys": first_keys}
-    arrays |= _tile_lists(config, operands, kernel.tiling.tile.columns)
-    work = work_plan(gpu, kernel, config, operands, arrays.pop("tile_counts", None))
-    arrays |= dict(zip(work.outputs, launches.run("forward", work, gpu), strict=True))
-    return arrays | masks.arrays(config, operands, False) | scores.arrays(gpu, kernel, operands)
+    arrays |= _tile_lists(config, operands, tiling.tile.columns)
+    arrays |= launches.run("forward", work_plan(kernel, arrays.pop("tile_counts", None)), gpu)
+    return arrays | masks.arrays(kernel) | scores.arrays(kernel)
 
 
 def _in_groups(pool: TokenView, tokens: int) -> TensorMap:
@@ -165,14 +152,14 @@ def _in_groups(pool: TokenView, tokens: int) -> TensorMap:
     )
 
 
-def _pools(kernel: DecodeKernel, operands: Operands) -> tuple[dict[str, Array], dict[str, Any]]:
+def _pools(kernel: DecodeKernel) -> tuple[dict[str, Array], dict[str, Any]]:
     """The buffers of the cache, and the members of Pools."""
-    given = {"key": operands.key, "value": operands.value}
-    arrays = {name: x[0] if operands.paging else x for name, x in given.items() if x is not None}
+    given = present(key=kernel.operands.key, value=kernel.operands.value)
+    arrays = {name: x[0] if kernel.operands.paging else x for name, x in given.items()}
     views = {name: TokenView.of(name, x) for name, x in arrays.items()}
-    views.setdefault("value", views["key"].columns(0, operands.sizes.e))
+    views.setdefault("value", views["key"].columns(0, kernel.sizes.e))
     if kernel.spec.widens or kernel.tiling.is_portable:
-        return arrays, {name: view_members(x) for name, x in views.items()}
+        return arrays, {name: launches.view_members(x) for name, x in views.items()}
     map_of = _in_groups if kernel.tiling.interleaves else tma_map
     return arrays, {name: map_of(x, kernel.tiling.box_tokens) for name, x in views.items()}
 
@@ -186,18 +173,18 @@ def _with_merge(blocks: int, kernel: DecodeKernel, arguments: dict[str, Any]) ->
         32 * _MERGE_WARPS,
         {name: arguments[name] for name in ("work", "results")} | {"warps_per_row": warps_per_row},
     )
-    return [kernel.launch("flash_decode", blocks, arguments), merge]
+    return [kernel.launch("flash_decode", arguments, blocks), merge]
 
 
 def plan(gpu: Gpu, config: Config, operands: Operands) -> Plan:
     kernel, (b, t, s, n, k, _, e) = decode_kernel(gpu, config, operands), operands.sizes
-    (inputs, pools), rows = _pools(kernel, operands), _most_rows(kernel, operands)
-    inputs |= _inputs(gpu, kernel, config, operands)
+    (inputs, pools), rows = _pools(kernel), _most_rows(kernel)
+    inputs |= _inputs(kernel)
     stats = jax.ShapeDtypeStruct((b, n, t), jnp.float32)
     dtype = jnp.float32 if config.keeps_remainder else operands.query.dtype
     out = jax.ShapeDtypeStruct((b, t, n, e), dtype)
-    blocks, blocks_per_split = choose_splits(gpu.sms, kernel, n, k)
-    columns = kernel.spec.tokens.value_size
+    blocks, blocks_per_split = choose_splits(kernel)
+    whole, columns = TokenView.of("out", out), kernel.spec.tokens.value_size
     partials = jax.ShapeDtypeStruct((blocks, 2, rows, columns + 4), jnp.float32)
 
     def arguments(first_column: int) -> dict[str, Any]:
@@ -213,7 +200,7 @@ def plan(gpu: Gpu, config: Config, operands: Operands) -> Plan:
                 "most_rows": rows,
             },
             "results": {
-                "out": view_members(TokenView.of("out", out).columns(first_column, columns)),
+                "out": launches.view_members(whole.columns(first_column, columns)),
                 **{name: Pointer(name) for name in ("lse", "offset", "partials")},
             },
             "query": for_threads("query", inputs),
@@ -226,12 +213,12 @@ def plan(gpu: Gpu, config: Config, operands: Operands) -> Plan:
             "masks": masks.arguments(inputs),
             **{name: masks.grid(name, inputs) for name in ("key_scale", "value_scale")},
             "first_column": first_column,
-            **scores.arguments(kernel, config, operands, inputs),
+            **scores.arguments(kernel, inputs),
         }
 
     slices = map(arguments, range(0, e, columns))
     return Plan(
-        common.with_forward_loop(kernel, "decode"),
+        common.program_of(kernel, "decode"),
         inputs,
         {"out": out, "lse": stats, "offset": stats},
         {"partials": partials},
@@ -240,5 +227,5 @@ def plan(gpu: Gpu, config: Config, operands: Operands) -> Plan:
 
 
 def run(gpu: Gpu, config: Config, operands: Operands) -> Outputs:
-    outputs = Outputs(*launches.run("forward", plan(gpu, config, operands), gpu))
+    outputs = Outputs(**launches.run("forward", plan(gpu, config, operands), gpu))
     return rounded(config, outputs, operands.query.dtype) if config.keeps_remainder else outputs

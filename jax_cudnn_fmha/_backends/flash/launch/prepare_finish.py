@@ -5,37 +5,31 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
 
-from jax_cudnn_fmha._backends.flash.features import float32, tokens
+from jax_cudnn_fmha._backends.flash.features import float32, lift, tokens
 from jax_cudnn_fmha._backends.flash.specs import BackwardKernel, Kernel
 from jax_cudnn_fmha._backends.flash.tiling import GradientTiling
-from jax_cudnn_fmha._core.problem import Outputs
-from jax_cudnn_fmha._runtime.gpus import Gpu
-from jax_cudnn_fmha._runtime.launches import Launch, Plan, Pointer, pointers
+from jax_cudnn_fmha._core.problem import Cotangents, Outputs
+from jax_cudnn_fmha._runtime.launches import Launch, Plan, Pointer, pointers, present
 
 
-def _query_blocks(lse: Array, queries: int) -> tuple[tuple[int, ...], dict[str, int]]:
+def _query_blocks(kernel: Kernel[Any, GradientTiling]) -> tuple[tuple[int, ...], dict[str, int]]:
     """The grid [B, N, tiles of queries] of both kernels, and the members of QueryBlocks."""
-    b, n, t = lse.shape
-    tiles = math.ceil(t / queries)
+    b, t, _, n, *_ = kernel.sizes
+    tiles = math.ceil(t / kernel.tiling.stats_queries)
     return (b, n, tiles), {"tokens": t, "heads": n, "tiles": tiles}
 
 
 def with_prepare(
-    gpu: Gpu,
-    plan: Plan,
-    kernel: Kernel[Any, GradientTiling],
-    outputs: Outputs,
-    d_lse: Array | None,
-    lift: Array | None,
+    plan: Plan, kernel: Kernel[Any, GradientTiling], outputs: Outputs, cotangents: Cotangents
 ) -> Plan:
     """The prepare kernel writes each query's statistics, and clears any sums of dQ."""
     names = "remainder", "remainder_unit", "lse", "offset"
-    given = {name: getattr(outputs, name) for name in names} | {"d_lse": d_lse, "lift": lift}
-    inputs = {**plan.inputs, **tokens.as_read(gpu, kernel, out=outputs.out)}
-    inputs |= {name: x for name, x in given.items() if x is not None}
-    grid, blocks = _query_blocks(outputs.lse, queries := kernel.tiling.stats_queries)
+    given = present(**{name: getattr(outputs, name) for name in names}, d_lse=cotangents.lse)
+    if kernel.spec.tokens.lifts:
+        given["lift"] = lift.exponent(kernel.config, kernel.operands, outputs, cotangents)
+    inputs = {**plan.inputs, **tokens.as_read(kernel, out=outputs.out), **given}
+    (grid, blocks), queries = _query_blocks(kernel), kernel.tiling.stats_queries
     arguments = {
         **{name: tokens.for_threads(name, inputs) for name in ("out", "d_out")},
         "remainders": tokens.remainders(inputs),
@@ -53,15 +47,15 @@ def with_prepare(
     )
 
 
-def with_finish(plan: Plan, kernel: BackwardKernel, lse: Array, scale: float) -> Plan:
+def with_finish(plan: Plan, kernel: BackwardKernel) -> Plan:
     """The finish kernel scales and rounds the float32 sums of dQ."""
     tiling = kernel.tiling
-    grid, blocks = _query_blocks(lse, tiling.stats_queries)
+    grid, blocks = _query_blocks(kernel)
     arguments = {
         **{name: Pointer(name) for name in ("stats", "sums")},
         "d_query": tokens.for_threads("d_query", plan.outputs),
         "blocks": blocks,
-        "scale": scale,
+        "scale": kernel.config.scale,
     }
     sums = jax.ShapeDtypeStruct((*grid, tiling.tile.rows, tiling.share_columns), jnp.float32)
     finish = Launch("flash_finish", math.prod(grid), 2 * tiling.tile.rows, arguments)

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_cudnn_fmha._backends.flash.codegen.terms import named
 from jax_cudnn_fmha._backends.flash.features import masks, scores
 from jax_cudnn_fmha._backends.flash.features.tokens import for_tma
 from jax_cudnn_fmha._backends.flash.launch import common
@@ -23,10 +22,8 @@ from jax_cudnn_fmha._backends.flash.tiling import (
     WideBackwardTiling,
 )
 from jax_cudnn_fmha._backends.shared.long_sums import LONGEST_SUM
-from jax_cudnn_fmha._core.problem import Config, Operands
 from jax_cudnn_fmha._core.sharing import spread
 from jax_cudnn_fmha._core.visibility import zero_padding, zero_rows, zero_tokens
-from jax_cudnn_fmha._runtime.gpus import Gpu
 from jax_cudnn_fmha._runtime.launches import Launch, Plan, Pointer, TensorMap
 
 WideKernel = Kernel[WideBackwardSpec, WideBackwardTiling]
@@ -95,17 +92,14 @@ def _chunks(schedule: Schedule, extent: Extent, is_needed: np.ndarray) -> Iterat
             "first_column_tile": first_column,
             "column_tiles": min(extent.column_tiles, schedule.column_tiles - first_column),
         }
-        carries = {
-            "carries[0]": _carry("query_sums", is_needed[row], column),
-            "carries[1]": _carry("key_sums", is_needed[:, column], row),
-        }
-        yield chunk, carries
+        of_queries = _carry("query_sums", is_needed[row], column)
+        of_keys = _carry("key_sums", is_needed[:, column], row)
+        yield chunk, [of_queries, of_keys]
 
 
-def _tokens(
-    kernel: WideKernel, config: Config, operands: Operands, lse: Array, d_out: Array
-) -> dict[str, Array]:
+def _tokens(kernel: WideKernel, lse: Array, d_out: Array) -> dict[str, Array]:
     """Q, K, V and dO with padding zeroed, since a probability of 0 times NaN is NaN."""
+    operands = kernel.operands
     query, key, value = operands.qkv
     if kernel.spec.has_dead_rows:
         query, d_out = (zero_rows(x, lse != -jnp.inf) for x in (query, d_out))
@@ -113,7 +107,7 @@ def _tokens(
     cleared_key = zero_padding(spread(key, operands.key_sharing), lengths)
     if operands.segment_ids is not None:
         cleared_key = zero_tokens(cleared_key, operands.segment_ids.key >= 0)
-    if (is_real := masks.real_keys(config, operands)) is not None:
+    if (is_real := masks.real_keys(kernel.config, operands)) is not None:
         cleared_key = zero_tokens(cleared_key, is_real)
     return {"query": query, "key": key, "cleared_key": cleared_key, "value": value, "d_out": d_out}
 
@@ -140,28 +134,20 @@ def _workspaces(
     return {**WORKSPACES, "probs": tiles, "d_scores": tiles, **sums}
 
 
-def plan(
-    gpu: Gpu, kernel: WideKernel, config: Config, operands: Operands, lse: Array, d_out: Array
-) -> Plan:
+def plan(kernel: WideKernel, lse: Array, d_out: Array) -> Plan:
     """Two launches for each chunk. `with_prepare` adds the buffer "stats"."""
-    (b, t, s, n, k, d, e), tile = operands.sizes, kernel.tiling.tile
-    schedule = Schedule(band_of(config, operands.sizes), tile, b, n, 1, 1)
+    (b, _, _, n, k, d, e), config, tile = kernel.sizes, kernel.config, kernel.tiling.tile
+    schedule = Schedule(band_of(config, kernel.sizes), tile, b, n)
     key_slices = math.ceil((d + e) / kernel.tiling.slice_columns)
-    extent = choose_extent(schedule, n // k, key_slices, gpu.sms)
+    extent = choose_extent(schedule, n // k, key_slices, kernel.gpu.sms)
     knows_band = not (kernel.spec.masks.has_bands and config.bottom_right)
     is_needed = needed_chunks(schedule, extent, knows_band)
-    arrays = _tokens(kernel, config, operands, lse, d_out)
-    arrays |= common.unranked_arrays(gpu, kernel, config, operands, schedule)
-    shapes = {
-        "d_query": (b, t, n, d),
-        "d_key": (b, s, n // extent.members, d),
-        "d_value": (b, s, n // extent.members, e),
-    }
-    outputs = {name: jax.ShapeDtypeStruct(shape, d_out.dtype) for name, shape in shapes.items()}
+    arrays = _tokens(kernel, lse, d_out) | common.unranked_arrays(kernel, schedule)
+    outputs = common.gradient_buffers(kernel, n // extent.members)
     workspaces = _workspaces(kernel, schedule, extent, is_needed)
     buffers = {**arrays, **outputs, **workspaces}
-    of_schedule = schedule.arguments(arrays, masks.arguments(arrays))
-    of_scores = scores.arguments(kernel, config, operands, arrays)
+    of_schedule = schedule.arguments(arrays)
+    of_scores = scores.arguments(kernel, arrays)
     factor = of_scores["scores"]["dropout"]["factor"] if kernel.spec.scores.drops else 1.0
 
     def maps(rows: int, *names: str) -> dict[str, TensorMap]:
@@ -179,15 +165,15 @@ def plan(
         }
         gradients = {
             **maps(WARPGROUP_ROWS, "probs", "d_scores"),
-            **named("tokens", [*maps(WARPGROUP_ROWS, "cleared_key", "query", "d_out").values()]),
-            **named("results", [*maps(WARP_ROWS, *shapes).values()]),
-            **carries,
+            "tokens": [*maps(WARPGROUP_ROWS, "cleared_key", "query", "d_out").values()],
+            "results": [*maps(WARP_ROWS, *outputs).values()],
+            "carries": carries,
             **shared,
             "group": n // k,
             "scale": config.scale,
             "survivors_factor": factor,
         }
-        launches.append(kernel.launch("flash_probabilities", gpu.sms, probabilities))
-        launches.append(kernel.launch("flash_gradients", gpu.sms, gradients))
+        launches.append(kernel.launch("flash_probabilities", probabilities))
+        launches.append(kernel.launch("flash_gradients", gradients))
     program = common.program_of(kernel, "wide_gradients", widths=[kernel.tiling.slice_columns])
     return Plan(program, arrays, outputs, workspaces, launches)

@@ -13,7 +13,7 @@ import numpy as np
 from jax_cudnn_fmha._backends.flash.schedule.order import Band, Schedule, band_of
 from jax_cudnn_fmha._backends.flash.specs import BackwardKernel
 from jax_cudnn_fmha._backends.flash.tiling import Tile
-from jax_cudnn_fmha._core.problem import Config, Operands, Sizes
+from jax_cudnn_fmha._core.problem import Sizes
 
 # In steps: a task's cost besides its steps, and the extra cost of summing its dK and dV over
 # splits.
@@ -79,33 +79,23 @@ def _under_a_mask(sms: int, sizes: Sizes, band: Band, tile: Tile) -> Schedule:
     heads = k * choose_key_work(b * k, n // k, sparse, sms, may_fold=False).splits
     ramp = np.linspace(t / tile.columns, 0, len(counts), endpoint=False)
     folds = choose_key_work(b * heads, 1, ramp * (n // heads), sms, may_fold=True).folded
-    return Schedule(band, tile, b, heads, 1, 1, members=n // heads, may_fold=folds)
+    return Schedule(band, tile, b, heads, members=n // heads, may_fold=folds)
 
 
-def schedule_of_keys(
-    sms: int, config: Config, operands: Operands, kernel: BackwardKernel
-) -> Schedule:
+def schedule_of_keys(kernel: BackwardKernel) -> Schedule:
     """The schedule of a key-stationary launch. It has a head for each split of each key head."""
-    (b, _, _, n, k, *_), band = operands.sizes, band_of(config, operands.sizes).transposed()
+    (b, _, _, n, k, *_), tile, sms = kernel.sizes, kernel.tiling.tile, kernel.gpu.sms
+    band = band_of(kernel.config, kernel.sizes).transposed()
     if kernel.spec.masks.has_block_mask:
-        return _under_a_mask(sms, operands.sizes, band, kernel.tiling.tile)
-    counts = band.tile_counts(kernel.tiling.tile)
+        return _under_a_mask(sms, kernel.sizes, band, tile)
+    counts = band.tile_counts(tile)
     may_fold, uses_semaphore = not kernel.spec.masks.has_tables, kernel.spec.uses_semaphore
     splits, folded = choose_key_work(b * k, n // k, counts, sms, may_fold, uses_semaphore)
     # Only unequal blocks need a last section, which then spans two waves.
     last_heads = 2 * sms // len(counts) if _is_ramp(counts) and not folded else 1
-    section_heads = 1
+    heads, section_heads = k * splits, 1
     if uses_semaphore:
-        steps_between_starts = (counts.mean() * n / (k * splits) + _TILE_STEPS) / sms
+        steps_between_starts = (counts.mean() * n / heads + _TILE_STEPS) / sms
         section_heads = math.ceil(_SEMAPHORE_STEPS / steps_between_starts)
     sections = section_heads, max(last_heads, section_heads)
-    return Schedule(
-        band,
-        kernel.tiling.tile,
-        b,
-        k * splits,
-        *sections,
-        folded,
-        uses_semaphore,
-        n // (k * splits),
-    )
+    return Schedule(band, tile, b, heads, *sections, folded, uses_semaphore, members=n // heads)

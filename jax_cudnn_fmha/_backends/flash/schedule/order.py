@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_cudnn_fmha._backends.flash.features import masks
 from jax_cudnn_fmha._backends.flash.tiling import Tile
 from jax_cudnn_fmha._core.problem import Config, Sizes
 from jax_cudnn_fmha._runtime.launches import Launch, Pointer, pointers
@@ -59,8 +60,8 @@ class Schedule(NamedTuple):
     batch: int
     heads: int
     # Small sections of heads share the most in L2. A larger last one lets all SMs end together.
-    section_heads: int
-    last_heads: int
+    section_heads: int = 1
+    last_heads: int = 1
     # Whether a piece of work takes a row of tiles from each end.
     folded: bool = False
     uses_semaphore: bool = False
@@ -85,20 +86,15 @@ class Schedule(NamedTuple):
     def last_section(self) -> int:
         return max(self.batch * self.heads - max(self.last_heads, 1), 0) // self.section_heads
 
-    def arguments(self, tables: Mapping[str, Any], masks: Mapping[str, Any]) -> dict[str, Any]:
+    def arguments(self, arrays: Mapping[str, Any]) -> dict[str, Any]:
+        sizes = "batch", "heads", "row_tiles", "column_tiles"
+        order = "pieces", "section_heads", "last_section", "members"
         return {
             "taken": Pointer("taken"),
-            **pointers(tables, *TABLES),
-            "masks": masks,
+            **pointers(arrays, *TABLES),
+            "masks": masks.arguments(arrays),
             "band": self.band._asdict(),
-            "batch": self.batch,
-            "heads": self.heads,
-            "row_tiles": self.row_tiles,
-            "column_tiles": self.column_tiles,
-            "pieces": self.pieces,
-            "section_heads": self.section_heads,
-            "last_section": self.last_section,
-            "members": self.members,
+            **{name: getattr(self, name) for name in sizes + order},
         }
 
     def launches(self, kernel: Launch) -> list[Launch]:

@@ -75,7 +75,6 @@ class BackwardSpec(Spec):
 
     @property
     def sums_dq(self) -> bool:
-        """Whether it adds each tile's dQ to float32 sums in global memory."""
         return self.gives is Gives.ALL
 
     @property

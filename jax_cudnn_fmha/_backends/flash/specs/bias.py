@@ -53,10 +53,10 @@ class BiasForm(NamedTuple):
         queries, keys = tile[::-1] if is_key_stationary else tile
         return queries * aligned(keys * self.tile_entry_bytes, ROW_BYTES)
 
-    def tma_map(self, bias: Array, tile: Tile, is_key_stationary: bool) -> TensorMap:
+    def tma_map(self, bias: Array, queries: int) -> TensorMap:
         """Moves one panel of a tile, whose rows are queries whichever side is stationary."""
         size, (_, n, t, s) = self.tile_entry_bytes, bias.shape
-        box = ROW_BYTES // size, tile.columns if is_key_stationary else tile.rows, 1, 1
+        box = ROW_BYTES // size, queries, 1, 1
         strides = size * s, size * s * t, size * s * t * n
         return TensorMap(Pointer("bias"), size, ROW_BYTES, bias.shape[::-1], strides, box)
 

@@ -230,6 +230,11 @@ class Spec:
         return False
 
     @property
+    def sums_dq(self) -> bool:
+        """Whether it adds each tile's dQ to float32 sums in global memory."""
+        return False
+
+    @property
     def is_on_grid(self) -> bool:
         """Whether tiles start at multiples of their width, as tables by position need."""
         has_mask = self.masks.has_ids or self.masks.has_block_mask

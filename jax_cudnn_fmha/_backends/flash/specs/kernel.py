@@ -1,4 +1,4 @@
-"""A kernel as it is compiled and launched: a spec with its tiling."""
+"""A kernel as it is compiled and launched: a spec with its tiling, and the problem they serve."""
 
 from collections.abc import Mapping
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -7,27 +7,42 @@ from jax_cudnn_fmha._backends.flash.specs.backward import BackwardSpec
 from jax_cudnn_fmha._backends.flash.specs.features import Constants, Spec
 from jax_cudnn_fmha._backends.flash.specs.forward import DecodeSpec
 from jax_cudnn_fmha._backends.flash.tiling import BackwardTiling, DecodeTiling, Tiling
+from jax_cudnn_fmha._core.block_mask import Pair
+from jax_cudnn_fmha._core.problem import Config, Operands, Sizes
 from jax_cudnn_fmha._runtime.gpus import Gpu
 from jax_cudnn_fmha._runtime.launches import Launch
 
 S = TypeVar("S", bound=Spec, covariant=True)
 T = TypeVar("T", bound=Tiling, covariant=True)
 
+_LARGEST_GRID = 2**31 - 1
+
 
 class Kernel(NamedTuple, Generic[S, T]):
+    gpu: Gpu
+    config: Config
+    operands: Operands
     spec: S
     tiling: T
+
+    @property
+    def sizes(self) -> Sizes:
+        return self.operands.sizes
+
+    @property
+    def tile_tokens(self) -> Pair:
+        """The queries and the keys of a tile."""
+        rows, columns = self.tiling.tile
+        return (columns, rows) if self.spec.is_key_stationary else (rows, columns)
 
     def constants(self) -> Constants:
         fields = {k: x for k, x in vars(self.tiling).items() if k not in ("is_portable", "tile")}
         return self.spec.constants() | self.tiling.tile._asdict() | fields
 
-    def launch(self, name: str, blocks: int, arguments: Mapping[str, Any]) -> Launch:
+    def launch(self, name: str, arguments: Mapping[str, Any], most: int = _LARGEST_GRID) -> Launch:
+        """Of up to `most` thread blocks. Hopper's are persistent, so each SM gets only one."""
+        blocks = most if self.tiling.is_portable else min(most, self.gpu.sms)
         return Launch(name, blocks, self.tiling.threads, arguments, self.tiling.shared_bytes)
-
-    def most_blocks(self, gpu: Gpu) -> int:
-        """Hopper's thread blocks are persistent. A portable one takes a single piece of work."""
-        return 2**31 - 1 if self.tiling.is_portable else gpu.sms
 
 
 AnyKernel = Kernel[Spec, Tiling]
