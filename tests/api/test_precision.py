@@ -52,6 +52,14 @@ def test_float32_over_a_very_long_row():
     check_in_float64(vjp, *tokens, implementation="flash")
 
 
+@pytest.mark.flash
+@pytest.mark.emulated(slow=True)
+def test_a_float32_tangent_over_a_long_row_of_values_with_a_mean():
+    """It is a small difference of two long sums."""
+    query, key, value = draw(b=1, n=1, t=64, s=2**16, dtype=np.float32)
+    check_in_float64(jvp, query, key, value + 0.5, implementation="flash")
+
+
 def scaled(by_query, by_value, by_cotangent):
     def derivative(f, x, _, cotangents):
         x = {

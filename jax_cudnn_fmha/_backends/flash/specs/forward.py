@@ -11,6 +11,7 @@ from jax_cudnn_fmha._backends.flash.specs.features import (
     Constants,
     Spec,
     common_specs,
+    float16_parts,
     park_interval,
     remainder_bytes,
 )
@@ -60,12 +61,20 @@ def _softmax_spec(config: Config, operands: Operands) -> SoftmaxSpec:
             value_size=aligned(tokens.value_size // launches, 2 * PANEL_COLUMNS)
         )
     sums = remainder_bytes(config), config.rounds_lse, keys > _LONGEST_PLAIN_ROW
-    return SoftmaxSpec(tokens, masks, scores, *sums, park_interval(keys))
+    return SoftmaxSpec(tokens, masks, scores, *sums, _park_tokens(config, operands))
 
 
 def _keys(config: Config, operands: Operands) -> int:
     """The most that a query sees."""
     return longest_sum(config, operands.sizes, over_queries=False)
+
+
+def _park_tokens(config: Config, operands: Operands) -> int:
+    """A long row's tangent is a small difference of two sums, so float32 adds up in two levels."""
+    keys = _keys(config, operands)
+    if float16_parts(config, operands) == 2 and keys > _LONGEST_FOR_DELTA:
+        return _LONGEST_FOR_DELTA // 4
+    return park_interval(keys)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -128,7 +137,7 @@ class TangentSpec(Spec):
         return cls(
             *common_specs(config, operands, learned=()),
             remainder_bytes=remainder_bytes(config),
-            park_tokens=park_interval(_keys(config, operands)),
+            park_tokens=_park_tokens(config, operands),
             has_bias_tangent=config.bias_grad,
             has_scale_tangent=config.scale_grad,
         )

@@ -30,7 +30,7 @@ constexpr bool kSumsRounded = kKeepsRemainder && !kSplitsP;
 // it.
 constexpr bool kSumsExact = !(kSumsRounded && Spec::kRoundsLse);
 
-// A thread's part of the row sums of P, for its two rows.
+// A thread's part of the row sums of P or of its tangent, for its two rows.
 struct ProbSums {
   // Kahan's summation, where the rounding of a long row's sum would show.
   static constexpr bool kIsCompensated = kParts == 2 || Spec::kHasLongRows;

@@ -109,7 +109,8 @@ struct Rows {
   TileMask<false> mask{a.schedule, task, warp};
   StationaryRows<kHeadSize, Spec::kHeld> queries{stationary.primal, warp};
   StationaryRows<kHeadSize, 0> d_queries{stationary.tangent, warp};
-  float d_out[kValueSize / 2] = {}, sums[2] = {};
+  float d_out[kValueSize / 2] = {};
+  ProbSums row_sums;  // Of C.
   // The sum of C as it was rounded, before dropout, cancels a dominant key's C V exactly.
   float rounded_sums[2] = {};
   // In base 2. It is +inf in a row without keys, which makes P zero.
@@ -233,12 +234,14 @@ struct Rows {
       return Spec::kHasBiasTangent ? x + load_bias(a.d_bias, matrix, tile.position(i)) : x;
     };
     move_anchors(scores, change);
+    row_sums.add([&](float (&sums)[2]) {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      // Where P is 0, a tangent may be NaN.
-      d_scores[i] = scores[i] != 0 ? scores[i] * change(i, anchors[half_of(i)]) : 0;
-      sums[half_of(i)] += d_scores[i];
-    }
+      for (int i = 0; i < kCount; ++i) {
+        // Where P is 0, a tangent may be NaN.
+        d_scores[i] = scores[i] != 0 ? scores[i] * change(i, anchors[half_of(i)]) : 0;
+        sums[half_of(i)] += d_scores[i];
+      }
+    });
     if (kLifts) lift(scores, d_scores);
     probs.round(scores, scales(a.scales.query, a.tangent_scales.value));
     changes.round(d_scores, scales(a.scales.query, a.scales.value));
@@ -277,10 +280,10 @@ struct Rows {
     const RowFactors factors = {{unit(0), unit(1)}, {lse[0] != infinity(), lse[1] != infinity()}};
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      sums[half] = quad_sum(sums[half]);
-      rounded_sums[half] = kIsFloat32 ? sums[half] : quad_sum(rounded_sums[half]);
+      const float sum = quad_sum(row_sums.totals[half]);
+      rounded_sums[half] = kIsFloat32 ? sum : quad_sum(rounded_sums[half]);
       if (lane_column() != 0 || mask.row(half) >= a.schedule.band.rows) continue;
-      a.d_lse[in_stats(half)] = factors.is_live[half] ? sums[half] + anchors[half] : 0;
+      a.d_lse[in_stats(half)] = factors.is_live[half] ? sum + anchors[half] : 0;
     }
 #pragma unroll
     for (int i = 0; i < kValueSize / 2; i += 2) {
