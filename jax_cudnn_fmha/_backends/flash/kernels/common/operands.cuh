@@ -111,7 +111,7 @@ class StationaryRows {
     mma_commit();
   }
 
- private:
+ protected:
   template <int kStationaryPart, int kStreamedPart, typename Tokens>
   DEVICE void start_mmas(float (&result)[kColumns / 2], const Tokens& streamed, bool add) const {
 #pragma unroll

@@ -16,7 +16,7 @@ constexpr int kThreads = Spec::kThreads;
 // The strips of 16 rows that a warp computes. Only the portable forward kernel may have two.
 constexpr int kStrips = Spec::kStrips;
 static_assert(kThreads == 32 * (kProducerWarps + kConsumerWarps / kStrips + kFollowerWarps));
-constexpr int kRows = kConsumerWarps * kWarpRows, kColumns = Spec::kColumns;
+constexpr int kRows = Spec::kRows, kColumns = Spec::kColumns;
 constexpr int kHeadSize = Spec::kHeadSize, kValueSize = Spec::kValueSize;
 // Whether this launch sums the rows of dS for `accurate_grad`.
 constexpr bool kIsAccurate = Spec::kIsAccurate;
@@ -65,6 +65,13 @@ struct Ring {
     return pipe_index.stage;
   }
 
+  // Hands the consumers a note, without loading anything.
+  DEVICE void post(PipeIndex<kStages> pipe_index, const Note& note) {
+    const u32 stage = acquire(pipe_index);
+    notes[stage] = note;
+    full[stage].arrive();
+  }
+
   // Waits, in each consumer warp, until a slot is full. The proxy fence is here because in the
   // producer it would wait for all loads in flight.
   DEVICE u32 wait(PipeIndex<kStages> pipe_index) {
@@ -72,6 +79,8 @@ struct Ring {
     if (kWidens) fence_async_proxy();
     return pipe_index.stage;
   }
+
+  DEVICE const Note& receive(PipeIndex<kStages> pipe_index) { return notes[wait(pipe_index)]; }
 
   DEVICE void release(PipeIndex<kStages> pipe_index) {
     __syncwarp();

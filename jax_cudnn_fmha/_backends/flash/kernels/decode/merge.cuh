@@ -49,8 +49,6 @@ struct Merged {
   float4 sums[kFours];
   float row_max, total;
 
-  DEVICE static Merged nothing() { return {{}, kLowest, 0}; }
-
   DEVICE static Merged of(const PartialRow& part) {
     const auto [lse, offset] = __ldg(reinterpret_cast<const float2*>(&part.lse));
     Merged x = {{}, lse == -infinity() ? kLowest : offset, fast_exp2(lse * kLog2E)};
@@ -109,7 +107,7 @@ extern "C" __global__ void __launch_bounds__(32 * kMergeWarps) flash_merge(const
   if (later_splits == 0 || row >= work.most_rows) return;
   const WorkTile work_tile = work.work_tiles[index];
 
-  Merged merged = Merged::nothing();
+  Merged merged = {{}, kLowest, 0};
 #pragma unroll 1
   for (int first = share_a_row ? warp * kAtOnce : 0; first <= later_splits;
        first += kAtOnce * a.warps_per_row) {

@@ -7,8 +7,6 @@
 #include "scheduler/schedule.cuh"
 #include "score/scores.cuh"
 
-constexpr bool kHasDraft = Spec::kHasDraft;
-
 struct Work {
   const WorkTile* work_tiles;
   const Split* splits;
@@ -74,30 +72,30 @@ struct Draft {
 // The mask of one of a thread's two rows, in the bit order of Kept.
 class RowMask {
  public:
+  const bool is_live;
+
   DEVICE RowMask(const Work& work, const Draft& draft, const Band& band, const Row& row)
-      : is_live_(row.exists && row.token < band.rows),
+      : is_live(row.exists && row.token < band.rows),
         first_(max(row.token + band.low, 0)),
         last_(min(row.token + band.high, band.columns - 1)) {
-    if constexpr (kHasDraft) {
+    if constexpr (Spec::kHasDraft) {
       const u64 place = u64(row.at.batch) * work.tokens + row.token;
       first_ = __ldg(draft.first_keys + place), older_ = band.columns - band.rows;
       draft_ = draft.draft_mask + place * work.tokens;
     }
   }
 
-  DEVICE bool is_live() const { return is_live_; }
-
   // By position, the row sees all of a tile that starts from `first_full` to `last_full`.
-  DEVICE int first_full() const { return is_live_ ? first_ : 0; }
+  DEVICE int first_full() const { return is_live ? first_ : 0; }
   DEVICE int last_full() const {
-    return is_live_ ? (kHasDraft ? older_ : last_ + 1) - kColumns : 1 << 30;
+    return is_live ? (Spec::kHasDraft ? older_ : last_ + 1) - kColumns : 1 << 30;
   }
 
   // A row that is not live keeps everything, since its results are dropped.
   DEVICE u32 kept(const Masks& masks, Position at, int column) const {
-    if (!is_live_) return ~0u;
+    if (!is_live) return ~0u;
     u32 bits = Kept::between(first_, last_, column);
-    if (kHasDraft && column + kColumns > older_) bits &= ~hidden_by_draft(column);
+    if (Spec::kHasDraft && column + kColumns > older_) bits &= ~hidden_by_draft(column);
 #pragma unroll
     for (int i = 0; i < kColumns / kMaskBlock; ++i) {
       const int first = column + i * kMaskBlock;
@@ -144,7 +142,6 @@ class RowMask {
     return bits;
   }
 
-  const bool is_live_;
   int first_, last_, older_;
   const u8* draft_;
 };

@@ -18,8 +18,6 @@
 #include "score/bias.cuh"
 #include "score/scores.cuh"
 
-constexpr bool kHasScales = Spec::kHasScales;
-
 constexpr bool kUsesTma = !kWidens && !kIsPortable;
 
 using Pools = Either<kUsesTma, PoolMaps, RawPools>;
@@ -72,7 +70,7 @@ struct PackedRows {
 #pragma unroll 4
       for (int k = lane_index() % 4; k < kHeadSize / 8; k += 4) {
         start_copy(shared.queries.eight(warp * kWarpRows + lane_row(half), k), from + 8 * k,
-                   masks[half].is_live() && 8 * k < a.query.size);
+                   masks[half].is_live && 8 * k < a.query.size);
       }
     }
     commit_copies(), wait_for_copies<0>(), fence_async_proxy();
@@ -81,7 +79,7 @@ struct PackedRows {
 
   DEVICE float scale_in(const Grid<const float>& scales) const {
     const Position& at = rows[0].at;
-    return kHasScales ? __ldg(scales.at(at.batch, u32(at.head) / a.work.group, 0, 0)) : 1;
+    return Spec::kHasScales ? __ldg(scales.at(at.batch, u32(at.head) / a.work.group, 0, 0)) : 1;
   }
 
   DEVICE float qk_scale(int half) const {
@@ -100,7 +98,7 @@ struct PackedRows {
     if (kHasTable) kept_ahead = find_kept(step);
   }
 
-  DEVICE bool is_empty(Step) const { return !masks[0].is_live() && !masks[1].is_live(); }
+  DEVICE bool is_empty(Step) const { return !masks[0].is_live && !masks[1].is_live; }
 
   DEVICE bool is_full(Step step) const {
     if (!kHasTable) return first_full <= step.column && step.column <= last_full;
@@ -150,7 +148,7 @@ DEVICE void store(Attention<View>& attention, int warp, bool is_start, bool is_e
   const Results& results = attention.view.a.results;
   OnlineSoftmax& softmax = attention.softmax;
 #pragma unroll
-  for (int half = 0; half < 2; ++half) softmax.finish(half, !attention.view.masks[half].is_live());
+  for (int half = 0; half < 2; ++half) softmax.finish(half, !attention.view.masks[half].is_live);
   const RowFactors factors =
       softmax.normalizers(attention.view.scale_in(attention.view.a.value_scale));
   const int first = is_follower() * kOutColumns;
@@ -177,7 +175,7 @@ DEVICE void store(Attention<View>& attention, int warp, bool is_start, bool is_e
           results.partial(work, blockIdx.x, is_start, warp * kWarpRows + lane_row(half));
 #pragma unroll
       for (int i = 0; i < kOutColumns / 8; ++i) {
-        *reinterpret_cast<float2*>(partial.out + first + 8 * i + lane_column()) = pair(i);
+        store_pair(partial.out + first + 8 * i + lane_column(), pair(i));
       }
       if (lane_column() == 0 && !is_follower())
         partial.lse = softmax.log_sum(half), partial.offset = softmax.offset(half);

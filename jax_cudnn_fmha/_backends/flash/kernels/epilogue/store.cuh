@@ -20,25 +20,20 @@ DEVICE void pack(u32 (&pairs)[kCount], const float (&x)[2 * kCount], const RowFa
   }
 }
 
-// The strip of shared memory through which a warp's TMA store goes. Without staging memory it is
-// the warp's rows of the stationary tile, which delays the next task's load.
-template <typename Stationary>
-DEVICE auto outlet(const Staging* staging, const Stationary& stationary, int warp) {
-  if constexpr (kHasStaging) {
-    return staging[warp].strip(0);
-  } else {
-    sync_warpgroup();
-    return stationary.strip(warp * kWarpRows);
-  }
-}
-
+// A TMA store goes through a strip of shared memory. Without staging memory that is the warp's rows
+// of the stationary tile, which delays the next task's load.
 template <int kCount, typename Stationary>
 DEVICE void send(const float (&x)[kCount], const RowFactors& factors, const OpaqueMap& to,
                  const Task& task, int warp, const Staging* staging, const Stationary& stationary,
                  int column = 0) {
   u32 rounded[kCount / 2];
   pack(rounded, x, factors);
-  outlet(staging, stationary, warp).send(rounded, to, corner_of(task, warp), column);
+  if constexpr (kHasStaging) {
+    staging[warp].strip(0).send(rounded, to, corner_of(task, warp), column);
+  } else {
+    sync_warpgroup();
+    stationary.strip(warp * kWarpRows).send(rounded, to, corner_of(task, warp), column);
+  }
 }
 
 // In 16 bits without TMA, neighbouring lanes trade, so that a quad writes a whole sector.

@@ -37,6 +37,13 @@ DEVICE void hide(float (&scores)[kColumns / 2], Kept kept) {
   for (int i = 0; i < kColumns / 2; ++i) scores[i] = kept(i) ? scores[i] : -infinity();
 }
 
+// Zeroes the rows of a step's streamed tiles that `mask` calls padding. See clear_rows.
+template <typename Mask, typename... Tiles>
+DEVICE void clear_padding(const Mask& mask, const Step& step, Tiles&... tiles) {
+  const int row = threadIdx.x % 128;
+  if (mask.has_padding(step)) clear_rows(row, mask.is_padding(step, row), tiles...);
+}
+
 // How many mask blocks a tile may touch along each side.
 constexpr int kRowMaskBlocks = kRows / kMaskBlock,
               kColumnMaskBlocks = kMaskBlock % kColumns == 0 ? 1 : 2;
@@ -61,19 +68,20 @@ struct MaskNote {
                        [kHasBits ? sizeof(MaskBlockBits) : 1];
   i8 kinds[kRowMaskBlocks][kColumnMaskBlocks];
 
-  // Call it before arriving on `done`, which must expect the bytes that this returns.
-  DEVICE int load(const Masks& masks, Corner corner, Step step, int head, Barrier& done) {
+  // Returns the bytes that `done` must then expect. `corner` has the query head.
+  DEVICE int load(const Masks& masks, Corner corner, Step step, Barrier& done) {
     if (!step.is_mixed) return 0;
+    const int batch = corner.batch, head = corner.head;
 #pragma unroll
     for (int i = 0; i < kRowMaskBlocks; ++i) {
 #pragma unroll
       for (int j = 0; j < kColumnMaskBlocks; ++j) {
         const int row = u32(corner.token) / kMaskBlock + i,
                   column = u32(step.column) / kMaskBlock + j;
-        if (kHasBits) bulk_load(bits[i][j], masks.bits.at(corner.batch, head, row, column), done);
+        if (kHasBits) bulk_load(bits[i][j], masks.bits.at(batch, head, row, column), done);
         if (!kHasMaskMod) continue;
-        kinds[i][j] = __ldg(kIsKeyStationary ? masks.kinds.at(corner.batch, head, column, row)
-                                             : masks.kinds.at(corner.batch, head, row, column));
+        kinds[i][j] = __ldg(kIsKeyStationary ? masks.kinds.at(batch, head, column, row)
+                                             : masks.kinds.at(batch, head, row, column));
       }
     }
     return kHasBits * sizeof(bits);
@@ -82,7 +90,7 @@ struct MaskNote {
 
 template <>
 struct MaskNote<false> {
-  DEVICE int load(const Masks&, Corner, Step, int, Barrier&) { return 0; }
+  DEVICE int load(const Masks&, Corner, Step, Barrier&) { return 0; }
 };
 
 // The mask of a warp's 16 rows. A full tile costs two comparisons. kHidesPadding also masks rows of
@@ -209,12 +217,9 @@ class TileMask {
     const int column = mask_block * kMaskBlock;
     if (row_ >= band_.rows || column >= band_.columns) return 0;
     if (kind != kPartial) return kind == kFull ? ~0u : 0;
-    const auto position = [&](int stationary, int streamed) {
-      return kIsKeyStationary ? Position{batch_, head, streamed, stationary}
-                              : Position{batch_, head, stationary, streamed};
-    };
     return word_of([&](int stationary, int streamed) {
-      return mask_mod(s_.masks.terms, position(row_ + stationary, column + streamed));
+      return mask_mod(s_.masks.terms,
+                      position_of({batch_, row_ + stationary, head}, column + streamed));
     });
   }
 

@@ -29,10 +29,6 @@
 
 // Whether the launch gives dQ or dK of its stationary rows, and whether it gives dV.
 constexpr bool kGivesQk = Spec::kGivesQk, kGivesValues = Spec::kGivesValues;
-// kAddsOnly: the logit's derivative by the scaled QK is 1. kInOneLoop: one loop finds each entry's
-// P and dS after both GEMMs, as a score_mod's slope and the term sums need. Otherwise P is computed
-// while the dP GEMM runs.
-constexpr bool kAddsOnly = Spec::kAddsOnly, kInOneLoop = Spec::kInOneLoop;
 constexpr bool kSumsDsRows = kIsAccurate && !kIsKeyStationary;
 static_assert(!kIsKeyStationary || kQueries == kColumns);
 
@@ -83,26 +79,22 @@ template <typename Shared>
 DEVICE void load_streamed(const BackwardArguments& a, Shared& shared, u32 pipe_index, Step step,
                           const Task& task, int head) {
   const int batch = task.corner.batch;
-  shared.survivors.ask(
-      pipe_index, {batch, task.corner.token, kIsKeyStationary ? head : task.corner.head}, step);
+  const Corner corner = {batch, task.corner.token, kIsKeyStationary ? head : task.corner.head};
+  shared.survivors.ask(pipe_index, corner, step);
   const Corner at = {kIsKeyStationary ? batch : key_copy(a.schedule, batch), step.column, head};
   const u32 stage = shared.steps.acquire(pipe_index),
             place = kIsKeyStationary ? in_workspace(a, at) : 0;
   StepNote& note = shared.steps.notes[stage];
   Barrier& done = shared.steps.full[stage];
   note.step = step, note.head = at.head, note.in_workspace = place;
-  const int mask_bytes = note.mask.load(a.schedule.masks, task.corner, step,
-                                        kIsKeyStationary ? head : task.corner.head, done);
+  const int mask_bytes = note.mask.load(a.schedule.masks, corner, step, done);
   done.arrive_expecting(sizeof(Tokens<kColumns>) + kIsKeyStationary * sizeof(note.stats) +
                         mask_bytes);
   shared.streamed[stage].qk.load(a.streamed.qk, at, done);
   shared.streamed[stage].vo.load(a.streamed.vo, at, done);
   if (kIsKeyStationary) bulk_load(note.stats, a.stats + place, done);
-  if (kBiasStages == 0) return;
-  const Position tile = kIsKeyStationary
-                            ? Position{batch, head, step.column, task.corner.token}
-                            : Position{batch, task.corner.head, task.corner.token, step.column};
-  shared.bias.load(pipe_index, a.bias, in_bias(a.schedule, a.scores.bias, tile));
+  const Position tile = in_bias(a.schedule, a.scores.bias, position_of(corner, step.column));
+  shared.bias.load(pipe_index, a.bias, tile);
 }
 
 // Loads a task's steps in order: each streamed tile, once for each of the task's query heads.
@@ -140,12 +132,13 @@ class StreamedTiles {
   int member_;
 };
 
-template <bool kFirst, typename First, typename Second>
-DEVICE auto either(First first, Second second) {
-  if constexpr (kFirst) {
-    return first();
+// One statistic of the queries by accumulator entry, whichever side they are on.
+template <bool kReadsAhead>
+DEVICE auto by_query(const float* if_streamed, ByRow if_stationary) {
+  if constexpr (kIsKeyStationary) {
+    return ByColumn<kReadsAhead>(if_streamed);
   } else {
-    return second();
+    return if_stationary;
   }
 }
 
@@ -193,16 +186,6 @@ struct BackwardRows {
     stationary_qk.hold(), stationary_vo.hold();
   }
 
-  DEVICE void clear_padding(Tokens<kColumns>& streamed, const StepNote& note) const {
-    const int row = threadIdx.x % 128;
-    if (kIsKeyStationary && Spec::kHasDeadRows && note.stats.has_dead_rows) {
-      clear_rows(row, row < kColumns && note.stats.lse[row] == infinity(), streamed.qk,
-                 streamed.vo);
-    } else if (!kIsKeyStationary && mask.has_padding(note.step)) {
-      clear_rows(row, mask.is_padding(note.step, row), streamed.qk, streamed.vo);
-    }
-  }
-
   // Replaces the scores by P times the hook's slope. If the hook is not linear, P itself is lost by
   // that, so it is rounded here.
   template <typename Round, typename Keeps, typename Exponent>
@@ -223,7 +206,13 @@ struct BackwardRows {
   // both.
   DEVICE void compute_p_and_ds(Tokens<kColumns>& streamed, const StepNote& note, u32 pipe_index,
                                LeftOperand& probs, LeftOperand& d_scores) {
-    clear_padding(streamed, note);
+    if (!kIsKeyStationary) {
+      clear_padding(mask, note.step, streamed.qk, streamed.vo);
+    } else if (Spec::kHasDeadRows && note.stats.has_dead_rows) {
+      const int row = threadIdx.x % 128;
+      const bool is_dead = row < kColumns && note.stats.lse[row] == infinity();
+      clear_rows(row, is_dead, streamed.qk, streamed.vo);
+    }
     mask.look_ahead(note.step, note.mask, query_head(note));
     differentiate(streamed, note, pipe_index, probs, d_scores);
     if (kSumsDsRows) add_rows(row_sums.rounded, d_scores.pairs);
@@ -238,14 +227,12 @@ struct BackwardRows {
 
   DEVICE void differentiate(const Tokens<kColumns>& streamed, const StepNote& note, u32 pipe_index,
                             LeftOperand& probs, LeftOperand& d_scores) {
-    using Column = ByColumn<Spec::kReadsAhead>;
     // These loads come first, or they would queue behind the GEMMs' reads of shared memory.
     const Step step = note.step;
     const bool has_coarse_rows =
         kIsKeyStationary ? note.stats.has_coarse_rows
                          : __any_sync(kWholeWarp, stats.offset(0) != 0 || stats.offset(2) != 0);
-    const auto shift =
-        either<kIsKeyStationary>([&] { return Column(note.stats.lse); }, [&] { return stats.lse; });
+    const auto shift = by_query<Spec::kReadsAhead>(note.stats.lse, stats.lse);
     const Corner corner = {task.corner.batch, task.corner.token, query_head(note)};
     const Scores tile(a.scores, a.schedule, corner, warp, step);
     const Kept survivors = shared.survivors.take(pipe_index, a.scores.dropout, corner, warp, step);
@@ -269,22 +256,18 @@ struct BackwardRows {
     if (kGivesQk) stationary_vo.start_gemm(d_probs, streamed.vo);
     const bool is_full = mask.is_full(step);
     const Kept kept = is_full ? Kept{} : mask.kept(step, note.mask);
-    const auto row_maxes = [&] {
-      return either<kIsKeyStationary>(
-          [&] { return ByColumn<false>(a.stats[note.in_workspace].offset); },
-          [&] { return stats.offset; });
-    };
     const u32 bias_stage = shared.bias.wait(pipe_index);
-    mma_wait<kGivesQk && !kInOneLoop>();
+    mma_wait<kGivesQk && !Spec::kInOneLoop>();
     pin(scores);
     of_qk.apply(scores);
 
-    if constexpr (kInOneLoop) {
+    // A score_mod's slope and the term sums need each entry's P and dS in one loop, after both
+    // GEMMs. Otherwise P is computed while the dP GEMM runs.
+    if constexpr (Spec::kInOneLoop) {
       pin(d_probs);
       of_vo.apply(d_probs);
-      const auto row_max = row_maxes();
-      const auto delta = either<kIsKeyStationary>([&] { return ByColumn<false>(note.stats.delta); },
-                                                  [&] { return stats.delta; });
+      const auto row_max = by_query<false>(a.stats[note.in_workspace].offset, stats.offset);
+      const auto delta = by_query<false>(note.stats.delta, stats.delta);
       TermSums sums(a.term_sums, tile.position(0));
       tile.modify(scores, bias_stage, [&](int i, const Modified& x) {
         const float logit = kIsModified ? x.value : __fmul_rn(x.value, a.scores.unit());
@@ -294,7 +277,7 @@ struct BackwardRows {
         // Where P is 0, a derivative may be NaN.
         sums.add(i, x, x.slope * scores[i], d_score, prob != 0);
         scores[i] = prob;
-        d_probs[i] = tile.scaled(kAddsOnly ? d_score : prob != 0 ? d_score * x.slope : 0);
+        d_probs[i] = tile.scaled(Spec::kAddsOnly ? d_score : prob != 0 ? d_score * x.slope : 0);
         if (kSumsDsRows) row_sums.add(i, d_score, d_probs[i], prob != 0 ? prob * x.slope : 0);
       });
       shared.bias.release(pipe_index);
@@ -306,7 +289,7 @@ struct BackwardRows {
     const float unit = a.scores.unit(), unit_log2 = unit * kLog2E;
     const auto fine = [&](float score, int i) { return score * unit_log2 - shift(i); };
     if (has_coarse_rows) {
-      const auto row_max = row_maxes();
+      const auto row_max = by_query<false>(a.stats[note.in_workspace].offset, stats.offset);
       compute_probs(scores, tile, round_probs, kept, [&](float score, int i) {
         return above(score, unit, row_max(i)) * kLog2E - shift(i);
       });
@@ -315,8 +298,7 @@ struct BackwardRows {
     } else {
       compute_probs(scores, tile, round_probs, kept, fine);
     }
-    const auto delta = either<kIsKeyStationary>([&] { return Column(note.stats.delta); },
-                                                [&] { return stats.delta; });
+    const auto delta = by_query<Spec::kReadsAhead>(note.stats.delta, stats.delta);
     if (kGivesQk) {
       pin(scores);
       mma_wait<0>();
@@ -343,17 +325,14 @@ struct BackwardRows {
     qk_parking.finish(d_qk, qk), value_parking.finish(d_value, values);
   }
 
-  DEVICE void store_row_sums() const {
-    const auto [batch, first, head] = corner_of(task, warp);
-    const u64 row = u64{in_workspace(a, {batch, 0, head})} * kQueries + first;
-    row_sums.store(a.row_sums + row * kRowSums, a.schedule.band.rows - first);
-  }
-
   DEVICE void store(const Staging* staging) const {
     if (kGivesQk) store(d_qk, a.scale, stationary.qk, a.gradients.qk, staging);
     if (kGivesValues)
       store(d_value, a.scores.survivors_factor(), stationary.vo, a.gradients.vo, staging);
-    if (kSumsDsRows) store_row_sums();
+    if (!kSumsDsRows) return;
+    const auto [batch, first, head] = corner_of(task, warp);
+    const u64 row = u64{in_workspace(a, {batch, 0, head})} * kQueries + first;
+    row_sums.store(a.row_sums + row * kRowSums, a.schedule.band.rows - first);
   }
 
   template <int kCount, typename Stationary>

@@ -111,15 +111,14 @@ DEVICE void load_member(const BiasGradientArguments& a, Shared& shared, Sharers&
   const Step step = sharers.step();
   sharers.advance();
   shared.survivors.ask(steps, rows, step);
-  const Corner columns = {key_copy(a.schedule, rows.batch), step.column,
-                          int(u32(rows.head) / a.group)};
+  const Corner columns = keys_for(a.schedule, rows, step.column, a.group);
   const u32 stage = shared.members.acquire(pipe_index);
   Member& note = shared.members.notes[stage];
   Barrier& done = shared.members.full[stage];
   auto& tokens = shared.tokens[stage];
   note.task = {rows, 1, band_of(a.schedule, rows.batch)};
   note.step = step, note.is_last = sharers.is_done();
-  const int mask_bytes = note.mask.load(a.schedule.masks, rows, step, rows.head, done);
+  const int mask_bytes = note.mask.load(a.schedule.masks, rows, step, done);
   done.arrive_expecting(sizeof(tokens) + mask_bytes);
   tokens.query.load(a.query, rows, done), tokens.key.load(a.key, columns, done);
   tokens.d_out.load(a.d_out, rows, done), tokens.value.load(a.value, columns, done);

@@ -24,8 +24,7 @@ extern "C" __global__ void __launch_bounds__(32 * kSummingWarps)
   const QueryBlocks& blocks = a.blocks;
   const int warp = threadIdx.x / 32;
   const Share share(warp);
-  const int first_row = share.row;
-  const float* const lse = a.stats[blocks.in_workspace()].rows.lse + first_row;
+  const float* const lse = a.stats[blocks.in_workspace()].rows.lse + share.row;
   const auto is_live = [&](int half) {
     return !Spec::kHasDeadRows || lse[lane_row(half)] != infinity();
   };
@@ -43,7 +42,7 @@ extern "C" __global__ void __launch_bounds__(32 * kSummingWarps)
 #pragma unroll
   for (int i = 0; i < ceil_div(kRowParts, 2); ++i) {
     const int row = (32 * i + lane_index()) / kRowParts, part = (32 * i + lane_index()) % kRowParts;
-    const int token = blocks.first_token() + first_row + row, place = share.column / 8 + part;
+    const int token = blocks.first_token() + share.row + row, place = share.column / 8 + part;
     if (row >= kWarpRows || token >= blocks.tokens || 8 * place >= a.d_query.size) continue;
     eights<uint4>(a.d_query, blocks.corner(token))[place] =
         reinterpret_cast<uint4*>(pairs[warp][row])[part];

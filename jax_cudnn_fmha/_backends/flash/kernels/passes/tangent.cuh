@@ -72,19 +72,17 @@ struct Shared {
 DEVICE void load_streamed(const TangentArguments& a, Shared& shared, u32 pipe_index, Corner corner,
                           Step step) {
   shared.survivors.ask(pipe_index, corner, step);
-  const Corner at = {key_copy(a.schedule, corner.batch), step.column,
-                     int(u32(corner.head) / a.group)};
+  const Corner at = keys_for(a.schedule, corner, step.column, a.group);
   const u32 stage = shared.steps.acquire(pipe_index);
   StepNote& note = shared.steps.notes[stage];
   Barrier& done = shared.steps.full[stage];
   note.step = step;
-  const int mask_bytes = note.mask.load(a.schedule.masks, corner, step, corner.head, done);
+  const int mask_bytes = note.mask.load(a.schedule.masks, corner, step, done);
   done.arrive_expecting(sizeof(shared.keys[0]) + sizeof(shared.values[0]) + mask_bytes);
   shared.keys[stage].load(a.primals.key, a.tangents.key, at, done);
   shared.values[stage].load(a.primals.value, a.tangents.value, at, done);
-  if (kBiasStages == 0) return;
-  const Position tile = {corner.batch, corner.head, corner.token, step.column};
-  shared.bias.load(pipe_index, a.bias, in_bias(a.schedule, a.scores.bias, tile));
+  const Position tile = in_bias(a.schedule, a.scores.bias, position_of(corner, step.column));
+  shared.bias.load(pipe_index, a.bias, tile);
 }
 
 DEVICE float2 load_pair(const float* from) { return __ldg(reinterpret_cast<const float2*>(from)); }
@@ -253,10 +251,7 @@ struct Rows {
     const u32 stage = shared.steps.wait(pipe_index);
     const StepNote& note = shared.steps.notes[stage];
     auto& values = shared.values[stage];
-    if (mask.has_padding(note.step)) {
-      const int row = threadIdx.x % 128;
-      clear_rows(row, mask.is_padding(note.step, row), values.primal, values.tangent);
-    }
+    clear_padding(mask, note.step, values.primal, values.tangent);
     mask.look_ahead(note.step, note.mask, task.corner.head);
     LeftOperand probs, changes;
     compute_probs(shared.keys[stage], note, pipe_index, probs, changes);

@@ -61,15 +61,11 @@ DEVICE float widen(float16 x) {
 }
 
 DEVICE void narrow(bfloat16& to, float x) {
-  unsigned short bits;
-  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(x));
-  to = bfloat16(bits);
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(reinterpret_cast<unsigned short&>(to)) : "f"(x));
 }
 
 DEVICE void narrow(float16& to, float x) {
-  unsigned short bits;
-  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
-  to = float16(bits);
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(reinterpret_cast<unsigned short&>(to)) : "f"(x));
 }
 
 // Arithmetic on the two float16s of a register.

@@ -90,6 +90,17 @@ DEVICE int key_copy(const Schedule& s, int batch_index) {
   return Spec::kSharesKeys ? __ldg(s.key_copies + batch_index) : batch_index;
 }
 
+// The corner of the streamed K and V that a tile of queries meets at `column`.
+DEVICE Corner keys_for(const Schedule& s, Corner queries, int column, int group) {
+  return {key_copy(s, queries.batch), column, int(u32(queries.head) / group)};
+}
+
+// The score of a stationary row, which has the query head, with a streamed column.
+DEVICE Position position_of(Corner row, int column) {
+  return kIsKeyStationary ? Position{row.batch, row.head, column, row.token}
+                          : Position{row.batch, row.head, row.token, column};
+}
+
 // A task's row in the tables `counts` and `bits`.
 DEVICE u32 row_of(const Schedule& s, Corner corner) {
   const u32 head = kMasksByHead ? corner.batch * s.heads + corner.head : corner.batch;
@@ -114,14 +125,6 @@ DEVICE bool find_step(Step& step, const Schedule& s, Corner corner, int column) 
     return corner.token <= bottom && corner.token + band.low < column + kColumns &&
            column <= min(bottom + band.high, band.columns - 1);
   }
-}
-
-// Hands the consumers a task without loading anything for it.
-template <int kStages>
-DEVICE void announce(Ring<Task, kStages>& ring, u32 pipe_index, const Task& task) {
-  const u32 stage = ring.acquire(pipe_index);
-  ring.notes[stage] = task;
-  ring.full[stage].arrive();
 }
 
 // The shuffle tells the compiler that loops over the task's steps are warp-uniform.

@@ -9,8 +9,7 @@
 #include "scheduler/schedule.cuh"
 #include "score/philox.cuh"
 
-constexpr bool kHasDropoutMask = Spec::kHasDropoutMask;
-constexpr bool kDrops = kDraws || kHasDropoutMask;
+constexpr bool kDrops = kDraws || Spec::kHasDropoutMask;
 
 struct Dropout {
   Grid<const MaskBlockBits> bits;  // Of a dropout mask, with stationary rows.
@@ -58,9 +57,7 @@ class Survivors {
   // The producer requests a step's bits, before it waits for that step's slots. `corner` has the
   // query head.
   DEVICE void ask(u32 pipe_index, Corner corner, Step step) {
-    const u32 stage = ring_.acquire(pipe_index);
-    ring_.notes[stage] = {corner, step.column};
-    ring_.full[stage].arrive();
+    ring_.post(pipe_index, {corner, step.column});
   }
 
   DEVICE void end(u32 pipe_index) { ask(pipe_index, {-1}, {}); }
@@ -129,7 +126,7 @@ struct Survivors<false> {
       }
       return kept;
     }
-    if (!kHasDropoutMask) return {};
+    if (!Spec::kHasDropoutMask) return {};
     const int row = u32(corner.token) / kMaskBlock + warp / kMaskBlockWarps,
               column = u32(step.column) / kMaskBlock;
     return from_mask_blocks<2>(step, [&](u32 i) {

@@ -6,10 +6,9 @@
 #include "score/dropout.cuh"
 #include "score/hooks.cuh"
 
-constexpr bool kHasScoreMod = Spec::kHasScoreMod;
 // Without these, the softmax takes the hook's values, and folds the hook's unit into its own
 // factor.
-constexpr bool kIsModified = kHasScoreMod || kHasBias;
+constexpr bool kIsModified = Spec::kHasScoreMod || kHasBias;
 
 // Whether the scale is run-time data. It may then have any sign, so it multiplies QK before the row
 // max is found.
@@ -32,7 +31,7 @@ struct ScoreArguments {
   // Each rounding is spelled out, so that all kernels get the same logit.
   DEVICE Modified modified(float qk, const float& bias, Position at, Indices indices) const {
     const Score score = hook(qk);
-    if constexpr (kHasScoreMod) {
+    if constexpr (Spec::kHasScoreMod) {
       Modified x = score_mod(terms, score.value, hook.unit, at, indices);
       if (kHasBias) x.value = __fadd_rn(x.value, bias);
       x.slope *= score.slope;
@@ -61,8 +60,7 @@ class Scores {
   DEVICE Position position(int i) const {
     const int row = rows_.token + lane_row(half_of(i));
     const int column = step_.column + lane_column() + column_step(i);
-    return kIsKeyStationary ? Position{rows_.batch, rows_.head, column, row}
-                            : Position{rows_.batch, rows_.head, row, column};
+    return position_of({rows_.batch, row, rows_.head}, column);
   }
 
   // Calls `take(i, modified)` for each entry. For a masked entry, `modified` may hold anything.

@@ -99,10 +99,7 @@ struct Strips {
       if (is_seen) compute_probs(slots.keys[stage], pipe_index, step);
       await(slots.values[stage]);
       load_keys(pipe_index + kStages);
-      if (view.has_padding(step)) {
-        clear_rows(threadIdx.x % 128, view.is_padding(step, threadIdx.x % 128),
-                   slots.values[stage]);
-      }
+      clear_padding(view, step, slots.values[stage]);
       if (is_seen) pv_gemm(slots.values[stage]);
 #pragma unroll
       for (int i = 0; i < kStrips * kParks; ++i) {

@@ -13,26 +13,25 @@ struct Shared {
   static constexpr int kUnusedBytes = 0;
 };
 
-// The main loop's Source for the steps from `first` up to `end` of a work tile.
-class CachedTiles {
- public:
-  DEVICE CachedTiles(const DecodeArguments& a, Slots& slots, const WorkTile& work_tile, int first,
-                     int end)
-      : a_(a),
-        slots_(slots),
-        pages_(a.work, a.tables, work_tile),
-        step_(first),
-        end_(end),
-        next_(pages_, first),
-        rows_(next_) {}
+// The main loop's Source for the steps from `step` up to `end` of a work tile.
+struct CachedTiles {
+  // With few rows, the first warp computes alone. So it leaves the copies to the last warpgroup.
+  static constexpr int kCopiers = Spec::kHasFewRows ? 128 : kThreads;
+  using Rows = CopiedRows<kCopiers>;
+
+  const DecodeArguments& a;
+  Slots& slots;
+  const Pages pages;
+  int step, end;
+  Rows next{pages, step}, rows = next;
 
   DEVICE Step load_keys(u32 stage) {
-    rows_ = next_, next_ = Rows(pages_, min(++step_, end_ - 1));
-    copy(slots_.keys[stage], false);
-    return rows_.step;
+    rows = next, next = Rows(pages, min(++step, end - 1));
+    copy(slots.keys[stage], false);
+    return rows.step;
   }
 
-  DEVICE void load_values(u32 stage) { copy(slots_.values[stage], true); }
+  DEVICE void load_values(u32 stage) { copy(slots.values[stage], true); }
 
   // Widens 8-bit entries in place: a thread's 16 bytes grow over the 16 beside them. Ampere has no
   // instruction that widens e4m3, so such pages save memory here but not time: 0.44 ms against 0.38
@@ -50,25 +49,14 @@ class CachedTiles {
   }
 
  private:
-  // With few rows, the first warp computes alone. So it leaves the copies to the last warpgroup.
-  static constexpr int kCopiers = Spec::kHasFewRows ? 128 : kThreads;
-  using Rows = CopiedRows<kCopiers>;
-
   DEVICE static bool is_copier() { return threadIdx.x + kCopiers >= kThreads; }
 
   template <typename Slot>
   DEVICE void copy(Slot& slot, bool is_value) {
     if (!is_copier()) return;
-    rows_.copy<Slot::kPanels>(a_.pools, is_value, pages_.head, 0, [&](int panel, int round) {
-      return Rows::place(slot, panel, round);
-    });
+    rows.copy<Slot::kPanels>(a.pools, is_value, pages.head, 0,
+                             [&](int panel, int round) { return Rows::place(slot, panel, round); });
   }
-
-  const DecodeArguments& a_;
-  Slots& slots_;
-  const Pages pages_;
-  int step_, end_;
-  Rows next_, rows_;
 };
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
@@ -80,8 +68,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     Attention<PackedRows<Shared>> attention(rows, shared.queries, warp);
     if (first < end) {
       rows.load_queries(warp);
-      Strips<PackedRows<Shared>>{attention, attention}.attend(
-          CachedTiles(a, shared.slots, work_tile, first, end), end - first);
+      CachedTiles tiles{a, shared.slots, Pages(a.work, a.tables, work_tile), first, end};
+      Strips<PackedRows<Shared>>{attention, attention}.attend(tiles, end - first);
     }
     store(attention, warp, first == 0, end == work_tile.steps);
     __syncwarp();

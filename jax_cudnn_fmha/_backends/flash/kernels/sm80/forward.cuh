@@ -9,14 +9,14 @@ struct Tiles {
   Shared& shared;
   const Corner corner;
   Walk& walk;
-  Corner at = {key_copy(a.schedule, corner.batch), 0, int(u32(corner.head) / a.group)};
+  Corner at = keys_for(a.schedule, corner, 0, a.group);
   Barrier done;
 
   DEVICE Step load_keys(u32 stage) {
     const Step step = walk.next();
     at.token = step.column;
     shared.slots.keys[stage].load(a.key, at, done);
-    shared.mask_notes[stage].load(a.schedule.masks, corner, step, corner.head, done);
+    shared.mask_notes[stage].load(a.schedule.masks, corner, step, done);
     return step;
   }
 

@@ -29,7 +29,7 @@ struct Rings {
 };
 
 struct Slots {
-  TokenTile<kColumns, kHeadSize / (1 + kIsFp8), Spec::kInterleaves> keys[Spec::kStages];
+  TokenTile<kColumns, kHeadSize / (1 + Spec::kIsFp8), Spec::kInterleaves> keys[Spec::kStages];
   TokenTile<kColumns, kValueSize, Spec::kInterleaves> values[Spec::kStages];
 
   // Calls `visit(ring, slots, load)` for the index-th of a step's kLoads loads.
@@ -45,7 +45,7 @@ struct Slots {
 
 template <typename View>
 struct Attention {
-  using Stationary = Either<kIsFp8, RoundedRows, StationaryRows<kHeadSize, Spec::kHeld>>;
+  using Stationary = Either<Spec::kIsFp8, RoundedRows, StationaryRows<kHeadSize, Spec::kHeld>>;
 
   View& view;
   Stationary queries;
@@ -64,7 +64,7 @@ struct Attention {
     ParkedSums<kOutColumns / 2> parked;
     Parking parking;
     queries.hold();
-    if constexpr (kIsFp8) softmax.scale_units(view.key_unit(), queries);
+    if constexpr (Spec::kIsFp8) softmax.scale_units(view.key_unit(), queries);
     Step step = start_qk(scores, pipe_index);
     const Scales of_first_values = view.value_scales(step);
     Kept survivors = compute_probs<0>(scores, pipe_index, step, view.key_scales(step));
@@ -127,9 +127,7 @@ struct Attention {
     softmax.add_rounded(probs.pairs);
     drop(probs, survivors);
     auto& values = view.shared.slots.values[view.shared.rings.values.wait(pipe_index)];
-    if (view.has_padding(step)) {
-      clear_rows(threadIdx.x % 128, view.is_padding(step, threadIdx.x % 128), values);
-    }
+    clear_padding(view, step, values);
     pin(out), probs.pin_registers();
     mma_fence();
     probs.accumulate(out, values);

@@ -47,9 +47,7 @@ DEVICE void load_stationary(const BackwardArguments& a, Shared& shared, u32 task
 }
 
 DEVICE void produce(const BackwardArguments& a, Shared& shared) {
-  u32 task_index = 0, pipe_index = 0;
-  for_each_task(a.schedule, [&](Task task, Walk& walk) {
-    if (task.steps == 0) return announce(shared.tasks, task_index++, task);
+  produce_tasks(a.schedule, shared, [&](Task& task, Walk& walk, u32& task_index, u32& pipe_index) {
     StreamedTiles stream(a, task, walk);
     shared.stationary[0].qk.prefetch(a.stationary.qk, stream.stationary);
     if (kGivesQk) shared.stationary[0].vo.prefetch(a.stationary.vo, stream.stationary);
@@ -61,14 +59,12 @@ DEVICE void produce(const BackwardArguments& a, Shared& shared) {
     for (const u32 end = pipe_index + task.steps - 1; pipe_index != end; ++pipe_index)
       stream.load(shared, pipe_index, false);
   });
-  announce(shared.tasks, task_index, {{}, -1});
-  shared.survivors.end(pipe_index);
 }
 
 // The loop of an adder warp, which serves one consumer warpgroup. See sm90/dq_semaphore.cuh.
 DEVICE void add_dq_in_order(const BackwardArguments& a, Shared& shared, int warpgroup) {
   for (u32 task_index = 0, pipe_index = 0;; ++task_index) {
-    const Task task = read_task(shared.tasks.notes[shared.tasks.wait(task_index)]);
+    const Task task = read_task(shared.tasks.receive(task_index));
     shared.tasks.release(task_index);
     if (task.steps < 0) return;
     const auto [batch, key, head] = task.corner;

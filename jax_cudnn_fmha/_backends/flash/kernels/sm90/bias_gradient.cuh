@@ -29,14 +29,12 @@ DEVICE void consume(const BiasGradientArguments& a, Shared& shared, int warp) {
   u32 bias_index = 0, pipe_index = 0, steps = 0;
   for_each_tile(a, [&](Position tile) {
     float sums[kColumns / 2] = {};
-    if (__all_sync(kWholeWarp,
-                   shared.members.notes[shared.members.wait(pipe_index)].task.steps == 0)) {
+    if (__all_sync(kWholeWarp, shared.members.receive(pipe_index).task.steps == 0)) {
       shared.members.release(pipe_index++);
     } else {
 #pragma unroll 1
       for (bool is_last = false; !is_last; ++pipe_index) {
-        is_last =
-            __all_sync(kWholeWarp, shared.members.notes[shared.members.wait(pipe_index)].is_last);
+        is_last = __all_sync(kWholeWarp, shared.members.receive(pipe_index).is_last);
         add_member(sums, a, shared, bias_index, pipe_index, steps++, warp);
       }
       shared.bias.release(bias_index++);

@@ -3,10 +3,23 @@
 // Warp 0 runs the kernel's `produce`, in one thread, unless all four producer warps load. The other
 // three are dQ's adders, or draw dropout bits, or idle. All later warps run the kernel's `consume`.
 #pragma once
-#include "common/pipeline.cuh"
+#include "scheduler/schedule.cuh"
 
 // With one consumer warpgroup, each thread already has the most registers that it can address.
 constexpr bool kTradesRegisters = kThreads > 256;
+
+// The producer's loop. `load(task, walk, task_index, pipe_index)` must fill the task's slot of the
+// ring `tasks`, and advance both pipeline indices.
+template <typename Shared, typename LoadTask>
+DEVICE void produce_tasks(const Schedule& s, Shared& shared, LoadTask load) {
+  u32 task_index = 0, pipe_index = 0;
+  for_each_task(s, [&](Task task, Walk& walk) {
+    if (task.steps == 0) return shared.tasks.post(task_index++, task);
+    load(task, walk, task_index, pipe_index);
+  });
+  shared.tasks.post(task_index, {{}, -1});
+  shared.survivors.end(pipe_index);
+}
 
 template <typename Shared, bool kMayDraw = true, typename Arguments>
 DEVICE void run_block(const Arguments& a) {

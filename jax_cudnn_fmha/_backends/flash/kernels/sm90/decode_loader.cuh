@@ -20,14 +20,12 @@ class Loader {
     for (int step = first; step < end; ++step, ++pipe_index_) {
       const Found found = next;
       next = find(pages, min(step + 1, end - 1));
+      const auto serve = [&](auto& ring, auto* slots, Load load) {
+        if (load.side == side_) fill(ring, slots, load, found, pages.head);
+      };
 #pragma unroll 2
-      for (int i = 0; i < kLoads; ++i) {
-        shared_.slots.with_load(shared_.rings, pipe_index_, i,
-                                [&](auto& ring, auto* slots, Load load) {
-                                  if (load.side == side_)
-                                    fill(ring, slots, load, found, pages.head);
-                                });
-      }
+      for (int i = 0; i < kLoads; ++i)
+        shared_.slots.with_load(shared_.rings, pipe_index_, i, serve);
     }
   }
 

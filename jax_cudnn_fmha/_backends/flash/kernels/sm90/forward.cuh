@@ -22,13 +22,11 @@ DEVICE void load_step(const ForwardArguments& a, Shared& shared, u32 pipe_index,
   shared.slots.with_load(shared.rings, pipe_index, 0, [&](auto& ring, auto* slots, Load load) {
     const u32 stage = ring.acquire(load.pipe_index);
     const int mask_bytes = shared.mask_notes[pipe_index % Spec::kStages].load(
-        a.schedule.masks, corner, step, corner.head, ring.full[stage]);
+        a.schedule.masks, corner, step, ring.full[stage]);
     fill(ring, slots, stage, step, a.key, at, 0, mask_bytes);
   });
-  if (kBiasStages > 0) {
-    const Position tile = {corner.batch, corner.head, corner.token, step.column};
-    shared.bias.load(pipe_index, a.bias, in_bias(a.schedule, a.scores.bias, tile));
-  }
+  const Position tile = in_bias(a.schedule, a.scores.bias, position_of(corner, step.column));
+  shared.bias.load(pipe_index, a.bias, tile);
 #pragma unroll
   for (int i = 1; i < kLoads; ++i) {
     shared.slots.with_load(shared.rings, pipe_index, i, [&](auto& ring, auto* slots, Load load) {
@@ -39,20 +37,17 @@ DEVICE void load_step(const ForwardArguments& a, Shared& shared, u32 pipe_index,
 }
 
 DEVICE void produce(const ForwardArguments& a, Shared& shared) {
-  u32 task_index = 0, pipe_index = 0;
-  for_each_task(a.schedule, [&](const Task& task, Walk& walk) {
-    if (task.steps == 0) return announce(shared.tasks, task_index++, task);
-    QueryTile::prefetch(a.query, task.corner);
-    fill(shared.tasks, shared.queries, shared.tasks.acquire(task_index++), task, a.query,
-         task.corner);
-    const int key_head = u32(task.corner.head) / a.group;
+  produce_tasks(a.schedule, shared,
+                [&](const Task& task, Walk& walk, u32& task_index, u32& pipe_index) {
+                  QueryTile::prefetch(a.query, task.corner);
+                  fill(shared.tasks, shared.queries, shared.tasks.acquire(task_index++), task,
+                       a.query, task.corner);
+                  const int key_head = u32(task.corner.head) / a.group;
 #pragma unroll 1
-    for (const u32 end = pipe_index + task.steps; pipe_index != end; ++pipe_index) {
-      load_step(a, shared, pipe_index, task.corner, walk.next(), key_head);
-    }
-  });
-  announce(shared.tasks, task_index, {{}, -1});
-  shared.survivors.end(pipe_index);
+                  for (const u32 end = pipe_index + task.steps; pipe_index != end; ++pipe_index) {
+                    load_step(a, shared, pipe_index, task.corner, walk.next(), key_head);
+                  }
+                });
 }
 
 DEVICE void consume(const ForwardArguments& a, Shared& shared, int warp) {

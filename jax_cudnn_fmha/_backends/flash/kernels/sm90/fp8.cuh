@@ -6,15 +6,12 @@
 #pragma once
 #include "common/operands.cuh"
 
-constexpr bool kIsFp8 = Spec::kIsFp8;
-
-// As StationaryRows, in e4m3 with a scale for each row. _core/fp8.py has the same arithmetic.
-class RoundedRows {
+// Q in e4m3, in half the registers, with a scale for each row. _core/fp8.py rounds alike.
+class RoundedRows : public StationaryRows<kHeadSize, kHeadSize / 32> {
  public:
   static constexpr bool kIsAllHeld = true;
 
-  DEVICE RoundedRows(const TokenTile<kRows, kHeadSize>& tile, int warp)
-      : tile_(tile), warp_(warp) {}
+  using StationaryRows::StationaryRows;
 
   // Quantises Q into registers. A thread has four adjacent entries in every 16 columns.
   DEVICE void hold() {
@@ -45,10 +42,6 @@ class RoundedRows {
 
   DEVICE float unit(int half) const { return units_[half]; }
 
-  DEVICE void let_go(bool never) const {
-    if (never) tile_.strip(0).template write<kHeadSize / 2>(held_);
-  }
-
   template <typename Keys>
   DEVICE void start_gemm(float (&result)[kColumns / 2], const Keys& keys) const {
 #pragma unroll
@@ -70,8 +63,5 @@ class RoundedRows {
     return amax < infinity() ? __int_as_float(min(8 - exponent, 48) + 127 << 23) : amax - amax;
   }
 
-  const TokenTile<kRows, kHeadSize>& tile_;
-  const int warp_;
-  u32 held_[kHeadSize / 8];
   float units_[2];
 };

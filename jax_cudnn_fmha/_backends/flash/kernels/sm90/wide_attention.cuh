@@ -146,7 +146,7 @@ struct Attention {
       if (i < kKeptPanels / 2 || i >= kKeptPanels) release(pipe_index, i);
     }
     auto& handover = view.shared.rings.handovers[warp_];
-    const Handover& note = handover.notes[handover.wait(pipe_index)];
+    const Handover& note = handover.receive(pipe_index);
     u32 probs[kColumns / 4];
 #pragma unroll
     for (int k = 0; k < kColumns / 16; ++k) {

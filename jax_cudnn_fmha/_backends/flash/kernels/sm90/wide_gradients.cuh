@@ -140,10 +140,8 @@ class JobLoader {
   }
 
   DEVICE void announce() {
-    const u32 stage = shared_.ring.acquire(pipe_index_++);
     job_.has_tokens = false;
-    shared_.ring.notes[stage] = job_;
-    shared_.ring.full[stage].arrive();
+    shared_.ring.post(pipe_index_++, job_);
   }
 
   const GradientsArguments& a_;
@@ -171,8 +169,7 @@ DEVICE void accumulate(float (&sums)[kSliceColumns / 2], GradientsShared& shared
   const u32 first = pipe_index;
   pin(sums);
 #pragma unroll 1
-  for (; __all_sync(kWholeWarp, shared.ring.notes[shared.ring.wait(pipe_index)].has_tokens);
-       ++pipe_index) {
+  for (; __all_sync(kWholeWarp, shared.ring.receive(pipe_index).has_tokens); ++pipe_index) {
     const auto& slot = shared.slots[pipe_index % Spec::kStages];
     mma_fence();
 #pragma unroll
@@ -219,8 +216,7 @@ DEVICE void store(float (&sums)[kSliceColumns / 2], const GradientsArguments& a,
 
 DEVICE void consume(const GradientsArguments& a, GradientsShared& shared, int warp) {
   for (u32 pipe_index = 0;;) {
-    const int gradient =
-        __shfl_sync(kWholeWarp, shared.ring.notes[shared.ring.wait(pipe_index)].gradient, 0);
+    const int gradient = __shfl_sync(kWholeWarp, shared.ring.receive(pipe_index).gradient, 0);
     if (gradient == kNoMore) return;
     float sums[kSliceColumns / 2] = {};
     if (gradient == kDQuery) {

@@ -68,10 +68,9 @@ DEVICE void produce(const ProbabilitiesArguments& a, ProbabilitiesShared& shared
     Barrier& noted = shared.tiles.full[stage];
     note.task = {rows, 1, band_of(a.schedule, rows.batch)};
     note.step = step, note.tile = row * chunk.column_tiles + column;
-    noted.arrive_expecting(note.mask.load(a.schedule.masks, rows, step, rows.head, noted));
+    noted.arrive_expecting(note.mask.load(a.schedule.masks, rows, step, noted));
 
-    const Corner columns = {key_copy(a.schedule, rows.batch), step.column,
-                            int(u32(rows.head) / a.group)};
+    const Corner columns = keys_for(a.schedule, rows, step.column, a.group);
 #pragma unroll 1
     for (int i = 0; i < kQkPanels + kVoPanels; ++i) {
       const bool is_qk = i < kQkPanels;
@@ -110,7 +109,7 @@ DEVICE void start_gemm(float (&result)[kColumns / 2], ProbabilitiesShared& share
 
 DEVICE void consume(const ProbabilitiesArguments& a, ProbabilitiesShared& shared, int warp) {
   for (u32 tile_index = 0, pipe_index = 0;; ++tile_index) {
-    const ProbabilitiesShared::Note& note = shared.tiles.notes[shared.tiles.wait(tile_index)];
+    const ProbabilitiesShared::Note& note = shared.tiles.receive(tile_index);
     const Task task = read_task(note.task);
     if (task.steps < 0) return;
     const Corner corner = task.corner, stored = {note.tile, warp * kWarpRows, 0};
