@@ -158,9 +158,8 @@ struct LeftOperand {
   u32 pairs[kColumns / 4], second_parts[kColumns / 4];
   float units[2];
 
-  // Rounds `x` to 16 bits. In float32, the streamed tokens are the columns of `scales`, and each
-  // row of each tile gets a scale of its own, so that no length and no derivative leaves float16's
-  // range.
+  // Rounds `x` to 16 bits. In float32, the streamed tokens are the columns of `scales`. Each row of
+  // each tile then gets its own scale, so that no length and no derivative leaves float16's range.
   DEVICE void round(const float (&x)[kColumns / 2], const Scales& scales) {
     if constexpr (!kIsFloat32) {
       pack(pairs, x);

@@ -16,8 +16,7 @@ template <int kCount>
 struct ParkedSums {
   float4 fours[kParks ? kCount / 4 : 1];
 
-  // blockIdx.y is always 0. An index that the compiler cannot know keeps the array out of
-  // registers.
+  // blockIdx.y is always 0. Not knowing that, the compiler keeps the array out of registers.
   DEVICE float4& four(int i) { return fours[i / 4 + blockIdx.y]; }
 };
 
@@ -38,7 +37,6 @@ class Parking {
     decay_[0] = decay_[1] = 1, has_parked_ = true, steps_ = 0;
   }
 
-  // Calls `decay`, and every kParkSteps steps `park`.
   template <int kCount>
   DEVICE void step(float (&sums)[kCount], ParkedSums<kCount>& parked, float2 factors = {1, 1}) {
     decay(factors);

@@ -18,11 +18,9 @@ constexpr int kStrips = Spec::kStrips;
 static_assert(kThreads == 32 * (kProducerWarps + kConsumerWarps / kStrips + kFollowerWarps));
 constexpr int kRows = Spec::kRows, kColumns = Spec::kColumns;
 constexpr int kHeadSize = Spec::kHeadSize, kValueSize = Spec::kValueSize;
-// Whether this launch sums the rows of dS for `accurate_grad`.
 constexpr bool kIsAccurate = Spec::kIsAccurate;
-// Whether a semaphore orders the additions to dQ. Adder warps of the producer then make those. See
-// sm90/dq_semaphore.cuh.
 constexpr bool kUsesSemaphore = Spec::kUsesSemaphore;
+// The producer's warps that add to dQ in order. See sm90/dq_semaphore.cuh.
 constexpr int kAdderWarps = kUsesSemaphore * Spec::kRows / kWarpgroupRows;
 // Under `dropout_rng`, the producer's remaining warps draw its bits. See score/dropout.cuh.
 constexpr bool kDraws = Spec::kDraws;

@@ -1,7 +1,6 @@
 // The online softmax of a thread's two rows. The four lanes of a quad share each row.
 #pragma once
 #include "common/operands.cuh"
-#include "common/parking.cuh"
 #include "epilogue/remainder.cuh"
 #include "epilogue/store.cuh"
 
@@ -9,8 +8,7 @@
 // and beyond this size the error would show in P, until at last P overflows.
 DEVICE bool is_coarse(float shift) { return fabsf(shift) > 384; }
 
-// A logit less the row max, for a coarse row. All passes round it alike, so that the max cancels
-// exactly.
+// A coarse row's logit less the row max. All passes round it alike, so the max cancels exactly.
 DEVICE float above(float score, float unit, float shift) { return __fmul_rn(score, unit) - shift; }
 
 // The initial row max is finite, so that a row whose keys are all masked so far gives no NaN.
@@ -26,8 +24,7 @@ constexpr int kMaxExponent = kLifts ? 15 : 0;
 // Whether the output is divided by the sum of P as it was rounded. A mean that the values share
 // then comes out exact, which derivatives need unless P has two parts.
 constexpr bool kSumsRounded = kKeepsRemainder && !kSplitsP;
-// Whether the exact sum of P is needed. The logsumexp takes the rounded one unless the caller reads
-// it.
+// Whether P's exact sum is needed. The logsumexp takes the rounded one unless the caller reads it.
 constexpr bool kSumsExact = !(kSumsRounded && Spec::kRoundsLse);
 
 // A thread's part of the row sums of P or of its tangent, for its two rows.
@@ -91,8 +88,7 @@ class OnlineSoftmax {
         row_max = fmaxf(row_max, fmaxf(scores[i], scores[i + 1]));
       }
       row_max = quad_max(row_max);
-      // A row of NaN counts as masked, or padding would change how the warp's other rows are
-      // rounded.
+      // A row of NaN counts as masked, or padding would change the rounding of the other rows.
       const bool is_hidden = !(row_max > -infinity());
       row_max = fmaxf(row_max_[half], __fmul_rn(row_max, unit_[half]));
       decay_[half] = fast_exp2((row_max_[half] - row_max) * kLog2E);

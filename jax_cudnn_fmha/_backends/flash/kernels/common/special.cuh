@@ -1,5 +1,4 @@
-// The special functions of `lax` that C++ lacks, or has too slow. The tests also compile this for
-// the host.
+// The special functions of `lax` that C++ lacks or has too slow. Tests compile them for the host.
 #pragma once
 
 #include "common/scalar.cuh"
@@ -110,8 +109,7 @@ DEVICE T incomplete_beta(T a, T b, T x) {
   return is_mirrored ? 1 - part : part;
 }
 
-// exp(-|x|) times the modified Bessel function of order 0 or 1, by its series near 0 or far from
-// it.
+// exp(-|x|) times the modified Bessel function of order 0 or 1, by its power or asymptotic series.
 template <int kOrder, typename T>
 DEVICE T scaled_bessel(T x) {
   const T size = fabs(x);

@@ -1,5 +1,4 @@
-// A matrix of 16-bit elements in shared memory, in the 128-byte swizzle that TMA and the MMAs
-// share.
+// A matrix of 16-bit elements in shared memory, in the 128-byte swizzle of TMA and the MMAs.
 #pragma once
 #include "ptx/tma.cuh"
 

@@ -37,6 +37,5 @@ struct alignas(128) OpaqueMap {
   char opaque[128];
 };
 
-// How a kernel's family addresses 16-bit tokens. Out of range, loads give zeros and stores do
-// nothing.
+// How each family addresses 16-bit tokens. Out of range, loads give zeros and stores do nothing.
 using TensorMap = Either<kIsPortable, TokenView<unsigned short>, OpaqueMap>;

@@ -1,5 +1,4 @@
-// The merge kernel of split-KV: it combines the partial results of a work tile that spans several
-// splits.
+// The merge kernel of split-KV, for the partial results of a work tile that spans several splits.
 //
 // It runs after the decode kernel, so no block waits for another. A warp merges one row, or all
 // eight warps of a block share one.

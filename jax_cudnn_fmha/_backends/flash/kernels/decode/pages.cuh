@@ -89,8 +89,7 @@ struct CopiedRows {
     for (int i = 0; i < kRounds; ++i) pages[i] = given.page_of(step.column + row(i), 1);
   }
 
-  // Starts the copies to `to(panel, round)`. Keys out of reach become zeros, so they need no
-  // clearing.
+  // Starts the copies to `to(panel, round)`. Keys out of reach become zeros and need no clearing.
   template <int kPanels, typename To>
   DEVICE void copy(const RawPools& pools, bool is_value, int head, int first_entry, To to) const {
     const auto& pool = is_value ? pools.value : pools.key;

@@ -11,8 +11,7 @@ constexpr int kOverheadSteps = 1;
 
 struct PlanArguments {
   const Band* bands;  // [sequences]
-  // `first_tokens` is null unless the queries are ragged (varlen). `tile_counts` is null without a
-  // mask.
+  // `first_tokens` is null without ragged (varlen) queries, and `tile_counts` without a mask.
   const int *first_tokens, *tile_counts;
   WorkTile* work_tiles;
   Split* splits;                   // [split_count + 1]
@@ -63,7 +62,6 @@ DEVICE int work_tiles_of(const PlanArguments& a, int sequence) {
   return row_tiles_of(a, sequence) * a.key_heads / a.blocks_per_split;
 }
 
-// The sequence to which a work tile belongs.
 DEVICE int sequence_of(const PlanArguments& a, int work_tile) {
   if (!a.first_tokens) return work_tile / work_tiles_of(a, 0);
   int low = 0;

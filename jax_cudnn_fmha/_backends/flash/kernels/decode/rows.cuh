@@ -5,7 +5,6 @@
 #include "mask/tile_mask.cuh"
 #include "scheduler/band.cuh"
 #include "scheduler/schedule.cuh"
-#include "score/scores.cuh"
 
 struct Work {
   const WorkTile* work_tiles;
@@ -16,8 +15,7 @@ struct Work {
   int most_rows;  // The most rows that exist in a packed tile.
 };
 
-// Calls `visit(work_tile, first, end)` with the range of steps that this block's split has of each
-// work tile.
+// Calls `visit(work_tile, first, end)` with the steps of each work tile in this block's split.
 template <typename Visit>
 DEVICE void for_each_work_tile(const Work& work, Visit visit) {
   const Split* const splits = work.splits + blockIdx.x / work.blocks_per_split;

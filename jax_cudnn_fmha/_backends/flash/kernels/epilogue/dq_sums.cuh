@@ -1,6 +1,5 @@
 // The layout of dQ's float32 sums in global memory, to which key-stationary blocks add.
 #pragma once
-#include "epilogue/store.cuh"
 #include "passes/row_stats.cuh"
 
 constexpr bool kSumsDq = Spec::kSumsDq;
@@ -22,8 +21,7 @@ struct Share {
 struct WarpSums {
   float4 entries[kShareColumns / 8][32];
 
-  // Portable warps add one register at a time, so in their layout a register's lanes lie side by
-  // side.
+  // Portable warps add one register at a time, so their layout keeps a register's lanes together.
   DEVICE float* at(int i) { return reinterpret_cast<float*>(entries) + 32 * i + lane_index(); }
 
   DEVICE void write(const float (&x)[kShareColumns / 2]) {

@@ -22,8 +22,7 @@ DEVICE void store_32_columns(short* to, const u32* x, int columns) {
   }
 }
 
-// For bytes, the lanes trade until each has eight neighbours, so that the quad writes a whole
-// sector.
+// For bytes, the lanes trade until each has eight neighbours, so the quad writes a whole sector.
 DEVICE void store_32_columns(int8* to, const u32* x, int columns) {
   const auto four = [&](int i) {
     return __byte_perm(__byte_perm(x[i], x[i + 1], 0x40), __byte_perm(x[i + 4], x[i + 5], 0x40),

@@ -3,8 +3,7 @@
 // _backends/shared/row_sums.py says how XLA corrects dQ with them.
 #pragma once
 
-#include "common/operands.cuh"
-#include "passes/row_stats.cuh"
+#include "ptx/fragments.cuh"
 
 // If every slope is 1, the correction needs only the sum of dS as it was rounded.
 constexpr int kRowSums = Spec::kAddsOnly ? 1 : 3;

@@ -1,8 +1,6 @@
-// The kernels that find whether each mask block is empty, partial or full. Every warp works by
-// itself.
+// The kernels that find whether each mask block is empty, partial or full. Every warp works alone.
 //
-// Entries past the end of an axis repeat others of their mask block, so they leave its kind as it
-// is.
+// Entries past the end of an axis repeat others of their mask block, so they do not alter its kind.
 #pragma once
 
 #include "mask/block_mask.cuh"

@@ -4,8 +4,7 @@
 #include "scheduler/band.cuh"
 #include "scheduler/schedule.cuh"
 
-// Which entries of a tile a thread keeps: a word for each of its two rows, with a bit for each
-// entry.
+// Which entries of a tile a thread keeps: a word of bits for each of its two rows.
 struct Kept {
   static_assert(kColumns <= 128);
   u32 bits[2] = {~0u, ~0u};

@@ -202,8 +202,7 @@ struct BackwardRows {
     if (!kIsLinear) round_probs(wide);
   }
 
-  // P comes after dropout but lacks its factor, and dS lacks a constant scale. The epilogue applies
-  // both.
+  // P comes after dropout. The epilogue applies dropout's factor, and dS's constant scale.
   DEVICE void compute_p_and_ds(Tokens<kColumns>& streamed, const StepNote& note, u32 pipe_index,
                                LeftOperand& probs, LeftOperand& d_scores) {
     if (!kIsKeyStationary) {

@@ -65,8 +65,7 @@ DEVICE void for_each_tile(const BiasGradientArguments& a, Visit visit) {
   }
 }
 
-// Iterates over the members in one part of a tile's sum, and skips those for which the tile is
-// empty.
+// Iterates over the members in one part of a tile's sum, except those for which the tile is empty.
 class Sharers {
  public:
   DEVICE Sharers(const BiasGradientArguments& a, Position tile) : a_(a), tile_(tile) {

@@ -282,8 +282,7 @@ struct Rows {
     }
 #pragma unroll
     for (int i = 0; i < kValueSize / 2; i += 2) {
-      // Columns past the end are not stored. Clamping them, without a branch, lets the loads start
-      // together.
+      // Columns past the end are not stored. Unlike a branch, a clamp lets the loads overlap.
       const int half = half_of(i), column = min(lane_column() + column_step(i), a.out.size - 2);
       const Corner at = {task.corner.batch, min(mask.row(half), a.out.tokens - 1),
                          task.corner.head};

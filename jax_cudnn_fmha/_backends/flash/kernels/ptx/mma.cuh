@@ -4,7 +4,6 @@
 
 #include "ptx/fragments.cuh"
 
-// An MMA operand in shared memory. A transposed one has the contracted axis as its rows.
 template <bool kTransposed>
 struct Operand {
   // Their sum is the operand's address before the swizzle. The offset is known at compile time.

@@ -68,7 +68,6 @@ DEVICE void narrow(float16& to, float x) {
   asm("cvt.rn.f16.f32 %0, %1;" : "=h"(reinterpret_cast<unsigned short&>(to)) : "f"(x));
 }
 
-// Arithmetic on the two float16s of a register.
 DEVICE u32 multiply_float16x2(u32 x, u32 y) {
   asm("mul.f16x2 %0, %0, %1;" : "+r"(x) : "r"(y));
   return x;

@@ -14,7 +14,6 @@ DEVICE void tma_load(u32 to, const OpaqueMap& map, Corner at, int column, Barrie
       : "memory");
 }
 
-// Prefetches a box into the L2 cache.
 DEVICE void tma_prefetch(const TensorMap& map, Corner at, int column) {
   asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];"
                :

@@ -1,5 +1,4 @@
-// The types and macros that every kernel uses. NVRTC runs without a CUDA toolkit, so no header of
-// CUDA's is included.
+// The types and macros of every kernel. NVRTC runs without a CUDA toolkit and its headers.
 #pragma once
 
 // The portable kernels, in sm80/, use only the instructions that Ampere has.

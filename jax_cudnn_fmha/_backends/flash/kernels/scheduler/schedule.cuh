@@ -1,5 +1,4 @@
-// The tile scheduler: which stationary tiles a thread block takes, and which streamed tiles it
-// visits for each.
+// The tile scheduler: a thread block's stationary tiles, and the streamed tiles that each meets.
 //
 // A task is one work tile: a stationary tile of one head, with its steps. A piece is what a block
 // takes at once: one task, or two if it is folded. On Hopper, one persistent block on each SM takes
@@ -13,13 +12,9 @@
 #include "scheduler/band.cuh"
 
 constexpr bool kIsKeyStationary = Spec::kIsKeyStationary;
-// Whether each batch entry has its own band, and whether there are segment ids.
 constexpr bool kHasBands = Spec::kHasBands, kHasIds = Spec::kHasIds;
-// Whether there is a mask array or a mask_mod, and whether the heads differ under them.
 constexpr bool kHasBits = Spec::kHasBits, kHasMaskMod = Spec::kHasMaskMod;
-constexpr bool kMasksByHead = Spec::kMasksByHead;
-// Whether a table names the keys that those masks show to some query. The others are padding.
-constexpr bool kHasRealKeys = Spec::kHasRealKeys;
+constexpr bool kMasksByHead = Spec::kMasksByHead, kHasRealKeys = Spec::kHasRealKeys;
 // Whether a table of TileBits names the tiles to visit. With kWalksHeads it has a bit for each
 // streamed query head, and otherwise one for all of them.
 constexpr bool kHasTable = kHasIds || kHasBits || kHasMaskMod;
@@ -40,8 +35,7 @@ struct TileBits {
 };
 
 struct Schedule {
-  // The counter of pieces handed out. Without kUsesSemaphore, a block's first piece is its
-  // blockIdx.
+  // Counts the pieces handed out. Without kUsesSemaphore, a block's first piece is its blockIdx.
   u32* taken;
   const Band* bands;  // [B], with kHasBands.
   // With kIsRanked, all rows of tiles in the order in which to take them. With kRanksHeads an entry
@@ -50,8 +44,7 @@ struct Schedule {
   // With kHasTable: how many tiles each task visits, and which.
   const int* counts;     // [B, heads or 1, row_tiles]
   const TileBits* bits;  // [B, heads or 1, row_tiles, words]
-  // Segment ids, padded to whole tiles. Padding has id -1 in rows and -2 in columns, so it never
-  // matches.
+  // Segment ids in whole tiles. Padding is -1 in rows and -2 in columns, so it never matches.
   const int *row_ids, *column_ids;
   // [B]: which copy of K and V, and of the bias, a batch entry reads, if some entries share one.
   const int *key_copies, *bias_copies;
@@ -175,8 +168,7 @@ DEVICE Piece by_ranking(const Schedule& s, u32 index) {
   return {int(row / s.pieces), int(within / size), int(row % s.pieces)};
 }
 
-// Iterates over a task's streamed tiles that are not empty, from the last to the first unless
-// `upward`.
+// Iterates over a task's nonempty streamed tiles, from the last to the first unless `upward`.
 //
 // Q, dO and the sums of dQ stay in the L2 cache only for a few steps. So key-stationary blocks keep
 // to the same queries: in a window, each starts where its neighbours do, and wraps around.
@@ -250,8 +242,7 @@ class Walk {
 // Calls `visit(task, walk)` for each task that this block gets.
 //
 // Folding serves causal masks. A folded piece takes a short row from the last query down, and then
-// the matching long row from the diagonal up, so that all pieces take equally long and stay in
-// step.
+// the matching long row from the diagonal up, so all pieces take equally long and stay in step.
 template <typename Visit>
 DEVICE void for_each_task(const Schedule& s, Visit visit) {
   const u32 total = s.batch * s.heads * s.pieces;

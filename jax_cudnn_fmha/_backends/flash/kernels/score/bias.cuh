@@ -1,7 +1,6 @@
 // How a warp reads its entries of the bias, in the user's dtype and layout.
 //
-// On Hopper, TMA brings whole tiles if the array suits it. Otherwise each thread loads its own
-// entries.
+// On Hopper, TMA brings whole tiles if the array suits it. Otherwise each thread loads for itself.
 #pragma once
 #include "mask/block_mask.cuh"
 #include "ptx/floats.cuh"
@@ -17,7 +16,6 @@ constexpr int kBiasPanelKeys = kRowBytes / sizeof(BiasElement);
 using BiasTile = Tile<kIsKeyStationary ? kColumns : kRows,
                       (kIsKeyStationary ? kRows : kColumns) * sizeof(BiasElement) / 2>;
 
-// The slots of the bias lie at the end of shared memory.
 DEVICE BiasTile& bias_slot(u32 stage) {
   char* const end = shared_memory() + Spec::kSharedBytes;
   return (reinterpret_cast<BiasTile*>(end) - kBiasStages)[stage];
@@ -33,8 +31,7 @@ template <int kStages = kBiasStages>
 struct BiasRing : Ring<char, kStages> {
   static constexpr int kSlotBytes = kStages * sizeof(BiasTile);
 
-  // The producer loads one tile. The map is of [B, N, T, S], so the Corner has (batch, head,
-  // query).
+  // Loads one tile. The map is of [B, N, T, S], so the Corner has (batch, head, query).
   DEVICE void load(u32 pipe_index, const OpaqueMap& map, Position at) {
     const u32 stage = this->acquire(pipe_index);
     this->full[stage].arrive_expecting(sizeof(BiasTile));

@@ -6,8 +6,7 @@
 #include "score/dropout.cuh"
 #include "score/hooks.cuh"
 
-// Without these, the softmax takes the hook's values, and folds the hook's unit into its own
-// factor.
+// Unmodified scores are the hook's values, whose unit the softmax applies.
 constexpr bool kIsModified = Spec::kHasScoreMod || kHasBias;
 
 // Whether the scale is run-time data. It may then have any sign, so it multiplies QK before the row

@@ -9,7 +9,7 @@
 #include "common/softmax.cuh"
 #include "mask/tile_mask.cuh"
 #include "scheduler/schedule.cuh"
-#include "score/scores.cuh"
+#include "score/dropout.cuh"
 #include "sm80/block.cuh"
 
 using QueryTile = TokenTile<kRows, kHeadSize>;

@@ -10,7 +10,7 @@
 #include "common/softmax.cuh"
 #include "mask/tile_mask.cuh"
 #include "scheduler/schedule.cuh"
-#include "score/scores.cuh"
+#include "score/dropout.cuh"
 #include "sm90/fp8.cuh"
 
 using QueryTile = TokenTile<kRows, kHeadSize>;

@@ -52,8 +52,7 @@ DEVICE void produce(const BackwardArguments& a, Shared& shared) {
     shared.stationary[0].qk.prefetch(a.stationary.qk, stream.stationary);
     if (kGivesQk) shared.stationary[0].vo.prefetch(a.stationary.vo, stream.stationary);
     stream.load(shared, pipe_index++, true);
-    // The stationary tile comes after the first step's loads, since the consumers may still be
-    // using its slot.
+    // The stationary tile comes second, since the consumers may still be using its slot.
     load_stationary(a, shared, task_index++, task, stream.stationary);
 #pragma unroll 1
     for (const u32 end = pipe_index + task.steps - 1; pipe_index != end; ++pipe_index)
@@ -68,8 +67,7 @@ DEVICE void add_dq_in_order(const BackwardArguments& a, Shared& shared, int warp
     shared.tasks.release(task_index);
     if (task.steps < 0) return;
     const auto [batch, key, head] = task.corner;
-    // This repeats the order of Walk and StreamedTiles: from the last query down, through each
-    // tile's heads.
+    // The order is that of Walk and StreamedTiles: each tile's heads, from the last query down.
     const u32 first_head = in_workspace(a, {batch, 0, head * a.schedule.members});
 #pragma unroll 1
     for (u32 i = 0; i < task.steps; ++i) {

@@ -1,7 +1,6 @@
 // Hopper's kernel for the gradient of a bias. passes/bias_gradient.cuh has the algorithm.
 //
-// One producer thread loads each member's tokens, and each tile of the bias once for all its
-// members.
+// One producer thread loads each member's tokens, and a tile of the bias once for all its members.
 #pragma once
 #include "passes/bias_gradient.cuh"
 #include "sm90/block.cuh"

@@ -70,8 +70,7 @@ class Loader {
       if (32 * i + lane_index() >= kOwnBoxes) continue;
       const u32 key = found.step.column + row_of(i);
       const Corner at = {found.pages[i], int(kIsPaged ? key % kPageSize : key), head};
-      // TMA takes about as long for a smaller box as for one of 4 KB, so a small page comes in one
-      // box.
+      // A TMA box below 4 KB takes about as long as one of 4 KB, so a small page comes in one box.
       if constexpr (Spec::kInterleaves) {
         const int group = at.batch * (kPageSize / 8) + at.token / 8;
         slots[stage].load_groups(map, group, head, ring.full[stage], row_of(i));

@@ -1,5 +1,4 @@
-// The decode kernel's producer for 8-bit pages. It widens them to the query's dtype, which is
-// exact.
+// The decode kernel's producer for 8-bit pages. It widens them exactly to the query's dtype.
 //
 // Each producer thread copies its own bytes to a raw slot, and some loads later widens them into
 // the consumers' slots. So the raw slots need no barriers, and pages may have any size.

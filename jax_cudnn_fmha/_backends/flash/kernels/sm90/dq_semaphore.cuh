@@ -1,5 +1,4 @@
-// Deterministic sums of dQ: a semaphore for each share lets the tiles of keys add in ascending
-// order.
+// Deterministic sums of dQ: each share's semaphore lets the tiles of keys add in ascending order.
 //
 // The fences take about as long as a step. So a consumer warpgroup only stages its share, and a
 // warp of the producer, its adder, waits for the semaphore.
@@ -7,8 +6,7 @@
 #include "epilogue/dq_sums.cuh"
 #include "sm90/dq_exchange.cuh"
 
-// The barriers between a consumer warpgroup and its adder. `step` is the pipeline index of the ring
-// `steps`.
+// The barriers between a consumer warpgroup and its adder. `step` counts in the ring `steps`.
 struct Handover {
   Barrier staged, read;
 

@@ -1,5 +1,4 @@
-// Hopper's kernel for forward mode. One producer thread loads for the consumers of
-// passes/tangent.cuh.
+// Hopper's kernel for forward mode, with one producer thread. passes/tangent.cuh has the algorithm.
 #pragma once
 #include "passes/tangent.cuh"
 #include "sm90/block.cuh"

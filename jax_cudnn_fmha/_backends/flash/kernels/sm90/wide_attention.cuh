@@ -8,7 +8,7 @@
 #include "common/softmax.cuh"
 #include "mask/tile_mask.cuh"
 #include "scheduler/schedule.cuh"
-#include "score/scores.cuh"
+#include "score/dropout.cuh"
 
 using QueryTile = Tile<kRows, kHeadSize>;
 using Panel = Tile<kColumns, kPanelColumns>;

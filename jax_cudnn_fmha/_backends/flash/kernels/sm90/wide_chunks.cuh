@@ -7,8 +7,6 @@
 #include "passes/finish.cuh"
 #include "passes/prepare.cuh"
 #include "scheduler/schedule.cuh"
-#include "score/scores.cuh"
-#include "sm90/block.cuh"
 
 static_assert(kRows == 128 && kColumns == 128);
 
@@ -21,8 +19,7 @@ struct Chunk {
 
   DEVICE u32 heads() const { return head_groups * members; }
 
-  // These three take a head, a row of tiles and a column of tiles that count from the chunk's
-  // first.
+  // The arguments `head`, `row` and `column` count from the chunk's first, the last two in tiles.
   DEVICE Corner queries(const Schedule& s, u32 head, int row) const {
     head += first_head_group * members;
     return {int(head / s.heads), (first_row_tile + row) * kRows, int(head % s.heads)};

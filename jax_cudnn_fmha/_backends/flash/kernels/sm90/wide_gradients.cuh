@@ -1,5 +1,4 @@
-// The second kernel of the wide backward pass: dQ = dS K, dK = dS^T Q and dV = P^T dO for one
-// chunk.
+// The second kernel of the wide backward pass: a chunk's dQ = dS K, dK = dS^T Q and dV = P^T dO.
 //
 // A job gives 128 rows and kSliceColumns columns of one gradient, with 64 rows in each consumer
 // warpgroup. One producer thread takes jobs from the scheduler's counter, and streams both operands
@@ -68,8 +67,7 @@ class JobLoader {
  public:
   DEVICE JobLoader(const GradientsArguments& a, GradientsShared& shared) : a_(a), shared_(shared) {}
 
-  // Loads a job of dK or dV. All such jobs start from the last query, so that they share the L2
-  // cache.
+  // Loads a job of dK or dV. All such jobs start from the last query, to share the L2 cache.
   DEVICE void of_keys(u32 index) {
     const Chunk& chunk = a_.chunk;
     const int slice = index % kKeySlices, column = index / kKeySlices % chunk.column_tiles;

@@ -88,8 +88,7 @@ DEVICE void produce(const ProbabilitiesArguments& a, ProbabilitiesShared& shared
   shared.survivors.end(tile_index);
 }
 
-// Starts one GEMM over kPanels panels. It releases each panel once the next one's MMAs are in
-// flight.
+// Starts one GEMM over kPanels panels, and releases each once the next one's MMAs are in flight.
 template <int kPanels>
 DEVICE void start_gemm(float (&result)[kColumns / 2], ProbabilitiesShared& shared, u32& pipe_index,
                        bool follows_one, int warp) {
