@@ -78,6 +78,7 @@ struct Ring {
     return pipe_index.stage;
   }
 
+  // Waits until a slot is full, and returns its note.
   DEVICE const Note& receive(PipeIndex<kStages> pipe_index) { return notes[wait(pipe_index)]; }
 
   DEVICE void release(PipeIndex<kStages> pipe_index) {

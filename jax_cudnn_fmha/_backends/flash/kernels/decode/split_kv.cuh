@@ -144,17 +144,17 @@ struct PackedRows {
 // partial results for the merge.
 template <typename View>
 DEVICE void store(Attention<View>& attention, int warp, bool is_start, bool is_end) {
-  const Work& work = attention.view.a.work;
-  const Results& results = attention.view.a.results;
+  const View& view = attention.view;
+  const Work& work = view.a.work;
+  const Results& results = view.a.results;
   OnlineSoftmax& softmax = attention.softmax;
 #pragma unroll
-  for (int half = 0; half < 2; ++half) softmax.finish(half, !attention.view.masks[half].is_live);
-  const RowFactors factors =
-      softmax.normalizers(attention.view.scale_in(attention.view.a.value_scale));
+  for (int half = 0; half < 2; ++half) softmax.finish(half, !view.masks[half].is_live);
+  const RowFactors factors = softmax.normalizers(view.scale_in(view.a.value_scale));
   const int first = is_follower() * kOutColumns;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const Row& row = attention.view.rows[half];
+    const Row& row = view.rows[half];
     if (!row.exists) continue;
     const auto pair = [&](int i) {
       const float* const x = attention.out + 4 * i + 2 * half;

@@ -37,17 +37,16 @@ DEVICE void load_step(const ForwardArguments& a, Shared& shared, u32 pipe_index,
 }
 
 DEVICE void produce(const ForwardArguments& a, Shared& shared) {
-  produce_tasks(a.schedule, shared,
-                [&](const Task& task, Walk& walk, u32& task_index, u32& pipe_index) {
-                  QueryTile::prefetch(a.query, task.corner);
-                  fill(shared.tasks, shared.queries, shared.tasks.acquire(task_index++), task,
-                       a.query, task.corner);
-                  const int key_head = u32(task.corner.head) / a.group;
+  produce_tasks(a.schedule, shared, [&](Task& task, Walk& walk, u32& task_index, u32& pipe_index) {
+    QueryTile::prefetch(a.query, task.corner);
+    fill(shared.tasks, shared.queries, shared.tasks.acquire(task_index++), task, a.query,
+         task.corner);
+    const int key_head = u32(task.corner.head) / a.group;
 #pragma unroll 1
-                  for (const u32 end = pipe_index + task.steps; pipe_index != end; ++pipe_index) {
-                    load_step(a, shared, pipe_index, task.corner, walk.next(), key_head);
-                  }
-                });
+    for (const u32 end = pipe_index + task.steps; pipe_index != end; ++pipe_index) {
+      load_step(a, shared, pipe_index, task.corner, walk.next(), key_head);
+    }
+  });
 }
 
 DEVICE void consume(const ForwardArguments& a, Shared& shared, int warp) {

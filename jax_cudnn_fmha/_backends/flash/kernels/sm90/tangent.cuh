@@ -4,20 +4,19 @@
 #include "sm90/block.cuh"
 
 DEVICE void produce(const TangentArguments& a, Shared& shared) {
-  produce_tasks(
-      a.schedule, shared, [&](const Task& task, Walk& walk, u32& task_index, u32& pipe_index) {
+  produce_tasks(a.schedule, shared, [&](Task& task, Walk& walk, u32& task_index, u32& pipe_index) {
 #pragma unroll 1
-        for (int i = 0; i < task.steps; ++i) {
-          load_streamed(a, shared, pipe_index++, task.corner, walk.next());
-          if (i > 0) continue;
-          // Q comes after the first step's loads, since the consumers may still be using its slot.
-          const u32 stage = shared.tasks.acquire(task_index++);
-          Barrier& done = shared.tasks.full[stage];
-          shared.tasks.notes[stage] = task;
-          done.arrive_expecting(sizeof(shared.queries[0]));
-          shared.queries[stage].load(a.primals.query, a.tangents.query, task.corner, done);
-        }
-      });
+    for (int i = 0; i < task.steps; ++i) {
+      load_streamed(a, shared, pipe_index++, task.corner, walk.next());
+      if (i > 0) continue;
+      // Q comes after the first step's loads, since the consumers may still be using its slot.
+      const u32 stage = shared.tasks.acquire(task_index++);
+      Barrier& done = shared.tasks.full[stage];
+      shared.tasks.notes[stage] = task;
+      done.arrive_expecting(sizeof(shared.queries[0]));
+      shared.queries[stage].load(a.primals.query, a.tangents.query, task.corner, done);
+    }
+  });
 }
 
 DEVICE void consume(const TangentArguments& a, Shared& shared, int warp) {

@@ -109,7 +109,7 @@ struct Attention {
   }
 
   DEVICE void lead(u32 pipe_index, bool is_last) {
-    const Step step = ring().notes[wait(pipe_index, 0)];
+    const Step step = ring().receive(of_load(pipe_index, 0));
     view.look_ahead(step, pipe_index % Spec::kStages);
     const bool is_full = __all_sync(kWholeWarp, view.is_full(step));
     const Kept kept = is_full ? Kept{} : view.kept(pipe_index, step);
@@ -139,7 +139,7 @@ struct Attention {
   }
 
   DEVICE void follow(u32 pipe_index) {
-    const Step step = ring().notes[wait(pipe_index, 0)];
+    const Step step = ring().receive(of_load(pipe_index, 0));
 #pragma unroll
     for (int i = 0; i < kKeyPanels; ++i) {
       if (i > 0) wait(pipe_index, i);

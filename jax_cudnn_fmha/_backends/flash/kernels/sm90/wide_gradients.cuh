@@ -104,7 +104,7 @@ class JobLoader {
     end();
   }
 
-  DEVICE void finish() { job_ = {kNoMore}, announce(); }
+  DEVICE void finish() { shared_.ring.post(pipe_index_, {kNoMore}); }
 
  private:
   // Loads one tile of P or dS, unless it is empty, into two slots of 64 streamed tokens each.
@@ -132,12 +132,10 @@ class JobLoader {
     }
   }
 
+  // Posts the job's last slot, unless this chunk would leave its carried sums as they are.
   DEVICE void end() {
     const Carry& carry = a_.carries[job_.gradient != kDQuery];
-    if (job_.has_tokens || !carry.is_continued || !carry.continues) announce();
-  }
-
-  DEVICE void announce() {
+    if (!job_.has_tokens && carry.is_continued && carry.continues) return;
     job_.has_tokens = false;
     shared_.ring.post(pipe_index_++, job_);
   }
