@@ -127,7 +127,9 @@ def test_more_tiles_of_a_bias_than_sms():
     check(*arrays(b=3, t=520, s=648, n=12, d=32), normal((12, 520, 648)), **CAUSAL)
 
 
-@pytest.mark.emulated(slow=True)
+# The older CPU code generator, which conftest.py picks on jax 0.10, rounds a tiny negative number
+# to NaN in e4m3fnuz. So only a GPU runs that case.
+@pytest.mark.emulated("float8_e5m2", "float64", slow=True)
 @pytest.mark.emulated("float8_e4m3fn")
 @pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float64"])
 def test_a_bias_of_a_rare_dtype(dtype):
