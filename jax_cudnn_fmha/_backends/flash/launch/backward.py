@@ -20,7 +20,6 @@ from jax_cudnn_fmha._backends.flash.specs import (
     Gives,
     Kernel,
     WideBackwardSpec,
-    is_wide,
 )
 from jax_cudnn_fmha._backends.shared.alignment import aligned
 from jax_cudnn_fmha._backends.shared.row_sums import RowSums, corrected, whole_scale
@@ -80,8 +79,11 @@ def _main_plan(kernel: BackwardKernel, d_out: Array) -> Plan:
 def plans(
     gpu: Gpu, config: Config, operands: Operands, outputs: Outputs, cotangents: Cotangents
 ) -> list[Plan]:
+    return _plans(backward_kernels(gpu, config, operands), outputs, cotangents)
+
+
+def _plans(kernels: list[Kernel[Any, Any]], outputs: Outputs, cotangents: Cotangents) -> list[Plan]:
     """The backward pass's calls. The first writes "stats", which the others take as an input."""
-    kernels = backward_kernels(gpu, config, operands)
 
     def plan(kernel: Kernel[Any, Any]) -> Plan:
         if isinstance(kernel.spec, WideBackwardSpec):
@@ -115,7 +117,8 @@ def _read_row_sums(sums: Array, config: Config, operands: Operands) -> RowSums:
 def run(
     gpu: Gpu, config: Config, operands: Operands, outputs: Outputs, cotangents: Cotangents
 ) -> Gradients:
-    all_plans, results = plans(gpu, config, operands, outputs, cotangents), dict[str, Array]()
+    kernels = backward_kernels(gpu, config, operands)
+    all_plans, results = _plans(kernels, outputs, cotangents), dict[str, Array]()
     nvrtc.compile_together([plan.program for plan in all_plans], gpu)
     for plan in all_plans:
         inputs = {**plan.inputs, **({"stats": results["stats"]} if results else {})}
@@ -131,10 +134,9 @@ def run(
         _summed(results["d_key"], operands.key, operands.key_sharing),
         _summed(results["d_value"], operands.qkv[2], operands.key_sharing),
     )
-    if is_wide(operands):
+    if isinstance(kernels[0].spec, WideBackwardSpec):
         return gradients
-    summing = backward_kernels(gpu, config, operands)[0]
-    gradients = gradients._replace(**term_sums.gradients(summing, results, unit))
+    gradients = gradients._replace(**term_sums.gradients(kernels[0], results, unit))
     if operands.bias is not None and "d_bias" in results:
         return gradients._replace(bias=bias_gradient.finished(results["d_bias"], operands.bias))
     return gradients
