@@ -53,7 +53,7 @@ def forward(spec: ForwardSpec, columns: int) -> Registers:
 
 def decode(spec: DecodeSpec, columns: int) -> Registers:
     features = _features(spec, spec.has_draft) + columns // 4 * spec.splits_p
-    features += 2 * FOR_A_FEATURE * spec.masks.has_block_mask  # Each row reads its own cells.
+    features += 2 * FOR_A_FEATURE * spec.masks.has_block_mask  # Each row reads its own mask bits.
     return Registers(spec.tokens.value_size // 2 + _s_and_p(spec, columns), features)
 
 

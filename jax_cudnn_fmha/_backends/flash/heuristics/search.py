@@ -22,9 +22,9 @@ class Candidate(NamedTuple):
 
 
 def widths(spec: Spec) -> list[int]:
-    """Those that a tile may have. At 112, it could touch three cells of a mask."""
-    has_cells = spec.masks.has_block_mask or spec.scores.has_dropout_mask
-    return [x for x in range(32, 129, 16) if x != 112 or not has_cells]
+    """Those that a tile may have. At 112, it could touch three mask blocks."""
+    reads_mask_blocks = spec.masks.has_block_mask or spec.scores.has_dropout_mask
+    return [x for x in range(32, 129, 16) if x != 112 or not reads_mask_blocks]
 
 
 def _work(spec: Spec, tile: Tile, band: Band) -> float:

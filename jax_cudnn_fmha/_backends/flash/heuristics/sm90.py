@@ -67,8 +67,8 @@ class _Memory(NamedTuple):
 
 def _dropout_bytes(spec: Spec, tile: Tile) -> int:
     """For three steps' bits. See kernels/score/dropout.cuh."""
-    cells = tile.rows // MASK_BLOCK * math.ceil(tile.columns / MASK_BLOCK)
-    return 0 if spec.scores.kept is None else 128 + 3 * cells * 4 * MASK_BLOCK_WORDS
+    mask_blocks = tile.rows // MASK_BLOCK * math.ceil(tile.columns / MASK_BLOCK)
+    return 0 if spec.scores.kept is None else 128 + 3 * mask_blocks * 4 * MASK_BLOCK_WORDS
 
 
 def _stages(spec: Spec, tile: Tile, memory: _Memory) -> dict[str, Any]:
@@ -190,7 +190,7 @@ def backward(gpu: Gpu, spec: BackwardSpec, tile: Tile) -> Candidate:
     spare = _spare(block, registers.backward(spec, tile.columns))
     if Gives.DKV in spec.gives and (*tile, d, e, parts) == (128, 64, 128, 128, 0):
         spare += 12  # With whole panels throughout, addresses take fewer registers.
-    # NVRTC 13.5 spills without these. On an H100, holding less of K costs under 1%.
+    # NVRTC 13.5 spills without these. On an H100, holding less of K costs head size 64 up to 1.4%.
     spare -= 4 * (spec.sums_dq and tile.columns == 128)
     spare -= 4 * (spec.sums_dq and spec.masks.has_bits and spec.masks.mask_mod is not None)
     reads_ahead = spec.is_key_stationary and spare >= tile.columns // 4

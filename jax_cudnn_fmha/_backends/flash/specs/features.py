@@ -14,6 +14,7 @@ from jax_cudnn_fmha._core.block_mask import MASK_BLOCK, MASK_BLOCK_WORDS
 from jax_cudnn_fmha._core.dropout import kept_of_65536
 from jax_cudnn_fmha._core.modifiers.grid import inputs_read
 from jax_cudnn_fmha._core.problem import ROW, Config, Modifier, Operands
+from jax_cudnn_fmha._core.problem.outputs import remainder_dtype
 
 # Members of the generated `struct Spec`. A string names a C++ type.
 Constants = dict[str, int | str]
@@ -35,7 +36,7 @@ def float16_parts(config: Config, operands: Operands) -> int:
 
 def remainder_bytes(config: Config) -> int:
     """For each entry of the output. See _core/remainder.py."""
-    return config.keeps_remainder + config.fine_delta
+    return remainder_dtype(config).itemsize if config.keeps_remainder else 0
 
 
 def has_bands(operands: Operands) -> bool:
@@ -133,8 +134,8 @@ class MaskSpec(NamedTuple):
 
     def note_bytes(self, tile: Tile) -> int:
         """The shared memory that each stage takes for its part of the mask, a `MaskNote`."""
-        cells = tile.rows // MASK_BLOCK * (1 if MASK_BLOCK % tile.columns == 0 else 2)
-        return cells * 4 * MASK_BLOCK_WORDS * self.has_bits + 16 * self.has_block_mask
+        mask_blocks = tile.rows // MASK_BLOCK * (1 if MASK_BLOCK % tile.columns == 0 else 2)
+        return mask_blocks * 4 * MASK_BLOCK_WORDS * self.has_bits + 16 * self.has_block_mask
 
     def constants(self) -> Constants:
         flags = self._asdict()
