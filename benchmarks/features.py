@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array
 
 import jax_cudnn_fmha as fmha
-from benchmarks import compiling, host, inference, llama, rewriter, scores, sharded
+from benchmarks import compiling, host, inference, llama, long_rows, rewriter, scores, sharded
 from benchmarks.models import StockBlock
 from benchmarks.ranks import on_emulated_ranks
 from benchmarks.timing import race
@@ -133,6 +133,7 @@ REPORTS = {
     "flax": report_flax,
     "context": report_context,
     "sharded": sharded.report,
+    "long": long_rows.report,
     "modifiers": report_modifiers,
     "scores": scores.report,
     "caches": inference.report_caches,

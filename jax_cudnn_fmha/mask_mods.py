@@ -34,11 +34,14 @@ Shape = tuple[int, ...]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Checked:
-    """A mask_mod that checks the call's shape, since indexing a short array would not fail."""
+class _Rule:
+    """A mask_mod, with what is known about it."""
 
     keeps: MaskMod
-    check_shape: Callable[[Shape], None]
+    # Checks the call's shape, since indexing a short array would not fail.
+    check_shape: Callable[[Shape], None] = lambda _: None
+    # No key that it keeps lies further from its query than this.
+    reach: int = UNBOUNDED
 
     def __call__(self, batch: Array, head: Array, q_index: Array, kv_index: Array) -> Any:
         return self.keeps(batch, head, q_index, kv_index)
@@ -81,13 +84,13 @@ def prefix_lm(prefix_lengths: ArrayLike) -> MaskMod:
     def keeps(batch: Array, head: Array, q: Array, kv: Array) -> Array:
         return (kv <= q) | (kv < _of(lengths, batch))
 
-    return _Checked(keeps, _fits("prefix_lengths", lengths))
+    return _Rule(keeps, _fits("prefix_lengths", lengths))
 
 
 def chunked(chunk_size: int) -> MaskMod:
     """Each token sees its own chunk of so many tokens. Add `is_causal=True` for a decoder."""
     (size,) = static_integers("chunk_size", chunk_size, "an int", least=1, counts=(1,))
-    return lambda batch, head, q, kv: q // size == kv // size
+    return _Rule(lambda batch, head, q, kv: q // size == kv // size, reach=size - 1)
 
 
 def shared_prefix(answer_ids: ArrayLike) -> MaskMod:
@@ -104,7 +107,7 @@ def shared_prefix(answer_ids: ArrayLike) -> MaskMod:
         # Each side's terms are computed ahead, so the kernels are left with three comparisons.
         return (kv <= jnp.where(own < 0, -1, q)) & ((other == own) | (other == 0))
 
-    return _Checked(keeps, _fits("answer_ids", ids))
+    return _Rule(keeps, _fits("answer_ids", ids))
 
 
 @jax.jit
@@ -122,7 +125,7 @@ def bidirectional_spans(span_ids: ArrayLike) -> MaskMod:
     that do not touch may share a number.
     """
     ends = _span_ends(_by_example("span_ids", span_ids, 1))
-    return _Checked(lambda batch, head, q, kv: kv <= _of(ends, batch, q), _fits("span_ids", ends))
+    return _Rule(lambda batch, head, q, kv: kv <= _of(ends, batch, q), _fits("span_ids", ends))
 
 
 def _nearby(name: str, grid: Any, window: Any, tokens_each: int) -> MaskMod:
@@ -148,7 +151,8 @@ def _nearby(name: str, grid: Any, window: Any, tokens_each: int) -> MaskMod:
                 f"{shape[-1]} keys."
             )
 
-    return _Checked(keeps, check)
+    # At a border, the window lies on one side of its query.
+    return _Rule(keeps, check, min(widths[0], sizes[0]) * total // sizes[0] - 1)
 
 
 def neighbourhood(shape: int | Sequence[int], window: int | Sequence[int]) -> MaskMod:
@@ -174,10 +178,14 @@ def _joined(name: str, join: Callable[..., Any], empty: bool, mods: Sequence[Mas
 
     def check(shape: Shape) -> None:
         for mod in mods:
-            if isinstance(mod, _Checked):
+            if isinstance(mod, _Rule):
                 mod.check_shape(shape)
 
-    return _Checked(lambda *place: functools.reduce(join, (x(*place) for x in mods), empty), check)
+    def keeps(*place: Array) -> Any:
+        return functools.reduce(join, (x(*place) for x in mods), empty)
+
+    reaches = (x.reach if isinstance(x, _Rule) else UNBOUNDED for x in mods)
+    return _Rule(keeps, check, (min if empty else max)(reaches, default=UNBOUNDED))
 
 
 def all_of(*mask_mods: MaskMod) -> MaskMod:

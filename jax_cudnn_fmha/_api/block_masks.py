@@ -1,5 +1,6 @@
 """A mask that has been examined, for all the layers that share it."""
 
+import functools
 import math
 import sys
 from collections.abc import Callable
@@ -13,10 +14,18 @@ from jax.typing import ArrayLike
 
 from jax_cudnn_fmha._api.arrays import checked_array
 from jax_cudnn_fmha._api.options import static_integers
-from jax_cudnn_fmha._core.block_mask import EMPTY, MASK_BLOCK, Pair, kinds_of, regridded
+from jax_cudnn_fmha._core.block_mask import (
+    EMPTY,
+    MASK_BLOCK,
+    Pair,
+    block_counts,
+    kinds_of,
+    regridded,
+)
 from jax_cudnn_fmha._core.modifiers.tracing import trace_for
 from jax_cudnn_fmha._core.problem import MaskBlocks, Modifier
-from jax_cudnn_fmha._ops.examination import examine_array, kinds_under
+from jax_cudnn_fmha._core.visibility import indices
+from jax_cudnn_fmha._ops.examination import examine_array, examine_rule
 
 # How a picture draws empty, partial and full blocks, and the most rows or columns that it has.
 _SHADES, _PICTURE_SIZE = ("· ", "░░", "██"), 32
@@ -66,7 +75,7 @@ class BlockMask:
     @property
     def density(self) -> Array:
         """The share of its 64 x 64 tiles that are not empty."""
-        return _density(self._arrays.blocks.kinds)
+        return _density(self._arrays.blocks, self._static.shape[-1])
 
     def __repr__(self) -> str:
         return f"BlockMask(shape={self.shape})"
@@ -75,25 +84,36 @@ class BlockMask:
         kinds = self._arrays.blocks.kinds
         if isinstance(kinds, jax.core.Tracer) or not isinstance(kinds, jax.Array | np.ndarray):
             return repr(self)
-        return "\n".join([f"{self!r}, density {self.density:.1%}", *_picture(kinds, self.shape)])
+        picture = _picture(self._arrays.blocks, self.shape)
+        return "\n".join([f"{self!r}, density {self.density:.1%}", *picture])
 
 
-@jax.jit
-def _density(kinds: Array) -> Array:
-    return (kinds != EMPTY).sum(dtype=jnp.float32) / max(kinds.size, 1)
+@functools.partial(jax.jit, static_argnums=1)
+def _density(blocks: MaskBlocks, keys: int) -> Array:
+    kinds, columns = blocks.kinds, blocks.kinds.shape[-1]
+    if blocks.diagonals is not None:
+        kinds, columns = blocks.diagonals, math.ceil(keys / MASK_BLOCK)
+    total = max(math.prod(kinds.shape[:-1]) * columns, 1)
+    return (kinds != EMPTY).sum(dtype=jnp.float32) / float(total)
 
 
-def _picture(kinds: Any, shape: tuple[int, ...]) -> list[str]:
-    if kinds.size == 0:
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _coarse(blocks: MaskBlocks, size: Pair, side: int) -> Array:
+    rows, columns = map(indices, block_counts(size))
+    kinds = blocks.at(rows[:, None], columns[None])
+    return regridded(kinds, (MASK_BLOCK, MASK_BLOCK), (side, side), size)
+
+
+def _picture(blocks: MaskBlocks, shape: tuple[int, ...]) -> list[str]:
+    if blocks.kinds.size == 0:
         return []
     t, s = shape[-2:]
     side = MASK_BLOCK * math.ceil(max(t, s) / MASK_BLOCK / _PICTURE_SIZE)
-    first = jax.device_get(kinds).reshape(-1, *kinds.shape[-2:])[0]
-    coarse = jax.device_get(
-        regridded(jax.device_put(first), (MASK_BLOCK, MASK_BLOCK), (side, side), (t, s))
-    )
+    kinds = jax.device_get(blocks._replace(query_bits=None, key_bits=None))
+    first = jax.device_put(jax.tree.map(lambda x: x.reshape(-1, *x.shape[-2:])[0], kinds))
+    coarse = jax.device_get(_coarse(first, (t, s), side))
     rows = np.broadcast_to(coarse, (math.ceil(t / side), math.ceil(s / side)))
-    which = " of the first example and head" * (kinds.size > first.size)
+    which = " of the first example and head" * (blocks.kinds.size > first.kinds.size)
     legend = f"{side} x {side} scores{which}: {_SHADES[2]} all kept, {_SHADES[1]} some, · none"
     return [*("".join(_SHADES[kind] for kind in row).rstrip() for row in rows), legend]
 
@@ -111,7 +131,7 @@ def _shape(given: Any) -> tuple[int, ...]:
 
 def _of_predicate(function: Callable[..., Any], shape: tuple[int, ...]) -> BlockMask:
     mask_mod, captures = trace_for(function, shape)
-    blocks = MaskBlocks(kinds_under(mask_mod, captures, shape))
+    blocks = examine_rule(function, (mask_mod, captures), shape)
     return BlockMask.tree_unflatten(Static(shape, mask_mod=mask_mod), (blocks, None, captures))
 
 

@@ -17,8 +17,9 @@ from jax_cudnn_fmha._core.modifiers.tracing import Traced, conjunction, trace_fo
 from jax_cudnn_fmha._core.problem import Config, MaskBlocks, Modifier, Operands
 from jax_cudnn_fmha._core.sharding import replicated
 from jax_cudnn_fmha._core.sharing import Sharing
+from jax_cudnn_fmha._core.visibility import bounds
 from jax_cudnn_fmha._dispatch import may_read_bits
-from jax_cudnn_fmha._ops.examination import examine_array, kinds_under
+from jax_cudnn_fmha._ops.examination import examine_array, examine_rule
 
 Problem = tuple[Config, Operands]
 
@@ -36,11 +37,18 @@ def with_predicate(config: Config, operands: Operands, traced: Traced) -> Proble
     return config.replace(mask_mod=mask_mod), operands
 
 
+def _reach(config: Config, operands: Operands) -> int:
+    """How far from its query's row a key may lie, by the static window."""
+    _, t, s, *_ = operands.sizes
+    is_moved = config.bottom_right and (t != s or operands.lengths is not None)
+    return problem.UNBOUNDED if is_moved else max(bounds(config))
+
+
 def with_mask_mod(config: Config, operands: Operands, function: Any) -> Problem:
     shape, sharding = operands.scores_shape, jax.typeof(operands.query).sharding
-    traced = trace_for(function, shape)
-    kinds = kinds_under(*traced, shape, config.implementation, sharding)
-    return with_predicate(config, _with_blocks(operands, MaskBlocks(kinds)), traced)
+    traced, reach = trace_for(function, shape), _reach(config, operands)
+    blocks = examine_rule(function, traced, shape, reach, config.implementation, sharding)
+    return with_predicate(config, _with_blocks(operands, blocks), traced)
 
 
 def _check_predicate(

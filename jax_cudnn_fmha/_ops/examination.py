@@ -5,23 +5,44 @@ lifts it out of a differentiated `scan`, and where no backend reads its results 
 """
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_cudnn_fmha._core import problem
-from jax_cudnn_fmha._core.block_mask import MASK_BLOCK, MASK_BLOCK_WORDS, Pair, block_counts
+from jax_cudnn_fmha._core.block_mask import (
+    EMPTY,
+    FULL,
+    MASK_BLOCK,
+    MASK_BLOCK_WORDS,
+    Pair,
+    block_counts,
+)
 from jax_cudnn_fmha._core.modifiers.grid import inputs_read, modifier_inputs
-from jax_cudnn_fmha._core.problem import Config, Implementation, MaskBlocks, MaskSource, Modifier
+from jax_cudnn_fmha._core.modifiers.tracing import Traced, trace_mask_mod
+from jax_cudnn_fmha._core.problem import (
+    UNBOUNDED,
+    Config,
+    Implementation,
+    MaskBlocks,
+    MaskSource,
+    Modifier,
+)
 from jax_cudnn_fmha._ops import on_device
 from jax_cudnn_fmha._ops.defining import zero_tangents
 from jax_cudnn_fmha._ops.manual_axes import vary_together
 from jax_cudnn_fmha._ops.pass_primitive import PassPrimitive
 from jax_cudnn_fmha._ops.sharding.layout import devices_along
+
+# From so many blocks on, which 32,768 tokens have, a mask_mod is examined only on the diagonals
+# that it can reach, if it has this many times as many columns.
+_MANY_BLOCKS, _NARROW = 2**18, 4
 
 
 def examine_array(mask: Array) -> MaskBlocks:
@@ -62,6 +83,40 @@ def kinds_under(
         1.0, mask_mod=mask_mod, implementation="xla" if implementation == "xla" else None
     )
     return _examine(config, *vary_together(source), size=(t, s)).kinds
+
+
+def _sheared(function: Any, half: int, keys: int) -> Traced:
+    """The mask_mod with each row of blocks moved, so that its diagonal lies in column `half`."""
+
+    def keeps(batch: Array, head: Array, q: Array, column: Array) -> Array:
+        kv = (q // MASK_BLOCK - half) * MASK_BLOCK + column
+        is_inside = (kv >= 0) & (kv < keys + -keys % MASK_BLOCK)
+        return is_inside & function(batch, head, q, jnp.clip(kv, 0, keys - 1))
+
+    return trace_mask_mod(keeps)
+
+
+@jax.jit
+def _of_diagonals(diagonals: Array) -> MaskBlocks:
+    edges = [(0, 0)] * (diagonals.ndim - 1) + [(1, 1)]
+    guarded = jnp.pad(diagonals, edges, constant_values=EMPTY)
+    return MaskBlocks(jnp.full_like(diagonals[..., :1, :1], FULL), diagonals=guarded)
+
+
+def examine_rule(
+    function: Any, traced: Traced, shape: tuple[int, ...], reach: int = UNBOUNDED, *options: Any
+) -> MaskBlocks:
+    """The block mask of a `mask_mod`, of whose keys only those within `reach` of the query count.
+
+    A ready-made one may know a smaller reach. The `options` are the last ones of `kinds_under`.
+    """
+    half = math.ceil(min(reach, getattr(function, "reach", reach)) / MASK_BLOCK)
+    (rows, columns), width = block_counts((shape[-2], shape[-1])), 2 * half + 1
+    is_narrow = rows * columns >= _MANY_BLOCKS and _NARROW * width <= columns
+    if not (is_narrow and {problem.ROW, problem.KEY} <= inputs_read(traced[0])):
+        return MaskBlocks(kinds_under(*traced, shape, *options))
+    sheared = _sheared(function, half, shape[-1])
+    return _of_diagonals(kinds_under(*sheared, (*shape[:-1], width * MASK_BLOCK), *options))
 
 
 def _result_types(_: Config, source: Any, size: Pair | None) -> MaskBlocks:

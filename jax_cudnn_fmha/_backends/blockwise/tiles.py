@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jax_cudnn_fmha._core.block_mask import EMPTY, MASK_BLOCK
 from jax_cudnn_fmha._core.modifiers.grid import kept_by
-from jax_cudnn_fmha._core.problem import Config, Operands
+from jax_cudnn_fmha._core.problem import Config, MaskBlocks, Operands
 from jax_cudnn_fmha._core.visibility import bounds, indices, reach, visible
 
 Carry = TypeVar("Carry")
@@ -108,10 +108,11 @@ def _strip(config: Config, operands: Operands, rows: Block) -> tuple[int, int]:
     return max(position - left, 0), min(position + rows.positions.size + right, s)
 
 
-def _keys_in_blocks(kinds: Array, rows: Block, keys: int) -> Array:
+def _keys_in_blocks(blocks: MaskBlocks, rows: Block, keys: int) -> Array:
     """[B, S]: the keys in a block of the mask that is not empty for one of the rows."""
-    blocks = jnp.append(rows.positions[::MASK_BLOCK], rows.positions[-1]) // MASK_BLOCK
-    is_seen = (jnp.take(kinds, blocks, axis=2, mode="clip") != EMPTY).any(axis=(1, 2))
+    own = jnp.append(rows.positions[::MASK_BLOCK], rows.positions[-1]) // MASK_BLOCK
+    kinds = blocks.at(own[:, None], indices(-(-keys // MASK_BLOCK))[None])
+    is_seen = (kinds != EMPTY).any(axis=(1, 2))
     return jnp.take(is_seen, indices(keys) // MASK_BLOCK, axis=1, mode="clip")
 
 
@@ -123,7 +124,7 @@ def _keys_in_sight(config: Config, operands: Operands, rows: Block) -> Array:
     if operands.mask is not None:
         in_sight &= rows.read(operands.mask, 2).any(axis=(1, 2))
     if config.mask_mod is not None and operands.block_mask is not None:
-        in_sight &= _keys_in_blocks(operands.block_mask.kinds, rows, operands.sizes.s)
+        in_sight &= _keys_in_blocks(operands.block_mask, rows, operands.sizes.s)
     elif config.mask_mod is not None and operands.mask_mod is not None:
         kept = kept_by(config.mask_mod, operands.mask_mod, rows.positions, keys[0])
         in_sight &= (kept & visible(config, operands, rows.positions, keys[0])).any(axis=(1, 2))

@@ -32,16 +32,41 @@ class MaskBlocks(NamedTuple):
     # A mask_mod has no bits: the kernels evaluate it in partial blocks.
     query_bits: Array | None = None
     key_bits: Array | None = None
+    # A long mask_mod that keeps only nearby keys has its kinds here, for an odd number of diagonals
+    # around the main one. The outermost are EMPTY, and stand for all beyond them. A block's kind is
+    # then the lesser of this and `kinds`.
+    diagonals: Array | None = None
 
     def axes(self) -> dict[str, str]:
-        return {"kinds": "BNRC", "query_bits": "BNRC.", "key_bits": "BNCR."}
+        return {"kinds": "BNRC", "query_bits": "BNRC.", "key_bits": "BNCR.", "diagonals": "BN.."}
+
+    def at(self, rows: Array, columns: Array) -> Array:
+        """The kinds [..., N, *indices] of the blocks at indices that broadcast together."""
+
+        def read(kinds: Array, *place: Array) -> Array:
+            own = (jnp.clip(x, 0, n - 1) for x, n in zip(place, kinds.shape[-2:], strict=True))
+            return kinds[..., *jnp.broadcast_arrays(*own)]
+
+        kinds, near = read(self.kinds, rows, columns), self.diagonals
+        if near is None:
+            return kinds
+        return jnp.minimum(kinds, read(near, rows, columns - rows + near.shape[-1] // 2))
 
     def within(self, other: "MaskBlocks | None") -> "MaskBlocks":
         """The intersection with any other block mask. At most one of the two has bits."""
         if other is None:
             return self
         with_bits = self if other.query_bits is None else other
-        return with_bits._replace(kinds=jnp.minimum(self.kinds, other.kinds))
+        kinds = jnp.minimum(self.kinds, other.kinds)
+        return with_bits._replace(kinds=kinds, diagonals=_lesser(self.diagonals, other.diagonals))
+
+
+def _lesser(one: Array | None, other: Array | None) -> Array | None:
+    if one is None or other is None:
+        return other if one is None else one
+    narrow, wide = sorted((one, other), key=lambda x: x.shape[-1])
+    margin = (wide.shape[-1] - narrow.shape[-1]) // 2
+    return jnp.minimum(narrow, wide[..., margin : margin + narrow.shape[-1]])
 
 
 class MaskSource(NamedTuple):

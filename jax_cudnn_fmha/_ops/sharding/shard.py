@@ -9,10 +9,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jax_cudnn_fmha._core.block_mask import FULL, MASK_BLOCK, Pair, block_counts
 from jax_cudnn_fmha._core.partials import Partial, merge_across
 from jax_cudnn_fmha._core.problem import (
     Config,
     Gradients,
+    MaskBlocks,
     MaskSource,
     Operands,
     Outputs,
@@ -21,6 +23,7 @@ from jax_cudnn_fmha._core.problem import (
 )
 from jax_cudnn_fmha._core.remainder import rounded
 from jax_cudnn_fmha._core.seeds import with_derived_seed
+from jax_cudnn_fmha._core.visibility import indices
 from jax_cudnn_fmha._ops import on_device
 from jax_cudnn_fmha._ops.sharding import dealing
 from jax_cudnn_fmha._ops.sharding.layout import Layout, MeshAxes
@@ -54,6 +57,16 @@ def _first(axes: MeshAxes, tokens: int) -> Array:
     return lax.axis_index(axes) * tokens if axes else jnp.int32(0)
 
 
+def _own_blocks(blocks: MaskBlocks, corner: tuple[Array, Array], size: Pair) -> MaskBlocks:
+    """Spells out a shard's part of the diagonals, which every device holds whole."""
+    rows, columns = (
+        first // MASK_BLOCK + indices(count)
+        for first, count in zip(corner, block_counts(size), strict=True)
+    )
+    near = blocks._replace(kinds=jnp.full_like(blocks.kinds[..., :1, :1], FULL))
+    return MaskBlocks(near.at(rows[:, None], columns[None])).within(blocks._replace(diagonals=None))
+
+
 def _in_place(
     platform: str, layout: Layout, whole: Operands, run: Run, config: Config, *groups: Any
 ) -> Any:
@@ -64,6 +77,8 @@ def _in_place(
     config, operands = at_corner(config, operands, whole.sizes, *corner)
     if operands.block_mask and not layout.splits_blocks:
         operands = on_device.examined_again(platform, config, operands)
+    elif operands.block_mask and operands.block_mask.diagonals is not None:
+        operands = operands._replace(block_mask=_own_blocks(operands.block_mask, corner, (t, s)))
     if layout.keys and rest:
         config = config.replace(part_of_softmax=True)
     if not deals:

@@ -130,6 +130,14 @@ def bits_for(kernel: AnyKernel, blocks: MaskBlocks) -> Array | None:
     return blocks.key_bits if kernel.spec.is_key_stationary else blocks.query_bits
 
 
+def _kinds_for_kernels(blocks: MaskBlocks) -> Array:
+    """A block mask that has diagonals is read by those."""
+    if blocks.diagonals is None:
+        return blocks.kinds
+    rows, diagonals = map(indices, blocks.diagonals.shape[-2:])
+    return blocks.at(rows[:, None], rows[:, None] + diagonals[None] - len(diagonals) // 2)
+
+
 def arrays(kernel: AnyKernel) -> dict[str, Array]:
     """The mask arrays that the kernel reads in its partial tiles."""
     config, operands, blocks = kernel.config, kernel.operands, kernel.operands.block_mask
@@ -139,7 +147,7 @@ def arrays(kernel: AnyKernel) -> dict[str, Array]:
     if not (config.mask_mod and operands.mask_mod and blocks):
         return found
     _, t, s, *_ = operands.sizes
-    found["kinds"] = blocks.kinds
+    found["kinds"] = _kinds_for_kernels(blocks)
     return found | generator.term_arrays(config.mask_mod, operands.mask_mod, (t, s))
 
 

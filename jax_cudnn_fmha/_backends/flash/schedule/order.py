@@ -14,7 +14,8 @@ from jax_cudnn_fmha._core.problem import Config, Sizes
 from jax_cudnn_fmha._runtime.launches import Launch, Pointer, pointers
 
 # The arrays that tables.py builds on the device.
-TABLES = "bands", "ranked", "counts", "bits", "row_ids", "column_ids", "key_copies", "bias_copies"
+TABLES = "bands", "ranked", "counts", "bits", "spans", "row_ids", "column_ids"
+COPIES = "key_copies", "bias_copies"
 WORKSPACES = {"taken": jax.ShapeDtypeStruct((1,), jnp.uint32)}
 
 
@@ -91,7 +92,7 @@ class Schedule(NamedTuple):
         order = "pieces", "section_heads", "last_section", "members"
         return {
             "taken": Pointer("taken"),
-            **pointers(arrays, *TABLES),
+            **pointers(arrays, *TABLES, *COPIES),
             "masks": masks.arguments(arrays),
             "band": self.band._asdict(),
             **{name: getattr(self, name) for name in sizes + order},

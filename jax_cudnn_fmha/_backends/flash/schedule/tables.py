@@ -1,19 +1,14 @@
 """The part of a schedule that is built on the device, from all masks that are run-time data."""
 
-import functools
-from typing import NamedTuple
-
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_cudnn_fmha._backends.flash.features import masks
+from jax_cudnn_fmha._backends.flash.schedule import spans, tile_bits
 from jax_cudnn_fmha._backends.flash.schedule.order import Band, Schedule
-from jax_cudnn_fmha._backends.flash.specs.features import has_bands
-from jax_cudnn_fmha._core.block_mask import EMPTY, FULL, MASK_BLOCK, regridded
+from jax_cudnn_fmha._backends.flash.specs.features import has_bands, has_spans
 from jax_cudnn_fmha._core.problem import Config, Operands
 from jax_cudnn_fmha._core.visibility import band_edges, indices, lengths
 
-_WORD = 32
 # A long task starts early enough to end with the others, even if it takes this factor longer than
 # counted.
 _MARGIN = 1.4
@@ -22,18 +17,6 @@ _EVEN = 1.1
 # Sorting more than _MANY_PIECES pieces takes longer than _FEW_STEPS steps, and can gain no more
 # than one piece's time.
 _MANY_PIECES, _FEW_STEPS = 1024, 8
-
-
-class _Flags(NamedTuple):
-    """The flags of TileBits. Each broadcasts to [B, heads, row tiles, column tiles, members]."""
-
-    visited: Array
-    mixed: Array
-    padded: Array
-
-    def together(self, other: "_Flags") -> "_Flags":
-        visited = self.visited & other.visited
-        return _Flags(visited, self.mixed | other.mixed, self.padded | other.padded)
 
 
 def copies(operands: Operands) -> dict[str, Array]:
@@ -66,44 +49,6 @@ def _in_tiles(ids: Array, length: Array, size: int, padding: int) -> Array:
     ids = jnp.where((ids >= 0) & (indices(ids.shape[1])[None] < length), ids, padding)
     ids = jnp.pad(ids, [(0, 0), (0, -ids.shape[1] % size)], constant_values=padding)
     return ids.reshape(len(ids), -1, size)
-
-
-def _extremes(ids: Array) -> tuple[Array, Array, Array]:
-    """For each tile: the least id, the least that is not padding, and the greatest."""
-    real = jnp.where(ids >= 0, ids, jnp.iinfo(jnp.int32).max)
-    return ids.min(axis=-1), real.min(axis=-1), ids.max(axis=-1)
-
-
-def _by_ids(row_ids: Array, column_ids: Array) -> _Flags:
-    row_least, row_low, row_high = (x[:, None, :, None, None] for x in _extremes(row_ids))
-    least, low, high = (x[:, None, None, :, None] for x in _extremes(column_ids))
-    mixed = (row_least != high) | (row_high != least)
-    return _Flags((row_low <= high) & (low <= row_high), mixed, least < 0)
-
-
-def _by_blocks(kinds: Array, schedule: Schedule) -> _Flags:
-    """The tiles' flags from a block mask, whose `kinds` has the stationary side as rows."""
-    size = schedule.band.rows, schedule.band.columns
-    kinds = regridded(kinds, (MASK_BLOCK, MASK_BLOCK), schedule.tile, size)
-    members = min(schedule.members, kinds.shape[1])
-    kinds = jnp.moveaxis(kinds.reshape(len(kinds), -1, members, *kinds.shape[2:]), 2, 4)
-    return _Flags(kinds != EMPTY, kinds != FULL, jnp.bool_(False))
-
-
-def _by_band(band: Band, first: Array, end: Array, schedule: Schedule, has_padding: bool) -> _Flags:
-    """The tiles' flags from the band. None is mixed, since the kernels find the band's edge."""
-    column = indices(schedule.column_tiles).reshape(1, 1, 1, -1, 1)
-    first, end, length = (x[:, None, :, None, None] for x in (first, end, band.columns))
-    padded = ((column + 1) * schedule.tile.columns > length) & has_padding
-    return _Flags((first <= column) & (column < end), jnp.bool_(False), padded)
-
-
-def _as_words(flags: _Flags) -> Array:
-    """Packs the flags into TileBits: [B, heads, row tiles, words, 3]."""
-    bits = lax.collapse(jnp.stack(jnp.broadcast_arrays(*flags), axis=3), 4)
-    bits = jnp.pad(bits, [(0, 0)] * 4 + [(0, -bits.shape[-1] % _WORD)])
-    bits = bits.reshape(*bits.shape[:-1], -1, _WORD).swapaxes(3, 4).astype(jnp.uint32)
-    return (bits << lax.broadcasted_iota(jnp.uint32, bits.shape, 5)).sum(5, dtype=jnp.uint32)
 
 
 def _by_length(counts: Array) -> Array:
@@ -149,28 +94,29 @@ def build(
     sms: int, config: Config, operands: Operands, schedule: Schedule, is_key_stationary: bool
 ) -> dict[str, Array]:
     """The run-time tables, by their names in `Schedule` of kernels/scheduler/schedule.cuh."""
-    band, tile = bands(config, operands, schedule.batch), schedule.tile
-    kinds = operands.block_mask and operands.block_mask.kinds
+    band, tile, blocks = bands(config, operands, schedule.batch), schedule.tile, operands.block_mask
     band = band.transposed() if is_key_stationary else band
     first, end = band.tile_range(tile, tile.rows * indices(schedule.row_tiles)[None], jnp)
     tables = {"bands": jnp.concatenate(band, axis=1)} if has_bands(operands) else {}
-    sources = []
+    tiled = None
     if operands.segment_ids:
         ids = ids_in_32_bits(*operands.segment_ids)[:: -1 if is_key_stationary else 1]
-        tables["row_ids"] = _in_tiles(ids[0], band.rows, tile.rows, -1)
-        tables["column_ids"] = _in_tiles(ids[1], band.columns, tile.columns, -2)
-        sources.append(_by_ids(tables["row_ids"], tables["column_ids"]))
-    if kinds is not None:
-        sources.append(_by_blocks(kinds.swapaxes(2, 3) if is_key_stationary else kinds, schedule))
-    if (is_harmless := masks.harmless_keys(config, operands)) is not None:
-        padded = masks.padded_tiles(is_harmless, tile.rows if is_key_stationary else tile.columns)
-        padded = jnp.expand_dims(padded, (1, 2 + is_key_stationary, 4))
-        sources.append(_Flags(jnp.bool_(True), jnp.bool_(False), padded))
-    if not sources:
+        tiled = (
+            _in_tiles(ids[0], band.rows, tile.rows, -1),
+            _in_tiles(ids[1], band.columns, tile.columns, -2),
+        )
+        tables["row_ids"], tables["column_ids"] = tiled
+    if tiled and not blocks and has_spans(operands):
+        span = spans.of_ids(*tiled, first, end)
+        tables["spans"], counts = span.table, span.tiles[:, None]
+    elif tiled or blocks:
+        grid = tile_bits.Grid(schedule, is_key_stationary)
+        if blocks and blocks.diagonals is not None:
+            span, width = spans.of_diagonals(blocks.diagonals.shape[-1], schedule)
+            tables["spans"], grid = span.table, grid._replace(first=span.first[0], width=width)
+        flags = tile_bits.flags(config, operands, grid, tiled, band.columns, (first, end))
+        tables["bits"], counts = flags.words, flags.visited.sum(axis=(3, 4), dtype=jnp.int32)
+    else:
         return tables | {"ranked": _ranked(end - first, schedule, sms, False)}
-    in_band = _by_band(band, first, end, schedule, operands.lengths is not None)
-    flags = functools.reduce(_Flags.together, sources, in_band)
-    counts = flags.visited.sum(axis=(3, 4), dtype=jnp.int32)
-    ranks_heads = kinds is not None and (is_key_stationary or kinds.shape[1] > 1)
-    ranked = _ranked(counts, schedule, sms, ranks_heads)
-    return tables | {"ranked": ranked, "counts": counts, "bits": _as_words(flags)}
+    ranks_heads = blocks is not None and (is_key_stationary or blocks.kinds.shape[1] > 1)
+    return tables | {"ranked": _ranked(counts, schedule, sms, ranks_heads), "counts": counts}

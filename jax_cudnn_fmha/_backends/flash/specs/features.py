@@ -23,6 +23,8 @@ Constants = dict[str, int | str]
 WIDEST_NARROW = 256
 # float32's head sizes are padded to a multiple of this, at which each float16 part starts.
 SPLIT_COLUMNS = 32
+# Beyond this, which 262,144 tokens have, sorting segment ids costs less than a bit for each tile.
+MANY_SCORES = 2**36
 
 
 def is_wide(operands: Operands) -> bool:
@@ -42,6 +44,12 @@ def remainder_bytes(config: Config) -> int:
 def has_bands(operands: Operands) -> bool:
     """Whether each batch entry has a band of its own, from lengths or a traced window."""
     return operands.lengths is not None or operands.window is not None
+
+
+def has_spans(operands: Operands) -> bool:
+    if operands.block_mask:
+        return operands.block_mask.diagonals is not None
+    return operands.segment_ids is not None and operands.sizes.t * operands.sizes.s > MANY_SCORES
 
 
 def ignores_queries(mask_mod: Modifier | None) -> bool:
@@ -110,6 +118,8 @@ class MaskSpec(NamedTuple):
     masks_by_head: bool
     # Whether a table names the keys that some query sees. The others are padding.
     has_real_keys: bool
+    # Whether each row of tiles has a span, outside which it is empty. See schedule/spans.py.
+    has_spans: bool
 
     @classmethod
     def of(cls, config: Config, operands: Operands) -> Self:
@@ -121,6 +131,7 @@ class MaskSpec(NamedTuple):
             masks_by_head=operands.block_mask is not None
             and operands.block_mask.kinds.shape[1] > 1,
             has_real_keys=operands.mask is not None or ignores_queries(config.mask_mod),
+            has_spans=has_spans(operands),
         )
 
     @property

@@ -50,7 +50,7 @@ struct Grid {
 
 // What the passes read of a mask array and a mask_mod.
 struct Masks {
-  Grid<const i8> kinds;            // With queries as rows.
+  Grid<const i8> kinds;            // With queries as rows, and with spans by diagonals.
   Grid<const MaskBlockBits> bits;  // With the stationary side as rows.
   Grid<const u8> real_keys;        // [B, 1, 1, S]: whether any query sees a key.
   Term terms[kMaskTerms];

@@ -79,8 +79,9 @@ struct MaskNote {
                   column = u32(step.column) / kMaskBlock + j;
         if (kHasBits) bulk_load(bits[i][j], masks.bits.at(batch, head, row, column), done);
         if (!kHasMaskMod) continue;
-        kinds[i][j] = __ldg(kIsKeyStationary ? masks.kinds.at(batch, head, column, row)
-                                             : masks.kinds.at(batch, head, row, column));
+        const int query = kIsKeyStationary ? column : row, key = kIsKeyStationary ? row : column;
+        const int place = kHasSpans ? max(key - query + masks.kinds.columns / 2, 0) : key;
+        kinds[i][j] = __ldg(masks.kinds.at(batch, head, query, place));
       }
     }
     return kHasBits * sizeof(bits);

@@ -15,9 +15,11 @@ constexpr bool kIsKeyStationary = Spec::kIsKeyStationary;
 constexpr bool kHasBands = Spec::kHasBands, kHasIds = Spec::kHasIds;
 constexpr bool kHasBits = Spec::kHasBits, kHasMaskMod = Spec::kHasMaskMod;
 constexpr bool kMasksByHead = Spec::kMasksByHead, kHasRealKeys = Spec::kHasRealKeys;
-// Whether a table of TileBits names the tiles to visit. With kWalksHeads it has a bit for each
-// streamed query head, and otherwise one for all of them.
-constexpr bool kHasTable = kHasIds || kHasBits || kHasMaskMod;
+// Whether a table names the tiles to visit. TileBits have a bit for each streamed query head with
+// kWalksHeads, and otherwise one for all of them. In long rows they start at a Span, and with ids
+// alone that Span is the whole table.
+constexpr bool kHasTable = kHasIds || kHasBits || kHasMaskMod, kHasSpans = Spec::kHasSpans;
+constexpr bool kHasTileBits = kHasSpans ? kHasMaskMod : kHasTable;
 constexpr bool kWalksHeads = kIsKeyStationary && kMasksByHead;
 // Whether a table gives the order of work, and whether it ranks the tasks of each head separately.
 constexpr bool kIsRanked = kHasBands || kHasTable;
@@ -34,6 +36,13 @@ struct TileBits {
   u32 visited, mixed, padded;
 };
 
+// A row of tiles is empty but for `tiles` tiles from `first` on. With TileBits, that is as many in
+// every row. Without, all of those are visited, and all are mixed but for `full_tiles` from
+// `first_full` on, which counts from `first`.
+struct Span {
+  int first, tiles, first_full, full_tiles, has_padding;
+};
+
 struct Schedule {
   // Counts the pieces handed out. Without kUsesSemaphore, a block's first piece is its blockIdx.
   u32* taken;
@@ -44,6 +53,7 @@ struct Schedule {
   // With kHasTable: how many tiles each task visits, and which.
   const int* counts;     // [B, heads or 1, row_tiles]
   const TileBits* bits;  // [B, heads or 1, row_tiles, words]
+  const Span* spans;     // [B, row_tiles], with kHasSpans.
   // Segment ids in whole tiles. Padding is -1 in rows and -2 in columns, so it never matches.
   const int *row_ids, *column_ids;
   // [B]: which copy of K and V, and of the bias, a batch entry reads, if some entries share one.
@@ -100,16 +110,31 @@ DEVICE u32 row_of(const Schedule& s, Corner corner) {
   return head * s.row_tiles + u32(corner.token) / kRows;
 }
 
+DEVICE const Span& span_of(const Schedule& s, Corner corner) {
+  return s.spans[u32(corner.batch) * s.row_tiles + u32(corner.token) / kRows];
+}
+
 DEVICE short bit_of(const u32& word, u32 tile) { return __ldg(&word) >> tile % 32 & 1; }
+
+// `tile` counts from the span's first.
+DEVICE short is_mixed(const Span& span, u32 tile) {
+  return tile - __ldg(&span.first_full) >= u32(__ldg(&span.full_tiles));
+}
 
 // Fills in the Step of one tile, for a query-stationary kernel that picks its own tiles. Returns
 // false if the tile is empty.
 DEVICE bool find_step(Step& step, const Schedule& s, Corner corner, int column) {
   step = {column};
   if constexpr (kHasTable) {
-    const u32 tile = u32(column) / kColumns;
-    const TileBits& bits =
-        s.bits[u64{row_of(s, corner)} * ceil_div(s.column_tiles, 32) + tile / 32];
+    u32 tile = u32(column) / kColumns, tiles = s.column_tiles;
+    if constexpr (kHasSpans) {
+      const Span& span = span_of(s, corner);
+      tile -= __ldg(&span.first), tiles = __ldg(&span.tiles);
+      if (tile >= tiles) return false;
+      step.is_mixed = is_mixed(span, tile);
+      if (!kHasTileBits) return true;
+    }
+    const TileBits& bits = s.bits[u64{row_of(s, corner)} * ceil_div(tiles, 32) + tile / 32];
     step.is_mixed = bit_of(bits.mixed, tile);
     return bit_of(bits.visited, tile);
   } else {
@@ -182,15 +207,19 @@ class Walk {
     if (!kIsOnGrid) origin_ = int(u32(last) % kColumns) + 1 - kColumns;
     first_ = u32(first - origin_) / kColumns, last_ = u32(last - origin_) / kColumns;
     count_ = corner.token < end && first <= last ? last_ - first_ + 1 : 0;
+    if (kHasSpans) {
+      span_ = &span_of(s, corner);
+      origin_ = __ldg(&span_->first) * kColumns, first_ = 0, last_ = __ldg(&span_->tiles) - 1;
+    }
     tile_ = upward ? first_ : last_;
-    if (kIsKeyStationary && !kWalksHeads && !upward && count_ > 0) rotate(s, band);
+    if (kIsKeyStationary && !kWalksHeads && !kHasSpans && !upward && count_ > 0) rotate(s, band);
     if (kWalksHeads) {
       first_ *= members_, last_ = (last_ + 1) * members_ - 1;
       tile_ = upward ? first_ : last_;
     }
     if (kHasTable) {
       const u32 row = row_of(s, corner);
-      bits_ = s.bits + u64{row} * ceil_div(s.column_tiles * members_, 32);
+      bits_ = s.bits + u64{row} * ceil_div(kHasSpans ? last_ + 1 : s.column_tiles * members_, 32);
       count_ = __ldg(s.counts + row);
     }
   }
@@ -200,13 +229,17 @@ class Walk {
   // Call it at most `count()` times.
   DEVICE Step next() {
     if (tile_ < first_) tile_ = last_;
-    if (kHasTable) skip_empty_tiles();
+    if (kHasTileBits) skip_empty_tiles();
     const int tile = tile_;
     tile_ += direction_;
     if (!kHasTable) return {origin_ + tile * kColumns};
+    const int column = origin_ + int(u32(tile) / members_) * kColumns;
+    if (!kHasTileBits) {
+      const short mixed = is_mixed(*span_, tile);
+      return {column, mixed, short(mixed & __ldg(&span_->has_padding))};
+    }
     const TileBits& bits = bits_[u32(tile) / 32];
-    return {int(u32(tile) / members_) * kColumns, bit_of(bits.mixed, tile),
-            bit_of(bits.padded, tile)};
+    return {column, bit_of(bits.mixed, tile), bit_of(bits.padded, tile)};
   }
 
   // The query head, among the schedule's members, of the last step. It is 0 without kWalksHeads.
@@ -235,6 +268,7 @@ class Walk {
   }
 
   const TileBits* bits_;
+  const Span* span_;
   const int direction_, members_;
   int origin_ = 0, first_, last_, count_, tile_;
 };
