@@ -55,7 +55,8 @@ def test_spans_hold_all_that_ids_keep_and_no_more_for_whole_documents(owns_keys,
         visited = (place >= 0) & (place < tiles)
         is_full = visited & (place >= first_full) & (place < first_full + full_tiles)
         assert (visited >= kept.any(axis=-1)).all() and (is_full <= kept.all(axis=-1)).all()
-        np.testing.assert_array_equal(has_padding[:, 0], (visited & is_padded).any(axis=1))
+        of_keys = found["row_ids"][example] < 0 if owns_keys else visited & is_padded
+        np.testing.assert_array_equal(has_padding[:, 0], of_keys.any(axis=1))
         if example == 2:
             np.testing.assert_array_equal(visited, kept.any(axis=-1))
             np.testing.assert_array_equal(is_full, kept.all(axis=-1))
@@ -141,9 +142,10 @@ def test_so_do_the_other_kernels(kernel, name, long):
     arrays = draw(t=600, n=2, k=1, d=320 if kernel == "wide" else 64)
     options = CASES[name] | {"implementation": "flash"}
     if kernel == "tangent":
-        return check_derivative(jvp, *arrays, floor=0.05, **options)
-    bias = normal((1, 2, 600, 600), jnp.bfloat16) if kernel == "bias" else None
-    check(*arrays, bias, **options, more_grids=True)
+        check_derivative(jvp, *arrays, floor=0.05, **options)
+    else:
+        bias = normal((1, 2, 600, 600), jnp.bfloat16) if kernel == "bias" else None
+        check(*arrays, bias, **options, more_grids=True)
 
 
 @pytest.mark.flash

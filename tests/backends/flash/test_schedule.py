@@ -88,7 +88,10 @@ def test_the_tables_skip_no_score_and_trust_no_mixed_tile(owns_keys, dtype):
         row_ids, column_ids = (found[x][example] for x in ("row_ids", "column_ids"))
         same = row_ids.reshape(-1, 1) == column_ids.ravel()
         np.testing.assert_array_equal(mixed, ~tiles_of(same, tile).all(axis=-1))
-        np.testing.assert_array_equal(padded[0], (column_ids < 0).any(axis=1))
+        if owns_keys:
+            assert (padded >= (row_ids < 0).any(axis=1, keepdims=True)).all()
+        else:
+            np.testing.assert_array_equal(padded[0], (column_ids < 0).any(axis=1))
         _, _, low, high = found["bands"][example]
         in_band = kept(Band(*same.shape, low, high))
         np.testing.assert_array_equal((same & in_band)[: len(mask), : mask.shape[1]], mask)

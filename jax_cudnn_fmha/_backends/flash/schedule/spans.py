@@ -39,7 +39,13 @@ def _occurrences(wanted: Array, ids: Array) -> tuple[Array, Array, Array]:
     return jnp.where(low < high, start, len(ids)), jnp.where(low < high, last + 1, 0), high - low
 
 
-def of_ids(row_ids: Array, column_ids: Array, first: Array, end: Array) -> Span:
+def _any_between(flags: Array, first: Array, end: Array) -> Array:
+    counts = jnp.cumsum(jnp.pad(flags, [(0, 0), (1, 0)]), axis=1)
+    before, after = (jnp.take_along_axis(counts, x, axis=1, mode="clip") for x in (first, end))
+    return before < after
+
+
+def of_ids(row_ids: Array, column_ids: Array, first: Array, end: Array, is_key_stationary: bool) -> Span:
     """For ids [B, tiles, tokens] in any order, within the band's tiles from `first` up to `end`."""
     start, stop, count = _occurrences(row_ids, lax.collapse(column_ids, 1))
     size = column_ids.shape[-1]
@@ -49,9 +55,9 @@ def of_ids(row_ids: Array, column_ids: Array, first: Array, end: Array) -> Span:
     is_whole = (row_ids == row_ids[..., :1]).all(axis=-1) & (count[..., 0] == stop - start)
     first_full = -(-start // size)
     full_tiles = jnp.where(is_whole, jnp.maximum(stop // size - first_full, 0), 0)
-    padded = jnp.cumsum(jnp.pad((column_ids < 0).any(axis=-1), [(0, 0), (1, 0)]), axis=1)
-    before, after = (jnp.take_along_axis(padded, x, axis=1, mode="clip") for x in (first, end))
-    return Span(first, jnp.maximum(end - first, 0), first_full - first, full_tiles, before < after)
+    is_padded = ((row_ids if is_key_stationary else column_ids) < 0).any(axis=-1)
+    has_padding = is_padded if is_key_stationary else _any_between(is_padded, first, end)
+    return Span(first, jnp.maximum(end - first, 0), first_full - first, full_tiles, has_padding)
 
 
 def of_diagonals(diagonals: int, schedule: Schedule) -> tuple[Span, int]:

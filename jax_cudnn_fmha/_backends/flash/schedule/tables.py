@@ -107,7 +107,7 @@ def build(
         )
         tables["row_ids"], tables["column_ids"] = tiled
     if tiled and not blocks and has_spans(operands):
-        span = spans.of_ids(*tiled, first, end)
+        span = spans.of_ids(*tiled, first, end, is_key_stationary)
         tables["spans"], counts = span.table, span.tiles[:, None]
     elif tiled or blocks:
         grid = tile_bits.Grid(schedule, is_key_stationary)

@@ -71,7 +71,8 @@ def _by_ids(grid: Grid, row_ids: Array, column_ids: Array) -> Flags:
     row_least, row_low, row_high = map(grid.by_row, _extremes(row_ids))
     least, low, high = map(grid.by_column, _extremes(column_ids))
     mixed = (row_least != high) | (row_high != least)
-    return Flags((row_low <= high) & (low <= row_high), mixed, least < 0)
+    least_of_keys = row_least if grid.is_key_stationary else least
+    return Flags((row_low <= high) & (low <= row_high), mixed, least_of_keys < 0)
 
 
 def _kinds(grid: Grid, blocks: MaskBlocks) -> Array:

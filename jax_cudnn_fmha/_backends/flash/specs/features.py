@@ -146,7 +146,8 @@ class MaskSpec(NamedTuple):
     def note_bytes(self, tile: Tile) -> int:
         """The shared memory that each stage takes for its part of the mask, a `MaskNote`."""
         mask_blocks = tile.rows // MASK_BLOCK * (1 if MASK_BLOCK % tile.columns == 0 else 2)
-        return mask_blocks * 4 * MASK_BLOCK_WORDS * self.has_bits + 16 * self.has_block_mask
+        words = mask_blocks * MASK_BLOCK_WORDS * self.has_bits + sum(tile) * self.has_ids
+        return 4 * words + 16 * self.has_block_mask
 
     def constants(self) -> Constants:
         flags = self._asdict()

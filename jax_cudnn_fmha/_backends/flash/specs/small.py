@@ -23,16 +23,19 @@ def tile_heads(sizes: Sizes) -> int:
 class SmallSpec(SoftmaxSpec):
     # The arrays' dtype. The tensor cores take float32 as three bfloat16s.
     stored: str
-    # A packed tile's query heads for each key head, and its key heads.
+    # A packed tile's query heads for each key head, its key heads, and those of an example.
     group: int
     tile_heads: int
+    key_heads: int
+    # Whether a packed tile has all rows of its heads, and one step all their keys.
+    is_one_step: bool
     # Whether at most 8 packed rows exist, so that each thread can skip its second row.
     has_few_rows: bool
     has_dead_rows: bool
 
     @classmethod
     def of(cls, config: Config, operands: Operands, is_backward: bool) -> Self:
-        (_, t, _, n, k, d, e), stored = operands.sizes, operands.query.dtype.name
+        (_, t, s, n, k, d, e), stored = operands.sizes, operands.query.dtype.name
         dtype, heads = "bfloat16" if stored == "float32" else stored, tile_heads(operands.sizes)
         return cls(
             TokenSpec(dtype, aligned(d, 16), aligned(e, 16), parts=0, shares_keys=False),
@@ -45,6 +48,8 @@ class SmallSpec(SoftmaxSpec):
             stored=stored,
             group=n // k,
             tile_heads=heads,
+            key_heads=k,
+            is_one_step=max(t * n // k, s) <= WARP_ROWS,
             has_few_rows=t * n // k * heads <= WARP_ROWS // 2,
             has_dead_rows=is_backward and has_dead_rows(config, operands),
         )

@@ -59,17 +59,40 @@ DEVICE Kept from_mask_blocks(Step step, Word word_in) {
   return {{kept.bits[0] >> offset / 4, kept.bits[1] >> offset / 4}};
 }
 
-// The bits and kinds of a mixed tile. The producer fetches them, so that no consumer waits for
-// global memory.
-template <bool kIsUsed = kHasBits || kHasMaskMod>
-struct MaskNote {
+DEVICE const int* row_ids(const Schedule& s, int batch_index) {
+  return s.row_ids + u64(batch_index) * s.row_tiles * kRows;
+}
+
+DEVICE const int* column_ids(const Schedule& s, int batch_index) {
+  return s.column_ids + u64(batch_index) * s.column_tiles * kColumns;
+}
+
+template <bool kIsUsed>
+struct IdNote {
+  alignas(16) int of_rows[kRows], of_columns[kColumns];
+
+  DEVICE int load(const Schedule& s, Corner corner, Step step, Barrier& done) {
+    // Counted in tiles, the places fit 32 bits, and the producer's few registers.
+    const u32 row = corner.batch * s.row_tiles + u32(corner.token) / kRows;
+    const u32 column = corner.batch * s.column_tiles + u32(step.column) / kColumns;
+    bulk_load(of_rows, s.row_ids + u64{row} * kRows, done);
+    bulk_load(of_columns, s.column_ids + u64{column} * kColumns, done);
+    return sizeof(*this);
+  }
+};
+
+template <>
+struct IdNote<false> {
+  DEVICE int load(const Schedule&, Corner, Step, Barrier&) { return 0; }
+};
+
+template <bool kIsUsed>
+struct BlockNote {
   alignas(16) char bits[kHasBits ? kRowMaskBlocks : 1][kColumnMaskBlocks]
                        [kHasBits ? sizeof(MaskBlockBits) : 1];
   i8 kinds[kRowMaskBlocks][kColumnMaskBlocks];
 
-  // Returns the bytes that `done` must then expect. `corner` has the query head.
   DEVICE int load(const Masks& masks, Corner corner, Step step, Barrier& done) {
-    if (!step.is_mixed) return 0;
     const int batch = corner.batch, head = corner.head;
 #pragma unroll
     for (int i = 0; i < kRowMaskBlocks; ++i) {
@@ -89,8 +112,19 @@ struct MaskNote {
 };
 
 template <>
-struct MaskNote<false> {
+struct BlockNote<false> {
   DEVICE int load(const Masks&, Corner, Step, Barrier&) { return 0; }
+};
+
+// The ids, bits and kinds of a mixed tile. The producer fetches them, so that no consumer waits for
+// global memory.
+template <typename Ids = IdNote<kHasIds>, typename Blocks = BlockNote<kHasBits || kHasMaskMod>>
+struct MaskNote : Ids, Blocks {
+  // Returns the bytes that `done` must then expect. `corner` has the query head.
+  DEVICE int load(const Schedule& s, Corner corner, Step step, Barrier& done) {
+    if (!kHasTable || !step.is_mixed) return 0;
+    return Ids::load(s, corner, step, done) + Blocks::load(s.masks, corner, step, done);
+  }
 };
 
 // The mask of a warp's 16 rows. A full tile costs two comparisons. kHidesPadding also masks rows of
@@ -110,13 +144,14 @@ class TileMask {
   DEVICE int row(int half) const { return row_ + lane_row(half); }
 
   DEVICE bool is_padding(int row) const {
-    return kHasIds ? row_id(row) < 0 : kHasBands && row >= band_.rows;
+    return kHasIds ? __ldg(row_ids(s_, batch_) + row) < 0 : kHasBands && row >= band_.rows;
   }
 
   DEVICE bool is_padding(Step step, int column) const {
     if (column >= kColumns) return false;
-    if (is_never_seen(s_.masks, batch_, step.column + column)) return true;
-    return kHasIds ? __ldg(column_ids(step) + column) < 0 : step.column + column >= band_.columns;
+    column += step.column;
+    if (is_never_seen(s_.masks, batch_, column)) return true;
+    return kHasIds ? __ldg(column_ids(s_, batch_) + column) < 0 : column >= band_.columns;
   }
 
   DEVICE bool has_padding(Step step) const {
@@ -156,7 +191,9 @@ class TileMask {
   DEVICE Kept kept(Step step, const Note& note) const {
     Kept kept;
     if (!kHasTable || !is_inside_band(step)) kept = by_band(step);
-    if (kHasIds && step.is_mixed) hide_other_segments(kept, step);
+    if constexpr (kHasIds) {
+      if (step.is_mixed) hide_other_segments(kept, note);
+    }
     if constexpr (kHasBits) {
       if (step.is_mixed) {
         kept &= from_mask_blocks<2>(step, [&](u32 i) {
@@ -190,26 +227,31 @@ class TileMask {
     return kHidesPadding && row >= band_.rows ? -1 : min(row + band_.high, band_.columns - 1);
   }
 
-  DEVICE int row_id(int row) const {
-    return __ldg(s_.row_ids + u64(batch_) * s_.row_tiles * kRows + row);
-  }
-
-  DEVICE const int* column_ids(Step step) const {
-    return s_.column_ids + u64(batch_) * s_.column_tiles * kColumns + step.column;
-  }
-
-  DEVICE void hide_other_segments(Kept& kept, Step step) const {
-    const int ids_of_rows[] = {row_id(row(0)), row_id(row(1))};
-    const int2* const pairs = reinterpret_cast<const int2*>(column_ids(step) + lane_column());
+  // Lane i compares the four columns that bit i stands for in a quad, so a ballot gives a whole
+  // word. That is repeated for each id among the warp's rows, of which there are few.
+  template <typename Note>
+  DEVICE void hide_other_segments(Kept& kept, const Note& note) const {
+    const int* const of_warp = note.of_rows + warp_ * kWarpRows;
+    const int lane = lane_index(), of_rows[] = {of_warp[lane_row(0)], of_warp[lane_row(1)]};
+    const int* const ids = note.of_columns + min(lane / 2 * 8, kColumns - 8) + lane % 2;
+    const int of_columns[] = {ids[0], ids[2], ids[4], ids[6]};
+    const int own = lane % 2 ? of_rows[1] : of_rows[0];
+    u32 pending = kWholeWarp;
+#pragma unroll 1
+    do {
+      const int id = __shfl_sync(kWholeWarp, own, 31 - __clz(pending));
+      u32 equal = 0;
 #pragma unroll
-    for (int i = 0; i < kColumns / 8; ++i) {
-      const int2 ids = __ldg(pairs + 4 * i);
+      for (int i = 0; i < 4; ++i) {
+        const u32 word = __ballot_sync(kWholeWarp, of_columns[i] == id);
+        if (i == lane % 4) equal = word;
+      }
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        if (ids.x != ids_of_rows[half]) kept.bits[half] &= ~(1u << 2 * i);
-        if (ids.y != ids_of_rows[half]) kept.bits[half] &= ~(2u << 2 * i);
+        if (of_rows[half] == id) kept.bits[half] &= equal;
       }
-    }
+      pending &= __ballot_sync(kWholeWarp, own != id);
+    } while (pending != 0);
   }
 
   // The terms end with the last mask block, so nothing may be evaluated beyond it.

@@ -87,7 +87,7 @@ DEVICE void load_streamed(const BackwardArguments& a, Shared& shared, u32 pipe_i
   StepNote& note = shared.steps.notes[stage];
   Barrier& done = shared.steps.full[stage];
   note.step = step, note.head = at.head, note.in_workspace = place;
-  const int mask_bytes = note.mask.load(a.schedule.masks, corner, step, done);
+  const int mask_bytes = note.mask.load(a.schedule, corner, step, done);
   done.arrive_expecting(sizeof(Tokens<kColumns>) + kIsKeyStationary * sizeof(note.stats) +
                         mask_bytes);
   shared.streamed[stage].qk.load(a.streamed.qk, at, done);
@@ -119,7 +119,8 @@ class StreamedTiles {
     if (is_first || !kIsKeyStationary || kWalksHeads || ++member_ == a_.schedule.members) {
       step_ = walk_.next(), member_ = walk_.member();
     }
-    if (kIsKeyStationary && kHasRealKeys && is_first) task_.is_padded = step_.is_padded;
+    if (kIsKeyStationary && (kHasIds || kHasRealKeys) && is_first)
+      task_.is_padded = step_.is_padded;
     load_streamed(a_, shared, pipe_index, step_, task_, first_head_ + member_);
   }
 
@@ -170,7 +171,7 @@ struct BackwardRows {
   // Only for a key-stationary block.
   DEVICE bool is_padding(int key) const {
     if (task.is_padded && is_never_seen(a.schedule.masks, task.corner.batch, key)) return true;
-    return mask.is_padding(key);
+    return (!kHasIds || task.is_padded) && mask.is_padding(key);
   }
 
   DEVICE void begin() {
@@ -178,7 +179,7 @@ struct BackwardRows {
       stats.read(a.stats + in_workspace(a, {task.corner.batch, 0, task.corner.head}),
                  corner_of(task, warp).token, a.schedule.band.rows);
     }
-    if (kSumsDq && (kHasBands || kHasIds || (kHasRealKeys && task.is_padded))) {
+    if (kSumsDq && ((kHasBands && !kHasIds) || ((kHasIds || kHasRealKeys) && task.is_padded))) {
       const int row = warp * kWarpRows + lane_index() % kWarpRows;
       clear_rows(row, lane_index() < kWarpRows && is_padding(task.corner.token + row),
                  stationary.qk, stationary.vo);

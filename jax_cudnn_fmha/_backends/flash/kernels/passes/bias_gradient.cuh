@@ -117,7 +117,7 @@ DEVICE void load_member(const BiasGradientArguments& a, Shared& shared, Sharers&
   auto& tokens = shared.tokens[stage];
   note.task = {rows, 1, band_of(a.schedule, rows.batch)};
   note.step = step, note.is_last = sharers.is_done();
-  const int mask_bytes = note.mask.load(a.schedule.masks, rows, step, done);
+  const int mask_bytes = note.mask.load(a.schedule, rows, step, done);
   done.arrive_expecting(sizeof(tokens) + mask_bytes);
   tokens.query.load(a.query, rows, done), tokens.key.load(a.key, columns, done);
   tokens.d_out.load(a.d_out, rows, done), tokens.value.load(a.value, columns, done);

@@ -77,7 +77,7 @@ DEVICE void load_streamed(const TangentArguments& a, Shared& shared, u32 pipe_in
   StepNote& note = shared.steps.notes[stage];
   Barrier& done = shared.steps.full[stage];
   note.step = step;
-  const int mask_bytes = note.mask.load(a.schedule.masks, corner, step, done);
+  const int mask_bytes = note.mask.load(a.schedule, corner, step, done);
   done.arrive_expecting(sizeof(shared.keys[0]) + sizeof(shared.values[0]) + mask_bytes);
   shared.keys[stage].load(a.primals.key, a.tangents.key, at, done);
   shared.values[stage].load(a.primals.value, a.tangents.value, at, done);

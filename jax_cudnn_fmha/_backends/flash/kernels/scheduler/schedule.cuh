@@ -73,7 +73,7 @@ struct Task {
   Corner corner;
   int steps;  // A negative number ends the block.
   Band band;
-  bool is_padded;  // With kHasRealKeys: whether some stationary keys are padding.
+  bool is_padded;  // With kHasIds or kHasRealKeys: whether some stationary keys are padding.
 };
 
 struct Step {
@@ -200,7 +200,7 @@ DEVICE Piece by_ranking(const Schedule& s, u32 index) {
 class Walk {
  public:
   DEVICE Walk(const Schedule& s, const Band& band, Corner corner, bool upward)
-      : direction_(upward ? 1 : -1), members_(kWalksHeads ? s.members : 1) {
+      : bits_(s.bits), direction_(upward ? 1 : -1), members_(kWalksHeads ? s.members : 1) {
     const int end = min(corner.token + kRows, band.rows);
     const int first = max(corner.token + band.low, 0);
     const int last = min(end - 1 + band.high, band.columns - 1);
@@ -219,7 +219,7 @@ class Walk {
     }
     if (kHasTable) {
       const u32 row = row_of(s, corner);
-      bits_ = s.bits + u64{row} * ceil_div(kHasSpans ? last_ + 1 : s.column_tiles * members_, 32);
+      first_word_ = row * ceil_div(kHasSpans ? last_ + 1 : s.column_tiles * members_, 32);
       count_ = __ldg(s.counts + row);
     }
   }
@@ -238,7 +238,7 @@ class Walk {
       const short mixed = is_mixed(*span_, tile);
       return {column, mixed, short(mixed & __ldg(&span_->has_padding))};
     }
-    const TileBits& bits = bits_[u32(tile) / 32];
+    const TileBits& bits = bits_at(tile);
     return {column, bit_of(bits.mixed, tile), bit_of(bits.padded, tile)};
   }
 
@@ -246,6 +246,8 @@ class Walk {
   DEVICE int member() const { return u32(tile_ - direction_) % members_; }
 
  private:
+  DEVICE const TileBits& bits_at(u32 tile) const { return bits_[first_word_ + tile / 32]; }
+
   DEVICE void rotate(const Schedule& s, const Band& band) {
     const u32 offset = u32(band.low % kColumns + kColumns) % kColumns;
     const u32 period = (kRows + band.high - band.low + offset + kColumns - 1) / kColumns;
@@ -255,19 +257,20 @@ class Walk {
 
   DEVICE void skip_empty_tiles() {
     for (u32 word; kIsKeyStationary && kRanksHeads && direction_ > 0;) {
-      word = __ldg(&bits_[u32(tile_) / 32].visited) >> (tile_ & 31);
+      word = __ldg(&bits_at(tile_).visited) >> (tile_ & 31);
       tile_ += word == 0 ? 32 - (tile_ & 31) : __ffs(word) - 1;
       if (word != 0) return;
     }
     for (u32 word; true;) {
-      word = __ldg(&bits_[u32(tile_) / 32].visited) << (31 - (tile_ & 31));
+      word = __ldg(&bits_at(tile_).visited) << (31 - (tile_ & 31));
       tile_ -= word == 0 ? (tile_ & 31) + 1 : __clz(word);
       if (word != 0) return;
       if (tile_ < first_) tile_ = last_;
     }
   }
 
-  const TileBits* bits_;
+  const TileBits* const bits_;
+  u32 first_word_;
   const Span* span_;
   const int direction_, members_;
   int origin_ = 0, first_, last_, count_, tile_;

@@ -16,7 +16,7 @@ struct Tiles {
     const Step step = walk.next();
     at.token = step.column;
     shared.slots.keys[stage].load(a.key, at, done);
-    shared.mask_notes[stage].load(a.schedule.masks, corner, step, done);
+    shared.mask_notes[stage].load(a.schedule, corner, step, done);
     return step;
   }
 

@@ -22,7 +22,7 @@ DEVICE void load_step(const ForwardArguments& a, Shared& shared, u32 pipe_index,
   shared.slots.with_load(shared.rings, pipe_index, 0, [&](auto& ring, auto* slots, Load load) {
     const u32 stage = ring.acquire(load.pipe_index);
     const int mask_bytes = shared.mask_notes[pipe_index % Spec::kStages].load(
-        a.schedule.masks, corner, step, ring.full[stage]);
+        a.schedule, corner, step, ring.full[stage]);
     fill(ring, slots, stage, step, a.key, at, 0, mask_bytes);
   });
   const Position tile = in_bias(a.schedule, a.scores.bias, position_of(corner, step.column));

@@ -68,7 +68,7 @@ DEVICE void produce(const ProbabilitiesArguments& a, ProbabilitiesShared& shared
     Barrier& noted = shared.tiles.full[stage];
     note.task = {rows, 1, band_of(a.schedule, rows.batch)};
     note.step = step, note.tile = row * chunk.column_tiles + column;
-    noted.arrive_expecting(note.mask.load(a.schedule.masks, rows, step, noted));
+    noted.arrive_expecting(note.mask.load(a.schedule, rows, step, noted));
 
     const Corner columns = keys_for(a.schedule, rows, step.column, a.group);
 #pragma unroll 1

@@ -102,7 +102,8 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     store_for_keys(probs, tiles.d_out, unit, slot.values, a.d_value, rows, step, seen);
     store_for_keys(d_scores, tiles.queries, a.scale * unit, slot.keys, a.d_key, rows, step, seen);
   };
-  const int steps = rows.exists * ceil_div(a.d_key.tokens * kTileHeads, kColumns);
+  const int steps =
+      rows.exists * (kIsOneStep ? 1 : ceil_div(a.d_key.tokens * kTileHeads, kColumns));
   rows.for_each_step({0, steps}, tiles.slots, begin, add_step);
   merge_splits(d_query, of_warps, warp);
   if (rows.split == 0)

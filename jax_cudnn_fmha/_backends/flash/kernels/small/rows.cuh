@@ -14,6 +14,7 @@
 
 constexpr int kWarps = kThreads / 32, kSplits = Spec::kSplits, kStages = Spec::kStages;
 constexpr u32 kGroup = Spec::kGroup, kTileHeads = Spec::kTileHeads;
+constexpr bool kIsOneStep = Spec::kIsOneStep;
 constexpr u32 kRowsPerToken = kGroup * kTileHeads;
 
 struct SmallInputs {
@@ -36,9 +37,10 @@ class WarpRows {
 
   DEVICE WarpRows(const SmallInputs& in, const ScoreArguments& scores, u32 warp)
       : split(warp % kSplits), exists(warp / kSplits < in.packed_tiles), in_(in), scores_(scores) {
-    const u32 tile = exists ? warp / kSplits : 0, head = tile / in.row_tiles * kTileHeads;
-    batch_ = head / in.key.heads, key_head_ = head % in.key.heads;
-    first_row_ = tile % in.row_tiles * kWarpRows;
+    const u32 tile = exists ? warp / kSplits : 0, row_tiles = kIsOneStep ? 1 : in.row_tiles;
+    const u32 head = tile / row_tiles * kTileHeads;
+    batch_ = head / Spec::kKeyHeads, key_head_ = head % Spec::kKeyHeads;
+    first_row_ = tile % row_tiles * kWarpRows;
     band_ = !exists ? Band{} : kHasBands ? in.bands[batch_] : in.band;
 #pragma unroll
     for (int half = 0; half < kLiveHalves; ++half) {
@@ -72,6 +74,7 @@ class WarpRows {
 
   // The first and the end of the steps that the band leaves.
   DEVICE int2 steps_in_reach() const {
+    if (kIsOneStep) return {0, 1};
     const int top = query(0).token, bottom = min(query(kWarpRows - 1).token, band_.rows - 1);
     const int first = max(top + band_.low, 0), end = min(bottom + band_.high + 1, band_.columns);
     if (top > bottom || first >= end) return {};
