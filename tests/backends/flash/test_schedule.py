@@ -97,8 +97,8 @@ def test_the_tables_skip_no_score_and_trust_no_mixed_tile(owns_keys, dtype):
         np.testing.assert_array_equal((same & in_band)[: len(mask), : mask.shape[1]], mask)
 
     assert sorted(found["ranked"]) == [*range(found["counts"].size)]
-    counts = found["counts"].ravel()[found["ranked"]]
-    assert (counts < 2 * np.minimum.accumulate(counts) + (counts == 0)).all()
+    counts = np.maximum(found["counts"].ravel()[found["ranked"]], 8)
+    assert (counts < 2 * np.minimum.accumulate(counts)).all()
 
 
 @pytest.mark.parametrize(
@@ -122,6 +122,11 @@ def ranked(counts, **options):
     batch, heads, rows = counts.shape
     schedule = Schedule(Band(rows, 1, 0, 0), Tile(1, 1), batch, heads, 1, 1, **options)
     return np.array(tables._by_deadline(jnp.asarray(counts), schedule, sms=8))
+
+
+def test_short_rows_stay_beside_their_neighbours_until_the_last_waves():
+    counts = jnp.int32([2, 9, 40, 1, 5, 16, 1, 3, 12, 6])
+    assert tables._by_length(counts, rows_at_once=1).tolist() == [2, 5, 0, 1, 3, 4, 8, 9, 7, 6]
 
 
 def test_heads_stay_together_but_long_tasks_start_in_time():

@@ -45,7 +45,9 @@ def _any_between(flags: Array, first: Array, end: Array) -> Array:
     return before < after
 
 
-def of_ids(row_ids: Array, column_ids: Array, first: Array, end: Array, is_key_stationary: bool) -> Span:
+def of_ids(
+    row_ids: Array, column_ids: Array, first: Array, end: Array, is_key_stationary: bool
+) -> Span:
     """For ids [B, tiles, tokens] in any order, within the band's tiles from `first` up to `end`."""
     start, stop, count = _occurrences(row_ids, lax.collapse(column_ids, 1))
     size = column_ids.shape[-1]

@@ -1,5 +1,7 @@
 """The part of a schedule that is built on the device, from all masks that are run-time data."""
 
+import math
+
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -17,6 +19,9 @@ _EVEN = 1.1
 # Sorting more than _MANY_PIECES pieces takes longer than _FEW_STEPS steps, and can gain no more
 # than one piece's time.
 _MANY_PIECES, _FEW_STEPS = 1024, 8
+# Rows of up to _SHORT steps are bound by memory, and share it in L2 with their neighbours. So they
+# stay together, but for the last few waves, whose order lets all SMs end at once.
+_SHORT, _LAST_WAVES = 15, 4
 
 
 def copies(operands: Operands) -> dict[str, Array]:
@@ -51,9 +56,11 @@ def _in_tiles(ids: Array, length: Array, size: int, padding: int) -> Array:
     return ids.reshape(len(ids), -1, size)
 
 
-def _by_length(counts: Array) -> Array:
+def _by_length(counts: Array, rows_at_once: float) -> Array:
     """Long rows first, so that short ones fill the gaps. Within a factor of two, order stays."""
-    return lax.sort_key_val(lax.clz(counts).ravel(), indices(counts.size))[1]
+    rows, counts = indices(counts.size), counts.ravel()
+    is_early = rows < counts.size - math.ceil(_LAST_WAVES * rows_at_once)
+    return lax.sort_key_val(lax.clz(jnp.where(is_early, counts | _SHORT, counts)), rows)[1]
 
 
 def _folds(counts: Array) -> Array:
@@ -87,7 +94,11 @@ def _ranked(counts: Array, schedule: Schedule, sms: int, ranks_heads: bool) -> A
     entries = schedule.batch * schedule.row_tiles * (schedule.heads if ranks_heads else 1)
     if entries > _MANY_PIECES and schedule.column_tiles * schedule.members <= _FEW_STEPS:
         return indices(entries) * (2 if ranks_heads else 1)
-    return _by_deadline(counts, schedule, sms) if ranks_heads else _by_length(counts)
+    return (
+        _by_deadline(counts, schedule, sms)
+        if ranks_heads
+        else _by_length(counts, sms / schedule.heads)
+    )
 
 
 def build(
