@@ -19,11 +19,12 @@ from jax_cudnn_fmha._core.partials import by_head, by_token
 from jax_cudnn_fmha._core.precision import for_derivatives
 from jax_cudnn_fmha._core.problem import Config, Cotangents, Operands, Outputs
 from jax_cudnn_fmha._core.remainder import rounded
+from jax_cudnn_fmha._core.sinks import shrunk_output
 from jax_cudnn_fmha._core.visibility import real_tokens
 from jax_cudnn_fmha._ops.autodiff import row_max
 from jax_cudnn_fmha._ops.defining import partial_jvp
 from jax_cudnn_fmha._ops.forward_mode import with_forward_mode
-from jax_cudnn_fmha._ops.sinks import by_row, sinks_gradient, through_sinks, with_sinks
+from jax_cudnn_fmha._ops.sinks import by_row, lse_with_sinks, sinks_gradient, through_sinks
 
 Arguments = tuple[Runs, Runs, Shared, Array | None]
 
@@ -69,7 +70,8 @@ def _returned(plan: Plan, arguments: Arguments, results: Sequence[Outputs]) -> A
     def finished(run: Run, outputs: Outputs) -> tuple[Array, Array | None, Array | None]:
         out, lse = outputs.out, outputs.whole_lse
         if sinks is not None:
-            out, lse = with_sinks(outputs, _sinks_of(run, outputs, shared, sinks))
+            rows = _sinks_of(run, outputs, shared, sinks)
+            out, lse = shrunk_output(outputs, rows), lse_with_sinks(outputs, rows)
         largest = row_max(outputs) if plan.config.max_logits else None
         return out.astype(run.arrays.dtype), by_token(lse) if plan.with_lse else None, largest
 

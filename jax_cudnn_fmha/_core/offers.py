@@ -68,6 +68,8 @@ class Offer(NamedTuple):
     backend: Backend
     # Why this offer is slow. The dispatcher then prefers a later one that has no drawback.
     drawback: str | None = None
+    # Whether its forward pass applies `Operands.sinks`.
+    takes_sinks: bool = False
 
     def with_route(self, **changes: Any) -> "Offer":
         return self._replace(route=dataclasses.replace(self.route, **changes))

@@ -14,7 +14,7 @@ from jax import Array
 
 from jax_cudnn_fmha._core.dropout import with_dropout_keys
 from jax_cudnn_fmha._core.problem import Config, Operands
-from jax_cudnn_fmha._ops.autodiff import Result, differentiable
+from jax_cudnn_fmha._ops.autodiff import Result, differentiable, final
 from jax_cudnn_fmha._ops.batching import with_mapped_axis
 from jax_cudnn_fmha._ops.defining import define, jvp_by_expanding, lower_by_expanding
 from jax_cudnn_fmha._ops.manual_axes import vary_together
@@ -34,6 +34,10 @@ def _bind(config: Config, with_lse: bool, *groups: Any) -> Sequence[Array]:
 
 def _expanded(*arrays: Array, config: Config, with_lse: bool, tree: Any) -> list[Array]:
     return jax.tree.leaves(differentiable(config, with_lse, *tree.unflatten(arrays)))
+
+
+def _lowered(*arrays: Array, config: Config, with_lse: bool, tree: Any) -> list[Array]:
+    return jax.tree.leaves(final(config, with_lse, *tree.unflatten(arrays)))
 
 
 def _abstract_eval(*avals: Any, config: Config, with_lse: bool, tree: Any) -> list[Any]:
@@ -61,5 +65,5 @@ _PRIMITIVE = define(
     jvp_by_expanding(_expanded),
     _abstract_eval,
     _batch,
-    lower_by_expanding(_expanded),
+    lower_by_expanding(_lowered),
 )

@@ -10,11 +10,25 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from jax_cudnn_fmha._core.precision import for_derivatives
-from jax_cudnn_fmha._core.problem import Config, Cotangents, Operands, Outputs, for_gradients
+from jax_cudnn_fmha._core.problem import (
+    Config,
+    Cotangents,
+    Operands,
+    Outputs,
+    for_gradients,
+    stats_dtype,
+)
+from jax_cudnn_fmha._core.sinks import shrunk_output
 from jax_cudnn_fmha._core.visibility import real_queries
 from jax_cudnn_fmha._ops import primitives
 from jax_cudnn_fmha._ops.forward_mode import with_forward_mode
-from jax_cudnn_fmha._ops.sinks import by_row, sinks_gradient, summed_like, through_sinks, with_sinks
+from jax_cudnn_fmha._ops.sinks import (
+    by_row,
+    lse_with_sinks,
+    sinks_gradient,
+    summed_like,
+    through_sinks,
+)
 
 Residuals = tuple[Config, Operands, Outputs, Array | None]
 
@@ -25,6 +39,17 @@ class Result(NamedTuple):
     out: Array
     lse: Array | None
     row_max: Array | None
+
+
+def final(config: Config, with_lse: bool, operands: Operands, sinks: Array | None) -> Result:
+    """For a call that nothing can differentiate any more, so that a kernel may apply the sinks."""
+    if sinks is not None:
+        by_head = lax.broadcast_to_rank(
+            sinks.astype(stats_dtype(operands)), operands.query.ndim - 2
+        )
+        operands = operands._replace(sinks=by_head)
+    outputs = primitives.forward(config.replace(stands_alone=True), operands)
+    return _result(config, with_lse, outputs, operands, sinks)
 
 
 def differentiable(
@@ -54,7 +79,9 @@ def _result(
 ) -> Result:
     out, lse = outputs.out, outputs.whole_lse
     if sinks is not None:
-        out, lse = with_sinks(outputs, by_row(sinks, real_queries(operands), outputs))
+        rows = by_row(sinks, real_queries(operands), outputs)
+        out = shrunk_output(outputs, rows) if operands.sinks is None else out
+        lse = lse_with_sinks(outputs, rows)
     return Result(out, lse if with_lse else None, row_max(outputs) if config.max_logits else None)
 
 

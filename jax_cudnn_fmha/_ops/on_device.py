@@ -22,6 +22,7 @@ from jax_cudnn_fmha._core.problem import (
     Outputs,
     PassName,
 )
+from jax_cudnn_fmha._core.sinks import after_sinks
 from jax_cudnn_fmha._dispatch import choose, choose_differentiable
 from jax_cudnn_fmha._ops.batching import flatten, flatten_groups, unflatten
 
@@ -74,12 +75,14 @@ def run(
     """Runs a pass. With `differentiable` it runs in plain JAX, which can be differentiated."""
     operands, *rest = flatten_groups(config, *groups)
     call = Call(platform, config, operands, *rest)
-    route, backend, _ = choose_differentiable(call) if differentiable else choose(call)
+    route, backend, _, takes_sinks = choose_differentiable(call) if differentiable else choose(call)
     if not differentiable:
         announce(platform, pass_name, config, route)
     if rest:
         rest[0] = _checked(rest[0], route, operands)
-    result = getattr(backend, pass_name)(config, operands, *rest)
+    left = None if takes_sinks else operands.sinks
+    operands = operands if takes_sinks else operands._replace(sinks=None)
+    result = after_sinks(getattr(backend, pass_name)(config, operands, *rest), left)
     if operands.dropout_seed is not None and pass_name == "forward":
         draw_size = jnp.full(result.lse.shape[:2], _draw_size(route, operands), jnp.int32)
         result = result._replace(draw_size=draw_size)

@@ -1,7 +1,8 @@
 """Attention sinks: one more logit a head, which has no value.
 
-They only rescale each row, so they are applied around the kernel, whose own outputs are what this
-module takes. Given the logsumexp with the sink in it, the backward pass needs no other change.
+They only rescale each row, so under a derivative they are applied around the kernel, whose own
+outputs are what this module takes. Given the logsumexp with the sink in it, the backward pass needs
+no other change.
 """
 
 import jax
@@ -10,6 +11,7 @@ from jax import Array, lax
 
 from jax_cudnn_fmha._core.problem import UNREACHABLE_LSE, Cotangents, Outputs
 from jax_cudnn_fmha._core.remainder import row_products, unrounded
+from jax_cudnn_fmha._core.sinks import lead_of_keys
 from jax_cudnn_fmha._core.visibility import zero_rows
 
 
@@ -19,23 +21,13 @@ def by_row(sinks: Array, is_real: Array, outputs: Outputs) -> Array:
     return jnp.where(is_real[..., None, :], logits, -jnp.inf)
 
 
-def _lead(outputs: Outputs, sinks: Array) -> Array:
-    """How far the keys' logsumexp lies above the sink. The two large terms cancel first."""
-    assert outputs.offset is not None
-    return jnp.where(outputs.lse != -jnp.inf, (outputs.offset - sinks) + outputs.lse, -jnp.inf)
-
-
-def with_sinks(outputs: Outputs, sinks: Array) -> tuple[Array, Array]:
-    """The output and the whole logsumexp with the sinks in them. The sinks come from `by_row`."""
-    lead = _lead(outputs, sinks)
-    share = jax.nn.sigmoid(lead).swapaxes(-1, -2)[..., None]
-    out = (outputs.out.astype(share.dtype) * share).astype(outputs.out.dtype)
+def lse_with_sinks(outputs: Outputs, sinks: Array) -> Array:
+    """The whole logsumexp. The sinks come from `by_row`."""
+    lead = lead_of_keys(outputs, sinks)
     # Add the smaller of the keys' logsumexp and the sink to the larger, as a small term.
     keys_lead = lead > 0
     rest = jnp.log1p(jnp.exp(jnp.where(keys_lead, -lead, lead)))
-    return out, jnp.where(
-        keys_lead, outputs._replace(lse=outputs.lse + rest).whole_lse, sinks + rest
-    )
+    return jnp.where(keys_lead, outputs._replace(lse=outputs.lse + rest).whole_lse, sinks + rest)
 
 
 def through_sinks(
@@ -46,7 +38,7 @@ def through_sinks(
     Rounding the rescaled output would show in the gradients. So the kernel gets its own output
     back, and the difference in delta as a cotangent of the logsumexp.
     """
-    lead, has_keys = _lead(outputs, sinks), outputs.lse != -jnp.inf
+    lead, has_keys = lead_of_keys(outputs, sinks), outputs.lse != -jnp.inf
     share, sink_share = jax.nn.sigmoid(lead), jax.nn.sigmoid(-lead)
     # In a row without keys, the cotangent may be NaN.
     delta = row_products(zero_rows(cotangents.out, has_keys), unrounded(outputs), lead.dtype)

@@ -148,6 +148,16 @@ def test_learned_arrays_get_whole_gradients(kind, specs):
     check_on(kind, {"x": 4}, specs, primals, score_mod=looked_up, is_causal=True, **learned)
 
 
+@pytest.mark.parametrize("kind", ["auto", "explicit"])
+def test_a_sink_counts_once_over_a_sharded_cache(kind):
+    primals = draw(t=1, s=64, d=8)
+    options = {"sinks": np.float32([4, 3, 5, -np.inf]), "return_residual": True}
+    with jax.set_mesh(mesh := make_mesh(kind, y=2, x=4)):
+        attention = with_sequence_sharded(mesh, P(None, None, "y"), P(None, "x", "y"))
+        results = jax.jit(functools.partial(attention, **options, implementation="xla"))(*primals)
+    check_forward(jax.device_get(results), primals, options)
+
+
 @pytest.mark.parametrize(
     ("kind", "tokens", "heads"),
     [("auto", 32, 4), ("explicit", 48, 3), pytest.param("mixed", 1024, 1, marks=pytest.mark.slow)],

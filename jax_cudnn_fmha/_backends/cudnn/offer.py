@@ -51,7 +51,7 @@ def _in_own_types(
     config: problem.Config, operands: problem.Operands, **more: Any
 ) -> tuple[Config, Operands]:
     dropout = operands.dropout and operands.dropout._replace(keys=None)
-    own = Operands(**vars(operands._replace(block_mask=None, dropout=dropout)))
+    own = Operands(**vars(operands._replace(block_mask=None, sinks=None, dropout=dropout)))
     return Config(**vars(config), **more), own
 
 

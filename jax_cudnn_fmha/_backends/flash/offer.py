@@ -32,6 +32,7 @@ from jax_cudnn_fmha._core.offers import Call, Offer, Route
 from jax_cudnn_fmha._core.problem import Adapter, Backend, Config, Cotangents, Operands, Outputs
 from jax_cudnn_fmha._core.remainder import rounded
 from jax_cudnn_fmha._core.sharing import spread
+from jax_cudnn_fmha._core.sinks import after_sinks
 from jax_cudnn_fmha._runtime import gpus, launches, nvrtc
 
 # The kernels add up to three positions, and count rows, in 32 bits.
@@ -198,7 +199,9 @@ def _forward_plan(gpu: gpus.Gpu, config: Config, operands: Operands) -> launches
 
 
 def _run_forward(gpu: gpus.Gpu, config: Config, operands: Operands) -> Outputs:
-    outputs = Outputs(**launches.run("forward", _forward_plan(gpu, config, operands), gpu))
+    plan = _forward_plan(gpu, config, operands)
+    outputs = Outputs(**launches.run("forward", plan, gpu))
+    outputs = after_sinks(outputs, None if "sinks" in plan.inputs else operands.sinks)
     # The decode kernel leaves the remainder to XLA.
     needs_rounding = config.keeps_remainder and outputs.remainder is None
     return rounded(config, outputs, operands.query.dtype) if needs_rounding else outputs
@@ -256,4 +259,4 @@ def offer(call: Call) -> Offer:
         tuple((adapter.__name__, reason) for adapter, reason in adapters),
         workspace_bytes=_workspace_bytes(gpu, call, adapters),
     )
-    return Offer(route, _wrapped(kernels, adapters), drawback(gpu, call))
+    return Offer(route, _wrapped(kernels, adapters), drawback(gpu, call), takes_sinks=True)

@@ -50,6 +50,9 @@ class Operands:
     paging: Paging | None = None
     kv_scales: KvScales | None = None
     draft: Draft | None = None
+    # Only where there is no derivative, in `stats_dtype`. They shrink the output, but the logsumexp
+    # stays that of the keys.
+    sinks: Array | None = None
     # Set below the lowering, for a bias that only some examples share, and for keys and values that
     # any examples share.
     bias_sharing: Sharing | None = None
@@ -60,7 +63,7 @@ class Operands:
 
     def axes(self) -> dict[str, str]:
         pools = {"key": "B..kd", "value": "B..ke"} if self.paging else {}
-        return AXES | {"mask": "BNTS", "window": "B."} | pools
+        return AXES | {"mask": "BNTS", "window": "B.", "sinks": "Bn"} | pools
 
     @property
     def sizes(self) -> Sizes:

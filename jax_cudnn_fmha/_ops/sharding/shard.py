@@ -23,6 +23,7 @@ from jax_cudnn_fmha._core.problem import (
 )
 from jax_cudnn_fmha._core.remainder import rounded
 from jax_cudnn_fmha._core.seeds import with_derived_seed
+from jax_cudnn_fmha._core.sinks import after_sinks
 from jax_cudnn_fmha._core.visibility import indices
 from jax_cudnn_fmha._ops import on_device
 from jax_cudnn_fmha._ops.sharding import dealing
@@ -132,10 +133,12 @@ def on_shard(
     own_heads, part = _own_kv_heads(layout, whole, shard), shard
     if shard.dropout_seed is not None and (axes := layout.shared_along(whole.dropout_seed, "g.")):
         part = with_derived_seed(shard, lax.axis_index(axes))
+    if layout.keys:
+        part = part._replace(sinks=None)  # They count once, after the merge.
     as_read = functools.partial(_as_read, layout, own_heads)
     if layout.queries or layout.keys:
         run = functools.partial(_in_place, platform, layout, whole, run)
     result = run(config, *(map_arrays(as_read, group) for group in (part, *rest)))
     if isinstance(result, Gradients):
         return _summed(layout, whole, shard, own_heads, result)
-    return _merged(config, result, layout.keys) if layout.keys else result
+    return after_sinks(_merged(config, result, layout.keys), shard.sinks) if layout.keys else result

@@ -118,6 +118,14 @@ def test_float32_keeps_its_digits_and_its_range():
 
 
 @pytest.mark.flash
+@pytest.mark.emulated
+def test_the_kernel_applies_sinks_of_any_size():
+    options = {"sinks": np.float32([-np.inf, 3, 200, np.inf]), "return_residual": True}
+    lengths = {"key_value_seq_lengths": np.int32([300, 0])}
+    check_inference(*draw(t=5, s=300, k=2), **options, **lengths, **FLASH)
+
+
+@pytest.mark.flash
 @pytest.mark.emulated("KSBD")
 @pytest.mark.parametrize("kv_layout", ["BKSD", "KSBD"])
 def test_a_cache_is_read_in_any_layout(kv_layout):
@@ -146,12 +154,13 @@ def test_which_passes_are_small_on_an_h100(sizes, expected, hopper, monkeypatch)
 def _one_token_under_a_mask(devices):
     sharding = jax.sharding.SingleDeviceSharding(devices[0])
     arrays = *shapes(t=1, s=2048, n=16, k=8, d=128), None, jax.ShapeDtypeStruct((2048,), bool)
-    arrays = jax.tree.map(lambda x: x.update(sharding=sharding), arrays)
-    return jax.jit(fmha.dot_product_attention).lower(*arrays)
+    sinks = jax.ShapeDtypeStruct((16,), jnp.float32)
+    arrays, sinks = jax.tree.map(lambda x: x.update(sharding=sharding), (arrays, sinks))
+    return jax.jit(fmha.dot_product_attention).lower(*arrays, sinks=sinks)
 
 
 @pytest.mark.slow
-def test_one_token_under_a_mask_is_one_launch(absent_gpus):
+def test_one_token_under_a_mask_and_sinks_is_one_launch(absent_gpus):
     hlo = absent_gpus.hlo(_one_token_under_a_mask, 1)
     assert re.findall(r" (custom-call|fusion|sort|copy)\(", hlo) == ["custom-call"]
     assert re.findall(r"kernel\W+(flash\w+)", hlo.replace("\\22", '"')) == ["flash_small_forward"]

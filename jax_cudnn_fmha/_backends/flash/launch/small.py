@@ -72,7 +72,10 @@ def forward_plan(kernel: SmallKernel) -> Plan:
     blank = jax.eval_shape(lambda: blank_outputs(kernel.operands, kernel.config))
     outputs = present(**blank._asdict())
     own = {"out": tokens.for_threads("out", outputs), "remainders": tokens.remainders(outputs)}
-    return _plan(kernel, "forward", own | pointers(outputs, "lse", "offset"), outputs)
+    sinks = kernel.operands.sinks
+    more = {} if sinks is None else {"sinks": sinks[..., None, None]}
+    rest = pointers(outputs, "lse", "offset") | {"sinks": masks.grid("sinks", more)}
+    return _plan(kernel, "forward", own | rest, outputs, **more)
 
 
 def backward_plan(kernel: SmallKernel, outputs: Outputs, cotangents: Cotangents) -> Plan:

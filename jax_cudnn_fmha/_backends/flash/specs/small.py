@@ -32,6 +32,7 @@ class SmallSpec(SoftmaxSpec):
     # Whether at most 8 packed rows exist, so that each thread can skip its second row.
     has_few_rows: bool
     has_dead_rows: bool
+    has_sinks: bool
 
     @classmethod
     def of(cls, config: Config, operands: Operands, is_backward: bool) -> Self:
@@ -52,4 +53,5 @@ class SmallSpec(SoftmaxSpec):
             is_one_step=max(t * n // k, s) <= WARP_ROWS,
             has_few_rows=t * n // k * heads <= WARP_ROWS // 2,
             has_dead_rows=is_backward and has_dead_rows(config, operands),
+            has_sinks=operands.sinks is not None,
         )

@@ -8,7 +8,8 @@ struct SmallForwardArguments {
   SmallInputs in;
   TokenView<Stored> out;
   Remainders remainders;
-  float *lse, *offset;  // [B, N, T]
+  float *lse, *offset;      // [B, N, T]
+  Grid<const float> sinks;  // [B, N, 1, 1]
   ScoreArguments scores;
   BiasMap bias;
 };
@@ -90,14 +91,27 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   const int warp = warp_index();
   auto* const of_warps = memory_of_warps<WarpMemory<ForwardTiles, Attended>>();
   const WarpRows rows(a.in, a.scores, blockIdx.x * kWarps + warp);
+  float sinks[2] = {};
+#pragma unroll
+  for (int half = 0; half < kLiveHalves * Spec::kHasSinks; ++half) {
+    const Corner at = rows.query(lane_row(half));
+    sinks[half] = __ldg(a.sinks.at(at.batch, at.head, 0, 0));
+  }
   Attended x = attend(a, rows, of_warps[warp].tiles);
   merge_splits(x, of_warps, warp);
   if (rows.split > 0 || !rows.exists) return;
 
   const RowFactors factors = {{1, 1}, {x.weight.totals[0] != 0, x.weight.totals[1] != 0}};
+  RowFactors shares = {{1, 1}, {true, true}};
+#pragma unroll
+  for (int half = 0; half < kLiveHalves * Spec::kHasSinks; ++half) {
+    const float total = x.weight.totals[half];
+    const float of_sink = fast_exp2((sinks[half] - x.weight.row_max[half]) * kLog2E);
+    if (factors.is_live[half]) shares.values[half] = total * fast_reciprocal(total + of_sink);
+  }
   const auto corner_of = [&](int row) { return rows.query(row); };
-  of_warps[warp].tiles.slots[0].values.store<kLiveHalves>(x.values, {{1, 1}, {true, true}}, a.out,
-                                                          corner_of, rows.real_rows());
+  of_warps[warp].tiles.slots[0].values.store<kLiveHalves>(x.values, shares, a.out, corner_of,
+                                                          rows.real_rows());
   if (kKeepsRemainder) a.remainders.store(x.values, factors, corner_of, 0);
 #pragma unroll
   for (int half = 0; half < kLiveHalves; ++half) {
