@@ -13,6 +13,7 @@ from jax import Array, lax
 from jax_cudnn_fmha._api.arrays import clamped_side
 from jax_cudnn_fmha._api.attention import DEFAULTS, dot_product_attention
 from jax_cudnn_fmha._api.block_masks import BlockMask
+from jax_cudnn_fmha._api.even_rows import can_even_rows, with_even_rows
 from jax_cudnn_fmha._api.finite_fill import FiniteFill, attend_with_fill, share_of_keys
 from jax_cudnn_fmha._api.operands import make_operands, make_sinks
 from jax_cudnn_fmha._api.options import flag, window_sides
@@ -312,6 +313,9 @@ def _with_flax_mask(arguments: dict[str, Any]) -> Array:
     """Attention under Flax's mask, a finite fill that gets weight in rows with nothing higher."""
     if isinstance(arguments["mask"], BlockMask):
         return dot_product_attention(**arguments)
+    if can_even_rows(arguments):
+        make_operands(DEFAULTS | arguments)  # Its errors name what is wrong with the mask.
+        return dot_product_attention(**with_even_rows(arguments)[0])
     top_left = arguments.get("causal_alignment", "top_left") == "top_left"
     mask, is_causal = arguments["mask"], flag(arguments, "is_causal") and top_left
     if arguments["bias"] is not None and (mask is not None or is_causal):

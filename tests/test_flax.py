@@ -13,6 +13,7 @@ from jax_cudnn_fmha import block_mask, dot_product_attention, mask_mods, score_m
 from jax_cudnn_fmha.flax import attention_fn, make_attention_fn
 from tests.api.test_packing import FULL
 from tests.support.compare import draw, normal
+from tests.support.jaxprs import equations
 from tests.support.settings import lenient
 
 
@@ -119,6 +120,18 @@ def test_nnx_with_grouped_heads_and_is_causal(mask, dropout_rate):
         return run_nnx(module, given, is_causal=True)
 
     assert_like_flax(run)
+
+
+def test_a_step_averages_a_hidden_example_without_a_pass_over_the_cache():
+    arrays = *draw(t=1, s=T, d=16, dtype=np.float32), None, (REAL & REAL[:, :1])[:, None, None]
+    with lenient():
+        expected = nn.dot_product_attention(*arrays, precision="highest")
+    np.testing.assert_allclose(jax.jit(attention_fn)(*arrays), expected, atol=1e-5)
+    reading = (x for x in equations(attention_fn, *arrays) if x.primitive.name != "jit")
+    large = {
+        x.primitive.name for x in reading if any(y.aval.size >= arrays[2].size for y in x.invars)
+    }
+    assert large == {"fmha_attend"}
 
 
 def test_a_constant_mask_with_hidden_rows():
