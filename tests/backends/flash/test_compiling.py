@@ -127,8 +127,9 @@ def small_plans_of(gpu, t=1, s=2048, d=128, dtype=jnp.bfloat16, mask=None, **opt
         given = {"query": query, "key": key, "value": value, "mask": mask and jnp.ones(mask, bool)}
         config, operands, *_ = reduce_arguments(DEFAULTS | options | given)
         operands = with_examined_array(config, operands)
-        config = for_derivatives(config, operands).replace(stands_alone=True)
-        plans.append(small.forward_plan(small_kernel(gpu, config, operands, is_backward=False)))
+        config = for_derivatives(config, operands)
+        alone = config.replace(stands_alone=True)
+        plans.append(small.forward_plan(small_kernel(gpu, alone, operands, is_backward=False)))
         if kernel := small_kernel(gpu, config, operands, is_backward=True):
             outputs = blank_outputs(operands, config)
             plans.append(small.backward_plan(kernel, outputs, Cotangents(*outputs[:2])))
@@ -238,6 +239,7 @@ SMALL = [
         "bias": np.ones(2048, "f"),
     },
     {"t": 40, "d": 64, "dtype": jnp.float32, "logits_soft_cap": 9.0},
+    {"t": 8, "dtype": jnp.float32},
     {"b": 4096, "s": 4, "d": 16, "score_mod": score_mods.alibi(np.ones(8, "f"))},
 ]
 

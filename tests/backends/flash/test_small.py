@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import jax_cudnn_fmha as fmha
+from benchmarks.ranks import on_emulated_ranks
 from jax_cudnn_fmha._backends.flash.heuristics import small
 from tests.api.test_random import Dice, drawn_bias, drawn_mask, score_mod, summary, window
 from tests.conftest import REAL_PAYS
@@ -15,6 +16,7 @@ from tests.support.caches import NEWEST, check_dense_cache
 from tests.support.compare import check, check_inference, draw, normal, random_mask
 from tests.support.jaxprs import shapes
 from tests.support.predicates import drawn_predicate
+from tests.support.smooth import check_derivative, jvp, vjp
 
 pytestmark = pytest.mark.small
 FLASH = {"implementation": "flash"}
@@ -51,7 +53,7 @@ def drawn_options(dice, b, t, s, n, dtype, seed):
 
 def drawn_case(seed, trains):
     dice = Dice(f"small {seed} {trains}")
-    dtype = dice.pick(jnp.bfloat16, jnp.float16, *[np.float32] * (not trains))
+    dtype = dice.pick(jnp.bfloat16, jnp.float16, np.float32)
     group, k = dice.pick(1, 1, 2, 3, 8), dice.pick(1, 2, 3, 4)
     widest = 128 if trains or dtype is np.float32 else 256
     d = dice.pick(64, widest, dice.integer(1, widest))
@@ -63,7 +65,12 @@ def drawn_case(seed, trains):
         "dtype": dtype,
         "seed": seed,
     }
-    return sizes | {"k": k, "d": d, "dv": dice.pick(d, d, 32)}, drawn_options(dice, **sizes)
+    sizes, options = (
+        sizes | {"k": k, "d": d, "dv": dice.pick(d, d, 32)},
+        drawn_options(dice, **sizes),
+    )
+    learnable = ("bias", "score_mod") if trains and dtype is np.float32 else ()
+    return sizes, {name: x for name, x in options.items() if name not in learnable}
 
 
 @pytest.mark.flash
@@ -117,6 +124,41 @@ def test_float32_keeps_its_digits_and_its_range():
     assert abs(actual / 2.0**120 - exact).max() < 1e-6
 
 
+TINY = {
+    "plain": {},
+    "all at once": {
+        "mask": random_mask((3, 1, 7, 8)),
+        "key_value_seq_lengths": np.int32([8, 3, 0]),
+        "logits_soft_cap": 2.0,
+        "sinks": normal((4,), np.float32),
+        "return_residual": True,
+    },
+    "a ring": {"attention": on_emulated_ranks(2), "is_causal": True},
+}
+
+
+@pytest.mark.flash
+@pytest.mark.emulated("all at once")
+@pytest.mark.emulated("a ring", slow=True)
+@pytest.mark.sanitized
+@pytest.mark.parametrize("name", TINY)
+def test_tiny_rows_train_in_float32(name):
+    t, k, d = {"plain": (16, 4, 64), "all at once": (7, 2, 20), "a ring": (8, 4, 16)}[name]
+    arrays = draw(b=3, t=t, s=max(t, 8), k=k, d=d, dtype=np.float32)
+    assert routes(arrays, **FLASH) == [True, True]
+    check(*arrays, **TINY[name], **FLASH)
+
+
+@pytest.mark.flash
+@pytest.mark.emulated("vjp", slow=True)
+@pytest.mark.parametrize("derivative", [vjp, jvp])
+def test_their_derivatives_survive_a_one_hot_softmax(derivative):
+    query, key, value = draw(t=8, d=32, dtype=np.float32)
+    check_derivative(
+        derivative, query * 2**16, key * 2**16, value, in_float64=True, floor=1e-3, **FLASH
+    )
+
+
 @pytest.mark.flash
 @pytest.mark.emulated
 def test_the_kernel_applies_sinks_of_any_size():
@@ -143,7 +185,7 @@ def test_a_cache_is_read_in_any_layout(kv_layout):
         ({"b": 999, "t": 12, "s": 12, "n": 8}, [True, True]),
         ({"b": 999, "t": 24, "s": 24, "n": 8}, [True, False]),
         ({"b": 8, "t": 512, "s": 512, "n": 8}, [False, False]),
-        ({"b": 4, "t": 1, "s": 4096, "n": 8, "dtype": jnp.float32}, [True, False]),
+        ({"b": 4, "t": 1, "s": 4096, "n": 8, "dtype": jnp.float32}, [True, True]),
     ],
 )
 def test_which_passes_are_small_on_an_h100(sizes, expected, hopper, monkeypatch):

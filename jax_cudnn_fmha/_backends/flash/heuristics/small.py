@@ -4,7 +4,7 @@ import math
 
 import jax.numpy as jnp
 
-from jax_cudnn_fmha._backends.flash import specs, tiling
+from jax_cudnn_fmha._backends.flash import tiling
 from jax_cudnn_fmha._backends.flash.heuristics import sm80, sm90
 from jax_cudnn_fmha._backends.flash.heuristics.choice import decodes
 from jax_cudnn_fmha._backends.flash.specs import Kernel, SmallKernel, SmallSpec
@@ -17,8 +17,8 @@ from jax_cudnn_fmha._runtime.gpus import Gpu
 
 # Of a block, and of a cluster.
 _MOST_WARPS = _MOST_BLOCKS = 8
-# Of one head's query or value in each pass. More would not fit the registers.
-_MOST_FORWARD_BYTES, _MOST_BACKWARD_BYTES = 512, 256
+# Of one head's query or value. More would not fit the registers.
+_MOST_FORWARD_BYTES, _WIDEST_BACKWARD = 512, 128
 # Of one warp. These kernels do not park their sums.
 _MOST_STEPS = 256
 # A cluster must lie within one of the GPU's partitions, so some SMs get none.
@@ -44,7 +44,7 @@ def _warp_bytes(spec: SmallSpec, is_backward: bool, stages: int) -> int:
     sizes, pairs = spec.tokens[1:3], jnp.dtype(spec.stored).itemsize // 2
     qk, vo = (tiling.panels(x * pairs) * ROW_BYTES * WARP_ROWS for x in sizes)
     part = aligned(32 * (2 * sizes[not is_backward] + 16), 1024)
-    return max(qk + vo * is_backward + stages * (qk + vo), part)
+    return max(qk + vo * pairs * is_backward + stages * (qk + vo), part)
 
 
 def _registers(spec: SmallSpec, is_backward: bool) -> int:
@@ -91,15 +91,15 @@ def _has_features(config: Config, operands: Operands, is_backward: bool) -> bool
     lacks = operands.dropout, operands.key_sharing, operands.bias_sharing
     if any(x is not None for x in (*lacks, operands.paging, operands.kv_scales)) or config.fp8:
         return False
-    sizes, itemsize = operands.sizes, operands.query.dtype.itemsize
-    most_bytes = _MOST_BACKWARD_BYTES if is_backward else _MOST_FORWARD_BYTES
-    if max(sizes.d, sizes.e) * itemsize > most_bytes:
-        return False
+    widest, itemsize = max(operands.sizes[-2:]), operands.query.dtype.itemsize
     if not is_backward:
-        # A derivative's passes must agree in their scores, and the others split float32 otherwise.
-        return not specs.float16_parts(config, operands) or config.stands_alone
+        return widest * itemsize <= _MOST_FORWARD_BYTES
     learns = config.bias_grad or config.scale_grad or config.capture_grads
-    return itemsize == 2 and row_tiles(sizes) == 1 and not (learns or config.accurate)
+    if itemsize == 4:
+        # Its forward pass must choose alike, and does not know what gets a gradient.
+        learns = any(x is not None for x in (operands.bias, operands.scale, config.score_mod))
+    fits = widest <= _WIDEST_BACKWARD and row_tiles(operands.sizes) == 1
+    return fits and not (learns or config.accurate)
 
 
 def pays(kernel: SmallKernel, steps: int, is_backward: bool) -> bool:
@@ -117,7 +117,8 @@ def pays(kernel: SmallKernel, steps: int, is_backward: bool) -> bool:
     # The share of the SMs that get a whole block.
     busy = packed_tiles(kernel.sizes) * layout.splits / (gpu.sms * _MOST_WARPS)
     if is_backward:
-        return steps <= 4 or busy >= 0.45
+        # In float32, the large forward kernel would not split the keys.
+        return steps <= 4 or busy >= 0.45 or spec.stored == "float32"
     if s * widest <= 1024 or (steps <= 2 and layout.splits > 1 and rows > WARP_ROWS):
         return True
     if spec.stored == "float32":
@@ -141,4 +142,7 @@ def small_kernel(
     steps = _steps(config, sizes, is_backward)
     layout = _tiling(gpu, spec, packed_tiles(sizes), steps, is_backward)
     kernel, steps = Kernel(gpu, config, operands, spec, layout), math.ceil(steps / layout.splits)
+    if spec.stored == "float32" and not (is_backward or config.stands_alone):
+        # A derivative's passes must agree in their scores, and the others split float32 otherwise.
+        return small_kernel(gpu, config, operands, is_backward=True) and kernel
     return kernel if steps <= _MOST_STEPS and pays(kernel, steps, is_backward) else None

@@ -80,11 +80,15 @@ def forward_plan(kernel: SmallKernel) -> Plan:
 
 def backward_plan(kernel: SmallKernel, outputs: Outputs, cotangents: Cotangents) -> Plan:
     gradients = common.gradient_buffers(kernel, kernel.sizes.k)
+    given, prepares = {"d_out": cotangents.out}, kernel.spec.stored != "float32"
+    if not prepares:
+        given |= present(**outputs._asdict(), d_lse=cotangents.lse)
     own = {
-        "d_out": tokens.for_threads("d_out", {"d_out": cotangents.out}),
+        **{name: tokens.for_threads(name, given) for name in ("d_out", "out")},
         **{name: view_members(tokens.view_of(kernel, name, gradients)) for name in gradients},
-        "stats": Pointer("stats"),
+        "stats": Pointer("stats") if prepares else None,
+        **pointers(given, "lse", "offset", "d_lse"),
         "scale": kernel.config.scale,
     }
-    plan = _plan(kernel, "backward", own, gradients, d_out=cotangents.out)
-    return with_prepare(plan, kernel, outputs, cotangents)
+    plan = _plan(kernel, "backward", own, gradients, **given)
+    return with_prepare(plan, kernel, outputs, cotangents) if prepares else plan

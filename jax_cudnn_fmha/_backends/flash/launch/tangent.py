@@ -5,7 +5,8 @@ import jax.numpy as jnp
 
 from jax_cudnn_fmha._backends.flash.features import float32, masks, scores, tokens
 from jax_cudnn_fmha._backends.flash.heuristics.choice import tangent_kernel
-from jax_cudnn_fmha._backends.flash.launch import common
+from jax_cudnn_fmha._backends.flash.heuristics.small import small_kernel
+from jax_cudnn_fmha._backends.flash.launch import common, forward
 from jax_cudnn_fmha._backends.flash.schedule.order import WORKSPACES
 from jax_cudnn_fmha._core.problem import Config, Cotangents, Gradients, Operands, Outputs
 from jax_cudnn_fmha._runtime import launches
@@ -54,5 +55,9 @@ def plan(
 def run(
     gpu: Gpu, config: Config, operands: Operands, outputs: Outputs, tangents: Gradients
 ) -> Cotangents:
+    is_small = operands.query.dtype.itemsize == 4 and small_kernel(gpu, config, operands, False)
+    if is_small and not config.part_of_softmax:
+        # The small forward kernel rounds float32 scores otherwise, which huge logits would show.
+        outputs = forward.run(gpu, config, operands)
     results = launches.run("forward", plan(gpu, config, operands, outputs, tangents), gpu)
     return Cotangents(results["d_out"], results["d_lse"])

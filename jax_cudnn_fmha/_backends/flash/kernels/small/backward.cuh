@@ -1,17 +1,20 @@
 // The backward pass of a call whose queries all fit one packed tile. See small/rows.cuh.
 //
 // No other warp sees a step's keys, so dK and dV are complete after it, and K and V are read once.
+// float32 has no prepare kernel, and finds delta here.
 #pragma once
 #include "passes/prepare.cuh"
 #include "passes/row_stats.cuh"
 #include "small/merge.cuh"
 #include "small/rows.cuh"
+#include "small/weights.cuh"
 
 struct SmallBackwardArguments {
   SmallInputs in;
-  TokenView<const Stored> d_out;
+  TokenView<const Stored> d_out, out;  // Only float32 has `out`.
   TokenView<Stored> d_query, d_key, d_value;
-  const TileStats* stats;  // [B, N]
+  const TileStats* stats;             // [B, N]
+  const float *lse, *offset, *d_lse;  // [B, N, T], in float32 instead. d_lse may be null.
   float scale;
   ScoreArguments scores;
   BiasMap bias;
@@ -19,8 +22,11 @@ struct SmallBackwardArguments {
 
 struct BackwardTiles {
   WarpTile<kHeadSize> queries;
-  WarpTile<kValueSize> d_out;
+  WarpTile<kValueSize> of_outputs[1 + kHoldsFloat32];
   KeySlot slots[kStages];
+
+  DEVICE WarpTile<kValueSize>& d_out() { return of_outputs[0]; }
+  DEVICE WarpTile<kValueSize>& out() { return of_outputs[kHoldsFloat32]; }
 };
 
 // The parts of a plain sum all count alike.
@@ -39,21 +45,37 @@ DEVICE StationaryStats read_stats(const SmallBackwardArguments& a, const WarpRow
 #pragma unroll
   for (int half = 0; half < kLiveHalves; ++half) {
     const Corner at = rows.query(lane_row(half));
-    if (at.token < a.d_out.tokens)
-      stats.read_row(half, a.stats[at.batch * a.d_out.heads + at.head], at.token);
+    if (at.token >= a.d_out.tokens) continue;
+    const u32 head = at.batch * a.d_out.heads + at.head, place = head * a.d_out.tokens + at.token;
+    if (!kHoldsFloat32) {
+      stats.read_row(half, a.stats[head], at.token);
+    } else if (const float lse = __ldg(a.lse + place); lse != -infinity()) {
+      stats.lse.values[half] = lse * kLog2E, stats.offset.values[half] = __ldg(a.offset + place);
+      stats.delta.values[half] = a.d_lse ? -__ldg(a.d_lse + place) : 0;
+    }
   }
   return stats;
 }
 
+// Adds each row's dO * O. It rounds as dP does, so the two cancel where one key has all the weight.
+DEVICE void add_deltas(ByRow& deltas, BackwardTiles& tiles) {
+  float products[kColumns / 2], diagonal[2] = {};
+  tiles.d_out().dot(products, tiles.out());
+#pragma unroll
+  for (int i = 0; i < kColumns / 2; ++i) {
+    if (lane_row(half_of(i)) == lane_column() + column_step(i)) diagonal[half_of(i)] = products[i];
+  }
+#pragma unroll
+  for (int half = 0; half < kLiveHalves; ++half) deltas.values[half] += quad_sum(diagonal[half]);
+}
+
 // Stores a step's dK or dV: the transpose of P or dS, times the rows' tokens.
 template <int kSize>
-DEVICE void store_for_keys(const LeftOperand& weights, const WarpTile<kSize>& tokens, float factor,
+DEVICE void store_for_keys(const Weights& weights, WarpTile<kSize>& tokens, float factor,
                            WarpTile<kSize>& staging, const TokenView<Stored>& to,
                            const WarpRows& rows, int step, u32 seen) {
-  const u32* const x = weights.pairs;
-  const u32 left[] = {transposed(x[0]), transposed(x[2]), transposed(x[1]), transposed(x[3])};
   float gradient[kSize / 2];
-  mma(gradient, left, tokens.rows(0), false);
+  transposed_product(gradient, weights, tokens);
   const RowFactors factors = {{factor, factor},
                               {bool(seen >> lane_row(0) & 1), bool(seen >> lane_row(1) & 1)}};
   staging.template store<2>(
@@ -68,7 +90,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   BackwardTiles& tiles = of_warps[warp].tiles;
   const WarpRows rows(a.in, a.scores, blockIdx.x * kWarps + warp);
   const auto corner_of = [&](int row) { return rows.query(row); };
-  const StationaryStats stats = read_stats(a, rows);
+  StationaryStats stats = read_stats(a, rows);
   const float unit = gradient_unit(a.stats);
   const RowFactors factors = {{a.scale * unit, a.scale * unit},
                               {stats.lse(0) != infinity(), stats.lse(2) != infinity()}};
@@ -76,15 +98,17 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     const u32 own = (factors.is_live[0] | factors.is_live[1] << 8) << lane_row(0);
     const u32 live =
         rows.real_rows() & (Spec::kHasDeadRows ? __reduce_or_sync(kWholeWarp, own) : ~0u);
-    tiles.queries.copy(a.in.query, corner_of, live), tiles.d_out.copy(a.d_out, corner_of, live);
+    tiles.queries.copy(a.in.query, corner_of, live), tiles.d_out().copy(a.d_out, corner_of, live);
+    if (kHoldsFloat32) tiles.out().copy(a.out, corner_of, live);
   };
 
   QueryGradient d_query = {};
   const auto add_step = [&](int step, KeySlot& slot, Kept kept, u32 seen) {
-    LeftOperand probs = {}, d_scores = {};
+    if (kHoldsFloat32 && step == rows.split) add_deltas(stats.delta, tiles);
+    Weights probs = {}, d_scores = {};
     if (seen) {
       float scores[kColumns / 2], d_probs[kColumns / 2];
-      tiles.queries.dot(scores, slot.keys), tiles.d_out.dot(d_probs, slot.values);
+      tiles.queries.dot(scores, slot.keys), tiles.d_out().dot(d_probs, slot.values);
 #pragma unroll
       for (int i = 0; i < kColumns / 2; ++i) {
         const Modified x =
@@ -96,10 +120,10 @@ extern "C" __global__ void __launch_bounds__(kThreads)
         const float d_score = scores[i] * (d_probs[i] - stats.delta(i)) * x.slope;
         d_probs[i] = scores[i] != 0 ? rows.scaled(d_score, i) : 0;
       }
-      probs.round(scores, {}), d_scores.round(d_probs, {});
-      d_scores.accumulate(d_query.values, slot.keys);
+      take(probs, scores), take(d_scores, d_probs);
+      add_product(d_query.values, d_scores, slot.keys);
     }
-    store_for_keys(probs, tiles.d_out, unit, slot.values, a.d_value, rows, step, seen);
+    store_for_keys(probs, tiles.d_out(), unit, slot.values, a.d_value, rows, step, seen);
     store_for_keys(d_scores, tiles.queries, a.scale * unit, slot.keys, a.d_key, rows, step, seen);
   };
   const int steps =

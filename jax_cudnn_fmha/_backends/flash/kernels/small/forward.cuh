@@ -63,7 +63,7 @@ DEVICE Attended attend(const SmallForwardArguments& a, const WarpRows& rows, For
     hide(scores, kept);
     softmax.absorb(scores), softmax.rescale(x.values);
     if constexpr (kHoldsFloat32) {
-      slot.values.add_weighted(x.values, scores);
+      slot.values.add_weighted(x.values, Thirds::of(scores));
     } else {
       LeftOperand probs;
       probs.round(scores, {});

@@ -23,6 +23,21 @@ struct Thirds {
     }
   }
 
+  DEVICE static Thirds of(const float (&accumulator)[kColumns / 2]) {
+    Thirds x;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) x.set(i, accumulator[2 * i], accumulator[2 * i + 1]);
+    return x;
+  }
+
+  DEVICE Thirds transpose() const {
+    Thirds x;
+#pragma unroll
+    for (int i = 0; i < 12; ++i)
+      x.parts[i / 4][i % 4] = transposed(parts[i / 4][i % 2 * 2 + i % 4 / 2]);
+    return x;
+  }
+
   // Adds this times `right` to 16 columns of an accumulator. Tensor cores truncate their sums, so
   // the small terms come first, and the last addition is outside.
   DEVICE void add_product(float* sums, const Thirds& right) const {
@@ -97,11 +112,9 @@ struct WarpTile : Tile<kWarpRows, kSize * sizeof(Stored) / 2> {
     }
   }
 
-  // sums += weights times this tile, all in float32.
-  DEVICE void add_weighted(float (&sums)[kSize / 2], const float (&weights)[kColumns / 2]) {
-    Thirds left, right;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) left.set(i, weights[2 * i], weights[2 * i + 1]);
+  // sums += `left` times this tile, all in float32.
+  DEVICE void add_weighted(float (&sums)[kSize / 2], const Thirds& left) {
+    Thirds right;
 #pragma unroll
     for (int j = 0; j < kSize / 16; ++j) {
 #pragma unroll
