@@ -257,6 +257,15 @@ def test_cuda_12_compiles_those_also_for_other_gpus(cuda_12_compiler):
         check_compiling(small_plans_of(gpu, **SMALL[0]), gpu)
 
 
+@pytest.mark.small
+@pytest.mark.slow
+def test_a_small_block_may_have_fewer_rows_than_a_mask_block(compiler):
+    gpu = compiler._replace(sm=89)
+    plan = small_plans_of(gpu, t=8, dtype=jnp.float32, mask=(2048,))[1]
+    assert plan.launches[0].threads < 128
+    check_compiling([plan], gpu)
+
+
 def all_plans_of(gpu, problem):
     return (cache_plans_of if any(problem is x for x in CACHES) else plans_of)(gpu, **problem)
 

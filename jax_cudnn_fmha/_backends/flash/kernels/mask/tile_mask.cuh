@@ -44,7 +44,7 @@ DEVICE void clear_padding(const Mask& mask, const Step& step, Tiles&... tiles) {
 }
 
 // How many mask blocks a tile may touch along each side.
-constexpr int kRowMaskBlocks = kRows / kMaskBlock,
+constexpr int kRowMaskBlocks = ceil_div(kRows, kMaskBlock),
               kColumnMaskBlocks = kMaskBlock % kColumns == 0 ? 1 : 2;
 
 // A tile's Kept, from `word_in(i)`: this thread's word of the tile's i-th mask block.
