@@ -79,12 +79,18 @@ def _regrouped(layout: Layout, shape: Sequence[int]) -> Layout:
     return tuple(groups)
 
 
+def _changes_mesh(node: Node) -> bool:
+    """At the edge of `auto_axes` or `explicit_axes`, one side cannot use the other's arrays."""
+    given, made = (x[0].aval.sharding.mesh for x in (node.inputs, node.outputs))
+    return not given.empty and given != made
+
+
 def only_moves(node: Node) -> bool:
     """Whether the node's output has just the entries of its input, perhaps in another layout."""
     if node.name in _REGROUPING:
         same_size = node.inputs[0].size == node.outputs[0].size
         return same_size and not (node.name == "reshape" and node.params["dimensions"])
-    return node.name == "transpose" or node.name in _SAME_ENTRIES
+    return node.name == "transpose" or (node.name in _SAME_ENTRIES and not _changes_mesh(node))
 
 
 def after(node: Node, layout: Layout) -> Layout:

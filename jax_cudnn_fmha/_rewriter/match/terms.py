@@ -14,8 +14,9 @@ from jax_cudnn_fmha._rewriter.ir.operations import CAST
 from jax_cudnn_fmha._rewriter.ir.reader import Reader
 from jax_cudnn_fmha._rewriter.match.chains import Link
 
-# A fill this low counts as a mask: beside ordinary scores, its probability is 0.
-HIDING = -1e4
+# A fill this low counts as a mask: beside ordinary scores, its probability is 0. This is -1e4 as
+# bfloat16 rounds it.
+HIDING = -9984.0
 
 
 class Factor(NamedTuple):
