@@ -7,7 +7,6 @@ there are any.
 """
 
 import functools
-import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -16,22 +15,21 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.tree_util import Partial
 
-from jax_cudnn_fmha._api.attention import DEFAULTS, reduce_arguments, run, with_score_mod
+from jax_cudnn_fmha._api.attention import DEFAULTS, Reduced, reduce_arguments, with_score_mod
 from jax_cudnn_fmha._api.operands import make_operands
 from jax_cudnn_fmha._api.options import make_config
-from jax_cudnn_fmha._core.problem import Config, Operands, stats_dtype
-from jax_cudnn_fmha._core.visibility import indices, unpadded_keys, visible
+from jax_cudnn_fmha._api.plain_rows import Inputs, Rule, Settings, kept, plain_rows
+from jax_cudnn_fmha._api.rows import Rows, run_rows, without_zeros
+from jax_cudnn_fmha._core.problem import Config
+from jax_cudnn_fmha._core.visibility import indices
+from jax_cudnn_fmha._ops.defining import partial_jvp
 from jax_cudnn_fmha._ops.manual_axes import vary_together
 from jax_cudnn_fmha._ops.rare_branch import Noted, with_rare_branch
 
 # A logit this far below the logsumexp has no weight that float32 could show.
 NEGLIGIBLE = 30.0
-_ROWS_AT_ONCE = 128
-
-
-# A rule gives a row's logits [..., N, S], masked keys included. It takes the unmasked logits,
-# which keys are kept, the row's index, and that row of `FiniteFill.logits`.
-Rule = Callable[[Array, Array, Array, Any], Array]
+# A larger logsumexp has too few digits left for `Rows.log_sum`, so its row counts as low too.
+_COARSE_LSE = 2.0**10
 
 
 def replacing(logits: Array, keep: Array, _: Array, fill: Array) -> Array:
@@ -59,139 +57,30 @@ class FiniteFill(NamedTuple):
 
 
 class Filled(NamedTuple):
-    out: Array
+    rows: Rows
     # [..., T, N]: the rows that were computed again, and the logsumexp without masked keys.
     is_low: Array
     lse: Array
 
-
-def _kept(config: Config, mask_mod: Any, operands: Operands, rows: Array) -> Array:
-    """[..., N or 1, rows, S], true for the keys that all masks but the mask array keep."""
-    batch, (_, _, s, n, *_) = operands.query.shape[:-3], operands.sizes
-    if operands.window is not None:
-        operands = operands._replace(window=operands.window.reshape(1, 2))
-    operands = operands._replace(lengths=jax.tree.map(jnp.ravel, operands.lengths))
-    keep = visible(config, operands, rows, indices(s))
-    keep = keep.reshape(*(batch if operands.lengths else [1] * len(batch)), *keep.shape[1:])
-    if operands.segment_ids is not None:
-        ids = operands.segment_ids.query[..., rows][..., None, :, None]
-        keep = keep & (ids == operands.segment_ids.key[..., None, None, :]) & (ids >= 0)
-    if mask_mod is None:
-        return keep
-    places = jnp.ix_(indices(math.prod(batch)), indices(n), rows, indices(s))
-    return keep & jnp.vectorize(mask_mod)(*places).reshape(*batch, n, len(rows), s)
-
-
-def _modified(score_mod: Any, scores: Array, row: Array) -> Array:
-    """Applies the score_mod to one query's scores, [..., N, S]."""
-    flat = scores.reshape(-1, *scores.shape[-2:])
-    batch, head, key = (lax.broadcasted_iota(jnp.int32, flat.shape, axis) for axis in range(3))
-    modified = jnp.vectorize(score_mod)(flat, batch, head, jnp.full_like(key, row), key)
-    return modified.astype(scores.dtype).reshape(scores.shape)
-
-
-def _softmax(scores: Array, sinks: Array | None) -> Array:
-    """The softmax of one query's scores, [..., N, S], beside any sinks. All -inf gives zeros."""
-    keys = scores.shape[-1]
-    if sinks is not None:
-        sinks = jnp.broadcast_to(sinks.astype(scores.dtype)[:, None], (*scores.shape[:-1], 1))
-        # An infinite sink takes all the weight.
-        scores = jnp.concatenate([scores, jnp.minimum(sinks, jnp.finfo(sinks.dtype).max)], -1)
-    counts = scores != -jnp.inf
-    return jax.nn.softmax(jnp.where(counts, scores, 0), where=counts)[..., :keys]
-
-
-class _Settings(NamedTuple):
-    # The fused call's config, in which a constant mask may have become a band, and the caller's.
-    fused: Config
-    config: Config
-    rule: Rule
-    masks_weights: bool
-    precedes_bias: bool
-
-
-class _Inputs(NamedTuple):
-    """All arrays that the branches read. A modifier that is a pytree shows those it holds."""
-
-    fused: Operands
-    # The fields of the operands that a constant mask may have changed, as the caller gave them.
-    masks: dict[str, Any]
-    fill_logits: Any
-    sinks: Array | None
-    score_mod: Partial | None
-    mask_mod: Partial | None
-
     @property
-    def operands(self) -> Operands:
-        return self.fused._replace(**self.masks)
+    def out(self) -> Array:
+        return self.rows.out
 
 
-def _plain_attention(settings: _Settings, inputs: _Inputs) -> Array:
-    """Attention with the finite fill in plain JAX, a few rows at a time for linear memory."""
-    config, operands = settings.config, inputs.operands
-    *_, fill, sinks, score_mod, mask_mod = inputs
-    wide, sizes = stats_dtype(operands), operands.sizes
-    real = unpadded_keys(operands)
-    key, value = (jnp.where(real[..., None, None], x, 0) for x in operands.qkv[1:])
-    over_scores = {"bias": operands.bias, "mask": operands.mask, "dropout": operands.dropout_mask}
-    given = {name: x for name, x in over_scores.items() if x is not None}
-    arrays, tree = jax.tree.flatten(given | {"fill": fill})
-    by_row = [None if x.shape[-2] == 1 else jnp.moveaxis(x, -2, 0) for x in arrays]
-
-    def product(subscripts: str, heads: Array, tokens: Array) -> Array:
-        groups = heads.astype(tokens.dtype).reshape(*heads.shape[:-2], sizes.k, -1, heads.shape[-1])
-        result = jnp.einsum(
-            subscripts, groups, tokens, precision="highest", preferred_element_type=wide
-        )
-        return result.reshape(*heads.shape[:-1], -1)
-
-    @jax.checkpoint
-    def attend(of_row: tuple[Array, Array, list[Array | None]]) -> Array:
-        row, query, own = of_row
-        pairs = zip(arrays, own, strict=True)
-        terms = jax.tree.unflatten(
-            tree, [whole[..., 0, :] if x is None else x for whole, x in pairs]
-        )
-        keep = _kept(config, mask_mod, operands, row[None])[..., 0, :]
-        keep &= terms.get("mask", True)
-        scores = product("...kgd,...skd->...kgs", query, key) * config.scale
-        scores *= 1 if operands.scale is None else operands.scale[..., None]
-        if config.soft_cap is not None:
-            scores = config.soft_cap * jnp.tanh(scores / config.soft_cap)
-        if score_mod is not None:
-            scores = _modified(score_mod, scores, row)
-        if "bias" in terms:
-            scores = scores + terms["bias"].astype(wide)
-            if settings.precedes_bias:
-                terms["fill"] = terms["fill"] + terms["bias"].astype(wide)
-        scores = jnp.where(
-            real[..., None, :], settings.rule(scores, keep, row, terms["fill"]), -jnp.inf
-        )
-        weights = _softmax(scores, sinks)
-        if settings.masks_weights:
-            weights = jnp.where(keep, weights, 0)
-        if "dropout" in terms:
-            weights = jnp.where(terms["dropout"], weights / (1 - config.dropout_rate), 0)
-        return product("...kgs,...skd->...kgd", weights, value).astype(value.dtype)
-
-    rows = indices(sizes.t), jnp.moveaxis(operands.query, -3, 0), by_row
-    return jnp.moveaxis(lax.map(attend, rows, batch_size=min(_ROWS_AT_ONCE, sizes.t)), 0, -3)
-
-
-def _in_auto_axes(function: Callable[..., Array], like: Array) -> Callable[..., Array]:
+def _in_auto_axes(function: Callable[..., Any], like: Any) -> Callable[..., Any]:
     """Runs a function under Auto mesh axes, since it loops over rows that may be sharded.
 
-    The result is sharded as `like` is.
+    The results are sharded as the arrays in `like` are.
     """
-    sharding = jax.typeof(like).sharding
-    axes = sharding.mesh.explicit_axes
+    sharding = jax.tree.map(lambda x: jax.typeof(x).sharding, like)
+    axes = jax.tree.leaves(sharding)[0].mesh.explicit_axes
     return jax.sharding.auto_axes(function, axes=axes, out_sharding=sharding) if axes else function
 
 
-def _with_keys(config: Config, inputs: _Inputs, low: Array) -> Array:
+def _with_keys(config: Config, inputs: Inputs, low: Array) -> Array:
     """The rows among `low` that keep any key."""
     operands = inputs.operands
-    keep = _kept(config, inputs.mask_mod, operands, indices(operands.sizes.t))
+    keep = kept(config, inputs.mask_mod, operands, indices(operands.sizes.t))
     keep = keep if operands.mask is None else keep & operands.mask
     return low & keep.any(axis=-1).swapaxes(-1, -2)
 
@@ -213,48 +102,60 @@ def _row_max(logits: Array) -> Array:
     return lax.stop_gradient(logits).max(axis=-1, initial=-jnp.inf).swapaxes(-1, -2)
 
 
-def _fused(settings: _Settings, inputs: _Inputs, highest: Any, empty_rows: Any) -> Noted:
-    """The output under a true mask. The notes are the low rows and the logsumexp."""
+def _fused(settings: Settings, inputs: Inputs, highest: Any, empty_rows: Any) -> Noted:
+    """The `Rows` under a true mask. The notes are the low rows and the logsumexp."""
     config, operands = with_score_mod(settings.fused, inputs.fused, inputs.score_mod)
-    out, lse = run(config, operands, inputs.sinks, True)
-    lse = lax.stop_gradient(lse)
+    rows, lse = run_rows(Reduced(config, operands, inputs.sinks, settings.with_lse))
     if highest is None:
         highest = _row_max(inputs.fill_logits)
         if settings.precedes_bias and operands.bias is not None:
             highest += _row_max(operands.bias).astype(highest.dtype)
     low = may_get_weight(highest, lse)
+    if config.max_logits and rows.largest is not None:
+        # Beside a sink, a fill can be a row's largest logit and still have no weight.
+        low |= jnp.isfinite(rows.largest[..., 0]) & may_get_weight(highest, rows.largest[..., 0])
     if empty_rows is None:
         low = _in_auto_axes(functools.partial(_with_keys, settings.config), low)(inputs, low)
     else:
         low &= (lse != -jnp.inf) | empty_rows
-    return [out], [low, lse]
+    if settings.with_lse:
+        low |= jnp.isfinite(lse) & (abs(lse) > _COARSE_LSE)
+    return jax.tree.leaves(rows), [low, lse]
 
 
-def _with_low_rows(settings: _Settings, inputs: _Inputs, low: Array, out: Array) -> Array:
-    if 0 in (*out.shape, inputs.fused.sizes.s):
-        return out
+def _with_low_rows(
+    settings: Settings, inputs: Inputs, low: Array, results: list[Array]
+) -> list[Array]:
+    if 0 in (*results[0].shape, inputs.fused.sizes.s):
+        return results
+
+    def wanted(rows: Rows) -> list[Array]:
+        stopped = rows._replace(largest=lax.stop_gradient(rows.largest))
+        return jax.tree.leaves(stopped)[: len(results)]
+
     # The rows that are not low may be padding that holds NaN.
     own = inputs.fused._replace(query=jnp.where(low[..., None], inputs.fused.query, 0))
-    return jnp.where(low[..., None], _plain_attention(settings, inputs._replace(fused=own)), out)
+    exact = plain_rows(settings, inputs._replace(fused=own), wanted)
+    return [jnp.where(low[..., None], x, y) for x, y in zip(exact, results, strict=True)]
 
 
-def _vary_together(inputs: _Inputs) -> _Inputs:
+def _vary_together(inputs: Inputs) -> Inputs:
     """Keeps a shard_map's sums of gradients out of the branch, so each device decides alone."""
     if inputs.fused.dropout_seed is None:
-        return _Inputs(*vary_together(*inputs))
+        return Inputs(*vary_together(*inputs))
     # The fused call derives each device's dropout seed itself.
     fused, *others = vary_together(inputs.fused._replace(dropout=None), *inputs[1:])
-    return _Inputs(fused._replace(dropout=inputs.fused.dropout), *others)
+    return Inputs(fused._replace(dropout=inputs.fused.dropout), *others)
 
 
-def _attend(settings: _Settings, inputs: _Inputs, highest: Any, empty_rows: Any) -> Filled:
+def _attend(settings: Settings, inputs: Inputs, highest: Any, empty_rows: Any) -> Filled:
     inputs = _vary_together(inputs)
     correct = functools.partial(_with_low_rows, settings)
     results, notes = with_rare_branch(
         lambda: _fused(settings, inputs, highest, empty_rows),
-        lambda low, outs: [_in_auto_axes(correct, out)(inputs, low, out) for out in outs],
+        lambda low, plain: _in_auto_axes(correct, plain)(inputs, low, plain),
     )
-    return Filled(*results, *notes)
+    return Filled(Rows(*results), *notes)
 
 
 _attend_once = jax.jit(_attend, static_argnums=0)
@@ -265,19 +166,42 @@ def _as_pytree(function: Any) -> Any:
     return Partial(function) if is_plain else function
 
 
-def attend_with_fill(arguments: Mapping[str, Any], fill: FiniteFill) -> Filled:
-    """`dot_product_attention`, whose arguments are given by name, under a finite fill."""
+def _prepared(arguments: Mapping[str, Any], fill: FiniteFill) -> tuple[Settings, Inputs]:
     arguments = DEFAULTS | dict(arguments)
     fused, given = reduce_arguments(arguments | {"score_mod": None}), make_operands(arguments)
-    inputs = _Inputs(
+    inputs = Inputs(
         fused.operands,
         {name: getattr(given, name) for name in ("mask", "segment_ids")},
         jax.tree.map(lambda x: lax.broadcast_to_rank(x, given.query.ndim), fill.logits),
         fused.sinks,
         *(_as_pytree(arguments[name]) for name in ("score_mod", "mask_mod")),
     )
-    config = make_config(arguments, given)
-    settings = _Settings(fused.config, config, fill.rule, fill.masks_weights, fill.precedes_bias)
+    of_fill = fill.rule, fill.masks_weights, fill.precedes_bias
+    return Settings(fused.config, make_config(arguments, given), *of_fill, fused.with_lse), inputs
+
+
+def attend_with_fill(arguments: Mapping[str, Any], fill: FiniteFill) -> Filled:
+    """`dot_product_attention`, whose arguments are given by name, under a finite fill."""
+    settings, inputs = _prepared(arguments, fill)
     # A modifier or another rule may close over tracers, so it cannot be a key of jit's cache.
     is_static = not (inputs.score_mod or inputs.mask_mod) and fill.rule in (replacing, adding)
     return (_attend_once if is_static else _attend)(settings, inputs, fill.highest, fill.empty_rows)
+
+
+def with_derivative(largest: Array, arguments: Mapping[str, Any], fill: FiniteFill) -> Array:
+    """Gives `Rows.largest` the derivative that the kernels lack.
+
+    That takes a pass in plain JAX, which is dead code unless a gradient flows through the maxima.
+    """
+    settings, inputs = _prepared(arguments, fill)
+    same = jax.custom_jvp(lambda largest, _: largest)
+
+    def plain(inputs: Inputs) -> Array:
+        return plain_rows(settings, inputs, lambda rows: rows.largest)
+
+    def jvp(primals: tuple[Array, Inputs], tangents: Any) -> tuple[Array, Array]:
+        function, changes = _in_auto_axes(plain, primals[0]), without_zeros(tangents[1])
+        return same(*primals), partial_jvp(function, primals[1], changes)[1]
+
+    same.defjvp(jvp, symbolic_zeros=True)
+    return same(largest, _vary_together(inputs))

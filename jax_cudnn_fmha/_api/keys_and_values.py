@@ -14,7 +14,7 @@ from jax_cudnn_fmha._api.layouts import KvLayout, as_operand, layout_of
 from jax_cudnn_fmha._api.options import flag
 from jax_cudnn_fmha._core.problem import LARGEST_HEAD, KvScales, Operands, PoolScales, stats_dtype
 
-_EIGHT_BITS = "float8_e4m3fn", "float8_e5m2", "int8"
+EIGHT_BITS = "float8_e4m3fn", "float8_e5m2", "int8"
 # The kernels read scales of these dtypes in place.
 _SCALES = "bfloat16", "float16", "float32"
 
@@ -22,8 +22,8 @@ _SCALES = "bfloat16", "float16", "float32"
 def checked_cache(name: str, value: Any, axes: str) -> Array:
     if (dtype := getattr(value, "dtype", None)) is None or dtype.itemsize > 1:
         return checked_tokens(name, value, axes)
-    if dtype.name not in _EIGHT_BITS:
-        raise TypeError(f"in 8 bits, {name} must be one of {', '.join(_EIGHT_BITS)}; got {dtype}.")
+    if dtype.name not in EIGHT_BITS:
+        raise TypeError(f"in 8 bits, {name} must be one of {', '.join(EIGHT_BITS)}; got {dtype}.")
     return with_axes(name, checked_array(name, value, jnp.number), axes)
 
 

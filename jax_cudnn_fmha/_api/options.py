@@ -159,7 +159,7 @@ def _allows_tf32(precision: Any) -> bool:
         ) from None
 
 
-def _checkpoint_name(name: Any) -> str:
+def checked_checkpoint_name(name: Any) -> str:
     if not isinstance(name, str):
         raise TypeError(f"checkpoint_name must be a string; got {name!r}.")
     return name
@@ -191,7 +191,7 @@ def make_config(arguments: Mapping[str, Any], operands: Operands) -> Config:
         tf32=_allows_tf32(arguments["precision"]) and dtype == jnp.float32 and not accurate,
         accurate=accurate and dtype.itemsize == 2,
         max_logits=flag(arguments, "return_max_logits"),
-        checkpoint_name=_checkpoint_name(arguments["checkpoint_name"]),
+        checkpoint_name=checked_checkpoint_name(arguments["checkpoint_name"]),
         kv_order=layout_of(arguments).order,
         implementation=implementation_of(arguments),
     )

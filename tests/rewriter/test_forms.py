@@ -193,16 +193,6 @@ LEFT_ALONE = {
         ),
         "concatenate stands between",
     ),
-    "sums of other rows": (
-        divided_late(divide=lambda out, sums: out / sums.reshape(B, N, T, 1).swapaxes(1, 2)),
-        "sums of other rows",
-    ),
-    "undivided values used": (
-        divided_late(divide=lambda out, sums: (out / sums, out)),
-        "before the division are used elsewhere",
-    ),
-    "sums used": (divided_late(divide=lambda out, sums: (out / sums, sums)), "sum is used"),
-    "an epsilon": (divided_late(divide=lambda out, sums: out / (sums + 1)), "in another way"),
     "weights changed": (divided_late(after=jnp.square), "square is applied to the probabilities"),
     "a product of products": (summed(lambda a, b, _: a * b), "array of B x T x S"),
 }
@@ -245,3 +235,11 @@ def test_products_and_sinks_on_explicit_axes():
     with jax.set_mesh(make_mesh("explicit")):
         primals = jax.device_put((*QKV, QKV[1][:, :, 0], EXTRAS["heads"]), specs)
         check_fused(function, primals, recognised=["sum of 2 products", "sinks"])
+
+
+@pytest.mark.slow
+def test_weighted_values_and_sums_may_be_put_to_any_use():
+    def divide(out, sums):
+        return out / sums, out / sums.reshape(B, N, T, 1).swapaxes(1, 2), out / (sums + 1), out
+
+    check_fused(divided_late(divide=divide), PRIMALS, MASK, recognised=["row maxima", "row sums"])

@@ -149,8 +149,8 @@ def test_transformers(name, train):
         return model(tokens, real, params=params, train=train, dropout_rng=KEY).last_hidden_state
 
     tokens = np.random.default_rng(0).integers(50, size=REAL.shape)
-    # Beside dropout, an additive mask stays a bias.
-    recognised = ["bias", "dropout"] if train else ["mask", *["causal"] * (name == "GPT2")]
+    # Beside dropout, a row without keys needs the keys outside the band.
+    recognised = ["mask", "dropout"] if train else ["mask", *["causal"] * (name == "GPT2")]
     check_fused(
         apply, model.params, tokens, np.int32(REAL), sites=2, recognised=recognised, tolerance=1e-3
     )

@@ -186,7 +186,7 @@ IN_DOCUMENTS = attention(lambda s, _, ids: chosen(s, MASKS["ids"](ids), -(2.0**2
 
 
 def test_ordinary_rows_and_rows_without_keys_do_not_ask_for_the_branch(monkeypatch):
-    monkeypatch.setattr(finite_fill, "_with_low_rows", lambda *given: given[-1] + jnp.nan)
+    monkeypatch.setattr(finite_fill, "_with_low_rows", lambda *x: [y + jnp.nan for y in x[-1]])
     fused = jax.jit(fmha.fuse_attention(IN_DOCUMENTS, implementation="xla"))
     asks = [np.isnan(fused((*x, {}), IDS)).any() for x in (QKV, moved(-(2.0**28), 0))]
     assert asks == [False, True]

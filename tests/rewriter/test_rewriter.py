@@ -189,15 +189,7 @@ def with_a_loss_on_the_scores(primals, mask):
     return jnp.einsum("bnts,bsnd->btnd", jax.nn.softmax(scores), v), (scores**2).mean()
 
 
-def also_returning_the_sums(primals, mask):
-    q, k, v, _ = primals
-    weights = jnp.exp(jnp.einsum("btnd,bsnd->bnts", q, k))
-    sums = weights.sum(-1, keepdims=True)
-    return jnp.einsum("bnts,bsnd->btnd", weights / sums, v), jnp.log(sums)
-
-
 LEFT_ALONE = {
-    "sums used": (also_returning_the_sums, "sum is used elsewhere"),
     "empty": (lambda x, _: attention()([y[:0] for y in x[:3]] + [{}]), None),
     "no features": (
         lambda x, _: attention()([x[0][..., :0], x[1][..., :0], x[2], {}]),
@@ -271,7 +263,7 @@ LEFT_ALONE = {
     ),
     "sums of other rows": (
         attention(softmax=lambda s: (e := jnp.exp(s)) / e.sum(-1)[..., None, :]),
-        "normalised in another way",
+        "differs from key to key",
     ),
     "log_softmax": (
         attention(softmax=lambda s: jnp.exp(jax.nn.log_softmax(s))),

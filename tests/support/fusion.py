@@ -5,6 +5,7 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import jaxprs_in_params
 
 import jax_cudnn_fmha as fmha
 from jax_cudnn_fmha._rewriter.emit import call
@@ -53,11 +54,13 @@ def check_fused(
     A 16-bit function needs `exact`, the same in float32, against which both are judged.
     """
     function = lenient()(function)
-    report = fmha.fusion_report(function, *arguments)
+    fused = fmha.fuse_attention(function, implementation=implementation, strict=True)
+    report = fused.report(*arguments)
     assert (len(report.fused), report.skipped) == (sites, ()), str(report)
     if recognised is not None:
         assert {*report.fused[0].recognised} - {"scale"} == {*recognised}, str(report)
-    fused = fmha.fuse_attention(function, implementation=implementation, strict=True)
+    # Under jit, the three uses below share one trace.
+    fused = jax.jit(fused)
     names = [equation.primitive.name for equation in equations(fused, *arguments)]
     assert names.count("fmha_attend") == sites
     # The branch that recomputes rows beside a bias is no new site.
@@ -93,6 +96,28 @@ def fused_call(function, *arguments, gpus=(), implementation=None):
         jax.eval_shape(fused, *arguments)
     (options,) = calls
     return options
+
+
+def primitives(function, *arguments):
+    """The names of the function's own equations, without those in their bodies."""
+    return [x.primitive.name for x in jax.make_jaxpr(function)(*arguments).eqns]
+
+
+def large_operations(size, function, *arguments):
+    """What the rewritten function does to so many entries outside fused calls and rare branches."""
+
+    def walk(jaxpr):
+        for equation in jaxpr.eqns:
+            name, atoms = equation.primitive.name, (*equation.invars, *equation.outvars)
+            if name.startswith("fmha") or name in ("reshape", "squeeze", "broadcast_in_dim"):
+                continue
+            bodies = [*jaxprs_in_params(equation.params)]
+            yield from (x for body in bodies for x in walk(body))
+            if not bodies and any(x.aval.size >= size for x in atoms):
+                yield name
+
+    fused = fmha.fuse_attention(lenient()(function), strict="all")
+    return [*walk(jax.make_jaxpr(fused)(*arguments).jaxpr)]
 
 
 def check_left_alone(function, *arguments, reason):

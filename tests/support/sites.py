@@ -24,16 +24,21 @@ def causal(t=T):
     return jnp.tril(jnp.ones((t, t), bool))
 
 
+def scores(q, k):
+    return jnp.einsum("btnd,bsnd->bnts", q, k)
+
+
+def mixed(weights, v):
+    return jnp.einsum("bnts,bsnd->btnd", weights.astype(v.dtype), v)
+
+
 def attention(before=lambda s, *_: s, after=lambda p, *_: p, softmax=jax.nn.softmax):
     """A function of ((q, k, v, extras), mask), with changes before and after the softmax."""
 
     @lenient()
     def function(primals, mask=None):
         q, k, v, extras = primals
-        scores = before(jnp.einsum("btnd,bsnd->bnts", q, k) / 4, extras, mask)
-        return jnp.einsum(
-            "bnts,bsnd->btnd", after(softmax(scores), extras, mask).astype(v.dtype), v
-        )
+        return mixed(after(softmax(before(scores(q, k) / 4, extras, mask)), extras, mask), v)
 
     return function
 

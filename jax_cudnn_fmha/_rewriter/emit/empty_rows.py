@@ -10,23 +10,42 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_cudnn_fmha._api.attention import dot_product_attention
-from jax_cudnn_fmha._api.finite_fill import share_of_keys
+from jax_cudnn_fmha._api.finite_fill import may_get_weight, share_of_keys
+from jax_cudnn_fmha._api.keys_and_values import with_dense_keys
+from jax_cudnn_fmha._api.layouts import arranged
 from jax_cudnn_fmha._api.options import HeadScales
+from jax_cudnn_fmha._api.rows import Rows
+from jax_cudnn_fmha._core.kv_cache import dequantised
 from jax_cudnn_fmha._core.problem import Config, Operands, wide_dtype
 from jax_cudnn_fmha._core.visibility import all_visible
 from jax_cudnn_fmha._ops.higher_order import Point
 from jax_cudnn_fmha._ops.manual_axes import vary_together
+from jax_cudnn_fmha._ops.rare_branch import with_rare_branch
 from jax_cudnn_fmha._rewriter.match.masking import Masking
+from jax_cudnn_fmha._rewriter.match.matches import Match
 
 
-def sees_nothing(mask: Any, band: Config | None, operands: Operands) -> Array:
-    """[..., T, N, 1]: whether the mask and the band leave a row no key."""
+def true_tokens(arguments: Mapping[str, Any]) -> Operands:
+    """The call's Q, K and V in the default order, times their scales. That may copy a cache."""
+    return dequantised(arranged(with_dense_keys(arguments, arguments["query"])))
+
+
+def without_keys(masking: Masking, sinks: Array | None, lse: Array) -> Array:
+    """[..., T, N]: the rows without keys, except where a sink outweighs the fill and 0 is right."""
+    if sinks is None:
+        return lse == -jnp.inf
+    by_head = lax.broadcast_to_rank(sinks.astype(lse.dtype), lse.ndim)
+    return (lse <= by_head) & may_get_weight(masking.fill, lse)
+
+
+def _sees_nothing(mask: Any, band: Config | None, operands: Operands) -> Array:
+    """[..., T, N]: whether the mask and the band leave a row no key."""
     ones = (1,) * operands.query.ndim
     keep = jnp.ones(ones, bool) if mask is None else mask
     if band is not None:
         visible = all_visible(band, operands)[0, 0]
         keep = keep & visible.reshape(*ones[2:], *visible.shape)
-    return ~keep.any(axis=-1).swapaxes(-1, -2)[..., None]
+    return ~keep.any(axis=-1).swapaxes(-1, -2)
 
 
 def for_each_head(array: Array, heads: int, axis: int) -> Array:
@@ -97,13 +116,14 @@ def _deviation(query: Array, key: Array, value: Array, scale: float) -> Array:
     return zeros(*(x.astype(wide_dtype(x.dtype)) for x in operands.qkv))
 
 
-def filler(masking: Masking, arguments: Mapping[str, Any]) -> Any:
+def _filler(masking: Masking, arguments: Mapping[str, Any]) -> Any:
     """What rows without keys get, given the fused call's arguments. It broadcasts to the output."""
-    query, key, value, sinks = (arguments[name] for name in ("query", "key", "value", "sinks"))
+    query, sinks = arguments["query"], arguments["sinks"]
     if sinks is not None:
         sinks = lax.broadcast_to_rank(sinks[:, None], query.ndim)
     if masking.empty_rows == "nan":
         return jnp.nan if sinks is None else jnp.where(sinks == -jnp.inf, jnp.nan, 0)
+    _, key, value = true_tokens(arguments).qkv
     mean = _mean(value, query.shape[-2], arguments["dropout_mask"], arguments["dropout_rate"])
     mean = mean.astype(wide_dtype(value.dtype))
     if masking.empty_rows == "mean with score gradients":
@@ -113,3 +133,31 @@ def filler(masking: Masking, arguments: Mapping[str, Any]) -> Any:
         return mean
     # A sink takes all the probability, unless it is switched off by a number as low as the fill.
     return mean * share_of_keys(masking.fill, sinks.astype(mean.dtype), math.log(key.shape[-3]))
+
+
+def _with_statistics(rows: Rows, fill: float, keys: int) -> Rows:
+    """In a row without keys, every logit is the fill."""
+    if rows.largest is None or rows.log_sum is None or fill == -math.inf:
+        return rows
+    is_empty = rows.largest == -jnp.inf
+    log_sum = jnp.where(is_empty, math.log(keys), rows.log_sum)
+    return rows._replace(largest=jnp.where(is_empty, fill, rows.largest), log_sum=log_sum)
+
+
+def filled(match: Match, arguments: Mapping[str, Any], rows: Rows, empty: Array | None) -> Rows:
+    """The rows as the model has them. `empty` is [..., T, N], or None to read it from the mask."""
+    masking, operands = match.masking, with_dense_keys(arguments, arguments["query"])
+    rows = _with_statistics(rows, masking.fill, operands.sizes.s)
+    if masking.empty_rows == "zero":
+        return rows
+    flags = _sees_nothing(arguments["mask"], masking.band, operands) if empty is None else empty
+
+    def fill(flags: Array, outs: list[Array]) -> list[Array]:
+        filler = jnp.asarray(_filler(masking, arguments), rows.out.dtype)
+        return [jnp.where(flags[..., None], filler, out) for out in outs]
+
+    if not match.reads_a_cache or masking.empty_rows == "nan":
+        return rows._replace(out=fill(flags, [rows.out])[0])
+    # The mean of the values takes one more pass over the cache.
+    (out,), _ = with_rare_branch(lambda: ([rows.out], [flags]), fill)
+    return rows._replace(out=out)

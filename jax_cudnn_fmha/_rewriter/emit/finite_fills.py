@@ -1,4 +1,4 @@
-"""Describes a mild fill to `attend_with_fill`, with a bound on each row's masked logits.
+"""Describes a site's fill to `attend_with_fill`, with a bound on each row's masked logits.
 
 For an added fill, the bound reads the norms of queries and keys. Nothing of T x S is built.
 """
@@ -11,15 +11,17 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_cudnn_fmha._api.finite_fill import FiniteFill, adding
-from jax_cudnn_fmha._core.problem import Operands, stats_dtype
+from jax_cudnn_fmha._api.keys_and_values import with_dense_keys
+from jax_cudnn_fmha._core.problem import Operands, stats_dtype, wide_dtype
 from jax_cudnn_fmha._core.visibility import indices, visible
-from jax_cudnn_fmha._rewriter.emit.empty_rows import for_each_head, with_constant_scale
+from jax_cudnn_fmha._rewriter.emit.arrays import all_hold, wide
+from jax_cudnn_fmha._rewriter.emit.empty_rows import for_each_head, true_tokens, with_constant_scale
 from jax_cudnn_fmha._rewriter.ir.axes import Layout
 from jax_cudnn_fmha._rewriter.ir.expressions import Read, applied, computed, views
 from jax_cudnn_fmha._rewriter.match.bounds import ORDINARY_SCORE
-from jax_cudnn_fmha._rewriter.match.masking import Masking
+from jax_cudnn_fmha._rewriter.match.matches import Match
 from jax_cudnn_fmha._rewriter.match.mild_fills import MaskedFill, MildFills
-from jax_cudnn_fmha._rewriter.match.terms import Bias
+from jax_cudnn_fmha._rewriter.match.terms import Bias, Term
 
 
 def _score_bound(operands: Operands, scale: float, cap: float | None) -> Array:
@@ -32,8 +34,9 @@ def _score_bound(operands: Operands, scale: float, cap: float | None) -> Array:
     return bound if cap is None else jnp.minimum(bound, cap)
 
 
-def _added_to(fills: MildFills, operands: Operands, arguments: Mapping[str, Any]) -> Array:
+def _added_to(fills: MildFills, arguments: Mapping[str, Any]) -> Array:
     """[..., T, N]: a bound on the modified scores that a fill is added to."""
+    operands = true_tokens(arguments)
     query, scale = with_constant_scale(operands.query, arguments["scale"])
     bound = _score_bound(operands._replace(query=query), scale, arguments["logits_soft_cap"])
     if fills.modified is None:
@@ -75,19 +78,67 @@ def _fill(fills: MildFills, operands: Operands, read: Read, scores: Layout) -> F
     return FiniteFill(leaves, rule=functools.partial(_step_by_step, fills.steps, operands))
 
 
-def reachable_fill(
-    masking: Masking, arguments: Mapping[str, Any], read: Read, scores: Layout
-) -> FiniteFill | None:
-    """The fill that scores may reach, if any. Rows without keys are left to `empty_rows.py`."""
-    operands = Operands(arguments["query"], arguments["key"], arguments["value"])
+def bias_array(bias: Bias, read: Read, layout: Layout) -> Array:
+    array = computed(bias.expr, read, layout)
+    return (array if abs(bias.factor) == 1 else wide(array)) * bias.factor
+
+
+def _masked_logits(terms: Sequence[Term], read: Read, layout: Layout, dtype: Any) -> Array:
+    logits = jnp.zeros((1,) * len(layout), dtype)
+    for term in terms:
+        if isinstance(term, Bias):
+            logits += bias_array(term, read, layout).astype(dtype)
+            continue
+        # The fill is rounded as a bias is, since a tie between the two can decide a row.
+        fill = jnp.full_like(logits, term.value / term.factor) * term.factor
+        if term.conditions:
+            logits = jnp.where(all_hold(term.conditions, read, layout), logits, fill)
+        elif term is terms[0]:
+            logits = fill
+    return logits
+
+
+def _fill_beside_biases(match: Match, read: Read) -> FiniteFill:
+    """The `FiniteFill` of a site whose biases may be as low as its fill."""
+    masking, terms = match.masking, match.masking.masked_logits
+    first_bias = len(terms) - len(masking.biases)
+    # A second path to a learned bias would add zeros to its gradient in every call.
+    precedes_bias = first_bias > 0 and all(isinstance(x, Bias) for x in terms[first_bias:])
+    own = terms[:first_bias] if precedes_bias else terms
+    return FiniteFill(
+        _masked_logits(own, read, match.roles.scores, wide_dtype(match.dtypes.fused)),
+        masking.masks_weights,
+        precedes_bias=precedes_bias,
+        empty_rows=len(terms) > 1 or None,
+    )
+
+
+def distant_fill(match: Match) -> FiniteFill:
+    """The fill of a site whose kept logits never reach it."""
+    masking = match.masking
+    logits = jnp.asarray(masking.fill, wide_dtype(match.dtypes.fused))
+    fill = FiniteFill(logits, masking.masks_weights, empty_rows=False)
+    return fill._replace(rule=adding) if masking.empty_rows == "mean with score gradients" else fill
+
+
+def reachable_fill(match: Match, arguments: Mapping[str, Any], read: Read) -> FiniteFill | None:
+    """The site's fill, if some rows may have to be computed again.
+
+    Rows without keys are mostly left to `empty_rows.py`.
+    """
+    masking = match.masking
+    if masking.masked_logits:
+        return _fill_beside_biases(match, read)
     if (fills := masking.mild_fills) is None:
-        if arguments["sinks"] is None or masking.empty_rows != "mean with score gradients":
-            return None
         # `empty_rows.py` does not follow how a sink as low as the fill changes score gradients.
-        logits = jnp.asarray(masking.fill, stats_dtype(operands))
-        return FiniteFill(logits, rule=adding, empty_rows=False)
-    bound = lax.stop_gradient(_added_to(fills, operands, arguments)) if fills.is_added else 0.0
-    return _fill(fills, operands, read, scores)._replace(
+        has_low_sinks = match.sinks and masking.empty_rows == "mean with score gradients"
+        # A huge bias rounds a row's sum out of its logsumexp.
+        has_sums = match.statistics and match.statistics.total
+        may_lose_sums = has_sums and (masking.biases or match.logits.modifier)
+        return distant_fill(match) if has_low_sinks or may_lose_sums else None
+    bound = lax.stop_gradient(_added_to(fills, arguments)) if fills.is_added else 0.0
+    operands = with_dense_keys(arguments, arguments["query"])
+    return _fill(fills, operands, read, match.roles.scores)._replace(
         masks_weights=masking.masks_weights,
         highest=fills.value + fills.biases + bound,
         empty_rows=False,

@@ -63,6 +63,8 @@ class Node:
     equation: JaxprEqn
     inputs: list[Value]
     outputs: list[Value] = dataclasses.field(default_factory=list)
+    # The node's index in its graph, whose nodes are in the program's order.
+    place: int = 0
 
     @property
     def name(self) -> str:
@@ -124,7 +126,8 @@ class Graph:
         self.nodes = live_nodes(self.nodes, self.outputs)
         for value in self.outputs:
             value.is_output = True
-        for node in self.nodes:
+        for place, node in enumerate(self.nodes):
+            node.place = place
             for value in dict.fromkeys(node.inputs):
                 value.users.append(node)
 

@@ -177,6 +177,24 @@ def _survey(reader: Reader, expr: Expression, scores: Layout, scans: bool) -> _S
     return _Survey(band if is_band else None, not has_keys)
 
 
+def _is_reflexive(reader: Reader, condition: Condition, scores: Layout) -> bool:
+    """Whether the condition compares integers with their transpose, and so keeps the diagonal."""
+    expr, names = condition.expr, ("eq", "ge", "le") if condition.keeps else ("ne", "gt", "lt")
+    if not (isinstance(expr, expressions.Operation) and expr.name in names):
+        return False
+    (left, right), transposed = expr.arguments, (*scores[:-2], scores[-1], scores[-2])
+    return not is_float(left.dtype) and reader.key(left, scores) == reader.key(right, transposed)
+
+
+def _keeps_the_diagonal(reader: Reader, conditions: Sequence[Condition], scores: Layout) -> bool:
+    if not all(x.expr.is_constant or _is_reflexive(reader, x, scores) for x in conditions):
+        return False
+    if (expr := expressions.all_of([x for x in conditions if x.expr.is_constant])) is None:
+        return True
+    own, key = np.arange(axes.size_of(scores[-2])), ("diagonal", reader.key(expr, scores))
+    return reader.constants.once(key, lambda: bool(_entries(reader, expr, scores, own, own).all()))
+
+
 def find_band(
     reader: Reader, conditions: Sequence[Condition], scores: Layout
 ) -> tuple[Config | None, list[Condition], bool]:
@@ -190,7 +208,8 @@ def find_band(
 
     banded = [x for x in conditions if x.expr.is_constant]
     band, may_have_empty_rows = survey(banded, scans=True)
-    may_have_empty_rows |= len(banded) < len(conditions)
+    if len(banded) < len(conditions):
+        may_have_empty_rows = not _keeps_the_diagonal(reader, conditions, scores)
     if band is None:
         banded = [x for x in banded if survey([x]).band]
         band = survey(banded).band

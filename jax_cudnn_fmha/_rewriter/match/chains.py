@@ -87,21 +87,28 @@ def _ends_in(nodes: set[Node], start: Node, steps: int = 8) -> bool:
     )
 
 
-def check_private(chain: Chain, softmax: Softmax, after: Sequence[Link]) -> None:
-    """Refuses a site whose intermediates are read elsewhere: fused attention never stores them."""
-    own = {*softmax.nodes, *(link.node for link in after)}
+def check_private(
+    chain: Chain, softmax: Softmax, after: Sequence[Link], maxima: Sequence[Sequence[Node]]
+) -> None:
+    """Refuses a site whose intermediates are read elsewhere: fused attention never stores them.
+
+    `maxima` has the paths from the logits to reductions that the fused call replaces.
+    """
+    own = {*softmax.nodes, *(link.node for link in after), *(x for path in maxima for x in path)}
+    copies = [node.outputs[0] for path in maxima for node in path[:-1]]
     own.update(x.producer for x in chain.values if x.producer)
     probabilities = [link.node.inputs[link.position] for link in after]
     undivided = softmax.division.undivided if softmax.division else ()
     private = {
         "probabilities": probabilities,
-        "scores": [*chain.values, *softmax.inner],
+        "scores": [*chain.values, *softmax.inner, *copies],
         "weighted values before the division": undivided,
     }
     for name, values in private.items():
         if any(value.is_output or not own.issuperset(value.users) for value in values):
             raise NearMiss(f"the {name} are used elsewhere too")
-    if not all(_ends_in(own, node) for node in softmax.nodes if node.name.startswith("reduce_")):
+    reductions = (x for x in softmax.nodes if x.name.startswith("reduce_"))
+    if not (softmax.unnormalised or all(_ends_in(own, node) for node in reductions)):
         raise NearMiss("the softmax's maximum or sum is used elsewhere too")
     entries = {*chain.values, *softmax.inner, *probabilities}
     if any(sum(x in entries for x in link.node.inputs) > 1 for link in after):

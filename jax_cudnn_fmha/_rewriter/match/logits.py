@@ -83,7 +83,8 @@ def _plus(reader: Reader, logits: Logits, bias: Bias, room: Room) -> Logits:
     is_open = logits.is_linear and logits.scale and all(isinstance(x, Bias) for x in logits.terms)
     if not (is_open and room.joins(products)):
         products, found = logits.products, [bias]
-    added = (terms.added(reader, x) for x in found if isinstance(x, Bias))
+    biases = (x for x in found if isinstance(x, Bias))
+    added = (x for bias in biases for x in terms.added(reader, bias, (room.queries, room.keys)))
     return dataclasses.replace(logits, products=products, terms=(*logits.terms, *added))
 
 
@@ -100,8 +101,13 @@ def _with_step(reader: Reader, logits: Logits, step: Step, room: Room) -> Logits
     if factor := terms.multiplier(reader, link, layout):
         if (number := factor.number(reader)) is not None:
             return logits.times(number)
-        if not is_bare or varies(factor.expr, room.keys):
+        if not is_bare:
             return None
+        if varies(factor.expr, room.keys):
+            first, *others = logits.products
+            if others or not factor.varies_only_along(room.of_scales):
+                return None
+            return Logits((first._replace(key_scales=(*first.key_scales, factor)),))
         # The kernels take a scale for each head, but not for each query.
         if varies(factor.expr, room.queries) and logits.products[0].is_finer_than(room.dtype):
             return None

@@ -4,14 +4,15 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from jax_cudnn_fmha._core.problem import ABSORBING_BIAS, Config
 from jax_cudnn_fmha._rewriter.ir.axes import Layout, NearMiss
-from jax_cudnn_fmha._rewriter.ir.expressions import Condition, Expression
+from jax_cudnn_fmha._rewriter.ir.expressions import Condition, Expression, varies
 from jax_cudnn_fmha._rewriter.ir.reader import Reader
 from jax_cudnn_fmha._rewriter.match.bands import can_be_scanned, find_band, row_blocks
 from jax_cudnn_fmha._rewriter.match.bounds import of_biases, of_modifier
+from jax_cudnn_fmha._rewriter.match.levels import Levels, levels_of
 from jax_cudnn_fmha._rewriter.match.logits import Logits
 from jax_cudnn_fmha._rewriter.match.mild_fills import MildFills, find_mild_fills
 from jax_cudnn_fmha._rewriter.match.probabilities import Probabilities
@@ -20,6 +21,18 @@ from jax_cudnn_fmha._rewriter.match.terms import HIDING, Bias, Fill, Term, is_lo
 # What the model gives a row without keys: "mean" is that of the values. Under an added fill, the
 # scores of such a row still get gradients.
 EmptyRows = Literal["zero", "nan", "mean", "mean with score gradients"]
+
+
+class Use(NamedTuple):
+    """What a site does with its softmax, as far as that decides how its masks are passed."""
+
+    subtracts_maximum: bool = True
+    # Whether a row's max or sum is read, and whether the model normalises the rows itself.
+    has_statistics: bool = False
+    is_unnormalised: bool = False
+    reads_a_cache: bool = False
+    # cuDNN skips no tiles under a run-time mask.
+    skips_tiles: bool = True
 
 
 @dataclasses.dataclass
@@ -37,6 +50,9 @@ class Masking:
     # Set instead if only unusually large scores can take kept logits that low.
     mild_fills: MildFills | None = None
     masks_weights: bool = False
+    # The conditions after the softmax that keep or clear a whole row.
+    kept_rows: Sequence[Condition] = ()
+    levels: Levels | None = None
 
     def expressions(self) -> Iterator[Expression]:
         yield from (x.expr for x in (*self.conditions, *self.dropout))
@@ -44,6 +60,7 @@ class Masking:
         fills = (term for term in self.masked_logits if isinstance(term, Fill))
         yield from (x.expr for fill in fills for x in fill.conditions)
         yield from self.mild_fills.expressions() if self.mild_fills else ()
+        yield from filter(None, [self.levels and self.levels.visible])
 
 
 def _as_fill(reader: Reader, term: Term, scores: Layout) -> Term:
@@ -100,12 +117,78 @@ def _masked_logits(terms: Sequence[Term]) -> list[Term]:
     return [first._replace(conditions=[]), *later]
 
 
-def plan_masking(
-    reader: Reader, logits: Logits, probs: Probabilities, scores: Layout, subtracts_maximum: bool
+def _as_biases(masking: Masking, fills: Sequence[Fill]) -> Masking:
+    """Added fills skip no tiles as biases, but are then exact in every row."""
+    biases = masking.biases + [x.bias for x in fills if x.bias]
+    return Masking(biases, None, [], masking.dropout, kept_rows=masking.kept_rows)
+
+
+def _levelled(
+    reader: Reader, masking: Masking, fills: Sequence[Fill], scores: Layout
+) -> Masking | None:
+    visible = [x for fill in fills if fill.value == -math.inf for x in fill.conditions]
+    band, rest, may_have_empty_rows = find_band(reader, visible, scores)
+    finite = [x for x in fills if x.value > -math.inf and x.conditions]
+    if (
+        masking.mild_fills
+        or may_have_empty_rows
+        or not (levels := levels_of(finite, visible, scores))
+    ):
+        return None
+    biases, conditions = [*masking.biases, levels.bias], [*rest, levels.condition]
+    return dataclasses.replace(
+        masking, biases=biases, band=band, conditions=conditions, levels=levels
+    )
+
+
+def _with_empty_rows(
+    reader: Reader, masking: Masking, logits: Logits, scores: Layout, use: Use
 ) -> Masking:
+    """Completes the plan of a site in which a row may lose all its keys."""
+    fills = [term for term in logits.terms if isinstance(term, Fill)]
+    if masking.masks_weights and not use.has_statistics:
+        return masking
+    if not use.subtracts_maximum:
+        # A row without keys has exponentials of 0 only, and divides them by their sum.
+        return dataclasses.replace(masking, empty_rows="nan")
+    is_plain = logits.is_linear and not (masking.dropout or use.is_unnormalised)
+    if empty_rows := _empty_rows(logits.terms, is_plain):
+        # Where the model divides by the sums itself, it makes its own NaN.
+        is_zero = masking.masks_weights or (use.is_unnormalised and empty_rows == "nan")
+        fill = fills[0].value if fills else -math.inf
+        return dataclasses.replace(masking, empty_rows="zero" if is_zero else empty_rows, fill=fill)
+    are_added = all(fill.bias for fill in fills)
+    if not masking.masks_weights:
+        is_worth_it = use.skips_tiles or not are_added
+        if is_worth_it and (levelled := _levelled(reader, masking, fills, scores)):
+            return levelled
+        if are_added:
+            return _as_biases(masking, fills)
+    raise NearMiss("a row may lose all its keys, and what it then gets depends on several terms")
+
+
+def _after_the_softmax(
+    reader: Reader, masking: Masking, mask: Sequence[Condition], scores: Layout
+) -> Masking:
+    """Sorts `masking.dropout` into the mask again (as in Keras), cleared rows and true dropout."""
+
     def keys(conditions: Sequence[Condition]) -> set[Any]:
         return {(reader.key(x.expr, scores), x.keeps) for x in conditions}
 
+    after = masking.dropout
+    if masks_weights := bool(mask and after and (own := keys(mask)) <= keys(after)):
+        after = [x for x in after if not keys([x]) <= own]
+    return dataclasses.replace(
+        masking,
+        dropout=[x for x in after if varies(x.expr, scores[-1])],
+        kept_rows=[x for x in after if not varies(x.expr, scores[-1])],
+        masks_weights=masks_weights,
+    )
+
+
+def plan_masking(
+    reader: Reader, logits: Logits, probs: Probabilities, scores: Layout, use: Use
+) -> Masking:
     terms = [*logits.terms]
     if len(terms) == 1:
         terms = [_as_fill(reader, terms[0], scores)]
@@ -121,25 +204,19 @@ def plan_masking(
     is_reached = may_be_reached and any(x.conditions and x.value > -math.inf for x in fills)
     masked = _masked_logits(terms) if is_reached else []
     masking = Masking(biases, band, rest, probs.conditions, masked_logits=masked)
+    masking = _after_the_softmax(reader, masking, conditions, scores)
     # Without the maximum, the exponential of a fill is 0 whatever the other logits are.
-    if subtracts_maximum and not masked:
+    if use.subtracts_maximum and not masked:
         masking.mild_fills = find_mild_fills(reader, logits, terms, scores)
+    are_added = all(x.bias for x in fills) and not masking.masks_weights
+    if use.reads_a_cache and masking.mild_fills and are_added:
+        # To see whether a score reaches an added fill would take another pass over the keys.
+        return _as_biases(masking, fills)
 
-    if conditions and probs.conditions and (own := keys(conditions)) <= keys(probs.conditions):
-        # The mask is applied again after the softmax, as in Keras.
-        dropout = [x for x in probs.conditions if not keys([x]) <= own]
-        return dataclasses.replace(masking, dropout=dropout, masks_weights=True)
     # A modifier may hide a row by itself.
     may_have_empty_rows |= bool(logits.modifier) and all(x.value == -math.inf for x in fills)
     if len(masked) > 1 or not may_have_empty_rows:
         return masking
-    if not subtracts_maximum:
-        # A row without keys has exponentials of 0 only, and divides them by their sum.
-        return dataclasses.replace(masking, empty_rows="nan")
-    if empty_rows := _empty_rows(terms, logits.is_linear and not probs.conditions):
-        fill = fills[0].value if fills else -math.inf
-        return dataclasses.replace(masking, empty_rows=empty_rows, fill=fill)
-    if all(fill.bias for fill in fills):
-        # Added fills are slower as biases, but then exact in rows without keys too.
-        return Masking(biases + [x.bias for x in fills if x.bias], None, [], probs.conditions)
-    raise NearMiss("a row may lose all its keys, and what it then gets depends on several terms")
+    return _with_empty_rows(
+        reader, masking, dataclasses.replace(logits, terms=(*terms,)), scores, use
+    )

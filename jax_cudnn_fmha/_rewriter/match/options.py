@@ -56,6 +56,14 @@ def _for_modifier(reader: Reader, modifier: Modifier, scores: Layout) -> tuple[F
     return formula, modifier.factor
 
 
+def _spared(reader: Reader, biases: list[Bias], scores: Layout) -> list[tuple[Bias, Formula]]:
+    """The biases for each key or query that would make a T x S bias larger if added to it."""
+    large = {axis for x in biases if varies(x.expr, *scores[-2:]) for axis in x.expr.axes}
+    growing = (x for x in biases if large and not {*x.expr.axes} <= large)
+    found = ((x, formulas.formula(reader, x.expr, scores)) for x in growing)
+    return [x for x in found if not formulas.obstacle(x[1])]
+
+
 def plan_options(
     reader: Reader,
     modifier: Modifier | None,
@@ -78,4 +86,10 @@ def plan_options(
             options.added.append((formula, bias.factor))
         else:
             options.biases.append(bias)
+    for bias, formula in _spared(reader, options.biases, scores) if spares_arrays else ():
+        # Flash refuses that tangent, and a deterministic gradient of a table for each query.
+        may_fall_back = implementation != "flash" and not varies(bias.expr, scores[-2])
+        if may_fall_back or not _has_a_gradient(bias.expr):
+            options.biases.remove(bias)
+            options.added.append((formula, bias.factor))
     return options

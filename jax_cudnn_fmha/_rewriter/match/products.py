@@ -28,6 +28,8 @@ class Product(NamedTuple):
     features: Group
     scale: float
     factors: tuple[Factor, ...] = ()
+    # The scales of 8-bit keys, which may differ from key to key.
+    key_scales: tuple[Factor, ...] = ()
 
     @property
     def may_learn_a_factor(self) -> bool:
@@ -87,6 +89,8 @@ class Room(NamedTuple):
     dtype: Any
     # The largest joined head size at which the site loses none of the kernels that serve it now.
     widest: int
+    # Set if the first product's keys have 8 bits: the axes along which their scales may vary.
+    of_scales: Group | None = None
 
     def holds(self, operand: View) -> bool:
         is_narrower = operand.dtype in FLOATS and operand.dtype.itemsize < self.dtype.itemsize

@@ -1,94 +1,26 @@
 """Decides what each axis and operand around a softmax means as attention."""
 
-import dataclasses
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
 
-import jax.numpy as jnp
-
+from jax_cudnn_fmha._api.layouts import DENSE
 from jax_cudnn_fmha._api.options import is_coarse_precision
-from jax_cudnn_fmha._backends.flash.heuristics.sm80 import WIDEST
-from jax_cudnn_fmha._core.problem import LARGEST_HEAD, Implementation
 from jax_cudnn_fmha._rewriter.ir import axes
 from jax_cudnn_fmha._rewriter.ir.axes import Axis, Group, Layout, NearMiss
-from jax_cudnn_fmha._rewriter.ir.expressions import Expression, View, varies, views
-from jax_cudnn_fmha._rewriter.ir.graph import Node, Value
+from jax_cudnn_fmha._rewriter.ir.expressions import View, varies
 from jax_cudnn_fmha._rewriter.ir.reader import Reader
-from jax_cudnn_fmha._rewriter.match import chains
+from jax_cudnn_fmha._rewriter.match import caches, chains
 from jax_cudnn_fmha._rewriter.match.chains import Chain, Link
 from jax_cudnn_fmha._rewriter.match.logits import Logits, read_logits, steps_of
-from jax_cudnn_fmha._rewriter.match.masking import Masking, plan_masking
-from jax_cudnn_fmha._rewriter.match.options import Options, plan_options
-from jax_cudnn_fmha._rewriter.match.probabilities import Probabilities, read_probabilities
-from jax_cudnn_fmha._rewriter.match.products import FLOATS, Room, product_of, source
+from jax_cudnn_fmha._rewriter.match.masking import Use, plan_masking
+from jax_cudnn_fmha._rewriter.match.matches import Match, Settings
+from jax_cudnn_fmha._rewriter.match.options import plan_options
+from jax_cudnn_fmha._rewriter.match.probabilities import read_probabilities
+from jax_cudnn_fmha._rewriter.match.products import product_of, source
 from jax_cudnn_fmha._rewriter.match.roles import Roles, assign_roles, query_axis
 from jax_cudnn_fmha._rewriter.match.softmax import Division, Softmax, reduction
+from jax_cudnn_fmha._rewriter.match.statistics import Sinks, check_order, read_statistics
 from jax_cudnn_fmha._rewriter.match.terms import Bias, Fill
-
-
-class Settings(NamedTuple):
-    compute_dtype: Any = None
-    implementation: Implementation = None
-
-
-class Sinks(NamedTuple):
-    expr: Expression
-    # The axis along which the sinks are concatenated to the scores.
-    columns: Group
-
-
-@dataclasses.dataclass
-class Match:
-    """All that `emit` needs to replace one site by the fused call."""
-
-    roles: Roles
-    logits: Logits
-    probs: Probabilities
-    masking: Masking
-    options: Options
-    sinks: Sinks | None
-    value: View
-    value_features: Group
-    # The result of PV, or that of a late division.
-    result: View
-    divides_late: bool
-    # The dtype of Q, K and V in the model, and that in the fused call.
-    own_dtype: Any
-    dtype: Any
-    # The highest precision that any of the site's matmuls asks for.
-    precision: str
-    implementation: Implementation
-
-    def _expressions(self) -> Iterator[Expression]:
-        for product in self.logits.products:
-            yield from (product.query, product.key, *(x.expr for x in product.factors))
-        yield from (self.value, *(x.expr for x in self.probs.factors))
-        yield from self.masking.expressions()
-        if self.options.modifier:
-            yield from self.options.modifier[0].tables
-        if self.sinks:
-            yield self.sinks.expr
-
-    def inputs(self) -> list[Value]:
-        return [view.value for expr in self._expressions() for view in views(expr)]
-
-
-def _dtype(qkv: Sequence[View], path: Sequence[Node]) -> Any:
-    """The site's dtype. It has 16 bits only if the site rounds its scores, P or result to those."""
-    dtypes = {x.dtype for x in qkv}
-    if any(dtype not in FLOATS for dtype in dtypes):
-        raise NearMiss("query, key and value are not all floats of 16 bits or more")
-    results = (node.outputs[0].aval.dtype for node in path)
-    if len(dtypes) == 1 and any(dtype in (jnp.bfloat16, jnp.float16) for dtype in results):
-        return dtypes.pop()
-    return jnp.dtype(jnp.float64 if jnp.dtype(jnp.float64) in dtypes else jnp.float32)
-
-
-def _widest(head_size: int, dtype: Any, implementation: Implementation) -> int:
-    """The next head size past which some GPU loses a kernel."""
-    has_low_limit = dtype.itemsize > 2 or implementation == "cudnn"
-    limits = WIDEST // 2 if has_low_limit else WIDEST, WIDEST, LARGEST_HEAD
-    return next((limit for limit in limits if head_size <= limit), head_size)
+from jax_cudnn_fmha._rewriter.match.tokens import Found, Tokens, read_tokens
 
 
 def _sinks(reader: Reader, softmax: Softmax, logits: Layout) -> Sinks | None:
@@ -114,13 +46,16 @@ def _divided(division: Division, product: View, rows: Group) -> View:
 
 
 def _roles(
-    logits: Logits, value: View, query: Layout, free: Group, keys: Group, sinks: Sinks | None
+    logits: Logits, tokens: Tokens, query: Layout, free: Group, sinks: Sinks | None
 ) -> Roles:
     """The roles of the site's axes. `free` are the axes of the first product's Q that K lacks."""
-    by_key = [product.key for product in logits.products]
+    by_key, value, keys = [x.key for x in logits.products], tokens.value, tokens.room.keys
     terms = [x.expr for x in logits.terms if isinstance(x, Bias)]
     terms += [c.expr for x in logits.terms if isinstance(x, Fill) for c in x.conditions]
     candidates = [axis for axis in free if not any(varies(key, (axis,)) for key in by_key)]
+    if sinks and tokens.is_cache:
+        # With one query, its group of heads may be the largest axis.
+        candidates = [axis for axis in candidates if not varies(sinks.expr, (axis,))]
     queries = query_axis(candidates, keys, terms)
     if varies(value, queries):
         raise NearMiss("each query has values of its own")
@@ -131,68 +66,91 @@ def _roles(
     return assign_roles(order, free, queries, keys, [*by_key, value], of_sinks)
 
 
+def _key_side(free: Sequence[Group], normalised: Group, summed: Group) -> int:
+    """Which operand of QK holds the keys, given each one's own axes and those that PV sums."""
+    if {*axes.finest(summed)} != (keys := {*axes.finest(normalised)}):
+        raise NearMiss("the softmax does not run over the keys")
+    for side in 1, 0:
+        if {*axes.finest(free[side])} == keys:
+            return side
+    raise NearMiss("the scores are no product of queries and keys, but a projection of one array")
+
+
 def match(
     reader: Reader, settings: Settings, chain: Chain, softmax: Softmax, after: Sequence[Link]
 ) -> Match:
-    chains.check_private(chain, softmax, after)
     qk, (pv, position) = chain.product, after[-1]
     if any(x.size == 0 for x in (*qk.inputs, *pv.inputs)):
         raise NearMiss("the head size is 0")
-
     left = axes.fresh(qk.inputs[0].shape)
     right, layout = axes.through_product(qk, 0, left)
-    steps = [*steps_of(chain.links, layout)]
+    scores, steps = View(qk.outputs[0], layout), [*steps_of(chain.links, layout)]
     layout = steps[-1].after.layout if steps else layout
     sinks, layout = _sinks(reader, softmax, layout), tuple(layout[d] for d in softmax.order)
+    statistics = read_statistics(reader, softmax, scores, steps, sinks)
+    maxima = [x.path for x in statistics.maxima.values()] if statistics else []
+    chains.check_private(chain, softmax, after, maxima)
+    if maxima and settings.implementation == "cudnn":
+        raise NearMiss("the largest logits are used elsewhere too, and cuDNN does not give them")
+    sinks = None if softmax.unnormalised else sinks
+
     normalised = axes.at(layout, softmax.dimensions)
     rows = axes.other_axes(layout, softmax.dimensions)
     probs, layout = read_probabilities(reader, after[:-1], layout)
     value_layout, result_layout = axes.through_product(pv, position, layout)
     result = View(pv.outputs[0], result_layout)
     result = _divided(softmax.division, result, rows) if softmax.division else result
-
-    def is_normalised(group: Group) -> bool:
-        return {*axes.finest(group)} == {*axes.finest(normalised)}
-
     sides = left, right
     free = [axes.at(sides[side], axes.free_dimensions(qk, side)) for side in (0, 1)]
-    key_side = next((side for side in (1, 0) if is_normalised(free[side])), None)
     summed = axes.at(layout, pv.params["dimension_numbers"][0][position])
-    if key_side is None or not is_normalised(summed):
-        raise NearMiss("the softmax does not run over the keys")
+    key_side = _key_side(free, normalised, summed)
     keys, by_query = free[key_side], free[1 - key_side]
-    if any(varies(factor.expr, keys) for factor in probs.factors):
-        raise NearMiss("a factor of the probabilities differs from key to key")
 
-    product = product_of(reader, qk, sides, key_side)
-    value = source(View(pv.inputs[1 - position], value_layout))
+    values = View(pv.inputs[1 - position], value_layout)
     value_features = axes.at(value_layout, axes.free_dimensions(pv, 1 - position))
     path = [qk, *(link.node for link in (*chain.links, *after)), *softmax.nodes]
-    own_dtype = _dtype((product.query, product.key, value), path)
-    dtype = jnp.dtype(settings.compute_dtype or own_dtype) if own_dtype.itemsize > 2 else own_dtype
-    head_size = max(map(axes.size_of, (product.features, value_features)))
-    widest = _widest(head_size, dtype, settings.implementation)
-    room = Room(query_axis(by_query, keys), keys, own_dtype, widest)
-    logits = read_logits(reader, product, steps, chain, room)
+    found = Found(product_of(reader, qk, sides, key_side), source(values), value_features, path)
+    sequences = query_axis(by_query, keys), keys
+    tokens = read_tokens(reader, settings, found, sequences, probs, result.value)
+    logits = read_logits(reader, tokens.product, steps, chain, tokens.room)
+    roles, kv_layout = _roles(logits, tokens, sides[1 - key_side], by_query, sinks), DENSE
+    if tokens.is_cache and len(logits.products) == 1:
+        arrays = (tokens.product.key, tokens.product.features), (tokens.value, value_features)
+        is_plain = not (logits.terms or logits.modifier or sinks or probs.conditions)
+        roles, kv_layout = caches.as_it_lies(roles, arrays, is_plain)
+    if tokens.dtypes.pairs_heads:
+        roles = roles._replace(group=(*roles.group, Axis(2)))
 
-    roles = _roles(logits, value, sides[1 - key_side], by_query, keys, sinks)
-    masking = plan_masking(reader, logits, probs, roles.scores, softmax.subtracts_maximum)
+    use = Use(
+        subtracts_maximum=softmax.subtracts_maximum or bool(softmax.unnormalised),
+        has_statistics=bool(statistics),
+        is_unnormalised=bool(softmax.unnormalised),
+        reads_a_cache=tokens.is_cache,
+        skips_tiles=settings.implementation != "cudnn",
+    )
+    masking = plan_masking(reader, logits, probs, roles.scores, use)
     options = plan_options(reader, logits.modifier, masking, roles.scores, settings.implementation)
     products = pv, *(x.node for x in logits.products)
     is_coarse = all(is_coarse_precision(x.params["precision"]) for x in products)
-    return Match(
+    site = Match(
         roles=roles,
         logits=logits,
         probs=probs,
         masking=masking,
         options=options,
-        sinks=sinks,
-        value=value,
+        value=tokens.value,
         value_features=value_features,
         result=result,
-        divides_late=softmax.division is not None,
-        own_dtype=own_dtype,
-        dtype=dtype,
+        dtypes=tokens.dtypes,
+        settings=settings._replace(accurate_grad=settings.accurate_grad or tokens.is_widened),
         precision="tensorfloat32" if is_coarse else "highest",
-        implementation=settings.implementation,
+        sinks=sinks,
+        statistics=statistics,
+        divides_late=softmax.division is not None,
+        value_scales=tokens.value_scales,
+        reads_a_cache=tokens.is_cache,
+        kv_layout=kv_layout,
     )
+    if statistics:
+        check_order(statistics, site.inputs())
+    return site

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from jax_cudnn_fmha._rewriter.ir import axes
 from jax_cudnn_fmha._rewriter.ir.axes import Layout, NearMiss
-from jax_cudnn_fmha._rewriter.ir.expressions import View, unmoved
+from jax_cudnn_fmha._rewriter.ir.expressions import View, operand, unmoved, varies
 from jax_cudnn_fmha._rewriter.ir.graph import Graph, Node, Value
 from jax_cudnn_fmha._rewriter.ir.operations import CAST, is_float_cast, jax_function
 
@@ -19,9 +19,18 @@ class Division(NamedTuple):
     result: Value
 
 
+class Unnormalised(NamedTuple):
+    """Exponentials whose row sums the model puts to a use of its own, such as merging parts."""
+
+    total: Node
+    # The logits and any sinks, and the number for each row that is subtracted from them, if any.
+    unshifted: Value
+    shift: Value | None
+
+
 class Softmax(NamedTuple):
     logits: Value
-    # The probabilities, or before a late division the exponentials.
+    # The probabilities, or the exponentials if they are divided late or are unnormalised.
     result: Value
     # For each dimension of the result, the dimension of the logits that it comes from.
     order: tuple[int, ...]
@@ -34,6 +43,7 @@ class Softmax(NamedTuple):
     division: Division | None = None
     # Logits that are concatenated to the others, and whose probabilities are cut off again.
     sinks: Value | None = None
+    unnormalised: Unnormalised | None = None
 
     def including(self, *values: Value) -> "Softmax":
         producers = (value.producer for value in values if value.producer)
@@ -48,10 +58,10 @@ def _back_through(value: Value, passes: Callable[[Node], bool]) -> list[Value]:
     return values
 
 
-def _is_number(value: Value, number: float) -> bool:
+def is_number(value: Value, number: float) -> bool:
     value = _back_through(value, lambda x: x.name in ("broadcast_in_dim", CAST, "pvary"))[-1]
     if value.outer:
-        return _is_number(value.outer, number)
+        return is_number(value.outer, number)
     is_known_scalar = value.is_constant and not value.shape and value.known is not None
     return is_known_scalar and value.known == number
 
@@ -69,7 +79,7 @@ def reduction(value: Value, layout: Layout, name: str) -> tuple[Node, Layout] | 
         if not (node and passed and node.name == "max"):
             break
         # `jnp.max(..., initial=-inf)` traces to a `max` with -inf after the reduction.
-        others = [x for x in node.inputs if not _is_number(x, -float("inf"))]
+        others = [x for x in node.inputs if not is_number(x, -float("inf"))]
         if len(others) != 1:
             return None
         view = View(others[0], axes.of_operand(others[0].shape, view.layout))
@@ -125,7 +135,7 @@ def _quotients(node: Node) -> list[tuple[Value, Value]]:
     found = []
     for top, factor in (node.inputs, node.inputs[::-1]) if node.name == "mul" else ():
         inverse = _back_through(factor, is_float_cast)[-1].producer
-        if inverse and inverse.name == "div" and _is_number(inverse.inputs[0], 1):
+        if inverse and inverse.name == "div" and is_number(inverse.inputs[0], 1):
             found.append((top, inverse.inputs[1]))
         elif inverse and inverse.name == "integer_pow" and inverse.params["y"] == -1:
             found.append((top, inverse.inputs[0]))
@@ -207,3 +217,33 @@ def softmax_ending_in(node: Node) -> Softmax | None:
     except NearMiss:
         return None
     return found and (_before_sinks(found) or found)
+
+
+def _shift(logits: Value, dimensions: tuple[int, ...]) -> tuple[Value, Value] | None:
+    """The operands of the subtraction that gives the logits, if it takes one number a row."""
+    node, layout = logits.producer, axes.fresh(logits.shape)
+    if node is None or node.name != "sub" or node.inputs[0].shape != logits.shape:
+        return None
+    shift = unmoved(operand(node, 1, layout), is_float_cast)
+    return None if varies(shift, axes.at(layout, dimensions)) else (node.inputs[0], node.inputs[1])
+
+
+def summed_in(total: Node) -> Softmax | None:
+    """The unnormalised softmax whose exponentials this node sums, if they have another use too."""
+    if total.name != "reduce_sum" or not 0 < total.outputs[0].size < total.inputs[0].size:
+        return None
+    summed = _back_through(total.inputs[0], is_float_cast)
+    if (exponential := summed[-1].producer) is None or exponential.name != "exp":
+        return None
+    (logits,), dimensions = exponential.inputs, tuple(total.params["axes"])
+    order = (*range(len(logits.shape)),)
+    softmax = Softmax(logits, logits, order, dimensions, (), (total,)).including(*summed)
+    if (result := next((x for x in summed if not {*x.users} <= {*softmax.nodes}), None)) is None:
+        return None
+    casts, shift = _back_through(logits, is_float_cast), None
+    if found := _shift(casts[-1], dimensions):
+        softmax, (logits, shift) = softmax.including(*casts), found
+    softmax = softmax._replace(
+        logits=logits, result=result, unnormalised=Unnormalised(total, logits, shift)
+    )
+    return _before_sinks(softmax) or softmax

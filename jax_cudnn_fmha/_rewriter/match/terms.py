@@ -8,8 +8,14 @@ import numpy as np
 
 from jax_cudnn_fmha._core.jaxprs import is_float
 from jax_cudnn_fmha._rewriter.ir import axes
-from jax_cudnn_fmha._rewriter.ir.axes import Layout
-from jax_cudnn_fmha._rewriter.ir.expressions import Condition, Expression, operand
+from jax_cudnn_fmha._rewriter.ir.axes import Group, Layout
+from jax_cudnn_fmha._rewriter.ir.expressions import (
+    Condition,
+    Expression,
+    Operation,
+    operand,
+    varies,
+)
 from jax_cudnn_fmha._rewriter.ir.operations import CAST
 from jax_cudnn_fmha._rewriter.ir.reader import Reader
 from jax_cudnn_fmha._rewriter.match.chains import Link
@@ -17,6 +23,8 @@ from jax_cudnn_fmha._rewriter.match.chains import Link
 # A fill this low counts as a mask: beside ordinary scores, its probability is 0. This is -1e4 as
 # bfloat16 rounds it.
 HIDING = -9984.0
+# The most additions that are searched for the terms of a bias.
+_DEEPEST = 4
 
 
 class Factor(NamedTuple):
@@ -28,6 +36,9 @@ class Factor(NamedTuple):
         if (value := reader.scalar(self.expr)) is None or not self.divides:
             return value
         return 1 / value if value else math.inf
+
+    def varies_only_along(self, group: Group | None) -> bool:
+        return group is not None and {*self.expr.axes} <= {*axes.finest(group)}
 
 
 class Bias(NamedTuple):
@@ -90,7 +101,7 @@ def selection(reader: Reader, link: Link, layout: Layout) -> Fill | None:
     return Fill(conditions, value, is_lowest(value, other.dtype))
 
 
-def added(reader: Reader, bias: Bias) -> Term:
+def _as_term(reader: Reader, bias: Bias) -> Term:
     """The bias as a fill, if one boolean decides whether it is 0 or hides the score."""
     if decided := reader.two_values(bias.expr):
         condition, *values = decided
@@ -99,3 +110,31 @@ def added(reader: Reader, bias: Bias) -> Term:
             conditions = reader.conditions(condition, keeps=values[1] == 0)
             return Fill(conditions, low, is_lowest(low, bias.expr.dtype), bias)
     return bias
+
+
+def _halves(bias: Bias) -> list[Bias]:
+    """The two sides of a sum, each with any casts of the sum, or nothing."""
+    expr, casts = bias.expr, []
+    while isinstance(expr, Operation) and expr.name == CAST and is_float(expr.dtype):
+        casts.append(expr.operator)
+        (expr,) = expr.arguments
+    if not (isinstance(expr, Operation) and expr.name in ("add", "sub") and is_float(expr.dtype)):
+        return []
+    left, right = expr.arguments
+    for cast in reversed(casts):
+        left, right = Operation(cast, left), Operation(cast, right)
+    return [Bias(left, bias.factor), Bias(right, bias.factor * (1 if expr.name == "add" else -1))]
+
+
+def added(reader: Reader, bias: Bias, sequences: Layout, depth: int = _DEEPEST) -> list[Term]:
+    """The terms of an added array. `sequences` has the axes of the queries and of the keys.
+
+    A sum is split if that shows a fill, or if a T x S term is smaller than the sum.
+    """
+    whole = _as_term(reader, bias)
+    halves = _halves(bias) if depth and isinstance(whole, Bias) else []
+    nonzero = (x for x in halves if reader.scalar(x.expr) != 0)
+    found = [x for half in nonzero for x in added(reader, half, sequences, depth - 1)]
+    sizes = [axes.size_of(x.expr.axes) for x in halves if varies(x.expr, *sequences)]
+    is_smaller = sizes and max(sizes) < axes.size_of(bias.expr.axes)
+    return found if is_smaller or any(isinstance(x, Fill) for x in found) else [whole]

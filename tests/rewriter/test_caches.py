@@ -1,0 +1,131 @@
+"""A rewritten decoding step reads its KV cache once, as it lies."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_cudnn_fmha as fmha
+from tests.support.compare import draw, normal
+from tests.support.fusion import check_fused, check_left_alone, in_bfloat16, large_operations
+from tests.support.settings import lenient
+
+pytestmark = pytest.mark.usefixtures("full_precision")
+
+B, S, K, G, D = 2, 32, 2, 3, 16
+QUERY, *CACHE = draw(b=B, t=1, s=S, n=K * G, k=K, d=D, dtype=np.float32)
+# The first example has no keys.
+KEPT = np.arange(S) < np.array([0, 20])[:, None, None, None, None]
+SIZE = B * S * K * D
+
+
+def step(q, k, v, kept=KEPT, order="bskd", before=lambda s: s, after=lambda p: p):
+    scores = before(jnp.einsum(f"btkgd,{order}->bkgts", q.reshape(B, -1, K, G, D), k))
+    weights = jax.nn.softmax(scores if kept is None else jnp.where(kept, scores, -1e30))
+    return jnp.einsum(f"bkgts,{order}->btkgd", after(weights), v)
+
+
+def stored(order):
+    return [np.einsum(f"bskd->{order}", x) for x in CACHE]
+
+
+def site_of(function, *arguments):
+    (site,) = fmha.fusion_report(lenient()(function), *arguments).fused
+    return site
+
+
+def test_the_mean_for_a_row_without_keys_is_right_and_taken_only_then():
+    function = lambda primals, kept: step(*primals, kept, "skbd")  # noqa: E731
+    (site,) = check_fused(function, (QUERY, *stored("skbd")), KEPT).fused
+    assert "kv_layout SKBD" in site.passed
+    assert large_operations(SIZE, step, QUERY, *CACHE, KEPT) == []
+
+
+def test_a_plain_head_major_cache_needs_no_kv_layout():
+    function = lambda *qkv: step(*qkv, None, "bksd")  # noqa: E731
+    assert site_of(function, QUERY, *stored("bksd")).shapes.endswith("v[2,2,32,1,16]")
+    assert large_operations(SIZE, function, QUERY, *stored("bksd")) == []
+
+
+EIGHT_BITS = [(x * 30).astype(np.int8) for x in stored("bksd")]
+SCALES = [(1 + abs(normal((B, K, S), np.float32, seed=i))) / 60 for i in (1, 2)]
+
+
+def scaling_the_scores(primals, k, v):
+    q, *scales = primals
+    of_k, of_v = (x[:, :, None, None] for x in scales)
+    return step(q, k, v, KEPT, "bksd", lambda s: s * of_k, lambda p: p * of_v)
+
+
+def dequantising(primals, k, v):
+    q, of_k, of_v = primals
+    return step(q, k * of_k[..., None], v / (1 / of_v[..., None]), KEPT, "bksd")
+
+
+@pytest.mark.parametrize(
+    "function", [scaling_the_scores, pytest.param(dequantising, marks=pytest.mark.slow)]
+)
+def test_an_8_bit_cache_is_read_in_place_and_keeps_the_models_gradients(function):
+    arguments = (QUERY, *SCALES), *EIGHT_BITS
+    (site,) = check_fused(function, *arguments).fused
+    assert {"cache in int8", "kv_layout BKSD"} <= {*site.passed}
+    fused = jax.jit(fmha.fuse_attention(lenient()(function), implementation="xla"))
+    np.testing.assert_allclose(fused(*arguments), lenient()(function)(*arguments), atol=1e-5)
+
+
+@pytest.mark.slow
+def test_many_queries_get_the_8_bit_cache_multiplied_out():
+    queries = normal((B, 12, K * G, D), np.float32)
+    (site,) = check_fused(scaling_the_scores, (queries, *SCALES), *EIGHT_BITS).fused
+    assert "widened from int8" in site.passed
+
+
+def test_a_float32_query_keeps_more_digits_than_the_16_bit_cache_and_does_not_widen_it():
+    @lenient()
+    def function(q, k, v):
+        return step(q, k, v, after=jnp.bfloat16).astype(jnp.float32)
+
+    # Large logits, of which several share a row's weight.
+    arguments = QUERY * 40, *in_bfloat16([CACHE[0] * 0.05, CACHE[1]])
+    arguments = (
+        arguments[0] + 200,
+        arguments[1] - arguments[1].mean(-1, keepdims=True),
+        arguments[2],
+    )
+    assert large_operations(SIZE, function, *arguments) == []
+    exact = lenient()(step)(*map(np.float32, arguments))
+    fused = jax.jit(fmha.fuse_attention(function, implementation="xla"))
+    rounded = jax.jit(function)(np.float32(in_bfloat16(arguments[0])), *arguments[1:])
+    ours, if_rounded = (np.linalg.norm(x - exact) for x in (fused(*arguments), rounded))
+    assert ours < if_rounded / 3
+
+
+def test_sinks_for_each_head_of_a_group():
+    def function(q, k, v, sinks):
+        sinks = jnp.broadcast_to(sinks.reshape(K, G, 1, 1), (B, K, G, 1, 1))
+        joined = lambda s: jnp.concatenate([sinks, s], -1)  # noqa: E731
+        return step(q, k, v, None, before=joined, after=lambda p: p[..., 1:])
+
+    site = site_of(function, QUERY, *CACHE, np.ones(K * G, np.float32))
+    assert "sinks" in site.recognised and "q[2,1,6,16]" in site.shapes
+
+
+def test_what_would_take_another_pass_stays_a_bias():
+    def mild(q, k, v):
+        return step(q, k, v, None, before=lambda s: s + np.float32(np.arange(S) > 20) * -1e4)
+
+    def two_products(q, k, v):
+        second = jnp.einsum("btkgd,bskd->bkgts", q.reshape(B, 1, K, G, D), v)
+        return step(q, k, v, None, before=lambda s: s + second)
+
+    assert large_operations(SIZE, mild, QUERY, *CACHE) == []
+    assert large_operations(SIZE, two_products, QUERY, *CACHE) == ["dot_general"]
+
+
+def test_a_site_that_would_copy_the_cache_is_left_alone():
+    by_feature = lambda *qkv: step(*qkv, order="bkds")  # noqa: E731
+    check_left_alone(by_feature, QUERY, *stored("bkds"), reason="no kv_layout describes")
+    check_left_alone(step, QUERY, *in_bfloat16(CACHE), reason="Pass compute_dtype")
+    narrowed = fmha.fuse_attention(lenient()(step), compute_dtype=jnp.bfloat16)
+    (site,) = narrowed.report(QUERY, *in_bfloat16(CACHE)).fused
+    assert "narrowed from float32" in site.recognised
