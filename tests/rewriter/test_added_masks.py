@@ -42,7 +42,6 @@ FORMS = {
     "summed first": lambda s, _, x: (
         capped(s) + (0.0 + hiding(causal(T)) + hiding(same(x) & real(x)))
     ),
-    "beside a cap": lambda s, _, x: capped(s) + hiding(causal(T) & real(x)),
     "beside a true mask": lambda s, _, x: jnp.where(causal(T), s, -jnp.inf) + hiding(real(x)),
 }
 

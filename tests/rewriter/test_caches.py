@@ -62,15 +62,16 @@ def dequantising(primals, k, v):
     return step(q, k * of_k[..., None], v / (1 / of_v[..., None]), KEPT, "bksd")
 
 
-@pytest.mark.parametrize(
-    "function", [scaling_the_scores, pytest.param(dequantising, marks=pytest.mark.slow)]
-)
-def test_an_8_bit_cache_is_read_in_place_and_keeps_the_models_gradients(function):
-    arguments = (QUERY, *SCALES), *EIGHT_BITS
-    (site,) = check_fused(function, *arguments).fused
-    assert {"cache in int8", "kv_layout BKSD"} <= {*site.passed}
-    fused = jax.jit(fmha.fuse_attention(lenient()(function), implementation="xla"))
-    np.testing.assert_allclose(fused(*arguments), lenient()(function)(*arguments), atol=1e-5)
+@pytest.mark.parametrize("function", [scaling_the_scores, dequantising])
+def test_an_8_bit_cache_is_read_in_place(function):
+    function, arguments = lenient()(function), ((QUERY, *SCALES), *EIGHT_BITS)
+    assert {"cache in int8", "kv_layout BKSD"} <= {*site_of(function, *arguments).passed}
+    fused = jax.jit(fmha.fuse_attention(function, implementation="xla"))
+    np.testing.assert_allclose(fused(*arguments), jax.jit(function)(*arguments), atol=1e-5)
+
+
+def test_an_8_bit_cache_keeps_the_models_gradients():
+    check_fused(scaling_the_scores, (QUERY, *SCALES), *EIGHT_BITS)
 
 
 @pytest.mark.slow

@@ -40,9 +40,12 @@ def assert_alike(first, primals, second, others):
 
 
 CALLS = {
-    "a window": (QKV, {"is_causal": True, "local_window_size": (2, 0)}, ["window (2, 0)"]),
     "lengths": ((*QKV, BIAS), {"is_causal": True, **LENGTHS}, ["bias", "causal", "lengths"]),
-    "padding": (QKV, {"is_causal": True, "mask": PADDING}, ["causal", "constant mask"]),
+    "padding": (
+        QKV,
+        {"is_causal": True, "local_window_size": (3, 0), "mask": PADDING},
+        ["window (3, 0)", "constant mask"],
+    ),
     "a logsumexp": (
         QKV,
         {"mask": np.tri(T, dtype=bool), "scale": 0.7, "return_residual": True},

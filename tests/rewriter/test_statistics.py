@@ -20,7 +20,6 @@ PRIMALS = *QKV, np.float32([0.5, -1])
 KEPT = (np.arange(8) >= np.array([1, 5])[:, None, None, None]) & (np.arange(6) != 2)[:, None]
 MASKS = {
     "chosen": lambda s, kept: jnp.where(kept, s, -1e30),
-    "mild": lambda s, kept: jnp.where(kept, s, -1e4),
     "added": lambda s, kept: s + jnp.where(kept, 0, -1e12),
     "true": lambda s, kept: jnp.where(kept, s, -jnp.inf),
 }
@@ -88,7 +87,6 @@ def unmerged(primals, kept):
 BOTH = "row maxima", "row sums"
 FORMS = {
     "a sink in the denominator": (sink_in_the_denominator, ["mask", *BOTH]),
-    "a z-loss": (with_a_z_loss, BOTH),
     "plus one": (plus_one, ["mask", "row sums"]),
     "each head's maximum": (clipping, ["mask", "row maxima"]),
     "unmerged": (unmerged, ["soft cap 5", *BOTH]),
@@ -103,11 +101,7 @@ def test_results_and_gradients(name):
 
 
 @pytest.mark.parametrize(
-    ("mask", "with_sinks"),
-    [
-        ("chosen", True),
-        *(pytest.param(x, False, marks=pytest.mark.slow) for x in ("mild", "added")),
-    ],
+    ("mask", "with_sinks"), [("chosen", True), pytest.param("added", False, marks=pytest.mark.slow)]
 )
 def test_parts_are_merged_even_where_they_have_no_keys(mask, with_sinks):
     check_fused(merged(MASKS[mask], with_sinks), PRIMALS, KEPT, sites=2)

@@ -71,8 +71,10 @@ class Plan:
         except Exception as error:
             self.skip(node, logits, failure(error))
         else:
-            self.matches |= dict.fromkeys(found.nodes, found) if found else {}
-            self.findings += [Finding(node, logits, found)] * bool(found)
+            # Each division by the same sums leads to the same site.
+            if found and self.matches.keys().isdisjoint(found.nodes):
+                self.matches |= dict.fromkeys(found.nodes, found)
+                self.findings.append(Finding(node, logits, found))
 
     def skip(self, node: Node, logits: Value, reason: str) -> None:
         after_grad = "jvp(" in str(node.equation.source_info.name_stack)
