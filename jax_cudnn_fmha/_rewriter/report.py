@@ -9,6 +9,7 @@ from jax.extend import source_info_util
 from jax_cudnn_fmha._api.explain import Explanation, explain
 from jax_cudnn_fmha._rewriter.ir import axes
 from jax_cudnn_fmha._rewriter.ir.axes import Axis
+from jax_cudnn_fmha._rewriter.match.caches import in_order
 from jax_cudnn_fmha._rewriter.match.cudnn_calls import KERNEL, is_cudnn_call
 from jax_cudnn_fmha._rewriter.match.masking import Masking
 from jax_cudnn_fmha._rewriter.match.matches import Match
@@ -76,7 +77,8 @@ def _masks(masking: Masking) -> list[str]:
 def _shapes(match: Match) -> str:
     roles, logits = match.roles, match.logits
     features = (Axis(sum(axes.size_of(x.features) for x in logits.products)),)
-    layouts = roles.of_queries(features), *map(roles.of_keys, (features, match.value_features))
+    order = in_order(roles, match.kv_layout)
+    layouts = roles.of_queries(features), (*order, features), (*order, match.value_features)
     shapes = (
         f"{name}{[*map(axes.size_of, x)]}".replace(" ", "")
         for name, x in zip("qkv", layouts, strict=True)

@@ -37,7 +37,7 @@ def site_of(function, *arguments):
 def test_the_mean_for_a_row_without_keys_is_right_and_taken_only_then():
     function = lambda primals, kept: step(*primals, kept, "skbd")  # noqa: E731
     (site,) = check_fused(function, (QUERY, *stored("skbd")), KEPT).fused
-    assert "kv_layout SKBD" in site.passed
+    assert "kv_layout SKBD" in site.passed and "k[32,2,2,16]" in site.shapes
     assert large_operations(SIZE, step, QUERY, *CACHE, KEPT) == []
 
 

@@ -149,5 +149,6 @@ def test_what_the_fused_call_cannot_supply():
 
     check_left_alone(unmasked_maximum, PRIMALS, reason="scores are used elsewhere")
     check_left_alone(circular, PRIMALS, reason="is read before a reduce_max that the site needs")
-    on_cudnn = fmha.fuse_attention(lenient()(clipping), implementation="cudnn")
+    # That its sums are used too is not what stops this site.
+    on_cudnn = fmha.fuse_attention(lenient()(with_a_z_loss), implementation="cudnn")
     assert "cuDNN does not give" in on_cudnn.report(PRIMALS, KEPT).skipped[0].reason

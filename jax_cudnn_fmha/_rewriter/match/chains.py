@@ -10,6 +10,10 @@ from jax_cudnn_fmha._rewriter.ir.graph import Node, Value, sources_first
 from jax_cudnn_fmha._rewriter.match.softmax import Softmax
 
 
+class UsedElsewhere(NearMiss):
+    """Something outside the site reads one of its intermediates."""
+
+
 class Link(NamedTuple):
     """A node, and which of its inputs holds the scores."""
 
@@ -106,10 +110,10 @@ def check_private(
     }
     for name, values in private.items():
         if any(value.is_output or not own.issuperset(value.users) for value in values):
-            raise NearMiss(f"the {name} are used elsewhere too")
+            raise UsedElsewhere(f"the {name} are used elsewhere too")
     reductions = (x for x in softmax.nodes if x.name.startswith("reduce_"))
     if not (softmax.unnormalised or all(_ends_in(own, node) for node in reductions)):
-        raise NearMiss("the softmax's maximum or sum is used elsewhere too")
+        raise UsedElsewhere("the softmax's maximum or sum is used elsewhere too")
     entries = {*chain.values, *softmax.inner, *probabilities}
     if any(sum(x in entries for x in link.node.inputs) > 1 for link in after):
         raise NearMiss("the probabilities are combined with themselves, or with the scores")

@@ -28,9 +28,6 @@ class Roles(NamedTuple):
     def of_queries(self, features: Group = ()) -> Layout:
         return (*self.batch, self.queries, self.heads, features)
 
-    def of_keys(self, features: Group = ()) -> Layout:
-        return (*self.batch, self.keys, self.kv_heads, features)
-
 
 def query_axis(free: Sequence[Axis], keys: Group, terms: Sequence[Expression] = ()) -> Group:
     """Picks the query axis, best one that masks follow. Any is right: the rest become heads."""

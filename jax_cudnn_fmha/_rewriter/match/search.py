@@ -125,10 +125,12 @@ def _match(
     try:
         if found := _between_products(reader, settings, softmax):
             return found
-    except NearMiss:
+    except NearMiss as miss:
         # If the model also reads the maxima or sums, the division is just one of their uses.
+        # Such a use is no obstacle then, so the true reason is the second attempt's.
+        ignored = () if isinstance(miss, chains.UsedElsewhere) else (NearMiss,)
         for unnormalised in filter(None, map(summed_in, softmax.nodes)):
-            with contextlib.suppress(NearMiss):
+            with contextlib.suppress(*ignored):
                 if found := _between_products(reader, settings, unnormalised):
                     return found
         raise
