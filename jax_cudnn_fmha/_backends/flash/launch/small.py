@@ -72,16 +72,23 @@ def forward_plan(kernel: SmallKernel) -> Plan:
     blank = jax.eval_shape(lambda: blank_outputs(kernel.operands, kernel.config))
     outputs = present(**blank._asdict())
     own = {"out": tokens.for_threads("out", outputs), "remainders": tokens.remainders(outputs)}
-    return _plan(kernel, "forward", own | pointers(outputs, "lse", "offset"), outputs)
+    sinks = kernel.operands.sinks
+    more = {} if sinks is None else {"sinks": sinks[..., None, None]}
+    rest = pointers(outputs, "lse", "offset") | {"sinks": masks.grid("sinks", more)}
+    return _plan(kernel, "forward", own | rest, outputs, **more)
 
 
 def backward_plan(kernel: SmallKernel, outputs: Outputs, cotangents: Cotangents) -> Plan:
     gradients = common.gradient_buffers(kernel, kernel.sizes.k)
+    given, prepares = {"d_out": cotangents.out}, kernel.spec.stored != "float32"
+    if not prepares:
+        given |= present(**outputs._asdict(), d_lse=cotangents.lse)
     own = {
-        "d_out": tokens.for_threads("d_out", {"d_out": cotangents.out}),
+        **{name: tokens.for_threads(name, given) for name in ("d_out", "out")},
         **{name: view_members(tokens.view_of(kernel, name, gradients)) for name in gradients},
-        "stats": Pointer("stats"),
+        "stats": Pointer("stats") if prepares else None,
+        **pointers(given, "lse", "offset", "d_lse"),
         "scale": kernel.config.scale,
     }
-    plan = _plan(kernel, "backward", own, gradients, d_out=cotangents.out)
-    return with_prepare(plan, kernel, outputs, cotangents)
+    plan = _plan(kernel, "backward", own, gradients, **given)
+    return with_prepare(plan, kernel, outputs, cotangents) if prepares else plan
