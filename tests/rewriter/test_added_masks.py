@@ -65,6 +65,10 @@ def test_where_each_query_sees_itself_the_band_stays():
     assert "mask as a band" not in passed(with_other_ids)
 
 
+def test_adding_zero_is_no_bias():
+    assert passed(lambda s, *_: s + 0) == ()
+
+
 def test_bfloat16_rounds_minus_1e4_and_it_is_still_a_fill():
     before = lambda s, *_: jnp.where(causal(T), s, -1e4)  # noqa: E731
     assert passed(before, in_bfloat16((*QKV, {}))) == ("mask as a band",)

@@ -8,7 +8,9 @@ import pytest
 import jax_cudnn_fmha as fmha
 from tests.support.compare import draw, normal
 from tests.support.fusion import check_fused, check_left_alone, in_bfloat16, large_operations
+from tests.support.jaxprs import equations, shapes
 from tests.support.settings import lenient
+from tests.support.sites import attention
 
 pytestmark = pytest.mark.usefixtures("full_precision")
 
@@ -34,11 +36,51 @@ def site_of(function, *arguments):
     return site
 
 
-def test_the_mean_for_a_row_without_keys_is_right_and_taken_only_then():
+def test_the_kernel_takes_the_mean_for_a_row_without_keys():
     function = lambda primals, kept: step(*primals, kept, "skbd")  # noqa: E731
     (site,) = check_fused(function, (QUERY, *stored("skbd")), KEPT).fused
     assert "kv_layout SKBD" in site.passed and "k[32,2,2,16]" in site.shapes
     assert large_operations(SIZE, step, QUERY, *CACHE, KEPT) == []
+
+
+def with_sinks(primals, kept, fill=-1e30):
+    *qkv, sinks = primals
+    sinks = jnp.broadcast_to(sinks.reshape(K, G, 1, 1), (B, K, G, 1, 1))
+
+    def joined(scores):
+        return jnp.concatenate([sinks, jnp.where(kept, scores, fill)], -1)
+
+    return step(*qkv, None, before=joined, after=lambda p: p[..., 1:])
+
+
+def merging(primals, kept):
+    q, k, v, _ = primals
+    scores = jnp.where(kept, jnp.einsum("btkgd,bskd->bkgts", q.reshape(B, 1, K, G, D), k), -1e30)
+    top = scores.max(-1, keepdims=True)
+    weights = jnp.exp(scores - top)
+    return jnp.einsum("bkgts,bskd->btkgd", weights, v), jnp.maximum(top, -9), weights.sum(-1)
+
+
+STEPS = {
+    "row statistics": merging,
+    "an added fill": lambda x, kept: step(*x[:3], None, before=lambda s: s + ~kept * -1e15),
+    "a mild fill": lambda *x: with_sinks(*x, fill=-1e4),
+    "sinks for each head of a group": with_sinks,
+}
+
+
+@pytest.mark.sampled(3)
+@pytest.mark.parametrize("name", STEPS)
+def test_a_step_has_no_branch(name):
+    primals = QUERY, *CACHE, np.float32([-np.inf, 0.5, -2e30, 1, 2, -1])
+    fused = fmha.fuse_attention(lenient()(STEPS[name]), strict="all")
+    assert "fmha_rare_branch" not in {x.primitive.name for x in equations(fused, primals, KEPT)}
+    check_fused(STEPS[name], primals, KEPT)
+
+
+def test_float32_with_few_tiles_over_many_keys_is_left_alone():
+    tokens = shapes(t=64, s=4096, n=10, dtype=np.float32)
+    check_left_alone(attention(), (*tokens, {}), reason="10 tiles of queries")
 
 
 def test_a_plain_head_major_cache_needs_no_kv_layout():
@@ -99,16 +141,6 @@ def test_a_float32_query_keeps_more_digits_than_the_16_bit_cache_and_does_not_wi
     rounded = jax.jit(function)(np.float32(in_bfloat16(arguments[0])), *arguments[1:])
     ours, if_rounded = (np.linalg.norm(x - exact) for x in (fused(*arguments), rounded))
     assert ours < if_rounded / 3
-
-
-def test_sinks_for_each_head_of_a_group():
-    def function(q, k, v, sinks):
-        sinks = jnp.broadcast_to(sinks.reshape(K, G, 1, 1), (B, K, G, 1, 1))
-        joined = lambda s: jnp.concatenate([sinks, s], -1)  # noqa: E731
-        return step(q, k, v, None, before=joined, after=lambda p: p[..., 1:])
-
-    site = site_of(function, QUERY, *CACHE, np.ones(K * G, np.float32))
-    assert "sinks" in site.recognised and "q[2,1,6,16]" in site.shapes
 
 
 def test_what_would_take_another_pass_stays_a_bias():

@@ -104,12 +104,12 @@ def primitives(function, *arguments):
 
 
 def large_operations(size, function, *arguments):
-    """What the rewritten function does to so many entries outside fused calls and rare branches."""
+    """What the rewritten function does to so many entries outside its fused calls."""
 
     def walk(jaxpr):
         for equation in jaxpr.eqns:
             name, atoms = equation.primitive.name, (*equation.invars, *equation.outvars)
-            if name.startswith("fmha") or name in ("reshape", "squeeze", "broadcast_in_dim"):
+            if name in ("fmha_attend", "reshape", "squeeze", "broadcast_in_dim"):
                 continue
             bodies = [*jaxprs_in_params(equation.params)]
             yield from (x for body in bodies for x in walk(body))

@@ -90,6 +90,8 @@ def _attend(match: Match, read: Read, arguments: dict[str, Any]) -> Rows:
         rows, is_low, lse = attend_with_fill(arguments, fill)
         if not masking.masked_logits:
             empty = empty_rows.without_keys(masking, sinks, lse) & ~is_low
+    elif masking.empty_rows == "evened":
+        rows = empty_rows.attend_evened(match, arguments)
     elif needs_lse or match.statistics or match.residual or match.dtypes.keeps_8_bits:
         rows, lse = attend_rows(arguments)
         empty = empty_rows.without_keys(masking, sinks, lse)

@@ -10,17 +10,18 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_cudnn_fmha._api.attention import dot_product_attention
+from jax_cudnn_fmha._api.even_rows import with_even_rows
 from jax_cudnn_fmha._api.finite_fill import may_get_weight, share_of_keys
 from jax_cudnn_fmha._api.keys_and_values import with_dense_keys
 from jax_cudnn_fmha._api.layouts import arranged
 from jax_cudnn_fmha._api.options import HeadScales
-from jax_cudnn_fmha._api.rows import Rows
+from jax_cudnn_fmha._api.rows import Rows, attend_rows
 from jax_cudnn_fmha._core.kv_cache import dequantised
 from jax_cudnn_fmha._core.problem import Config, Operands, wide_dtype
 from jax_cudnn_fmha._core.visibility import all_visible
 from jax_cudnn_fmha._ops.higher_order import Point
 from jax_cudnn_fmha._ops.manual_axes import vary_together
-from jax_cudnn_fmha._ops.rare_branch import with_rare_branch
+from jax_cudnn_fmha._rewriter.ir import axes
 from jax_cudnn_fmha._rewriter.match.masking import Masking
 from jax_cudnn_fmha._rewriter.match.matches import Match
 
@@ -135,29 +136,39 @@ def _filler(masking: Masking, arguments: Mapping[str, Any]) -> Any:
     return mean * share_of_keys(masking.fill, sinks.astype(mean.dtype), math.log(key.shape[-3]))
 
 
-def _with_statistics(rows: Rows, fill: float, keys: int) -> Rows:
+def _with_statistics(rows: Rows, fill: float, keys: int, is_empty: Array | None = None) -> Rows:
     """In a row without keys, every logit is the fill."""
     if rows.largest is None or rows.log_sum is None or fill == -math.inf:
         return rows
-    is_empty = rows.largest == -jnp.inf
+    is_empty = rows.largest == -jnp.inf if is_empty is None else is_empty
     log_sum = jnp.where(is_empty, math.log(keys), rows.log_sum)
     return rows._replace(largest=jnp.where(is_empty, fill, rows.largest), log_sum=log_sum)
+
+
+def attend_evened(match: Match, arguments: Mapping[str, Any]) -> Rows:
+    """A call whose kernels average the values in rows without keys, so that no branch is needed."""
+    sinks, fill, keys = arguments["sinks"], match.masking.fill, axes.size_of(match.roles.keys)
+    evened, is_empty = with_even_rows({**arguments, "mask": jnp.asarray(arguments["mask"])})
+    if sinks is None and not (match.statistics or match.dtypes.keeps_8_bits):
+        return Rows(dot_product_attention(**evened))
+    # The kernels would weigh a sink against logits of 0, where the model has the fill.
+    rows, _ = attend_rows(
+        evened if sinks is None else evened | {"sinks": None, "return_residual": True}
+    )
+    if sinks is not None and rows.largest is not None and rows.log_sum is not None:
+        sinks = lax.broadcast_to_rank(sinks[:, None], rows.out.ndim).astype(rows.largest.dtype)
+        share = jax.nn.sigmoid((rows.largest - sinks) + rows.log_sum)
+        share = jnp.where(is_empty[..., None], share_of_keys(fill, sinks, math.log(keys)), share)
+        rows = rows._replace(out=(rows.out.astype(share.dtype) * share).astype(rows.out.dtype))
+    return _with_statistics(rows, fill, keys, is_empty[..., None])
 
 
 def filled(match: Match, arguments: Mapping[str, Any], rows: Rows, empty: Array | None) -> Rows:
     """The rows as the model has them. `empty` is [..., T, N], or None to read it from the mask."""
     masking, operands = match.masking, with_dense_keys(arguments, arguments["query"])
     rows = _with_statistics(rows, masking.fill, operands.sizes.s)
-    if masking.empty_rows == "zero":
+    if masking.empty_rows in ("zero", "evened"):
         return rows
     flags = _sees_nothing(arguments["mask"], masking.band, operands) if empty is None else empty
-
-    def fill(flags: Array, outs: list[Array]) -> list[Array]:
-        filler = jnp.asarray(_filler(masking, arguments), rows.out.dtype)
-        return [jnp.where(flags[..., None], filler, out) for out in outs]
-
-    if not match.reads_a_cache or masking.empty_rows == "nan":
-        return rows._replace(out=fill(flags, [rows.out])[0])
-    # The mean of the values takes one more pass over the cache.
-    (out,), _ = with_rare_branch(lambda: ([rows.out], [flags]), fill)
-    return rows._replace(out=out)
+    filler = jnp.asarray(_filler(masking, arguments), rows.out.dtype)
+    return rows._replace(out=jnp.where(flags[..., None], filler, rows.out))

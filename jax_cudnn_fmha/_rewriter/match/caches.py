@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from jax_cudnn_fmha._api.keys_and_values import EIGHT_BITS
 from jax_cudnn_fmha._api.layouts import DENSE
+from jax_cudnn_fmha._core.block_mask import MASK_BLOCK
 from jax_cudnn_fmha._core.jaxprs import LAYOUT_ONLY
 from jax_cudnn_fmha._rewriter.ir import axes
 from jax_cudnn_fmha._rewriter.ir.axes import Group, Layout, NearMiss
@@ -28,6 +29,12 @@ def has_few_queries(query: View, key: View, features: Group, queries: Group, key
     rows = axes.size_of(tuple(x for x in query.axes if x not in key.axes))
     is_long = axes.size_of(keys) >= 8 * axes.size_of(queries)
     return is_long and rows <= max(_FEW_ROWS, axes.size_of(features))
+
+
+def is_step(scores: Layout, is_cache: bool) -> bool:
+    """Whether the site is a decoding step, also one with several tokens and many heads."""
+    queries, keys = map(axes.size_of, scores[-2:])
+    return is_cache or (queries <= MASK_BLOCK and keys >= 8 * queries)
 
 
 def _in_memory(view: View) -> View:

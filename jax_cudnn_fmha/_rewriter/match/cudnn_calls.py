@@ -108,7 +108,8 @@ def match_cudnn_call(reader: Reader, settings: Settings, node: Node) -> Match:
                 roles, kv_layout = found
     out, *residual = node.outputs
     skips_tiles = settings.implementation != "cudnn"
-    use = Use(has_statistics=bool(residual), reads_a_cache=is_cache, skips_tiles=skips_tiles)
+    is_step = caches.is_step(roles.scores, is_cache)
+    use = Use(has_statistics=bool(residual), is_step=is_step, skips_tiles=skips_tiles)
     masking = plan_masking(reader, logits, Probabilities(), roles.scores, use)
     if masking.empty_rows == "nan":
         masking.empty_rows = "zero"
@@ -123,7 +124,6 @@ def match_cudnn_call(reader: Reader, settings: Settings, node: Node) -> Match:
         result=View(out, layout(t, (k, g), e)),
         dtypes=Dtypes(query.aval.dtype, query.aval.dtype),
         settings=settings,
-        reads_a_cache=is_cache,
         kv_layout=kv_layout,
         lengths=tuple(View(x, ((b,),)) for x in lengths if has_lengths),
         residual=View(residual[0], scores[:3]) if residual else None,

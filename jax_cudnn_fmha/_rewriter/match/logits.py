@@ -134,8 +134,8 @@ def _taken_apart(reader: Reader, modifier: Modifier, chain: Chain, start: View) 
     return modifier._replace(expr=expr)
 
 
-def _is_mild(term: Term) -> bool:
-    return isinstance(term, Fill) and not term.value <= HIDING
+def _is_mild(term: Term, hides: bool) -> bool:
+    return isinstance(term, Fill) and not term.value <= (HIDING if hides else -math.inf)
 
 
 def _read(
@@ -162,10 +162,16 @@ def _read(
 
 
 def read_logits(
-    reader: Reader, first: Product, steps: Sequence[Step], chain: Chain, room: Room
+    reader: Reader,
+    first: Product,
+    steps: Sequence[Step],
+    chain: Chain,
+    room: Room,
+    hides: bool = True,
 ) -> Logits:
+    """Without `hides`, the modifier applies all finite fills, as it always does mild ones."""
     logits, origins = _read(reader, first, steps, chain, room, forced=-1)
     # Whether a fill hides a score shows only after the last multiplication.
-    if mild := [i for i, term in zip(origins, logits.terms, strict=True) if _is_mild(term)]:
+    if mild := [i for i, term in zip(origins, logits.terms, strict=True) if _is_mild(term, hides)]:
         logits, _ = _read(reader, first, steps, chain, room, forced=mild[-1])
     return logits

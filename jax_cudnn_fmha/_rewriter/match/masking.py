@@ -19,8 +19,18 @@ from jax_cudnn_fmha._rewriter.match.probabilities import Probabilities
 from jax_cudnn_fmha._rewriter.match.terms import HIDING, Bias, Fill, Term, is_lowest
 
 # What the model gives a row without keys: "mean" is that of the values. Under an added fill, the
-# scores of such a row still get gradients.
-EmptyRows = Literal["zero", "nan", "mean", "mean with score gradients"]
+# scores of such a row still get gradients. "evened" is the mean too, taken by the kernels.
+EmptyRows = Literal["zero", "nan", "mean", "mean with score gradients", "evened"]
+
+
+class NeedsABranch(NearMiss):
+    """A decoding step could be exact only with a check at run time."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            "with so few queries, the branch for rows whose logits are as low as a fill would "
+            "cost more than fusing saves"
+        )
 
 
 class Use(NamedTuple):
@@ -30,7 +40,8 @@ class Use(NamedTuple):
     # Whether a row's max or sum is read, and whether the model normalises the rows itself.
     has_statistics: bool = False
     is_unnormalised: bool = False
-    reads_a_cache: bool = False
+    # Whether the call is so short that a branch or a pass over K or V would cost its gain.
+    is_step: bool = False
     # cuDNN skips no tiles under a run-time mask.
     skips_tiles: bool = True
 
@@ -151,11 +162,17 @@ def _with_empty_rows(
     if not use.subtracts_maximum:
         # A row without keys has exponentials of 0 only, and divides them by their sum.
         return dataclasses.replace(masking, empty_rows="nan")
-    is_plain = logits.is_linear and not (masking.dropout or use.is_unnormalised)
+    is_plain = logits.is_linear and not (masking.dropout or use.is_unnormalised or use.is_step)
     if empty_rows := _empty_rows(logits.terms, is_plain):
         # Where the model divides by the sums itself, it makes its own NaN.
         is_zero = masking.masks_weights or (use.is_unnormalised and empty_rows == "nan")
         fill = fills[0].value if fills else -math.inf
+        if use.is_step and empty_rows == "mean" and not is_zero:
+            if masking.biases or logits.modifier:
+                raise NeedsABranch
+            whole = [condition for x in fills for condition in x.conditions]
+            masking = dataclasses.replace(masking, band=None, conditions=whole)
+            empty_rows = "evened"
         return dataclasses.replace(masking, empty_rows="zero" if is_zero else empty_rows, fill=fill)
     are_added = all(fill.bias for fill in fills)
     if not masking.masks_weights:
@@ -209,9 +226,11 @@ def plan_masking(
     if use.subtracts_maximum and not masked:
         masking.mild_fills = find_mild_fills(reader, logits, terms, scores)
     are_added = all(x.bias for x in fills) and not masking.masks_weights
-    if use.reads_a_cache and masking.mild_fills and are_added:
+    if use.is_step and masking.mild_fills and are_added:
         # To see whether a score reaches an added fill would take another pass over the keys.
         return _as_biases(masking, fills)
+    if use.is_step and (masked or masking.mild_fills):
+        raise NeedsABranch
 
     # A modifier may hide a row by itself.
     may_have_empty_rows |= bool(logits.modifier) and all(x.value == -math.inf for x in fills)

@@ -57,7 +57,6 @@ class Match:
     statistics: Statistics | None = None
     divides_late: bool = False
     value_scales: tuple[Factor, ...] = ()
-    reads_a_cache: bool = False
     kv_layout: str = DENSE
     # For a call of cuDNN: the lengths of queries and keys, and the logsumexp that it returns.
     lengths: tuple[View, ...] = ()

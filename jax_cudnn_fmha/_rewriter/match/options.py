@@ -74,7 +74,8 @@ def plan_options(
     # cuDNN needs the arrays anyway, and so does the search for rows as low as a fill.
     spares_arrays = implementation != "cudnn" and not masking.masked_logits
     mask: Any = all_of(masking.conditions)
-    if mask and spares_arrays and (formula := _instead_of_an_array(reader, mask, scores)):
+    may_be_a_rule = spares_arrays and masking.empty_rows != "evened"
+    if mask and may_be_a_rule and (formula := _instead_of_an_array(reader, mask, scores)):
         mask = formula
     elif mask and is_small_constant(mask):
         mask = reader.array(mask, scores)

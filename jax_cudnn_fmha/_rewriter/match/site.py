@@ -1,6 +1,8 @@
 """Decides what each axis and operand around a softmax means as attention."""
 
+import math
 from collections.abc import Sequence
+from typing import Any
 
 from jax_cudnn_fmha._api.layouts import DENSE
 from jax_cudnn_fmha._api.options import is_coarse_precision
@@ -11,7 +13,7 @@ from jax_cudnn_fmha._rewriter.ir.reader import Reader
 from jax_cudnn_fmha._rewriter.match import caches, chains
 from jax_cudnn_fmha._rewriter.match.chains import Chain, Link
 from jax_cudnn_fmha._rewriter.match.logits import Logits, read_logits, steps_of
-from jax_cudnn_fmha._rewriter.match.masking import Use, plan_masking
+from jax_cudnn_fmha._rewriter.match.masking import NeedsABranch, Use, plan_masking
 from jax_cudnn_fmha._rewriter.match.matches import Match, Settings
 from jax_cudnn_fmha._rewriter.match.options import plan_options
 from jax_cudnn_fmha._rewriter.match.probabilities import read_probabilities
@@ -76,6 +78,17 @@ def _key_side(free: Sequence[Group], normalised: Group, summed: Group) -> int:
     raise NearMiss("the scores are no product of queries and keys, but a projection of one array")
 
 
+def _check_occupancy(roles: Roles, dtype: Any) -> None:
+    """Above 32 queries, the float32 kernels do not split the keys among idle SMs."""
+    *others, queries, keys = map(axes.size_of, roles.scores)
+    tiles = math.prod(others) * math.ceil(queries / 128)
+    if dtype.itemsize > 2 and queries > 32 and keys >= max(1024, 8 * queries) and tiles < 40:
+        raise NearMiss(
+            f"in {dtype}, its {tiles} tiles of queries would leave most of the GPU idle. "
+            "Pass compute_dtype to narrow it"
+        )
+
+
 def match(
     reader: Reader, settings: Settings, chain: Chain, softmax: Softmax, after: Sequence[Link]
 ) -> Match:
@@ -118,6 +131,7 @@ def match(
         arrays = (tokens.product.key, tokens.product.features), (tokens.value, value_features)
         is_plain = not (logits.terms or logits.modifier or sinks or probs.conditions)
         roles, kv_layout = caches.as_it_lies(roles, arrays, is_plain)
+    _check_occupancy(roles, tokens.dtypes.fused)
     if tokens.dtypes.pairs_heads:
         roles = roles._replace(group=(*roles.group, Axis(2)))
 
@@ -125,10 +139,19 @@ def match(
         subtracts_maximum=softmax.subtracts_maximum or bool(softmax.unnormalised),
         has_statistics=bool(statistics),
         is_unnormalised=bool(softmax.unnormalised),
-        reads_a_cache=tokens.is_cache,
+        is_step=caches.is_step(roles.scores, tokens.is_cache),
         skips_tiles=settings.implementation != "cudnn",
     )
-    masking = plan_masking(reader, logits, probs, roles.scores, use)
+    try:
+        masking = plan_masking(reader, logits, probs, roles.scores, use)
+    except NeedsABranch:
+        if settings.implementation == "cudnn":
+            raise
+        # In a score_mod, fills skip no tiles, but are exact in every row.
+        logits = read_logits(reader, tokens.product, steps, chain, tokens.room, hides=False)
+        masking = plan_masking(reader, logits, probs, roles.scores, use)
+    if use.is_step and use.is_unnormalised and (masking.biases or logits.modifier):
+        raise NeedsABranch
     options = plan_options(reader, logits.modifier, masking, roles.scores, settings.implementation)
     products = pv, *(x.node for x in logits.products)
     is_coarse = all(is_coarse_precision(x.params["precision"]) for x in products)
@@ -148,7 +171,6 @@ def match(
         statistics=statistics,
         divides_late=softmax.division is not None,
         value_scales=tokens.value_scales,
-        reads_a_cache=tokens.is_cache,
         kv_layout=kv_layout,
     )
     if statistics:

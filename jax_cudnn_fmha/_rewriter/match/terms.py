@@ -131,10 +131,11 @@ def added(reader: Reader, bias: Bias, sequences: Layout, depth: int = _DEEPEST) 
 
     A sum is split if that shows a fill, or if a T x S term is smaller than the sum.
     """
+    if reader.scalar(bias.expr) == 0:
+        return []
     whole = _as_term(reader, bias)
     halves = _halves(bias) if depth and isinstance(whole, Bias) else []
-    nonzero = (x for x in halves if reader.scalar(x.expr) != 0)
-    found = [x for half in nonzero for x in added(reader, half, sequences, depth - 1)]
+    found = [x for half in halves for x in added(reader, half, sequences, depth - 1)]
     sizes = [axes.size_of(x.expr.axes) for x in halves if varies(x.expr, *sequences)]
     is_smaller = sizes and max(sizes) < axes.size_of(bias.expr.axes)
     return found if is_smaller or any(isinstance(x, Fill) for x in found) else [whole]
