@@ -39,7 +39,7 @@ def site_of(function, *arguments):
 def test_the_kernel_takes_the_mean_for_a_row_without_keys():
     function = lambda primals, kept: step(*primals, kept, "skbd")  # noqa: E731
     (site,) = check_fused(function, (QUERY, *stored("skbd")), KEPT).fused
-    assert "kv_layout SKBD" in site.passed and "k[32,2,2,16]" in site.shapes
+    assert "kv_layout SKBD" in site.passed and "q[2,1,6,16] k[32,2,2,16]" in site.shapes
     assert large_operations(SIZE, step, QUERY, *CACHE, KEPT) == []
 
 

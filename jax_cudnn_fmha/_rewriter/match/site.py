@@ -55,15 +55,22 @@ def _roles(
     terms = [x.expr for x in logits.terms if isinstance(x, Bias)]
     terms += [c.expr for x in logits.terms if isinstance(x, Fill) for c in x.conditions]
     candidates = [axis for axis in free if not any(varies(key, (axis,)) for key in by_key)]
-    if sinks and tokens.is_cache:
+    order = tuple(x for group in query for x in group if x not in logits.products[0].features)
+
+    def is_group(axis: Axis) -> bool:
+        """Whether it looks like a group of heads, which as queries would have to be transposed."""
+        is_last = all(x in free for x in order[order.index(axis) :])
+        is_alike = is_last and axis.size <= 16 and not any(varies(x, (axis,)) for x in terms)
+        return is_alike or bool(sinks and varies(sinks.expr, (axis,)))
+
+    if tokens.is_cache:
         # With one query, its group of heads may be the largest axis.
-        candidates = [axis for axis in candidates if not varies(sinks.expr, (axis,))]
+        candidates = [axis for axis in candidates if not is_group(axis)]
     queries = query_axis(candidates, keys, terms)
     if varies(value, queries):
         raise NearMiss("each query has values of its own")
     if sinks and varies(sinks.expr, queries):
         raise NearMiss("each query has sinks of its own")
-    order = tuple(x for group in query for x in group if x not in logits.products[0].features)
     of_sinks = sinks.expr.axes if sinks else ()
     return assign_roles(order, free, queries, keys, [*by_key, value], of_sinks)
 
