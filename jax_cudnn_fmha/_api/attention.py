@@ -23,6 +23,7 @@ from jax_cudnn_fmha._core.modifiers.grid import modifier_inputs
 from jax_cudnn_fmha._core.modifiers.tracing import trace_score_mod
 from jax_cudnn_fmha._core.problem import Config, Implementation, Operands, stats_dtype
 from jax_cudnn_fmha._ops.attend import attend
+from jax_cudnn_fmha._ops.autodiff import Result
 
 
 def dot_product_attention(
@@ -180,12 +181,18 @@ def with_logit_options(arguments: Mapping[str, Any], config: Config, operands: O
     return Reduced(config, operands, sinks, flag(arguments, "return_residual"))
 
 
+def attend_as_given(
+    config: Config, operands: Operands, sinks: Array | None, with_lse: bool
+) -> Result:
+    """`attend` for operands in the caller's layout. Call it under jit."""
+    return attend(config, with_examined_array(config, arranged(operands)), sinks, with_lse)
+
+
 @functools.partial(jax.jit, static_argnums=(0, 3))
 def run(
     config: Config, operands: Operands, sinks: Array | None, with_lse: bool
 ) -> Array | tuple[Array, ...]:
-    operands = with_examined_array(config, arranged(operands))
-    out, lse, row_max = attend(config, operands, sinks, with_lse)
+    out, lse, row_max = attend_as_given(config, operands, sinks, with_lse)
     more = [] if lse is None else [lse.swapaxes(-1, -2)]
     more += [] if row_max is None else [row_max.max(axis=-1, initial=-jnp.inf)]
     return (out, *(x.astype(jnp.float32) for x in more)) if more else out

@@ -58,9 +58,25 @@ def _softmax(scores: Array, sinks: Array | None) -> Array:
     return jax.nn.softmax(jnp.where(counts, scores, 0), where=counts)[..., :keys]
 
 
+@jax.custom_jvp
+def _largest(scores: Array) -> Array:
+    return scores.max(axis=-1, keepdims=True)
+
+
+@_largest.defjvp
+def _largest_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    """XLA may compute the scores twice and round them differently. None then equals their max."""
+    (scores,), largest = primals, _largest(*primals)
+    keys = lax.broadcasted_iota(jnp.int32, scores.shape, scores.ndim - 1)
+    ties = (scores == largest) | (keys == scores.argmax(axis=-1, keepdims=True).astype(jnp.int32))
+    weights = ties.astype(scores.dtype)
+    weights /= weights.sum(axis=-1, keepdims=True)
+    return largest, (weights * tangents[0]).sum(axis=-1, keepdims=True)
+
+
 def _statistics(scores: Array) -> tuple[Array, Array]:
     """The `largest` and `log_sum` of one query's scores, [..., N, S]."""
-    largest = scores.max(axis=-1, keepdims=True)
+    largest = _largest(scores)
     shifted = jnp.where(largest == -jnp.inf, 0, scores - lax.stop_gradient(largest))
     total = jnp.exp(shifted).sum(axis=-1, keepdims=True)
     return largest, jnp.where(largest == -jnp.inf, 0, jnp.log(total))

@@ -10,12 +10,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from jax_cudnn_fmha._api.attention import DEFAULTS, Reduced, reduce_arguments
+from jax_cudnn_fmha._api.attention import DEFAULTS, Reduced, attend_as_given, reduce_arguments
 from jax_cudnn_fmha._api.layouts import arranged
-from jax_cudnn_fmha._api.masks import with_examined_array
 from jax_cudnn_fmha._core.kv_cache import dequantised
 from jax_cudnn_fmha._core.problem import Config, Operands
-from jax_cudnn_fmha._ops.attend import attend
 from jax_cudnn_fmha._ops.autodiff import Result
 from jax_cudnn_fmha._ops.defining import partial_jvp
 
@@ -32,7 +30,7 @@ class Rows(NamedTuple):
 
 @functools.partial(jax.jit, static_argnums=0)
 def _run(config: Config, operands: Operands, sinks: Array | None) -> Result:
-    return attend(config, with_examined_array(config, arranged(operands)), sinks, True)
+    return attend_as_given(config, operands, sinks, True)
 
 
 def without_zeros(tangents: Any) -> Any:

@@ -152,3 +152,16 @@ def test_what_the_fused_call_cannot_supply():
     # That its sums are used too is not what stops this site.
     on_cudnn = fmha.fuse_attention(lenient()(with_a_z_loss), implementation="cudnn")
     assert "cuDNN does not give" in on_cudnn.report(PRIMALS, KEPT).skipped[0].reason
+
+
+def test_a_maximum_keeps_its_gradient_where_xla_computes_the_scores_twice():
+    """With one small head, the product is fused into each of its users."""
+
+    def largest(bias, q, k):
+        logits = jnp.einsum("td,sd->ts", q, k) * 0.3 + bias
+        return logits.max(axis=-1).sum(), jax.nn.softmax(logits) @ k
+
+    q, k = (np.random.default_rng(0).standard_normal((n, 8), np.float32) for n in (3, 32))
+    gradient = jax.grad(fmha.fuse_attention(largest, strict="all"), has_aux=True)
+    actual, _ = jax.jit(gradient)(np.zeros((3, 32), np.float32), q, k)
+    np.testing.assert_allclose(actual, np.eye(32)[(q @ k.T).argmax(axis=-1)], atol=1e-6)

@@ -94,7 +94,7 @@ def _has_features(config: Config, operands: Operands, is_backward: bool) -> bool
     widest, itemsize = max(operands.sizes[-2:]), operands.query.dtype.itemsize
     if not is_backward:
         return widest * itemsize <= _MOST_FORWARD_BYTES
-    learns = config.bias_grad or config.scale_grad or config.capture_grads
+    learns = config.bias_grad or config.scale_grad or bool(config.capture_grads)
     if itemsize == 4:
         # Its forward pass must choose alike, and does not know what gets a gradient.
         learns = any(x is not None for x in (operands.bias, operands.scale, config.score_mod))
