@@ -13,7 +13,7 @@ from jax_cudnn_fmha._backends.flash.heuristics import small
 from tests.api.test_random import Dice, drawn_bias, drawn_mask, score_mod, summary, window
 from tests.conftest import REAL_PAYS
 from tests.support.caches import NEWEST, check_dense_cache
-from tests.support.compare import check, check_inference, draw, normal, random_mask
+from tests.support.compare import check, check_forward, check_inference, draw, normal, random_mask
 from tests.support.jaxprs import shapes
 from tests.support.predicates import drawn_predicate
 from tests.support.smooth import check_derivative, jvp, vjp
@@ -133,18 +133,21 @@ TINY = {
         "sinks": normal((4,), np.float32),
         "return_residual": True,
     },
+    "one query": {"mask": random_mask((3, 1, 1, 70)), "return_residual": True},
+    "one query, two heads in a tile": {"key_value_seq_lengths": np.int32([8, 3, 0])},
     "a ring": {"attention": on_emulated_ranks(2), "is_causal": True},
 }
 
 
 @pytest.mark.flash
 @pytest.mark.emulated("all at once")
-@pytest.mark.emulated("a ring", slow=True)
+@pytest.mark.emulated("a ring", "one query*", slow=True)
 @pytest.mark.sanitized
 @pytest.mark.parametrize("name", TINY)
 def test_tiny_rows_train_in_float32(name):
-    t, k, d = {"plain": (16, 4, 64), "all at once": (7, 2, 20), "a ring": (8, 4, 16)}[name]
-    arrays = draw(b=3, t=t, s=max(t, 8), k=k, d=d, dtype=np.float32)
+    sizes = {"plain": (16, 16, 4, 64), "all at once": (7, 8, 2, 20), "one query": (1, 70, 4, 72)}
+    t, s, k, d = sizes.get(name, (8 if name == "a ring" else 1, 8, 4, 16))
+    arrays = draw(b=3, t=t, s=s, k=k, d=d, dtype=np.float32)
     assert routes(arrays, **FLASH) == [True, True]
     check(*arrays, **TINY[name], **FLASH)
 
@@ -157,6 +160,15 @@ def test_their_derivatives_survive_a_one_hot_softmax(derivative):
     check_derivative(
         derivative, query * 2**16, key * 2**16, value, in_float64=True, floor=1e-3, **FLASH
     )
+
+
+@pytest.mark.flash
+@pytest.mark.emulated(slow=True)
+def test_examples_that_share_a_bias_under_vmap():
+    arrays, bias = draw(b=(3, 2), t=20, s=40, d=16), normal((2, 4, 20, 40))
+    attention = jax.vmap(lambda *x: fmha.dot_product_attention(*x, bias, **FLASH))
+    assert "flash_small_forward" in jax.jit(attention).lower(*arrays).as_text()
+    check_forward([jax.jit(attention)(*arrays)], [*arrays, bias[None]], {})
 
 
 @pytest.mark.flash

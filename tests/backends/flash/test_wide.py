@@ -31,6 +31,7 @@ CASES = {
     ),
     "dropout": ({"d": 577}, {"dropout_rate": EXACT_RATE, "dropout_rng": np.uint32([0, 1])}),
     "few queries": ({"t": 3, "s": 3000, "d": 768}, NEWEST),
+    "few tiles": ({"b": 1, "s": 2100, "n": 2}, NEWEST),
     "one key": ({"s": 1}, {}),
 }
 

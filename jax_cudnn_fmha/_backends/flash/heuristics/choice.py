@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, TypeVar
@@ -20,8 +21,8 @@ from jax_cudnn_fmha._runtime.gpus import Gpu
 
 S = TypeVar("S", bound=Spec)
 
-# So few work tiles leave a quarter of Hopper's SMs idle.
-_FEW_TILES = 100
+# So few work tiles leave a quarter of Hopper's SMs idle, or half.
+_FEW_TILES, _VERY_FEW_TILES = 100, 66
 
 
 def can_decode(config: Config, operands: Operands) -> bool:
@@ -44,7 +45,9 @@ def decodes(config: Config, operands: Operands) -> bool:
     b, t, s, n, k, *_ = operands.sizes
     has_few_queries = t == 1 or (t <= 32 and s >= 8 * t) or (t <= 128 and s >= 16 * t)
     gains = (n > k and t <= WARPGROUP_ROWS) or b * n <= _FEW_TILES or (t <= 32 and s >= 2048)
-    return has_few_queries and gains
+    # A block for wide heads has one warpgroup's rows. An image decoder has few, over many keys.
+    is_starved = b * n * math.ceil(t / WARPGROUP_ROWS) <= _VERY_FEW_TILES and s >= 2048
+    return (has_few_queries and gains) or (is_starved and specs.is_wide(operands))
 
 
 def _family(gpu: Gpu) -> ModuleType:

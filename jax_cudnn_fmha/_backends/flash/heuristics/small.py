@@ -88,8 +88,8 @@ def _tiling(gpu: Gpu, spec: SmallSpec, tiles: int, steps: int, is_backward: bool
 
 
 def _has_features(config: Config, operands: Operands, is_backward: bool) -> bool:
-    lacks = operands.dropout, operands.key_sharing, operands.bias_sharing
-    if any(x is not None for x in (*lacks, operands.paging, operands.kv_scales)) or config.fp8:
+    lacks = operands.dropout, operands.key_sharing, operands.paging, operands.kv_scales
+    if any(x is not None for x in lacks) or config.fp8:
         return False
     widest, itemsize = max(operands.sizes[-2:]), operands.query.dtype.itemsize
     if not is_backward:

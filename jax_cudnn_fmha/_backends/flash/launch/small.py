@@ -31,6 +31,7 @@ from jax_cudnn_fmha._runtime.launches import (
 def _arrays(kernel: SmallKernel) -> dict[str, Array]:
     _, config, operands, spec, _ = kernel
     arrays = present(query=operands.query, mask=operands.mask) | stored_arrays(operands)
+    arrays |= tables.copies(operands)
     if spec.masks.has_bands:
         arrays["bands"] = jnp.concatenate(tables.bands(config, operands, kernel.sizes.b), axis=1)
     return arrays | decode_plan.rule_arrays(config, operands) | scores.arrays(kernel)
@@ -42,7 +43,7 @@ def _inputs(kernel: SmallKernel, arrays: Mapping[str, Array]) -> dict[str, Any]:
     return {
         "query": tokens.for_threads("query", arrays),
         **{name: view_members(cache[name]) for name in ("key", "value")},
-        **pointers(arrays, "bands"),
+        **pointers(arrays, "bands", "bias_copies"),
         "band": band_of(kernel.config, kernel.sizes)._asdict(),
         "mask": masks.grid("mask", arrays),
         "rule": decode_plan.rule_arguments(arrays),

@@ -31,6 +31,8 @@ class SmallSpec(SoftmaxSpec):
     is_one_step: bool
     # Whether at most 8 packed rows exist, so that each thread can skip its second row.
     has_few_rows: bool
+    # Whether those rows are float32, and each has a key head to itself.
+    is_vector: bool
     has_dead_rows: bool
     has_sinks: bool
 
@@ -38,6 +40,7 @@ class SmallSpec(SoftmaxSpec):
     def of(cls, config: Config, operands: Operands, is_backward: bool) -> Self:
         (_, t, s, n, k, d, e), stored = operands.sizes, operands.query.dtype.name
         dtype, heads = "bfloat16" if stored == "float32" else stored, tile_heads(operands.sizes)
+        has_few_rows = t * n // k * heads <= WARP_ROWS // 2
         return cls(
             TokenSpec(dtype, aligned(d, 16), aligned(e, 16), parts=0, shares_keys=False),
             MaskSpec.of(config, operands)._replace(masks_by_head=False, has_real_keys=False),
@@ -51,7 +54,8 @@ class SmallSpec(SoftmaxSpec):
             tile_heads=heads,
             key_heads=k,
             is_one_step=max(t * n // k, s) <= WARP_ROWS,
-            has_few_rows=t * n // k * heads <= WARP_ROWS // 2,
+            has_few_rows=has_few_rows,
+            is_vector=has_few_rows and stored == "float32" and t * n == k,
             has_dead_rows=is_backward and has_dead_rows(config, operands),
             has_sinks=operands.sinks is not None,
         )

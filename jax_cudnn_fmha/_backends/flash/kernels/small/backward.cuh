@@ -75,7 +75,7 @@ DEVICE void store_for_keys(const Weights& weights, WarpTile<kSize>& tokens, floa
                            WarpTile<kSize>& staging, const TokenView<Stored>& to,
                            const WarpRows& rows, int step, u32 seen) {
   float gradient[kSize / 2];
-  transposed_product(gradient, weights, tokens);
+  weights.transposed_product(gradient, tokens);
   const RowFactors factors = {{factor, factor},
                               {bool(seen >> lane_row(0) & 1), bool(seen >> lane_row(1) & 1)}};
   staging.template store<2>(
@@ -120,8 +120,8 @@ extern "C" __global__ void __launch_bounds__(kThreads)
         const float d_score = scores[i] * (d_probs[i] - stats.delta(i)) * x.slope;
         d_probs[i] = scores[i] != 0 ? rows.scaled(d_score, i) : 0;
       }
-      take(probs, scores), take(d_scores, d_probs);
-      add_product(d_query.values, d_scores, slot.keys);
+      probs.take(scores), d_scores.take(d_probs);
+      d_scores.add_product(d_query.values, slot.keys);
     }
     store_for_keys(probs, tiles.d_out(), unit, slot.values, a.d_value, rows, step, seen);
     store_for_keys(d_scores, tiles.queries, a.scale * unit, slot.keys, a.d_key, rows, step, seen);

@@ -3,6 +3,7 @@
 #include "epilogue/remainder.cuh"
 #include "small/merge.cuh"
 #include "small/rows.cuh"
+#include "small/weights.cuh"
 
 struct SmallForwardArguments {
   SmallInputs in;
@@ -46,6 +47,11 @@ struct alignas(16) Denominator {
 // Its values are the normalised output.
 using Attended = Part<kValueSize / 2, Denominator>;
 
+template <typename Probs>
+DEVICE void count_rounded(OnlineSoftmax& softmax, Probs& probs) {
+  if constexpr (!kHoldsFloat32) softmax.add_rounded(probs.pairs);
+}
+
 DEVICE Attended attend(const SmallForwardArguments& a, const WarpRows& rows, ForwardTiles& tiles) {
   OnlineSoftmax softmax(a.scores.unit());
   Attended x = {};
@@ -62,13 +68,8 @@ DEVICE Attended attend(const SmallForwardArguments& a, const WarpRows& rows, For
     }
     hide(scores, kept);
     softmax.absorb(scores), softmax.rescale(x.values);
-    if constexpr (kHoldsFloat32) {
-      slot.values.add_weighted(x.values, Thirds::of(scores));
-    } else {
-      LeftOperand probs;
-      probs.round(scores, {});
-      softmax.add_rounded(probs.pairs), probs.accumulate(x.values, slot.values);
-    }
+    Weights probs;
+    probs.take(scores), count_rounded(softmax, probs), probs.add_product(x.values, slot.values);
   };
   rows.for_each_step(rows.steps_in_reach(), tiles.slots, begin, add_step);
 #pragma unroll

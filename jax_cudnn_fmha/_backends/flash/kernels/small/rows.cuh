@@ -19,7 +19,8 @@ constexpr u32 kRowsPerToken = kGroup * kTileHeads;
 
 struct SmallInputs {
   TokenView<const Stored> query, key, value;
-  const Band* bands;  // [B], with kHasBands.
+  const Band* bands;       // [B], with kHasBands.
+  const int* bias_copies;  // [B]: which copy of the bias an example reads, with kSharesBias.
   Band band;
   Grid<const u8> mask;
   Rule rule;
@@ -112,7 +113,9 @@ class WarpRows {
   // The logit of entry i, over ScoreArguments::unit().
   DEVICE Modified modified(float qk, int step, int i) const {
     const Position at = position(step, i);
-    const float bias = kHasBias ? load_bias(scores_.bias, at, at) : 0;
+    Position in_bias = at;
+    if (Spec::kSharesBias) in_bias.batch = __ldg(in_.bias_copies + batch_);
+    const float bias = kHasBias ? load_bias(scores_.bias, in_bias, in_bias) : 0;
     return scores_.modified(scaled(qk, i), bias, at, {at.query, at.key, at.key - at.query});
   }
 

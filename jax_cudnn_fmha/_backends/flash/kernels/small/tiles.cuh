@@ -5,6 +5,9 @@
 
 using Stored = Spec::Stored;
 constexpr bool kHoldsFloat32 = sizeof(Stored) == 4;
+// Whether each key meets only one row, its column modulo kTileHeads. The GEMMs of float32 are then
+// plain FMAs, which take far fewer instructions than splitting it for the tensor cores.
+constexpr bool kIsVector = Spec::kIsVector;
 static_assert(kColumns == kWarpRows);
 
 // A float32 fragment as three bfloat16 ones, largest first. Those have float32's range, so unlike
@@ -98,6 +101,7 @@ struct WarpTile : Tile<kWarpRows, kSize * sizeof(Stored) / 2> {
 
   // The dot products of these rows with the other's. In 16 bits they round as in all other kernels.
   DEVICE void dot(float (&result)[kColumns / 2], const WarpTile& other) const {
+    if constexpr (kIsVector) return vector_dot(result, other);
 #pragma unroll
     for (float& x : result) x = 0;
 #pragma unroll
@@ -127,10 +131,35 @@ struct WarpTile : Tile<kWarpRows, kSize * sizeof(Stored) / 2> {
     }
   }
 
+  // A row's two floats in the columns of accumulator entries i and i + 1.
+  DEVICE float2 pair(u32 row, int i) const {
+    return *reinterpret_cast<const float2*>(at(row, lane_column() + column_step(i)));
+  }
+
  private:
-  DEVICE char* at(u32 row, u32 column) {
+  DEVICE char* at(u32 row, u32 column) const {
     const u32 byte = column * sizeof(Stored);
-    return this->panels[byte / kRowBytes] + row * kRowBytes + (byte % kRowBytes ^ row % 8 * 16);
+    char* const panel = const_cast<char*>(this->panels[byte / kRowBytes]);
+    return panel + row * kRowBytes + (byte % kRowBytes ^ row % 8 * 16);
+  }
+
+  // Two lanes share each of the other's rows. Every row of the result gets their products.
+  DEVICE void vector_dot(float (&result)[kColumns / 2], const WarpTile& other) const {
+    const u32 column = lane_index() % kColumns, first = lane_index() / kColumns * 4;
+    float4 sums = {};
+#pragma unroll
+    for (u32 k = 0; k < kSize; k += 8) {
+      const float4 x = *reinterpret_cast<float4*>(at(column % Spec::kTileHeads, first + k));
+      const float4 y = *reinterpret_cast<float4*>(other.at(column, first + k));
+      sums = {fmaf(x.x, y.x, sums.x), fmaf(x.y, y.y, sums.y), fmaf(x.z, y.z, sums.z),
+              fmaf(x.w, y.w, sums.w)};
+    }
+    float sum = (sums.x + sums.y) + (sums.z + sums.w);
+    sum += __shfl_xor_sync(kWholeWarp, sum, kColumns);
+#pragma unroll
+    for (int i = 0; i < kColumns / 2; ++i) {
+      result[i] = half_of(i) ? 0 : __shfl_sync(kWholeWarp, sum, lane_column() + column_step(i));
+    }
   }
 
   // The k-th 16 columns, in an order that is the same for both operands.
