@@ -155,6 +155,20 @@ def test_what_would_take_another_pass_stays_a_bias():
     assert large_operations(SIZE, two_products, QUERY, *CACHE) == ["dot_general"]
 
 
+@pytest.mark.parametrize(("axis", "repeats", "fuses"), [(0, 1, True), (1, 1, False), (1, G, True)])
+def test_a_cache_that_is_cut_out_with_gaps_fuses_only_if_the_model_copies_it(axis, repeats, fuses):
+    def of_stacked(q, stacked):
+        k, v = (jax.lax.index_in_dim(stacked, i, axis, keepdims=False) for i in (0, 1))
+        k, v = (jnp.repeat(x.at[:, 5].set(0), repeats, axis=2) for x in (k, v))
+        weights = jax.nn.softmax(jnp.einsum("btnd,bsnd->bnts", q, k))
+        return jnp.einsum("bnts,bsnd->btnd", weights, v)
+
+    arrays = (2, 1, 4 * repeats, 128), (2, 2, 4096, 4, 128)
+    report = fmha.fusion_report(of_stacked, *(jax.ShapeDtypeStruct(x, "bfloat16") for x in arrays))
+    assert len(report.fused) == fuses
+    assert fuses or "cut out of a larger array" in report.skipped[0].reason
+
+
 def test_a_site_that_would_copy_the_cache_is_left_alone():
     by_feature = lambda *qkv: step(*qkv, order="bkds")  # noqa: E731
     check_left_alone(by_feature, QUERY, *stored("bkds"), reason="no kv_layout describes")

@@ -11,7 +11,7 @@ from jax_cudnn_fmha._core.jaxprs import LAYOUT_ONLY
 from jax_cudnn_fmha._rewriter.ir import axes
 from jax_cudnn_fmha._rewriter.ir.axes import Group, Layout, NearMiss
 from jax_cudnn_fmha._rewriter.ir.expressions import View, operand, unmoved, varies
-from jax_cudnn_fmha._rewriter.ir.graph import Node
+from jax_cudnn_fmha._rewriter.ir.graph import Node, Value
 from jax_cudnn_fmha._rewriter.ir.operations import CAST, is_float_cast
 from jax_cudnn_fmha._rewriter.ir.reader import Reader
 from jax_cudnn_fmha._rewriter.match.products import FLOATS
@@ -22,7 +22,10 @@ from jax_cudnn_fmha._rewriter.match.terms import Factor
 # unfused model more than its scores do.
 _FEW_ROWS = 32
 # The primitives whose result lies in memory already, so that XLA can fuse no transpose into them.
-_IN_PLACE = {"", "get", "dynamic_update_slice", "scatter", "slice", "dynamic_slice"}
+_UPDATES = "dynamic_update_slice", "scatter"
+_IN_PLACE = {"", "get", *_UPDATES, "slice", "dynamic_slice"}
+# Copying fewer entries than these costs less than the launches that fusing saves.
+_LARGE_CACHE = 2**22
 
 
 def has_few_queries(query: View, key: View, features: Group, queries: Group, keys: Group) -> bool:
@@ -46,6 +49,24 @@ def is_stored(view: View) -> bool:
     """Whether the array is in memory as it is, so that another dtype or order takes a copy."""
     value = _in_memory(view).value
     return value.made_by in _IN_PLACE or value.is_output or len(value.users) > 1
+
+
+def _is_cut_out(value: Value) -> bool:
+    """Whether the array, before any update in place, is a part of another with gaps in it."""
+    while (node := value.producer) and node.name in (*_UPDATES, "squeeze", "reshape"):
+        value = node.inputs[0]
+    if node is None or node.name not in ("slice", "dynamic_slice"):
+        return False
+    sizes = zip(value.shape, node.inputs[0].shape, strict=True)
+    inner = [*itertools.dropwhile(lambda pair: pair[0] == 1, sizes)][1:]
+    return any(own != whole for own, whole in inner)
+
+
+def check_whole(stored: View, as_multiplied: Value) -> None:
+    """XLA folds the cutting into the model's own work. A model that repeats heads copies more."""
+    value = _in_memory(stored).value
+    if _LARGE_CACHE <= value.size == as_multiplied.size and _is_cut_out(value):
+        raise NearMiss("the cache would be copied in each step: it is cut out of a larger array")
 
 
 class Quantised(NamedTuple):

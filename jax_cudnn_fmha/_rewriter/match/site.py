@@ -138,6 +138,7 @@ def match(
         arrays = (tokens.product.key, tokens.product.features), (tokens.value, value_features)
         is_plain = not (logits.terms or logits.modifier or sinks or probs.conditions)
         roles, kv_layout = caches.as_it_lies(roles, arrays, is_plain)
+        caches.check_whole(tokens.value, values.value)
     _check_occupancy(roles, tokens.dtypes.fused)
     if tokens.dtypes.pairs_heads:
         roles = roles._replace(group=(*roles.group, Axis(2)))

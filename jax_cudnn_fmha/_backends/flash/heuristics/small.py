@@ -63,6 +63,8 @@ def _layout(gpu: Gpu, spec: SmallSpec, is_backward: bool, splits: int, stages: i
     warp_bytes = _warp_bytes(spec, is_backward, stages)
     room = (sm80 if sm80.serves(gpu) else sm90).SHARED_BYTES // warp_bytes
     warps = min(max(splits, 4), _MOST_WARPS, 1 << room.bit_length() - 1)
+    # Where only one such block fits an SM, smaller ones use the rest of its memory.
+    warps = splits if splits < warps < room < 2 * warps else warps
     return SmallTiling(
         is_portable=True,
         tile=Tile(warps * WARP_ROWS, WARP_ROWS),

@@ -101,18 +101,10 @@ struct WarpTile : Tile<kWarpRows, kSize * sizeof(Stored) / 2> {
 
   // The dot products of these rows with the other's. In 16 bits they round as in all other kernels.
   DEVICE void dot(float (&result)[kColumns / 2], const WarpTile& other) const {
-    if constexpr (kIsVector) return vector_dot(result, other);
-#pragma unroll
-    for (float& x : result) x = 0;
-#pragma unroll
-    for (int k = 0; k < kSize / 16; ++k) {
-      if constexpr (kHoldsFloat32) {
-        thirds<true>(k).add_product(result, other.template thirds<false>(k));
-      } else {
-        u32 left[4];
-        this->columns(k).template load<true>(left, 0, 0);
-        mma(result, left, other.columns(k), true);
-      }
+    if constexpr (kIsVector) {
+      vector_dot(result, other);
+    } else {
+      mma_dot(result, other);
     }
   }
 
@@ -141,6 +133,21 @@ struct WarpTile : Tile<kWarpRows, kSize * sizeof(Stored) / 2> {
     const u32 byte = column * sizeof(Stored);
     char* const panel = const_cast<char*>(this->panels[byte / kRowBytes]);
     return panel + row * kRowBytes + (byte % kRowBytes ^ row % 8 * 16);
+  }
+
+  DEVICE void mma_dot(float (&result)[kColumns / 2], const WarpTile& other) const {
+#pragma unroll
+    for (float& x : result) x = 0;
+#pragma unroll
+    for (int k = 0; k < kSize / 16; ++k) {
+      if constexpr (kHoldsFloat32) {
+        thirds<true>(k).add_product(result, other.template thirds<false>(k));
+      } else {
+        u32 left[4];
+        this->columns(k).template load<true>(left, 0, 0);
+        mma(result, left, other.columns(k), true);
+      }
+    }
   }
 
   // Two lanes share each of the other's rows. Every row of the result gets their products.
