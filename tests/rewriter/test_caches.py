@@ -83,6 +83,11 @@ def test_float32_with_few_tiles_over_many_keys_is_left_alone():
     check_left_alone(attention(), (*tokens, {}), reason="10 tiles of queries")
 
 
+def test_so_is_one_wide_head_of_a_small_image():
+    check_left_alone(attention(), (*shapes(t=4096, n=1, d=512), {}), reason="faster unfused")
+    assert site_of(attention(), (*shapes(b=2, t=4096, n=1, d=512), {}))
+
+
 def test_a_plain_head_major_cache_needs_no_kv_layout():
     function = lambda *qkv: step(*qkv, None, "bksd")  # noqa: E731
     assert site_of(function, QUERY, *stored("bksd")).shapes.endswith("v[2,2,32,1,16]")

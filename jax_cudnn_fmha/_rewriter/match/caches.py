@@ -37,7 +37,7 @@ def has_few_queries(query: View, key: View, features: Group, queries: Group, key
 def is_step(scores: Layout, is_cache: bool) -> bool:
     """Whether the site is a decoding step, also one with several tokens and many heads."""
     queries, keys = map(axes.size_of, scores[-2:])
-    return is_cache or (queries <= MASK_BLOCK and keys >= 8 * queries)
+    return is_cache or queries == 1 or (queries <= MASK_BLOCK and keys >= 8 * queries)
 
 
 def _in_memory(view: View) -> View:

@@ -85,10 +85,14 @@ def _key_side(free: Sequence[Group], normalised: Group, summed: Group) -> int:
     raise NearMiss("the scores are no product of queries and keys, but a projection of one array")
 
 
-def _check_occupancy(roles: Roles, dtype: Any) -> None:
-    """Above 32 queries, the float32 kernels do not split the keys among idle SMs."""
+def _check_occupancy(roles: Roles, dtype: Any, head_size: int) -> None:
+    """Refuses few tiles of queries over many keys, where two plain GEMMs fill the GPU better."""
     *others, queries, keys = map(axes.size_of, roles.scores)
     tiles = math.prod(others) * math.ceil(queries / 128)
+    # For wide heads the scores are small beside the GEMMs, so splitting the keys does not catch up.
+    if head_size > 256 and queries > 128 and keys >= 1024 and tiles < 40:
+        raise NearMiss(f"at head size {head_size}, its {tiles} tiles of queries are faster unfused")
+    # Above 32 queries, the float32 kernels do not split the keys.
     if dtype.itemsize > 2 and queries > 32 and keys >= max(1024, 8 * queries) and tiles < 40:
         raise NearMiss(
             f"in {dtype}, its {tiles} tiles of queries would leave most of the GPU idle. "
@@ -139,7 +143,7 @@ def match(
         is_plain = not (logits.terms or logits.modifier or sinks or probs.conditions)
         roles, kv_layout = caches.as_it_lies(roles, arrays, is_plain)
         caches.check_whole(tokens.value, values.value)
-    _check_occupancy(roles, tokens.dtypes.fused)
+    _check_occupancy(roles, tokens.dtypes.fused, axes.size_of(value_features))
     if tokens.dtypes.pairs_heads:
         roles = roles._replace(group=(*roles.group, Axis(2)))
 
