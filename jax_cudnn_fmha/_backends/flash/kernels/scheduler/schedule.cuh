@@ -212,14 +212,17 @@ class Walk {
       origin_ = __ldg(&span_->first) * kColumns, first_ = 0, last_ = __ldg(&span_->tiles) - 1;
     }
     tile_ = upward ? first_ : last_;
-    if (kIsKeyStationary && !kWalksHeads && !kHasSpans && !upward && count_ > 0) rotate(s, band);
+    if (kRotates && !upward && count_ > 0) rotate(s, band);
     if (kWalksHeads) {
       first_ *= members_, last_ = (last_ + 1) * members_ - 1;
       tile_ = upward ? first_ : last_;
     }
     if (kHasTable) {
       const u32 row = row_of(s, corner);
-      first_word_ = row * ceil_div(kHasSpans ? last_ + 1 : s.column_tiles * members_, 32);
+      const int words = ceil_div(kHasSpans ? last_ + 1 : s.column_tiles * members_, 32);
+      // Beside ids, the producer spills least with an index of 32 bits, and else with a pointer.
+      if (kHasIds) first_word_ = row * words;
+      if (!kHasIds) bits_ += u64{row} * words;
       count_ = __ldg(s.counts + row);
     }
   }
@@ -228,7 +231,7 @@ class Walk {
 
   // Call it at most `count()` times.
   DEVICE Step next() {
-    if (tile_ < first_) tile_ = last_;
+    if (kRotates && tile_ < first_) tile_ = last_;
     if (kHasTileBits) skip_empty_tiles();
     const int tile = tile_;
     tile_ += direction_;
@@ -246,6 +249,8 @@ class Walk {
   DEVICE int member() const { return u32(tile_ - direction_) % members_; }
 
  private:
+  static constexpr bool kRotates = kIsKeyStationary && !kWalksHeads && !kHasSpans;
+
   DEVICE const TileBits& bits_at(u32 tile) const { return bits_[first_word_ + tile / 32]; }
 
   DEVICE void rotate(const Schedule& s, const Band& band) {
@@ -265,12 +270,12 @@ class Walk {
       word = __ldg(&bits_at(tile_).visited) << (31 - (tile_ & 31));
       tile_ -= word == 0 ? (tile_ & 31) + 1 : __clz(word);
       if (word != 0) return;
-      if (tile_ < first_) tile_ = last_;
+      if (kRotates && tile_ < first_) tile_ = last_;
     }
   }
 
-  const TileBits* const bits_;
-  u32 first_word_;
+  const TileBits* bits_;
+  u32 first_word_ = 0;
   const Span* span_;
   const int direction_, members_;
   int origin_ = 0, first_, last_, count_, tile_;
