@@ -319,7 +319,7 @@ def _with_flax_mask(arguments: dict[str, Any]) -> Array:
     top_left = arguments.get("causal_alignment", "top_left") == "top_left"
     mask, is_causal = arguments["mask"], flag(arguments, "is_causal") and top_left
     if arguments["bias"] is not None and (mask is not None or is_causal):
-        out = attend_with_fill(arguments, FiniteFill(_fill(arguments["query"].dtype))).out
+        out = attend_with_fill(arguments, FiniteFill(_fill(arguments["query"].dtype))).rows.out
     else:
         out = dot_product_attention(**arguments)
     if mask is None:

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.custom_derivatives import SymbolicZero
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike
 
@@ -24,6 +23,7 @@ from jax_cudnn_fmha._core.modifiers.tracing import trace_score_mod
 from jax_cudnn_fmha._core.problem import Config, Implementation, Operands, stats_dtype
 from jax_cudnn_fmha._ops.attend import attend
 from jax_cudnn_fmha._ops.autodiff import Result
+from jax_cudnn_fmha._ops.defining import partial_jvp, without_zeros
 
 
 def dot_product_attention(
@@ -211,14 +211,11 @@ def _jvp_over_a_cache(config: Config, with_lse: bool, primals: Any, tangents: An
             "dot_product_attention; to leave the call out of a gradient, pass its arguments "
             "through jax.lax.stop_gradient."
         )
-    (arrays, tree), changes = jax.tree.flatten(primals), jax.tree.leaves(tangents)
-    moving = {i: x for i, x in enumerate(changes) if not isinstance(x, SymbolicZero)}
 
-    def of_true_keys(moved: dict[int, Array]) -> Any:
-        operands, sinks = jax.tree.unflatten(tree, [moved.get(*x) for x in enumerate(arrays)])
-        return run(config, dequantised(arranged(operands)), sinks, with_lse)
+    def of_true_keys(given: tuple[Operands, Array | None]) -> Any:
+        return run(config, dequantised(arranged(given[0])), given[1], with_lse)
 
-    return jax.jvp(of_true_keys, ({i: arrays[i] for i in moving},), (moving,))
+    return partial_jvp(of_true_keys, primals, without_zeros(tangents))
 
 
 over_a_cache.defjvp(_jvp_over_a_cache, symbolic_zeros=True)

@@ -19,10 +19,10 @@ from jax_cudnn_fmha._api.attention import DEFAULTS, Reduced, reduce_arguments, w
 from jax_cudnn_fmha._api.operands import make_operands
 from jax_cudnn_fmha._api.options import make_config
 from jax_cudnn_fmha._api.plain_rows import Inputs, Rule, Settings, kept, plain_rows
-from jax_cudnn_fmha._api.rows import Rows, run_rows, without_zeros
+from jax_cudnn_fmha._api.rows import Rows, run_rows
 from jax_cudnn_fmha._core.problem import Config
 from jax_cudnn_fmha._core.visibility import indices
-from jax_cudnn_fmha._ops.defining import partial_jvp
+from jax_cudnn_fmha._ops.defining import partial_jvp, without_zeros
 from jax_cudnn_fmha._ops.manual_axes import vary_together
 from jax_cudnn_fmha._ops.rare_branch import Noted, with_rare_branch
 
@@ -61,10 +61,6 @@ class Filled(NamedTuple):
     # [..., T, N]: the rows that were computed again, and the logsumexp without masked keys.
     is_low: Array
     lse: Array
-
-    @property
-    def out(self) -> Array:
-        return self.rows.out
 
 
 def _in_auto_axes(function: Callable[..., Any], like: Any) -> Callable[..., Any]:

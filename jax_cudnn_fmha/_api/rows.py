@@ -8,14 +8,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.custom_derivatives import SymbolicZero
 
 from jax_cudnn_fmha._api.attention import DEFAULTS, Reduced, attend_as_given, reduce_arguments
 from jax_cudnn_fmha._api.layouts import arranged
 from jax_cudnn_fmha._core.kv_cache import dequantised
 from jax_cudnn_fmha._core.problem import Config, Operands
 from jax_cudnn_fmha._ops.autodiff import Result
-from jax_cudnn_fmha._ops.defining import partial_jvp
+from jax_cudnn_fmha._ops.defining import partial_jvp, without_zeros
 
 
 class Rows(NamedTuple):
@@ -31,11 +30,6 @@ class Rows(NamedTuple):
 @functools.partial(jax.jit, static_argnums=0)
 def _run(config: Config, operands: Operands, sinks: Array | None) -> Result:
     return attend_as_given(config, operands, sinks, True)
-
-
-def without_zeros(tangents: Any) -> Any:
-    """The tangents of a `custom_jvp` rule as `partial_jvp` takes them."""
-    return jax.tree.map(lambda x: None if isinstance(x, SymbolicZero) else x, tangents)
 
 
 def _jvp_over_scales(config: Config, primals: Any, tangents: Any) -> Any:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
-from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
+from jax.custom_derivatives import custom_vjp_primal_tree_values
 
 from jax_cudnn_fmha._context.blocks import Blocks, Results, Returning, Shared
 from jax_cudnn_fmha._context.layout import Layout
@@ -22,7 +22,7 @@ from jax_cudnn_fmha._core.remainder import rounded
 from jax_cudnn_fmha._core.sinks import shrunk_output
 from jax_cudnn_fmha._core.visibility import real_tokens
 from jax_cudnn_fmha._ops.autodiff import row_max
-from jax_cudnn_fmha._ops.defining import partial_jvp
+from jax_cudnn_fmha._ops.defining import partial_jvp, without_zeros
 from jax_cudnn_fmha._ops.forward_mode import with_forward_mode
 from jax_cudnn_fmha._ops.sinks import by_row, lse_with_sinks, sinks_gradient, through_sinks
 
@@ -107,7 +107,7 @@ def _attend_backward(plan: Plan, residuals: Any, given: Any) -> tuple[Any]:
 
     def returning(run: Run, outputs: Outputs, given: Any) -> tuple[Run, Array | None]:
         """The run as the backward pass takes it, and its part of the sinks' gradient."""
-        d_out, d_lse = (None if isinstance(x, SymbolicZero) else x for x in given[:2])
+        d_out, d_lse = without_zeros(given[:2])
         d_out = jnp.zeros_like(outputs.out) if d_out is None else d_out
         cotangents, d_sinks = Cotangents(d_out, None if d_lse is None else by_head(d_lse)), None
         if sinks is not None:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
-from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
+from jax.custom_derivatives import custom_vjp_primal_tree_values
 
 from jax_cudnn_fmha._core.precision import for_derivatives
 from jax_cudnn_fmha._core.problem import (
@@ -21,6 +21,7 @@ from jax_cudnn_fmha._core.problem import (
 from jax_cudnn_fmha._core.sinks import shrunk_output
 from jax_cudnn_fmha._core.visibility import real_queries
 from jax_cudnn_fmha._ops import primitives
+from jax_cudnn_fmha._ops.defining import without_zeros
 from jax_cudnn_fmha._ops.forward_mode import with_forward_mode
 from jax_cudnn_fmha._ops.sinks import (
     by_row,
@@ -135,7 +136,7 @@ def _attend_backward(
     _: Config, __: bool, residuals: Residuals, given: Any
 ) -> tuple[Operands, Array | None]:
     config, operands, outputs, sinks = residuals
-    d_out, d_lse = (None if isinstance(x, SymbolicZero) else x for x in given[0][:2])
+    d_out, d_lse = without_zeros(given[0][:2])
     cotangents = Cotangents(jnp.zeros_like(outputs.out) if d_out is None else d_out, d_lse)
     of_sinks = None
     if sinks is not None:

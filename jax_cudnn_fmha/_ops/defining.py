@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
@@ -22,6 +23,11 @@ def nonzero(vector: Sequence[Any] | Mapping[int, Any]) -> dict[int, Array]:
 def or_none(tangents: Sequence[Any]) -> list[Array | None]:
     """The tangents, with None for each symbolic zero."""
     return [None if type(x) is ad.Zero else x for x in tangents]
+
+
+def without_zeros(tangents: Any) -> Any:
+    """`or_none` for the pytree that a `custom_jvp` or `custom_vjp` rule is given."""
+    return jax.tree.map(lambda x: None if isinstance(x, SymbolicZero) else x, tangents)
 
 
 def zero_tangents(results: Sequence[Array]) -> list[Any]:

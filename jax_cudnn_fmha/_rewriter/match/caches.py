@@ -21,8 +21,8 @@ from jax_cudnn_fmha._rewriter.match.terms import Factor
 # Up to this many query rows for each KV head, or up to the head size, reading the cache costs the
 # unfused model more than its scores do.
 _FEW_ROWS = 32
-# The primitives whose result lies in memory already, so that XLA can fuse no transpose into them.
 _UPDATES = "dynamic_update_slice", "scatter"
+# The primitives whose result lies in memory already, so that XLA can fuse no transpose into them.
 _IN_PLACE = {"", "get", *_UPDATES, "slice", "dynamic_slice"}
 # Copying fewer entries than these costs less than the launches that fusing saves.
 _LARGE_CACHE = 2**22

@@ -89,11 +89,13 @@ def _check_occupancy(roles: Roles, dtype: Any, head_size: int) -> None:
     """Refuses few tiles of queries over many keys, where two plain GEMMs fill the GPU better."""
     *others, queries, keys = map(axes.size_of, roles.scores)
     tiles = math.prod(others) * math.ceil(queries / 128)
+    if keys < 1024 or tiles >= 40:
+        return
     # For wide heads the scores are small beside the GEMMs, so splitting the keys does not catch up.
-    if head_size > 256 and queries > 128 and keys >= 1024 and tiles < 40:
+    if head_size > 256 and queries > 128:
         raise NearMiss(f"at head size {head_size}, its {tiles} tiles of queries are faster unfused")
     # Above 32 queries, the float32 kernels do not split the keys.
-    if dtype.itemsize > 2 and queries > 32 and keys >= max(1024, 8 * queries) and tiles < 40:
+    if dtype.itemsize > 2 and queries > 32 and keys >= 8 * queries:
         raise NearMiss(
             f"in {dtype}, its {tiles} tiles of queries would leave most of the GPU idle. "
             "Pass compute_dtype to narrow it"

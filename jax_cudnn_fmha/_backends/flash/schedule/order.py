@@ -15,6 +15,7 @@ from jax_cudnn_fmha._runtime.launches import Launch, Pointer, pointers
 
 # The arrays that tables.py builds on the device.
 TABLES = "bands", "ranked", "counts", "bits", "spans", "row_ids", "column_ids"
+# Which copy of shared keys, or of a shared bias, each example reads.
 COPIES = "key_copies", "bias_copies"
 WORKSPACES = {"taken": jax.ShapeDtypeStruct((1,), jnp.uint32)}
 
