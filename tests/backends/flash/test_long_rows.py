@@ -80,7 +80,9 @@ RULES = {
 def test_the_diagonals_hold_all_that_a_ready_made_mask_keeps(name, long):
     shape = 2, 2, 600, 600
     mask, kept = fmha.block_mask(RULES[name], shape=shape), kept_by(RULES[name], shape)
-    assert RULES[name].reach == abs(np.subtract(*np.nonzero(kept)[2:])).max() or name == "image"
+    # A grid's reach counts the whole of each line that its window touches.
+    furthest = abs(np.subtract(*np.nonzero(kept)[2:])).max()
+    assert furthest <= RULES[name].reach == (5 * 30 - 1 if name == "image" else furthest)
     blocks, expected = mask.tree_flatten()[0].blocks, np.array(kinds_of(kept, (1, 1), shape[2:]))
     assert blocks.diagonals.shape[-1] == 2 * math.ceil(RULES[name].reach / 64) + 3
     kinds = jax.jit(lambda x: x.at(*jnp.indices((10, 10))))(blocks)
