@@ -13,3 +13,4 @@ from .groups import Draft, Dropout, KvScales, Lengths, Paging, PoolScales, Ragge
 from .masks import MaskBlocks, MaskSource, ModifierInputs
 from .operands import LARGEST_HEAD, UNBOUNDED, Operands, stats_dtype, wide_dtype
 from .outputs import ABSORBING_BIAS, UNREACHABLE_LSE, Cotangents, Outputs, blank_outputs
+from .selection import Selection

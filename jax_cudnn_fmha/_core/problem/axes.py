@@ -4,6 +4,7 @@ A group is a pytree of arrays whose `axes()` spells the axes of each, a letter f
 
   a letter of `Sizes`   that axis; the first letter stands for all batch dimensions
   "r", "c"              the rows and columns of a block mask: queries and keys, 64 to an entry
+  "j"                   the groups of a selection, each of which serves an equal part of the heads
   a capital             the same axis, but it may have size 1 and broadcast
   "."                   an axis that is never split or padded
   "g"                   the dropout seeds, each of which serves an equal part of the batch

@@ -12,6 +12,7 @@ from jax_cudnn_fmha._core.sharing import Sharing
 from .axes import Sizes
 from .groups import Draft, Dropout, KvScales, Lengths, Paging, SegmentIds
 from .masks import MaskBlocks, ModifierInputs
+from .selection import Selection
 
 # A window's side that leaves the window open. Positions can be added to it within int32.
 UNBOUNDED = 2**30
@@ -45,6 +46,7 @@ class Operands:
     mask_mod: ModifierInputs | None = None
     # Covers the mask array and the mask_mod together. An array that flash cannot serve is left out.
     block_mask: MaskBlocks | None = None
+    selection: Selection | None = None
     score_mod: ModifierInputs | None = None
     dropout: Dropout | None = None
     paging: Paging | None = None
