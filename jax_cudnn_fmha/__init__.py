@@ -9,6 +9,7 @@ from jax_cudnn_fmha._api.fp8 import fp8_attention
 from jax_cudnn_fmha._api.merging import merge_attention
 from jax_cudnn_fmha._api.paged import paged_attention
 from jax_cudnn_fmha._api.ragged import ragged_paged_attention
+from jax_cudnn_fmha._api.selections import KeySelection, key_selection
 from jax_cudnn_fmha._core.errors import (
     FallbackWarning,
     FusionError,
@@ -31,6 +32,7 @@ __all__ = [
     "FusionError",
     "FusionReport",
     "FusionWarning",
+    "KeySelection",
     "Route",
     "ShardingWarning",
     "Site",
@@ -43,6 +45,7 @@ __all__ = [
     "fp8_attention",
     "fuse_attention",
     "fusion_report",
+    "key_selection",
     "merge_attention",
     "paged_attention",
     "ragged_paged_attention",

@@ -17,9 +17,12 @@ from jax_cudnn_fmha._api.even_rows import can_even_rows, with_even_rows
 from jax_cudnn_fmha._api.finite_fill import FiniteFill, attend_with_fill, share_of_keys
 from jax_cudnn_fmha._api.operands import make_operands, make_sinks
 from jax_cudnn_fmha._api.options import flag, window_sides
+from jax_cudnn_fmha._api.selections import KeySelection
+from jax_cudnn_fmha._core.bitmaps import by_head
 from jax_cudnn_fmha._core.modifiers.grid import inputs_read
 from jax_cudnn_fmha._core.modifiers.tracing import trace_mask_mod, trace_score_mod
 from jax_cudnn_fmha._core.problem import ROW, Operands, stats_dtype, wide_dtype
+from jax_cudnn_fmha._core.token_lists import selection_of
 from jax_cudnn_fmha._core.visibility import real_queries, unpadded_keys
 
 __all__ = ["attention_fn", "make_attention_fn"]
@@ -145,7 +148,7 @@ def _arrays(call: Mapping[str, Any]) -> dict[str, Any]:
     tokens = {name: call[name] for name in ("query", "key", "value")}
     with jax.numpy_dtype_promotion("standard"):
         dtype = call["dtype"] or jnp.result_type(*tokens.values(), float)
-    if not isinstance(mask := call["mask"], BlockMask | None):
+    if not isinstance(mask := call["mask"], BlockMask | KeySelection | None):
         # A constant mask stays a constant, so that its structure is found at trace time.
         is_traced = isinstance(mask, jax.core.Tracer)
         mask = (mask if is_traced else np.asarray(jax.device_get(mask))).astype(bool)
@@ -280,8 +283,9 @@ def _at_the_end_of_the_mask(arguments: dict[str, Any]) -> dict[str, Any]:
     (*batch, t, _, _), s = arguments["query"].shape, arguments["key"].shape[-3]
     if t >= s:
         return arguments
-    if isinstance(arguments["mask"], BlockMask):
-        raise ValueError("decoding needs Flax's own mask to place the queries, not a BlockMask.")
+    if isinstance(arguments["mask"], BlockMask | KeySelection):
+        kind = type(arguments["mask"]).__name__
+        raise ValueError(f"decoding needs Flax's own mask to place the queries, not a {kind}.")
     rank = len(batch) + 3
     mask = np.ones((), bool) if arguments["mask"] is None else arguments["mask"]
     mask = jnp.asarray(mask).reshape((1,) * (rank - mask.ndim) + mask.shape)
@@ -309,6 +313,18 @@ def _fill(dtype: Any) -> Array:
     return jnp.asarray(float(jnp.finfo(dtype).min), wide_dtype(dtype))
 
 
+def _first_keys(arguments: dict[str, Any], rank: int) -> tuple[Any, Any]:
+    """Whether the mask keeps any key of a row, and the first. Both broadcast to [..., N, T]."""
+    if not isinstance(mask := arguments["mask"], KeySelection):
+        mask = mask.reshape((1,) * (rank - mask.ndim) + mask.shape[-rank:])
+        return mask.any(axis=-1), mask.argmax(axis=-1).astype(np.int32)
+    operands = make_operands(DEFAULTS | arguments)
+    selection, keys = selection_of(operands), operands.sizes.s
+    starts = jnp.where(selection.indices < 0, keys, selection.indices * selection.block_size)
+    first = by_head(starts.min(axis=-1).swapaxes(-1, -2), operands.sizes.n, -2)
+    return first < keys, first
+
+
 def _with_flax_mask(arguments: dict[str, Any]) -> Array:
     """Attention under Flax's mask, a finite fill that gets weight in rows with nothing higher."""
     if isinstance(arguments["mask"], BlockMask):
@@ -325,11 +341,11 @@ def _with_flax_mask(arguments: dict[str, Any]) -> Array:
     if mask is None:
         return out
 
-    mask = mask.reshape((1,) * (out.ndim - mask.ndim) + mask.shape[-out.ndim :])
-    hidden = ~mask.any(axis=-1)
+    has_keys, first_key = _first_keys(arguments, out.ndim)
+    hidden = ~has_keys
     if is_causal:
         rows = np.arange(out.shape[-3], dtype=np.int32).reshape(*[1] * (out.ndim - 2), -1)
-        hidden = hidden | (mask.argmax(axis=-1).astype(np.int32) > rows)
+        hidden = hidden | (first_key > rows)
     if isinstance(hidden, np.ndarray) and not hidden.any():
         return out
     operands = make_operands(DEFAULTS | arguments | {"bias": None, "mask": None})
@@ -356,6 +372,6 @@ def _of_a_hidden_row(operands: Operands, dropout_rate: float, sinks: Array | Non
     mean = jnp.repeat(total / count, sizes.n // sizes.k, axis=-2)
     if sinks is not None:
         # A sink takes all the weight, unless it is as low as the fill.
-        by_head = lax.broadcast_to_rank(sinks.astype(wide)[:, None], mean.ndim)
-        mean *= share_of_keys(_fill(value.dtype), by_head, jnp.log(count))
+        of_heads = lax.broadcast_to_rank(sinks.astype(wide)[:, None], mean.ndim)
+        mean *= share_of_keys(_fill(value.dtype), of_heads, jnp.log(count))
     return mean.astype(value.dtype)

@@ -17,6 +17,7 @@ from jax_cudnn_fmha._api.layouts import arranged
 from jax_cudnn_fmha._api.masks import with_block_mask, with_examined_array, with_mask_mod
 from jax_cudnn_fmha._api.operands import make_operands, make_sinks, with_traced_scale
 from jax_cudnn_fmha._api.options import flag, make_config, simplest_band
+from jax_cudnn_fmha._api.selections import KeySelection, with_token_lists
 from jax_cudnn_fmha._core.kv_cache import dequantised, no_derivatives
 from jax_cudnn_fmha._core.modifiers.grid import modifier_inputs
 from jax_cudnn_fmha._core.modifiers.tracing import trace_score_mod
@@ -31,7 +32,7 @@ def dot_product_attention(
     key: ArrayLike,
     value: ArrayLike,
     bias: ArrayLike | None = None,
-    mask: ArrayLike | BlockMask | None = None,
+    mask: ArrayLike | BlockMask | KeySelection | None = None,
     *,
     scale: ArrayLike | None = None,
     is_causal: bool = False,
@@ -69,8 +70,8 @@ def dot_product_attention(
         `float8_e5m2` or `int8`. Those need scales, and have no derivatives.
       value: `[..., S, K, Dv]`, of the same dtype.
       bias: floats that broadcast to `[..., N, T, S]`, added to the scaled scores. May hold -inf.
-      mask: booleans that broadcast to `[..., N, T, S]`, or a `BlockMask`. True keeps. A key that
-        it hides from every query is padding, and may hold NaN.
+      mask: booleans that broadcast to `[..., N, T, S]`, a `BlockMask` or a `KeySelection`. True
+        keeps. A key that it hides from every query is padding, and may hold NaN.
       scale: a scalar, by default `1 / sqrt(D)`. It may be traced, and learned.
       is_causal: the row at position p sees only keys up to p.
       query_seq_lengths: `[...]`, the real queries of each example. The rest is padding, which
@@ -181,11 +182,16 @@ def with_logit_options(arguments: Mapping[str, Any], config: Config, operands: O
     return Reduced(config, operands, sinks, flag(arguments, "return_residual"))
 
 
+def prepared(config: Config, operands: Operands) -> Operands:
+    """Arranges the operands, and adds what all passes and layers share. Call it under jit."""
+    return with_token_lists(config, with_examined_array(config, arranged(operands)))
+
+
 def attend_as_given(
     config: Config, operands: Operands, sinks: Array | None, with_lse: bool
 ) -> Result:
     """`attend` for operands in the caller's layout. Call it under jit."""
-    return attend(config, with_examined_array(config, arranged(operands)), sinks, with_lse)
+    return attend(config, prepared(config, operands), sinks, with_lse)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 3))

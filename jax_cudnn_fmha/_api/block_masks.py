@@ -14,6 +14,7 @@ from jax.typing import ArrayLike
 
 from jax_cudnn_fmha._api.arrays import checked_array
 from jax_cudnn_fmha._api.options import static_integers
+from jax_cudnn_fmha._api.selections import KeySelection
 from jax_cudnn_fmha._core.block_mask import (
     EMPTY,
     MASK_BLOCK,
@@ -181,6 +182,8 @@ def block_mask(
     sizes, full = _block_size(block_size), None if shape is None else _shape(shape)
     if isinstance(mask, BlockMask):
         raise TypeError("block_mask takes an array or a mask_mod; this is a BlockMask already.")
+    if isinstance(mask, KeySelection):
+        raise TypeError("block_mask takes an array or a mask_mod. Pass a KeySelection as mask=.")
     if not callable(mask):
         return _of_array(checked_array("mask", mask, jnp.bool_), sizes, full)
     if full is None:

@@ -13,8 +13,7 @@ from jax.sharding import NamedSharding
 
 from jax_cudnn_fmha._api import attention, fp8, paged, ragged
 from jax_cudnn_fmha._api.context_parallel import context_parallel_attention
-from jax_cudnn_fmha._api.layouts import AsGiven, arranged
-from jax_cudnn_fmha._api.masks import with_examined_array
+from jax_cudnn_fmha._api.layouts import AsGiven
 from jax_cudnn_fmha._core.dropout import with_dropout_keys
 from jax_cudnn_fmha._core.errors import UnsupportedError
 from jax_cudnn_fmha._core.jaxprs import without_mesh
@@ -135,7 +134,7 @@ def _arrival(
 
 def _of_a_call(platform: str, reduced: attention.Reduced, given: Mapping[str, Any]) -> Explanation:
     config, operands, sinks, with_lse = reduced
-    stored = with_dropout_keys(with_examined_array(config, arranged(operands)))
+    stored = with_dropout_keys(attention.prepared(config, operands))
     operands = stored if no_derivatives(stored) else dequantised(stored)
     splits_of, mesh_shape = _arrival(given, operands, reduced.operands)
 

@@ -12,6 +12,7 @@ from jax import Array, lax
 from jax_cudnn_fmha._api.arrays import broadcasts, checked_array, checked_tokens, clamped, with_rank
 from jax_cudnn_fmha._api.keys_and_values import with_dense_keys
 from jax_cudnn_fmha._api.options import HeadScales, dropout_rate, window_sides
+from jax_cudnn_fmha._api.selections import KeySelection, with_selection
 from jax_cudnn_fmha._core import problem
 from jax_cudnn_fmha._core.problem import Dropout, Lengths, Operands, SegmentIds
 
@@ -154,6 +155,9 @@ def make_operands(arguments: Mapping[str, Any], shards: int = 1) -> Operands:
     query = checked_tokens("query", arguments["query"], "..., T, N, D")
     operands = with_dense_keys(arguments, query)
     batch, sizes = query.shape[:-3], operands.sizes
+    if isinstance(arguments["mask"], KeySelection):
+        operands = with_selection(operands, arguments["mask"])
+        arguments = {**arguments, "mask": None}
     return with_window(arguments, operands)._replace(
         bias=_over_scores(arguments, "bias", operands, jnp.floating),
         mask=_over_scores(arguments, "mask", operands, jnp.bool_),

@@ -11,6 +11,7 @@ from jax.tree_util import Partial
 
 from jax_cudnn_fmha._api.layouts import arranged
 from jax_cudnn_fmha._api.rows import Rows
+from jax_cudnn_fmha._core.bitmaps import spelled
 from jax_cudnn_fmha._core.kv_cache import dequantised
 from jax_cudnn_fmha._core.problem import Config, Operands, stats_dtype
 from jax_cudnn_fmha._core.visibility import indices, unpadded_keys, visible
@@ -33,6 +34,8 @@ def kept(config: Config, mask_mod: Any, operands: Operands, rows: Array) -> Arra
     if operands.segment_ids is not None:
         ids = operands.segment_ids.query[..., rows][..., None, :, None]
         keep = keep & (ids == operands.segment_ids.key[..., None, None, :]) & (ids >= 0)
+    if selection := operands.selection:
+        keep = keep & spelled(selection._replace(indices=selection.indices[..., rows, :, :]), n, s)
     if mask_mod is None:
         return keep
     places = jnp.ix_(indices(math.prod(batch)), indices(n), rows, indices(s))

@@ -6,12 +6,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_cudnn_fmha._core.problem import Config, Operands, stats_dtype
+from jax_cudnn_fmha._core.token_lists import packed_heads
 
 
 class Gemms(NamedTuple):
     """The three forms of GEMM in attention, over [B, heads, rows or keys, ...].
 
     A group's heads are stacked as rows, so each is a plain batched GEMM and needs no transpose.
+    Under a selection each row has its own keys, [B, packs, rows, keys, size], and the GEMMs are
+    batched over the rows too.
     """
 
     platform: str
@@ -30,6 +33,8 @@ class Gemms(NamedTuple):
 
     def _einsum(self, subscripts: str, left: Array, right: Array) -> Array:
         """float16 goes as TF32, which has its digits and the range that P and dS need."""
+        if self.operands.selection:
+            subscripts = subscripts.replace("bkt", "bkht").replace("bks", "bkts")
         accumulator = stats_dtype(self.operands)
         is_narrow = self.rounds and self.operands.query.dtype == jnp.bfloat16
         dtype = jnp.bfloat16 if is_narrow else accumulator
@@ -43,6 +48,8 @@ class Gemms(NamedTuple):
         )
 
     def _stacked(self, array: Array) -> Array:
+        if self.operands.selection:
+            return array.reshape(len(array), -1, packed_heads(self.operands), *array.shape[2:])
         return array.reshape(len(array), self.operands.sizes.k, -1, array.shape[-1])
 
     def _unstacked(self, array: Array) -> Array:

@@ -2,16 +2,20 @@
 
 import functools
 
-from jax_cudnn_fmha._backends.blockwise import passes, strips
+from jax_cudnn_fmha._backends.blockwise import chosen, passes, strips
 from jax_cudnn_fmha._backends.shared import fp8
 from jax_cudnn_fmha._backends.shared.chunks import offer_in_chunks
+from jax_cudnn_fmha._backends.shared.selection_masks import selection_as_mask_mod
 from jax_cudnn_fmha._core.offers import Call, Offer, Route
 from jax_cudnn_fmha._core.problem import Backend
 
 
 def _offer(call: Call, backend: Backend, reason: str) -> Offer:
     backend = fp8.round_inputs(backend) if call.config.fp8 else backend
-    return Offer(Route("xla", reason), backend)
+    own = Offer(Route("xla", reason), backend)
+    if call.operands.selection is None or chosen.pays(call.platform, call.config, call.operands):
+        return own
+    return own.wrapped(selection_as_mask_mod, "gathering each query's keys would not pay")
 
 
 def offer(call: Call) -> Offer:

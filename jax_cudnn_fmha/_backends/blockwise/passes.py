@@ -8,9 +8,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_cudnn_fmha._backends.blockwise import scores, tiles
+from jax_cudnn_fmha._backends.blockwise.blocks import Block
 from jax_cudnn_fmha._backends.blockwise.gemms import Gemms, swapped
 from jax_cudnn_fmha._backends.blockwise.row_stats import RowStats, given_stats, refined
-from jax_cudnn_fmha._backends.blockwise.tiles import Block, for_row_blocks, for_visible_key_blocks
+from jax_cudnn_fmha._backends.blockwise.tiles import Keys, for_row_blocks, for_visible_key_blocks
 from jax_cudnn_fmha._backends.shared.large_logits import is_coarse
 from jax_cudnn_fmha._backends.shared.row_sums import RowSums, corrected
 from jax_cudnn_fmha._core import problem
@@ -18,7 +19,6 @@ from jax_cudnn_fmha._core.kv_cache import KvCache, scaled
 from jax_cudnn_fmha._core.modifiers.derivatives import pulled_back
 from jax_cudnn_fmha._core.problem import Backend, Config, Cotangents, Gradients, Operands, Outputs
 from jax_cudnn_fmha._core.remainder import rounded
-from jax_cudnn_fmha._core.sharing import summed
 from jax_cudnn_fmha._core.visibility import zero_rows
 
 _Sums = tuple[Gradients, RowSums | None]
@@ -33,7 +33,7 @@ def _finite_or_zero(row_max: Array) -> Array:
     return jnp.where(row_max == -jnp.inf, 0, row_max)
 
 
-def _logits(config: Config, operands: Operands, tile: Array, rows: Block, keys: Block) -> Array:
+def _logits(config: Config, operands: Operands, tile: Array, rows: Block, keys: Keys) -> Array:
     logits = scores.times_scale(config, operands, tile)
     logits = scores.modified(config, operands, logits, rows, keys)
     return scores.masked(config, operands, logits, rows, keys)
@@ -58,7 +58,7 @@ def _forward(platform: str, config: Config, operands: Operands) -> Outputs:
     def attend(rows: Block, outputs: Outputs) -> Outputs:
         query = swapped(rows.read(operands.query, 1))
 
-        def absorb(keys: Block, carry: Any) -> Any:
+        def absorb(keys: Keys, carry: Any) -> Any:
             row_max, total, rounded_total, weighted = carry
             key, value, key_scale, value_scale = scores.read_keys(config, cache, rows, keys)
             tile = scaled(gemms.tile(query, swapped(key)), key_scale)
@@ -114,15 +114,6 @@ def _tangent(
     return Cotangents(out, jnp.where(outputs.lse != -jnp.inf, lse, 0))
 
 
-def _add_bias_gradient(d_bias: Array, d_scores: Array, rows: Block, keys: Block) -> Array:
-    shared = tuple(axis for axis in range(4) if d_bias.shape[axis] == 1)
-    tile = d_scores.sum(axis=shared, keepdims=True)
-    # Starts are clamped, which makes them 0 along an axis of size 1.
-    start = (jnp.int32(0), jnp.int32(0), rows.start, keys.start)
-    tile += lax.dynamic_slice(d_bias, start, tile.shape)
-    return lax.dynamic_update_slice(d_bias, tile, start)
-
-
 def _recomputed_stats(
     config: Config, gemms: Gemms, tiling: tiles.Tiling, d_out: Array, blank: RowStats
 ) -> RowStats:
@@ -132,7 +123,7 @@ def _recomputed_stats(
     def measure(rows: Block, stats: RowStats) -> RowStats:
         query, d_rows = (swapped(rows.read(x, 1)) for x in (operands.query, d_out))
 
-        def absorb(keys: Block, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        def absorb(keys: Keys, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             row_max, total, weighted = carry
             key, value = map(swapped, scores.read_keys(config, cache, rows, keys)[:2])
             logits = _logits(config, operands, gemms.tile(query, key), rows, keys)
@@ -180,7 +171,7 @@ def _backward(
             swapped(zero_rows(rows.read(x, 1), live)) for x in (operands.query, cotangents.out)
         )
 
-        def absorb(keys: Block, carry: _Sums) -> _Sums:
+        def absorb(keys: Keys, carry: _Sums) -> _Sums:
             sums, row_sums = carry
             key, value = map(swapped, scores.read_keys(config, cache, rows, keys)[:2])
             tile = gemms.tile(query, key)
@@ -206,16 +197,15 @@ def _backward(
                 rounding = gemms.as_operand(d_logits) - d_logits
                 terms = d_scores, rounding, scores.times_scale(config, operands, slopes)
                 row_sums = RowSums(*(x + y.sum(-1) for x, y in zip(row_sums, terms, strict=True)))
-            d_key, d_value = (
-                swapped(summed(gemms.per_key(*pair), operands.key_sharing))
-                for pair in ((d_logits, query), (drop(probs), d_out))
-            )
-            d_bias = summed(d_scores, operands.bias_sharing)
+            if (d_bias := sums.bias) is not None:
+                d_bias = keys.add_scores(d_bias, d_scores, rows, operands.bias_sharing)
             sums = Gradients(
                 sums.query + gemms.per_row(d_logits, key),
-                keys.add(sums.key, d_key, 1),
-                keys.add(sums.value, d_value, 1),
-                None if sums.bias is None else _add_bias_gradient(sums.bias, d_bias, rows, keys),
+                keys.add_tokens(sums.key, gemms.per_key(d_logits, query), operands.key_sharing),
+                keys.add_tokens(
+                    sums.value, gemms.per_key(drop(probs), d_out), operands.key_sharing
+                ),
+                d_bias,
                 jax.tree.map(lambda total, x: total + x.astype(dtype), sums.captures, d_captures),
                 None if sums.scale is None else sums.scale + d_scale,
             )

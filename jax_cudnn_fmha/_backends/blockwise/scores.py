@@ -7,27 +7,42 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_cudnn_fmha._backends.blockwise.tiles import Block
-from jax_cudnn_fmha._core.dropout import drawn_mask, with_dropout_keys
+from jax_cudnn_fmha._backends.blockwise.blocks import Block
+from jax_cudnn_fmha._backends.blockwise.chosen import ChosenKeys
+from jax_cudnn_fmha._backends.blockwise.tiles import Keys
+from jax_cudnn_fmha._core.dropout import with_dropout_keys
 from jax_cudnn_fmha._core.jaxprs import function_for
 from jax_cudnn_fmha._core.kv_cache import KvCache, Tokens
 from jax_cudnn_fmha._core.modifiers.derivatives import guarded, guarded_where
 from jax_cudnn_fmha._core.modifiers.grid import kept_by, over_grid
 from jax_cudnn_fmha._core.problem import Config, Operands
-from jax_cudnn_fmha._core.sharing import spread
-from jax_cudnn_fmha._core.visibility import reach, same_segment, visible, zero_tokens
+from jax_cudnn_fmha._core.visibility import reach, visible, zero_tokens
 
 
-def _kept_by_masks(config: Config, operands: Operands, rows: Block, keys: Block) -> Array | None:
-    keep = None if operands.mask is None else keys.read(rows.read(operands.mask, 2), 3)
+def _kept_by_masks(config: Config, operands: Operands, rows: Block, keys: Keys) -> Array | None:
+    keep = None if operands.mask is None else keys.read_scores(operands.mask, rows)
     if config.mask_mod is None or operands.mask_mod is None:
         return keep
     by_rule = kept_by(config.mask_mod, operands.mask_mod, rows.positions, keys.positions)
     return by_rule if keep is None else keep & by_rule
 
 
-def read_keys(config: Config, cache: KvCache, rows: Block, keys: Block) -> Tokens:
+def _kept(config: Config, operands: Operands, rows: Block, keys: Keys) -> Array:
+    """True for the tile's scores that nothing hides, apart from a bias or a score_mod."""
+    keep = visible(config, operands, rows.positions, keys.positions)
+    keep &= lax.broadcast_to_rank(keys.fresh, 4)
+    if (by_masks := _kept_by_masks(config, operands, rows, keys)) is not None:
+        keep &= by_masks
+    if ids := operands.segment_ids:
+        key_ids = keys.read_scores(ids.key[:, None, None], rows)
+        keep &= (rows.read(ids.query, 1)[:, None, :, None] == key_ids) & (key_ids >= 0)
+    return keep
+
+
+def read_keys(config: Config, cache: KvCache, rows: Block, keys: Keys) -> Tokens:
     """A tile's keys and values, with zeros for padding and for keys hidden from all its rows."""
+    if isinstance(keys, ChosenKeys):
+        return keys.read_tokens(cache, _kept(config, cache.operands, rows, keys))
     operands, positions = cache.operands, keys.positions[None]
     wanted = []
     if (keep := _kept_by_masks(config, operands, rows, keys)) is not None:
@@ -52,7 +67,7 @@ def times_scale(config: Config, operands: Operands, tile: Array) -> Array:
     return tile if operands.scale is None else tile * operands.scale[..., None, None]
 
 
-def modified(config: Config, operands: Operands, scores: Array, rows: Block, keys: Block) -> Array:
+def modified(config: Config, operands: Operands, scores: Array, rows: Block, keys: Keys) -> Array:
     if config.soft_cap is not None:
         scores = config.soft_cap * jnp.tanh(scores / config.soft_cap)
     if config.score_mod is None or operands.score_mod is None:
@@ -62,24 +77,18 @@ def modified(config: Config, operands: Operands, scores: Array, rows: Block, key
     return over_grid(function, operands.score_mod, scores, rows.positions, keys.positions)
 
 
-def masked(config: Config, operands: Operands, scores: Array, rows: Block, keys: Block) -> Array:
-    keep = visible(config, operands, rows.positions, keys.positions) & keys.fresh[None, None, None]
+def masked(config: Config, operands: Operands, scores: Array, rows: Block, keys: Keys) -> Array:
     if operands.bias is not None:
-        bias = keys.read(rows.read(operands.bias, 2), 3)
-        scores += spread(bias, operands.bias_sharing).astype(scores.dtype)
-    if (by_masks := _kept_by_masks(config, operands, rows, keys)) is not None:
-        keep &= by_masks
-    if ids := operands.segment_ids:
-        keep &= same_segment(rows.read(ids.query, 1), keys.read(ids.key, 1))
+        scores += keys.read_scores(operands.bias, rows, operands.bias_sharing).astype(scores.dtype)
     # A score of -inf counts as hidden, since its tangent may be anything.
-    keep &= scores != -jnp.inf
+    keep = _kept(config, operands, rows, keys) & (scores != -jnp.inf)
     # An infinite score makes its row NaN anyway. Saying so here keeps the compiler from fusing the
     # scale into the subtraction of the row max, where an unrounded score could far exceed it.
     return jnp.where(keep, jnp.where(scores == jnp.inf, jnp.nan, scores), -jnp.inf)
 
 
 def shielded(
-    config: Config, operands: Operands, scores: Array, rows: Block, keys: Block, live: Array
+    config: Config, operands: Operands, scores: Array, rows: Block, keys: Keys, live: Array
 ) -> Array:
     """`masked` of `modified`, in which NaN at a hidden position reaches no derivative at all."""
     plain = config.replace(capture_grads=())
@@ -96,21 +105,21 @@ def shielded(
     return jnp.where(live, logits, -jnp.inf)
 
 
-def survivors(config: Config, operands: Operands, rows: Block, keys: Block) -> Array | bool:
+def survivors(config: Config, operands: Operands, rows: Block, keys: Keys) -> Array | bool:
     """True for the probabilities that dropout keeps."""
     if operands.dropout_mask is not None:
-        return keys.read(rows.read(operands.dropout_mask, 2), 3)
+        return keys.read_scores(operands.dropout_mask, rows)
     if operands.dropout_seed is None:
         return True
     # When this backend is cuDNN's run-time fallback, it gets the seed without the Philox keys.
     drawn = with_dropout_keys(operands).dropout
     assert drawn and drawn.keys is not None
     queries = rows.positions if drawn.positions is None else rows.read(drawn.positions[0], 0)
-    return drawn_mask(drawn.keys, config.dropout_rate, queries, keys.positions)
+    return keys.drawn(drawn.keys, config.dropout_rate, queries)
 
 
 def dropout(
-    config: Config, operands: Operands, rows: Block, keys: Block
+    config: Config, operands: Operands, rows: Block, keys: Keys
 ) -> Callable[[Array], Array]:
     keep = survivors(config, operands, rows, keys)
     return lambda tile: (

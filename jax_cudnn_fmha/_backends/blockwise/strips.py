@@ -1,6 +1,7 @@
 """The tangent and the backward pass in a form that JAX can differentiate, for higher derivatives.
 
-A strip is a few rows against all keys. Each is recomputed under `vjp`, which keeps memory linear.
+A strip is a few rows against all keys, or all that they chose. Each is recomputed under `vjp`,
+which keeps memory linear.
 """
 
 import functools
@@ -10,10 +11,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_cudnn_fmha._backends.blockwise import scores
+from jax_cudnn_fmha._backends.blockwise import chosen, scores
+from jax_cudnn_fmha._backends.blockwise.blocks import Block, fixed_block
 from jax_cudnn_fmha._backends.blockwise.gemms import Gemms, swapped
 from jax_cudnn_fmha._backends.blockwise.row_stats import RowStats, given_stats, holds_all
-from jax_cudnn_fmha._backends.blockwise.tiles import Block, Tiling, fixed_block, for_row_blocks
+from jax_cudnn_fmha._backends.blockwise.tiles import Tiling, for_row_blocks
 from jax_cudnn_fmha._backends.shared.large_logits import is_coarse
 from jax_cudnn_fmha._core import problem
 from jax_cudnn_fmha._core.jaxprs import is_float
@@ -30,6 +32,7 @@ _LEAST_ROWS, _MOST_ROWS = 16, 512
 def _tiling(platform: str, operands: Operands) -> Tiling:
     b, _, s, n, *_ = operands.sizes
     rows = (_CPU_SCORES if platform == "cpu" else _ACCELERATOR_SCORES) // (b * n * s)
+    rows = chosen.tile_rows(platform, operands) if operands.selection else rows
     return Tiling(min(max(rows, _LEAST_ROWS), _MOST_ROWS), s)
 
 
@@ -43,7 +46,8 @@ def _scores_and_values(
     config: Config, gemms: Gemms, operands: Operands, rows: Block, live: Array
 ) -> tuple[Array, Array, Any]:
     """A strip's logits, the values, and its dropout function. Rows not `live` may hold NaN."""
-    keys = fixed_block(0, operands.sizes.s)
+    s = operands.sizes.s
+    keys = chosen.ChosenKeys.of(operands, rows) if operands.selection else fixed_block(0, s)
     key, value = map(swapped, scores.read_keys(config, KvCache.of(operands), rows, keys)[:2])
     query = swapped(zero_rows(rows.read(operands.query, 1), live))
     logits = scores.times_scale(config, operands, gemms.tile(query, key))

@@ -1,55 +1,24 @@
 """How the blockwise backend cuts the score matrix into tiles, and which tiles it may skip."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
+from jax_cudnn_fmha._backends.blockwise import chosen
+from jax_cudnn_fmha._backends.blockwise.blocks import Block, fixed_block, nth_block
 from jax_cudnn_fmha._core.block_mask import EMPTY, MASK_BLOCK
 from jax_cudnn_fmha._core.modifiers.grid import kept_by
 from jax_cudnn_fmha._core.problem import Config, MaskBlocks, Operands
 from jax_cudnn_fmha._core.visibility import bounds, indices, reach, visible
 
 Carry = TypeVar("Carry")
+# The keys of a tile.
+Keys = Block | chosen.ChosenKeys
 
 _LARGE_TILE = 2**26
 _MOST_STRIPS = 8
-
-
-class Block(NamedTuple):
-    """A run of positions along one axis.
-
-    The last block of an axis is moved back to fit, which saves padding the arrays. Its overlap
-    with the block before is not `fresh`, and must not be counted twice.
-    """
-
-    start: Any  # an int32 scalar
-    positions: Array
-    fresh: Array
-
-    def read(self, array: Array, axis: int) -> Array:
-        if array.shape[axis] == 1:
-            return array
-        return lax.dynamic_slice_in_dim(array, self.start, self.positions.size, axis)
-
-    def write(self, array: Array, block: Array, axis: int) -> Array:
-        return lax.dynamic_update_slice_in_dim(array, block.astype(array.dtype), self.start, axis)
-
-    def add(self, array: Array, block: Array, axis: int) -> Array:
-        return self.write(array, self.read(array, axis).astype(block.dtype) + block, axis)
-
-
-def _block(index: Array, block_size: int, length: int) -> Block:
-    size, index = min(block_size, length), jnp.int32(index)
-    start = jnp.minimum(index * size, length - size)
-    positions = start + indices(size)
-    return Block(start, positions, positions >= index * size)
-
-
-def fixed_block(start: int, stop: int) -> Block:
-    return Block(np.int32(start), start + indices(stop - start), jnp.ones(stop - start, bool))
 
 
 class Tiling(NamedTuple):
@@ -73,6 +42,8 @@ def choose_tiling(platform: str, config: Config, operands: Operands) -> Tiling:
     Wider tiles need fewer additions. Strips need none, and no loop whose end the host waits for,
     but each is compiled by itself.
     """
+    if operands.selection:
+        return Tiling(chosen.tile_rows(platform, operands), chosen.keys_per_row(operands))
     size, (b, t, s, n, _, d, e) = _block_size(platform, operands), operands.sizes
     has_masks = operands.mask is not None or config.mask_mod or operands.segment_ids
     if platform == "cpu" or max(d, e) <= 128 or has_masks:
@@ -97,7 +68,7 @@ def for_row_blocks(
         return carry
 
     def step(index: Array, carry: Carry) -> Carry:
-        return body(_block(count - 1 - index, tiling.rows, queries), carry)
+        return body(nth_block(count - 1 - index, tiling.rows, queries), carry)
 
     return lax.fori_loop(0, count, step, carry)
 
@@ -141,20 +112,22 @@ def for_visible_key_blocks(
     operands: Operands,
     rows: Block,
     tiling: Tiling,
-    body: Callable[[Block, Carry], Carry],
+    body: Callable[[Keys, Carry], Carry],
     carry: Carry,
 ) -> Carry:
+    if operands.selection:
+        return body(chosen.ChosenKeys.of(operands, rows), carry)
     keys, block_size = operands.sizes.s, tiling.keys
     if block_size is None:
         start, stop = _strip(config, operands, rows)
         return body(fixed_block(start, stop), carry) if start < stop else carry
     if keys <= block_size:
-        return body(_block(jnp.int32(0), block_size, keys), carry)
+        return body(nth_block(jnp.int32(0), block_size, keys), carry)
     in_sight = jnp.pad(_keys_in_sight(config, operands, rows), (0, -keys % block_size))
     needed = in_sight.reshape(-1, block_size).any(axis=1)
     (order,) = jnp.nonzero(needed, size=needed.size)
 
     def step(index: Array, carry: Carry) -> Carry:
-        return body(_block(order[index], block_size, keys), carry)
+        return body(nth_block(order[index], block_size, keys), carry)
 
     return lax.fori_loop(0, needed.sum(), step, carry)

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -19,13 +19,13 @@ from jax_cudnn_fmha._backends.flash.heuristics.drawbacks import drawback
 from jax_cudnn_fmha._backends.flash.heuristics.small import small_kernel
 from jax_cudnn_fmha._backends.flash.launch import backward, decode, forward, small, tangent
 from jax_cudnn_fmha._backends.flash.specs import WIDEST_NARROW, bias
-from jax_cudnn_fmha._backends.shared import dense_mask
+from jax_cudnn_fmha._backends.shared import dense_mask, selection_masks
 from jax_cudnn_fmha._backends.shared.alignment import ALIGNMENT, with_aligned_heads
 from jax_cudnn_fmha._backends.shared.fp8 import round_inputs
 from jax_cudnn_fmha._backends.shared.rewriting import rewriting
 from jax_cudnn_fmha._backends.shared.scale import make_scale_positive, scale_gradient_from_query
 from jax_cudnn_fmha._core import problem
-from jax_cudnn_fmha._core.block_mask import Pair
+from jax_cudnn_fmha._core.block_mask import MASK_BLOCK_WORDS, Pair, block_counts
 from jax_cudnn_fmha._core.errors import UnsupportedError
 from jax_cudnn_fmha._core.kv_cache import dequantised
 from jax_cudnn_fmha._core.offers import Call, Offer, Route
@@ -39,6 +39,8 @@ from jax_cudnn_fmha._runtime import gpus, launches, nvrtc
 _MOST_TOKENS, _MOST_ROWS = 2**29, 2**31 - 1
 # The kernels multiply logits by log2(e) in float32, which must not overflow.
 _LARGEST_FACTOR = float(np.finfo(np.float32).max) / 2
+# A selection's bits for each head may take so many words. A mask_mod indexes its arrays in 32 bits.
+_MOST_MASK_WORDS, _MOST_BITMAP_WORDS = 2**28, 2**31 - 1
 
 
 def _usable_gpu(platform: str) -> gpus.Gpu:
@@ -150,6 +152,31 @@ def _packing(gpu: gpus.Gpu) -> Adapter:
     return pack_mask
 
 
+def _bits_of_keys(gpu: gpus.Gpu) -> Adapter:
+    @rewriting
+    def pack_real_keys(config: Config, operands: Operands) -> tuple[Config, Operands]:
+        assert operands.mask is not None
+        blocks = masks.pack(gpu, operands.mask).within(operands.block_mask)
+        return config, operands._replace(block_mask=blocks)
+
+    return pack_real_keys
+
+
+def _selection_adapters(gpu: gpus.Gpu, operands: Operands) -> list[tuple[Adapter, str]]:
+    """Turn a selection into a mask. Bits are faster than a mask_mod, but larger than its bitmap."""
+    b, n, t, s = selection_masks.mask_shape(operands)
+    words = b * n * math.prod(block_counts((t, s))) * MASK_BLOCK_WORDS
+    bitmap_words = selection_masks.bitmap_size(operands)
+    if words <= max(_MOST_MASK_WORDS, 2 * bitmap_words):
+        return [(selection_masks.selection_as_bits, "the dense kernels read it as a mask's bits")]
+    if bitmap_words > _MOST_BITMAP_WORDS:
+        raise UnsupportedError("as a mask for flash, this selection would take over 8 GiB")
+    return [
+        (selection_masks.selection_as_mask_mod, "its bits for each head would take over 1 GiB"),
+        (_bits_of_keys(gpu), "the keys that no query chose are padding"),
+    ]
+
+
 def _adapters(gpu: gpus.Gpu, call: Call) -> Iterator[tuple[Adapter, str]]:
     """The adapters that the call needs, each with its reason, from the outermost inward."""
     reads_scales = can_decode(call.config, call.operands) and _has_whole_copies(call.operands)
@@ -234,8 +261,24 @@ def _workspace_bytes(gpu: gpus.Gpu, call: Call, adapters: Sequence[tuple[Adapter
     return max(sizes)
 
 
+def _offer_as_a_mask(call: Call) -> Offer:
+    """The dense kernels' offer for a call with a selection."""
+    adapters, inner = _selection_adapters(_usable_gpu(call.platform), call.operands), []
+
+    def of_masked(config: Config, operands: Operands) -> Outputs:
+        inner.append(offer(call._replace(config=config, operands=operands)))
+        return problem.blank_outputs(operands)
+
+    # Every pass gets the same operands from the adapters, so tracing the forward pass shows them.
+    probe = _wrapped(Backend(of_masked, cast(Any, None)), adapters).forward
+    jax.eval_shape(functools.partial(probe, call.config), call.operands)
+    return functools.reduce(lambda x, step: x.wrapped(*step), reversed(adapters), *inner)
+
+
 def offer(call: Call) -> Offer:
     check_limits(call)
+    if call.operands.selection:
+        return _offer_as_a_mask(call)
     gpu, (b, t, s, n, *_) = _usable_gpu(call.platform), call.operands.sizes
     is_cached = call.pass_name == "forward" and decodes(call.config, call.operands)
     if b * n * (t if is_cached else max(t, s)) > _MOST_ROWS:

@@ -2,11 +2,14 @@
 
 import math
 
+from jax import Array
+
 from jax_cudnn_fmha._backends.shared.rewriting import rewriting
 from jax_cudnn_fmha._core.modifiers.grid import inputs_read, kept_by, varying_axes
-from jax_cudnn_fmha._core.problem import Config, Operands
+from jax_cudnn_fmha._core.problem import ROW, Config, Operands
 from jax_cudnn_fmha._core.visibility import indices
 
+MOST_ENTRIES = 2**30
 TOO_LARGE = "as an array it would have over 2^30 entries"
 
 
@@ -17,7 +20,15 @@ def is_too_large(config: Config, operands: Operands) -> bool:
     varies = varying_axes(inputs_read(config.mask_mod), operands.mask_mod)
     given = (1,) * 4 if operands.mask is None else operands.mask.shape
     sizes = zip((b, n, t, s), varies, given, strict=True)
-    return math.prod(full if moves else size for full, moves, size in sizes) > 2**30
+    return math.prod(full if moves else size for full, moves, size in sizes) > MOST_ENTRIES
+
+
+def keys_kept_by_rule(config: Config, operands: Operands) -> Array | None:
+    """[B or 1, S], for a mask_mod that ignores the query. The keys that it hides are padding."""
+    if not (config.mask_mod and operands.mask_mod) or ROW in inputs_read(config.mask_mod):
+        return None
+    kept = kept_by(config.mask_mod, operands.mask_mod, indices(1), indices(operands.sizes.s))
+    return kept.any(axis=(1, 2))
 
 
 @rewriting

@@ -23,7 +23,8 @@ def over_grid(
 ) -> Array:
     """`function(score, batch, head, row, key, *captures)` as [B, N, rows, keys].
 
-    An axis along which it does not vary gets size 1.
+    An axis along which it does not vary gets size 1. `keys` may instead have that whole shape, with
+    a key for each score.
     """
     batch_index, head_index, captures, capture_index = inputs
 
@@ -32,12 +33,13 @@ def over_grid(
         return function(score, batch, *place, *(x[copy if len(x) > 1 else 0] for x in captures))
 
     mapped: Any = one
+    is_gathered = keys.ndim > 1
     for axis in reversed(range(4)):
         in_axes = [None if scores is None else 0, *(0 if a == axis else None for a in range(4))]
-        mapped = jax.vmap(mapped, in_axes)
+        mapped = jax.vmap(mapped, [*in_axes[:-1], 0] if is_gathered else in_axes)
     places = (batch_index, capture_index), head_index[0], rows, keys
     along = (
-        place if moves else jax.tree.map(lambda index: index[:1], place)
+        place if moves or is_gathered else jax.tree.map(lambda index: index[:1], place)
         for place, moves in zip(places, varies, strict=True)
     )
     return mapped(scores, *along)

@@ -36,9 +36,12 @@ class MaskBlocks(NamedTuple):
     # around the main one. The outermost are EMPTY, and stand for all beyond them. A block's kind is
     # then the lesser of this and `kinds`.
     diagonals: Array | None = None
+    # Only below the lowering, from a selection: the keys that some query chose.
+    real_keys: Array | None = None
 
     def axes(self) -> dict[str, str]:
-        return {"kinds": "BNRC", "query_bits": "BNRC.", "key_bits": "BNCR.", "diagonals": "BN.."}
+        bits = {"query_bits": "BNRC.", "key_bits": "BNCR."}
+        return bits | {"kinds": "BNRC", "diagonals": "BN..", "real_keys": "bs"}
 
     def at(self, rows: Array, columns: Array) -> Array:
         """The kinds [..., N, *indices] of the blocks at indices that broadcast together."""

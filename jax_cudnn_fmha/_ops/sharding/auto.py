@@ -45,7 +45,9 @@ def _factors(first: Any) -> dict[str, str]:
     """Shardy's factor for each letter of an axis that may be split."""
     if not isinstance(first, MaskSource):
         # With fewer key/value heads than devices, the two kinds of head are split differently.
-        return {x: x for x in "ntsrc"} | {"k": "n" if first.sizes.k == first.sizes.n else "k"}
+        by_size = {first.sizes.k: "k", first.sizes.n: "n"}
+        groups = by_size.get(first.selection and first.selection.groups, "j")
+        return {x: x for x in "ntsrc"} | {"k": by_size[first.sizes.k], "j": groups}
     factors = {"n": "n"}
     if first.mask is not None:
         for tokens, blocks, size in zip("ts", "rc", first.mask.shape[-2:], strict=True):

@@ -79,9 +79,10 @@ def is_matrix(array: Any) -> bool:
 
 
 def _can_merge(pass_name: PassName, config: Config, operands: Operands) -> bool:
-    """Tangents and `accurate_grad` need sums over whole rows, and dropout the keys' positions."""
+    """Tangents and `accurate_grad` need sums over whole rows, and dropout and a selection the
+    keys' positions."""
     needs_rows = pass_name == "tangent" or (pass_name == "backward" and config.accurate)
-    return not (needs_rows or operands.dropout_seed is not None)
+    return not (needs_rows or operands.dropout_seed is not None or operands.selection)
 
 
 def _traded(
@@ -133,7 +134,8 @@ def _of_pass(
     gathered = mesh.dividing(tuple(x for x in by_key if x in sharing and not keys), s)
     sides = (t, queries), (s, keys)
     is_whole = all(size // mesh.size(axes) % MASK_BLOCK == 0 for size, axes in sides if axes)
-    return Layout(tuple(batch), heads, kv_heads, queries, keys, gathered, is_whole)
+    groups = mesh.dividing(heads, operands.selection.groups) if operands.selection else ()
+    return Layout(tuple(batch), heads, kv_heads, queries, keys, gathered, is_whole, groups)
 
 
 def choose_layout(

@@ -30,6 +30,8 @@ _NARROW = 8
 
 def pays(config: Config, operands: Operands, devices: int) -> bool:
     """Whether to deal the queries, of which `operands` has one device's shard."""
+    if operands.selection:
+        return False  # Each query chooses as many keys, and gathering kernels take no mask_mod.
     left, right, tokens = config.left, config.right, operands.sizes.t
     if left is not None and right is not None and _NARROW * (left + right) <= devices * tokens:
         config = config.unbanded()

@@ -47,6 +47,8 @@ class Layout(NamedTuple):
     gathered: MeshAxes = ()
     # Whether each device's queries and keys fill whole blocks of a block mask.
     splits_blocks: bool = True
+    # A prefix of `heads`, which splits a selection's groups. Along the rest, devices share them.
+    groups: MeshAxes = ()
 
     @property
     def mesh_axes(self) -> MeshAxes:
@@ -63,6 +65,7 @@ class Layout(NamedTuple):
         """For each dimension of an array whose axes have these letters, the mesh axes."""
         keys = self.keys + self.gathered * ("sk" in axes)
         by_letter = {"n": self.heads, "k": self.kv_heads, "t": self.queries, "s": keys}
+        by_letter |= {"j": self.groups}
         by_letter |= {"r": self.queries, "c": self.keys} if self.splits_blocks else {}
         splits = *self.batch, *(by_letter.get(letter, ()) for letter in axes[1:].lower())
         return [split * (size > 1) for split, size in zip(splits, array.shape, strict=True)]

@@ -48,4 +48,6 @@ def at_corner(config: Config, operands: Operands, whole: Sizes, row: Array, key:
     if (dropout := operands.dropout) and dropout.seed is not None and t < whole.t:
         positions = lax.broadcast_to_rank(row + indices(t), len(batch) + 1)
         operands = operands._replace(dropout=dropout._replace(positions=positions))
+    if operands.selection:
+        operands = operands._replace(selection=operands.selection._replace(lists=None))
     return with_indices(config, operands, {ROW: row, KEY: key})

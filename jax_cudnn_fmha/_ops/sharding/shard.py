@@ -34,15 +34,36 @@ from jax_cudnn_fmha._ops.sharding.positions import at_corner
 Run = Callable[..., Any]
 
 
-def _own_kv_heads(layout: Layout, whole: Operands, shard: Operands) -> Array | None:
-    """Which of the key/value heads at hand this device's query heads read, if not all."""
-    sharing = layout.heads[len(layout.kv_heads) :]
-    if not sharing or shard.sizes.k == 1:
+def _own_groups(sharing: MeshAxes, heads: int, group: int, at_hand: int) -> Array | None:
+    """Which of the groups at hand this device's query heads belong to, if not all.
+
+    A group is a key/value head or a selection's, and serves `group` heads. The devices along
+    `sharing` have the same groups at hand, and `heads` query heads each.
+    """
+    if not sharing or at_hand == 1:
         return None
-    heads, group = shard.sizes.n, whole.sizes.n // whole.sizes.k
-    # Where a group straddles two devices, a head is repeated to keep the groups equal.
+    # Where a group straddles two devices, it is repeated to keep the groups equal.
     firsts = jnp.arange(0, heads, math.gcd(heads, group), dtype=jnp.int32)
     return (lax.axis_index(sharing) * heads + firsts) // group
+
+
+def _own_kv_heads(layout: Layout, whole: Operands, shard: Operands) -> Array | None:
+    sharing, group = layout.heads[len(layout.kv_heads) :], whole.sizes.n // max(whole.sizes.k, 1)
+    return _own_groups(sharing, shard.sizes.n, group, shard.sizes.k)
+
+
+def _with_own_choice(layout: Layout, whole: Operands, shard: Operands) -> Operands:
+    """Leaves a selection with the groups that this device's query heads follow."""
+    if not (whole.selection and shard.selection):
+        return shard
+    sharing, group = layout.heads[len(layout.groups) :], whole.sizes.n // whole.selection.groups
+    if (own := _own_groups(sharing, shard.sizes.n, group, shard.selection.groups)) is None:
+        return shard
+
+    def picked(array: Array, axes: str) -> Array:
+        return jnp.take(array, own, axis=axes.index("j") - len(axes), mode="clip")
+
+    return shard._replace(selection=map_arrays(picked, shard.selection))
 
 
 def _as_read(layout: Layout, own_heads: Array | None, array: Array, axes: str) -> Array:
@@ -130,9 +151,9 @@ def on_shard(
     """Runs one device's part of a pass. Of `whole`, only the shapes are read."""
     if isinstance(whole, MaskSource):
         return run(config, shard)
-    own_heads, part = _own_kv_heads(layout, whole, shard), shard
+    own_heads, part = _own_kv_heads(layout, whole, shard), _with_own_choice(layout, whole, shard)
     if shard.dropout_seed is not None and (axes := layout.shared_along(whole.dropout_seed, "g.")):
-        part = with_derived_seed(shard, lax.axis_index(axes))
+        part = with_derived_seed(part, lax.axis_index(axes))
     if layout.keys:
         part = part._replace(sinks=None)  # They count once, after the merge.
     as_read = functools.partial(_as_read, layout, own_heads)

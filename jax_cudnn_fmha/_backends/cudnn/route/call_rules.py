@@ -21,7 +21,7 @@ from jax_cudnn_fmha._backends.cudnn.adapters import (
 from jax_cudnn_fmha._backends.cudnn.route import conditions, rule
 from jax_cudnn_fmha._backends.cudnn.route.conditions import DATACENTRE_BLACKWELL, HOPPER, NOT_HOPPER
 from jax_cudnn_fmha._backends.cudnn.route.rule import Limit, Lowering, Speedup, Workaround
-from jax_cudnn_fmha._backends.shared import dense_mask, fp8
+from jax_cudnn_fmha._backends.shared import dense_mask, fp8, selection_masks
 from jax_cudnn_fmha._backends.shared.alignment import ALIGNMENT
 from jax_cudnn_fmha._core.kv_cache import page_size
 from jax_cudnn_fmha._core.problem import LARGEST_HEAD
@@ -123,6 +123,20 @@ CALL_RULES = (
     Limit(
         "over a paged cache, cuDNN needs the sides of local_window_size as Python ints",
         lambda call: call.is_paged and call.operands.window is not None,
+        rule.FRONTEND,
+    ),
+    Limit(
+        f"cuDNN cannot run a selection, and {dense_mask.TOO_LARGE}",
+        lambda call: (
+            call.operands.selection is not None
+            and math.prod(selection_masks.mask_shape(call.operands)) > dense_mask.MOST_ENTRIES
+        ),
+        rule.FRONTEND,
+    ),
+    Lowering(
+        "cuDNN cannot run a selection, so it becomes a dense mask",
+        lambda call: call.operands.selection is not None,
+        selection_masks.selection_as_array,
         rule.FRONTEND,
     ),
     Limit(

@@ -74,6 +74,7 @@ def detour(call: Call) -> str | None:
     is_dense = "cuDNN would read {} as a dense bias, and skip no tiles".format
     causes = {
         is_dense("a mask"): operands.mask is not None or config.mask_mod is not None,
+        is_dense("a selection"): operands.selection is not None,
         is_dense("a traced window"): operands.window is not None,
         is_dense("these segment ids"): operands.segment_ids is not None
         and not conditions.can_pack(call),

@@ -13,9 +13,8 @@ from jax_cudnn_fmha._backends.flash.codegen import mask_mod as generator
 from jax_cudnn_fmha._backends.flash.codegen import terms
 from jax_cudnn_fmha._backends.flash.codegen.source import program
 from jax_cudnn_fmha._backends.flash.specs import AnyKernel
-from jax_cudnn_fmha._backends.flash.specs.features import ignores_queries
+from jax_cudnn_fmha._backends.shared.dense_mask import keys_kept_by_rule
 from jax_cudnn_fmha._core.block_mask import MASK_BLOCK, MASK_BLOCK_WORDS, Pair, block_counts
-from jax_cudnn_fmha._core.modifiers.grid import kept_by
 from jax_cudnn_fmha._core.problem import Config, MaskBlocks, MaskSource, Modifier, Operands
 from jax_cudnn_fmha._core.sharing import spread
 from jax_cudnn_fmha._core.visibility import indices
@@ -98,11 +97,13 @@ def real_keys(config: Config, operands: Operands) -> Array | None:
     """[B or 1, S]: false for the keys that the masks hide from every query, which are padding."""
     mask, keys, seen = operands.mask, operands.sizes.s, []
     key_bits = operands.block_mask and operands.block_mask.key_bits
-    if mask is not None and key_bits is not None:
+    if operands.block_mask and operands.block_mask.real_keys is not None:
+        seen.append(operands.block_mask.real_keys)
+    elif mask is not None and key_bits is not None:
         is_small = mask.shape[2] < MASK_BLOCK or mask.shape[3] == 1
         seen.append(mask.any(axis=(1, 2)) if is_small else _seen_in_bits(key_bits)[:, :keys])
-    if config.mask_mod and (source := operands.mask_mod) and ignores_queries(config.mask_mod):
-        seen.append(kept_by(config.mask_mod, source, indices(1), indices(keys)).any(axis=(1, 2)))
+    if (by_rule := keys_kept_by_rule(config, operands)) is not None:
+        seen.append(by_rule)
     return functools.reduce(jnp.logical_and, seen, jnp.ones((1, keys), bool)) if seen else None
 
 
