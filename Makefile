@@ -38,7 +38,7 @@ test: install $(CHECKER)
 
 # The large tests need a GPU to themselves, so they come last.
 test-slow: install $(CHECKER)
-	$(PYTEST) -m "slow and not large"
+	$(PYTEST) -m "slow and not large" $(ARGS)
 	$(if $(CUDA),$(BIN)/python -m pytest -m large)
 
 # What a change to a kernel or a route needs, without the tests that take no fused kernel.
