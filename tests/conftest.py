@@ -8,11 +8,10 @@ import contextlib
 import gc
 import importlib.metadata
 import os
+import random
 import sys
 from fnmatch import fnmatchcase
 from pathlib import Path
-
-from jax_cudnn_fmha._runtime import extension, gpus, nvrtc
 
 # Several workers share one GPU and the cores, which makes autotuning very slow.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -36,6 +35,7 @@ from jax_cudnn_fmha._backends.blockwise.gemms import Gemms
 from jax_cudnn_fmha._backends.cudnn import library
 from jax_cudnn_fmha._backends.flash.heuristics import choice, sm80, small
 from jax_cudnn_fmha._ops import on_device
+from jax_cudnn_fmha._runtime import extension, gpus, nvrtc
 from tests.emulator.launching import emulating
 from tests.support import deviceless, double
 from tests.support.absent_gpus import compiling
@@ -73,7 +73,11 @@ def pytest_addoption(parser):
     parser.addoption(
         "--small", action="store_true", help="run every test as if it had the marker `small`"
     )
-    parser.addoption("--long", action="store_true", help="draw many more random cases")
+    parser.addoption(
+        "--long",
+        action="store_true",
+        help="draw many more random cases, and run those that `long` and `crossed` leave out",
+    )
     parser.addoption(
         "--emulate-all",
         action="store_true",
@@ -98,10 +102,11 @@ def _marks(item, name):
 
 def _check_globs(items):
     """A glob that matches no case would silently change which tests run."""
+    takes_globs = "emulated", "refused", "slow_on_cpu", "long"
     cases = collections.defaultdict(list)
     for item in items:
         for mark in item.iter_markers():
-            for glob in mark.args if mark.name in ("emulated", "refused", "slow_on_cpu") else ():
+            for glob in mark.args if mark.name in takes_globs else ():
                 cases[item.nodeid.partition("[")[0], glob].append(item.callspec.id)
     for (test, glob), ids in cases.items():
         if not any(fnmatchcase(x, glob) for x in ids):
@@ -157,6 +162,37 @@ def _outside_the_sample(items):
         yield from set(cases) - set(cases[::-stride])
 
 
+def runs_a_sample(config):
+    """Whether the cases that `long` and `crossed` leave out are skipped."""
+    return not (ON_GPU or config.option.long or config.option.emulate_all)
+
+
+def _values(item):
+    """This case's row of each `parametrize` marker, and its fixtures' values, with its backend."""
+    values = {name: id(value) for name, value in item.callspec.params.items()}
+    backend = tuple(values.get(x) for x in ("implementation", "own", "fused"))
+    rows = [x.args[0] for x in item.iter_markers("parametrize") if isinstance(x.args[0], tuple)]
+    rows += [(name,) for name in values]
+    return {(backend, names, *(values[x] for x in names)) for names in rows}
+
+
+def _further_combinations(items):
+    """The slow cases of `crossed` tests that only combine values which other cases have too."""
+    by_test = collections.defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("crossed") and not item.get_closest_marker("skip"):
+            by_test[item.function].append(item)
+    for function, cases in by_test.items():
+        spare = [x for x in cases if x.get_closest_marker("slow")]
+        seen = set().union(*(_values(x) for x in cases if x not in spare))
+        draw = random.Random(function.__name__).random
+        spare.sort(key=lambda _: draw())
+        while spare and _values(best := max(spare, key=lambda x: len(_values(x) - seen))) - seen:
+            seen |= _values(best)
+            spare.remove(best)
+        yield from spare
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     # With --last-failed, or a command line that names single cases, only those are collected.
@@ -170,6 +206,9 @@ def pytest_collection_modifyitems(config, items):
     for select in _slow_on_blockwise, _outside_the_sample:
         for item in select(items):
             item.add_marker(pytest.mark.slow)
+    if runs_a_sample(config):
+        for item in [x for x in items if _marks(x, "long")] + [*_further_combinations(items)]:
+            item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU, or --long"))
 
 
 def pytest_collection_finish():

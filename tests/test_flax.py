@@ -234,6 +234,7 @@ def wrapped(inner=attention_fn, transform=lambda f: f, **options):
     return lambda query, key, value, mask=None, **_: attend(query, key, value, mask=mask)
 
 
+@pytest.mark.crossed
 @pytest.mark.sampled(3)
 @APIS
 @INNER

@@ -53,6 +53,7 @@ def test_sharing_a_prompt_trains_as_repeating_it_does():
     assert last < 0.9 * first and float(report.split()[-1]) < 1e-3
 
 
+@pytest.mark.slow_on_cpu
 @lenient()
 def test_the_example_samples_the_same_tokens_from_a_cache(monkeypatch):
     monkeypatch.syspath_prepend(EXAMPLE.parent)

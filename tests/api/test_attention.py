@@ -20,6 +20,7 @@ def lengths(queries, keys):
     return {"query_seq_lengths": np.int32(queries), "key_value_seq_lengths": np.int32(keys)}
 
 
+@pytest.mark.crossed
 @pytest.mark.slow_on_cpu("cudnn-full-*")
 @pytest.mark.emulated("*causal*", slow=True)
 @pytest.mark.emulated(
@@ -64,6 +65,7 @@ BANDS = [
 ]
 
 
+@pytest.mark.crossed
 @pytest.mark.slow_on_cpu("cudnn-700-800-*")
 @pytest.mark.emulated("*-270-100-is_causal=True,causal*", "*-700-800-local_window_size=(3,2)")
 @pytest.mark.parametrize("band", BANDS, ids=label)
@@ -99,6 +101,7 @@ SCORE_SHAPES = [
 ]
 
 
+@pytest.mark.crossed
 @pytest.mark.emulated("*learned*", slow=True)
 @pytest.mark.slow
 @pytest.mark.parametrize("shape", SCORE_SHAPES, ids=str)
@@ -114,6 +117,7 @@ def test_mask(implementation, shape):
     check(*draw(t=40, s=72, k=2), mask=mask, implementation=implementation)
 
 
+@pytest.mark.crossed
 @pytest.mark.emulated("*learned*", slow=True)
 @pytest.mark.slow
 @pytest.mark.sanitized

@@ -60,6 +60,7 @@ def drawn_case(index):
     return check_paged if kind == "paged" else check_ragged, [*arrays, page_size], options
 
 
+@pytest.mark.long("flash-1[2-7]")
 @pytest.mark.emulated("flash-[0-3]")
 @pytest.mark.emulated("flash-[4-9]", "flash-1[0-7]", slow=True)
 @pytest.mark.parametrize("index", range(54 if ON_GPU else 18))

@@ -82,6 +82,7 @@ BESIDE = {
 }
 
 
+@pytest.mark.crossed
 @pytest.mark.emulated("*dominant_key", slow=True)
 @pytest.mark.emulated("*-a temperature-means")
 @pytest.mark.slow_on_cpu
@@ -158,7 +159,7 @@ def test_where_cudnn_runs_the_backward_pass(inputs, options):
         check(vjp, *inputs(), **options)
 
 
-@pytest.mark.emulated("flash--512.0")
+@pytest.mark.emulated("flash--512.0", slow=True)
 @pytest.mark.parametrize("factor", [2.0**-11, 2.0**9])
 @pytest.mark.parametrize(
     "options",

@@ -87,6 +87,7 @@ def test_what_is_not_rewritten(function, cause):
     assert generator.obstacle(modifier) == cause
 
 
+@pytest.mark.slow_on_cpu("xla")
 def test_attention_under_branches(own):
     def score_mod(w):
         one = functools.partial(with_branches, w)

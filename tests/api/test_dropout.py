@@ -108,6 +108,7 @@ def test_a_given_mask_broadcasts(implementation, shape):
     check(*draw(), dropout_rate=0.3, dropout_mask=random_mask(shape), implementation=implementation)
 
 
+@pytest.mark.slow_on_cpu("xla")
 def test_the_kept_share_is_the_one_asked_for_and_masks_are_independent(implementation):
     attention, arrays = attention_with(implementation, dropout_rate=0.1), draw(b=4, t=512, d=128)
     first, again, other = (

@@ -56,7 +56,7 @@ def test_gradients_cancel_under_a_one_hot_softmax(name):
     check(*large, value, **options, implementation="xla")
 
 
-@pytest.mark.emulated("summed-several tiles")
+@pytest.mark.emulated("summed-several tiles", slow=True)
 @pytest.mark.flash
 @pytest.mark.parametrize("name", ON_FLASH)
 def test_on_flash(name, parts):

@@ -53,6 +53,7 @@ BESIDE = {
 }
 
 
+@pytest.mark.crossed
 @pytest.mark.emulated("*nothing*")
 @pytest.mark.parametrize("derivative", [vjp, jvp])
 @pytest.mark.parametrize(

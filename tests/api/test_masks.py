@@ -71,7 +71,7 @@ def test_a_predicate_that_cannot_be_compiled(implementation):
     check(*draw(**SIZES), mask_mod=NOT_COMPILED["while"], implementation=implementation)
 
 
-@pytest.mark.emulated("*-blocks")
+@pytest.mark.emulated("*-blocks", slow=True)
 @pytest.mark.parametrize("kind", ["array", "predicate", "blocks", "blocks of 64 for one example"])
 @SKIPPING
 def test_a_block_mask_alone_and_beside_a_predicate(kind, implementation):

@@ -40,6 +40,7 @@ def option_sets(s, n, **_):
     }
 
 
+@pytest.mark.crossed
 @pytest.mark.slow_on_cpu
 @pytest.mark.parametrize("name", option_sets(s=8, n=2))
 @pytest.mark.parametrize("size", SIZES)

@@ -45,6 +45,7 @@ CASES = {
 }
 
 
+@pytest.mark.crossed
 @pytest.mark.emulated("*-images-check_ragged", "*-chunks-check_paged")
 @pytest.mark.emulated("*-check_ragged", slow=True)
 @pytest.mark.sanitized

@@ -100,7 +100,8 @@ def test_float32_under_huge_logits(name):
 
 
 @TOO_WIDE("128-128-None", "256-*")
-@pytest.mark.emulated("24-40-*")
+@pytest.mark.emulated("24-40-tensorfloat32", slow=True)
+@pytest.mark.emulated("24-40-None")
 @pytest.mark.flash
 @pytest.mark.sanitized
 @pytest.mark.parametrize("precision", [None, "tensorfloat32"])
@@ -170,6 +171,7 @@ def errors_of(tokens, **options):
     return gradients
 
 
+@pytest.mark.slow_on_cpu("xla")
 def test_accurate_grad_mends_what_16_bits_spoil(own, rounding_as_on_a_gpu):
     tokens, options = shared_mean()
     plain, accurate = (

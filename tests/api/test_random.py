@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jax_cudnn_fmha as fmha
-from tests.conftest import exceeds_portable_kernels
+from tests.conftest import exceeds_portable_kernels, runs_a_sample
 from tests.support.caches import NEWEST, check_decoding, check_paged, check_ragged, tree
 from tests.support.compare import EXACT_RATE, check, draw, normal, random_mask
 from tests.support.modifiers import LEARNED, SLOPES
@@ -50,6 +50,7 @@ LONG = {
     "one_query": 4,
 }
 CASES_PER_SHARD = 12
+SAMPLED_CASES_PER_SHARD = 5
 
 
 def pytest_generate_tests(metafunc):
@@ -408,8 +409,8 @@ def summary(sizes, options):
 
 @pytest.mark.emulated("flash-0", "flash_masks-0", "flash_scores-0", "flash_serving-0", slow=True)
 @pytest.mark.slow
-def test_drawn_cases(kind, shard):
-    for index in range(CASES_PER_SHARD):
+def test_drawn_cases(kind, shard, pytestconfig):
+    for index in range(SAMPLED_CASES_PER_SHARD if runs_a_sample(pytestconfig) else CASES_PER_SHARD):
         sizes, options = drawn(kind, shard, index)
         try:
             KINDS[kind][1](*draw(**sizes), **options)

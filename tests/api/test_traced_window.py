@@ -15,7 +15,7 @@ LENGTHS = {"query_seq_lengths": np.int32([150, 70]), "key_value_seq_lengths": np
 
 
 @pytest.mark.sampled(2)
-@pytest.mark.emulated("*alone")
+@pytest.mark.emulated("*alone", slow=True)
 @pytest.mark.parametrize(
     "options", [{}, {"is_causal": True} | BOTTOM_RIGHT | LENGTHS], ids=["alone", "with more"]
 )

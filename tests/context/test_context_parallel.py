@@ -72,6 +72,7 @@ def test_other_numbers_of_ranks(ranks, t):
     check_emulated({"t": t, "dtype": jnp.float16}, CAUSAL | {"return_residual": False}, ranks)
 
 
+@pytest.mark.slow_on_cpu
 def test_documents_across_shard_borders_stay_on_the_ragged_layout():
     with watching_branches() as taken:
         check_emulated({}, CAUSAL | PACKED)

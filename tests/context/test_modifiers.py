@@ -75,6 +75,7 @@ def test_modifiers_on_shards_of_an_odd_size():
     check_on_devices(smooth.vjp, t=4 * 9, **CAUSAL, **learned, mask_mod=mask_mod)
 
 
+@pytest.mark.long("xla-causal ring", "xla-window")
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["causal ring", "window", "all_to_all"])
 def test_on_the_fused_backends(name, implementation):
@@ -82,6 +83,7 @@ def test_on_the_fused_backends(name, implementation):
     check_emulated({"k": 4}, SCHEDULES[name] | options)
 
 
+@pytest.mark.long("causal ring-grad_of_jvp")
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "derivative"),

@@ -44,6 +44,7 @@ def ring_bytes(devices, tokens):
     return tokens * KEY_VALUE * (2 * (devices - 1) + 2 * (devices if devices > 2 else 1))
 
 
+@pytest.mark.crossed
 @pytest.mark.parametrize("packed", [False, True], ids=["plain", "packed"])
 @pytest.mark.parametrize(
     "options", [{}, {"is_causal": True, "token_order": "balanced"}], ids=["full", "causal"]
@@ -60,6 +61,7 @@ def test_every_transfer_of_the_ring_runs_beside_a_kernel(
     assert hidden >= 0.99 * sent
 
 
+@pytest.mark.long("8192")
 @pytest.mark.parametrize("tokens", [2048, 8192, 32768])
 def test_in_natural_order_only_the_exchange_for_balance_shows(absent_gpus, tokens):
     hidden, sent = hidden_and_sent(absent_gpus.hlo(training_step, 4, tokens, is_causal=True))

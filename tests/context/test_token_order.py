@@ -49,6 +49,7 @@ def test_a_causal_ring_on_eight_devices():
     check_on_devices(smooth.vjp, 8, **CAUSAL, **PACKED)
 
 
+@pytest.mark.crossed
 @pytest.mark.slow
 @pytest.mark.parametrize("derivative", [smooth.vjp, smooth.jvp])
 @pytest.mark.parametrize("name", SCHEDULES)
@@ -74,6 +75,7 @@ ON_RANKS = {
 }
 
 
+@pytest.mark.long("*, causal, dropout")
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ON_RANKS)
 def test_four_ranks(name):

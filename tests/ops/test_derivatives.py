@@ -76,6 +76,7 @@ def test_jvp_in_16_bits(implementation):
     check_derivative(jvp, *arrays(jnp.bfloat16), **OPTIONS["masks"], implementation=implementation)
 
 
+@pytest.mark.crossed
 @pytest.mark.filterwarnings("ignore:.*no tangent of an array that score_mod reads")
 @pytest.mark.parametrize(
     "derivative", [jvp, *(pytest.param(x, marks=pytest.mark.slow) for x in SECOND)], ids=name_of
@@ -183,6 +184,7 @@ def outside_scan(derivative):
     return scanned
 
 
+@pytest.mark.crossed
 @pytest.mark.slow
 @pytest.mark.parametrize("wrap", [outside_vmap, inside_vmap, outside_scan], ids=name_of)
 @pytest.mark.parametrize("derivative", [jvp, *SECOND[:3]], ids=name_of)
@@ -220,6 +222,7 @@ def on_mesh(mesh):
     return attention
 
 
+@pytest.mark.crossed
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("derivative", [jvp, *SECOND[:3]], ids=name_of)

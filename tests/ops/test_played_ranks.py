@@ -14,6 +14,7 @@ from tests.ops.test_sharded_sequence import DEALT, dealt_primals, drawn_case
 from tests.support.compare import EXACT_RATE, check, check_forward, draw
 
 
+@pytest.mark.long("2")
 @pytest.mark.flash
 @pytest.mark.emulated("0", "1", "2", "3", slow=True)
 @pytest.mark.parametrize("seed", range(24))
@@ -25,6 +26,7 @@ def test_drawn_options_on_played_ranks(seed):
         check(*draw(**sizes), implementation="flash", more_grids=True, **options)
 
 
+@pytest.mark.long("dropout")
 @pytest.mark.flash
 @pytest.mark.emulated("dropout", "an array", slow=True)
 @pytest.mark.parametrize("name", DEALT)

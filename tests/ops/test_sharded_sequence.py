@@ -93,6 +93,7 @@ def drawn_seeds(quick, slow):
     return [pytest.param(i, marks=[pytest.mark.slow] * (i >= quick)) for i in range(quick + slow)]
 
 
+@pytest.mark.long("[23]?")
 @pytest.mark.parametrize("seed", drawn_seeds(4, 36))
 def test_drawn_options_and_meshes(seed):
     dice = Dice(f"sharded {seed}")

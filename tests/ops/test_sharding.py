@@ -94,6 +94,7 @@ OPTIONS = {
 }
 
 
+@pytest.mark.crossed
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("name", OPTIONS)

@@ -41,6 +41,7 @@ PAIRS = {
 SECOND = smooth.jvp_of_grad, smooth.grad_of_jvp, smooth.gradient_penalty
 
 
+@pytest.mark.crossed
 @pytest.mark.parametrize(
     "derivative", [smooth.jvp, *(pytest.param(x, marks=pytest.mark.slow) for x in SECOND)]
 )

@@ -132,6 +132,7 @@ def test_keras(rate):
     check_fused(apply, params, X, REAL, recognised=expected(rate, "causal", "mask"))
 
 
+@pytest.mark.crossed
 @pytest.mark.slow
 @pytest.mark.parametrize("train", [False, True])
 @pytest.mark.parametrize("name", ["GPT2", "Bert"])

@@ -235,6 +235,7 @@ SHARDED = {
 }
 
 
+@pytest.mark.crossed
 @pytest.mark.slow
 @pytest.mark.parametrize("name", SHARDED)
 @pytest.mark.parametrize("kind", ["auto", "explicit", "shard_map", "partial shard_map"])

@@ -33,6 +33,7 @@ def site(fill, mask):
     return with_sinks(lambda s, x, ids: fill(s, x, MASKS[mask](ids)))
 
 
+@pytest.mark.crossed
 @pytest.mark.sampled(3)
 @pytest.mark.parametrize("mask", [pytest.param("array", marks=pytest.mark.slow_on_cpu), "rule"])
 @pytest.mark.parametrize("name", FILLS)

@@ -109,6 +109,7 @@ def assert_accurate(function, primals, implementation, placed=lambda x: x):
 QUICK = "by head", "an added fill", "by query"
 
 
+@pytest.mark.crossed
 @pytest.mark.sampled(3)
 @pytest.mark.parametrize("level", [pytest.param(2.7, marks=pytest.mark.slow_on_cpu), 5.3])
 @pytest.mark.parametrize(

@@ -50,6 +50,7 @@ runpy.run_module("jax_cudnn_fmha", run_name="__main__")
     assert "passed on xla" in report
 
 
+@pytest.mark.slow_on_cpu("too old", "no NVRTC")
 @pytest.mark.skipif(sys.platform != "linux", reason="the extension is built on Linux")
 @pytest.mark.parametrize(
     ("version", "cuda", "cause"),

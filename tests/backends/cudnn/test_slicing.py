@@ -9,6 +9,7 @@ from tests.support.compare import check, draw, normal, random_mask
 from tests.support.jaxprs import explain_cudnn, shapes
 
 
+@pytest.mark.crossed
 @pytest.mark.slow
 @pytest.mark.parametrize(("n", "k"), [(5, 5), (6, 3), (8, 2), (3, 1)])
 @pytest.mark.parametrize("bias_shape", [(1, 1), (5, 1), (1, None)], ids=str)

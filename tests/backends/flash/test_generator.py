@@ -54,6 +54,7 @@ def on_the_host(folder, traced, shape):
         yield results
 
 
+@pytest.mark.slow_on_cpu
 @pytest.mark.parametrize("kind", ["written", pytest.param("drawn", marks=pytest.mark.slow)])
 def test_predicates(kind, tmp_path):
     drawn = {i: drawn_predicate(Dice(i)) for i in range(30)}
@@ -108,6 +109,7 @@ def operator_of(function, dtype):
     return lambda x, y: function(x, y).astype(dtype)
 
 
+@pytest.mark.slow_on_cpu("float32")
 @pytest.mark.parametrize(
     "dtype",
     [

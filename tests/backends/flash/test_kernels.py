@@ -41,7 +41,7 @@ def test_bands(band, t, s, parts):
     check(*draw(b=1, t=t, s=s, n=2, k=1), **band, return_residual=True)
 
 
-@pytest.mark.emulated("apart--bfloat16")
+@pytest.mark.emulated("apart--bfloat16", slow=True)
 @pytest.mark.sanitized
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 @pytest.mark.parametrize("options", [{}, {"logits_soft_cap": 2.0}], ids=label)
@@ -50,7 +50,7 @@ def test_more_tiles_than_sms_in_several_sections(dtype, options, parts, monkeypa
     check(*draw(b=5, t=129, n=15, k=5, dtype=dtype), **CAUSAL, **options)
 
 
-@pytest.mark.emulated("summed-True-2")
+@pytest.mark.emulated("summed-True-2", slow=True)
 @pytest.mark.sanitized
 @pytest.mark.parametrize("splits", [1, 2, 6])
 @pytest.mark.parametrize("folded", [False, True])
@@ -63,7 +63,7 @@ def test_any_sharing_of_the_keys_among_blocks(splits, folded, parts, monkeypatch
     check(*draw(b=1, t=500, n=6, k=1), local_window_size=(70, 30))
 
 
-@pytest.mark.emulated("a narrow head-is_causal=True-*")
+@pytest.mark.emulated("a narrow head-is_causal=True-*", slow=True)
 @pytest.mark.sanitized
 @pytest.mark.parametrize("parts", ["summed"], indirect=True)
 @pytest.mark.parametrize("band", [{}, CAUSAL, CAUSAL | BOTTOM_RIGHT], ids=label)
@@ -85,6 +85,7 @@ HEAD_SIZES = [(8, 8), (24, 56), (40, 40), (64, 128), (72, 72), (96, 32), (112, 1
 HEAD_SIZES += [(192, 128), (192, 192), (64, 256), (256, 16), (232, 248), (256, 256), (5, 77)]
 
 
+@pytest.mark.long("*-40-40", "*-112-120", "*-192-192", "*-256-256")
 @pytest.mark.emulated("summed-*", slow=True)
 @pytest.mark.sanitized
 @pytest.mark.parametrize(("d", "dv"), HEAD_SIZES)

@@ -60,6 +60,7 @@ def test_many_terms_share_few_arrays():
     assert [(x.side, x.entries) for x in function.terms] == [("query", 64), ("key", 64)]
 
 
+@pytest.mark.slow_on_cpu
 @pytest.mark.parametrize(
     ("sm", "sizes"),
     [

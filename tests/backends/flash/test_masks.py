@@ -64,7 +64,8 @@ def test_classifying_gives_what_plain_jax_does(name):
     )
 
 
-@pytest.mark.emulated("summed-mask-64-64", "apart-mask_mod-128-128")
+@pytest.mark.emulated("apart-mask_mod-128-128", slow=True)
+@pytest.mark.emulated("summed-mask-64-64")
 @pytest.mark.sanitized
 @pytest.mark.parametrize(("d", "dv"), [(64, 64), (128, 128), (192, 128), (256, 256)])
 @pytest.mark.parametrize("form", ["mask", "mask_mod"])

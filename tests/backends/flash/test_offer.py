@@ -124,6 +124,7 @@ def test_a_call_that_flash_refuses_holds_none_of_its_kernels(hopper):
         assert "jax_cudnn_fmha_" not in step.lower(arrays, arrays[0], mask=KEPT).as_text()
 
 
+@pytest.mark.slow_on_cpu("wide heads", "a modifier")
 @pytest.mark.parametrize(
     ("sizes", "options"),
     [

@@ -34,6 +34,7 @@ def test_lengths_at_the_edges_of_tiles_and_out_of_range(band, d, parts):
     check(*draw(b=12, t=300, k=2, d=d), **band, **options, return_residual=True)
 
 
+@pytest.mark.long("apart-*")
 @pytest.mark.emulated("*-64-is_causal=True", slow=True)
 @pytest.mark.sanitized
 @pytest.mark.parametrize("band", BANDS[:2] + BANDS[3:], ids=label)
@@ -44,7 +45,7 @@ def test_any_segment_ids(band, d, parts):
     check(*arrays, **band, segment_ids=ids, return_residual=True, more_grids=True)
 
 
-@pytest.mark.emulated("apart")
+@pytest.mark.emulated("apart", slow=True)
 @pytest.mark.sanitized
 def test_pairs_of_ids_beside_lengths_a_cap_and_sinks(parts):
     ids = np.stack([IDS["documents"], IDS["unsorted, with gaps"]], dtype=np.int32)

@@ -65,9 +65,7 @@ def test_a_huge_fill_that_is_known_only_at_run_time():
 
 
 @pytest.mark.emulated("summed-*", slow=True)
-@pytest.mark.emulated(
-    "summed-a table by distance", "apart-a gate by query", "summed-a table by both"
-)
+@pytest.mark.emulated("summed-a table by distance", "apart-a gate by query")
 @pytest.mark.sanitized
 @pytest.mark.parametrize("name", LEARNED)
 def test_gradients_of_learned_arrays(name, parts):
@@ -114,7 +112,7 @@ def test_a_much_shared_bias_with_odd_rows(dtype):
     check(*arrays(b=9, t=197, s=197, n=2), normal((2, 197, 197), dtype))
 
 
-@pytest.mark.emulated("3-lengths")
+@pytest.mark.emulated("3-lengths", slow=True)
 @pytest.mark.parametrize("beside", BESIDE)
 @pytest.mark.parametrize("count", [1, 3])
 def test_a_bias_gradient_in_parts_beside_masks(beside, count, monkeypatch):
@@ -129,8 +127,7 @@ def test_more_tiles_of_a_bias_than_sms():
 
 # The older CPU code generator, which conftest.py picks on jax 0.10, rounds a tiny negative number
 # to NaN in e4m3fnuz. So only a GPU runs that case.
-@pytest.mark.emulated("float8_e5m2", "float64", slow=True)
-@pytest.mark.emulated("float8_e4m3fn")
+@pytest.mark.emulated("float8_e4m3fn", "float8_e5m2", "float64", slow=True)
 @pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float64"])
 def test_a_bias_of_a_rare_dtype(dtype):
     primals, d_out = arrays(b=1), normal((1, 200, 4, 64))
@@ -154,7 +151,7 @@ def test_a_bias_gradient_is_rounded_once():
     assert (wide != np.float32(narrow)).mean() > 0.9
 
 
-@pytest.mark.emulated("summed-dropout_rng-128")
+@pytest.mark.emulated("summed-dropout_rng-128", slow=True)
 @pytest.mark.sanitized
 @pytest.mark.parametrize("d", [32, 128, 256])
 @pytest.mark.parametrize("kind", ["dropout_rng", "dropout_mask"])
@@ -188,7 +185,7 @@ def test_blockwise_goes_back_through_the_mask_that_flash_drew():
     check(*arrays(), **LEARNED["a factor by distance"], **options, implementation=None)
 
 
-@pytest.mark.emulated("apart-masks")
+@pytest.mark.emulated("apart-masks", slow=True)
 @pytest.mark.parametrize("beside", BESIDE)
 def test_everything_together(beside, parts):
     dropout = {"dropout_rate": EXACT_RATE, "dropout_rng": KEY}

@@ -74,8 +74,8 @@ def drawn_case(seed, trains):
 
 
 @pytest.mark.flash
-@pytest.mark.emulated("?-[0-3]")
-@pytest.mark.emulated("?-[4-9]", slow=True)
+@pytest.mark.emulated("?-[01]")
+@pytest.mark.emulated("?-[2-9]", slow=True)
 @pytest.mark.parametrize("seed", range(40))
 @pytest.mark.parametrize("trains", [0, 1])
 def test_drawn_calls_agree_with_the_oracle(trains, seed):

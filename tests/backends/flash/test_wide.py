@@ -102,6 +102,7 @@ def test_the_workspace_grows_only_linearly(hopper):
     assert explanation.backward.workspace_bytes < 2**29 + 2**28 + 2**26
 
 
+@pytest.mark.slow_on_cpu
 def test_several_blocks_are_launched_in_one_call(hopper):
     gradient = jax.jit(jax.grad(lambda *xs: fmha.dot_product_attention(*xs).sum()))
     traced = gradient.trace(*shapes(b=1, t=130, s=16384, n=1, d=320))
