@@ -18,6 +18,10 @@ from jax_cudnn_fmha._core.problem import Operands, Selection
 _CHUNK_ROWS, _CHUNK_HEAD_SIZE = 24576, 128
 # A chunk grows beyond that until a block's list has about so many rows, which pay for its keys.
 _LIST_ROWS = 512
+# The forward pass's workspace has a partial result for each of a chunk's rows and entries.
+_MOST_PARTIALS = 2**22
+# Smaller blocks would leave the tiles of a kernel that goes by keys mostly empty.
+SMALLEST_BLOCK = 64
 _NO_ENTRY = np.uint32(2**32 - 1)
 
 
@@ -44,6 +48,7 @@ def chunk_tokens(operands: Operands) -> int:
     (_, t, _, _, _, d, e), count = operands.sizes, selection_of(operands).count
     blocks = block_count(operands)
     rows = max(_CHUNK_ROWS * _CHUNK_HEAD_SIZE // max(d, e), _LIST_ROWS * blocks // count)
+    rows = min(rows, _MOST_PARTIALS // count)
     most = min(max(rows // packed_heads(operands), 1), (2**32 >> blocks.bit_length()) // count)
     return most and math.ceil(t / math.ceil(t / most))
 

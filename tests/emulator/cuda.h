@@ -45,6 +45,16 @@ T __ldg(const T* from) {
   return *from;
 }
 
+template <typename T>
+T __ldcs(const T* from) {
+  return *from;
+}
+
+template <typename T>
+void __stcs(T* to, T x) {
+  *to = x;
+}
+
 template <typename T, typename Addend>
 T atomicAdd(T* to, Addend x) {
   const T old = *to;

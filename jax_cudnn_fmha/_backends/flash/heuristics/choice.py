@@ -50,7 +50,7 @@ def decodes(config: Config, operands: Operands) -> bool:
     return (has_few_queries and gains) or (is_starved and specs.is_wide(operands))
 
 
-def _family(gpu: Gpu) -> ModuleType:
+def family(gpu: Gpu) -> ModuleType:
     return sm80 if sm80.serves(gpu) else sm90
 
 
@@ -62,14 +62,14 @@ def _fastest(
     candidate: Callable[[Gpu, S, Tile], Candidate],
     more: Sequence[Candidate] = (),
 ) -> Kernel[S, Tiling]:
-    band, tiles = band_of(config, operands.sizes), _family(gpu).tiles(spec)
+    band, tiles = band_of(config, operands.sizes), family(gpu).tiles(spec)
     tiling = search.fastest(spec, band, functools.partial(candidate, gpu, spec), tiles, more)
     return Kernel(gpu, config, operands, spec, tiling)
 
 
 def decode_kernel(gpu: Gpu, config: Config, operands: Operands) -> specs.DecodeKernel:
     spec = specs.DecodeSpec.of(config, operands)
-    return Kernel(gpu, config, operands, spec, _family(gpu).decode(spec, operands))
+    return Kernel(gpu, config, operands, spec, family(gpu).decode(spec, operands))
 
 
 def forward_kernel(gpu: Gpu, config: Config, operands: Operands) -> specs.ForwardKernel:
@@ -77,12 +77,12 @@ def forward_kernel(gpu: Gpu, config: Config, operands: Operands) -> specs.Forwar
     if spec.tokens.is_wide:
         return Kernel(gpu, config, operands, spec, sm90.wide_forward(spec))
     more = sm80.with_two_strips(gpu, spec) if sm80.serves(gpu) else ()
-    return _fastest(gpu, config, operands, spec, _family(gpu).forward, more)
+    return _fastest(gpu, config, operands, spec, family(gpu).forward, more)
 
 
 def tangent_kernel(gpu: Gpu, config: Config, operands: Operands) -> specs.AnyKernel:
     spec = specs.TangentSpec.of(config, operands)
-    return _fastest(gpu, config, operands, spec, _family(gpu).tangent)
+    return _fastest(gpu, config, operands, spec, family(gpu).tangent)
 
 
 def sums_pay(gpu: Gpu, config: Config, operands: Operands) -> bool:
@@ -113,20 +113,24 @@ def _can_sum_dq(gpu: Gpu, config: Config, operands: Operands) -> bool:
     if config.deterministic and (config.accurate or not _can_use_semaphore(config, operands)):
         return False
     spec = specs.BackwardSpec.of(config, operands, Gives.ALL)
-    smallest = _family(gpu).backward(gpu, spec, _family(gpu).tiles(spec)[0])
+    smallest = family(gpu).backward(gpu, spec, family(gpu).tiles(spec)[0])
     return smallest.fits_shared_memory and (spec.scores.adds_only or not config.accurate)
 
 
-def _launches(gpu: Gpu, config: Config, operands: Operands) -> tuple[Gives, ...]:
-    """One launch takes five GEMMs for each tile, two take seven, and three take eight."""
-    tokens = TokenSpec.of(config, operands)
+def apart(gpu: Gpu, tokens: TokenSpec) -> tuple[Gives, ...]:
+    """The launches where dQ has one of its own."""
     # Up to this sum of the head sizes, a warpgroup's registers hold both dK and dV.
     widest = 320 if not tokens.parts else 192 if sm80.serves(gpu) else 256
     if tokens.head_size + tokens.value_size > widest:
         return Gives.DK, Gives.DV, Gives.DQ
+    return Gives.DKV, Gives.DQ
+
+
+def _launches(gpu: Gpu, config: Config, operands: Operands) -> tuple[Gives, ...]:
+    """One launch takes five GEMMs for each tile, two take seven, and three take eight."""
     if sums_pay(gpu, config, operands) and _can_sum_dq(gpu, config, operands):
         return (Gives.ALL,)
-    return Gives.DKV, Gives.DQ
+    return apart(gpu, TokenSpec.of(config, operands))
 
 
 def backward_kernels(gpu: Gpu, config: Config, operands: Operands) -> list[Kernel[Any, Any]]:
@@ -134,17 +138,19 @@ def backward_kernels(gpu: Gpu, config: Config, operands: Operands) -> list[Kerne
     if specs.is_wide(operands):
         wide = specs.WideBackwardSpec.of(config, operands)
         return [Kernel(gpu, config, operands, wide, sm90.wide_backward(wide))]
-    family, fastest = _family(gpu), functools.partial(_fastest, gpu, config, operands)
+    fastest = functools.partial(_fastest, gpu, config, operands)
     each = [specs.BackwardSpec.of(config, operands, x) for x in _launches(gpu, config, operands)]
-    kernels: list[Kernel[Any, Any]] = [fastest(spec, family.backward) for spec in each]
+    kernels: list[Kernel[Any, Any]] = [fastest(spec, family(gpu).backward) for spec in each]
     if config.bias_grad and operands.bias is not None and operands.bias.shape[2] > 1:
-        kernels.append(fastest(specs.BiasGradientSpec.of(config, operands), family.bias_gradient))
+        kernels.append(
+            fastest(specs.BiasGradientSpec.of(config, operands), family(gpu).bias_gradient)
+        )
     of_keys = min(x.tiling.tile for x in kernels if x.spec.is_key_stationary)
 
     def sharing_stats(kernel: Kernel[Any, Any]) -> Kernel[Any, Any]:
         tiling = kernel.tiling
         if kernel.spec.is_key_stationary:
-            tiling = family.backward(gpu, kernel.spec, of_keys).tiling
+            tiling = family(gpu).backward(gpu, kernel.spec, of_keys).tiling
         return kernel._replace(tiling=dataclasses.replace(tiling, stats_queries=of_keys.columns))
 
     return [*map(sharing_stats, kernels)]

@@ -151,6 +151,27 @@ def forward(gpu: Gpu, spec: specs.ForwardSpec, tile: Tile) -> Candidate:
     return _candidate(layout, spare)
 
 
+def sparse_tiles(spec: specs.SparseForwardSpec) -> list[Tile]:
+    """A task of one step never holds S and the output at once, so three consumers have room."""
+    if max(spec.block_size, spec.tokens.widest) <= 2 * PANEL_COLUMNS:
+        return [Tile(192, aligned(spec.block_size, 16))]
+    return [Tile(128, columns) for columns in search.widths(spec)]
+
+
+def sparse_forward(spec: specs.SparseForwardSpec, tile: Tile) -> Candidate:
+    """Where the stages are a multiple of a block's steps, the block is loaded only for each run."""
+    (qk, vo), block = spec.tokens.row_bytes, _block(tile, _BUSY_PRODUCER)
+    room, step_bytes = SHARED_BYTES - 1024, tile.columns * (qk + vo)
+    stationary = 1 + (room - 2 * tile.rows * qk >= 2 * step_bytes)
+    stages = min((room - stationary * tile.rows * qk) // step_bytes, _MOST_STAGES)
+    steps = math.ceil(spec.block_size / tile.columns)
+    stages = max(steps, 2) if steps <= stages else stages
+    spare = _spare(block, registers.forward(spec, tile.columns)) - 2 * registers.FOR_A_FEATURE
+    held = registers.held(spare, spec.tokens.head_size) * (steps > 1)
+    layout = tiling.ForwardTiling(**block, stages=stages, stationary_stages=stationary, held=held)
+    return _candidate(layout, spare)
+
+
 def tangent(gpu: Gpu, spec: specs.TangentSpec, tile: Tile) -> Candidate:
     qk, vo = (2 * x for x in spec.tokens.row_bytes)  # Each token comes with its tangent.
     block = _block(tile, _IDLE_PRODUCER)
@@ -162,15 +183,23 @@ def tangent(gpu: Gpu, spec: specs.TangentSpec, tile: Tile) -> Candidate:
 
 def _backward_memory(spec: specs.BackwardSpec, tile: Tile) -> _Memory:
     token_bytes = sum(spec.tokens.row_bytes)
-    # Streamed queries bring their logsumexp and delta.
-    streamed = tile.columns * (token_bytes + 8 * spec.is_key_stationary)
+    streamed = tile.columns * (token_bytes + spec.column_note_bytes)
     # Three tiles of dS for kernels/sm90/dq_exchange.cuh, and the ones that sum its rows.
     exchange = 3 * tile.rows * tiling.panels(tile.columns) * ROW_BYTES + 1024 * spec.is_accurate
-    return _Memory(tile.rows * token_bytes, streamed, exchange * spec.sums_dq, staging_panels=2)
+    staging = 2 * (spec.sums_dq or not spec.gathers)
+    return _Memory(tile.rows * token_bytes, streamed, exchange * spec.sums_dq, staging)
+
+
+def _share_columns(spec: specs.BackwardSpec, tile: Tile) -> int:
+    d = spec.tokens.head_size
+    if d > PANEL_COLUMNS or tile.columns == 128:
+        return min(d, PANEL_COLUMNS)
+    return aligned(d // 2, 16) if spec.gathers else d // 2
 
 
 def backward(gpu: Gpu, spec: specs.BackwardSpec, tile: Tile) -> Candidate:
-    (_, d, e, parts, _), block = spec.tokens, _block(tile, _IDLE_PRODUCER)
+    _, d, e, parts, _ = spec.tokens
+    block = _block(tile, _BUSY_PRODUCER if spec.gathers else _IDLE_PRODUCER)
     spare = _spare(block, registers.backward(spec, tile.columns))
     if specs.Gives.DKV in spec.gives and (*tile, d, e, parts) == (128, 64, 128, 128, 0):
         spare += 12  # With whole panels throughout, addresses take fewer registers.
@@ -185,7 +214,7 @@ def backward(gpu: Gpu, spec: specs.BackwardSpec, tile: Tile) -> Candidate:
         held=(held := registers.held(left, d)),
         held_values=registers.held(left - 4 * held, e) * spec.needs_ds,
         reads_ahead=reads_ahead,
-        share_columns=PANEL_COLUMNS if d > PANEL_COLUMNS else d if tile.columns == 128 else d // 2,
+        share_columns=_share_columns(spec, tile),
     )
     if not spec.sums_dq:
         # Here a third consumer hides the others' waits.

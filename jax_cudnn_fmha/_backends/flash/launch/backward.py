@@ -21,7 +21,7 @@ from jax_cudnn_fmha._backends.shared.alignment import aligned
 from jax_cudnn_fmha._backends.shared.row_sums import RowSums, corrected, whole_scale
 from jax_cudnn_fmha._core.problem import Config, Cotangents, Gradients, Operands, Outputs
 from jax_cudnn_fmha._core.sharing import Sharing, summed
-from jax_cudnn_fmha._runtime import launches, nvrtc
+from jax_cudnn_fmha._runtime import launches
 from jax_cudnn_fmha._runtime.gpus import Gpu
 from jax_cudnn_fmha._runtime.launches import Plan, Pointer, pointers
 
@@ -81,8 +81,6 @@ def plans(
 
 
 def _plans(kernels: list[Kernel[Any, Any]], outputs: Outputs, cotangents: Cotangents) -> list[Plan]:
-    """The backward pass's calls. The first writes "stats", which the others take as an input."""
-
     def plan(kernel: Kernel[Any, Any]) -> Plan:
         if isinstance(kernel.spec, specs.WideBackwardSpec):
             return wide_backward.plan(kernel, outputs.lse, cotangents.out)
@@ -120,13 +118,8 @@ def run(
         found = launches.run("backward", small.backward_plan(kernel, outputs, cotangents), gpu)
         return Gradients(found["d_query"], found["d_key"], found["d_value"])
     kernels = backward_kernels(gpu, config, operands)
-    all_plans, results = _plans(kernels, outputs, cotangents), dict[str, Array]()
-    nvrtc.compile_together([plan.program for plan in all_plans], gpu)
-    for plan in all_plans:
-        inputs = {**plan.inputs, **({"stats": results["stats"]} if results else {})}
-        results |= launches.run("backward", plan._replace(inputs=inputs), gpu)
+    results, unit = common.run_backward(_plans(kernels, outputs, cotangents), gpu)
     d_query = results["d_query"]
-    unit = jnp.exp2(-all_plans[0].inputs.get("lift", 0.0)).astype(jnp.float32)
     if config.accurate:
         sums = _read_row_sums(results["row_sums"] * unit, config, operands)
         forward = functools.partial(run_forward, gpu)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from jax_cudnn_fmha._backends.flash.codegen import mask_mod, score_mod, source, wgmma
@@ -13,6 +14,8 @@ from jax_cudnn_fmha._backends.flash.schedule.key_blocks import schedule_of_keys
 from jax_cudnn_fmha._backends.flash.schedule.order import Schedule, band_of
 from jax_cudnn_fmha._backends.flash.specs import SPLIT_COLUMNS, AnyKernel, Kernel, SoftmaxSpec
 from jax_cudnn_fmha._backends.flash.tiling import PANEL_COLUMNS
+from jax_cudnn_fmha._runtime import launches, nvrtc
+from jax_cudnn_fmha._runtime.gpus import Gpu
 from jax_cudnn_fmha._runtime.nvrtc import Program
 
 # The keys and values of the last section take up to a third of an H100's L2 cache.
@@ -47,6 +50,7 @@ def program_of(
     lines = [
         *["#define FMHA_PORTABLE"] * is_portable,
         *["#define FMHA_WIDE"] * spec.tokens.is_wide,
+        *["#define FMHA_GATHERS"] * spec.gathers,
         *mask_mod.lines(spec.masks.mask_mod),
         *score_mod.lines(spec.scores.score_mod),
         *(['#include "ptx/mma.cuh"'] if is_portable else _wgmmas(kernel, widths)),
@@ -98,3 +102,16 @@ def gradient_buffers(kernel: AnyKernel, key_heads: int) -> dict[str, jax.ShapeDt
         "d_key": jax.ShapeDtypeStruct((b, s, key_heads, d), dtype),
         "d_value": jax.ShapeDtypeStruct((b, s, key_heads, e), dtype),
     }
+
+
+def run_backward(plans: Sequence[launches.Plan], gpu: Gpu) -> tuple[dict[str, Array], Array]:
+    """Runs a backward pass's calls, of which the first writes "stats" for the others.
+
+    Returns all their results, and the factor that undoes the lift in the sums among those.
+    """
+    nvrtc.compile_together([plan.program for plan in plans], gpu)
+    results = dict[str, Array]()
+    for plan in plans:
+        inputs = {**plan.inputs, **({"stats": results["stats"]} if results else {})}
+        results |= launches.run("backward", plan._replace(inputs=inputs), gpu)
+    return results, jnp.exp2(-plans[0].inputs.get("lift", 0.0)).astype(jnp.float32)

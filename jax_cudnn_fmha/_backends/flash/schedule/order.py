@@ -100,8 +100,11 @@ class Schedule(NamedTuple):
         }
 
     def launches(self, kernel: Launch) -> list[Launch]:
-        """The kernel's launch, after a reset of the counter if its blocks take pieces from that."""
-        total = self.batch * self.heads * self.pieces
-        if total <= kernel.blocks and not self.uses_semaphore:
-            return [kernel._replace(blocks=total)]
-        return [Launch("flash_reset", 1, 1, {"taken": Pointer("taken")}), kernel]
+        return after_reset(kernel, self.batch * self.heads * self.pieces, self.uses_semaphore)
+
+
+def after_reset(kernel: Launch, pieces: int, always: bool = False) -> list[Launch]:
+    """The kernel's launch, after a reset of the counter if its blocks take pieces from that."""
+    if pieces <= kernel.blocks and not always:
+        return [kernel._replace(blocks=pieces)]
+    return [Launch("flash_reset", 1, 1, {"taken": Pointer("taken")}), kernel]

@@ -4,5 +4,16 @@
 from .backward import BackwardSpec, BiasGradientSpec, Gives, WideBackwardSpec
 from .features import SPLIT_COLUMNS, WIDEST_NARROW, Spec, float16_parts, is_wide, score_hook
 from .forward import DecodeSpec, ForwardSpec, SoftmaxSpec, TangentSpec
-from .kernel import AnyKernel, BackwardKernel, DecodeKernel, ForwardKernel, Kernel, SmallKernel
+from .kernel import (
+    AnyKernel,
+    BackwardKernel,
+    DecodeKernel,
+    ForwardKernel,
+    Kernel,
+    SmallKernel,
+    SparseBackwardKernel,
+    SparseForwardKernel,
+    SparseKernel,
+)
 from .small import SmallSpec
+from .sparse import SparseBackwardSpec, SparseForwardSpec, SparseSpec

@@ -252,6 +252,16 @@ class Spec:
         return False
 
     @property
+    def gathers(self) -> bool:
+        """Whether its queries are those that chose a block of keys. See kernels/sparse/."""
+        return False
+
+    @property
+    def column_note_bytes(self) -> int:
+        """A streamed query brings its logsumexp and delta, and a gathered one four more words."""
+        return (8 + 16 * self.gathers) * self.is_key_stationary
+
+    @property
     def is_on_grid(self) -> bool:
         """Whether tiles start at multiples of their width, as tables by position need."""
         has_mask = self.masks.has_ids or self.masks.has_block_mask

@@ -7,6 +7,11 @@ from jax_cudnn_fmha._backends.flash.specs.backward import BackwardSpec
 from jax_cudnn_fmha._backends.flash.specs.features import Constants, Spec
 from jax_cudnn_fmha._backends.flash.specs.forward import DecodeSpec, ForwardSpec
 from jax_cudnn_fmha._backends.flash.specs.small import SmallSpec
+from jax_cudnn_fmha._backends.flash.specs.sparse import (
+    SparseBackwardSpec,
+    SparseForwardSpec,
+    SparseSpec,
+)
 from jax_cudnn_fmha._backends.flash.tiling import BackwardTiling, DecodeTiling, SmallTiling, Tiling
 from jax_cudnn_fmha._core.block_mask import Pair
 from jax_cudnn_fmha._core.problem import Config, Operands, Sizes
@@ -51,3 +56,6 @@ ForwardKernel = Kernel[ForwardSpec, Tiling]
 DecodeKernel = Kernel[DecodeSpec, DecodeTiling]
 BackwardKernel = Kernel[BackwardSpec, BackwardTiling]
 SmallKernel = Kernel[SmallSpec, SmallTiling]
+SparseKernel = Kernel[SparseSpec, Tiling]
+SparseForwardKernel = Kernel[SparseForwardSpec, Tiling]
+SparseBackwardKernel = Kernel[SparseBackwardSpec, BackwardTiling]

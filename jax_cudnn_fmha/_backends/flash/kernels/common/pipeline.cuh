@@ -44,8 +44,9 @@ struct PipeIndex {
 };
 
 // The full and empty barriers of kStages slots in shared memory, with a note on what each slot
-// holds. The producer and the consumers each go through the pipeline indices in order.
-template <typename Note, int kStages>
+// holds. The producer and the consumers each go through the pipeline indices in order. kByThreads
+// says that the slots are written by threads, and not by TMA.
+template <typename Note, int kStages, bool kByThreads = kWidens>
 struct Ring {
   Note notes[kStages];
   Barrier full[kStages], empty[kStages];
@@ -74,7 +75,7 @@ struct Ring {
   // producer it would wait for all loads in flight.
   DEVICE u32 wait(PipeIndex<kStages> pipe_index) {
     full[pipe_index.stage].wait(pipe_index.phase);
-    if (kWidens) fence_async_proxy();
+    if (kByThreads) fence_async_proxy();
     return pipe_index.stage;
   }
 
@@ -98,7 +99,7 @@ struct Load {
 // Whether each warp has shared memory of its own for the epilogue. See epilogue/store.cuh.
 constexpr bool kHasStaging = Spec::kStagingPanels > 0;
 // Whether the stationary tile's slot is released before the epilogue, which otherwise reuses it.
-constexpr bool kFreesStationaryEarly = kHasStaging || Spec::kParts > 0;
+constexpr bool kFreesStationaryEarly = kHasStaging || Spec::kParts > 0 || Spec::kGathers;
 using Staging = Tile<kWarpRows, kPanelColumns*(kHasStaging ? Spec::kStagingPanels : 1)>;
 
 // The block's shared memory. The launch leaves out the last members of `Shared` if the spec does

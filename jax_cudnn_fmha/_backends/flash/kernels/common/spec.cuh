@@ -34,6 +34,9 @@ struct SpecDefaults {
   static constexpr bool kIsAccurate = false;
   static constexpr int kShareColumns = 64;
 
+  // Outside the kernels in sparse/.
+  static constexpr bool kGathers = false;
+
   // In a kernel whose sums are never long.
   static constexpr int kParkTokens = 0;
 };

@@ -37,17 +37,16 @@ DEVICE void send(const float (&x)[kCount], const RowFactors& factors, const Opaq
 }
 
 // In 16 bits without TMA, neighbouring lanes trade, so that a quad writes a whole sector.
-template <int kCount, typename... Unused>
-DEVICE void send(const float (&x)[kCount], const RowFactors& factors,
-                 const TokenView<unsigned short>& to, const Task& task, int warp,
-                 const Unused&...) {
+// `corner_of(row)` says where a row lies.
+template <int kCount, typename CornerOf>
+DEVICE void store_rows(const float (&x)[kCount], const RowFactors& factors,
+                       const TokenView<unsigned short>& to, CornerOf corner_of) {
   u32 pairs[kCount / 2];
   pack(pairs, x, factors);
   const bool is_odd = lane_index() % 2;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    Corner at = corner_of(task, warp);
-    at.token += lane_row(half);
+    const Corner at = corner_of(lane_row(half));
     const int first = 8 * is_odd + (lane_index() & 2) * 2,
               columns = at.token < to.tokens ? to.size - first : 0;
     uint2* const row = reinterpret_cast<uint2*>(to.row(at) + first);
@@ -58,6 +57,17 @@ DEVICE void send(const float (&x)[kCount], const RowFactors& factors,
       if (16 * k < columns) row[4 * k] = is_odd ? uint2{theirs, right} : uint2{left, theirs};
     }
   }
+}
+
+template <int kCount, typename... Unused>
+DEVICE void send(const float (&x)[kCount], const RowFactors& factors,
+                 const TokenView<unsigned short>& to, const Task& task, int warp,
+                 const Unused&...) {
+  store_rows(x, factors, to, [&](int row) {
+    Corner at = corner_of(task, warp);
+    at.token += row;
+    return at;
+  });
 }
 
 // In float32, a quad's pairs already fill a sector.

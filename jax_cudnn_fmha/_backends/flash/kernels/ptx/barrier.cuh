@@ -27,6 +27,14 @@ struct AsyncBarrier {
                  : "memory");
   }
 
+  // Keeps the phase open until this thread's `cp.async` copies so far have landed.
+  DEVICE void expect_copies() {
+    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];"
+                 :
+                 : "r"(shared_address(this))
+                 : "memory");
+  }
+
   // Waits for the end of a phase. On a new barrier, phase -1 counts as ended.
   DEVICE void wait(u32 phase) {
     asm volatile(
@@ -42,6 +50,7 @@ struct AsyncBarrier {
 // the code that they share with Hopper's do nothing.
 struct NoBarrier {
   DEVICE void arrive_expecting(int) {}
+  DEVICE void expect_copies() {}
   DEVICE void arrive() {}
   DEVICE void init(int) {}
   DEVICE void wait(u32) {}

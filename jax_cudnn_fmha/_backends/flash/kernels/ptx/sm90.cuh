@@ -29,6 +29,13 @@ DEVICE void start_word_copy(u32 to, const u32* from, u32 bytes) {
                : "memory");
 }
 
+// As `add_atomically`, for four floats.
+DEVICE void add_atomically(float4* to, float4 x) {
+  asm volatile("red.relaxed.gpu.global.add.v4.f32 [%0], {%1, %2, %3, %4};"
+               :
+               : "l"(to), "f"(x.x), "f"(x.y), "f"(x.z), "f"(x.w));
+}
+
 // Converts four e4m3s to two pairs of float16s.
 DEVICE uint2 from_e4m3(u32 four) {
   uint2 pairs;

@@ -146,7 +146,8 @@ DEVICE bool find_step(Step& step, const Schedule& s, Corner corner, int column) 
 }
 
 // The shuffle tells the compiler that loops over the task's steps are warp-uniform.
-DEVICE Task read_task(Task task) {
+template <typename Work>
+DEVICE Work read_task(Work task) {
   task.steps = __shfl_sync(kWholeWarp, task.steps, 0);
   return task;
 }

@@ -1,97 +1,24 @@
-// The portable backward kernel. passes/backward.cuh has the algorithm.
-//
-// Shared memory holds the stationary tile and two slots of streamed tiles. If the launch sums dQ,
-// the warps exchange dS there too, and each adds its share of dQ with atomics from registers.
+// The portable dense backward kernel. A block runs one piece of work on sm80/backward_loop.cuh.
 #pragma once
-#include "passes/backward.cuh"
-#include "sm80/block.cuh"
+#include "sm80/backward_loop.cuh"
 
-// The dS of two steps, side by side, with the keys as rows.
-using Exchange = Tile<kRows, 2 * kColumns>;
-// Once registers hold all of the stationary V, the exchange can take its shared memory.
-constexpr bool kReusesValues =
-    16 * Spec::kHeldValues == kValueSize && sizeof(Exchange) <= sizeof(Tokens<kRows>::vo);
-
-struct Shared {
-  Ring<StepNote, 2> steps;
-  BiasRing<> bias;
-  Survivors<> survivors;
-  Tokens<kRows> stationary;
-  Tokens<kColumns> streamed[2];
-  Exchange spare;
-  static constexpr int kUnusedBytes = kSumsDq && !kReusesValues ? 0 : sizeof(spare);
-
-  DEVICE Exchange& exchange() {
-    return kReusesValues ? reinterpret_cast<Exchange&>(stationary.vo) : spare;
-  }
-};
-
-struct Rows : BackwardRows<Shared> {
-  u32 place;  // The index of the last step's tile in the sums of dQ.
-
-  // One warpgroup adds the last step's dQ first, and the other last. So each computes P and dS
-  // while the other's GEMMs run.
-  template <typename LoadNext>
-  DEVICE void step(u32 pipe_index, LoadNext load_next) {
-    const StepNote& note = shared.steps.notes[pipe_index % 2];
-    const bool lags = kSumsDq && pipe_index > 0;
-    if (lags && warp < 4) add_d_query(pipe_index - 1);
-    load_next();
-    if (!kSumsDq && __all_sync(kWholeWarp, mask.is_empty(note.step))) return;
-    LeftOperand probs, d_scores;
-    compute_p_and_ds(shared.streamed[pipe_index % 2], note, pipe_index, probs, d_scores);
-    if (kSumsDq) exchange(d_scores.pairs, pipe_index);
-    accumulate(shared.streamed[pipe_index % 2], probs, d_scores);
-    if (lags && warp >= 4) add_d_query(pipe_index - 1);
-    place = note.in_workspace;
-  }
-
-  DEVICE void exchange(const u32 (&d_scores)[kColumns / 4], u32 pipe_index) const {
-    const u32 row = warp * kWarpRows + lane_row(0);
-    const u32 origin =
-        shared.exchange().eight(row, pipe_index % 2 * kColumns / 8) + 2 * lane_column();
+DEVICE void Rows::add_to_sums(const float (&d_query)[kShareColumns / 2]) const {
 #pragma unroll
-    for (int i = 0; i < kColumns / 4; ++i) {
-      store_shared_word((origin ^ i / 2 * 16) + i % 2 * 8 * kRowBytes, d_scores[i]);
-    }
-  }
-
-  // Adds a warp's share of dS K to the sums. All warps must have written that step's dS.
-  DEVICE void add_d_query(u32 pipe_index) const {
-    const Share share(warp);
-    float sums[kShareColumns / 2];
-#pragma unroll
-    for (int k = 0; k < kRows / 16; ++k) {
-      u32 left[4];
-      shared.exchange().rows(k, pipe_index % 2 * kColumns + share.row).load<true>(left, 0, 0);
-      mma(sums, left, stationary.qk.rows(k, share.column), k > 0);
-    }
-#pragma unroll
-    for (int i = 0; i < kShareColumns / 2; ++i)
-      add_atomically(a.sums[place].warps[warp].at(i), sums[i]);
-  }
-};
+  for (int i = 0; i < kShareColumns / 2; ++i)
+    add_atomically(a.sums[place].warps[warp].at(i), d_query[i]);
+}
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     flash_backward(const __grid_constant__ BackwardArguments a) {
   Shared& shared = shared_memory_as<Shared>();
   for_each_task(a.schedule, [&](Task task, Walk& walk) {
-    Rows rows{{a, shared, task, shared.stationary, warp_index()}};
+    Rows rows{{{a, shared, task, shared.stationary, warp_index()}}};
     if (task.steps > 0) {
       StreamedTiles stream(a, task, walk);
       Barrier done;
-      ParkedSums<kHeadSize / 2> parked_qk;
-      ParkedSums<kValueSize / 2> parked_values;
       shared.stationary.qk.load(a.stationary.qk, stream.stationary, done);
       if (kGivesQk) shared.stationary.vo.load(a.stationary.vo, stream.stationary, done);
-      for_each_step(
-          task.steps, [&](u32 pipe_index) { stream.load(shared, pipe_index, pipe_index == 0); },
-          [&] { rows.begin(); },
-          [&](u32 pipe_index, auto load_next) {
-            rows.step(pipe_index, load_next), rows.park(parked_qk, parked_values);
-          });
-      rows.unpark(parked_qk, parked_values);
-      if (kSumsDq) rows.add_d_query(task.steps - 1), __syncthreads();
+      rows.run([&](u32 pipe_index) { stream.load(shared, pipe_index, pipe_index == 0); });
     }
     rows.store(nullptr);
   });

@@ -8,6 +8,15 @@
 // With one consumer warpgroup, each thread already has the most registers that it can address.
 constexpr bool kTradesRegisters = kThreads > 256;
 
+// Starts a load into a slot that has been acquired.
+template <typename Note, typename Slot, int kStages>
+DEVICE void fill(Ring<Note, kStages>& ring, Slot* slots, u32 stage, const Note& note,
+                 const TensorMap& map, Corner at, int column = 0, int more_bytes = 0) {
+  ring.notes[stage] = note;
+  ring.full[stage].arrive_expecting(sizeof(Slot) + more_bytes);
+  slots[stage].load(map, at, ring.full[stage], column);
+}
+
 // The producer's loop. `load(task, walk, task_index, pipe_index)` must fill the task's slot of the
 // ring `tasks`, and advance both pipeline indices.
 template <typename Shared, typename LoadTask>

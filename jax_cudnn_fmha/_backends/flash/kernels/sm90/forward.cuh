@@ -6,15 +6,6 @@
 #include "passes/forward.cuh"
 #include "sm90/block.cuh"
 
-// Starts a load into a slot that has been acquired.
-template <typename Note, typename Slot, int kStages>
-DEVICE void fill(Ring<Note, kStages>& ring, Slot* slots, u32 stage, const Note& note,
-                 const TensorMap& map, Corner at, int column = 0, int more_bytes = 0) {
-  ring.notes[stage] = note;
-  ring.full[stage].arrive_expecting(sizeof(Slot) + more_bytes);
-  slots[stage].load(map, at, ring.full[stage], column);
-}
-
 DEVICE void load_step(const ForwardArguments& a, Shared& shared, u32 pipe_index, Corner corner,
                       Step step, int key_head) {
   shared.survivors.ask(pipe_index, corner, step);
