@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Iterator, Sequence
+from types import ModuleType
 from typing import Any, cast
 
 import jax
@@ -13,11 +14,19 @@ from jax_cudnn_fmha._backends.flash import specs
 from jax_cudnn_fmha._backends.flash.codegen.mask_mod import obstacle
 from jax_cudnn_fmha._backends.flash.codegen.source import ELEMENTS
 from jax_cudnn_fmha._backends.flash.features import caches, masks, score_mods
-from jax_cudnn_fmha._backends.flash.heuristics import sm80
+from jax_cudnn_fmha._backends.flash.heuristics import sm80, sparse
 from jax_cudnn_fmha._backends.flash.heuristics.choice import can_decode, decodes
 from jax_cudnn_fmha._backends.flash.heuristics.drawbacks import drawback
 from jax_cudnn_fmha._backends.flash.heuristics.small import small_kernel
-from jax_cudnn_fmha._backends.flash.launch import backward, decode, forward, small, tangent
+from jax_cudnn_fmha._backends.flash.launch import (
+    backward,
+    decode,
+    forward,
+    small,
+    sparse_backward,
+    sparse_forward,
+    tangent,
+)
 from jax_cudnn_fmha._backends.flash.specs import WIDEST_NARROW, bias
 from jax_cudnn_fmha._backends.shared import dense_mask, selection_masks
 from jax_cudnn_fmha._backends.shared.alignment import ALIGNMENT, with_aligned_heads
@@ -131,10 +140,19 @@ def align_head_sizes(config: Config, operands: Operands) -> tuple[Config, Operan
     return config, with_aligned_heads(operands)
 
 
+def _with_own_keys(operands: Operands) -> Operands:
+    key, value = (spread(x, operands.key_sharing) for x in operands.qkv[1:])
+    return operands._replace(key=key, value=value, key_sharing=None)
+
+
 @rewriting
 def dequantise(config: Config, operands: Operands) -> tuple[Config, Operands]:
-    key, value = (spread(x, operands.key_sharing) for x in operands.qkv[1:])
-    return config, dequantised(operands._replace(key=key, value=value, key_sharing=None))
+    return config, dequantised(_with_own_keys(operands))
+
+
+@rewriting
+def repeat_keys(config: Config, operands: Operands) -> tuple[Config, Operands]:
+    return config, _with_own_keys(operands)
 
 
 @rewriting
@@ -186,6 +204,8 @@ def _adapters(gpu: gpus.Gpu, call: Call) -> Iterator[tuple[Adapter, str]]:
             "the kernel that reads scales takes no float32, dropout or sharing under vmap, and "
             "only heads that fill multiples of 16 bytes",
         )
+    if call.operands.selection and call.operands.key_sharing:
+        yield repeat_keys, "the kernels that go by keys take no keys that examples share"
     if call.config.mask_mod is not None and (cause := obstacle(call.config.mask_mod)):
         reason = f"flash cannot compile {cause} in mask_mod"
         if dense_mask.is_too_large(call.config, call.operands):
@@ -220,6 +240,8 @@ def _adapters(gpu: gpus.Gpu, call: Call) -> Iterator[tuple[Adapter, str]]:
 
 
 def _forward_plan(gpu: gpus.Gpu, config: Config, operands: Operands) -> launches.Plan:
+    if operands.selection:
+        return sparse_forward.plan(gpu, config, operands)
     if kernel := small_kernel(gpu, config, operands, is_backward=False):
         return small.forward_plan(kernel)
     return (decode if decodes(config, operands) else forward).plan(gpu, config, operands)
@@ -232,6 +254,10 @@ def _run_forward(gpu: gpus.Gpu, config: Config, operands: Operands) -> Outputs:
     # The decode kernel leaves the remainder to XLA.
     needs_rounding = config.keeps_remainder and outputs.remainder is None
     return rounded(config, outputs, operands.query.dtype) if needs_rounding else outputs
+
+
+def _backward_of(call: Call) -> ModuleType:
+    return sparse_backward if call.operands.selection else backward
 
 
 def _wrapped(backend: Backend, adapters: Sequence[tuple[Adapter, str]]) -> Backend:
@@ -248,7 +274,8 @@ def _workspace_bytes(gpu: gpus.Gpu, call: Call, adapters: Sequence[tuple[Adapter
         return problem.blank_outputs(operands, config)
 
     def of_backward(config: Config, operands: Operands, *rest: Any) -> problem.Gradients:
-        sizes.extend(x.workspace_bytes for x in backward.plans(gpu, config, operands, *rest))
+        plans = _backward_of(call).plans(gpu, config, operands, *rest)
+        sizes.extend(x.workspace_bytes for x in plans)
         return problem.differentiated(config, operands)
 
     def of_tangent(config: Config, operands: Operands, *rest: Any) -> Cotangents:
@@ -261,8 +288,8 @@ def _workspace_bytes(gpu: gpus.Gpu, call: Call, adapters: Sequence[tuple[Adapter
     return max(sizes)
 
 
-def _offer_as_a_mask(call: Call) -> Offer:
-    """The dense kernels' offer for a call with a selection."""
+def _offer_as_a_mask(call: Call, cause: str) -> Offer:
+    """The dense kernels' offer for a call with a selection. `cause` says why it is theirs."""
     adapters, inner = _selection_adapters(_usable_gpu(call.platform), call.operands), []
 
     def of_masked(config: Config, operands: Operands) -> Outputs:
@@ -272,13 +299,24 @@ def _offer_as_a_mask(call: Call) -> Offer:
     # Every pass gets the same operands from the adapters, so tracing the forward pass shows them.
     probe = _wrapped(Backend(of_masked, cast(Any, None)), adapters).forward
     jax.eval_shape(functools.partial(probe, call.config), call.operands)
-    return functools.reduce(lambda x, step: x.wrapped(*step), reversed(adapters), *inner)
+    masked = functools.reduce(lambda x, step: x.wrapped(*step), reversed(adapters), inner[0])
+    return masked.with_route(reason=f"{masked.route.reason}, as a mask: {cause}")
+
+
+def _kind(gpu: gpus.Gpu, call: Call) -> str:
+    """Which of flash's kernels run, if not the usual ones."""
+    config, operands, is_backward = call.config, call.operands, call.pass_name == "backward"
+    if operands.selection:
+        return " that go by keys"
+    if call.pass_name != "tangent" and small_kernel(gpu, config, operands, is_backward):
+        return " for small calls"
+    return " for KV caches" * (call.pass_name == "forward" and decodes(config, operands))
 
 
 def offer(call: Call) -> Offer:
     check_limits(call)
-    if call.operands.selection:
-        return _offer_as_a_mask(call)
+    if call.operands.selection and (cause := sparse.obstacle(call)):
+        return _offer_as_a_mask(call, cause)
     gpu, (b, t, s, n, *_) = _usable_gpu(call.platform), call.operands.sizes
     is_cached = call.pass_name == "forward" and decodes(call.config, call.operands)
     if b * n * (t if is_cached else max(t, s)) > _MOST_ROWS:
@@ -287,17 +325,13 @@ def offer(call: Call) -> Offer:
         raise UnsupportedError("flash needs neighbouring keys to lie within 2^31 entries")
     assert call.operands.mask is None or call.operands.has_mask_bits, "it was examined"
 
-    passes: Any = _run_forward, backward.run, tangent.run
+    passes: Any = _run_forward, _backward_of(call).run, tangent.run
     kernels = Backend(*(functools.partial(x, gpu) for x in passes))
     adapters = [*_adapters(gpu, call)]
     in_8_bits = call.config.fp8 and all(adapter is not round_inputs for adapter, _ in adapters)
-    is_small = call.pass_name != "tangent" and small_kernel(
-        gpu, call.config, call.operands, is_backward=call.pass_name == "backward"
-    )
-    kind = " for small calls" if is_small else " for KV caches" * is_cached
     route = Route(
         "flash",
-        f"our own {'portable ' * sm80.serves(gpu)}kernels{kind}"
+        f"our own {'portable ' * sm80.serves(gpu)}kernels{_kind(gpu, call)}"
         f"{' in 8 bits' * in_8_bits} on SM{gpu.sm}{gpu.caveat}",
         tuple((adapter.__name__, reason) for adapter, reason in adapters),
         workspace_bytes=_workspace_bytes(gpu, call, adapters),

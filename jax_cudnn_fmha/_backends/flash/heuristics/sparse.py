@@ -35,13 +35,13 @@ _TILE_ROWS = 128
 
 
 def obstacle(call: Call) -> str | None:
-    """What the kernels that go by keys lack for this pass, if anything."""
+    """Why the pass does not go by keys, or None."""
     config, operands, is_backward = call.config, call.operands, call.pass_name == "backward"
     lacks = {
         f"blocks of fewer than {SMALLEST_BLOCK} keys": (
             selection_of(operands).block_size < SMALLEST_BLOCK
         ),
-        "so many blocks and entries": not chunk_tokens(operands),
+        "selection whose blocks times entries reach 2^32": not chunk_tokens(operands),
         "forward mode": call.pass_name == "tangent",
         "float32": operands.query.dtype.itemsize > 2,
         f"head size above {specs.WIDEST_NARROW}": specs.is_wide(operands),
@@ -53,7 +53,9 @@ def obstacle(call: Call) -> str | None:
         "deterministic_grad": is_backward and config.deterministic,
         "accurate_grad": is_backward and config.accurate,
     }
-    return next((f"they take no {name}" for name, is_asked in lacks.items() if is_asked), None)
+    if name := next((name for name, is_asked in lacks.items() if is_asked), None):
+        return f"the kernels that go by keys take no {name}"
+    return None if pays(call) else "at these sizes, going by keys would not pay"
 
 
 def pays(call: Call) -> bool:
