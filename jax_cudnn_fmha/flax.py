@@ -369,9 +369,9 @@ def _of_a_hidden_row(operands: Operands, dropout_rate: float, sinks: Array | Non
         total = jnp.einsum(
             "ts,...skd->...tkd", keep, value, precision="highest", preferred_element_type=wide
         ) / (1 - dropout_rate)
-    mean = jnp.repeat(total / count, sizes.n // sizes.k, axis=-2)
+    mean = by_head(total / count, sizes.n, -2)
     if sinks is not None:
         # A sink takes all the weight, unless it is as low as the fill.
         of_heads = lax.broadcast_to_rank(sinks.astype(wide)[:, None], mean.ndim)
-        mean *= share_of_keys(_fill(value.dtype), of_heads, jnp.log(count))
+        mean = mean * share_of_keys(_fill(value.dtype), of_heads, jnp.log(count))
     return mean.astype(value.dtype)

@@ -14,9 +14,8 @@ from jax.typing import ArrayLike
 
 from jax_cudnn_fmha._api.arrays import broadcasts, checked_array, clamped
 from jax_cudnn_fmha._api.options import static_integers
-from jax_cudnn_fmha._core.block_mask import MASK_BLOCK
 from jax_cudnn_fmha._core.problem import UNBOUNDED, Config, Operands, Selection
-from jax_cudnn_fmha._core.token_lists import chunk_tokens, token_lists
+from jax_cudnn_fmha._core.token_lists import SMALLEST_BLOCK, chunk_tokens, token_lists
 
 # Up to so many entries, comparing all pairs in one fused kernel is quicker than sorting them.
 _MOST_COMPARED = 64
@@ -41,7 +40,9 @@ class KeySelection:
         )
 
 
-def key_selection(indices: ArrayLike, *, block_size: int = 1) -> KeySelection:
+def key_selection(
+    indices: ArrayLike | jax.ShapeDtypeStruct, *, block_size: int = 1
+) -> KeySelection:
     """Names the blocks of keys that each query attends to. Pass the result as `mask=`.
 
     It means exactly the boolean mask that it spells, and combines with all other options by AND.
@@ -56,7 +57,9 @@ def key_selection(indices: ArrayLike, *, block_size: int = 1) -> KeySelection:
     (size,) = static_integers("block_size", block_size, "an int", least=1, counts=(1,))
     if isinstance(indices, list | tuple) and not jax.tree.leaves(indices):
         indices = np.asarray(indices, np.int32)  # NumPy takes empty lists for floats.
-    array = checked_array("indices", indices, jnp.integer)
+    # `explain` takes shapes for arrays. The call that it traces checks their dtype.
+    is_abstract = isinstance(indices, jax.ShapeDtypeStruct)
+    array: Any = indices if is_abstract else checked_array("indices", indices, jnp.integer)
     if array.ndim < 3:
         advice = " If all heads choose alike, pass indices[..., None, :]." * (array.ndim == 2)
         raise ValueError(f"indices must have shape [..., T, G, count]; got {array.shape}.{advice}")
@@ -114,14 +117,28 @@ def with_selection(operands: Operands, given: KeySelection) -> Operands:
     return operands._replace(selection=Selection(indices, size))
 
 
+def _lists(operands: Operands, selection: Selection) -> Array:
+    """`token_lists`, under Auto mesh axes. Under Explicit ones, JAX 0.10 refuses its reshape."""
+    sharding = jax.typeof(selection.indices).sharding
+    if not any(sharding.spec):
+        return token_lists(operands)
+
+    def of_indices(indices: Array) -> Array:
+        return token_lists(operands._replace(selection=selection._replace(indices=indices)))
+
+    *batch, _, groups, _ = sharding.spec
+    split, axes = sharding.update(spec=PartitionSpec(*batch, groups)), sharding.mesh.explicit_axes
+    return jax.sharding.auto_axes(of_indices, axes=axes, out_sharding=split)(selection.indices)
+
+
 def with_token_lists(config: Config, operands: Operands) -> Operands:
     """Adds the lists that flash may read. Call it under jit, which drops that work if unused."""
     selection = operands.selection
-    if selection is None or selection.block_size < MASK_BLOCK or 0 in operands.scores_shape:
+    if selection is None or selection.block_size < SMALLEST_BLOCK or 0 in operands.scores_shape:
         return operands
     splits_queries = any(
         jax.typeof(x).sharding.spec[-3] for x in (operands.query, selection.indices)
     )
     if config.implementation not in (None, "flash") or splits_queries or not chunk_tokens(operands):
         return operands
-    return operands._replace(selection=selection._replace(lists=token_lists(operands)))
+    return operands._replace(selection=selection._replace(lists=_lists(operands, selection)))

@@ -39,8 +39,12 @@ def bits_at(bitmap: Array, blocks: Array) -> Array:
 
 def by_head(array: Array, heads: int, axis: int = 1) -> Array:
     """Repeats an axis of groups for their heads. A single group is left to broadcast."""
-    groups = array.shape[axis]
-    return array if groups == 1 else jnp.repeat(array, heads // groups, axis)
+    if (groups := array.shape[axis]) == 1:
+        return array
+    # jnp.repeat refuses an axis that Explicit mesh axes split.
+    axis %= array.ndim
+    shape = *array.shape[: axis + 1], heads // groups, *array.shape[axis + 1 :]
+    return lax.collapse(jnp.broadcast_to(jnp.expand_dims(array, axis + 1), shape), axis, axis + 2)
 
 
 def spelled(selection: Selection, heads: int, keys: int) -> Array:

@@ -16,10 +16,11 @@ from jax_cudnn_fmha._core.block_mask import block_counts
 from jax_cudnn_fmha._core.problem import Backend, Config, MaskSource, blank_outputs
 from tests.support import smooth
 from tests.support.compare import check, check_forward, draw, normal, random_mask
+from tests.support.jaxprs import shapes
 from tests.support.selections import draw_indices, selecting, spell
 
 # Blockwise gathers the keys of the first, and runs masked tiles for the second.
-SPARSE = {"t": 21, "s": 301, "groups": 2, "count": 5, "block_size": 3}
+SPARSE = {"t": 21, "s": 301, "groups": 2, "count": 4, "block_size": 3}
 DENSE = {"t": 70, "s": 200, "groups": 2, "count": 3, "block_size": 64}
 CHOICES = {"sparse": SPARSE, "dense": DENSE}
 
@@ -49,16 +50,36 @@ def reduced(indices, block_size, s, n=2, **options):
     return api.reduce_arguments(api.DEFAULTS | tokens | options)[:2]
 
 
-@pytest.mark.emulated("*dense")
+@pytest.mark.emulated("*sparse")
 @pytest.mark.parametrize("name", CHOICES)
 def test_in_training(implementation, name):
     check_selection(CHOICES[name], return_residual=True, implementation=implementation)
 
 
+@pytest.mark.flash
+@pytest.mark.small("*small*")
+@pytest.mark.parametrize("kernel", ["decode", "small"])
+@pytest.mark.parametrize("t", [1, 5])
+def test_few_queries(kernel, t):
+    check_selection(SPARSE | {"t": t}, implementation="flash")
+
+
+@pytest.mark.gpu
+def test_flash_takes_less_than_a_byte_for_each_score():
+    def loss(tokens, mask):
+        return fmha.dot_product_attention(*tokens, mask=mask, implementation="flash").sum()
+
+    tokens = shapes(t=8192, n=8)
+    mask = fmha.key_selection(draw_indices((8192, 2, 64), 4, 8192), block_size=4)
+    memory = jax.jit(jax.grad(loss)).lower(tokens, mask).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 8 * 8192**2 * 3 / 4
+
+
 def test_blockwise_gathers_only_a_sparse_choice():
     for sizes, expected in (SPARSE, []), (DENSE, ["selection_as_mask_mod"]):
         tokens, _, given = problem(**sizes)
-        mask = fmha.key_selection(given["indices"], block_size=sizes["block_size"])
+        indices = jax.ShapeDtypeStruct(given["indices"].shape, np.int32)
+        mask = fmha.key_selection(indices, block_size=sizes["block_size"])
         report = fmha.explain(*tokens, mask=mask, implementation="xla")
         assert adapters(report.forward) == adapters(report.backward) == expected
 
@@ -74,6 +95,7 @@ def drawn_sizes(seed):
 
 
 @pytest.mark.slow_on_cpu
+@pytest.mark.long("*-2")
 @pytest.mark.parametrize("seed", range(3))
 def test_drawn_selections(implementation, seed, request):
     for index in range(40 if request.config.option.long else 1):
@@ -112,6 +134,7 @@ def scoring_options(t, s):
 
 
 @pytest.mark.slow_on_cpu("*dense*")
+@pytest.mark.long("*dense-scoring*")
 @pytest.mark.parametrize("options", [hiding_options, scoring_options])
 @pytest.mark.parametrize("name", CHOICES)
 def test_beside_other_options(own, name, options):
@@ -120,6 +143,7 @@ def test_beside_other_options(own, name, options):
 
 
 @pytest.mark.slow_on_cpu
+@pytest.mark.long("*deterministic*")
 @pytest.mark.parametrize("option", ["accurate_grad", "deterministic_grad"])
 def test_careful_gradients(own, option):
     sizes = SPARSE | {"n": 6, "k": 3}

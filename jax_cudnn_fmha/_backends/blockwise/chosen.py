@@ -18,7 +18,8 @@ from jax_cudnn_fmha._core.token_lists import packed_heads, selection_of
 from jax_cudnn_fmha._core.visibility import indices
 
 # Gathering a key for a pack takes about as long as so many heads take over it in a dense tile.
-_CPU_GATHER_COST, _ACCELERATOR_GATHER_COST = 16, 32
+# The first was measured at head size 64, and the second is estimated from the bytes that move.
+_CPU_GATHER_COST, _ACCELERATOR_GATHER_COST = 24, 48
 # The gathered keys and values of a tile have at most so many entries, unless one row has more.
 _CPU_ENTRIES, _ACCELERATOR_ENTRIES = 2**21, 2**27
 

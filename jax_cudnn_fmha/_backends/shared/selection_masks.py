@@ -1,6 +1,8 @@
 """The adapters that give a selection to dense kernels, as a mask array or as a `mask_mod`."""
 
 import math
+import operator
+from collections.abc import Callable
 
 import jax.numpy as jnp
 import numpy as np
@@ -40,15 +42,22 @@ def _in_row_blocks(bitmap: Array) -> Array:
     )
 
 
+def _over_rows(combine: Callable[[Array, Array], Array], rows: Array) -> Array:
+    """Combines each block's 64 rows. On a mesh, XLA could not lower a bitwise reduction."""
+    while (half := rows.shape[3] // 2) > 0:
+        rows = combine(rows[:, :, :, :half], rows[:, :, :, half:])
+    return rows[:, :, :, 0]
+
+
 def _block_mask(operands: Operands, rows: Array) -> MaskBlocks:
     """The kinds and the real keys, from the result of `_in_row_blocks`."""
     (_, t, s, n, *_), size = operands.sizes, selection_of(operands).block_size
-    by_any, by_all = lax.reduce_or(rows, (3,)), lax.reduce_and(rows, (3,))
     blocks = indices(block_count(operands))
-    kinds = bits_at(by_any, blocks).astype(jnp.int8) + bits_at(by_all, blocks).astype(jnp.int8)
+    by_any, by_all = (bits_at(_over_rows(x, rows), blocks) for x in (operator.or_, operator.and_))
+    kinds = by_any.astype(jnp.int8) + by_all.astype(jnp.int8)
     kinds = regridded(kinds, (MASK_BLOCK, size), (MASK_BLOCK, MASK_BLOCK), (t, s))
     kinds = jnp.broadcast_to(kinds, (*kinds.shape[:2], *block_counts((t, s))))
-    real_keys = bits_at(lax.reduce_or(by_any, (1, 2)), indices(s) // size)
+    real_keys = jnp.take(by_any.any(axis=(1, 2)), indices(s) // size, axis=1, mode="clip")
     return MaskBlocks(by_head(kinds, n), real_keys=real_keys)
 
 
