@@ -17,6 +17,7 @@ import numpy as np
 from jax import Array
 
 import jax_cudnn_fmha as fmha
+from benchmarks import choices
 from benchmarks.patterns import PATTERNS
 from benchmarks.results import Result
 from benchmarks.serving import Entry, cache_lengths, over_own_cache, paged, two_einsums
@@ -47,6 +48,8 @@ from jax_cudnn_fmha import score_mods
 def _like_jax_nn(attention: Callable[..., Array], workload: Workload) -> Entry:
     if workload.sinks:
         raise NotImplementedError("no sinks")
+    if workload.choice:
+        raise NotImplementedError("no selection")
     if workload.model:
         return in_layers(attention, workload)
     static = {"logits_soft_cap": workload.soft_cap} if workload.soft_cap else {}
@@ -113,7 +116,13 @@ def _like_ours(name: str, attention: Callable[..., Any], workload: Workload) -> 
         # A band with about as many scores as the documents have.
         return functools.partial(attention, local_window_size=100), {}
     if name == PLAIN:
-        workload = dataclasses.replace(workload, score_mod=None, dropout=None, tree=False)
+        workload = dataclasses.replace(
+            workload, score_mod=None, dropout=None, tree=False, choice=None
+        )
+    if choice := workload.choice:
+        indices = choices.draw(choice, workload.batch, workload.queries, workload.kv_heads)
+        form = choices.as_a_mask_mod if name == MASK_MOD else choices.as_a_selection
+        return form(attention, choice.block_size), {"indices": indices}
     if workload.score_mod or workload.dropout:
         return _with_score_options(attention, workload)
     if workload.triangle:
@@ -194,6 +203,7 @@ def flash_attention_3(workload: Workload) -> Entry:
         workload.bias
         or workload.dense_mask
         or workload.pattern
+        or workload.choice
         or workload.soft_cap
         or workload.left_padded
     ):

@@ -23,6 +23,8 @@ def _default_peers(w: Workload) -> list[str]:
     if w.model:
         # With more examples than a grid has rows, cuDNN fails and leaves the stream unusable.
         return [EINSUMS, *["jax-cudnn"] * (w.dtype != "float32" and w.batch < 2**16)]
+    if w.choice:
+        return [MASK_MOD]
     if w.documents and PLAIN in w.floors:
         return [OURS_ON_CUDNN]
     if w.fp8 or w.has_own_cache or w.latent or w.portable or MASK_MOD in w.floors:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from benchmarks.choices import Choice
 from benchmarks.patterns import PATTERNS
 from benchmarks.public import CALLS, MASKS
 
@@ -59,6 +60,8 @@ class Workload:
     pattern: str | None = None
     # Causality, documents and a pattern arrive only as a boolean array, at run time.
     dense_mask: bool = False
+    # Ours gets it as a `KeySelection`, and building its lists counts.
+    choice: Choice | None = None
     soft_cap: float | None = None
     # An option that only our own call gets.
     flag: Literal["deterministic_grad", "accurate_grad", "return_max_logits"] | None = None
@@ -146,6 +149,7 @@ class Workload:
             "packed": self.documents,
             PATTERNS[self.pattern].summary if self.pattern else "no pattern": self.pattern,
             "as a run-time mask": self.dense_mask,
+            self.choice.summary if self.choice else "no choice": self.choice,
             f"soft cap {self.soft_cap or 0:g}": self.soft_cap,
             f"`{self.flag}`": self.flag,
             self.dtype: self.dtype != "bfloat16",
@@ -291,6 +295,15 @@ PUBLIC = tuple(
     )
     for name, (model, (b, t, s, n, k, d), options) in CALLS.items()
 )
+_MINIMAX = 1, 32768, 64, 4, 128
+_CHOSEN_BLOCKS = tuple(
+    Workload(f"chosen-blocks{kind}", *sizes, {PLAIN: floor}, causal=True, choice=choice)
+    for kind, sizes, choice, floor in (
+        ("", _MINIMAX, Choice(16, 128), 4.5),
+        ("-skewed", _MINIMAX, Choice(16, 128, is_skewed=True), 4.2),
+        ("-by-head", (1, 65536, 16, 16, 128), Choice(8, 512), 3.5),
+    )
+)
 
 WORKLOADS = (
     Workload("llama", *_LLAMA, {"jax-cudnn": 1.03, "fa3": 1.07}, causal=True),
@@ -321,6 +334,7 @@ WORKLOADS = (
     Workload(
         "random-mask", 4, 4096, 16, 16, 128, {"jax-cudnn": 1.6}, pattern="random", dense_mask=True
     ),
+    *_CHOSEN_BLOCKS,
     Workload("softcap", *_LLAMA, {BEST_PEER: 1.1, OURS_ON_CUDNN: 1.15}, causal=True, soft_cap=50.0),
     Workload("deterministic", *_LLAMA, {PLAIN: 1 / 1.1}, causal=True, flag="deterministic_grad"),
     Workload("accurate", *_LLAMA, {PLAIN: 1 / 1.08}, causal=True, flag="accurate_grad"),
@@ -370,7 +384,8 @@ WORKLOADS = (
 def computes_the_same(name: str, workload: Workload) -> bool:
     """As ours, so that their results must agree. cuDNN draws a dropout mask of its own."""
     if name == PLAIN:
-        return not (workload.score_mod or workload.dropout or workload.tree or workload.documents)
+        w = workload
+        return not (w.score_mod or w.dropout or w.tree or w.documents or w.choice)
     return name != COPY and (name, workload.dropout) != (OURS_ON_CUDNN, "dropout_rng")
 
 
@@ -417,6 +432,8 @@ def key_mask(workload: Workload) -> Array:
 def kept_scores(workload: Workload) -> int:
     """For one head: how many entries of `mask` are true, counted by rows."""
     w, total = workload, 0
+    if w.choice:
+        return w.batch * w.choice.kept_scores(w.queries)
     if w.pattern:
         return int(np.count_nonzero(mask(w)))
     if w.hides:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jax_cudnn_fmha import score_mods
+from jax_cudnn_fmha import key_selection, score_mods
 from jax_cudnn_fmha._api import paged, ragged
 from jax_cudnn_fmha._api.attention import DEFAULTS, reduce_arguments
 from jax_cudnn_fmha._api.layouts import arranged
@@ -23,6 +23,8 @@ from jax_cudnn_fmha._backends.flash.launch import (
     decode_plan,
     forward,
     small,
+    sparse_backward,
+    sparse_forward,
     tangent,
 )
 from jax_cudnn_fmha._core.dropout import with_dropout_keys
@@ -135,6 +137,26 @@ def small_plans_of(gpu, t=1, s=2048, d=128, dtype=jnp.bfloat16, mask=None, **opt
             plans.append(small.backward_plan(kernel, outputs, Cotangents(*outputs[:2])))
 
     jax.eval_shape(trace, *shapes(t=t, s=s, d=d, dtype=dtype, **sizes))
+    return plans
+
+
+def sparse_plans_of(gpu, block_size=128, groups=4, has_ids=False, trains=True, **options):
+    """Of the kernels that go by keys."""
+    plans, sizes = [], {x: options.pop(x) for x in ("n", "k", "d", "dv", "dtype") if x in options}
+
+    def trace(query, key, value):
+        given = {"query": query, "key": key, "value": value}
+        given["mask"] = key_selection(jnp.zeros((8192, groups, 16), int), block_size=block_size)
+        given["segment_ids"] = jnp.zeros((1, 8192), jnp.int32) if has_ids else None
+        config, operands, *_ = reduce_arguments(DEFAULTS | options | given)
+        config = for_derivatives(config, operands) if trains else config
+        plans.append(sparse_forward.plan(gpu, config, operands))
+        if trains:
+            outputs = blank_outputs(operands, config)
+            cotangents = Cotangents(*outputs[:2])
+            plans.extend(sparse_backward.plans(gpu, config, operands, outputs, cotangents))
+
+    jax.eval_shape(trace, *shapes(t=8192, **{"n": 64, "k": 4, "d": 128} | sizes))
     return plans
 
 
@@ -264,6 +286,27 @@ def test_a_small_block_may_have_fewer_rows_than_a_mask_block(compiler):
     plan = small_plans_of(gpu, t=8, dtype=jnp.float32, mask=(2048,))[1]
     assert plan.launches[0].threads < 128
     check_compiling([plan], gpu)
+
+
+SPARSE = [
+    {},
+    {"has_ids": True, "logits_soft_cap": 30.0, "dtype": jnp.float16},
+    {"block_size": 512, "groups": 64},
+    {"d": 256, "n": 24, "block_size": 100, "has_ids": True},
+    {"d": 64, "block_size": 64, "trains": False},
+]
+
+
+@pytest.mark.parametrize("problem", slow_after_the_first(SPARSE), ids=", ".join)
+def test_and_those_that_go_by_keys(compiler, problem):
+    check_compiling(sparse_plans_of(compiler, **problem), compiler)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("sm", "problem"), [(90, SPARSE[0]), (80, SPARSE[1])], ids=["90", "80"])
+def test_cuda_12_compiles_those_that_go_by_keys(cuda_12_compiler, sm, problem):
+    gpu = cuda_12_compiler._replace(sm=sm)
+    check_compiling(sparse_plans_of(gpu, **problem), gpu)
 
 
 def all_plans_of(gpu, problem):

@@ -8,7 +8,13 @@ import pytest
 
 from jax_cudnn_fmha._backends.flash.codegen.source import KERNELS
 from jax_cudnn_fmha._runtime import nvrtc
-from tests.backends.flash.test_compiling import BIAS, cache_plans_of, plans_of, small_plans_of
+from tests.backends.flash.test_compiling import (
+    BIAS,
+    cache_plans_of,
+    plans_of,
+    small_plans_of,
+    sparse_plans_of,
+)
 
 HEADERS = {x.relative_to(KERNELS).as_posix(): x.read_text() for x in KERNELS.rglob("*.cuh")}
 
@@ -44,9 +50,10 @@ def test_each_header_compiles_first_after_a_generated_prefix(compiler):
         plans = [plan for x in problems for plan in plans_of(gpu, **x)] + cache_plans_of(gpu)
         plans += cache_plans_of(gpu, page_size=None, mask=(4096,))[1:] + small_plans_of(gpu)
         plans += plans_of(gpu, d=320) if gpu.sm == 90 else []
+        plans += sparse_plans_of(gpu)
         for program in (plan.program for plan in plans):
             prefix = program.source.rpartition("\n")[0]
-            unfit = "sm80/" if gpu.sm == 90 else "sm90/"
+            unfit = "sm80/" if gpu.sm == 90 else "sm90/", *["sparse/"] * ("GATHERS" not in prefix)
             names = {x for x in reached_from(program.source) & left if not x.startswith(unfit)}
             names -= set() if "FMHA_WIDE" in prefix else {"sm90/wide_attention.cuh"}
             for name in sorted(names):

@@ -54,15 +54,15 @@ def arguments(kernel: BackwardKernel, given: Mapping[str, Any]) -> list[Any]:
     return terms.arguments(_NAME, given, starts)
 
 
-def with_cleared(plan: Plan, sums: Mapping[str, jax.ShapeDtypeStruct]) -> Plan:
-    def clear(name: str) -> Launch:
-        blocks, rest = divmod(sums[name].size, _THREADS)
-        arguments = {"sums": Pointer(name), "whole_blocks": blocks, "rest": rest}
-        return Launch("flash_clear", blocks + 1, _THREADS, arguments)
+def clearing(name: str, sums: jax.ShapeDtypeStruct) -> Launch:
+    blocks, rest = divmod(sums.size, _THREADS)
+    arguments = {"sums": Pointer(name), "whole_blocks": blocks, "rest": rest}
+    return Launch("flash_clear", blocks + 1, _THREADS, arguments)
 
-    return plan._replace(
-        outputs={**plan.outputs, **sums}, launches=[*map(clear, sums), *plan.launches]
-    )
+
+def with_cleared(plan: Plan, sums: Mapping[str, jax.ShapeDtypeStruct]) -> Plan:
+    steps = [*(clearing(*x) for x in sums.items()), *plan.launches]
+    return plan._replace(outputs={**plan.outputs, **sums}, launches=steps)
 
 
 def gradients(kernel: BackwardKernel, results: Mapping[str, Array], unit: Array) -> dict[str, Any]:

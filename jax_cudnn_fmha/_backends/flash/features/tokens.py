@@ -1,5 +1,6 @@
 """Hands a kernel its Q, K, V and results: as a TMA map, or as a view for its threads."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_cudnn_fmha._backends.flash.features import float32
-from jax_cudnn_fmha._backends.flash.specs import AnyKernel
+from jax_cudnn_fmha._backends.flash.specs import AnyKernel, SparseKernel
 from jax_cudnn_fmha._backends.flash.tiling import PANEL_COLUMNS, ROW_BYTES, WARP_ROWS
 from jax_cudnn_fmha._backends.shared import fp8
 from jax_cudnn_fmha._core.problem import Operands
@@ -77,6 +78,23 @@ def operand(kernel: AnyKernel, name: str, buffers: Mapping[str, Any]) -> Any:
     """The kernel's TensorMap, from which it loads the tiles of Q, K, V, dO or a tangent."""
     view, tokens = view_of(kernel, name, buffers), kernel.tile_tokens[_is_of_keys(name)]
     return view_members(view) if kernel.tiling.is_portable else tma_map(view, tokens)
+
+
+def box_rows(kernel: SparseKernel) -> int:
+    """How many rows of one query a TMA box gathers, or 0 where threads gather single rows."""
+    rows = math.gcd(kernel.spec.packed_heads, WARP_ROWS, kernel.tile_tokens[0] // 4)
+    return rows * (rows >= 8 and not kernel.tiling.is_portable)
+
+
+def by_row(array: Array) -> Array:
+    """Q or dO as the sparse kernels take it: [B, T * N, 1, size]."""
+    return array.reshape(len(array), -1, 1, array.shape[-1])
+
+
+def gathered(kernel: SparseKernel, name: str, buffers: Mapping[str, Any]) -> Any:
+    """The kernel's GatherMap, of a buffer from `by_row`."""
+    view = TokenView.of(name, buffers[name])
+    return tma_map(view, box_rows(kernel)) if box_rows(kernel) else view_members(view)
 
 
 def result(kernel: AnyKernel, name: str, buffers: Mapping[str, Any]) -> Any:

@@ -41,7 +41,7 @@ def sm_bytes(gpu: Gpu) -> int:
 
 def _block(spec: Spec, tile: Tile, stages: int, row_bytes: int, copies: int = 1) -> dict[str, Any]:
     """The first fields of a Tiling. A stationary row takes `row_bytes`."""
-    notes = 96 + spec.masks.note_bytes(tile) + tile.columns * spec.column_note_bytes
+    notes = 96 + spec.note_bytes(tile)
     streamed = stages * tile.columns * copies * sum(spec.tokens.row_bytes)
     return {
         "is_portable": True,

@@ -57,7 +57,7 @@ def _stages(spec: Spec, tile: Tile, memory: _Memory) -> dict[str, Any]:
     """Staging gets its room first, since it frees the stationary tile's slot early."""
     form = spec.scores.bias
     bias_bytes = form.slot_bytes(tile, spec.is_key_stationary) if form else 0
-    stage_bytes = memory.streamed + 64 + spec.masks.note_bytes(tile)
+    stage_bytes = memory.streamed + 64 + spec.note_bytes(tile)
     room = SHARED_BYTES - 256 - memory.fixed - _dropout_bytes(spec, tile)
 
     def most_stages(stationary: int, staging: int, bias: int) -> int:
@@ -161,7 +161,7 @@ def sparse_tiles(spec: specs.SparseForwardSpec) -> list[Tile]:
 def sparse_forward(spec: specs.SparseForwardSpec, tile: Tile) -> Candidate:
     """Where the stages are a multiple of a block's steps, the block is loaded only for each run."""
     (qk, vo), block = spec.tokens.row_bytes, _block(tile, _BUSY_PRODUCER)
-    room, step_bytes = SHARED_BYTES - 1024, tile.columns * (qk + vo)
+    room, step_bytes = SHARED_BYTES - 3072, tile.columns * (qk + vo)
     stationary = 1 + (room - 2 * tile.rows * qk >= 2 * step_bytes)
     stages = min((room - stationary * tile.rows * qk) // step_bytes, _MOST_STAGES)
     steps = math.ceil(spec.block_size / tile.columns)
@@ -183,11 +183,12 @@ def tangent(gpu: Gpu, spec: specs.TangentSpec, tile: Tile) -> Candidate:
 
 def _backward_memory(spec: specs.BackwardSpec, tile: Tile) -> _Memory:
     token_bytes = sum(spec.tokens.row_bytes)
-    streamed = tile.columns * (token_bytes + spec.column_note_bytes)
     # Three tiles of dS for kernels/sm90/dq_exchange.cuh, and the ones that sum its rows.
     exchange = 3 * tile.rows * tiling.panels(tile.columns) * ROW_BYTES + 1024 * spec.is_accurate
     staging = 2 * (spec.sums_dq or not spec.gathers)
-    return _Memory(tile.rows * token_bytes, streamed, exchange * spec.sums_dq, staging)
+    return _Memory(
+        tile.rows * token_bytes, tile.columns * token_bytes, exchange * spec.sums_dq, staging
+    )
 
 
 def _share_columns(spec: specs.BackwardSpec, tile: Tile) -> int:
@@ -203,6 +204,8 @@ def backward(gpu: Gpu, spec: specs.BackwardSpec, tile: Tile) -> Candidate:
     spare = _spare(block, registers.backward(spec, tile.columns))
     if specs.Gives.DKV in spec.gives and (*tile, d, e, parts) == (128, 64, 128, 128, 0):
         spare += 12  # With whole panels throughout, addresses take fewer registers.
+    spare -= 4 * spec.gathers  # The rows to which dQ is added.
+    spare -= 12 * spec.has_keyless_warpgroup
     # NVRTC 13.5 spills without these. On an H100, holding less of K costs head size 64 up to 1.4%.
     spare -= 4 * (spec.sums_dq and tile.columns == 128)
     spare -= 4 * (spec.sums_dq and spec.masks.has_bits and spec.masks.mask_mod is not None)

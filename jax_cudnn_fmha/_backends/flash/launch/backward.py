@@ -25,8 +25,6 @@ from jax_cudnn_fmha._runtime import launches
 from jax_cudnn_fmha._runtime.gpus import Gpu
 from jax_cudnn_fmha._runtime.launches import Plan, Pointer, pointers
 
-_NAMES = {Gives.DQ: "d_query", Gives.DK: "d_key", Gives.DV: "d_value"}
-
 
 def _row_sums(kernel: BackwardKernel) -> dict[str, jax.ShapeDtypeStruct]:
     """The buffer of kernels/epilogue/row_sums.cuh, if this launch fills it."""
@@ -42,7 +40,9 @@ def _main_plan(kernel: BackwardKernel, d_out: Array) -> Plan:
     spec, schedule = kernel.spec, common.schedule_of(kernel)
     arrays = tokens.qkv(kernel, d_out=d_out) | common.feature_arrays(kernel, schedule)
     gradients = common.gradient_buffers(kernel, schedule.heads)
-    results = {name: gradients[name] for flag, name in _NAMES.items() if flag in spec.gives}
+    results = {
+        name: gradients[name] for flag, name in common.GRADIENTS.items() if flag in spec.gives
+    }
     sums, row_sums = term_sums.buffers(kernel), _row_sums(kernel)
 
     def maps(qk: str, vo: str) -> dict[str, Any]:
@@ -118,8 +118,10 @@ def run(
         found = launches.run("backward", small.backward_plan(kernel, outputs, cotangents), gpu)
         return Gradients(found["d_query"], found["d_key"], found["d_value"])
     kernels = backward_kernels(gpu, config, operands)
-    results, unit = common.run_backward(_plans(kernels, outputs, cotangents), gpu)
+    all_plans = _plans(kernels, outputs, cotangents)
+    results = common.run_backward(all_plans, gpu)
     d_query = results["d_query"]
+    unit = jnp.exp2(-all_plans[0].inputs.get("lift", 0.0)).astype(jnp.float32)
     if config.accurate:
         sums = _read_row_sums(results["row_sums"] * unit, config, operands)
         forward = functools.partial(run_forward, gpu)

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
 from jax_cudnn_fmha._backends.flash.codegen import mask_mod, score_mod, source, wgmma
@@ -12,7 +11,13 @@ from jax_cudnn_fmha._backends.flash.features import masks, scores
 from jax_cudnn_fmha._backends.flash.schedule import tables
 from jax_cudnn_fmha._backends.flash.schedule.key_blocks import schedule_of_keys
 from jax_cudnn_fmha._backends.flash.schedule.order import Schedule, band_of
-from jax_cudnn_fmha._backends.flash.specs import SPLIT_COLUMNS, AnyKernel, Kernel, SoftmaxSpec
+from jax_cudnn_fmha._backends.flash.specs import (
+    SPLIT_COLUMNS,
+    AnyKernel,
+    Gives,
+    Kernel,
+    SoftmaxSpec,
+)
 from jax_cudnn_fmha._backends.flash.tiling import PANEL_COLUMNS
 from jax_cudnn_fmha._runtime import launches, nvrtc
 from jax_cudnn_fmha._runtime.gpus import Gpu
@@ -22,6 +27,7 @@ from jax_cudnn_fmha._runtime.nvrtc import Program
 _LAST_SECTION_BYTES = 2**24
 # How many heads that share a bias tile run at a time. More would crowd their keys out of L2.
 _NEIGHBOURS = 8
+GRADIENTS = {Gives.DQ: "d_query", Gives.DK: "d_key", Gives.DV: "d_value"}
 
 
 def _wgmmas(kernel: AnyKernel, widths: Sequence[int]) -> list[str]:
@@ -104,14 +110,11 @@ def gradient_buffers(kernel: AnyKernel, key_heads: int) -> dict[str, jax.ShapeDt
     }
 
 
-def run_backward(plans: Sequence[launches.Plan], gpu: Gpu) -> tuple[dict[str, Array], Array]:
-    """Runs a backward pass's calls, of which the first writes "stats" for the others.
-
-    Returns all their results, and the factor that undoes the lift in the sums among those.
-    """
+def run_backward(plans: Sequence[launches.Plan], gpu: Gpu) -> dict[str, Array]:
+    """Runs a backward pass's calls, of which the first writes "stats" for the others."""
     nvrtc.compile_together([plan.program for plan in plans], gpu)
     results = dict[str, Array]()
     for plan in plans:
         inputs = {**plan.inputs, **({"stats": results["stats"]} if results else {})}
         results |= launches.run("backward", plan._replace(inputs=inputs), gpu)
-    return results, jnp.exp2(-plans[0].inputs.get("lift", 0.0)).astype(jnp.float32)
+    return results

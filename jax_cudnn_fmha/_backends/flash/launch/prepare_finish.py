@@ -36,7 +36,7 @@ def with_prepare(
         **pointers(inputs, "lse", "offset", "d_lse", "lift"),
         **{f"{name}_scales": float32.scales(name, inputs) for name in ("out", "d_out")},
         "stats": Pointer("stats"),
-        **pointers({**plan.workspaces, **plan.outputs}, "sums"),
+        **pointers(plan.workspaces, "sums"),
         "blocks": blocks,
     }
     tile_stats = jax.ShapeDtypeStruct((*grid, 3 * queries + 8), jnp.float32)

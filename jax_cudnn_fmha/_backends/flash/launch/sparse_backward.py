@@ -1,7 +1,7 @@
-"""Launches kernels/sparse/backward.cuh once or several times, and rounds its sums."""
+"""Launches kernels/sparse/backward.cuh once or several times, each with its finish kernels."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,14 +9,13 @@ from jax import Array
 
 from jax_cudnn_fmha._backends.flash.codegen import terms
 from jax_cudnn_fmha._backends.flash.features import float32, scores, term_sums, tokens
-from jax_cudnn_fmha._backends.flash.features.sums import in_rows
 from jax_cudnn_fmha._backends.flash.heuristics.sparse import backward_kernels
 from jax_cudnn_fmha._backends.flash.launch import common
 from jax_cudnn_fmha._backends.flash.launch.prepare_finish import with_prepare
 from jax_cudnn_fmha._backends.flash.schedule.order import WORKSPACES
 from jax_cudnn_fmha._backends.flash.schedule.runs import Runs
 from jax_cudnn_fmha._backends.flash.specs import Gives, SparseBackwardKernel
-from jax_cudnn_fmha._backends.flash.tiling import WARP_ROWS
+from jax_cudnn_fmha._backends.flash.tiling import WARP_ROWS, panels
 from jax_cudnn_fmha._backends.shared.alignment import aligned
 from jax_cudnn_fmha._core.problem import (
     Config,
@@ -26,9 +25,11 @@ from jax_cudnn_fmha._core.problem import (
     Outputs,
     map_arrays,
 )
-from jax_cudnn_fmha._core.visibility import zero_rows
 from jax_cudnn_fmha._runtime.gpus import Gpu
-from jax_cudnn_fmha._runtime.launches import Plan, Pointer, pointers
+from jax_cudnn_fmha._runtime.launches import Launch, Plan, Pointer, Shapes, view_members
+
+# As in kernels/sparse/finish.cuh.
+_FINISHING_WARPS = 8
 
 
 def _together(kernel: SparseBackwardKernel) -> int:
@@ -44,29 +45,63 @@ def _sum_columns(kernel: SparseBackwardKernel) -> int:
     )
 
 
-def _sums(kernel: SparseBackwardKernel) -> dict[str, jax.ShapeDtypeStruct]:
-    """Those that this launch adds to. dQ's have the name under which flash_prepare clears them."""
-    (b, t, s, n, k, *_), spec = kernel.sizes, kernel.spec
-    shapes = {
-        Gives.DQ: ("sums", (b, aligned(t * n, kernel.tiling.stats_queries), _sum_columns(kernel))),
-        Gives.DK: ("d_key", (b, k, s, spec.tokens.head_size)),
-        Gives.DV: ("d_value", (b, k, s, spec.tokens.value_size)),
+class _Sums(NamedTuple):
+    """One gradient's sums, [B, heads, rows, width], as kernels/sparse/sums.cuh lays them out."""
+
+    name: str
+    shape: tuple[int, int, int, int]
+    together: int
+    factor: float
+
+
+def _sums(kernel: SparseBackwardKernel) -> dict[str, _Sums]:
+    """For the gradients that this launch gives. flash_prepare knows dQ's sums by their name."""
+    (b, t, s, n, k, *_), (_, d, e, *_), scale = (
+        kernel.sizes,
+        kernel.spec.tokens,
+        kernel.config.scale,
+    )
+    of_queries = b, 1, aligned(t * n, kernel.tiling.stats_queries), _sum_columns(kernel)
+    each = {
+        Gives.DQ: _Sums("sums", of_queries, _together(kernel), scale),
+        Gives.DK: _Sums("key_sums", (b, k, s, d), 1, scale),
+        Gives.DV: _Sums("value_sums", (b, k, s, e), 1, 1.0),
     }
-    own = (x for flag, x in shapes.items() if flag in spec.gives)
-    return {name: jax.ShapeDtypeStruct(shape, jnp.float32) for name, shape in own}
+    return {common.GRADIENTS[flag]: x for flag, x in each.items() if flag in kernel.spec.gives}
+
+
+def _finish(kernel: SparseBackwardKernel, name: str, sums: _Sums, results: Shapes) -> Launch:
+    b, heads, rows, width = sums.shape
+    head_blocks = math.ceil(math.ceil(rows / WARP_ROWS) * panels(width) / _FINISHING_WARPS)
+    arguments = {
+        "sums": Pointer(sums.name),
+        "gradient": view_members(tokens.view_of(kernel, name, results)),
+        "stats": Pointer("stats"),
+        "rows": rows,
+        "width": width,
+        "together": sums.together,
+        "is_d_query": int(name == "d_query"),
+        "scale": sums.factor,
+        "head_blocks": head_blocks,
+    }
+    return Launch("flash_sparse_finish", b * heads * head_blocks, 32 * _FINISHING_WARPS, arguments)
 
 
 def _main_plan(kernel: SparseBackwardKernel, d_out: Array) -> Plan:
-    (_, t, s, n, k, *_), runs, sums = kernel.sizes, Runs.of(kernel), _sums(kernel)
+    (b, t, s, n, k, d, _), runs, sums = kernel.sizes, Runs.of(kernel), _sums(kernel)
+    gradients = common.gradient_buffers(kernel, k)
+    gradients["d_query"] = gradients["d_query"].update(shape=(b, t * n, 1, d))
+    results = {name: gradients[name] for name in sums}
+    workspaces = {x.name: jax.ShapeDtypeStruct(x.shape, jnp.float32) for x in sums.values()}
     arrays = tokens.qkv(kernel, d_out=d_out) | runs.arrays()
-    of_queries = (tokens.for_threads(name, arrays) for name in ("query", "d_out"))
+    arrays["query"] = tokens.by_row(kernel.operands.query)
+    of_queries = (tokens.gathered(kernel, name, arrays) for name in ("query", "d_out"))
     of_keys = (tokens.operand(kernel, name, arrays) for name in ("key", "value"))
     arguments = {
         "of_queries": dict(zip(("qk", "vo"), of_queries, strict=True)),
         "of_keys": dict(zip(("qk", "vo"), of_keys, strict=True)),
         "stats": Pointer("stats"),
-        "d_query": Pointer("sums") if "sums" in sums else None,
-        **pointers(sums, "d_key", "d_value"),
+        **{name: Pointer(sums[name].name) if name in sums else None for name in gradients},
         "scales": float32.all_scales(arrays),
         "schedule": runs.arguments(arrays),
         "query_tiles": math.ceil(t * n / kernel.tiling.stats_queries),
@@ -76,10 +111,15 @@ def _main_plan(kernel: SparseBackwardKernel, d_out: Array) -> Plan:
         **scores.arguments(kernel, arrays),
     }
     layout: Any = {"sum_columns": _sum_columns(kernel), "together": _together(kernel)}
+    layout["box_rows"] = tokens.box_rows(kernel)
     program = common.program_of(kernel, "sparse_backward", [kernel.tiling.share_columns], **layout)
-    steps = runs.launches(kernel.launch("flash_sparse_backward", arguments))
-    uncleared = {name: x for name, x in sums.items() if name != "sums" or not kernel.spec.sums_dq}
-    return term_sums.with_cleared(Plan(program, arrays, sums, WORKSPACES, steps), uncleared)
+    uncleared = [x for x in workspaces if x != "sums" or not kernel.spec.sums_dq]
+    steps = [
+        *(term_sums.clearing(x, workspaces[x]) for x in uncleared),
+        *runs.launches(kernel.launch("flash_sparse_backward", arguments)),
+        *(_finish(kernel, *x, results) for x in sums.items()),
+    ]
+    return Plan(program, arrays, results, WORKSPACES | workspaces, steps)
 
 
 def _as_one_head(array: Array, axes: str) -> Array:
@@ -89,34 +129,20 @@ def _as_one_head(array: Array, axes: str) -> Array:
     return rows.swapaxes(1, 2) if axes.startswith("bnt") else rows
 
 
-def _plans(kernels: list[SparseBackwardKernel], outputs: Outputs, vector: Cotangents) -> list[Plan]:
-    outputs, vector = map_arrays(_as_one_head, outputs), map_arrays(_as_one_head, vector)
-    first, *rest = (_main_plan(kernel, vector.out) for kernel in kernels)
-    operands = kernels[0].operands
-    of_rows = kernels[0]._replace(
-        operands=operands._replace(query=_as_one_head(operands.query, "btnd"))
-    )
-    return [with_prepare(first, of_rows, outputs, vector), *rest]
-
-
 def plans(
     gpu: Gpu, config: Config, operands: Operands, outputs: Outputs, cotangents: Cotangents
 ) -> list[Plan]:
-    return _plans(backward_kernels(gpu, config, operands), outputs, cotangents)
+    kernels, by_row = backward_kernels(gpu, config, operands), map_arrays(_as_one_head, cotangents)
+    first, *rest = (_main_plan(kernel, by_row.out) for kernel in kernels)
+    rows = operands._replace(query=tokens.by_row(operands.query))
+    prepare = kernels[0]._replace(operands=rows)
+    return [with_prepare(first, prepare, map_arrays(_as_one_head, outputs), by_row), *rest]
 
 
 def run(
     gpu: Gpu, config: Config, operands: Operands, outputs: Outputs, cotangents: Cotangents
 ) -> Gradients:
-    kernels, (b, t, _, n, _, d, e) = backward_kernels(gpu, config, operands), operands.sizes
-    sums, unit = common.run_backward(_plans(kernels, outputs, cotangents), gpu)
-    is_portable = kernels[0].tiling.is_portable
-    d_query = in_rows(sums["sums"], is_portable, _together(kernels[-1]))
-    d_query = d_query[:, : t * n, :d].reshape(b, t, n, d) * (unit * config.scale)
-    d_key, d_value = (in_rows(sums[x], is_portable).swapaxes(1, 2) for x in ("d_key", "d_value"))
-    gradients = Gradients(
-        zero_rows(d_query, outputs.lse != -jnp.inf),
-        d_key[..., :d] * (unit * config.scale),
-        d_value[..., :e] * unit,
+    found = common.run_backward(plans(gpu, config, operands, outputs, cotangents), gpu)
+    return Gradients(
+        found["d_query"].reshape(operands.query.shape), found["d_key"], found["d_value"]
     )
-    return jax.tree.map(lambda x: x.astype(operands.query.dtype), gradients)

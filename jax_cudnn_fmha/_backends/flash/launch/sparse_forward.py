@@ -59,10 +59,11 @@ def plan(gpu: Gpu, config: Config, operands: Operands) -> Plan:
     runs = Runs.of(kernel, most_entries=room / (4 * words * kernel.spec.packed_heads))
     outputs = present(**jax.eval_shape(lambda: blank_outputs(operands, config))._asdict())
     arrays = tokens.qkv(kernel) | runs.arrays() | {"indices": selection_of(operands).indices}
+    arrays["query"] = tokens.by_row(operands.query)
     steps = list[Launch]()
     for round_index in range(runs.rounds):
         arguments = {
-            "query": tokens.for_threads("query", arrays),
+            "query": tokens.gathered(kernel, "query", arrays),
             **{name: tokens.operand(kernel, name, arrays) for name in ("key", "value")},
             "partials": _PARTIALS,
             "schedule": runs.arguments(arrays, round_index),
@@ -74,4 +75,5 @@ def plan(gpu: Gpu, config: Config, operands: Operands) -> Plan:
         "partial_rows": jax.ShapeDtypeStruct((runs.round_rows, words), jnp.uint32),
         "partial_stats": jax.ShapeDtypeStruct((runs.round_rows, 2), jnp.float32),
     }
-    return Plan(common.program_of(kernel, "sparse_forward"), arrays, outputs, workspaces, steps)
+    program = common.program_of(kernel, "sparse_forward", box_rows=tokens.box_rows(kernel))
+    return Plan(program, arrays, outputs, workspaces, steps)

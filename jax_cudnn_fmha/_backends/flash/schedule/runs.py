@@ -177,7 +177,7 @@ class Runs(NamedTuple):
         return self._dense().arguments({}) | {
             "runs": Pointer("runs", 4 * _RUN_WORDS * self.most_runs * round_index),
             **pointers(arrays, "lists", "query_ids", "key_ids"),
-            "tasks": self.most_runs * self.pieces,
+            "pieces_in_all": self.most_runs * self.pieces,
             "list_length": self.lists.shape[3],
             "place_mask": 2 ** token_lists.place_bits(self.lists) - 1,
             "query_heads": self.kernel.sizes.n,

@@ -92,7 +92,9 @@ def _by_deadline(counts: Array, schedule: Schedule, sms: int) -> Array:
 
 def _ranked(counts: Array, schedule: Schedule, sms: int, ranks_heads: bool) -> Array:
     entries = schedule.batch * schedule.row_tiles * (schedule.heads if ranks_heads else 1)
-    if entries > _MANY_PIECES and schedule.column_tiles * schedule.members <= _FEW_STEPS:
+    is_one_wave = schedule.batch * schedule.heads * schedule.row_tiles <= sms
+    is_short = schedule.column_tiles * schedule.members <= _FEW_STEPS
+    if is_one_wave or (entries > _MANY_PIECES and is_short):
         return indices(entries) * (2 if ranks_heads else 1)
     return (
         _by_deadline(counts, schedule, sms)

@@ -74,6 +74,11 @@ class BackwardSpec(Spec):
         return self.gives is Gives.ALL
 
     @property
+    def has_keyless_warpgroup(self) -> bool:
+        """Whether one warpgroup holds all keys, and the other only computes its share of dQ."""
+        return False
+
+    @property
     def in_one_loop(self) -> bool:
         """Whether one loop finds P and dS after both GEMMs. See kernels/passes/backward.cuh."""
         needs_more = not self.scores.adds_only or bool(self.scores.partials) or self.sums_bias

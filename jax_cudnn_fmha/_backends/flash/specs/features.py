@@ -256,10 +256,9 @@ class Spec:
         """Whether its queries are those that chose a block of keys. See kernels/sparse/."""
         return False
 
-    @property
-    def column_note_bytes(self) -> int:
-        """A streamed query brings its logsumexp and delta, and a gathered one four more words."""
-        return (8 + 16 * self.gathers) * self.is_key_stationary
+    def note_bytes(self, tile: Tile) -> int:
+        """A stage's shared memory besides its tiles. A streamed query brings two statistics."""
+        return self.masks.note_bytes(tile) + 8 * tile.columns * self.is_key_stationary
 
     @property
     def is_on_grid(self) -> bool:

@@ -6,6 +6,7 @@ from typing import Any, Self
 from jax_cudnn_fmha._backends.flash.specs.backward import BackwardSpec, Gives
 from jax_cudnn_fmha._backends.flash.specs.features import Constants, MaskSpec, Spec
 from jax_cudnn_fmha._backends.flash.specs.forward import ForwardSpec
+from jax_cudnn_fmha._backends.flash.tiling import WARPGROUP_ROWS, Tile
 from jax_cudnn_fmha._core.problem import Config, Operands
 from jax_cudnn_fmha._core.token_lists import packed_heads, selection_of
 
@@ -21,6 +22,10 @@ class SparseSpec(Spec):
     @property
     def gathers(self) -> bool:
         return True
+
+    def note_bytes(self, tile: Tile) -> int:
+        """A streamed query brings five words and its id. The rest holds the runs."""
+        return 4 * (5 + self.masks.has_ids) * tile.columns * self.is_key_stationary + 128
 
     def constants(self) -> Constants:
         return super().constants() | {"gathers": True, "loads_in_all_warps": True}
@@ -55,3 +60,10 @@ class SparseBackwardSpec(SparseSpec, BackwardSpec):
         # The loader leaves dead rows out, and a task is too short to need parking.
         spec = cls(**vars(BackwardSpec.of(config, operands, gives)) | _fields(operands))
         return dataclasses.replace(spec, has_dead_rows=False, park_tokens=0)
+
+    @property
+    def has_keyless_warpgroup(self) -> bool:
+        return self.sums_dq and self.block_size <= WARPGROUP_ROWS
+
+    def constants(self) -> Constants:
+        return super().constants() | {"has_keyless_warpgroup": self.has_keyless_warpgroup}

@@ -35,7 +35,8 @@ struct SpecDefaults {
   static constexpr int kShareColumns = 64;
 
   // Outside the kernels in sparse/.
-  static constexpr bool kGathers = false;
+  static constexpr bool kGathers = false, kHasKeylessWarpgroup = false;
+  static constexpr int kBoxRows = 0;
 
   // In a kernel whose sums are never long.
   static constexpr int kParkTokens = 0;

@@ -104,6 +104,8 @@ class StreamedTiles {
 };
 
 using BackwardTask = Task;
+// What comes first in shared memory.
+struct SharedStart {};
 // Where a step's dQ belongs: the index of its tile in the sums.
 using QueryPlace = u32;
 

@@ -12,7 +12,7 @@ using Exchange = Tile<kRows, 2 * kColumns>;
 constexpr bool kReusesValues =
     16 * Spec::kHeldValues == kValueSize && sizeof(Exchange) <= sizeof(Tokens<kRows>::vo);
 
-struct Shared {
+struct Shared : SharedStart {
   Ring<StepNote, 2> steps;
   BiasRing<> bias;
   Survivors<> survivors;

@@ -17,12 +17,12 @@ DEVICE void run_task(const BackwardArguments& a, Block& shared, const RunTask& t
     rows.run([&](u32 i) {
       if (warp >= kGatheringWarps) return;
       const StreamedQuery query(a, task, i, warp);
-      query.load(a, task.corner.batch, shared.streamed[i % 2], shared.steps.notes[i % 2], warp);
+      query.load(a, task.corner.batch, shared.streamed[i % 2], shared.steps.notes[i % 2], warp,
+                 done);
     });
   } else {
-    for_own_rows(a.schedule, task, warp, [&](int first, int index) {
-      gather_tokens(a, shared.stationary, task.corner.batch, first, index);
-    });
+    if (warp < kGatheringWarps)
+      gather_tokens(a, shared.stationary, task.corner.batch, {a.schedule, task, warp}, done);
     rows.run([&](u32 i) {
       const Step step = shared.steps.notes[i % 2].step = key_step(a.schedule, task, i);
       load_keys(a, shared.streamed[i % 2], task, step.column, done);
@@ -34,6 +34,8 @@ DEVICE void run_task(const BackwardArguments& a, Block& shared, const RunTask& t
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     flash_sparse_backward(const __grid_constant__ SparseBackwardArguments a) {
   Shared& shared = shared_memory_as<Shared>();
-  visit_piece(a.schedule, blockIdx.x,
-              [&](const RunTask& task) { run_task(a, shared, task, warp_index()); });
+  const int warp = warp_index();
+  if (warp == 0) fetch_piece(a.schedule, blockIdx.x, 0);
+  __syncthreads();
+  visit_piece(0, [&](const RunTask& task) { run_task(a, shared, task, warp); });
 }

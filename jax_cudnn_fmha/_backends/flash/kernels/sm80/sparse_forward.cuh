@@ -27,12 +27,16 @@ struct BlockTiles {
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     flash_sparse_forward(const __grid_constant__ SparseForwardArguments a) {
   Shared& shared = shared_memory_as<Shared>();
-  visit_piece(a.schedule, blockIdx.x, [&](const RunTask& task) {
-    const int warp = warp_index();
-    gather_queries(a, shared.queries[0], task, warp);
-    Queries queries(a, shared, task, warp, 0);
+  const int warp = warp_index();
+  if (warp == 0) fetch_piece(a.schedule, blockIdx.x, 0);
+  __syncthreads();
+  visit_piece(0, [&](const RunTask& task) {
+    BlockTiles tiles{a, shared, task};
+    if (warp < kGatheringWarps)
+      gather_queries(a, shared.queries[0], task.corner.batch, {a.schedule, task, warp}, tiles.done);
+    Queries queries(a, shared, task, warp, 0, nullptr);
     Rows rows(queries, shared.queries[0], warp);
-    Strips<Queries>{rows, rows}.attend(BlockTiles{a, shared, task}, kKeyTiles);
+    Strips<Queries>{rows, rows}.attend(tiles, kKeyTiles);
     rows.store_stats(), rows.store_output();
   });
 }

@@ -12,14 +12,13 @@
 constexpr bool kGathersSteps = Spec::kGathers && kIsKeyStationary;
 constexpr bool kGathersTasks = Spec::kGathers && !kIsKeyStationary;
 
-struct Shared {
-  Ring<StepNote, Spec::kStages, kGathersSteps> steps;
-  Ring<BackwardTask, Spec::kStationaryStages, kGathersTasks> tasks;
+struct Shared : SharedStart {
+  Ring<StepNote, Spec::kStages, kGathersSteps && Spec::kBoxRows == 0> steps;
+  Ring<BackwardTask, Spec::kStationaryStages, kGathersTasks && Spec::kBoxRows == 0> tasks;
   Exchange exchange;
   Handover handovers[2];
   BiasRing<> bias;
   Survivors<> survivors;
-  u32 taken[2];  // For producer warps that all load.
   Tokens<kRows> stationary[Spec::kStationaryStages];
   Tokens<kColumns> streamed[Spec::kStages];
   Staging staging[kConsumerWarps];
@@ -88,9 +87,22 @@ struct Rows : BackwardRows<Shared> {
     pin_operands();
     shared.steps.release(pipe_index);
   }
+
+  // As `step`, for a warpgroup that has no keys, and so only computes its share of dQ.
+  template <bool kLags>
+  DEVICE void share_step(u32 pipe_index, QueryPlace& place) {
+    const QueryPlace next = place_of(shared.steps.receive(pipe_index));
+    shared.steps.release(pipe_index);
+    QueryShare d_query;
+    if (kLags) start_d_query(d_query, pipe_index - 1);
+    shared.exchange.arrive(pipe_index);
+    if (kLags) mma_wait<0>(), add_d_query(d_query, pipe_index - 1, place);
+    place = next;
+  }
 };
 
-DEVICE void consume(const BackwardArguments& a, Shared& shared, int warp) {
+template <bool kHasKeys>
+DEVICE void run_tasks(const BackwardArguments& a, Shared& shared, int warp) {
   for (u32 task_index = 0, pipe_index = 0;; ++task_index) {
     const u32 stage = shared.tasks.wait(task_index);
     const BackwardTask task = read_task(shared.tasks.notes[stage]);
@@ -101,15 +113,21 @@ DEVICE void consume(const BackwardArguments& a, Shared& shared, int warp) {
       QueryPlace place;
       ParkedSums<kHeadSize / 2> parked_qk;
       ParkedSums<kValueSize / 2> parked_values;
-      rows.begin();
-      if (kSumsDq) rows.step<false>(pipe_index++, place);
+      if constexpr (kHasKeys) {
+        rows.begin();
+        if (kSumsDq) rows.step<false>(pipe_index++, place);
 #pragma unroll 1
-      for (; pipe_index != end; ++pipe_index) {
-        rows.step<kSumsDq>(pipe_index, place), rows.park(parked_qk, parked_values);
+        for (; pipe_index != end; ++pipe_index) {
+          rows.step<kSumsDq>(pipe_index, place), rows.park(parked_qk, parked_values);
+        }
+        rows.unpark(parked_qk, parked_values);
+        rows.stationary_qk.let_go(a.schedule.members == 0),
+            rows.stationary_vo.let_go(a.schedule.members == 0);
+      } else {
+        rows.share_step<false>(pipe_index++, place);
+#pragma unroll 1
+        for (; pipe_index != end; ++pipe_index) rows.share_step<true>(pipe_index, place);
       }
-      rows.unpark(parked_qk, parked_values);
-      rows.stationary_qk.let_go(a.schedule.members == 0),
-          rows.stationary_vo.let_go(a.schedule.members == 0);
       if (kSumsDq) {
         QueryShare d_query;
         rows.start_d_query(d_query, pipe_index - 1);
@@ -120,7 +138,14 @@ DEVICE void consume(const BackwardArguments& a, Shared& shared, int warp) {
       }
     }
     if (kFreesStationaryEarly && !(kSumsDq && task.steps > 0)) shared.tasks.release(task_index);
-    rows.store(shared.staging);
+    if (kHasKeys) rows.store(shared.staging);
     if (!kFreesStationaryEarly) wait_until_stores_have_read(), shared.tasks.release(task_index);
   }
+}
+
+DEVICE void consume(const BackwardArguments& a, Shared& shared, int warp) {
+  if constexpr (Spec::kHasKeylessWarpgroup) {
+    if (warp >= 4) return run_tasks<false>(a, shared, warp);
+  }
+  run_tasks<true>(a, shared, warp);
 }

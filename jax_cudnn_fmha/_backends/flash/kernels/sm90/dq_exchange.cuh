@@ -52,6 +52,10 @@ struct Exchange {
 
   DEVICE void write(Tiles& tiles, u32 pipe_index, int warp, const u32 (&d_scores)[kColumns / 4]) {
     tiles[pipe_index % kStages].strip(warp * kWarpRows).write<kColumns>(d_scores);
+    arrive(pipe_index);
+  }
+
+  DEVICE void arrive(u32 pipe_index) {
     if (lane_index() == 0) full[pipe_index % kStages].arrive();
   }
 
@@ -62,7 +66,7 @@ struct Exchange {
     full[pipe_index % kStages].wait(pipe_index / kStages);
     mma_fence();
 #pragma unroll
-    for (int k = 0; k < kRows / 16; ++k) {
+    for (int k = 0; k < kRows / 16 >> Spec::kHasKeylessWarpgroup; ++k) {
       mma(result.d_query, tiles[pipe_index % kStages].rows(k, share.row),
           keys.rows(k, share.column), k > 0);
     }

@@ -4,39 +4,37 @@
 #include "sm90/backward_loop.cuh"
 #include "sm90/gathering.cuh"
 
-// Keys are stationary. They come after the first step, since consumers may still use their slot.
-template <typename Note>
-DEVICE void load_task(const BackwardArguments& a, Shared& shared,
-                      Ring<Note, Spec::kStages, true>& steps, const RunTask& task, u32 task_index,
-                      u32& pipe_index, int warp) {
+// The stationary keys come after the first step, since consumers may still use their slot.
+template <typename Steps>
+DEVICE void stream_queries(const BackwardArguments& a, Shared& shared, Steps& steps,
+                           const RunTask& task, u32 task_index, u32& pipe_index, int warp) {
 #pragma unroll 1
   for (int i = 0; i < task.steps; ++i) {
     const StreamedQuery query(a, task, i, warp);
     const u32 stage = steps.acquire(pipe_index++);
-    query.load(a, task.corner.batch, shared.streamed[stage], steps.notes[stage], warp);
-    finish_gathering(steps.full[stage]);
+    query.load(a, task.corner.batch, shared.streamed[stage], steps.notes[stage], warp,
+               steps.full[stage]);
+    finish_gathering(shared.streamed[stage], steps.full[stage]);
     if (i > 0 || warp > 0) continue;
     if (is_leader()) load_stationary(a.of_keys, shared, task_index, task, task.corner);
     __syncwarp();
   }
 }
 
-// Queries are stationary.
-template <typename Note>
-DEVICE void load_task(const BackwardArguments& a, Shared& shared,
-                      Ring<Note, Spec::kStages, false>& steps, const RunTask& task, u32 task_index,
-                      u32& pipe_index, int warp) {
-  gather_stationary(shared.tasks, task_index, task, [&](u32 stage) {
-    for_own_rows(a.schedule, task, warp, [&](int first, int index) {
-      gather_tokens(a, shared.stationary[stage], task.corner.batch, first, index);
-    });
-  });
+template <typename Steps>
+DEVICE void stream_keys(const BackwardArguments& a, Shared& shared, Steps& steps,
+                        const RunTask& task, u32 task_index, u32& pipe_index, int warp) {
+  const OwnRows rows(a.schedule, task, warp);
+  gather_stationary(shared.tasks, shared.stationary, task_index, task,
+                    [&](u32 stage, Barrier& full) {
+                      gather_tokens(a, shared.stationary[stage], task.corner.batch, rows, full);
+                    });
   if (warp == 0 && is_leader()) {
 #pragma unroll 1
     for (int i = 0; i < kKeyTiles; ++i) {
       const u32 stage = steps.acquire(pipe_index + i);
       const Step step = steps.notes[stage].step = key_step(a.schedule, task, i);
-      const bool loads = !is_resident(a.schedule, task, i);
+      const bool loads = !is_resident(task, i);
       steps.full[stage].arrive_expecting(loads * sizeof(Tokens<kColumns>));
       if (loads) load_keys(a, shared.streamed[stage], task, step.column, steps.full[stage]);
     }
@@ -48,7 +46,11 @@ DEVICE void load_task(const BackwardArguments& a, Shared& shared,
 DEVICE void produce(const BackwardArguments& a, Shared& shared, int warp) {
   u32 pipe_index = 0;
   produce_runs(a.schedule, shared, warp, [&](const RunTask& task, u32 task_index) {
-    load_task(a, shared, shared.steps, task, task_index, pipe_index, warp);
+    if constexpr (kIsKeyStationary) {
+      stream_queries(a, shared, shared.steps, task, task_index, pipe_index, warp);
+    } else {
+      stream_keys(a, shared, shared.steps, task, task_index, pipe_index, warp);
+    }
   });
 }
 
@@ -65,8 +67,8 @@ DEVICE void Rows::add_d_query(QueryShare& share, u32, QueryPlace place) const {
     wait_until_stores_have_read();
 #pragma unroll
     for (int i = 0; i < kShareColumns / 8; ++i) {
-      const u32 four = four_place<kShareColumns, kTogether>(lane_row(i % 2), i / 2);
-      reinterpret_cast<float4*>(staged)[four] = four_of(share.d_query, i % 2, i / 2);
+      const u32 own = SumsLayout{kShareColumns, kTogether}.place(lane_row(i % 2), i / 2 * 16);
+      reinterpret_cast<float4*>(staged)[own / 4] = four_of(share.d_query, i % 2, i / 2);
     }
     fence_async_proxy();
     __syncwarp();

@@ -13,7 +13,7 @@ DEVICE void load_block(const SparseForwardArguments& a, Shared& shared, const Ru
     const Step step = key_step(a.schedule, task, i);
     const Corner at = {task.corner.batch, step.column, task.corner.head};
     auto &keys = shared.rings.keys, &values = shared.rings.values;
-    if (is_resident(a.schedule, task, i)) {
+    if (is_resident(task, i)) {
       keys.post(pipe_index, step), values.post(pipe_index, step);
     } else {
       fill(keys, shared.slots.keys, keys.acquire(pipe_index), step, a.key, at);
@@ -24,8 +24,12 @@ DEVICE void load_block(const SparseForwardArguments& a, Shared& shared, const Ru
 
 DEVICE void produce(const SparseForwardArguments& a, Shared& shared, int warp) {
   produce_runs(a.schedule, shared, warp, [&](const RunTask& task, u32 task_index) {
-    gather_stationary(shared.tasks, task_index, task,
-                      [&](u32 stage) { gather_queries(a, shared.queries[stage], task, warp); });
+    const OwnRows rows(a.schedule, task, warp);
+    gather_stationary(shared.tasks, shared.queries, task_index, task,
+                      [&](u32 stage, Barrier& full) {
+                        gather_queries(a, shared.queries[stage], task.corner.batch, rows, full);
+                        rows.note(shared.places[stage]);
+                      });
     if (warp == 0 && is_leader()) load_block(a, shared, task, task_index * kKeyTiles);
     __syncwarp();
   });
@@ -36,7 +40,7 @@ DEVICE void consume(const SparseForwardArguments& a, Shared& shared, int warp) {
     const u32 stage = shared.tasks.wait(task_index);
     const RunTask task = read_task(shared.tasks.notes[stage]);
     if (task.steps < 0) return;
-    Queries queries(a, shared, task, warp, task_index);
+    Queries queries(a, shared, task, warp, task_index, shared.places[stage]);
     Rows rows(queries, shared.queries[stage], warp);
     rows.attend(task_index * kKeyTiles, kKeyTiles, [&] { rows.store_stats(); });
     rows.store_output();

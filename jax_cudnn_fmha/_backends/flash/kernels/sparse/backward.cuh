@@ -9,15 +9,16 @@
 #pragma once
 #include "passes/gradients.cuh"
 #include "passes/prepare.cuh"
+#include "sparse/finish.cuh"
+#include "sparse/gather.cuh"
 #include "sparse/masks.cuh"
-#include "sparse/runs.cuh"
 #include "sparse/sums.cuh"
 
 // The columns of a row in the sums of dQ, and how many rows lie together there.
 constexpr int kSumColumns = Spec::kSumColumns, kTogether = Spec::kTogether;
 
 struct SparseBackwardArguments {
-  Maps<TokenView<const u16>> of_queries;
+  Maps<GatherMap> of_queries;
   Maps<TensorMap> of_keys;
   const TileStats* stats;
   // [B, query_tiles * kQueries, kSumColumns], and [B, K, S] rows of the head size or the value
@@ -41,6 +42,7 @@ struct SparseBackwardArguments {
 
 using BackwardArguments = SparseBackwardArguments;
 using BackwardTask = RunTask;
+using SharedStart = RunSlots;
 
 // All but `step` is of the gathered queries, if those are streamed.
 struct StepNote {
@@ -70,9 +72,15 @@ DEVICE void load_keys(const BackwardArguments& a, Keys& tile, const RunTask& tas
 
 template <typename Queries>
 DEVICE void gather_tokens(const BackwardArguments& a, Queries& tile, int batch, int first,
-                          int index) {
-  gather(tile.qk, a.of_queries.qk, batch, first, index);
-  gather(tile.vo, a.of_queries.vo, batch, first, index);
+                          int index, Barrier& done) {
+  gather(tile.qk, a.of_queries.qk, batch, first, index, done);
+  gather(tile.vo, a.of_queries.vo, batch, first, index, done);
+}
+
+template <typename Queries>
+DEVICE void gather_tokens(const BackwardArguments& a, Queries& tile, int batch, const OwnRows& rows,
+                          Barrier& done) {
+  rows.for_each([&](int first, int index) { gather_tokens(a, tile, batch, first, index, done); });
 }
 
 // A lane's query of a streamed tile. It is looked up while the consumers still use the slot.
@@ -81,8 +89,9 @@ class StreamedQuery {
   DEVICE StreamedQuery(const BackwardArguments& a, const RunTask& task, int step, int warp)
       : column_(warp * kGatheredRows + lane_index() % kGatheredRows) {
     const RunSchedule& s = a.schedule;
-    const Run& run = s.runs[task.run];
-    const GatheredRow row = s.look_up(run, task.first_row + step * kColumns + column_);
+    const Run& run = run_of(task);
+    const int own = task.first_row + step * kColumns + column_;
+    const auto row = GatheredRow::of(run, own, s.place_of(run, own));
     token_ = row.token, index_ = s.in_batch(row), id_ = s.query_id(task.corner.batch, token_);
     is_mixed_ = token_ >= 0 && !sees_tile(run, token_, id_, task.corner.token);
     if (index_ >= 0)
@@ -92,8 +101,9 @@ class StreamedQuery {
   // A dead row may hold NaN, so it is not read.
   template <typename Note>
   DEVICE void load(const BackwardArguments& a, int batch, Tokens<kColumns>& tile, Note& note,
-                   int warp) const {
-    gather_tokens(a, tile, batch, warp * kGatheredRows, stats_.lse(0) == infinity() ? -1 : index_);
+                   int warp, Barrier& done) const {
+    gather_tokens(a, tile, batch, warp * kGatheredRows, stats_.lse(0) == infinity() ? -1 : index_,
+                  done);
     note.stats.lse[column_] = stats_.lse(0), note.stats.delta[column_] = stats_.delta(0);
     note.offset[column_] = stats_.offset(0), note.indices[column_] = index_;
     note_mask(note.mask, warp);
@@ -127,8 +137,6 @@ struct BackwardRows : GatheredRows<Shared> {
   using Base = GatheredRows<Shared>;
   using Base::a, Base::task, Base::stationary, Base::warp, Base::mask, Base::stats;
 
-  DEVICE const Run& own_run() const { return a.schedule.runs[task.run]; }
-
   DEVICE QueryPlace place_of(const StepNote& note) const {
     if (!kSumsDq) return {};
     const int* const own = note.indices + Share(warp).row;
@@ -143,9 +151,9 @@ struct BackwardRows : GatheredRows<Shared> {
         if (index >= 0)
           stats.read_row(half, a.stats_of(task.corner.batch, index), u32(index) % kQueries);
       }
-    } else if (kSumsDq && a.schedule.may_have_padding(own_run(), task.corner.token)) {
+    } else if (kSumsDq && a.schedule.may_have_padding(run_of(task), task.corner.token)) {
       const int row = warp * kWarpRows + lane_index() % kWarpRows;
-      const bool is_padding = a.schedule.is_padding(own_run(), task.corner.token + row);
+      const bool is_padding = a.schedule.is_padding(run_of(task), task.corner.token + row);
       clear_rows(row, lane_index() < kWarpRows && is_padding, stationary.qk, stationary.vo);
     }
     this->hold();
@@ -164,8 +172,8 @@ struct BackwardRows : GatheredRows<Shared> {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       if (place.indices[half] < 0) continue;
-      add_row<kSumColumns, kTogether>(a.d_query_of(task.corner.batch), place.indices[half], column,
-                                      x, half);
+      SumsLayout{kSumColumns, kTogether}.add(a.d_query_of(task.corner.batch), place.indices[half],
+                                             column, x, half);
     }
   }
 
@@ -178,9 +186,10 @@ struct BackwardRows : GatheredRows<Shared> {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const int key = mask.row(half);
-        if (s.is_padding(own_run(), key)) continue;
-        if (kGivesQk) add_row<kHeadSize>(a.d_key, first + key, 0, this->d_qk, half);
-        if (kGivesValues) add_row<kValueSize>(a.d_value, first + key, 0, this->d_value, half);
+        if (s.is_padding(run_of(task), key)) continue;
+        if (kGivesQk) SumsLayout{kHeadSize}.add(a.d_key, first + key, 0, this->d_qk, half);
+        if (kGivesValues)
+          SumsLayout{kValueSize}.add(a.d_value, first + key, 0, this->d_value, half);
       }
     }
   }

@@ -7,13 +7,14 @@
 #include "passes/main_loop.cuh"
 #include "score/bias.cuh"
 #include "score/scores.cuh"
+#include "sparse/gather.cuh"
 #include "sparse/masks.cuh"
 #include "sparse/merge.cuh"
 #include "sparse/partials.cuh"
 #include "sparse/runs.cuh"
 
 struct SparseForwardArguments {
-  TokenView<const u16> query;
+  GatherMap query;
   TensorMap key, value;
   Partials partials;
   RunSchedule schedule;
@@ -21,11 +22,11 @@ struct SparseForwardArguments {
   BiasMap bias;
 };
 
-struct Shared {
-  Ring<RunTask, Spec::kStationaryStages, true> tasks;
+struct Shared : RunSlots {
+  Ring<RunTask, Spec::kStationaryStages, kBoxRows == 0> tasks;
   Rings rings;
   BiasRing<> bias;
-  u32 taken[2];
+  u32 places[Spec::kStationaryStages][kIsPortable ? 1 : kRows];  // Of each gathered row's entry.
   QueryTile queries[Spec::kStationaryStages];
   Slots slots;
   static constexpr int kUnusedBytes = 0;
@@ -33,11 +34,9 @@ struct Shared {
   DEVICE void init() { tasks.init(kConsumerWarps, kGatheringWarps), rings.init(1); }
 };
 
-DEVICE void gather_queries(const SparseForwardArguments& a, QueryTile& tile, const RunTask& task,
-                           int warp) {
-  for_own_rows(a.schedule, task, warp, [&](int first, int index) {
-    gather(tile, a.query, task.corner.batch, first, index);
-  });
+DEVICE void gather_queries(const SparseForwardArguments& a, QueryTile& tile, int batch,
+                           const OwnRows& rows, Barrier& done) {
+  rows.for_each([&](int first, int index) { gather(tile, a.query, batch, first, index, done); });
 }
 
 // One warp's 16 queries of a task, as the main loop's View.
@@ -47,13 +46,18 @@ struct Queries : GatheredRowsMask {
   const u32 task_index;
 
   DEVICE Queries(const SparseForwardArguments& a, Shared& shared, const RunTask& task, int warp,
-                 u32 task_index)
-      : GatheredRowsMask(a.schedule, task, warp), a(a), shared(shared), task_index(task_index) {}
+                 u32 task_index, const u32* places)
+      : GatheredRowsMask(a.schedule, task, warp, places),
+        a(a),
+        shared(shared),
+        task_index(task_index) {}
 
   DEVICE Kept kept(u32, Step step) const { return GatheredRowsMask::kept(step); }
   DEVICE Kept survivors(u32, Step) const { return {}; }
 
   DEVICE void modify(float (&scores)[kColumns / 2], u32, Step) const {
+    // This follows the QK GEMM at once, and so gives the next load more time than `free_queries`.
+    if (kKeyTiles == 1) shared.tasks.release(task_index);
 #pragma unroll
     for (float& x : scores) x = a.scores.hook(x).value;
   }
@@ -61,8 +65,10 @@ struct Queries : GatheredRowsMask {
   DEVICE void weigh(float (&)[kColumns / 2], OnlineSoftmax&) const {}
   DEVICE Scales key_scales(Step) const { return {}; }
   DEVICE Scales value_scales(Step) const { return {}; }
-  DEVICE void free_queries() const { shared.tasks.release(task_index); }
-  DEVICE bool never() const { return a.schedule.tasks == 0; }
+  DEVICE void free_queries() const {
+    if (kKeyTiles > 1) shared.tasks.release(task_index);
+  }
+  DEVICE bool never() const { return a.schedule.pieces_in_all == 0; }
 };
 
 // The main loop's state for those queries, with the epilogue.

@@ -8,11 +8,14 @@ class GatheredRowsMask {
  public:
   GatheredRow rows[2];
 
-  DEVICE GatheredRowsMask(const RunSchedule& s, const RunTask& task, int warp)
-      : s_(s), run_(s.runs[task.run]) {
+  // `places` has the tile's rows, if the loader noted them.
+  DEVICE GatheredRowsMask(const RunSchedule& s, const RunTask& task, int warp,
+                          const u32* places = nullptr)
+      : s_(s), run_(run_of(task)) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      rows[half] = s.look_up(run_, task.first_row + warp * kWarpRows + lane_row(half));
+      const int own = warp * kWarpRows + lane_row(half), row = task.first_row + own;
+      rows[half] = GatheredRow::of(run_, row, places ? places[own] : s.place_of(run_, row));
       const int token = rows[half].token;
       const bool is_real = u32(token) < u32(run_.band.rows);
       first_[half] = token + run_.band.low;
@@ -61,7 +64,7 @@ class GatheredRowsMask {
 // A task's i-th step where keys are streamed.
 DEVICE Step key_step(const RunSchedule& s, const RunTask& task, int i) {
   const int column = task.corner.token + i * kColumns;
-  return {column, true, s.may_have_padding(s.runs[task.run], column)};
+  return {column, true, s.may_have_padding(run_of(task), column)};
 }
 
 // What the loader notes of streamed queries, so that no consumer waits for global memory.
@@ -70,10 +73,10 @@ struct ColumnsNote {
   u32 is_mixed;  // A byte for each gathering warp.
 };
 
-// Whether a query sees all keys of the tile that starts at `key`.
+// Whether a query sees all of its block's keys in the tile that starts at `key`.
 DEVICE bool sees_tile(const Run& run, int token, int id, int key) {
   return id == run.block_id && token + run.band.low <= key &&
-         key + kRows <= min(token + run.band.high + 1, run.band.columns);
+         min(key + kRows, run.band.columns) - 1 <= token + run.band.high;
 }
 
 // Where gathered queries are the columns. A query that is padding needs no mask, as its P is 0.
@@ -86,11 +89,15 @@ class GatheredColumnsMask {
 
   DEVICE void look_ahead(Step, const ColumnsNote& note, int) { is_mixed_ = note.is_mixed != 0; }
   DEVICE bool is_empty(Step) const { return false; }
-  DEVICE bool is_full(Step) const { return !is_mixed_; }
+
+  DEVICE bool is_full(Step) const {
+    return !is_mixed_ && task_.corner.token + (warp_ + 1) * kWarpRows <= run_of(task_).band.columns;
+  }
 
   DEVICE Kept kept(Step, const ColumnsNote& note) const {
-    const Run& run = s_.runs[task_.run];
-    Kept kept = {{0, 0}};
+    const Run& run = run_of(task_);
+    Kept kept = {{row(0) < run.band.columns ? ~0u : 0, row(1) < run.band.columns ? ~0u : 0}};
+    if (!is_mixed_) return kept;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int key = row(half), id = s_.key_id(run.batch, key);
@@ -100,9 +107,8 @@ class GatheredColumnsMask {
         const int column = lane_column() + bit / 2 * 8 + bit % 2, token = note.tokens[column];
         const bool is_kept =
             first <= token && token <= last && (!kHasIds || note.ids[column] == id);
-        kept.bits[half] |= u32{is_kept} << bit;
+        kept.bits[half] &= ~(u32{!is_kept} << bit);
       }
-      if (key >= run.band.columns) kept.bits[half] = 0;
     }
     return kept;
   }

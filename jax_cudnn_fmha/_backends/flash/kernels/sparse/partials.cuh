@@ -5,10 +5,14 @@
 // bytes of its float32. Each lane of a quad stores its own entries, in pieces of 16 bytes.
 #pragma once
 #include "epilogue/remainder.cuh"
+#include "sparse/runs.cuh"
 
 constexpr int kPartialBytes = 2 + kKeepsRemainder;
 // A thread has four entries of a row in each 16 columns, which take kPartialBytes words.
 constexpr int kPartialPieces = ceil_div(kValueSize / 16 * kPartialBytes, 4);
+
+// So many rows of one query are interleaved, so that a warp stores whole cache lines at a time.
+constexpr int kPartialsTogether = kPackedHeads % 8 == 0 ? 8 : kPackedHeads & -kPackedHeads;
 
 struct PartialWords {
   u32 words[4 * kPartialPieces];
@@ -54,7 +58,7 @@ struct PartialWords {
 };
 
 struct Partials {
-  uint4* rows;  // [partials, kPartialPieces, 4 lanes], each divided by its sum.
+  uint4* rows;  // Each is divided by its sum of P.
   // A row's largest logit, and its sum of P beside that. A row whose sum is 0 has no entries.
   float2* stats;
 
@@ -79,6 +83,7 @@ struct Partials {
 
  private:
   DEVICE uint4* piece(u32 partial, int i) const {
-    return rows + (u64{partial} * kPartialPieces + i) * 4 + lane_index() % 4;
+    const u64 piece = u64{partial / kPartialsTogether} * kPartialPieces + i;
+    return rows + (piece * kPartialsTogether + partial % kPartialsTogether) * 4 + lane_index() % 4;
   }
 };

@@ -1,4 +1,4 @@
-// The schedule of the kernels that go by keys, and the loader that gathers their queries.
+// The schedule of the kernels that go by keys.
 //
 // _core/token_lists.py lists the queries that chose each block of keys. Each entry of a list stands
 // for kPackedHeads rows, one for each query head that shares its keys and its choice. A run is a
@@ -24,17 +24,38 @@ struct Run {
   int first_partial;       // Where the list's entries start in sparse/partials.cuh.
 };
 
-struct GatheredRow {
-  int token;  // It is negative past the end of the run.
-  int head;
-  u32 partial;
-};
-
 // A gathered tile of queries that meets its block's keys, or a tile of keys that meets a run.
 struct RunTask {
   Corner corner;  // Of the first key.
   int steps;      // A negative number ends the block.
-  int run, first_row;
+  int slot, first_row;
+};
+
+// The runs that a thread block is working on. They start its shared memory, since a load from
+// global memory would queue behind the epilogue's stores.
+struct RunSlots {
+  // Consumers may still use a run after they have released its last task.
+  static constexpr int kCount = Spec::kStationaryStages + 2;
+  Run runs[kCount];
+  int key_tiles[kCount];  // Where keys are stationary, which of its block's tiles a piece has.
+};
+
+DEVICE RunSlots& run_slots() { return *reinterpret_cast<RunSlots*>(shared_memory()); }
+DEVICE const Run& run_of(const RunTask& task) { return run_slots().runs[task.slot]; }
+
+// What a row past the end of its run has for its entry's place in the chunk.
+constexpr u32 kNoPlace = ~0u;
+
+struct GatheredRow {
+  int token;  // It is negative past the end of the run.
+  int head;
+  u32 partial;
+
+  DEVICE static GatheredRow of(const Run& run, u32 row, u32 place) {
+    const u32 member = row % kPackedHeads;
+    return {place == kNoPlace ? -1 : run.first_token + int(place / kChosen),
+            run.first_head + int(member), (run.first_partial + place) * kPackedHeads + member};
+  }
 };
 
 // Of its base, only the counter is in use.
@@ -43,14 +64,11 @@ struct RunSchedule : Schedule {
   const u32* lists;
   // [B, queries] and [B, keys], with kHasIds. Padding is -1 in the first and -2 in the second.
   const int *query_ids, *key_ids;
-  int tasks, list_length, place_mask, query_heads, queries, keys;
+  int pieces_in_all, list_length, place_mask, query_heads, queries, keys;
 
-  DEVICE GatheredRow look_up(const Run& run, int row) const {
-    if (row >= run.end_row) return {-1};
-    const u32 entry = u32(row) / kPackedHeads, member = u32(row) % kPackedHeads;
-    const u32 place = __ldg(lists + u64(u32(run.list)) * u32(list_length) + entry) & place_mask;
-    return {run.first_token + int(place / kChosen), run.first_head + int(member),
-            (run.first_partial + place) * kPackedHeads + member};
+  DEVICE u32 place_of(const Run& run, int row) const {
+    const u32* const list = lists + u64(u32(run.list)) * u32(list_length);
+    return row < run.end_row ? __ldg(list + u32(row) / kPackedHeads) & place_mask : kNoPlace;
   }
 
   // A row's index among its batch entry's [T * N], or -1.
@@ -76,58 +94,35 @@ struct RunSchedule : Schedule {
   }
 };
 
-// The first four warps of a block gather. Each takes kGatheredRows rows of a tile at a time.
-constexpr int kGatheringWarps = 4;
-constexpr int kGatheredRows = kTileQueries < 64 ? kTileQueries / kGatheringWarps : 16;
-static_assert(kGatheredRows % 4 == 0 && kTileQueries % (kGatheringWarps * kGatheredRows) == 0);
+// A piece of work is a run, and where keys are stationary, one tile of its block.
+constexpr u32 kRunPieces = kIsKeyStationary ? kKeyTiles : 1;
 
-// Starts the copies of a warp's rows from `first` on. Lane i names the i-th one, by its index among
-// the batch entry's rows. A negative index gives zeros.
-template <typename Tile>
-DEVICE void gather(Tile& tile, const TokenView<const u16>& array, int batch, int first, int index) {
-  const u32 part = lane_index() % 8;
-  const u16* const start = array.row({batch, 0, 0}) + 8 * part;
-#pragma unroll
-  for (int i = 0; i < kGatheredRows; i += 4) {
-    const int row = i + lane_index() / 8, own = __shfl_sync(kWholeWarp, index, row);
-    const u16* const from = start + static_cast<long long>(own) * array.size;
-#pragma unroll
-    for (int panel = 0; panel < Tile::kPanels; ++panel) {
-      start_copy(tile.eight(first + row, part) + panel * Tile::kPanelBytes,
-                 from + panel * kPanelColumns,
-                 own >= 0 && panel * kPanelColumns + 8 * part < array.size);
-    }
-  }
+// One warp copies the schedule's index-th piece to a slot.
+DEVICE void fetch_piece(const RunSchedule& s, u32 index, int slot) {
+  const int* const from = reinterpret_cast<const int*>(s.runs + index / kRunPieces);
+  int* const to = reinterpret_cast<int*>(run_slots().runs + slot);
+  const int lane = lane_index();
+  if (lane < sizeof(Run) / 4) to[lane] = index < s.pieces_in_all ? __ldg(from + lane) : 0;
+  if (lane == 0) run_slots().key_tiles[slot] = index % kRunPieces;
 }
 
-// Calls `copy(first, index)` with the arguments of `gather`, for a warp's rows of a task's tile.
-template <typename Copy>
-DEVICE void for_own_rows(const RunSchedule& s, const RunTask& task, int warp, Copy copy) {
-#pragma unroll 1
-  for (int first = warp * kGatheredRows; first < kTileQueries && warp < kGatheringWarps;
-       first += kGatheringWarps * kGatheredRows) {
-    const int row = task.first_row + first + lane_index() % kGatheredRows;
-    copy(first, s.in_batch(s.look_up(s.runs[task.run], row)));
-  }
-}
-
-// Calls `visit(task)` for the tasks of the schedule's index-th piece. Returns false if the schedule
-// has ended. A piece is a run, and where keys are stationary, one tile of its block.
+// Calls `visit(task)` for each task of the piece in a slot. Returns false if the schedule has
+// ended.
 template <typename Visit>
-DEVICE bool visit_piece(const RunSchedule& s, u32 index, Visit visit) {
-  constexpr u32 kPieces = kIsKeyStationary ? kKeyTiles : 1;
-  if (index >= s.tasks) return false;
-  const Run& run = s.runs[index / kPieces];
-  const int rows = run.end_row - run.first_row;
-  const Corner corner = {run.batch, run.first_key + int(index % kPieces) * kTileKeys, run.key_head};
-  RunTask task = {corner, kIsKeyStationary ? ceil_div(rows, kColumns) : kKeyTiles,
-                  int(index / kPieces), run.first_row};
-  if (rows == 0) return false;
+DEVICE bool visit_piece(int slot, Visit visit) {
+  // The shuffles tell the compiler that these can stay in uniform registers, which the producer
+  // needs.
+  const auto uniform = [](int x) { return __shfl_sync(kWholeWarp, x, 0); };
+  const Run& run = run_slots().runs[slot];
+  const int first = uniform(run.first_row), end = uniform(run.end_row);
+  if (first == end) return false;
+  const int first_key = run.first_key + run_slots().key_tiles[slot] * kTileKeys;
+  const Corner corner = {uniform(run.batch), uniform(first_key), uniform(run.key_head)};
   if constexpr (kIsKeyStationary) {
-    if (corner.token < run.band.columns) visit(task);
+    visit(RunTask{corner, ceil_div(end - first, kColumns), slot, first});
   } else {
 #pragma unroll 1
-    for (; task.first_row < run.end_row; task.first_row += kRows) visit(task);
+    for (int row = first; row < end; row += kRows) visit(RunTask{corner, kKeyTiles, slot, row});
   }
   return true;
 }
