@@ -1,21 +1,20 @@
-"""Which calls the flash kernels take, and the few adapters around them."""
+"""Which calls the flash kernels take, and which kernels run them."""
 
 import functools
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from types import ModuleType
 from typing import Any, cast
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jax_cudnn_fmha._backends.flash import specs
+from jax_cudnn_fmha._backends.flash.adapters import has_whole_copies, needed, selection_as_a_mask
 from jax_cudnn_fmha._backends.flash.codegen.mask_mod import obstacle
 from jax_cudnn_fmha._backends.flash.codegen.source import ELEMENTS
 from jax_cudnn_fmha._backends.flash.features import caches, masks, score_mods
 from jax_cudnn_fmha._backends.flash.heuristics import sm80, sparse
-from jax_cudnn_fmha._backends.flash.heuristics.choice import can_decode, decodes
+from jax_cudnn_fmha._backends.flash.heuristics.choice import decodes
 from jax_cudnn_fmha._backends.flash.heuristics.drawbacks import drawback
 from jax_cudnn_fmha._backends.flash.heuristics.small import small_kernel
 from jax_cudnn_fmha._backends.flash.launch import (
@@ -27,20 +26,14 @@ from jax_cudnn_fmha._backends.flash.launch import (
     sparse_forward,
     tangent,
 )
-from jax_cudnn_fmha._backends.flash.specs import WIDEST_NARROW, bias
-from jax_cudnn_fmha._backends.shared import dense_mask, selection_masks
-from jax_cudnn_fmha._backends.shared.alignment import ALIGNMENT, with_aligned_heads
+from jax_cudnn_fmha._backends.flash.specs import WIDEST_NARROW
 from jax_cudnn_fmha._backends.shared.fp8 import round_inputs
-from jax_cudnn_fmha._backends.shared.rewriting import rewriting
-from jax_cudnn_fmha._backends.shared.scale import make_scale_positive, scale_gradient_from_query
 from jax_cudnn_fmha._core import problem
-from jax_cudnn_fmha._core.block_mask import MASK_BLOCK_WORDS, Pair, block_counts
+from jax_cudnn_fmha._core.block_mask import Pair
 from jax_cudnn_fmha._core.errors import UnsupportedError
-from jax_cudnn_fmha._core.kv_cache import dequantised
 from jax_cudnn_fmha._core.offers import Call, Offer, Route
 from jax_cudnn_fmha._core.problem import Adapter, Backend, Config, Cotangents, Operands, Outputs
 from jax_cudnn_fmha._core.remainder import rounded
-from jax_cudnn_fmha._core.sharing import spread
 from jax_cudnn_fmha._core.sinks import after_sinks
 from jax_cudnn_fmha._runtime import gpus, launches, nvrtc
 
@@ -48,8 +41,6 @@ from jax_cudnn_fmha._runtime import gpus, launches, nvrtc
 _MOST_TOKENS, _MOST_ROWS = 2**29, 2**31 - 1
 # The kernels multiply logits by log2(e) in float32, which must not overflow.
 _LARGEST_FACTOR = float(np.finfo(np.float32).max) / 2
-# A selection's bits for each head may take so many words. A mask_mod indexes its arrays in 32 bits.
-_MOST_MASK_WORDS, _MOST_BITMAP_WORDS = 2**28, 2**31 - 1
 
 
 def _usable_gpu(platform: str) -> gpus.Gpu:
@@ -66,11 +57,6 @@ def version(platform: str) -> tuple[int, int]:
     return nvrtc.version(gpus.find(platform, "flash"))
 
 
-def _has_whole_copies(operands: Operands) -> bool:
-    """Whether the heads of keys and values fill copies of 16 bytes."""
-    return math.gcd(*operands.sizes[-2:]) * operands.key.dtype.itemsize % 16 == 0
-
-
 def refusal(config: Config, operands: Operands) -> str | None:
     """Why flash takes the problem on no GPU, however the batch and heads are split, or None."""
     (_, t, s, _, _, d, e), dtype = operands.sizes, operands.query.dtype.name
@@ -82,7 +68,7 @@ def refusal(config: Config, operands: Operands) -> str | None:
         return f"in float32 or with accurate_grad, flash takes head sizes up to {WIDEST_NARROW}"
     if operands.paging is not None and dtype == "float32":
         return "over a paged KV cache, flash takes only queries of 16 bits"
-    if operands.paging is not None and not _has_whole_copies(operands):
+    if operands.paging is not None and not has_whole_copies(operands):
         return "over a paged KV cache, flash takes head sizes that fill multiples of 16 bytes"
     if max(t, s) > _MOST_TOKENS:
         return "flash takes sequences of at most 2^29 tokens"
@@ -133,110 +119,6 @@ def examine(
     if cause := obstacle(config.mask_mod):
         raise UnsupportedError(f"flash cannot compile {cause} in mask_mod")
     return masks.classify(gpu, config.mask_mod, source, size)
-
-
-@rewriting
-def align_head_sizes(config: Config, operands: Operands) -> tuple[Config, Operands]:
-    return config, with_aligned_heads(operands)
-
-
-def _with_own_keys(operands: Operands) -> Operands:
-    key, value = (spread(x, operands.key_sharing) for x in operands.qkv[1:])
-    return operands._replace(key=key, value=value, key_sharing=None)
-
-
-@rewriting
-def dequantise(config: Config, operands: Operands) -> tuple[Config, Operands]:
-    return config, dequantised(_with_own_keys(operands))
-
-
-@rewriting
-def repeat_keys(config: Config, operands: Operands) -> tuple[Config, Operands]:
-    return config, _with_own_keys(operands)
-
-
-@rewriting
-def widen_bias(config: Config, operands: Operands) -> tuple[Config, Operands]:
-    assert operands.bias is not None
-    return config, operands._replace(bias=operands.bias.astype(jnp.bfloat16))
-
-
-def _packing(gpu: gpus.Gpu) -> Adapter:
-    @rewriting
-    def pack_mask(config: Config, operands: Operands) -> tuple[Config, Operands]:
-        assert operands.mask is not None
-        return config, operands._replace(block_mask=masks.pack(gpu, operands.mask))
-
-    return pack_mask
-
-
-def _bits_of_keys(gpu: gpus.Gpu) -> Adapter:
-    @rewriting
-    def pack_real_keys(config: Config, operands: Operands) -> tuple[Config, Operands]:
-        assert operands.mask is not None
-        blocks = masks.pack(gpu, operands.mask).within(operands.block_mask)
-        return config, operands._replace(block_mask=blocks)
-
-    return pack_real_keys
-
-
-def _selection_adapters(gpu: gpus.Gpu, operands: Operands) -> list[tuple[Adapter, str]]:
-    """Turn a selection into a mask. Bits are faster than a mask_mod, but larger than its bitmap."""
-    b, n, t, s = selection_masks.mask_shape(operands)
-    words = b * n * math.prod(block_counts((t, s))) * MASK_BLOCK_WORDS
-    bitmap_words = selection_masks.bitmap_size(operands)
-    if words <= max(_MOST_MASK_WORDS, 2 * bitmap_words):
-        return [(selection_masks.selection_as_bits, "the dense kernels read it as a mask's bits")]
-    if bitmap_words > _MOST_BITMAP_WORDS:
-        raise UnsupportedError("as a mask for flash, this selection would take over 8 GiB")
-    return [
-        (selection_masks.selection_as_mask_mod, "its bits for each head would take over 1 GiB"),
-        (_bits_of_keys(gpu), "the keys that no query chose are padding"),
-    ]
-
-
-def _adapters(gpu: gpus.Gpu, call: Call) -> Iterator[tuple[Adapter, str]]:
-    """The adapters that the call needs, each with its reason, from the outermost inward."""
-    reads_scales = can_decode(call.config, call.operands) and _has_whole_copies(call.operands)
-    if call.operands.kv_scales and not reads_scales:
-        yield (
-            dequantise,
-            "the kernel that reads scales takes no float32, dropout or sharing under vmap, and "
-            "only heads that fill multiples of 16 bytes",
-        )
-    if call.operands.selection and call.operands.key_sharing:
-        yield repeat_keys, "the kernels that go by keys take no keys that examples share"
-    if call.config.mask_mod is not None and (cause := obstacle(call.config.mask_mod)):
-        reason = f"flash cannot compile {cause} in mask_mod"
-        if dense_mask.is_too_large(call.config, call.operands):
-            raise UnsupportedError(f"{reason}, and {dense_mask.TOO_LARGE}")
-        yield dense_mask.mask_mod_as_array, reason
-        yield _packing(gpu), "the kernels read that array as bits"
-    if score_mods.is_faster_as_a_bias(call.config, call.operands):
-        yield score_mods.score_mod_as_bias, "many examples share what score_mod looks up and adds"
-    elif call.pass_name == "tangent" and call.config.capture_grads:
-        raise UnsupportedError("flash takes no tangent of an array that score_mod reads")
-    elif call.config.deterministic and score_mods.has_no_fixed_order(call.config):
-        raise UnsupportedError(
-            "flash has no fixed order for the gradient of what score_mod reads by query"
-        )
-    if (given := call.operands.bias) is not None and given.dtype.name not in bias.ELEMENTS:
-        yield widen_bias, f"the kernels have no instruction that reads {given.dtype}"
-    if call.config.fp8 and not call.config.stands_alone:
-        yield (
-            round_inputs,
-            "a derivative's passes must agree in their scores, so all run in 16 bits",
-        )
-    elif call.config.fp8 and sm80.serves(gpu):
-        yield round_inputs, "only Hopper has a kernel in 8 bits"
-    elif call.config.fp8 and (specs.is_wide(call.operands) or decodes(call.config, call.operands)):
-        yield round_inputs, "there is no 8-bit kernel for wide heads or for few queries"
-    if call.config.scale_grad and specs.is_wide(call.operands):
-        yield scale_gradient_from_query, "the kernels for wide heads do not sum a scale's gradient"
-    if call.config.scale <= 0:
-        yield make_scale_positive, "the kernels find a row's peak before they scale its scores"
-    if math.gcd(*call.operands.sizes[-2:]) % ALIGNMENT:
-        yield align_head_sizes, f"the kernels move head sizes that are multiples of {ALIGNMENT}"
 
 
 def _forward_plan(gpu: gpus.Gpu, config: Config, operands: Operands) -> launches.Plan:
@@ -290,7 +172,7 @@ def _workspace_bytes(gpu: gpus.Gpu, call: Call, adapters: Sequence[tuple[Adapter
 
 def _offer_as_a_mask(call: Call, cause: str) -> Offer:
     """The dense kernels' offer for a call with a selection. `cause` says why it is theirs."""
-    adapters, inner = _selection_adapters(_usable_gpu(call.platform), call.operands), []
+    adapters, inner = selection_as_a_mask(_usable_gpu(call.platform), call.operands), []
 
     def of_masked(config: Config, operands: Operands) -> Outputs:
         inner.append(offer(call._replace(config=config, operands=operands)))
@@ -327,7 +209,7 @@ def offer(call: Call) -> Offer:
 
     passes: Any = _run_forward, _backward_of(call).run, tangent.run
     kernels = Backend(*(functools.partial(x, gpu) for x in passes))
-    adapters = [*_adapters(gpu, call)]
+    adapters = [*needed(gpu, call)]
     in_8_bits = call.config.fp8 and all(adapter is not round_inputs for adapter, _ in adapters)
     route = Route(
         "flash",

@@ -25,12 +25,12 @@ from jax_cudnn_fmha._core.token_lists import (
 )
 from jax_cudnn_fmha._runtime.gpus import Gpu
 
-# On an H100 at head size 128, a chosen score takes so many times as long as one of the masked dense
-# kernels. The forward pass also writes and reads a partial result for each row and block.
-_SLOWNESS = {"forward": 1.0, "backward": 1.0}
-_PARTIAL_KEYS = 160
+# On Hopper, a chosen score takes so many times as long as one of the masked dense kernels. In the
+# forward pass, each row's partial result for a block costs as much as so many keys.
+_SLOWNESS = {"forward": 1.0, "backward": 1.45}
+_PARTIAL_KEYS = 150
 # The lists, the schedule and the further launches take as long as so many dense scores.
-_START_SCORES = {"forward": 10**8, "backward": 3 * 10**7}
+_START_SCORES = {"forward": 2e7, "backward": 1.5e7}
 _TILE_ROWS = 128
 
 
