@@ -30,7 +30,7 @@ from jax_cudnn_fmha._ops.defining import partial_jvp, without_zeros
 def dot_product_attention(
     query: ArrayLike,
     key: ArrayLike,
-    value: ArrayLike,
+    value: ArrayLike | None,
     bias: ArrayLike | None = None,
     mask: ArrayLike | BlockMask | KeySelection | None = None,
     *,
@@ -58,6 +58,7 @@ def dot_product_attention(
     kv_layout: str = "BSKD",
     key_scale: ArrayLike | None = None,
     value_scale: ArrayLike | None = None,
+    value_size: int | None = None,
 ) -> Any:
     """Computes `softmax(scale * query @ key.T + bias) @ value` without storing the scores.
 
@@ -68,7 +69,7 @@ def dot_product_attention(
       query: `[..., T, N, D]`, with any number of batch dimensions.
       key: `[..., S, K, D]`, where K divides N. It has the query's dtype, or `float8_e4m3fn`,
         `float8_e5m2` or `int8`. Those need scales, and have no derivatives.
-      value: `[..., S, K, Dv]`, of the same dtype.
+      value: `[..., S, K, Dv]`, of the same dtype, or None with `value_size`.
       bias: floats that broadcast to `[..., N, T, S]`, added to the scaled scores. May hold -inf.
       mask: booleans that broadcast to `[..., N, T, S]`, a `BlockMask` or a `KeySelection`. True
         keeps. A key that it hides from every query is padding, and may hold NaN.
@@ -115,6 +116,8 @@ def dot_product_attention(
       key_scale: a scalar, `[K]`, or the keys' shape without D, where an axis may have size 1. The
         true entry of the keys is the stored one times this. It is run-time data.
       value_scale: likewise for the values.
+      value_size: for latent attention, with `value=None`: the values are so many of the first
+        entries of the keys, whose gradient is the sum of both.
 
     Returns:
       The output `[..., T, N, Dv]`. If asked for, the logsumexp and then the largest logits follow
@@ -129,7 +132,7 @@ def dot_product_attention(
 DEFAULTS = {"bias": None, "mask": None} | {
     name: value
     for name, value in (dot_product_attention.__kwdefaults__ or {}).items()
-    if name not in ("kv_layout", "key_scale", "value_scale")
+    if name not in ("kv_layout", "key_scale", "value_scale", "value_size")
 }
 
 

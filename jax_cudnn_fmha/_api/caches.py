@@ -11,6 +11,7 @@ from jax import Array, lax
 from jax_cudnn_fmha._api.arrays import checked_array, checked_tokens, clamped
 from jax_cudnn_fmha._api.keys_and_values import with_pools
 from jax_cudnn_fmha._api.operands import make_lengths, with_window
+from jax_cudnn_fmha._api.selections import with_paged_selection
 from jax_cudnn_fmha._core.problem import Operands, Paging
 from jax_cudnn_fmha._core.sharding import replicated
 from jax_cudnn_fmha._core.visibility import indices
@@ -70,5 +71,6 @@ def make_paged_operands(arguments: Mapping[str, Any], sequences: int | None = No
     if arguments["key_value_seq_lengths"] is None:
         raise TypeError("key_value_seq_lengths must be an array; got None.")
     operands = with_window(arguments, operands._replace(paging=Paging(table)))
+    operands = with_paged_selection(operands, arguments["mask"], sequences is not None)
     _, t, s, *_ = operands.sizes
     return operands._replace(lengths=make_lengths(arguments, batch, t, s))

@@ -12,6 +12,7 @@ from jax import Array
 from jax_cudnn_fmha._api.arrays import checked_array, checked_tokens, with_axes
 from jax_cudnn_fmha._api.layouts import KvLayout, as_operand, layout_of
 from jax_cudnn_fmha._api.options import flag
+from jax_cudnn_fmha._api.selections import KeySelection
 from jax_cudnn_fmha._core.problem import LARGEST_HEAD, KvScales, Operands, PoolScales, stats_dtype
 
 EIGHT_BITS = "float8_e4m3fn", "float8_e5m2", "int8"
@@ -128,10 +129,8 @@ def _with_scales(arguments: Mapping[str, Any], operands: Operands, key: Array) -
     has_both = operands.is_interleaved and own_heads == (2 * k,)
     if operands.is_latent or has_both:
         if arguments["value_scale"] is not None:
-            raise ValueError(
-                f"{'with 2K heads' if has_both else 'without value_pages'}, key_scale serves the "
-                "values too; drop value_scale."
-            )
+            cause = "with 2K heads" if has_both else f"without value{'_pages' * layout.is_pool}"
+            raise ValueError(f"{cause}, key_scale serves the values too; drop value_scale.")
         scales = None if of_keys is None else group(operand(of_keys, has_both), None)
     elif (of_values := checked("value", shapes[:1])) is None and of_keys is None:
         scales = None
@@ -140,11 +139,10 @@ def _with_scales(arguments: Mapping[str, Any], operands: Operands, key: Array) -
     return operands._replace(kv_scales=scales)
 
 
-def _latent_value_size(size: Any, head_size: int) -> int:
+def _latent_value_size(size: Any, head_size: int, layout: KvLayout) -> int:
     if size is None:
-        raise TypeError(
-            "value_pages must be an array, or None together with value_size or interleaved=True."
-        )
+        name, other = ("value_pages", " or interleaved=True") if layout.is_pool else ("value", "")
+        raise TypeError(f"{name} must be an array, or None together with value_size{other}.")
     if isinstance(size, bool | jax.core.Tracer) or not hasattr(size, "__index__"):
         raise TypeError(f"value_size must be an integer that is known at trace time; got {size!r}.")
     if not 1 <= operator.index(size) <= head_size:
@@ -152,33 +150,47 @@ def _latent_value_size(size: Any, head_size: int) -> int:
     return operator.index(size)
 
 
+def _given_values(arguments: Mapping[str, Any], key: Array, suffix: str = "") -> tuple[Any, Any]:
+    """The values and `value_size`. Beside a selection, keys passed twice are gathered once."""
+    given, size = arguments[f"value{suffix}"], arguments.get("value_size")
+    if given is not None and size is not None:
+        raise ValueError(f"value_size is for latent attention; pass value{suffix}=None with it.")
+    is_twice = given is arguments[f"key{suffix}"] and isinstance(arguments["mask"], KeySelection)
+    has_scales = any(arguments.get(name) is not None for name in ("key_scale", "value_scale"))
+    return (None, key.shape[-1]) if is_twice and key.size and not has_scales else (given, size)
+
+
 def with_dense_keys(arguments: Mapping[str, Any], query: Array) -> Operands:
     layout, takes_scales = layout_of(arguments), "key_scale" in arguments
     checked = checked_cache if takes_scales else checked_tokens
     key = checked("key", arguments["key"], layout.names("D"))
-    value = checked("value", arguments["value"], layout.names("Dv"))
+    given, size = _given_values(arguments, key)
+    is_latent = given is None and (size is not None or "value_size" in arguments)
+    value = key if is_latent else checked("value", given, layout.names("Dv"))
     _check_shapes(query, key, value, layout, False)
-    operands = Operands(query, as_operand(key, layout), as_operand(value, layout))
+    keys = as_operand(key, layout)
+    if is_latent:
+        operands = Operands(query, keys, None, _latent_value_size(size, key.shape[-1], layout))
+    else:
+        operands = Operands(query, keys, as_operand(value, layout))
     return _with_scales(arguments, operands, key) if takes_scales else operands
 
 
 def with_pools(arguments: Mapping[str, Any], query: Array) -> Operands:
     layout, is_interleaved = layout_of(arguments), flag(arguments, "interleaved")
     key = checked_cache("key_pages", arguments["key_pages"], layout.names("D"))
-    given, size = arguments["value_pages"], arguments["value_size"]
-    if is_interleaved and not (given is None and size is None):
+    if is_interleaved and any(arguments[x] is not None for x in ("value_pages", "value_size")):
         raise ValueError(
             "an interleaved pool holds the values; pass value_pages=None, and no value_size."
         )
-    if given is not None and size is not None:
-        raise ValueError("value_size is for latent attention; pass value_pages=None with it.")
+    given, size = _given_values(arguments, key, "_pages")
     value = key if given is None else checked_cache("value_pages", given, layout.names("Dv"))
     _check_shapes(query, key, value, layout, is_interleaved)
     keys = as_operand(key, layout, pairs_heads=is_interleaved)
     if given is not None:
         operands = Operands(query, keys, as_operand(value, layout))
     else:
-        size = key.shape[-1] if is_interleaved else _latent_value_size(size, key.shape[-1])
+        size = key.shape[-1] if is_interleaved else _latent_value_size(size, key.shape[-1], layout)
         operands = Operands(query, keys, None, size, is_interleaved)
     check_head_size(operands)
     if 0 in keys.shape[:3]:

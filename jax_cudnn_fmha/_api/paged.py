@@ -12,6 +12,7 @@ from jax_cudnn_fmha._api.drafts import with_draft
 from jax_cudnn_fmha._api.masks import with_predicate
 from jax_cudnn_fmha._api.options import make_config, simplest_band
 from jax_cudnn_fmha._api.positions import at_positions
+from jax_cudnn_fmha._api.selections import KeySelection
 from jax_cudnn_fmha._core.modifiers.tracing import trace_mask_mod
 from jax_cudnn_fmha._core.problem import UNBOUNDED, Implementation, Operands
 
@@ -39,6 +40,7 @@ def paged_attention(
     interleaved: bool = False,
     is_causal: bool = True,
     mask_mod: Callable[[Array, Array, Array, Array], ArrayLike] | None = None,
+    mask: KeySelection | None = None,
 ) -> Any:
     """Attention of each sequence's newest tokens over its pages of a cache. No gradients.
 
@@ -72,6 +74,8 @@ def paged_attention(
       is_causal: if false, the new tokens see all of their sequence, or of their window.
       mask_mod: as in `dot_product_attention`. Its indices are positions in the sequence. Tokens
         that it hides from all new ones may hold anything.
+      mask: a `KeySelection` with indices `[B, T, G, count]`, which count within each sequence.
+        Tokens and pages that no query chooses may hold anything.
 
     The other options, and the result, are those of `dot_product_attention`.
     """

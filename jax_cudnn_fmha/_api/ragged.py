@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 from jax_cudnn_fmha._api import attention, paged
 from jax_cudnn_fmha._api.caches import make_offsets, make_paged_operands, ragged_tokens
 from jax_cudnn_fmha._api.positions import at_ragged_positions
+from jax_cudnn_fmha._api.selections import KeySelection
 from jax_cudnn_fmha._core.problem import Implementation, Paging, RaggedLengths
 from jax_cudnn_fmha._core.sharding import replicated
 
@@ -38,6 +39,7 @@ def ragged_paged_attention(
     interleaved: bool = False,
     is_causal: bool = True,
     mask_mod: Callable[[Array, Array, Array, Array], ArrayLike] | None = None,
+    mask: KeySelection | None = None,
 ) -> Any:
     """`paged_attention` for any mix of prompts' chunks and single tokens, in one compiled program.
 
@@ -46,6 +48,7 @@ def ragged_paged_attention(
       query_offsets: integers `[B + 1]`. Sequence b owns the rows from `query_offsets[b]` up to
         `query_offsets[b + 1]`, and may own none. Rows that no sequence owns give zeros. An offset
         counts as at least the one before it, and at most `tokens`.
+      mask: a `KeySelection` with indices `[tokens, G, count]`, which count within each sequence.
 
     The other arguments are those of `paged_attention`.
 

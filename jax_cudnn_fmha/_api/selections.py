@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
@@ -16,9 +16,6 @@ from jax_cudnn_fmha._api.arrays import broadcasts, checked_array, clamped
 from jax_cudnn_fmha._api.options import static_integers
 from jax_cudnn_fmha._core.problem import UNBOUNDED, Config, Operands, Selection
 from jax_cudnn_fmha._core.token_lists import SMALLEST_BLOCK, chunk_tokens, token_lists
-
-# Up to so many entries, comparing all pairs in one fused kernel is quicker than sorting them.
-_MOST_COMPARED = 64
 
 
 @jax.tree_util.register_dataclass
@@ -35,9 +32,7 @@ class KeySelection:
     block_size: int = dataclasses.field(default=1, metadata={"static": True})
 
     def __array__(self, *_: Any, **__: Any) -> NoReturn:
-        raise TypeError(
-            "a KeySelection is not an array. Only dot_product_attention takes one, as mask=."
-        )
+        raise TypeError("a KeySelection is not an array. Pass it to an attention call as mask=.")
 
 
 def key_selection(
@@ -66,21 +61,6 @@ def key_selection(
     return KeySelection(array, size)
 
 
-def _repeats(entries: Array) -> Array:
-    """True for each entry that equals an earlier one along the last axis."""
-    count, last = entries.shape[-1], entries.ndim - 1
-    if count <= _MOST_COMPARED:
-        is_earlier = lax.broadcast_to_rank(jnp.tri(count, k=-1, dtype=bool), last + 2)
-        return ((entries[..., None] == entries[..., None, :]) & is_earlier).any(axis=-1)
-    places = lax.broadcasted_iota(
-        jnp.int32, entries.shape, last, out_sharding=jax.typeof(entries).sharding
-    )
-    ordered, places = lax.sort((entries, places), is_stable=True)
-    follows_equal = jnp.pad(ordered[..., 1:] == ordered[..., :-1], [(0, 0)] * last + [(1, 0)])
-    # Sorting by place takes each flag back to its entry.
-    return lax.sort(2 * places + follows_equal.astype(jnp.int32), is_stable=False) & 1 == 1
-
-
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _canonical(indices: Array, batch: tuple[int, ...], blocks: int) -> Array:
     """The indices as `Selection` promises them, with at least one entry for each query."""
@@ -92,7 +72,6 @@ def _canonical(indices: Array, batch: tuple[int, ...], blocks: int) -> Array:
         indices = jax.sharding.reshard(indices, whole)
     entries = clamped(indices, blocks)
     entries = jnp.where((indices >= 0) & (entries < blocks), entries, -1)
-    entries = jnp.where(_repeats(entries), -1, entries)
     entries = entries.reshape(entries.shape[-len(batch) - 3 :])
     return jnp.broadcast_to(entries, (*batch, t, groups, count))
 
@@ -117,6 +96,24 @@ def with_selection(operands: Operands, given: KeySelection) -> Operands:
     return operands._replace(selection=Selection(indices, size))
 
 
+def with_paged_selection(operands: Operands, mask: Any, is_ragged: bool) -> Operands:
+    """Adds the `mask` of a paged call, whose entries count within each sequence."""
+    if mask is None:
+        return operands
+    if not isinstance(mask, KeySelection):
+        raise TypeError(
+            f"over pages, mask must be a KeySelection from key_selection; got {type(mask).__name__}"
+            ". Other masks go in as mask_mod or draft_mask."
+        )
+    shape = key_selection(mask.indices).indices.shape
+    if is_ragged and shape[:-2] != (operands.sizes.t,):
+        raise ValueError(
+            "beside ragged queries, a selection's indices must have shape [tokens, G, count], with "
+            f"tokens = {operands.sizes.t} as in the query; got {shape}."
+        )
+    return with_selection(operands, mask)
+
+
 def _lists(operands: Operands, selection: Selection) -> Array:
     """`token_lists`, under Auto mesh axes. Under Explicit ones, JAX 0.10 refuses its reshape."""
     sharding = jax.typeof(selection.indices).sharding
@@ -139,6 +136,7 @@ def with_token_lists(config: Config, operands: Operands) -> Operands:
     splits_queries = any(
         jax.typeof(x).sharding.spec[-3] for x in (operands.query, selection.indices)
     )
-    if config.implementation not in (None, "flash") or splits_queries or not chunk_tokens(operands):
+    is_for_flash = config.implementation in (None, "flash") and operands.paging is None
+    if not is_for_flash or splits_queries or not chunk_tokens(operands):
         return operands
     return operands._replace(selection=selection._replace(lists=_lists(operands, selection)))

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_cudnn_fmha._core.problem import Selection
+from jax_cudnn_fmha._core.repeats import distinct
 from jax_cudnn_fmha._core.visibility import indices
 
 WORD = 32
@@ -17,7 +18,7 @@ def bitmap_words(selection: Selection, keys: int) -> int:
 
 
 def bitmap_of(selection: Selection, keys: int) -> Array:
-    words, entries = bitmap_words(selection, keys), selection.indices.swapaxes(-3, -2)
+    words, entries = bitmap_words(selection, keys), distinct(selection).indices.swapaxes(-3, -2)
 
     def of_row(blocks: Array) -> Array:
         # No block is named twice, so adding its bit sets it.

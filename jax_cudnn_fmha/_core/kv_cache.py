@@ -3,6 +3,7 @@
 import dataclasses
 from typing import NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -84,25 +85,49 @@ class KvCache:
         }
         return self._tokens(runs)
 
-    def at(self, positions: Array) -> Tokens:
-        """The tokens at [B or 1, count] positions."""
-        operands = self.operands
-        example = rows = indices(operands.sizes.b)[:, None]
+    def _places(self, positions: Array) -> dict[str, tuple[Array, Array]]:
+        """For each array, the rows and the places in them of the positions [B or 1, ...]."""
+        operands, rest = self.operands, range(1, positions.ndim)
+        example = rows = lax.expand_dims(indices(operands.sizes.b), rest)
         if operands.key_sharing:
-            rows = jnp.asarray(operands.key_sharing.copies)[:, None]
+            rows = lax.expand_dims(jnp.asarray(operands.key_sharing.copies), rest)
         if operands.paging:
             page, positions = jnp.divmod(positions, page_size(operands))
             rows = operands.paging.table.at[example, page].get(mode="clip")
         scales_go_by_page = (
             operands.paging and operands.kv_scales and operands.kv_scales.go_by_token
         )
+        return {
+            name: (example if name.endswith("scale") and not scales_go_by_page else rows, positions)
+            for name in self.arrays
+        }
+
+    def at(self, positions: Array) -> Tokens:
+        """The tokens at [B or 1, count] positions."""
+        places = self._places(positions)
 
         def read(name: str, array: Array) -> Array:
-            own = example if name.endswith("scale") and not scales_go_by_page else rows
-            index = index_in(self.order, own, positions, array.shape[self.order.index(2)])
+            index = index_in(self.order, *places[name], array.shape[self.order.index(2)])
             return _gathered(array, index)
 
         return self._tokens({name: read(name, x) for name, x in self.arrays.items()})
+
+    def at_heads(self, positions: Array, heads: Array) -> Tokens:
+        """[B, ..., size]: one key/value head at each position. The two broadcast to [B, ...]."""
+        places, read = self._places(positions), dict[str, Array]()
+
+        def gathered(name: str, heads: Array) -> Array:
+            index = *places[name], heads
+            return self.arrays[name].at[*(index[axis] for axis in self.order)].get(mode="clip")
+
+        for key, value in ("key", "value"), ("key_scale", "value_scale"):
+            if value in self.arrays:
+                read |= {key: gathered(key, heads), value: gathered(value, heads)}
+            elif key in self.arrays and self.operands.is_interleaved:
+                read |= {key: gathered(key, 2 * heads), value: gathered(key, 2 * heads + 1)}
+            elif key in self.arrays:
+                read[key] = read[value] = gathered(key, heads)
+        return Tokens(**read | {"value": read["value"][..., : self.operands.sizes.e]})
 
     def _tokens(self, read: dict[str, Array]) -> Tokens:
         for key, value in ("key", "value"), ("key_scale", "value_scale"):
@@ -154,15 +179,14 @@ def dequantised(operands: Operands) -> Operands:
     if not operands.kv_scales:
         return operands
 
-    def true(stored: Array, scale: Array | None) -> Array:
-        assert scale is not None
+    def true(stored: Array, scale: Array) -> Array:
         x, y = (x.astype(stats_dtype(operands)) for x in (stored, scale))
         # NaN in padding must not reach the other factor's gradient.
         is_finite = jnp.isfinite(x) & jnp.isfinite(y)
         product = jnp.where(is_finite, x, 0) * jnp.where(is_finite, y, 0)
         return jnp.where(is_finite, product, jnp.nan).astype(operands.query.dtype)
 
-    key, value = map(true, operands.qkv[1:], operands.kv_scales)
+    key, value = jax.tree.map(true, (operands.key, operands.value), tuple(operands.kv_scales))
     return operands._replace(key=key, value=value, kv_scales=None)
 
 

@@ -3,7 +3,7 @@
 The queries go in chunks, so that a kernel's gathers stay in the L2 cache. Each group and chunk has
 one ascending list of uint32 words, and the lists are [..., G, chunks, chunk * count]. An entry's
 word has its block in the high bits, and in the low `place_bits` its place in the chunk, which is
-`query * count + slot`. An entry of -1 has all bits set, and so comes last.
+`query * count + slot`. An entry of -1, or a repeated one, has all bits set, and so comes last.
 """
 
 import math
@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 from jax_cudnn_fmha._core.problem import Operands, Selection
+from jax_cudnn_fmha._core.repeats import distinct
 
 # With so many rows of head size 128, Q, dO and the sums of dQ take half of an H100's L2 cache.
 _CHUNK_ROWS, _CHUNK_HEAD_SIZE = 24576, 128
@@ -55,7 +56,7 @@ def chunk_tokens(operands: Operands) -> int:
 
 def token_lists(operands: Operands) -> Array:
     """The lists of a problem that has a selection, no empty axis, and `chunk_tokens`."""
-    indices, chunk = selection_of(operands).indices, chunk_tokens(operands)
+    indices, chunk = distinct(selection_of(operands)).indices, chunk_tokens(operands)
     *batch, t, groups, count = indices.shape
     edges = [(0, 0)] * (len(batch) + 1) + [(0, -t % chunk), (0, 0)]
     blocks = jnp.pad(indices.swapaxes(-3, -2), edges, constant_values=-1)

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array, lax, vmap
 
 from jax_cudnn_fmha._core.problem import UNBOUNDED, Config, Lengths, Operands
 
@@ -95,10 +95,15 @@ def visible(config: Config, operands: Operands, rows: Array, keys: Array) -> Arr
     if operands.draft is None:
         return in_range
     q_length, kv_length = lengths(operands)
-    new = keys[:, 0] - (kv_length - q_length)[:, None, None]
-    own = jnp.take(operands.draft.mask, rows, axis=1, mode="clip")
-    kept = jnp.take_along_axis(own, jnp.maximum(new, 0), axis=2, mode="clip")
-    return in_range & ((new < 0) | kept)[:, None]
+
+    def kept(keys: Array, mask: Array = operands.draft.mask) -> Array:
+        new = keys - (kv_length - q_length)[:, None, None]
+        own = jnp.take(mask, rows, axis=1, mode="clip")
+        is_kept = jnp.take_along_axis(own, jnp.maximum(new, 0), axis=2, mode="clip")
+        return (new < 0) | is_kept
+
+    # Under a selection, each head has keys of its own.
+    return in_range & (kept(keys[:, 0])[:, None] if keys.shape[1] == 1 else vmap(kept, 1, 1)(keys))
 
 
 def all_visible(config: Config, operands: Operands) -> Array:

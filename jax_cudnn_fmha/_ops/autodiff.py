@@ -153,7 +153,8 @@ def _attend_backward(
             captures=tuple(map(d_captures.get, range(len(operands.captures))))
         )
     d_sinks = None if sinks is None or of_sinks is None else sinks_gradient(sinks, of_sinks)
-    return Operands(*gradients[:3], bias=d_bias, scale=gradients.scale, score_mod=d_inputs), d_sinks
+    d_tokens = Operands(*gradients[:3], operands.value_size)
+    return d_tokens._replace(bias=d_bias, scale=gradients.scale, score_mod=d_inputs), d_sinks
 
 
 _attend.defvjp(_attend_forward, _attend_backward, symbolic_zeros=True)

@@ -78,9 +78,10 @@ def _needing_copies(config: Config, groups: Any, mapped_axes: Any) -> list[str]:
     """The unmapped operands to repeat, since vmap of grad gives each example its own gradient."""
     if not isinstance(groups[0], Operands) or groups[0].paging:
         return []
-    names = [name for name in ("key", "value") if getattr(mapped_axes, name) is None]
+    of_keys = ["key"] if groups[0].value is None else ["key", "value"]
+    names = [name for name in of_keys if getattr(mapped_axes, name) is None]
     # Keys and values are shared alike. In 8 bits, their scales depend on each example's padding.
-    may_share = len(groups) == 1 and len(names) == 2 and not config.fp8
+    may_share = len(groups) == 1 and names == of_keys and not config.fp8
     return names * (not may_share) + ["bias"] * (config.bias_grad and mapped_axes.bias is None)
 
 

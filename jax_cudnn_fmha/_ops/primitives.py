@@ -42,9 +42,12 @@ def tangent(config: Config, operands: Operands, outputs: Outputs, changes: Any) 
     config = problem.for_gradients(
         config, operands, changes.bias is not None, captures, changes.scale is not None
     )
-    pairs = zip(operands.qkv, changes.qkv, strict=True)
-    query, key, value = (jnp.zeros_like(primal) if x is None else x for primal, x in pairs)
-    tangents = problem.differentiated(config, changes._replace(query=query, key=key, value=value))
+    zeros = {
+        name: jax.tree.map(jnp.zeros_like, getattr(operands, name))
+        for name in ("query", "key", "value")
+        if getattr(changes, name) is None
+    }
+    tangents = problem.differentiated(config, changes._replace(**zeros))
     result = _PASSES["tangent"](config, operands, outputs, tangents)
     if changes.bias is None or config.bias_grad:
         return result

@@ -14,6 +14,7 @@ from jax_cudnn_fmha._backends.flash import adapters as flash
 from jax_cudnn_fmha._backends.shared import selection_masks
 from jax_cudnn_fmha._core.block_mask import block_counts
 from jax_cudnn_fmha._core.problem import Backend, Config, MaskSource, blank_outputs
+from jax_cudnn_fmha._core.repeats import distinct
 from tests.support import smooth
 from tests.support.compare import check, check_forward, draw, normal, random_mask
 from tests.support.jaxprs import shapes
@@ -272,7 +273,8 @@ def test_a_repeat_keeps_its_first_place(count):
     indices = draw_indices((2, 5, 2, count), 3, 100)
     is_repeat = np.tril(indices[..., None] == indices[..., None, :], -1).any(axis=-1)
     expected = np.where(is_repeat | (indices < 0) | (indices >= 34), -1, indices)
-    np.testing.assert_array_equal(reduced(indices, 3, 100)[1].selection.indices, expected)
+    selection = reduced(indices, 3, 100)[1].selection
+    np.testing.assert_array_equal(distinct(selection).indices, expected)
 
 
 FORMS = {
@@ -337,7 +339,7 @@ MISTAKES = [
     (
         lambda: fmha.dot_product_attention(*draw(t=5, d=8), fmha.key_selection(GOOD)),
         TypeError,
-        "Only dot_product_attention takes one, as mask=",
+        "Pass it to an attention call as mask=",
     ),
     (
         lambda: fmha.fp8_attention(*draw(t=5, d=8), mask=fmha.key_selection(GOOD)),

@@ -10,6 +10,7 @@ import jax_cudnn_fmha as fmha
 from tests.support.compare import check_forward, split_options, with_nan_padding
 from tests.support.jaxprs import explain_cudnn
 from tests.support.oracle import keep_mask, kept_by
+from tests.support.selections import spell
 
 NEWEST = {"is_causal": True, "causal_alignment": "bottom_right"}
 _ONLY_PAGED = "local_window_size", "draft_mask", "is_causal", "mask_mod"
@@ -59,6 +60,8 @@ def as_a_dense_call(query, key, options):
     distances = rows[..., None] - keys[:, None]
     dense = {x: y for x, y in options.items() if x not in _ONLY_PAGED}
     dense["mask"] = (sees & (distances <= left) & (-distances <= right))[:, None]
+    if (chosen := options.get("mask")) is not None:
+        dense["mask"] = dense["mask"] & spell(chosen.indices, chosen.block_size, query.shape[2], s)
 
     def at_positions(b, h, q, kv):
         return b, h, jnp.asarray(rows)[b, q], jnp.asarray(keys)[b, kv]
@@ -100,6 +103,8 @@ def paginate(key, value, page_size, unseen):
 
 def _run(function, arrays, options):
     data, static = split_options(options)
+    if isinstance(static.get("mask"), fmha.KeySelection):
+        data["mask"] = static.pop("mask")
     return jax.jit(functools.partial(function, return_residual=True, **static))(*arrays, **data)
 
 
@@ -163,7 +168,7 @@ def _cache(query, key, value, page_size, stored, options):
 
 
 def check_paged(query, key, value, page_size, stored=None, **options):
-    """`stored` is the pages' dtype, if they have 8 bits."""
+    """`stored` is the pages' dtype, if they have 8 bits. A `mask` is a `KeySelection`."""
     cache, given, primals = _cache(query, key, value, page_size, stored, options)
     arrays = with_nan_padding(query, options, "query"), *cache
     actual = _run(fmha.paged_attention, arrays, given)
@@ -209,10 +214,19 @@ def ragged_batch(query, key, value, page_size, stored=None, **options):
     }
 
 
+def _ragged_selection(chosen, is_new):
+    """From indices [B, T, G, count]. The rows without an owner choose the first block."""
+    indices = np.pad(np.asarray(chosen.indices)[is_new], [(_BEFORE, _AFTER), (0, 0), (0, 0)])
+    return fmha.key_selection(indices, block_size=chosen.block_size)
+
+
 def check_ragged(query, key, value, page_size, stored=None, **options):
+    """It takes what `check_paged` does, and packs the queries and their selection itself."""
     arrays = ragged_batch(query, key, value, page_size, stored, **options)
     _, given, primals = _cache(query, key, value, page_size, stored, options)
     own = {name: x for name, x in given.items() if not name.endswith("seq_lengths")}
+    if "mask" in own:
+        own["mask"] = _ragged_selection(own["mask"], _is_new(query, options["query_seq_lengths"]))
     padded = []
     for result, empty in zip(
         _run(fmha.ragged_paged_attention, arrays.values(), own), (0, -np.inf), strict=True

@@ -179,6 +179,7 @@ def check_function(
     dtype, with_lse = primals[0].dtype, options.get("return_residual", False)
     wide = [np.asarray(x, np.float32) for x in primals]
     plain_primals, to_primals = jax.vjp(plain_form, *wide) if plain_form else (wide, None)
+    given_count = len(plain_primals)
     if options.get("bias") is not None:
         plain_primals = [*plain_primals, options["bias"]]
 
@@ -206,7 +207,7 @@ def check_function(
             gradients = exact_given_output(
                 output_read(), plain_primals, d_out, options, *cotangents[1:], rounded=rounded
             )
-        gradients, others = gradients[: len(primals)], gradients[len(plain_primals) :]
+        gradients, others = gradients[:given_count], gradients[len(plain_primals) :]
         if to_primals:
             gradients = map(rounded, jax.device_get(to_primals(tuple(gradients))))
         gradients = [*gradients]

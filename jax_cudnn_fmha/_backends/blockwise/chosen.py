@@ -13,6 +13,7 @@ from jax_cudnn_fmha._backends.blockwise.blocks import Block
 from jax_cudnn_fmha._core.dropout import drawn_mask
 from jax_cudnn_fmha._core.kv_cache import KvCache, Tokens
 from jax_cudnn_fmha._core.problem import Config, Operands
+from jax_cudnn_fmha._core.repeats import distinct
 from jax_cudnn_fmha._core.sharing import Sharing
 from jax_cudnn_fmha._core.token_lists import packed_heads, selection_of
 from jax_cudnn_fmha._core.visibility import indices
@@ -31,6 +32,8 @@ def keys_per_row(operands: Operands) -> int:
 
 def pays(platform: str, config: Config, operands: Operands) -> bool:
     """Whether to gather, rather than run dense tiles with the selection as their mask."""
+    if operands.paging:
+        return True  # The pages that no query chose are not to be read.
     if config.deterministic and platform != "cpu":
         return False  # A GPU scatters the keys' gradients in no fixed order.
     heads = packed_heads(operands)
@@ -38,10 +41,15 @@ def pays(platform: str, config: Config, operands: Operands) -> bool:
     return keys_per_row(operands) * (heads + cost) < operands.sizes.s * heads
 
 
-def tile_rows(platform: str, operands: Operands) -> int:
-    b, _, _, n, _, d, e = operands.sizes
-    per_row = b * keys_per_row(operands) * (n // packed_heads(operands) * (d + e) + n)
+def rows_at_once(platform: str, operands: Operands) -> int:
+    """How many queries, of all examples together, may have their keys gathered at a time."""
+    *_, n, _, d, e = operands.sizes
+    per_row = keys_per_row(operands) * (n // packed_heads(operands) * (d + e) + n)
     return max((_CPU_ENTRIES if platform == "cpu" else _ACCELERATOR_ENTRIES) // per_row, 1)
+
+
+def tile_rows(platform: str, operands: Operands) -> int:
+    return max(rows_at_once(platform, operands) // operands.sizes.b, 1)
 
 
 def _along(axis: int, values: Array) -> Array:
@@ -54,15 +62,15 @@ class ChosenKeys(NamedTuple):
     operands: Operands
     # All lie within the sequence. They are consecutive over each entry's keys that are `fresh`.
     positions: Array
-    # False for the keys of an entry of -1, and for those past the end of the last block.
+    # False for the keys of a repeated entry or one of -1, and for those past the last key.
     fresh: Array
 
     @classmethod
     def of(cls, operands: Operands, rows: Block) -> Self:
         selection, (_, _, s, n, *_) = selection_of(operands), operands.sizes
         size = min(selection.block_size, s)
-        entries = rows.read(selection.indices, 1).swapaxes(1, 2)
-        entries = jnp.repeat(entries, n // selection.groups, axis=1)[..., None]
+        entries = distinct(selection._replace(indices=rows.read(selection.indices, 1))).indices
+        entries = jnp.repeat(entries.swapaxes(1, 2), n // selection.groups, axis=1)[..., None]
         positions = lax.collapse(entries * size + lax.broadcast_to_rank(indices(size), 5), 3)
         return cls(operands, jnp.clip(positions, 0, s - 1), (positions >= 0) & (positions < s))
 
@@ -102,15 +110,10 @@ class ChosenKeys(NamedTuple):
         """
         b, _, *tile = keep.shape
         is_read = keep.reshape(b, -1, packed_heads(self.operands), *tile).any(axis=2)[..., None]
-
-        def read(name: str, array: Array) -> Array:
-            is_scale = name.endswith("scale")
-            places = self._among_tokens(None if is_scale else self.operands.key_sharing)
-            own = array.at[*(places[axis] for axis in cache.order)].get(mode="clip")
-            own = jnp.where(is_read, own, 0)
-            return jnp.moveaxis(own[..., 0], 3, 1) if is_scale else own.swapaxes(1, 2)
-
-        return Tokens(**{name: read(name, array) for name, array in cache.arrays.items()})
+        found = cache.at_heads(*self._among_tokens(None)[1:])
+        key, value, *scales = jax.tree.map(lambda x: jnp.where(is_read, x, 0), found)
+        scales = jax.tree.map(lambda x: jnp.moveaxis(x[..., 0], 3, 1), scales)
+        return Tokens(key.swapaxes(1, 2), value.swapaxes(1, 2), *scales)
 
     def drawn(self, philox_keys: Array, rate: float, queries: Array) -> Array:
         """The dropout mask, which is drawn for one run of consecutive keys at a time."""

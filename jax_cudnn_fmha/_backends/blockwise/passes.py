@@ -199,6 +199,7 @@ def _backward(
                 row_sums = RowSums(*(x + y.sum(-1) for x, y in zip(row_sums, terms, strict=True)))
             if (d_bias := sums.bias) is not None:
                 d_bias = keys.add_scores(d_bias, d_scores, rows, operands.bias_sharing)
+            assert sums.value is not None, "an adapter slices latents"
             sums = Gradients(
                 sums.query + gemms.per_row(d_logits, key),
                 keys.add_tokens(sums.key, gemms.per_key(d_logits, query), operands.key_sharing),

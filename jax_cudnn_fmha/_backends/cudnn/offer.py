@@ -16,6 +16,7 @@ from jax_cudnn_fmha._backends.cudnn.route.call import Call
 from jax_cudnn_fmha._backends.cudnn.route.call_rules import CALL_RULES, LASTING_LIMITS
 from jax_cudnn_fmha._backends.cudnn.route.rule import Rule
 from jax_cudnn_fmha._backends.cudnn.route.slice_rules import SLICE_RULES
+from jax_cudnn_fmha._backends.shared import latents
 from jax_cudnn_fmha._backends.shared.chunks import offer_in_chunks
 from jax_cudnn_fmha._backends.shared.large_logits import unless_coarse
 from jax_cudnn_fmha._core import offers, problem
@@ -95,8 +96,11 @@ def offer(call: offers.Call) -> Offer:
 
 
 def _unshared_offer(call: offers.Call) -> Offer:
-    """Gives each example its own keys and bias."""
+    """Gives each example its own keys, values and bias."""
     operands = call.operands
+    if operands.is_latent and not operands.paging:
+        inner = _unshared_offer(call._replace(operands=latents.with_values(operands)))
+        return inner.wrapped(latents.slice_values, latents.REASON)
     if not (operands.key_sharing or operands.bias_sharing):
         return _traced_offer(call)
     inner = _traced_offer(call._replace(operands=sharing.repeated(operands)))

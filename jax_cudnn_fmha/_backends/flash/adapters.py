@@ -11,7 +11,7 @@ from jax_cudnn_fmha._backends.flash.features import masks, score_mods
 from jax_cudnn_fmha._backends.flash.heuristics import sm80
 from jax_cudnn_fmha._backends.flash.heuristics.choice import can_decode, decodes
 from jax_cudnn_fmha._backends.flash.specs import bias
-from jax_cudnn_fmha._backends.shared import dense_mask, selection_masks
+from jax_cudnn_fmha._backends.shared import dense_mask, latents, selection_masks
 from jax_cudnn_fmha._backends.shared.alignment import ALIGNMENT, with_aligned_heads
 from jax_cudnn_fmha._backends.shared.fp8 import round_inputs
 from jax_cudnn_fmha._backends.shared.rewriting import rewriting
@@ -83,18 +83,28 @@ def selection_as_a_mask(gpu: gpus.Gpu, operands: Operands) -> list[tuple[Adapter
     b, n, t, s = selection_masks.mask_shape(operands)
     words = b * n * math.prod(block_counts((t, s))) * MASK_BLOCK_WORDS
     bitmap_words = selection_masks.bitmap_size(operands)
-    if words <= max(_MOST_MASK_WORDS, 2 * bitmap_words):
+    if operands.paging is None and words <= max(_MOST_MASK_WORDS, 2 * bitmap_words):
         return [(selection_masks.selection_as_bits, "the dense kernels read it as a mask's bits")]
     if bitmap_words > _MOST_BITMAP_WORDS:
         raise UnsupportedError("as a mask for flash, this selection would take over 8 GiB")
+    if operands.paging:
+        return [(selection_masks.paged_selection_as_mask_mod, "the decode kernel reads its bitmap")]
     return [
         (selection_masks.selection_as_mask_mod, "its bits for each head would take over 1 GiB"),
         (_bits_of_keys(gpu), "the keys that no query chose are padding"),
     ]
 
 
+def _reads_latents(call: Call) -> bool:
+    """Whether the call's kernel finds the values within the keys."""
+    is_decoded = call.pass_name == "forward" and decodes(call.config, call.operands)
+    return is_decoded and has_whole_copies(call.operands) and call.operands.selection is None
+
+
 def needed(gpu: gpus.Gpu, call: Call) -> Iterator[tuple[Adapter, str]]:
     """The adapters that the call needs, each with its reason, from the outermost inward."""
+    if call.operands.is_latent and not _reads_latents(call):
+        yield latents.slice_values, latents.REASON
     reads_scales = can_decode(call.config, call.operands) and has_whole_copies(call.operands)
     if call.operands.kv_scales and not reads_scales:
         yield (

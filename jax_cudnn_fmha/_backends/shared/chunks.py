@@ -40,6 +40,9 @@ def _chunks_of(config: Config, operands: Operands) -> Chunks:
     assert flat.paging and flat.query_starts is not None
     per_example = len(flat.query_starts) // b
     size, (q_lengths, kv_lengths) = min(_CHUNK, t), lengths(flat)
+    if operands.selection:
+        # Rows that choose their own keys share no work, so long chunks would only add padding.
+        size = min(size, max(t // per_example, 1))
     counts = -(-q_lengths // size)
     ends, chunk = jnp.cumsum(counts), indices(b * min(t // size + per_example, t))
     sequence = jnp.minimum(jnp.searchsorted(ends, chunk, side="right"), len(ends) - 1)
@@ -63,6 +66,9 @@ def _chunks_of(config: Config, operands: Operands) -> Chunks:
         low, high = (x - (keys - rows) for x in band_edges(config, chunked))
         window = jnp.stack([-low - origin, high + origin], axis=1)
         config, chunked = config.unbanded(), chunked._replace(window=jnp.minimum(window, UNBOUNDED))
+    if selection := operands.selection:
+        entries = selection.indices.at[example[:, None], tokens].get(mode="clip")
+        chunked = chunked._replace(selection=selection._replace(indices=entries))
     if operands.scale is not None:
         chunked = chunked._replace(scale=operands.scale[example])
     by_example = jax.tree.map(lambda x: x[example] if len(x) > 1 else x, operands.kv_scales)

@@ -89,11 +89,15 @@ def selection_as_bits(config: Config, operands: Operands) -> Problem:
 def _with_rule(config: Config, operands: Operands, bitmap: Array) -> Problem:
     """Has the mask_mod, or a new one, keep only what the bitmap names."""
     inputs = operands.mask_mod or modifier_inputs(operands.scores_shape, ())
+    if is_ragged := operands.query_starts is not None:
+        # A ragged token's row is the sum of a modifier's two indices, of which `batch` starts at 0.
+        inputs = inputs._replace(batch_index=jnp.zeros_like(inputs.batch_index))
     size, heads = selection_of(operands).block_size, operands.sizes.n // bitmap.shape[1]
     # A modifier's head index counts the heads of all devices, and the bitmap has only this one's.
     example, first_head = bitmap[0], inputs.head_index[0, 0]
 
-    def keeps(_: Array, head: Array, query: Array, key: Array) -> Array:
+    def keeps(batch: Array, head: Array, query: Array, key: Array) -> Array:
+        query = batch + query if is_ragged else query
         group = (head - first_head) // heads if len(example) > 1 else 0
         # Unsigned, the divisions are shifts, and neighbouring keys visibly share their word.
         block = lax.div(key.astype(jnp.uint32), np.uint32(size))
@@ -127,3 +131,9 @@ def selection_as_mask_mod(config: Config, operands: Operands) -> Problem:
     blocks = blocks._replace(real_keys=None).within(operands.block_mask)
     operands = operands._replace(mask=is_real[:, None, None], block_mask=blocks)
     return _with_rule(config, operands, bitmap)
+
+
+@rewriting
+def paged_selection_as_mask_mod(config: Config, operands: Operands) -> Problem:
+    """Over pages, a mask_mod needs no block mask, and what it hides may hold anything."""
+    return _with_rule(config, operands, bitmap_of(selection_of(operands), operands.sizes.s))

@@ -15,7 +15,8 @@ class Gradients(NamedTuple):
 
     query: Array
     key: Array
-    value: Array
+    # None for latents, whose `key` has the sum of both gradients.
+    value: Array | None
     bias: Array | None = None
     # For the score_mod's captures in `Config.capture_grads`, by index.
     captures: dict[int, Array] | None = None
@@ -30,7 +31,7 @@ def differentiated(config: Config, operands: Operands) -> Gradients:
     bias = operands.bias if config.bias_grad else None
     captures = {i: x for i, x in enumerate(operands.captures) if i in config.capture_grads}
     scale = operands.scale if config.scale_grad else None
-    return Gradients(*operands.qkv, bias, captures or None, scale)
+    return Gradients(operands.query, operands.key, operands.value, bias, captures or None, scale)
 
 
 def with_primals(operands: Operands, primals: Gradients) -> Operands:

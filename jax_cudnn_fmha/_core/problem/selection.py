@@ -16,7 +16,7 @@ class Selection:
     """
 
     # int32 [..., T, G, count]. An entry is -1, or else names a block that starts before the last
-    # key, and that no other entry of its query and group names.
+    # key. A query's entries may repeat, and count once: _core/repeats.py removes the later ones.
     indices: Array
     block_size: int = dataclasses.field(metadata={"static": True})
     # The same choice, sorted by block. _core/token_lists.py describes it. It holds only for all of

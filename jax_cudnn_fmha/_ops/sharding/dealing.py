@@ -7,6 +7,7 @@ reads each query's range of keys. No backend needs to know more.
 import math
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -143,7 +144,9 @@ def _without_hidden_keys(config: Config, operands: Operands) -> Operands:
     batch, s = operands.query.shape[:-3], operands.sizes.s
     kept = kept_by(config.mask_mod, flatten(operands.mask_mod, batch), indices(1), indices(s))
     is_real = jnp.broadcast_to(kept.any(axis=(1, 2)), (math.prod(batch), s))
-    key, value = (jnp.where(is_real.reshape(*batch, s, 1, 1), x, 0) for x in operands.qkv[1:])
+    key, value = jax.tree.map(
+        lambda x: jnp.where(is_real.reshape(*batch, s, 1, 1), x, 0), (operands.key, operands.value)
+    )
     return operands._replace(key=key, value=value)
 
 

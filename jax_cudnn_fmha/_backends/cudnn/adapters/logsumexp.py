@@ -85,4 +85,6 @@ def add_second_pass(
         outputs._replace(out=jnp.broadcast_to(-first, (b, t, n, width))),
         Cotangents(cotangents.lse.swapaxes(1, 2)[..., None].astype(dtype) * first),
     )
-    return jax.tree.map(jnp.add, of_out, of_lse._replace(value=jnp.zeros_like(of_out.value)))
+    return jax.tree.map(
+        jnp.add, of_out, of_lse._replace(value=jax.tree.map(jnp.zeros_like, of_out.value))
+    )

@@ -63,7 +63,14 @@ LASTING_LIMITS = (
     ),
     Limit(
         "cuDNN takes no key_scale or value_scale, and needs value_pages",
-        lambda call: call.operands.kv_scales is not None or call.operands.value is None,
+        lambda call: (
+            call.operands.kv_scales is not None or (call.is_paged and call.operands.value is None)
+        ),
+        rule.PRECAUTION,
+    ),
+    Limit(
+        "over a paged cache, cuDNN takes no selection",
+        lambda call: call.is_paged and call.operands.selection is not None,
         rule.PRECAUTION,
     ),
 )

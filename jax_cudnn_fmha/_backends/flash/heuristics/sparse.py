@@ -38,6 +38,7 @@ def obstacle(call: Call) -> str | None:
     """Why the pass does not go by keys, or None."""
     config, operands, is_backward = call.config, call.operands, call.pass_name == "backward"
     lacks = {
+        "paged cache": operands.paging is not None,
         f"blocks of fewer than {SMALLEST_BLOCK} keys": (
             selection_of(operands).block_size < SMALLEST_BLOCK
         ),

@@ -15,6 +15,7 @@ from jax_cudnn_fmha._backends.flash.schedule.runs import Runs
 from jax_cudnn_fmha._backends.flash.specs import SparseForwardSpec
 from jax_cudnn_fmha._backends.flash.tiling import WARP_ROWS
 from jax_cudnn_fmha._core.problem import Config, Operands, blank_outputs
+from jax_cudnn_fmha._core.repeats import distinct
 from jax_cudnn_fmha._core.token_lists import selection_of
 from jax_cudnn_fmha._runtime.gpus import Gpu
 from jax_cudnn_fmha._runtime.launches import Launch, Plan, Pointer, present
@@ -58,7 +59,8 @@ def plan(gpu: Gpu, config: Config, operands: Operands) -> Plan:
     room = min(max(room, _LEAST_BYTES), _MOST_BYTES)
     runs = Runs.of(kernel, most_entries=room / (4 * words * kernel.spec.packed_heads))
     outputs = present(**jax.eval_shape(lambda: blank_outputs(operands, config))._asdict())
-    arrays = tokens.qkv(kernel) | runs.arrays() | {"indices": selection_of(operands).indices}
+    arrays = tokens.qkv(kernel) | runs.arrays()
+    arrays["indices"] = distinct(selection_of(operands)).indices
     arrays["query"] = tokens.by_row(operands.query)
     steps = list[Launch]()
     for round_index in range(runs.rounds):

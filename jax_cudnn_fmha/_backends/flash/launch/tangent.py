@@ -19,6 +19,7 @@ def plan(
 ) -> Plan:
     kernel, sizes = tangent_kernel(gpu, config, operands), operands.sizes
     schedule = common.schedule_of(kernel)
+    assert tangents.value is not None, "an adapter slices latents"
     arrays = tokens.qkv(kernel) | common.feature_arrays(kernel, schedule)
     arrays |= tokens.as_read(
         kernel, d_query=tangents.query, d_key=tangents.key, d_value=tangents.value
