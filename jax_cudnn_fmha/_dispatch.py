@@ -12,13 +12,22 @@ import jax.numpy as jnp
 
 from jax_cudnn_fmha._backends.blockwise import block_mask as plain_block_mask
 from jax_cudnn_fmha._backends.blockwise import offer as blockwise
+from jax_cudnn_fmha._backends.blockwise import weights as plain_weights
 from jax_cudnn_fmha._backends.cudnn import offer as cudnn
 from jax_cudnn_fmha._backends.flash import offer as flash
 from jax_cudnn_fmha._core import problem
 from jax_cudnn_fmha._core.block_mask import Pair
 from jax_cudnn_fmha._core.errors import UnsupportedError
 from jax_cudnn_fmha._core.offers import Call, Offer, Route
-from jax_cudnn_fmha._core.problem import Config, Cotangents, MaskBlocks, MaskSource, Operands
+from jax_cudnn_fmha._core.problem import (
+    Config,
+    Cotangents,
+    MaskBlocks,
+    MaskSource,
+    Normaliser,
+    Operands,
+)
+from jax_cudnn_fmha._core.token_lists import selection_of
 
 # The fused backends in order of preference, under their values of `implementation`.
 _FUSED = {"flash": flash, "cudnn": cudnn}
@@ -138,3 +147,13 @@ def examine(platform: str, config: Config, source: MaskSource, size: Pair) -> Ma
         with contextlib.suppress(UnsupportedError):
             return flash.examine(platform, config, source, size)
     return plain_block_mask.examine(config, source, size)
+
+
+def weigh(platform: str, config: Config, operands: Operands, normaliser: Normaliser) -> jax.Array:
+    """The weights of a selection's entries, float32 [B, T, G, count], under any `implementation`.
+
+    Arrays have one batch dimension. The normaliser already counts any `operands.sinks`.
+    """
+    if 0 in operands.sizes:
+        return jnp.zeros(selection_of(operands).indices.shape, jnp.float32)
+    return plain_weights.weigh(platform, config, operands, normaliser)

@@ -184,7 +184,7 @@ def _refuse(module: Any, einsum: Any, input_positions: Any, options: Mapping[str
             "input_positions has no meaning to attention itself. Apply the position encoding to "
             "query and key in a function of your own, and call attention_fn from there."
         )
-    for name in ("return_residual", "return_max_logits"):
+    for name in ("return_residual", "return_max_logits", "return_weights"):
         if options.get(name):
             raise ValueError(f"{name} cannot be bound: a Flax module expects one array.")
 

@@ -17,14 +17,14 @@ from jax_cudnn_fmha._api.layouts import arranged
 from jax_cudnn_fmha._api.masks import with_block_mask, with_examined_array, with_mask_mod
 from jax_cudnn_fmha._api.operands import make_operands, make_sinks, with_traced_scale
 from jax_cudnn_fmha._api.options import flag, make_config, simplest_band
-from jax_cudnn_fmha._api.selections import KeySelection, with_token_lists
+from jax_cudnn_fmha._api.selections import KeySelection, weight_count, with_token_lists
 from jax_cudnn_fmha._core.kv_cache import dequantised, no_derivatives
 from jax_cudnn_fmha._core.modifiers.grid import modifier_inputs
 from jax_cudnn_fmha._core.modifiers.tracing import trace_score_mod
 from jax_cudnn_fmha._core.problem import Config, Implementation, Operands, stats_dtype
 from jax_cudnn_fmha._ops.attend import attend
-from jax_cudnn_fmha._ops.autodiff import Result
 from jax_cudnn_fmha._ops.defining import partial_jvp, without_zeros
+from jax_cudnn_fmha._ops.weights import weigh
 
 
 def dot_product_attention(
@@ -59,6 +59,7 @@ def dot_product_attention(
     key_scale: ArrayLike | None = None,
     value_scale: ArrayLike | None = None,
     value_size: int | None = None,
+    return_weights: bool = False,
 ) -> Any:
     """Computes `softmax(scale * query @ key.T + bias) @ value` without storing the scores.
 
@@ -118,10 +119,13 @@ def dot_product_attention(
       value_scale: likewise for the values.
       value_size: for latent attention, with `value=None`: the values are so many of the first
         entries of the keys, whose gradient is the sum of both.
+      return_weights: with a `KeySelection` as `mask`, also return float32 `[..., T, G, count]`: the
+        softmax weights of each entry's keys, before dropout, summed over those keys and the group's
+        heads. A repeated entry has them at its first place. They have no gradient.
 
     Returns:
-      The output `[..., T, N, Dv]`. If asked for, the logsumexp and then the largest logits follow
-      it in a tuple.
+      The output `[..., T, N, Dv]`. If asked for, the logsumexp, the largest logits and the
+      weights follow it in a tuple, in that order.
     """
     reduced = reduce_arguments(locals())
     return (over_a_cache if reduced.operands.kv_scales else run)(*reduced)
@@ -167,6 +171,8 @@ def reduce_arguments(arguments: Mapping[str, Any]) -> Reduced:
     is_examined = isinstance(arguments["mask"], BlockMask)
     operands = make_operands({**arguments, "mask": None} if is_examined else arguments)
     config = make_config(arguments, operands)
+    if flag(arguments, "return_weights"):
+        config = config.replace(weight_count=weight_count(arguments["mask"]))
     if operands.mask is not None and _is_constant(arguments["mask"], operands.query):
         mask = np.asarray(jax.device_get(arguments["mask"])).reshape(operands.mask.shape)
         config, operands = simplify_mask(mask, config, operands)
@@ -190,20 +196,16 @@ def prepared(config: Config, operands: Operands) -> Operands:
     return with_token_lists(config, with_examined_array(config, arranged(operands)))
 
 
-def attend_as_given(
-    config: Config, operands: Operands, sinks: Array | None, with_lse: bool
-) -> Result:
-    """`attend` for operands in the caller's layout. Call it under jit."""
-    return attend(config, prepared(config, operands), sinks, with_lse)
-
-
 @functools.partial(jax.jit, static_argnums=(0, 3))
 def run(
     config: Config, operands: Operands, sinks: Array | None, with_lse: bool
 ) -> Array | tuple[Array, ...]:
-    out, lse, row_max = attend_as_given(config, operands, sinks, with_lse)
+    operands = prepared(config, operands)
+    out, lse, row_max, normaliser = attend(config, operands, sinks, with_lse)
     more = [] if lse is None else [lse.swapaxes(-1, -2)]
     more += [] if row_max is None else [row_max.max(axis=-1, initial=-jnp.inf)]
+    if normaliser is not None:
+        more.append(weigh(config, operands, sinks, normaliser)[..., : config.weight_count])
     return (out, *(x.astype(jnp.float32) for x in more)) if more else out
 
 

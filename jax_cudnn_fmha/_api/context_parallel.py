@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from jax_cudnn_fmha._api.attention import DEFAULTS
 from jax_cudnn_fmha._api.operands import make_operands, make_sinks, with_traced_scale
 from jax_cudnn_fmha._api.options import choice, flag, make_config
+from jax_cudnn_fmha._api.selections import KeySelection, check_context_mask
 from jax_cudnn_fmha._context.attend import Split, attend_across
 from jax_cudnn_fmha._context.modifiers import Captures
 from jax_cudnn_fmha._core.modifiers.tracing import trace_for, trace_score_mod
@@ -21,7 +22,7 @@ from jax_cudnn_fmha._core.symbolic import symbolic_size
 def context_parallel_attention(
     query: ArrayLike,
     key: ArrayLike,
-    value: ArrayLike,
+    value: ArrayLike | None,
     *,
     axis_name: Hashable,
     strategy: Literal["ring", "all_gather", "all_to_all"] = "ring",
@@ -45,6 +46,8 @@ def context_parallel_attention(
     accurate_grad: bool = False,
     return_max_logits: bool = False,
     checkpoint_name: str = "fmha_residuals",
+    mask: KeySelection | None = None,
+    value_size: int | None = None,
 ) -> Any:
     """`dot_product_attention` over a sequence that is split along a mesh axis.
 
@@ -65,6 +68,8 @@ def context_parallel_attention(
       accurate_grad: as in `dot_product_attention`. Where a device meets a row's keys in several
         blocks, the backward pass then runs at float32's speed.
       return_max_logits: each head's largest logit in the whole sequence, the same on every device.
+      mask: a `KeySelection`, whose rows are sharded like the queries and whose entries name keys of
+        the whole sequence in natural order. "ring" then gathers all keys, as "all_gather" does.
 
     The other arguments, and the result, are as in `dot_product_attention`.
     """
@@ -89,6 +94,7 @@ def reduce_arguments(arguments: Mapping[str, Any]) -> Reduced:
     arguments = {**DEFAULTS, **arguments}
     score_mod, mask_mod = arguments["score_mod"], arguments["mask_mod"]
     devices = _axis_size(arguments["axis_name"])
+    check_context_mask(arguments["mask"])
     operands = make_operands(arguments, shards=devices)
     config = _whole_band(make_config(arguments, operands), operands, devices)
     captures = Captures()

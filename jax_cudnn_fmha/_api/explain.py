@@ -2,10 +2,11 @@
 
 import contextlib
 import dataclasses
+import functools
 import inspect
 import re
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ from jax.sharding import NamedSharding
 from jax_cudnn_fmha._api import attention, fp8, paged, ragged
 from jax_cudnn_fmha._api.context_parallel import context_parallel_attention
 from jax_cudnn_fmha._api.layouts import AsGiven
+from jax_cudnn_fmha._api.selections import KeySelection
 from jax_cudnn_fmha._core.dropout import with_dropout_keys
 from jax_cudnn_fmha._core.errors import UnsupportedError
 from jax_cudnn_fmha._core.jaxprs import without_mesh
@@ -172,7 +174,8 @@ def _in_context(platform: str, arguments: Mapping[str, Any]) -> Explanation:
         return context_parallel_attention(**{**arguments, **tokens})
 
     def train() -> Any:
-        tokens = {name: jnp.asarray(arguments[name]) for name in ("query", "key", "value")}
+        tokens = {name: arguments[name] for name in ("query", "key", "value")}
+        tokens = {name: jnp.asarray(x) for name, x in tokens.items() if x is not None}
         results, pull_back = jax.vjp(attend, tokens)
         return pull_back(results)
 
@@ -190,6 +193,27 @@ def _unbound_axes(given: Mapping[str, Any]) -> list[tuple[Any, int]]:
     return [(x, mesh.shape[x]) for x in names if x in mesh.axis_names and x not in mesh.manual_axes]
 
 
+_Function = TypeVar("_Function", bound=Callable[..., Explanation])
+
+
+def _with_paged_mask(function: _Function) -> _Function:
+    """A paged call's fifth argument would collide with its `mask=`, so such calls go by name."""
+
+    @functools.wraps(function)
+    def wrapper(*given: Any, **options: Any) -> Explanation:
+        of = options.get("of")
+        if "mask" not in options or of not in (
+            paged.paged_attention,
+            ragged.ragged_paged_attention,
+        ):
+            return function(*given, **options)
+        named = inspect.signature(of).bind_partial(*given).arguments
+        return function(*given[:3], **dict([*named.items()][3:]), **options)
+
+    return cast(_Function, wrapper)
+
+
+@_with_paged_mask
 def explain(
     query: Any,
     key: Any,
@@ -218,6 +242,8 @@ def explain(
     if not callable(of) or of not in functions:
         names = ", ".join(function.__name__ for function in functions)
         raise ValueError(f"of must be one of the functions {names}; got {of!r}.")
+    if isinstance(mask, KeySelection):
+        mask, options = None, options | {"mask": mask}
     more = [bias, mask] if mask is not None else [bias] * (bias is not None)
     bound = inspect.signature(of).bind(query, key, value, *more, *rest, **options)
     bound.apply_defaults()

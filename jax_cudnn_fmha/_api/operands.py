@@ -156,7 +156,7 @@ def make_operands(arguments: Mapping[str, Any], shards: int = 1) -> Operands:
     operands = with_dense_keys(arguments, query)
     batch, sizes = query.shape[:-3], operands.sizes
     if isinstance(arguments["mask"], KeySelection):
-        operands = with_selection(operands, arguments["mask"])
+        operands = with_selection(operands, arguments["mask"], shards)
         arguments = {**arguments, "mask": None}
     return with_window(arguments, operands)._replace(
         bias=_over_scores(arguments, "bias", operands, jnp.floating),

@@ -9,10 +9,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_cudnn_fmha._api.attention import DEFAULTS, Reduced, attend_as_given, reduce_arguments
+from jax_cudnn_fmha._api.attention import DEFAULTS, Reduced, prepared, reduce_arguments
 from jax_cudnn_fmha._api.layouts import arranged
 from jax_cudnn_fmha._core.kv_cache import dequantised
 from jax_cudnn_fmha._core.problem import Config, Operands
+from jax_cudnn_fmha._ops.attend import attend
 from jax_cudnn_fmha._ops.autodiff import Result
 from jax_cudnn_fmha._ops.defining import partial_jvp, without_zeros
 
@@ -29,7 +30,7 @@ class Rows(NamedTuple):
 
 @functools.partial(jax.jit, static_argnums=0)
 def _run(config: Config, operands: Operands, sinks: Array | None) -> Result:
-    return attend_as_given(config, operands, sinks, True)
+    return attend(config, prepared(config, operands), sinks, True)
 
 
 def _jvp_over_scales(config: Config, primals: Any, tangents: Any) -> Any:
@@ -46,7 +47,7 @@ _run_over_scales.defjvp(_jvp_over_scales, symbolic_zeros=True)
 def run_rows(reduced: Reduced) -> tuple[Rows, Array]:
     """The rows, and their logsumexp [..., T, N] without a derivative."""
     config, operands, sinks, with_lse = reduced
-    out, *found = (_run_over_scales if operands.kv_scales else _run)(config, operands, sinks)
+    out, *found, _ = (_run_over_scales if operands.kv_scales else _run)(config, operands, sinks)
     lse, row_max = jax.tree.map(lambda x: x.swapaxes(-1, -2), found)
     if not (with_lse or config.max_logits):
         return Rows(out), lax.stop_gradient(lse)

@@ -76,8 +76,8 @@ def _canonical(indices: Array, batch: tuple[int, ...], blocks: int) -> Array:
     return jnp.broadcast_to(entries, (*batch, t, groups, count))
 
 
-def with_selection(operands: Operands, given: KeySelection) -> Operands:
-    """Checks the selection against the call's sizes, and adds it to the operands."""
+def with_selection(operands: Operands, given: KeySelection, shards: int = 1) -> Operands:
+    """Checks the selection and adds it. Entries count in a sequence of `shards` arrays of keys."""
     # A pytree can be rebuilt around any leaf, so its own checks are run again.
     given = key_selection(given.indices, block_size=given.block_size)
     (*own, rows, groups, _), (*batch, n, t, s) = given.indices.shape, operands.scores_shape
@@ -91,21 +91,33 @@ def with_selection(operands: Operands, given: KeySelection) -> Operands:
             f"a selection's groups must divide the query heads; got G = {groups} in indices of "
             f"shape {given.indices.shape}, and N = {n}."
         )
-    size = min(given.block_size, max(s, UNBOUNDED))
-    indices = _canonical(given.indices, tuple(batch), math.ceil(s / size))
+    size = min(given.block_size, max(shards * s, UNBOUNDED))
+    indices = _canonical(given.indices, tuple(batch), math.ceil(shards * s / size))
     return operands._replace(selection=Selection(indices, size))
+
+
+def _given_shape(mask: Any, where: str, advice: str = "") -> tuple[int, ...]:
+    """The shape of the caller's indices, in a call whose `mask` can only be a selection."""
+    if not isinstance(mask, KeySelection):
+        got = None if mask is None else type(mask).__name__
+        raise TypeError(f"{where}, mask must be a KeySelection; got {got}.{advice}")
+    return key_selection(mask.indices).indices.shape
+
+
+def weight_count(mask: Any) -> int:
+    return _given_shape(mask, "for return_weights", " Each of its entries gets a weight.")[-1]
+
+
+def check_context_mask(mask: Any) -> None:
+    if mask is not None:
+        _given_shape(mask, "in context_parallel_attention", " Other masks go in as mask_mod.")
 
 
 def with_paged_selection(operands: Operands, mask: Any, is_ragged: bool) -> Operands:
     """Adds the `mask` of a paged call, whose entries count within each sequence."""
     if mask is None:
         return operands
-    if not isinstance(mask, KeySelection):
-        raise TypeError(
-            f"over pages, mask must be a KeySelection from key_selection; got {type(mask).__name__}"
-            ". Other masks go in as mask_mod or draft_mask."
-        )
-    shape = key_selection(mask.indices).indices.shape
+    shape = _given_shape(mask, "over pages", " Other masks go in as mask_mod or draft_mask.")
     if is_ragged and shape[:-2] != (operands.sizes.t,):
         raise ValueError(
             "beside ragged queries, a selection's indices must have shape [tokens, G, count], with "

@@ -49,7 +49,9 @@ def _by_blocks(
         operands, captures, sinks, lax.axis_index(axis_name)
     )
     band, ring = (config.left, config.right), strategy == "ring"
-    if band == (None, 0):
+    if operands.selection:
+        schedule = schedules.chosen_gather
+    elif band == (None, 0):
         schedule = schedules.causal_ring if ring else schedules.causal_gather
     elif band == (None, None):
         schedule = schedules.full_ring if ring else schedules.full_gather
@@ -65,11 +67,14 @@ def _by_blocks(
 
     _, t, s, *_ = operands.sizes
     q_ids, kv_ids = operands.segment_ids or (None, None)
-    exchanges = band == (None, 0) and not is_balanced
+    exchanges = band == (None, 0) and not (is_balanced or operands.selection)
     of_rows, rows = laid_out(operands.query, q_ids, t, exchanges)
     of_keys, keys = laid_out((operands.key, operands.value), kv_ids, s, exchanges and ring)
+    choices = zip(rows, of_rows.parts(operands.selection), strict=True)
+    rows = tuple(run._replace(selection=own) for run, own in choices)
 
-    plan = Plan(config, of_keys, schedule, exchanges and t % 2 == 1, with_lse)
+    has_filler = exchanges and t % 2 == 1
+    plan = Plan(config, of_keys, schedule, has_filler, with_lse, operands.value_size)
     shared = Shared(operands.lengths, operands.dropout_seed, operands.scale, captures)
     results = differentiable(plan, (rows, keys, shared, sinks))
     out, lse = of_rows.joined([x[:2] for x in results], exchanges)
@@ -95,7 +100,7 @@ def _by_heads(
     )
     operands = operands._replace(scale=scale)
     config, operands = with_modifiers(config, operands, captures, {HEAD: first})
-    out, lse, row_max = attend(config, operands, sinks, with_lse)
+    out, lse, row_max, _ = attend(config, operands, sinks, with_lse)
     results = out, None if lse is None else by_token(lse)
     out, lse = jax.tree.map(lambda x: exchange.by_tokens(x, layout), results)
     if row_max is None:

@@ -35,9 +35,10 @@ class Plan(NamedTuple):
     schedule: Callable[[Blocks, Layout, Runs, Runs], Results]
     has_filler: bool
     with_lse: bool
+    value_size: int | None
 
     def run(self, is_backward: bool, rows: Runs, keys: Runs, shared: Shared) -> Results:
-        blocks = Blocks(self.config, shared, is_backward, self.has_filler)
+        blocks = Blocks(self.config, shared, is_backward, self.has_filler, self.value_size)
         return self.schedule(blocks, self.layout, rows, keys)
 
 

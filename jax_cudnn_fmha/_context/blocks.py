@@ -27,6 +27,7 @@ from jax_cudnn_fmha._core.problem import (
 from jax_cudnn_fmha._core.remainder import unrounded
 from jax_cudnn_fmha._core.seeds import derive
 from jax_cudnn_fmha._ops import primitives
+from jax_cudnn_fmha._ops.sharding.positions import shifted_window
 
 # A result for each run of queries, and for each run of keys. None stands for no work.
 Results = tuple[Sequence[Any], Sequence[Any]]
@@ -72,7 +73,8 @@ def _in_float32(
     Their dS has a large sum, so their dQ holds a large multiple of the keys' mean, which cancels
     only against the other blocks'. No correction could restore what 16 bits round off beside it.
     """
-    query, key, value, d_out = (x.astype(jnp.float32) for x in (*operands.qkv, cotangents.out))
+    tokens = operands.query, operands.key, operands.value, cotangents.out
+    query, key, value, d_out = jax.tree.map(lambda x: x.astype(jnp.float32), tokens)
     return (
         config.replace(accurate=False, keeps_remainder=False, fine_delta=False, tf32=False),
         operands._replace(query=query, key=key, value=value),
@@ -93,8 +95,12 @@ class Blocks(NamedTuple):
     is_backward: bool
     # Whether a run may end in filler, which lengths must then hide.
     has_filler: bool
+    # For latents, whose runs of keys have no values.
+    value_size: int | None
     # Whether each block holds all the keys of its rows.
     has_all_keys: bool = False
+    # Whether each block gets the whole sequence's band, as a window that its rows' place shifts.
+    shifts_band: bool = False
 
     def run(
         self, rows: Run, keys: Run, left: int | None = None, right: int | None = None
@@ -105,6 +111,9 @@ class Blocks(NamedTuple):
         config, operands = with_modifiers(
             self.config, self._operands(query, rows, keys), self.shared.captures, corner
         )
+        if self.shifts_band:
+            shift = jnp.broadcast_to(rows.start - keys.start, query.shape[:TOKENS])
+            operands = operands._replace(window=shifted_window(config, operands, shift))
         config = config.replace(left=left, right=right).with_band_within(rows.size, keys.size)
         if not self.is_backward:
             return Partial.of(primitives.forward(config, operands)), None
@@ -119,14 +128,16 @@ class Blocks(NamedTuple):
 
     def _operands(self, query: Array, rows: Run, keys: Run) -> Operands:
         lengths, seed, scale, _ = self.shared
-        operands = Operands(query, *keys.arrays)._replace(scale=scale)
+        operands = Operands(query, *keys.arrays)._replace(
+            value_size=self.value_size, scale=scale, selection=rows.selection
+        )
         if seed is not None:
             seed = derive(seed, rows.start, keys.start)
             operands = with_dropout_keys(operands._replace(dropout=Dropout(seed=seed)))
         if rows.ids is not None and keys.ids is not None:
             ids = SegmentIds(rows.ids[..., 0, 0], keys.ids[..., 0, 0])
             operands = operands._replace(segment_ids=ids)
-        if lengths is None and not self.has_filler:
+        if lengths is None and not (self.has_filler or self.shifts_band):
             return operands
 
         def length(run: Run, whole: Array | None) -> Array:

@@ -9,6 +9,8 @@ from jax_cudnn_fmha._context.layout import Layout
 from jax_cudnn_fmha._context.tokens import TOKENS
 from jax_cudnn_fmha._core.problem import Operands
 from jax_cudnn_fmha._ops.manual_axes import vary_together
+from jax_cudnn_fmha._ops.sharding.layout import mesh_axes_of
+from jax_cudnn_fmha._ops.sharding.shard import own_groups, with_groups
 
 
 def _traded(array: Array, axis_name: Any, split: int, joined: int) -> Array:
@@ -24,17 +26,17 @@ def by_heads(operands: Operands, layout: Layout) -> Operands:
             f"equal share of the heads, so {devices} must divide both the {n} query heads and the "
             f'{k} key/value heads. Use strategy="ring", or repeat the key/value heads.'
         )
-    tokens, _ = vary_together(Operands(*operands.qkv), layout.rank)
-    query, key, value = (
-        layout.in_sequence(_traded(x, axis_name, TOKENS + 1, TOKENS)) for x in tokens.qkv
+    tokens, _ = vary_together(Operands(operands.query, operands.key, operands.value), layout.rank)
+    query, key, value = jax.tree.map(
+        lambda x: layout.in_sequence(_traded(x, axis_name, TOKENS + 1, TOKENS)),
+        (tokens.query, tokens.key, tokens.value),
     )
-    segment_ids = jax.tree.map(
-        lambda ids: layout.in_sequence(
-            lax.all_gather(ids, axis_name, axis=ids.ndim - 1, tiled=True), -1
-        ),
-        operands.segment_ids,
-    )
-    return operands._replace(query=query, key=key, value=value, segment_ids=segment_ids)
+    segment_ids = jax.tree.map(lambda x: layout.gathered(x, -1), operands.segment_ids)
+    operands = operands._replace(query=query, key=key, value=value, segment_ids=segment_ids)
+    if (selection := operands.selection) is None:
+        return operands
+    own = own_groups(mesh_axes_of(axis_name), n // devices, n // selection.groups, selection.groups)
+    return with_groups(operands._replace(selection=jax.tree.map(layout.gathered, selection)), own)
 
 
 def by_tokens(array: Array, layout: Layout) -> Array:

@@ -80,6 +80,11 @@ class Layout(NamedTuple):
         chunks = jnp.split(array, 2 * self.devices, axis)
         return jnp.concatenate([*chunks[::2], *chunks[::-2]], axis)
 
+    def gathered(self, array: Array, axis: int = TOKENS) -> Array:
+        """All devices' tokens, in the sequence's order."""
+        whole = lax.all_gather(array, self.axis_name, axis=array.ndim + axis, tiled=True)
+        return self.in_sequence(whole, axis)
+
     def by_device(self, array: Array) -> Array:
         """The inverse of `in_sequence`."""
         if not self.is_balanced:

@@ -69,11 +69,7 @@ def causal_ring(blocks: Blocks, layout: Layout, rows: Runs, keys: Runs) -> Resul
 
 
 def _gathered(keys: Runs, layout: Layout) -> Run:
-    def gather(array: Array) -> Array:
-        whole = lax.all_gather(array, layout.axis_name, axis=array.ndim + TOKENS, tiled=True)
-        return layout.in_sequence(whole)
-
-    arrays, ids = jax.tree.map(gather, layout.joined([(x.arrays, x.ids) for x in keys]))
+    arrays, ids = jax.tree.map(layout.gathered, layout.joined([(x.arrays, x.ids) for x in keys]))
     start = jnp.zeros_like(keys[0].start)
     return Run(arrays, ids, start, start + layout.shard * layout.devices)
 
@@ -90,6 +86,12 @@ def full_gather(blocks: Blocks, layout: Layout, rows: Runs, keys: Runs) -> Resul
     whole = _gathered(keys, layout)
     of_rows, (of_keys,) = _all_pairs(blocks._replace(has_all_keys=True), rows, [whole])
     return of_rows, _scattered(of_keys, layout)
+
+
+def chosen_gather(blocks: Blocks, layout: Layout, rows: Runs, keys: Runs) -> Results:
+    """Under a selection, any key may be chosen, and the work is even whatever the band."""
+    has_band = (blocks.config.left, blocks.config.right) != (None, None)
+    return full_gather(blocks._replace(shifts_band=has_band), layout, rows, keys)
 
 
 def causal_gather(blocks: Blocks, layout: Layout, rows: Runs, keys: Runs) -> Results:

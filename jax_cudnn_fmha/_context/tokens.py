@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jax_cudnn_fmha._core.problem import Selection
+
 TOKENS = -3
 
 Tree = TypeVar("Tree")
@@ -20,6 +22,8 @@ class Run(NamedTuple):
     # The position of the first token. Those from `stop` on are filler.
     start: Array
     stop: Array
+    # The queries' choice among all keys of the sequence. Schedules never cut a run that has one.
+    selection: Selection | None = None
 
     @property
     def size(self) -> int:

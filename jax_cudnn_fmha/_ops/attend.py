@@ -13,7 +13,7 @@ import jax
 from jax import Array
 
 from jax_cudnn_fmha._core.dropout import with_dropout_keys
-from jax_cudnn_fmha._core.problem import Config, Operands
+from jax_cudnn_fmha._core.problem import Config, Normaliser, Operands
 from jax_cudnn_fmha._ops.autodiff import Result, differentiable, final
 from jax_cudnn_fmha._ops.batching import with_mapped_axis
 from jax_cudnn_fmha._ops.defining import define, jvp_by_expanding, lower_by_expanding
@@ -23,8 +23,10 @@ from jax_cudnn_fmha._ops.primitives import result_types
 
 def attend(config: Config, operands: Operands, sinks: Array | None, with_lse: bool) -> Result:
     operands, sinks = vary_together(operands, sinks)
-    out, *rows = _bind(config, with_lse, with_dropout_keys(operands), sinks)
-    return Result(out, rows[0] if with_lse else None, rows[-1] if config.max_logits else None)
+    results = iter(_bind(config, with_lse, with_dropout_keys(operands), sinks))
+    out, lse, row_max = (next(results) if x else None for x in (True, with_lse, config.max_logits))
+    assert out is not None
+    return Result(out, lse, row_max, Normaliser(*results) if config.gives_weights else None)
 
 
 def _bind(config: Config, with_lse: bool, *groups: Any) -> Sequence[Array]:
@@ -42,7 +44,7 @@ def _lowered(*arrays: Array, config: Config, with_lse: bool, tree: Any) -> list[
 
 def _abstract_eval(*avals: Any, config: Config, with_lse: bool, tree: Any) -> list[Any]:
     types = result_types("forward", config, tree.unflatten(avals)[0])
-    return [*types[: 1 + with_lse + config.max_logits]]
+    return [types.out, *[types.lse] * (with_lse + config.max_logits + 2 * config.gives_weights)]
 
 
 def _batch(

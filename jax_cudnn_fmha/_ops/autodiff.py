@@ -13,22 +13,24 @@ from jax_cudnn_fmha._core.precision import for_derivatives
 from jax_cudnn_fmha._core.problem import (
     Config,
     Cotangents,
+    Normaliser,
     Operands,
     Outputs,
     for_gradients,
-    stats_dtype,
 )
-from jax_cudnn_fmha._core.sinks import shrunk_output
+from jax_cudnn_fmha._core.sinks import lead_of_keys, shrunk_output
 from jax_cudnn_fmha._core.visibility import real_queries
 from jax_cudnn_fmha._ops import primitives
 from jax_cudnn_fmha._ops.defining import without_zeros
 from jax_cudnn_fmha._ops.forward_mode import with_forward_mode
 from jax_cudnn_fmha._ops.sinks import (
     by_row,
+    counting_sinks,
     lse_with_sinks,
     sinks_gradient,
     summed_like,
     through_sinks,
+    with_sinks,
 )
 
 Residuals = tuple[Config, Operands, Outputs, Array | None]
@@ -40,15 +42,13 @@ class Result(NamedTuple):
     out: Array
     lse: Array | None
     row_max: Array | None
+    # For `return_weights`. It has no derivative.
+    normaliser: Normaliser | None = None
 
 
 def final(config: Config, with_lse: bool, operands: Operands, sinks: Array | None) -> Result:
     """For a call that nothing can differentiate any more, so that a kernel may apply the sinks."""
-    if sinks is not None:
-        by_head = lax.broadcast_to_rank(
-            sinks.astype(stats_dtype(operands)), operands.query.ndim - 2
-        )
-        operands = operands._replace(sinks=by_head)
+    operands = with_sinks(operands, sinks)
     outputs = primitives.forward(config.replace(stands_alone=True), operands)
     return _result(config, with_lse, outputs, operands, sinks)
 
@@ -64,7 +64,8 @@ def differentiable(
         result, outputs = _attend(derived, with_lse, *arguments)
         return result, (*arguments, outputs)
 
-    derived = for_derivatives(config, operands).replace(rounds_lse=not with_lse and sinks is None)
+    needs_exact_lse = with_lse or sinks is not None or config.gives_weights
+    derived = for_derivatives(config, operands).replace(rounds_lse=not needs_exact_lse)
     push = functools.partial(_tangent, derived, with_lse)
     return with_forward_mode(plain, reverse, push)((operands, sinks))
 
@@ -75,15 +76,27 @@ def row_max(outputs: Outputs) -> Array:
     return lax.stop_gradient(jnp.where(jnp.isfinite(outputs.lse), outputs.offset, outputs.lse))
 
 
+def _normaliser(outputs: Outputs, sinks: Array | None) -> Normaliser:
+    if sinks is not None:
+        outputs = counting_sinks(outputs, lead_of_keys(outputs, sinks), outputs.lse != -jnp.inf)
+    assert outputs.offset is not None
+    return lax.stop_gradient(Normaliser(outputs.lse, outputs.offset))
+
+
 def _result(
     config: Config, with_lse: bool, outputs: Outputs, operands: Operands, sinks: Array | None
 ) -> Result:
-    out, lse = outputs.out, outputs.whole_lse
+    out, lse, rows = outputs.out, outputs.whole_lse, None
     if sinks is not None:
         rows = by_row(sinks, real_queries(operands), outputs)
         out = shrunk_output(outputs, rows) if operands.sinks is None else out
         lse = lse_with_sinks(outputs, rows)
-    return Result(out, lse if with_lse else None, row_max(outputs) if config.max_logits else None)
+    return Result(
+        out,
+        lse if with_lse else None,
+        row_max(outputs) if config.max_logits else None,
+        _normaliser(outputs, rows) if config.gives_weights else None,
+    )
 
 
 def _tangent(config: Config, with_lse: bool, needed: Any, changes: Any) -> Result:

@@ -81,7 +81,8 @@ def _needing_copies(config: Config, groups: Any, mapped_axes: Any) -> list[str]:
     of_keys = ["key"] if groups[0].value is None else ["key", "value"]
     names = [name for name in of_keys if getattr(mapped_axes, name) is None]
     # Keys and values are shared alike. In 8 bits, their scales depend on each example's padding.
-    may_share = len(groups) == 1 and names == of_keys and not config.fp8
+    is_derivative = any(isinstance(x, problem.Outputs) for x in groups)
+    may_share = not is_derivative and names == of_keys and not config.fp8
     return names * (not may_share) + ["bias"] * (config.bias_grad and mapped_axes.bias is None)
 
 

@@ -6,7 +6,6 @@ lifts it out of a differentiated `scan`, and where no backend reads its results 
 
 import functools
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -35,7 +34,6 @@ from jax_cudnn_fmha._core.problem import (
     Modifier,
 )
 from jax_cudnn_fmha._ops import on_device
-from jax_cudnn_fmha._ops.defining import zero_tangents
 from jax_cudnn_fmha._ops.manual_axes import vary_together
 from jax_cudnn_fmha._ops.pass_primitive import PassPrimitive
 from jax_cudnn_fmha._ops.sharding.layout import devices_along
@@ -148,9 +146,4 @@ def _result_types(_: Config, source: Any, size: Pair | None) -> MaskBlocks:
     )
 
 
-def _jvp(primals: Sequence[Array], _: Any, **params: Any) -> tuple[Any, Any]:
-    results = _examine.primitive.bind(*primals, **params)
-    return results, zero_tangents(results)
-
-
-_examine = PassPrimitive("fmha_examine", _result_types, on_device.examine, _jvp, options=["size"])
+_examine = PassPrimitive("fmha_examine", _result_types, on_device.examine, options=["size"])

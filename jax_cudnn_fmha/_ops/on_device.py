@@ -18,9 +18,11 @@ from jax_cudnn_fmha._core.problem import (
     Config,
     MaskBlocks,
     MaskSource,
+    Normaliser,
     Operands,
     Outputs,
     PassName,
+    Weights,
 )
 from jax_cudnn_fmha._core.sinks import after_sinks
 from jax_cudnn_fmha._dispatch import choose, choose_differentiable
@@ -87,6 +89,11 @@ def run(
         draw_size = jnp.full(result.lse.shape[:2], _draw_size(route, operands), jnp.int32)
         result = result._replace(draw_size=draw_size)
     return unflatten(result, groups[0])
+
+
+def weigh(platform: str, config: Config, operands: Operands, normaliser: Normaliser) -> Weights:
+    flat = flatten_groups(config, operands, normaliser)
+    return unflatten(Weights(_dispatch.weigh(platform, config, *flat)), operands)
 
 
 def examine(platform: str, config: Config, source: MaskSource, size: Pair | None) -> MaskBlocks:

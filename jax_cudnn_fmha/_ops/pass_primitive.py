@@ -1,4 +1,4 @@
-"""The rules that the three passes and the examination of a mask share."""
+"""The rules that the three passes, the weights and the examination of a mask share."""
 
 import dataclasses
 import functools
@@ -10,7 +10,7 @@ from jax import Array
 
 from jax_cudnn_fmha._core.problem import Config, Operands, PassName
 from jax_cudnn_fmha._ops.batching import with_mapped_axis, with_mapped_captures
-from jax_cudnn_fmha._ops.defining import Rule, define
+from jax_cudnn_fmha._ops.defining import Rule, define, zero_tangents
 from jax_cudnn_fmha._ops.sharding import lowering
 from jax_cudnn_fmha._runtime import gpus
 
@@ -27,13 +27,14 @@ class PassPrimitive:
     name: str
     result_types: Rule
     run: Rule
-    jvp: Rule
+    # None for results that have no derivative.
+    jvp: Rule | None = None
     check: Rule | None = None
     options: Sequence[str] = ()
     pass_name: PassName = "forward"
 
     def __post_init__(self) -> None:
-        rules = self.jvp, self._abstract_eval, self._batch, self._lower
+        rules = self.jvp or self._constant_jvp, self._abstract_eval, self._batch, self._lower
         self.primitive = define(self.name, ("config", "tree", *self.options), *rules)
 
     def __call__(self, config: Config, *groups: Any, **options: Any) -> Any:
@@ -41,6 +42,10 @@ class PassPrimitive:
         results = self.primitive.bind(*arrays, config=config, tree=tree, **options)
         types = self.result_types(config, jax.tree.map(jax.typeof, groups[0]), **options)
         return jax.tree.unflatten(jax.tree.structure(types), results)
+
+    def _constant_jvp(self, primals: Sequence[Array], _: Any, **params: Any) -> tuple[Any, Any]:
+        results = self.primitive.bind(*primals, **params)
+        return results, zero_tangents(results)
 
     def _abstract_eval(self, *avals: Any, config: Config, tree: Any, **options: Any) -> list[Any]:
         return jax.tree.leaves(self.result_types(config, tree.unflatten(avals)[0], **options))

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_cudnn_fmha._core.problem import UNREACHABLE_LSE, Cotangents, Outputs
+from jax_cudnn_fmha._core.problem import UNREACHABLE_LSE, Cotangents, Operands, Outputs, stats_dtype
 from jax_cudnn_fmha._core.remainder import row_products, unrounded
 from jax_cudnn_fmha._core.sinks import lead_of_keys
 from jax_cudnn_fmha._core.visibility import zero_rows
@@ -19,6 +19,20 @@ def by_row(sinks: Array, is_real: Array, outputs: Outputs) -> Array:
     """Spreads sinks [N] to [..., N, T]. Padding, where `is_real` [..., T] is false, gets -inf."""
     logits = lax.broadcast_to_rank(sinks.astype(outputs.lse.dtype)[:, None], outputs.lse.ndim)
     return jnp.where(is_real[..., None, :], logits, -jnp.inf)
+
+
+def with_sinks(operands: Operands, sinks: Array | None) -> Operands:
+    """Makes sinks [N] an operand, for a kernel of which no derivative is taken."""
+    if sinks is None:
+        return operands
+    by_head = lax.broadcast_to_rank(sinks.astype(stats_dtype(operands)), operands.query.ndim - 2)
+    return operands._replace(sinks=by_head)
+
+
+def counting_sinks(outputs: Outputs, lead: Array, has_keys: Array) -> Outputs:
+    """Adds the sinks to `lse`, so that it gives the keys' final probabilities. The offset stays."""
+    with_sink = outputs.lse - jax.nn.log_sigmoid(jnp.where(has_keys, lead, 0))
+    return outputs._replace(lse=jnp.minimum(with_sink, UNREACHABLE_LSE))
 
 
 def lse_with_sinks(outputs: Outputs, sinks: Array) -> Array:
@@ -44,9 +58,8 @@ def through_sinks(
     delta = row_products(zero_rows(cotangents.out, has_keys), unrounded(outputs), lead.dtype)
     d_lse = 0 if cotangents.lse is None else cotangents.lse
     d_sinks = sink_share * (jnp.where(sinks != -jnp.inf, d_lse, 0) - share * delta)
-    with_sink = outputs.lse - jax.nn.log_sigmoid(jnp.where(has_keys, lead, 0))
     return (
-        outputs._replace(lse=jnp.minimum(with_sink, UNREACHABLE_LSE)),
+        counting_sinks(outputs, lead, has_keys),
         Cotangents(cotangents.out, d_lse + sink_share * delta, share),
         d_sinks,
     )

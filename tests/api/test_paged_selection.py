@@ -6,11 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import PartitionSpec as P
 
 import jax_cudnn_fmha as fmha
 from jax_cudnn_fmha._backends.blockwise import chosen
 from tests.support.caches import check_paged, check_ragged, tree
 from tests.support.compare import draw, normal
+from tests.support.meshes import make_mesh, place
 from tests.support.selections import draw_indices
 
 S, PAGE = 192, 16
@@ -151,6 +153,31 @@ MISTAKES = [
 def test_mistakes(call, mask, error, message):
     with pytest.raises(error, match=message):
         call(mask=mask)
+
+
+def test_explain_takes_the_arguments_of_the_call():
+    explain = functools.partial(fmha.explain, of=fmha.paged_attention, gpu="sm80")
+    report = small_call(explain, mask=selection(2, 3, 1, 2))
+    assert "paged_selection_as_mask_mod" in dict(report.forward.adapters)
+
+
+@pytest.mark.slow_on_cpu
+@pytest.mark.long("*auto")
+@pytest.mark.parametrize("kind", ["auto", "explicit"])
+def test_sharded_heads(kind):
+    mesh, indices = make_mesh(kind), draw_indices((2, 3, 2, 4), 1, 16)
+
+    def on_mesh(query, *rest, **options):
+        query = place(mesh, query, P("data", None, "model"))
+        return fmha.paged_attention(query, *rest, **options)
+
+    def attend(function, indices):
+        return small_call(function, mask=fmha.key_selection(indices), implementation="xla")
+
+    expected = attend(fmha.paged_attention, indices)
+    with jax.set_mesh(mesh):
+        actual = jax.jit(functools.partial(attend, on_mesh))(indices)
+    np.testing.assert_allclose(np.float32(actual), np.float32(expected), atol=2**-6)
 
 
 def test_cudnn_refuses():

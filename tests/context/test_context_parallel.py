@@ -202,7 +202,7 @@ def test_causal_work_is_balanced(monkeypatch, strategy):
         ({}, {"token_order": "striped"}, ValueError, "token_order must be one of 'natural'"),
         ({"t": 60}, {"token_order": "balanced"}, ValueError, "even in number; got 15 queries"),
         ({"s": 12}, {"token_order": "balanced"}, ValueError, "got 16 queries and 3 keys"),
-        ({}, {"mask": np.ones((1, 1), bool)}, TypeError, "unexpected keyword argument 'mask'"),
+        ({}, {"mask": np.ones((1, 1), bool)}, TypeError, "mask must be a KeySelection"),
     ],
 )
 def test_refusals(sizes, options, error, message):

@@ -258,6 +258,12 @@ def check_forward(actual, primals, options):
     assert not np.asarray(actual[0])[has_no_keys].any(), "a row without keys is not zero"
 
 
+def check_derived(name, actual, dtype, of_oracle):
+    """Holds an array against `of_oracle(rounded)`, which hands `rounded` on to the oracle."""
+    plain = (of_oracle(functools.partial(_round, grid=x, dtype=dtype)) for x in _GRIDS)
+    assert_close(name, dtype, actual, of_oracle(lambda x: x), plain)
+
+
 def exact_given_output(out, primals, d_out, options, d_lse=0, rounded=lambda x: x):
     """The oracle's gradients as `implementation="cudnn"` takes them, from this rounded output.
 

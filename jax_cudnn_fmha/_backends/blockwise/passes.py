@@ -33,12 +33,6 @@ def _finite_or_zero(row_max: Array) -> Array:
     return jnp.where(row_max == -jnp.inf, 0, row_max)
 
 
-def _logits(config: Config, operands: Operands, tile: Array, rows: Block, keys: Keys) -> Array:
-    logits = scores.times_scale(config, operands, tile)
-    logits = scores.modified(config, operands, logits, rows, keys)
-    return scores.masked(config, operands, logits, rows, keys)
-
-
 def _softmax_step(row_max: Array, logits: Array) -> tuple[Array, Array, Array]:
     """One step of the online softmax: the new row max, the tile's P, and the old sums' factor.
 
@@ -62,7 +56,7 @@ def _forward(platform: str, config: Config, operands: Operands) -> Outputs:
             row_max, total, rounded_total, weighted = carry
             key, value, key_scale, value_scale = scores.read_keys(config, cache, rows, keys)
             tile = scaled(gemms.tile(query, swapped(key)), key_scale)
-            logits = _logits(config, operands, tile, rows, keys)
+            logits = scores.logits(config, operands, tile, rows, keys)
             row_max, probs, decay = _softmax_step(row_max, logits)
             parts = [gemms.as_operand(probs) if value_scale is None else probs]
             if config.fine_delta and gemms.rounds:
@@ -126,7 +120,7 @@ def _recomputed_stats(
         def absorb(keys: Keys, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             row_max, total, weighted = carry
             key, value = map(swapped, scores.read_keys(config, cache, rows, keys)[:2])
-            logits = _logits(config, operands, gemms.tile(query, key), rows, keys)
+            logits = scores.logits(config, operands, gemms.tile(query, key), rows, keys)
             row_max, probs, decay = _softmax_step(row_max, logits)
             d_probs = scores.dropout(config, operands, rows, keys)(gemms.tile(d_rows, value))
             weighted = weighted * decay + (probs * d_probs).sum(axis=-1)

@@ -87,6 +87,11 @@ def masked(config: Config, operands: Operands, scores: Array, rows: Block, keys:
     return jnp.where(keep, jnp.where(scores == jnp.inf, jnp.nan, scores), -jnp.inf)
 
 
+def logits(config: Config, operands: Operands, tile: Array, rows: Block, keys: Keys) -> Array:
+    scores = modified(config, operands, times_scale(config, operands, tile), rows, keys)
+    return masked(config, operands, scores, rows, keys)
+
+
 def shielded(
     config: Config, operands: Operands, scores: Array, rows: Block, keys: Keys, live: Array
 ) -> Array:

@@ -7,13 +7,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_cudnn_fmha._core import problem
-from jax_cudnn_fmha._core.problem import Backend, Config, Gradients, Operands, Outputs
+from jax_cudnn_fmha._core.problem import Backend, Config, Gradients, Normaliser, Operands, Outputs
 
 # Up to here, rounding a float32 logsumexp moves the probabilities by at most 2^-17.
 _FINE_LSE = 256.0
 
 
-def is_coarse(outputs: Outputs) -> Array:
+def is_coarse(outputs: Outputs | Normaliser) -> Array:
     """[B, N, T], true where the logsumexp is too large for float32, and the keys have weight."""
     has_weight = jnp.isfinite(outputs.lse) & (outputs.lse != problem.UNREACHABLE_LSE)
     return has_weight & (jnp.abs(outputs.whole_lse) > _FINE_LSE)

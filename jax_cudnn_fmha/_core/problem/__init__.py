@@ -12,5 +12,13 @@ from .gradients import Gradients, differentiated, for_gradients, with_primals
 from .groups import Draft, Dropout, KvScales, Lengths, Paging, PoolScales, RaggedLengths, SegmentIds
 from .masks import MaskBlocks, MaskSource, ModifierInputs
 from .operands import LARGEST_HEAD, UNBOUNDED, Operands, stats_dtype, wide_dtype
-from .outputs import ABSORBING_BIAS, UNREACHABLE_LSE, Cotangents, Outputs, blank_outputs
+from .outputs import (
+    ABSORBING_BIAS,
+    UNREACHABLE_LSE,
+    Cotangents,
+    Normaliser,
+    Outputs,
+    Weights,
+    blank_outputs,
+)
 from .selection import Selection

@@ -63,6 +63,8 @@ class Config:
     rounds_lse: bool = False
     # Whether `Outputs.offset` must be each row's largest logit.
     max_logits: bool = False
+    # With `return_weights`: how many entries the caller's selection has, which may be none.
+    weight_count: int | None = None
     # How keys, values, their scales and their gradients lie in memory. It changes no result.
     kv_order: Order = BATCH_MAJOR
     checkpoint_name: str = ""
@@ -70,6 +72,10 @@ class Config:
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
+
+    @property
+    def gives_weights(self) -> bool:
+        return self.weight_count is not None
 
     def unbanded(self) -> Self:
         return self.replace(left=None, right=None, bottom_right=False)
@@ -93,5 +99,6 @@ class Config:
             scale_grad=False,
             capture_grads=(),
             part_of_softmax=False,
+            weight_count=None,
             checkpoint_name="",
         )

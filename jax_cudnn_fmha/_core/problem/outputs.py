@@ -50,6 +50,32 @@ class Cotangents(NamedTuple):
         return {"out": "btne", "lse": "bnt", "share": "bnt"}
 
 
+class Normaliser(NamedTuple):
+    """The logsumexp of each row's keys and any sink, in the two parts that `Outputs` has.
+
+    A key's probability is exp(logit - offset - lse). In a row without keys, `lse` is -inf.
+    """
+
+    lse: Array
+    offset: Array
+
+    @property
+    def whole_lse(self) -> Array:
+        return self.lse + self.offset
+
+    def axes(self) -> dict[str, str]:
+        return {"lse": "bnt", "offset": "bnt"}
+
+
+class Weights(NamedTuple):
+    """For each entry of a selection, the probabilities of its keys over its group's heads."""
+
+    sums: Array
+
+    def axes(self) -> dict[str, str]:
+        return {"sums": "btj."}
+
+
 def remainder_runs(value_size: int) -> int:
     return -(-value_size // REMAINDER_RUN)
 

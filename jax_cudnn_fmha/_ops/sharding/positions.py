@@ -27,7 +27,7 @@ def with_indices(config: Config, operands: Operands, changes: Mapping[int, Array
     return config, operands
 
 
-def _window(config: Config, operands: Operands, shift: Array) -> Array:
+def shifted_window(config: Config, operands: Operands, shift: Array) -> Array:
     """The band as a run-time window for rows that stand `shift` further on. A side may be < 0."""
     sides = lax.broadcast_to_rank(jnp.array(bounds(config), jnp.int32), shift.ndim + 1)
     sides = sides if operands.window is None else jnp.minimum(sides, operands.window)
@@ -41,7 +41,7 @@ def at_corner(config: Config, operands: Operands, whole: Sizes, row: Array, key:
     lengths = Lengths(jnp.clip(queries - row, 0, t), jnp.clip(keys - key, 0, s))
     if has_band(config, operands):
         origin = keys - queries if config.bottom_right else jnp.zeros_like(keys)
-        window = _window(config, operands, origin + row - key)
+        window = shifted_window(config, operands, origin + row - key)
         config, operands = config.unbanded(), operands._replace(window=window, lengths=lengths)
     elif operands.lengths:
         operands = operands._replace(lengths=lengths)

@@ -18,12 +18,14 @@ from jax_cudnn_fmha._core.problem import (
     MaskSource,
     Operands,
     Outputs,
+    Weights,
     map_arrays,
     wide_dtype,
 )
 from jax_cudnn_fmha._core.remainder import rounded
 from jax_cudnn_fmha._core.seeds import with_derived_seed
 from jax_cudnn_fmha._core.sinks import after_sinks
+from jax_cudnn_fmha._core.token_lists import selection_of
 from jax_cudnn_fmha._core.visibility import indices
 from jax_cudnn_fmha._ops import on_device
 from jax_cudnn_fmha._ops.sharding import dealing
@@ -34,7 +36,7 @@ from jax_cudnn_fmha._ops.sharding.positions import at_corner
 Run = Callable[..., Any]
 
 
-def _own_groups(sharing: MeshAxes, heads: int, group: int, at_hand: int) -> Array | None:
+def own_groups(sharing: MeshAxes, heads: int, group: int, at_hand: int) -> Array | None:
     """Which of the groups at hand this device's query heads belong to, if not all.
 
     A group is a key/value head or a selection's, and serves `group` heads. The devices along
@@ -49,21 +51,26 @@ def _own_groups(sharing: MeshAxes, heads: int, group: int, at_hand: int) -> Arra
 
 def _own_kv_heads(layout: Layout, whole: Operands, shard: Operands) -> Array | None:
     sharing, group = layout.heads[len(layout.kv_heads) :], whole.sizes.n // max(whole.sizes.k, 1)
-    return _own_groups(sharing, shard.sizes.n, group, shard.sizes.k)
+    return own_groups(sharing, shard.sizes.n, group, shard.sizes.k)
 
 
-def _with_own_choice(layout: Layout, whole: Operands, shard: Operands) -> Operands:
-    """Leaves a selection with the groups that this device's query heads follow."""
+def _own_choices(layout: Layout, whole: Operands, shard: Operands) -> Array | None:
+    """Which of a selection's groups at hand this device's query heads follow, if not all."""
     if not (whole.selection and shard.selection):
-        return shard
+        return None
     sharing, group = layout.heads[len(layout.groups) :], whole.sizes.n // whole.selection.groups
-    if (own := _own_groups(sharing, shard.sizes.n, group, shard.selection.groups)) is None:
-        return shard
+    return own_groups(sharing, shard.sizes.n, group, shard.selection.groups)
+
+
+def with_groups(operands: Operands, own: Array | None) -> Operands:
+    """Leaves a selection with the groups that `own_groups` names."""
+    if own is None:
+        return operands
 
     def picked(array: Array, axes: str) -> Array:
         return jnp.take(array, own, axis=axes.index("j") - len(axes), mode="clip")
 
-    return shard._replace(selection=map_arrays(picked, shard.selection))
+    return operands._replace(selection=map_arrays(picked, selection_of(operands)))
 
 
 def _as_read(layout: Layout, own_heads: Array | None, array: Array, axes: str) -> Array:
@@ -139,6 +146,14 @@ def _summed(
     return sums._replace(captures=jax.tree.map(of_capture, parts.captures))
 
 
+def _over_heads(layout: Layout, shard: Operands, own: Array | None, part: Weights) -> Weights:
+    """Sums the weights over the devices that have heads of the same group."""
+    sums = part.sums
+    if own is not None:
+        sums = jnp.zeros(selection_of(shard).indices.shape, sums.dtype).at[..., own, :].add(sums)
+    return Weights(lax.psum(sums, layout.heads[len(layout.groups) :]))
+
+
 def on_shard(
     platform: str,
     layout: Layout,
@@ -151,7 +166,8 @@ def on_shard(
     """Runs one device's part of a pass. Of `whole`, only the shapes are read."""
     if isinstance(whole, MaskSource):
         return run(config, shard)
-    own_heads, part = _own_kv_heads(layout, whole, shard), _with_own_choice(layout, whole, shard)
+    own_heads, own_choices = _own_kv_heads(layout, whole, shard), _own_choices(layout, whole, shard)
+    part = with_groups(shard, own_choices)
     if shard.dropout_seed is not None and (axes := layout.shared_along(whole.dropout_seed, "g.")):
         part = with_derived_seed(part, lax.axis_index(axes))
     if layout.keys:
@@ -162,4 +178,6 @@ def on_shard(
     result = run(config, *(map_arrays(as_read, group) for group in (part, *rest)))
     if isinstance(result, Gradients):
         return _summed(layout, whole, shard, own_heads, result)
+    if isinstance(result, Weights):
+        return _over_heads(layout, shard, own_choices, result)
     return after_sinks(_merged(config, result, layout.keys), shard.sinks) if layout.keys else result
