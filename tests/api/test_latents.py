@@ -5,12 +5,14 @@ import functools
 import jax
 import numpy as np
 import pytest
+from jax.sharding import PartitionSpec as P
 
 import jax_cudnn_fmha as fmha
 from jax_cudnn_fmha._api import attention as api
 from tests.support.caches import in_layout
 from tests.support.compare import check_forward, draw, normal
 from tests.support.latents import check_latent, latent
+from tests.support.meshes import make_mesh, sharded
 from tests.support.selections import draw_indices
 
 SIZES = {"t": 21, "s": 150, "k": 1, "d": 24}
@@ -96,6 +98,24 @@ def test_over_a_cache_in_8_bits(own, t):
     out = fmha.dot_product_attention(query, stored, None, **options)
     true = stored * scale[..., None]
     check_forward([out], [query, true, true[..., :32]], {})
+
+
+SEQUENCE = P("data", "model")
+# The queries and keys, how the queries arrive, and options. The latents arrive split by tokens.
+SHARDED = {
+    "dealt": (1024, 1024, SEQUENCE, {"is_causal": True, "mask_mod": lambda *x: x[3] % 9 != 3}),
+    "merged": (1, 256, P("data"), {}),
+}
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("kind", ["auto", "explicit"])
+@pytest.mark.parametrize("name", SHARDED)
+def test_a_sharded_sequence(kind, name):
+    mesh, (t, s, spec, options) = make_mesh(kind), SHARDED[name]
+    tokens, attention = draw(t=t, s=s, n=2, k=1, d=16)[:2], sharded(mesh, [spec, SEQUENCE])
+    with jax.set_mesh(mesh):
+        check_latent(*tokens, 8, attention=attention, **options, implementation="xla")
 
 
 def test_a_scale_gets_its_gradient():
