@@ -26,54 +26,68 @@ class Choice(NamedTuple):
     @property
     def summary(self) -> str:
         kind = "skewed" if self.is_skewed else "scattered"
-        return f"{self.count} {kind} blocks of {self.block_size} for each key head"
+        what = (
+            "tokens" if self.block_size == 1 else f"blocks of {self.block_size} for each key head"
+        )
+        return f"{self.count} {kind} {what}"
 
-    def kept_scores(self, tokens: int) -> int:
+    def kept_scores(self, queries: int, keys: int) -> int:
         """For one head, under a causal mask."""
-        places = (divmod(i, self.block_size) for i in range(tokens))
+        places = (divmod(i, self.block_size) for i in range(keys - queries, keys))
         return sum(min(own, self.count - 1) * self.block_size + rest + 1 for own, rest in places)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
-def draw(choice: Choice, batch: int, tokens: int, groups: int) -> Array:
-    """[B, T, G, count], with -1 where a query has too few blocks before it."""
-    blocks = math.ceil(tokens / choice.block_size)
-    own = jnp.arange(tokens)[None, :, None, None] // choice.block_size
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def draw(choice: Choice, shape: tuple[int, int, int], keys: int) -> Array:
+    """[B, T, G, count] for the last T of so many tokens, with -1 where there are too few blocks."""
+    (batch, queries, groups), blocks = shape, math.ceil(keys / choice.block_size)
+    own = jnp.arange(keys - queries, keys)[None, :, None, None] // choice.block_size
     block = jnp.arange(blocks)[None, None, None]
 
-    def noise(seed: int, queries: int) -> Array:
-        shape = batch, math.ceil(tokens / queries), groups, blocks
-        return jax.random.gumbel(jax.random.key(seed), shape)[:, jnp.arange(tokens) // queries]
+    def noise(seed: int, run: int) -> Array:
+        shape = batch, math.ceil(queries / run), groups, blocks
+        return jax.random.gumbel(jax.random.key(seed), shape)[:, jnp.arange(queries) // run]
 
     score = noise(0, 1)
     if choice.is_skewed:
         distance = jnp.log1p(abs(own - block).astype(jnp.float32))
-        score = score / 2 + noise(1, _SLOW_QUERIES) + noise(2, tokens) - distance
+        score = score / 2 + noise(1, _SLOW_QUERIES) + noise(2, queries) - distance
         score += jnp.where(block == 0, 99, 0)
     score = jnp.where(block > own, -jnp.inf, score + jnp.where(block == own, 999, 0))
     best, chosen = jax.lax.top_k(score, min(choice.count, blocks))
     return jnp.where(best > -jnp.inf, chosen, -1)
 
 
-def as_a_selection(attention: Callable[..., Any], block_size: int) -> Callable[..., Any]:
-    def sparse(*primals: Array, indices: Array) -> Any:
-        mask = fmha.key_selection(indices, block_size=block_size)
-        return attention(*primals, mask=mask, is_causal=True)
+@functools.partial(jax.jit, static_argnums=1)
+def as_a_table(indices: Array, blocks: int) -> Array:
+    """[B, T, G, blocks], true for those that are chosen."""
+    table, places = (
+        jnp.zeros((*indices.shape[:3], blocks), bool),
+        jnp.where(indices < 0, blocks, indices),
+    )
+    return jnp.put_along_axis(table, places, True, axis=3, inplace=False, mode="drop")
+
+
+def under_a_selection(attention: Callable[..., Any], block_size: int) -> Callable[..., Any]:
+    def sparse(*primals: Array, indices: Array, **options: Any) -> Any:
+        return attention(
+            *primals, mask=fmha.key_selection(indices, block_size=block_size), **options
+        )
 
     return sparse
 
 
-def as_a_mask_mod(attention: Callable[..., Any], block_size: int) -> Callable[..., Any]:
-    """The same choice as a table for each query and block, on the dense kernels."""
+def under_a_mask_mod(attention: Callable[..., Any], block_size: int) -> Callable[..., Any]:
+    """For the result of `as_a_table`. Its rows are the last queries."""
 
-    def masked(query: Array, *primals: Array, indices: Array) -> Any:
-        blocks = jnp.arange(math.ceil(query.shape[1] / block_size))[None, None, None, None]
-        table = (indices[..., None] == blocks).any(axis=-2)
-        heads = query.shape[2] // table.shape[2]
+    def masked(query: Array, *primals: Array, table: Array, **options: Any) -> Any:
+        (_, queries, groups, blocks), heads = table.shape, query.shape[2]
+        first = max(blocks * block_size - queries, 0) if "page_table" in options else 0
 
         def keeps(batch: Array, head: Array, q_index: Array, kv_index: Array) -> Array:
-            return table[batch, q_index, head // heads, kv_index // block_size]
+            group = head // (heads // groups) if groups > 1 else 0
+            return table[batch, q_index - first, group, kv_index // block_size]
 
-        return attention(query, *primals, mask_mod=keeps, is_causal=True)
+        return attention(query, *primals, mask_mod=keeps, **options)
 
     return masked

@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import importlib
 import itertools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -29,6 +30,7 @@ from benchmarks.workloads import (
     DROPOUT_RATE,
     EINSUMS,
     JAX_XLA,
+    MASK_ARRAY,
     MASK_MOD,
     OURS,
     OURS_ON_CUDNN,
@@ -109,6 +111,26 @@ def _in_two_dimensions(attention: Callable[..., Any], workload: Workload) -> Ent
     return triangle, {"mask": key_mask(workload)}
 
 
+def _with_choice(name: str, attention: Callable[..., Any], w: Workload) -> Entry:
+    assert w.choice
+    indices = choices.draw(w.choice, (w.batch, w.queries, w.kv_heads), w.kv_length)
+    size, blocks = w.choice.block_size, math.ceil(w.kv_length / w.choice.block_size)
+    if name == MASK_ARRAY:
+        function, arrays = attention, {"mask": choices.as_a_table(indices, blocks).swapaxes(1, 2)}
+    elif name == MASK_MOD:
+        function = choices.under_a_mask_mod(attention, size)
+        arrays = {"table": choices.as_a_table(indices, blocks)}
+    else:
+        function, arrays = choices.under_a_selection(attention, size), {"indices": indices}
+    if w.page_size:
+        function, of_pages = paged(name, function, w)
+        return function, arrays | of_pages
+    function = functools.partial(function, is_causal=True)
+    if not w.latent:
+        return function, arrays
+    return lambda q, k, _, **x: function(q, k, None, value_size=w.value_size, **x), arrays
+
+
 def _like_ours(name: str, attention: Callable[..., Any], workload: Workload) -> Entry:
     if workload.model:
         return in_layers(attention, workload)
@@ -119,10 +141,8 @@ def _like_ours(name: str, attention: Callable[..., Any], workload: Workload) -> 
         workload = dataclasses.replace(
             workload, score_mod=None, dropout=None, tree=False, choice=None
         )
-    if choice := workload.choice:
-        indices = choices.draw(choice, workload.batch, workload.queries, workload.kv_heads)
-        form = choices.as_a_mask_mod if name == MASK_MOD else choices.as_a_selection
-        return form(attention, choice.block_size), {"indices": indices}
+    if workload.choice:
+        return _with_choice(name, attention, workload)
     if workload.score_mod or workload.dropout:
         return _with_score_options(attention, workload)
     if workload.triangle:
@@ -229,7 +249,7 @@ def flash_attention_3(workload: Workload) -> Entry:
     return packed, {"offsets": jnp.asarray(np.cumsum([0, *lengths]), jnp.int32)}
 
 
-OWN = OURS, OURS_ON_CUDNN, BF16, PLAIN, MASK_MOD, DENSE, TWO_CALLS
+OWN = OURS, OURS_ON_CUDNN, BF16, PLAIN, MASK_MOD, MASK_ARRAY, DENSE, TWO_CALLS
 CONTENDERS: dict[str, Callable[[Workload], Entry]] = {
     OURS: functools.partial(ours, OURS),
     OURS_ON_CUDNN: functools.partial(ours, OURS_ON_CUDNN),

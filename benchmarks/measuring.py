@@ -48,7 +48,8 @@ Programs = dict[str, Program | Result]
 def _difference(results: list[Array], references: list[Array]) -> Array:
     def relative(a: Array, b: Array) -> Array:
         a, b = a.astype(jnp.float32), b.astype(jnp.float32)
-        return jnp.sqrt(((a - b) ** 2).sum() / (b**2).sum())
+        # Latents leave the values unused, so their gradient is 0.
+        return jnp.where((a == b).all(), 0, jnp.sqrt(((a - b) ** 2).sum() / (b**2).sum()))
 
     # Ours may give the largest logits too.
     return jnp.stack([*map(relative, results, references)]).max()

@@ -7,6 +7,7 @@ from benchmarks.measuring import Program, Programs
 from benchmarks.workloads import (
     EINSUMS,
     JAX_XLA,
+    MASK_ARRAY,
     MASK_MOD,
     OURS,
     OURS_ON_CUDNN,
@@ -24,7 +25,7 @@ def _default_peers(w: Workload) -> list[str]:
         # With more examples than a grid has rows, cuDNN fails and leaves the stream unusable.
         return [EINSUMS, *["jax-cudnn"] * (w.dtype != "float32" and w.batch < 2**16)]
     if w.choice:
-        return [MASK_MOD]
+        return [MASK_ARRAY if w.latent and not w.page_size else MASK_MOD]
     if w.documents and PLAIN in w.floors:
         return [OURS_ON_CUDNN]
     if w.fp8 or w.has_own_cache or w.latent or w.portable or MASK_MOD in w.floors:

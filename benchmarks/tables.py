@@ -13,6 +13,7 @@ from benchmarks.workloads import (
     COPY,
     DENSE,
     EINSUMS,
+    MASK_ARRAY,
     MASK_MOD,
     OURS,
     OURS_ON_CUDNN,
@@ -30,6 +31,7 @@ LABELS = {"jax": "jax.nn", "tokamax": "tokamax", "FA3": "FlashAttention-3", EINS
 _BASELINES = {
     PLAIN: "plain",
     MASK_MOD: "`mask_mod`",
+    MASK_ARRAY: "mask array",
     DENSE: "dense",
     BF16: "bfloat16",
     TWO_CALLS: "two calls",

@@ -24,6 +24,8 @@ STOCK = "stock JAX"
 # Yardsticks: a copy that moves as many bytes as the KV cache holds, our own 16-bit attention, our
 # own call without the option that the row is about, and with a `mask_mod` for an array.
 COPY, BF16, PLAIN, MASK_MOD = "copy", "fmha-bf16", "fmha-plain", "fmha-mask-mod"
+# Our own call with a selection of single tokens as a boolean array.
+MASK_ARRAY = "fmha-mask-array"
 # For paged calls: ours over a dense cache, and two of cuDNN's for a chunk and the single tokens.
 DENSE, TWO_CALLS = "fmha-dense", "fmha-two-calls"
 # Plain JAX, which reads a cache as it lies.
@@ -123,7 +125,7 @@ class Workload:
     @property
     def chained(self) -> int:
         """A model makes such short calls one after another, inside one program."""
-        return 4 if self.inference and not (self.fp8 or self.model) else 1
+        return 4 if self.inference and not (self.fp8 or self.model or self.choice) else 1
 
     @property
     def summary(self) -> str:
@@ -304,6 +306,31 @@ _CHOSEN_BLOCKS = tuple(
         ("-by-head", (1, 65536, 16, 16, 128), Choice(8, 512), 3.5),
     )
 )
+_LATENTS: dict[str, Any] = {"causal": True, "latent": True, "value_size": 512}
+_TOKENS: dict[str, Any] = _LATENTS | {"choice": Choice(2048, 1)}
+# 520 TFLOP/s in the forward pass and 330 in the backward pass.
+_BOTH_PASSES = {RATE: 368}
+_CHOSEN_TOKENS = (
+    Workload(
+        "chosen-tokens", 1, 16384, 64, 1, 512, {MASK_ARRAY: 7}, choice=Choice(640, 1), **_LATENTS
+    ),
+    Workload("chosen-latents", 1, 8192, 64, 1, 576, _BOTH_PASSES, **_TOKENS),
+    Workload("chosen-latents-long", 1, 32768, 64, 1, 576, _BOTH_PASSES, **_TOKENS),
+    Workload("chosen-latents-prefill", 1, 8192, 64, 1, 576, {RATE: 520}, inference=True, **_TOKENS),
+    Workload(
+        "chosen-decode",
+        64,
+        1,
+        64,
+        1,
+        576,
+        {PLAIN: 15},
+        keys=65536,
+        page_size=64,
+        inference=True,
+        **_TOKENS,
+    ),
+)
 
 WORKLOADS = (
     Workload("llama", *_LLAMA, {"jax-cudnn": 1.03, "fa3": 1.07}, causal=True),
@@ -335,6 +362,7 @@ WORKLOADS = (
         "random-mask", 4, 4096, 16, 16, 128, {"jax-cudnn": 1.6}, pattern="random", dense_mask=True
     ),
     *_CHOSEN_BLOCKS,
+    *_CHOSEN_TOKENS,
     Workload("softcap", *_LLAMA, {BEST_PEER: 1.1, OURS_ON_CUDNN: 1.15}, causal=True, soft_cap=50.0),
     Workload("deterministic", *_LLAMA, {PLAIN: 1 / 1.1}, causal=True, flag="deterministic_grad"),
     Workload("accurate", *_LLAMA, {PLAIN: 1 / 1.08}, causal=True, flag="accurate_grad"),
@@ -433,7 +461,7 @@ def kept_scores(workload: Workload) -> int:
     """For one head: how many entries of `mask` are true, counted by rows."""
     w, total = workload, 0
     if w.choice:
-        return w.batch * w.choice.kept_scores(w.queries)
+        return w.batch * w.choice.kept_scores(w.queries, w.kv_length)
     if w.pattern:
         return int(np.count_nonzero(mask(w)))
     if w.hides:

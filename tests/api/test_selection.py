@@ -10,7 +10,7 @@ import pytest
 import jax_cudnn_fmha as fmha
 from jax_cudnn_fmha._api import attention as api
 from jax_cudnn_fmha._backends.blockwise import block_mask, chosen
-from jax_cudnn_fmha._backends.flash import adapters as flash
+from jax_cudnn_fmha._backends.flash.heuristics import selection as flash
 from jax_cudnn_fmha._backends.shared import selection_masks
 from jax_cudnn_fmha._core.block_mask import block_counts
 from jax_cudnn_fmha._core.problem import Backend, Config, MaskSource, blank_outputs

@@ -62,6 +62,12 @@ T atomicAdd(T* to, Addend x) {
   return old;
 }
 
+inline unsigned atomicOr(unsigned* to, unsigned x) {
+  const unsigned old = *to;
+  *to |= x;
+  return old;
+}
+
 inline unsigned __cvta_generic_to_shared(const void* pointer) {
   return emulator::SharedAddress(pointer);
 }
@@ -109,6 +115,7 @@ inline unsigned __float_as_uint(float x) { return emulator::AsBits(x); }
 inline int __ffs(int x) { return __builtin_ffs(x); }
 inline int __clz(int x) { return x ? __builtin_clz(x) : 32; }
 inline int __clzll(long long x) { return x ? __builtin_clzll(x) : 64; }
+inline int __popc(unsigned x) { return __builtin_popcount(x); }
 inline int __popcll(unsigned long long x) { return __builtin_popcountll(x); }
 
 inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selectors) {

@@ -10,13 +10,13 @@ from jax_cudnn_fmha._backends.flash.codegen.mask_mod import obstacle
 from jax_cudnn_fmha._backends.flash.features import masks, score_mods
 from jax_cudnn_fmha._backends.flash.heuristics import sm80
 from jax_cudnn_fmha._backends.flash.heuristics.choice import can_decode, decodes
+from jax_cudnn_fmha._backends.flash.heuristics.selection import keeps_latents, takes_bits, way
 from jax_cudnn_fmha._backends.flash.specs import bias
 from jax_cudnn_fmha._backends.shared import dense_mask, latents, selection_masks
 from jax_cudnn_fmha._backends.shared.alignment import ALIGNMENT, with_aligned_heads
 from jax_cudnn_fmha._backends.shared.fp8 import round_inputs
 from jax_cudnn_fmha._backends.shared.rewriting import rewriting
 from jax_cudnn_fmha._backends.shared.scale import make_scale_positive, scale_gradient_from_query
-from jax_cudnn_fmha._core.block_mask import MASK_BLOCK_WORDS, block_counts
 from jax_cudnn_fmha._core.errors import UnsupportedError
 from jax_cudnn_fmha._core.kv_cache import dequantised
 from jax_cudnn_fmha._core.offers import Call
@@ -24,8 +24,8 @@ from jax_cudnn_fmha._core.problem import Adapter, Config, Operands
 from jax_cudnn_fmha._core.sharing import spread
 from jax_cudnn_fmha._runtime import gpus
 
-# A selection's bits for each head may take so many words. A mask_mod indexes its arrays in 32 bits.
-_MOST_MASK_WORDS, _MOST_BITMAP_WORDS = 2**28, 2**31 - 1
+# A mask_mod indexes its arrays in 32 bits.
+_MOST_BITMAP_WORDS = 2**31 - 1
 
 
 def has_whole_copies(operands: Operands) -> bool:
@@ -79,13 +79,10 @@ def _bits_of_keys(gpu: gpus.Gpu) -> Adapter:
 
 
 def selection_as_a_mask(gpu: gpus.Gpu, operands: Operands) -> list[tuple[Adapter, str]]:
-    """Turn a selection into a mask. Bits are faster than a mask_mod, but larger than its bitmap."""
-    b, n, t, s = selection_masks.mask_shape(operands)
-    words = b * n * math.prod(block_counts((t, s))) * MASK_BLOCK_WORDS
-    bitmap_words = selection_masks.bitmap_size(operands)
-    if operands.paging is None and words <= max(_MOST_MASK_WORDS, 2 * bitmap_words):
+    """Turn a selection into a mask."""
+    if takes_bits(operands):
         return [(selection_masks.selection_as_bits, "the dense kernels read it as a mask's bits")]
-    if bitmap_words > _MOST_BITMAP_WORDS:
+    if selection_masks.bitmap_size(operands) > _MOST_BITMAP_WORDS:
         raise UnsupportedError("as a mask for flash, this selection would take over 8 GiB")
     if operands.paging:
         return [(selection_masks.paged_selection_as_mask_mod, "the decode kernel reads its bitmap")]
@@ -95,15 +92,17 @@ def selection_as_a_mask(gpu: gpus.Gpu, operands: Operands) -> list[tuple[Adapter
     ]
 
 
-def _reads_latents(call: Call) -> bool:
+def _reads_latents(gpu: gpus.Gpu, call: Call) -> bool:
     """Whether the call's kernel finds the values within the keys."""
+    if call.operands.selection:
+        return way(gpu, call).by == "queries" and keeps_latents(call.operands)
     is_decoded = call.pass_name == "forward" and decodes(call.config, call.operands)
-    return is_decoded and has_whole_copies(call.operands) and call.operands.selection is None
+    return is_decoded and has_whole_copies(call.operands)
 
 
 def needed(gpu: gpus.Gpu, call: Call) -> Iterator[tuple[Adapter, str]]:
     """The adapters that the call needs, each with its reason, from the outermost inward."""
-    if call.operands.is_latent and not _reads_latents(call):
+    if call.operands.is_latent and not _reads_latents(gpu, call):
         yield latents.slice_values, latents.REASON
     reads_scales = can_decode(call.config, call.operands) and has_whole_copies(call.operands)
     if call.operands.kv_scales and not reads_scales:
@@ -113,7 +112,7 @@ def needed(gpu: gpus.Gpu, call: Call) -> Iterator[tuple[Adapter, str]]:
             "only heads that fill multiples of 16 bytes",
         )
     if call.operands.selection and call.operands.key_sharing:
-        yield repeat_keys, "the kernels that go by keys take no keys that examples share"
+        yield repeat_keys, "the kernels that gather take no keys that examples share"
     if call.config.mask_mod is not None and (cause := obstacle(call.config.mask_mod)):
         reason = f"flash cannot compile {cause} in mask_mod"
         if dense_mask.is_too_large(call.config, call.operands):

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Sequence
-from types import ModuleType
 from typing import Any, cast
 
 import jax
@@ -13,19 +12,12 @@ from jax_cudnn_fmha._backends.flash.adapters import has_whole_copies, needed, se
 from jax_cudnn_fmha._backends.flash.codegen.mask_mod import obstacle
 from jax_cudnn_fmha._backends.flash.codegen.source import ELEMENTS
 from jax_cudnn_fmha._backends.flash.features import caches, masks, score_mods
-from jax_cudnn_fmha._backends.flash.heuristics import sm80, sparse
+from jax_cudnn_fmha._backends.flash.heuristics import selection, sm80
 from jax_cudnn_fmha._backends.flash.heuristics.choice import decodes
 from jax_cudnn_fmha._backends.flash.heuristics.drawbacks import drawback
 from jax_cudnn_fmha._backends.flash.heuristics.small import small_kernel
-from jax_cudnn_fmha._backends.flash.launch import (
-    backward,
-    decode,
-    forward,
-    small,
-    sparse_backward,
-    sparse_forward,
-    tangent,
-)
+from jax_cudnn_fmha._backends.flash.launch import tangent
+from jax_cudnn_fmha._backends.flash.launch.passes import KERNELS, Kernels
 from jax_cudnn_fmha._backends.flash.specs import WIDEST_NARROW
 from jax_cudnn_fmha._backends.shared.fp8 import round_inputs
 from jax_cudnn_fmha._core import problem
@@ -33,8 +25,6 @@ from jax_cudnn_fmha._core.block_mask import Pair
 from jax_cudnn_fmha._core.errors import UnsupportedError
 from jax_cudnn_fmha._core.offers import Call, Offer, Route
 from jax_cudnn_fmha._core.problem import Adapter, Backend, Config, Cotangents, Operands, Outputs
-from jax_cudnn_fmha._core.remainder import rounded
-from jax_cudnn_fmha._core.sinks import after_sinks
 from jax_cudnn_fmha._runtime import gpus, launches, nvrtc
 
 # The kernels add up to three positions, and count rows, in 32 bits.
@@ -121,52 +111,34 @@ def examine(
     return masks.classify(gpu, config.mask_mod, source, size)
 
 
-def _forward_plan(gpu: gpus.Gpu, config: Config, operands: Operands) -> launches.Plan:
-    if operands.selection:
-        return sparse_forward.plan(gpu, config, operands)
-    if kernel := small_kernel(gpu, config, operands, is_backward=False):
-        return small.forward_plan(kernel)
-    return (decode if decodes(config, operands) else forward).plan(gpu, config, operands)
-
-
-def _run_forward(gpu: gpus.Gpu, config: Config, operands: Operands) -> Outputs:
-    plan = _forward_plan(gpu, config, operands)
-    outputs = Outputs(**launches.run("forward", plan, gpu))
-    outputs = after_sinks(outputs, None if "sinks" in plan.inputs else operands.sinks)
-    # The decode kernel leaves the remainder to XLA.
-    needs_rounding = config.keeps_remainder and outputs.remainder is None
-    return rounded(config, outputs, operands.query.dtype) if needs_rounding else outputs
-
-
-def _backward_of(call: Call) -> ModuleType:
-    return sparse_backward if call.operands.selection else backward
-
-
 def _wrapped(backend: Backend, adapters: Sequence[tuple[Adapter, str]]) -> Backend:
     for adapter, _ in reversed(adapters):
         backend = adapter(backend)
     return backend
 
 
-def _workspace_bytes(gpu: gpus.Gpu, call: Call, adapters: Sequence[tuple[Adapter, str]]) -> int:
+def _workspace_bytes(
+    gpu: gpus.Gpu, call: Call, kernels: Kernels, adapters: Sequence[tuple[Adapter, str]]
+) -> int:
     sizes: list[int] = []
 
+    def measure(plans: Sequence[launches.Plan]) -> None:
+        sizes.extend(x.workspace_bytes for x in plans)
+
     def of_forward(config: Config, operands: Operands) -> Outputs:
-        sizes.append(_forward_plan(gpu, config, operands).workspace_bytes)
+        measure(kernels.forward_plans(gpu, config, operands))
         return problem.blank_outputs(operands, config)
 
     def of_backward(config: Config, operands: Operands, *rest: Any) -> problem.Gradients:
-        plans = _backward_of(call).plans(gpu, config, operands, *rest)
-        sizes.extend(x.workspace_bytes for x in plans)
+        measure(kernels.backward_plans(gpu, config, operands, *rest))
         return problem.differentiated(config, operands)
 
     def of_tangent(config: Config, operands: Operands, *rest: Any) -> Cotangents:
-        sizes.append(tangent.plan(gpu, config, operands, *rest).workspace_bytes)
+        measure([tangent.plan(gpu, config, operands, *rest)])
         return Cotangents(*rest[0][:2])
 
     measures = _wrapped(Backend(of_forward, of_backward, of_tangent), adapters)
-    measure = getattr(measures, call.pass_name)
-    jax.eval_shape(functools.partial(measure, call.config), *call.arrays)
+    jax.eval_shape(functools.partial(getattr(measures, call.pass_name), call.config), *call.arrays)
     return max(sizes)
 
 
@@ -186,10 +158,8 @@ def _offer_as_a_mask(call: Call, cause: str) -> Offer:
 
 
 def _kind(gpu: gpus.Gpu, call: Call) -> str:
-    """Which of flash's kernels run, if not the usual ones."""
+    """Which of the dense kernels run, if not the usual ones."""
     config, operands, is_backward = call.config, call.operands, call.pass_name == "backward"
-    if operands.selection:
-        return " that go by keys"
     if call.pass_name != "tangent" and small_kernel(gpu, config, operands, is_backward):
         return " for small calls"
     return " for KV caches" * (call.pass_name == "forward" and decodes(config, operands))
@@ -197,9 +167,10 @@ def _kind(gpu: gpus.Gpu, call: Call) -> str:
 
 def offer(call: Call) -> Offer:
     check_limits(call)
-    if call.operands.selection and (cause := sparse.obstacle(call)):
-        return _offer_as_a_mask(call, cause)
     gpu, (b, t, s, n, *_) = _usable_gpu(call.platform), call.operands.sizes
+    by, cause = selection.way(gpu, call) if call.operands.selection else (None, "")
+    if cause:
+        return _offer_as_a_mask(call, cause)
     is_cached = call.pass_name == "forward" and decodes(call.config, call.operands)
     if b * n * (t if is_cached else max(t, s)) > _MOST_ROWS:
         raise UnsupportedError("flash takes fewer than 2^31 tokens, counted over batch and heads")
@@ -207,15 +178,17 @@ def offer(call: Call) -> Offer:
         raise UnsupportedError("flash needs neighbouring keys to lie within 2^31 entries")
     assert call.operands.mask is None or call.operands.has_mask_bits, "it was examined"
 
-    passes: Any = _run_forward, _backward_of(call).run, tangent.run
-    kernels = Backend(*(functools.partial(x, gpu) for x in passes))
+    kernels = KERNELS[by]
+    passes: Any = kernels.forward, kernels.backward, tangent.run
+    backend = Backend(*(functools.partial(x, gpu) for x in passes))
+    kind = f" that go by {by}" if by else _kind(gpu, call)
     adapters = [*needed(gpu, call)]
     in_8_bits = call.config.fp8 and all(adapter is not round_inputs for adapter, _ in adapters)
     route = Route(
         "flash",
-        f"our own {'portable ' * sm80.serves(gpu)}kernels{_kind(gpu, call)}"
+        f"our own {'portable ' * sm80.serves(gpu)}kernels{kind}"
         f"{' in 8 bits' * in_8_bits} on SM{gpu.sm}{gpu.caveat}",
         tuple((adapter.__name__, reason) for adapter, reason in adapters),
-        workspace_bytes=_workspace_bytes(gpu, call, adapters),
+        workspace_bytes=_workspace_bytes(gpu, call, kernels, adapters),
     )
-    return Offer(route, _wrapped(kernels, adapters), drawback(gpu, call), takes_sinks=True)
+    return Offer(route, _wrapped(backend, adapters), drawback(gpu, call), takes_sinks=True)

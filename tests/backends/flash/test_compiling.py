@@ -167,7 +167,8 @@ def with_layout_checks(plan, gpu):
     description = launches.describe("forward", plan, b"cubin", gpu.sm)
     lines, all_places = [], extension.native.check_launches(description, b"cubin", gpu.sm)
     for launch, places in zip(plan.launches, all_places, strict=True):
-        kernel = launch.kernel.removeprefix("flash_").replace("list", "survey")
+        kernel = launch.kernel.removeprefix("flash_")
+        kernel = "survey" if kernel == "list" else kernel
         struct = f"{kernel.title().replace('_', '')}Arguments"
         for (name, value), place in zip(launches.members(launch.arguments), places, strict=True):
             member = f"((({struct}*)0)->{name})"

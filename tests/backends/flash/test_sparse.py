@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jax_cudnn_fmha as fmha
-from jax_cudnn_fmha._backends.flash.heuristics import sparse
+from jax_cudnn_fmha._backends.flash.heuristics import selection
 from jax_cudnn_fmha._backends.flash.launch import sparse_forward
 from jax_cudnn_fmha._core import token_lists
 from tests.support import compare
@@ -24,7 +24,7 @@ CAUSAL = {"is_causal": True, "causal_alignment": "bottom_right"}
 @pytest.fixture(autouse=True)
 def _gathering(monkeypatch):
     """By the rules, such small calls would run as masks, or else in one chunk and one round."""
-    monkeypatch.setattr(sparse, "pays", lambda _: True)
+    monkeypatch.setattr(selection, "cost_by_keys", lambda _: 0)
     monkeypatch.setattr(token_lists, "_CHUNK_ROWS", 400)
     monkeypatch.setattr(token_lists, "_LIST_ROWS", 1)
     monkeypatch.setattr(sparse_forward, "_MOST_BYTES", 2**20)

@@ -26,6 +26,7 @@ _MOST_STAGES, _MOST_DECODE_STAGES = 4, 8
 _QUEUED_BYTES = 128 * 1024
 # Of all that the leader hands to the follower in kernels/sm90/wide_attention.cuh.
 _HANDOVER_BYTES = 10 * 1024
+_PANEL_BYTES = WARPGROUP_ROWS * ROW_BYTES
 # A thread's registers in the producer warpgroup and in a consumer. They add up to the SM's 64K.
 _IDLE_PRODUCER, _BUSY_PRODUCER, _WIDENING_PRODUCER = (24, 240), (40, 232), (56, 224)
 _THREE_CONSUMERS = 32, 160
@@ -123,7 +124,7 @@ def _wide_stages(spec: Spec, loads: int, staging: int, widens: bool) -> tuple[in
     tile, most_notes = Tile(WARPGROUP_ROWS, MASK_BLOCK), 5
     small = _HANDOVER_BYTES + 1024 + _dropout_bytes(spec, tile)
     small += most_notes * spec.masks.note_bytes(tile) * staging
-    free = (SHARED_BYTES - small) // (WARPGROUP_ROWS * ROW_BYTES)
+    free = (SHARED_BYTES - small) // _PANEL_BYTES
     free -= tiling.panels(spec.tokens.head_size) + 2 * staging
     raw = min(free // 3, 5) * widens
     slots = min(free - raw, (most_notes - 1) * loads)
@@ -245,6 +246,46 @@ def wide_backward(spec: specs.WideBackwardSpec) -> tiling.Tiling:
         panel_stages=5,
         # Equal slices of up to four panels, which is what a warpgroup's registers hold.
         slice_columns=PANEL_COLUMNS * math.ceil(widest / math.ceil(widest / 4)),
+    )
+
+
+def _by_query_block() -> dict[str, Any]:
+    return _block(Tile(WARPGROUP_ROWS, MASK_BLOCK), _WIDENING_PRODUCER, has_follower=True)
+
+
+def by_query_forward(spec: specs.ByQueryForwardSpec) -> tiling.Tiling:
+    """The ring holds whole steps. Beside three of those, the next unit's queries get a slot."""
+    _, d, e, *_ = spec.tokens
+    queries, loads = tiling.panels(d), tiling.panels(d + e * (not spec.is_latent))
+    free = (SHARED_BYTES - _HANDOVER_BYTES - 1024) // _PANEL_BYTES
+    stationary = 1 + (free >= 2 * queries + 3 * loads)
+    steps = min((free - stationary * queries) // loads, _MOST_STAGES)
+    return tiling.ForwardTiling(
+        **_by_query_block(), stages=steps, stationary_stages=stationary, panel_stages=steps * loads
+    )
+
+
+def by_query_backward(spec: specs.ByQueryBackwardSpec) -> tiling.GradientTiling:
+    """It has no stage if the tiles do not fit. Two panels hold P and dS."""
+    _, d, e, *_ = spec.tokens
+    queries, keys = tiling.panels(d + e), tiling.panels(d + e * (not spec.is_latent))
+    free = (SHARED_BYTES - 2048) // _PANEL_BYTES - 2
+    stationary = 1 + (free >= 2 * queries + 2 * keys)
+    stages = min(max(free - stationary * queries, 0) // keys, 2)
+    return tiling.GradientTiling(
+        **_by_query_block(),
+        stages=stages,
+        stationary_stages=stationary,
+        stats_queries=WARPGROUP_ROWS,
+    )
+
+
+def by_query_weights(spec: specs.ByQueryWeightsSpec) -> tiling.Tiling:
+    """It has no stationary stage if the tiles do not fit."""
+    tiles = (SHARED_BYTES - 1024) // (tiling.panels(spec.tokens.head_size) * _PANEL_BYTES)
+    stages = 4 if tiles >= 6 else 2
+    return tiling.Tiling(
+        **_by_query_block(), stages=stages, stationary_stages=min(tiles - stages, 2)
     )
 
 

@@ -1,79 +1,20 @@
-"""Which passes under a selection take the kernels that go by keys, and those kernels' tiles."""
+"""The launches and tiles of the kernels that go by keys."""
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
-
-import numpy as np
 
 from jax_cudnn_fmha._backends.flash import specs
 from jax_cudnn_fmha._backends.flash.heuristics import search, sm80, sm90
 from jax_cudnn_fmha._backends.flash.heuristics.choice import apart, family
-from jax_cudnn_fmha._backends.flash.schedule.order import Band, band_of
+from jax_cudnn_fmha._backends.flash.schedule.order import Band
 from jax_cudnn_fmha._backends.flash.specs import Gives, Kernel, SparseBackwardSpec, SparseSpec
 from jax_cudnn_fmha._backends.flash.tiling import PANEL_COLUMNS, Tile
-from jax_cudnn_fmha._core.offers import Call
 from jax_cudnn_fmha._core.problem import Config, Operands
-from jax_cudnn_fmha._core.token_lists import (
-    SMALLEST_BLOCK,
-    block_count,
-    chunk_tokens,
-    packed_heads,
-    selection_of,
-)
 from jax_cudnn_fmha._runtime.gpus import Gpu
 
-# On Hopper, a chosen score takes so many times as long as one of the masked dense kernels. In the
-# forward pass, each row's partial result for a block costs as much as so many keys.
-_SLOWNESS = {"forward": 1.0, "backward": 1.45}
-_PARTIAL_KEYS = 150
-# The lists, the schedule and the further launches take as long as so many dense scores.
-_START_SCORES = {"forward": 2e7, "backward": 1.5e7}
 _TILE_ROWS = 128
-
-
-def obstacle(call: Call) -> str | None:
-    """Why the pass does not go by keys, or None."""
-    config, operands, is_backward = call.config, call.operands, call.pass_name == "backward"
-    lacks = {
-        "paged cache": operands.paging is not None,
-        f"blocks of fewer than {SMALLEST_BLOCK} keys": (
-            selection_of(operands).block_size < SMALLEST_BLOCK
-        ),
-        "selection whose blocks times entries reach 2^32": not chunk_tokens(operands),
-        "forward mode": call.pass_name == "tangent",
-        "float32": operands.query.dtype.itemsize > 2,
-        f"head size above {specs.WIDEST_NARROW}": specs.is_wide(operands),
-        "bias or score_mod": operands.bias is not None or config.score_mod is not None,
-        "further mask": operands.mask is not None or config.mask_mod is not None,
-        "dropout": operands.dropout is not None,
-        "traced scale": operands.scale is not None,
-        "8-bit GEMM or scaled cache": config.fp8 or operands.kv_scales is not None,
-        "deterministic_grad": is_backward and config.deterministic,
-        "accurate_grad": is_backward and config.accurate,
-    }
-    if name := next((name for name, is_asked in lacks.items() if is_asked), None):
-        return f"the kernels that go by keys take no {name}"
-    return None if pays(call) else "at these sizes, going by keys would not pay"
-
-
-def pays(call: Call) -> bool:
-    """Whether gathering beats the dense kernels, if the queries' choices are scattered."""
-    operands, selection = call.operands, selection_of(call.operands)
-    (b, t, _, n, *_), packed = operands.sizes, packed_heads(operands)
-    visible = np.mean(band_of(call.config, operands.sizes).tile_counts(Tile(_TILE_ROWS, 1)))
-    entries = chunk_tokens(operands) * min(selection.count, visible / selection.block_size + 1)
-    # Each block's last tile of rows is half empty, or nearly all empty.
-    rows = entries * packed + min(block_count(operands), entries) * _TILE_ROWS
-    if call.pass_name == "forward":
-        keys = selection.block_size + _PARTIAL_KEYS
-    else:
-        keys = math.ceil(selection.block_size / _TILE_ROWS) * _TILE_ROWS
-    scores = b * n / packed * t / chunk_tokens(operands) * rows * keys
-    cost = scores * _SLOWNESS[call.pass_name] + _START_SCORES[call.pass_name]
-    return bool(cost < b * n * t * visible)
 
 
 def _fastest(

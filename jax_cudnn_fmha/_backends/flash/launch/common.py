@@ -57,6 +57,7 @@ def program_of(
         *["#define FMHA_PORTABLE"] * is_portable,
         *["#define FMHA_WIDE"] * spec.tokens.is_wide,
         *["#define FMHA_GATHERS"] * spec.gathers,
+        *["#define FMHA_BY_QUERY"] * spec.goes_by_queries,
         *mask_mod.lines(spec.masks.mask_mod),
         *score_mod.lines(spec.scores.score_mod),
         *(['#include "ptx/mma.cuh"'] if is_portable else _wgmmas(kernel, widths)),

@@ -13,9 +13,11 @@ from jax_cudnn_fmha._core.problem import Cotangents, Outputs
 from jax_cudnn_fmha._runtime.launches import Launch, Plan, Pointer, pointers, present
 
 
-def _query_blocks(kernel: Kernel[Any, GradientTiling]) -> tuple[tuple[int, ...], dict[str, int]]:
+def _query_blocks(
+    kernel: Kernel[Any, GradientTiling], shape: tuple[int, ...]
+) -> tuple[tuple[int, ...], dict[str, int]]:
     """The grid [B, N, tiles of queries] of both kernels, and the members of QueryBlocks."""
-    b, t, _, n, *_ = kernel.sizes
+    b, t, n, _ = shape
     tiles = math.ceil(t / kernel.tiling.stats_queries)
     return (b, n, tiles), {"tokens": t, "heads": n, "tiles": tiles}
 
@@ -29,7 +31,7 @@ def with_prepare(
     if kernel.spec.tokens.lifts:
         given["lift"] = lift.exponent(kernel.config, kernel.operands, outputs, cotangents)
     inputs = {**plan.inputs, **tokens.as_read(kernel, out=outputs.out), **given}
-    (grid, blocks), queries = _query_blocks(kernel), kernel.tiling.stats_queries
+    (grid, blocks), queries = _query_blocks(kernel, outputs.out.shape), kernel.tiling.stats_queries
     arguments = {
         **{name: tokens.for_threads(name, inputs) for name in ("out", "d_out")},
         "remainders": tokens.remainders(inputs),
@@ -50,7 +52,7 @@ def with_prepare(
 def with_finish(plan: Plan, kernel: BackwardKernel) -> Plan:
     """The finish kernel scales and rounds the float32 sums of dQ."""
     tiling = kernel.tiling
-    grid, blocks = _query_blocks(kernel)
+    grid, blocks = _query_blocks(kernel, kernel.operands.query.shape)
     arguments = {
         **{name: Pointer(name) for name in ("stats", "sums")},
         "d_query": tokens.for_threads("d_query", plan.outputs),

@@ -1,21 +1,20 @@
 """Launches kernels/sparse/backward.cuh once or several times, each with its finish kernels."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
-import jax
-import jax.numpy as jnp
 from jax import Array
 
 from jax_cudnn_fmha._backends.flash.codegen import terms
 from jax_cudnn_fmha._backends.flash.features import float32, scores, term_sums, tokens
+from jax_cudnn_fmha._backends.flash.features.sums import Sums, finish, of_keys
 from jax_cudnn_fmha._backends.flash.heuristics.sparse import backward_kernels
 from jax_cudnn_fmha._backends.flash.launch import common
 from jax_cudnn_fmha._backends.flash.launch.prepare_finish import with_prepare
 from jax_cudnn_fmha._backends.flash.schedule.order import WORKSPACES
 from jax_cudnn_fmha._backends.flash.schedule.runs import Runs
-from jax_cudnn_fmha._backends.flash.specs import Gives, SparseBackwardKernel
-from jax_cudnn_fmha._backends.flash.tiling import WARP_ROWS, panels
+from jax_cudnn_fmha._backends.flash.specs import SparseBackwardKernel
+from jax_cudnn_fmha._backends.flash.tiling import WARP_ROWS
 from jax_cudnn_fmha._backends.shared.alignment import aligned
 from jax_cudnn_fmha._core.problem import (
     Config,
@@ -26,10 +25,7 @@ from jax_cudnn_fmha._core.problem import (
     map_arrays,
 )
 from jax_cudnn_fmha._runtime.gpus import Gpu
-from jax_cudnn_fmha._runtime.launches import Launch, Plan, Pointer, Shapes, view_members
-
-# As in kernels/sparse/finish.cuh.
-_FINISHING_WARPS = 8
+from jax_cudnn_fmha._runtime.launches import Plan, Pointer
 
 
 def _together(kernel: SparseBackwardKernel) -> int:
@@ -45,46 +41,17 @@ def _sum_columns(kernel: SparseBackwardKernel) -> int:
     )
 
 
-class _Sums(NamedTuple):
-    """One gradient's sums, [B, heads, rows, width], as kernels/sparse/sums.cuh lays them out."""
-
-    name: str
-    shape: tuple[int, int, int, int]
-    together: int
-    factor: float
-
-
-def _sums(kernel: SparseBackwardKernel) -> dict[str, _Sums]:
+def _sums(kernel: SparseBackwardKernel) -> dict[str, Sums]:
     """For the gradients that this launch gives. flash_prepare knows dQ's sums by their name."""
-    (b, t, s, n, k, *_), (_, d, e, *_), scale = (
-        kernel.sizes,
-        kernel.spec.tokens,
-        kernel.config.scale,
-    )
-    of_queries = b, 1, aligned(t * n, kernel.tiling.stats_queries), _sum_columns(kernel)
+    b, t, _, n, *_ = kernel.sizes
+    shape = b, 1, aligned(t * n, kernel.tiling.stats_queries), _sum_columns(kernel)
     each = {
-        Gives.DQ: _Sums("sums", of_queries, _together(kernel), scale),
-        Gives.DK: _Sums("key_sums", (b, k, s, d), 1, scale),
-        Gives.DV: _Sums("value_sums", (b, k, s, e), 1, 1.0),
+        "d_query": Sums("sums", shape, _together(kernel), kernel.config.scale),
+        **of_keys(kernel, kernel.config.scale, 1.0),
     }
-    return {common.GRADIENTS[flag]: x for flag, x in each.items() if flag in kernel.spec.gives}
-
-
-def _finish(kernel: SparseBackwardKernel, name: str, sums: _Sums, results: Shapes) -> Launch:
-    b, heads, rows, width = sums.shape
-    head_blocks = math.ceil(math.ceil(rows / WARP_ROWS) * panels(width) / _FINISHING_WARPS)
-    arguments = {
-        "sums": Pointer(sums.name),
-        "gradient": view_members(tokens.view_of(kernel, name, results)),
-        "stats": Pointer("stats"),
-        "rows": rows,
-        "width": width,
-        "together": sums.together,
-        "is_d_query": int(name == "d_query"),
-        "scale": sums.factor,
-        "head_blocks": head_blocks,
+    return {
+        name: each[name] for flag, name in common.GRADIENTS.items() if flag in kernel.spec.gives
     }
-    return Launch("flash_sparse_finish", b * heads * head_blocks, 32 * _FINISHING_WARPS, arguments)
 
 
 def _main_plan(kernel: SparseBackwardKernel, d_out: Array) -> Plan:
@@ -92,7 +59,7 @@ def _main_plan(kernel: SparseBackwardKernel, d_out: Array) -> Plan:
     gradients = common.gradient_buffers(kernel, k)
     gradients["d_query"] = gradients["d_query"].update(shape=(b, t * n, 1, d))
     results = {name: gradients[name] for name in sums}
-    workspaces = {x.name: jax.ShapeDtypeStruct(x.shape, jnp.float32) for x in sums.values()}
+    workspaces = {x.name: x.buffer for x in sums.values()}
     arrays = tokens.qkv(kernel, d_out=d_out) | runs.arrays()
     arrays["query"] = tokens.by_row(kernel.operands.query)
     of_queries = (tokens.gathered(kernel, name, arrays) for name in ("query", "d_out"))
@@ -117,7 +84,7 @@ def _main_plan(kernel: SparseBackwardKernel, d_out: Array) -> Plan:
     steps = [
         *(term_sums.clearing(x, workspaces[x]) for x in uncleared),
         *runs.launches(kernel.launch("flash_sparse_backward", arguments)),
-        *(_finish(kernel, *x, results) for x in sums.items()),
+        *(finish(kernel, *x, results) for x in sums.items()),
     ]
     return Plan(program, arrays, results, WORKSPACES | workspaces, steps)
 
@@ -134,9 +101,7 @@ def plans(
 ) -> list[Plan]:
     kernels, by_row = backward_kernels(gpu, config, operands), map_arrays(_as_one_head, cotangents)
     first, *rest = (_main_plan(kernel, by_row.out) for kernel in kernels)
-    rows = operands._replace(query=tokens.by_row(operands.query))
-    prepare = kernels[0]._replace(operands=rows)
-    return [with_prepare(first, prepare, map_arrays(_as_one_head, outputs), by_row), *rest]
+    return [with_prepare(first, kernels[0], map_arrays(_as_one_head, outputs), by_row), *rest]
 
 
 def run(

@@ -2,11 +2,13 @@
 
 # ruff: noqa: F401
 from .backward import BackwardSpec, BiasGradientSpec, Gives, WideBackwardSpec
+from .by_query import ByQueryBackwardSpec, ByQueryForwardSpec, ByQuerySpec, ByQueryWeightsSpec
 from .features import SPLIT_COLUMNS, WIDEST_NARROW, Spec, float16_parts, is_wide, score_hook
 from .forward import DecodeSpec, ForwardSpec, SoftmaxSpec, TangentSpec
 from .kernel import (
     AnyKernel,
     BackwardKernel,
+    ByQueryKernel,
     DecodeKernel,
     ForwardKernel,
     Kernel,

@@ -1,7 +1,7 @@
 """The parts of a spec that all attention kernels have: tokens, masks, and work on the scores."""
 
 import dataclasses
-from typing import Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from jax_cudnn_fmha._backends.flash.codegen import score_mod
 from jax_cudnn_fmha._backends.flash.codegen.score_mod import Function, Partial
@@ -134,6 +134,12 @@ class MaskSpec(NamedTuple):
             has_spans=has_spans(operands),
         )
 
+    @classmethod
+    def with_only(cls, **flags: bool) -> Self:
+        others: dict[str, Any] = dict.fromkeys(cls._fields, False)
+        others |= {"mask_mod": None, **flags}
+        return cls(**others)
+
     @property
     def has_block_mask(self) -> bool:
         return self.has_bits or self.mask_mod is not None
@@ -253,7 +259,12 @@ class Spec:
 
     @property
     def gathers(self) -> bool:
-        """Whether its queries are those that chose a block of keys. See kernels/sparse/."""
+        """Whether it follows a selection, by gathering queries or keys."""
+        return False
+
+    @property
+    def goes_by_queries(self) -> bool:
+        """Whether it gathers the keys. See kernels/by_query/."""
         return False
 
     def note_bytes(self, tile: Tile) -> int:

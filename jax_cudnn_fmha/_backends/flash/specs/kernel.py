@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from jax_cudnn_fmha._backends.flash.specs.backward import BackwardSpec
+from jax_cudnn_fmha._backends.flash.specs.by_query import ByQuerySpec
 from jax_cudnn_fmha._backends.flash.specs.features import Constants, Spec
 from jax_cudnn_fmha._backends.flash.specs.forward import DecodeSpec, ForwardSpec
 from jax_cudnn_fmha._backends.flash.specs.small import SmallSpec
@@ -56,6 +57,7 @@ ForwardKernel = Kernel[ForwardSpec, Tiling]
 DecodeKernel = Kernel[DecodeSpec, DecodeTiling]
 BackwardKernel = Kernel[BackwardSpec, BackwardTiling]
 SmallKernel = Kernel[SmallSpec, SmallTiling]
+ByQueryKernel = Kernel[ByQuerySpec, Tiling]
 SparseKernel = Kernel[SparseSpec, Tiling]
 SparseForwardKernel = Kernel[SparseForwardSpec, Tiling]
 SparseBackwardKernel = Kernel[SparseBackwardSpec, BackwardTiling]

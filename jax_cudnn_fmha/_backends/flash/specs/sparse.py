@@ -34,10 +34,8 @@ class SparseSpec(Spec):
 def _fields(operands: Operands) -> dict[str, Any]:
     """A run brings its own band, so of the masks only the ids change the kernel."""
     selection = selection_of(operands)
-    flags: dict[str, Any] = dict.fromkeys(MaskSpec._fields, False)
-    flags |= {"has_ids": operands.segment_ids is not None, "mask_mod": None}
     return {
-        "masks": MaskSpec(**flags),
+        "masks": MaskSpec.with_only(has_ids=operands.segment_ids is not None),
         "block_size": selection.block_size,
         "chosen": selection.count,
         "packed_heads": packed_heads(operands),

@@ -44,9 +44,8 @@ struct PipeIndex {
 };
 
 // The full and empty barriers of kStages slots in shared memory, with a note on what each slot
-// holds. The producer and the consumers each go through the pipeline indices in order. kByThreads
-// says that the slots are written by threads, and not by TMA.
-template <typename Note, int kStages, bool kByThreads = kWidens>
+// holds. The producer and the consumers each go through the pipeline indices in order.
+template <typename Note, int kStages>
 struct Ring {
   Note notes[kStages];
   Barrier full[kStages], empty[kStages];
@@ -75,7 +74,7 @@ struct Ring {
   // producer it would wait for all loads in flight.
   DEVICE u32 wait(PipeIndex<kStages> pipe_index) {
     full[pipe_index.stage].wait(pipe_index.phase);
-    if (kByThreads) fence_async_proxy();
+    if (kWidens) fence_async_proxy();
     return pipe_index.stage;
   }
 

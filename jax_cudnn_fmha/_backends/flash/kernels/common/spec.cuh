@@ -38,6 +38,9 @@ struct SpecDefaults {
   static constexpr bool kGathers = false, kHasKeylessWarpgroup = false;
   static constexpr int kBoxRows = 0;
 
+  // In a kernel that neither writes nor reads the output.
+  static constexpr int kRemainderBytes = 0;
+
   // In a kernel whose sums are never long.
   static constexpr int kParkTokens = 0;
 };

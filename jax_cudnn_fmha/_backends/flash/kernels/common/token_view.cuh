@@ -23,6 +23,13 @@ struct TokenView {
            static_cast<long long>(at.token) * token_stride;
   }
 
+  // The same rows from a column on.
+  DEVICE TokenView from(int column) const {
+    TokenView rest = *this;
+    rest.data += column, rest.size -= column;
+    return rest;
+  }
+
   // Where an accumulator's entries i and i + 1 belong, or null past the array's end. `at` is the
   // warp's first row.
   DEVICE T* pair(Corner at, int i) const {

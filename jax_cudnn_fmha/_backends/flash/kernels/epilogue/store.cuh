@@ -3,7 +3,9 @@
 #include "common/operands.cuh"
 #include "scheduler/schedule.cuh"
 
-using ResultMap = Either<kIsFloat32, TokenView<float>, TensorMap>;
+// Gathered tiles leave no shared memory through which TMA could store.
+using ResultMap = Either<kIsFloat32, TokenView<float>,
+                         Either<Spec::kGathers, TokenView<unsigned short>, TensorMap>>;
 
 // A factor for each of a thread's two rows. A row that is not live gives exact zeros.
 struct RowFactors {
@@ -59,11 +61,11 @@ DEVICE void store_rows(const float (&x)[kCount], const RowFactors& factors,
   }
 }
 
-template <int kCount, typename... Unused>
+template <int kCount, typename Stationary>
 DEVICE void send(const float (&x)[kCount], const RowFactors& factors,
-                 const TokenView<unsigned short>& to, const Task& task, int warp,
-                 const Unused&...) {
-  store_rows(x, factors, to, [&](int row) {
+                 const TokenView<unsigned short>& to, const Task& task, int warp, const Staging*,
+                 const Stationary&, int column = 0) {
+  store_rows(x, factors, to.from(column), [&](int row) {
     Corner at = corner_of(task, warp);
     at.token += row;
     return at;

@@ -16,14 +16,25 @@
 #include "score/dropout.cuh"
 #include "score/scores.cuh"
 
+#ifdef FMHA_BY_QUERY
+#include "by_query/loader.cuh"
+using ForwardSchedule = ListSchedule;
+#else
+using KeyMap = TensorMap;
+using ValueMap = TensorMap;
+using ForwardSchedule = Schedule;
+#endif
+
 struct ForwardArguments {
-  TensorMap query, key, value;
+  TensorMap query;
+  KeyMap key;
+  ValueMap value;
   ResultMap out;
   Remainders remainders;
   float *lse, *offset;  // [B, N, T]
   AllScales scales;
   Grid<const float> key_units;  // [B, K, 1, 1]: the scales of fp8 keys.
-  Schedule schedule;
+  ForwardSchedule schedule;
   int group;
   int first_column;  // Of V. Values above 512 take two launches.
   ScoreArguments scores;
@@ -42,7 +53,8 @@ struct Shared {
   static constexpr int kUnusedBytes = kHasStaging ? 0 : sizeof(staging);
 
   DEVICE void init() {
-    tasks.init(kConsumerWarps + kFollowerWarps), rings.init(1), bias.init(), survivors.init();
+    tasks.init(kConsumerWarps + kFollowerWarps);
+    rings.init(Spec::kGathers ? kProducerWarps : 1), bias.init(), survivors.init();
   }
 };
 

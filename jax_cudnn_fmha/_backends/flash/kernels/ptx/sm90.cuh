@@ -29,6 +29,14 @@ DEVICE void start_word_copy(u32 to, const u32* from, u32 bytes) {
                : "memory");
 }
 
+// As `start_copy`, for 8 bytes.
+DEVICE void start_half_copy(u32 to, const void* from, bool is_wanted) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;"
+               :
+               : "r"(to), "l"(from), "r"(is_wanted ? 8 : 0)
+               : "memory");
+}
+
 // As `add_atomically`, for four floats.
 DEVICE void add_atomically(float4* to, float4 x) {
   asm volatile("red.relaxed.gpu.global.add.v4.f32 [%0], {%1, %2, %3, %4};"

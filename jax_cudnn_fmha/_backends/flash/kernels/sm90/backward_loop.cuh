@@ -13,8 +13,8 @@ constexpr bool kGathersSteps = Spec::kGathers && kIsKeyStationary;
 constexpr bool kGathersTasks = Spec::kGathers && !kIsKeyStationary;
 
 struct Shared : SharedStart {
-  Ring<StepNote, Spec::kStages, kGathersSteps && Spec::kBoxRows == 0> steps;
-  Ring<BackwardTask, Spec::kStationaryStages, kGathersTasks && Spec::kBoxRows == 0> tasks;
+  Ring<StepNote, Spec::kStages> steps;
+  Ring<BackwardTask, Spec::kStationaryStages> tasks;
   Exchange exchange;
   Handover handovers[2];
   BiasRing<> bias;

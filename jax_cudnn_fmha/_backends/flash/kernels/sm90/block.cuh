@@ -8,6 +8,17 @@
 // With one consumer warpgroup, each thread already has the most registers that it can address.
 constexpr bool kTradesRegisters = kThreads > 256;
 
+// The consumer warpgroups have the named barriers from 1 to 3.
+constexpr int kProducerBarrier = 4;
+
+// A producer warp's one arrival at a slot that it fills with `cp.async`. As in CUTLASS's pipelines
+// for such copies, the barrier is all that the MMAs wait for.
+DEVICE void arrive_after_copies(Barrier& full) {
+  full.expect_copies();
+  __syncwarp();
+  if (lane_index() == 0) full.arrive();
+}
+
 // Starts a load into a slot that has been acquired.
 template <typename Note, typename Slot, int kStages>
 DEVICE void fill(Ring<Note, kStages>& ring, Slot* slots, u32 stage, const Note& note,

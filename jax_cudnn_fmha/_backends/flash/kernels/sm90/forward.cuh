@@ -3,8 +3,7 @@
 // One producer thread loads a task's Q, then each step's K, mask, bias and V. The consumer
 // warpgroups run the main loop, and store the output through `staging`.
 #pragma once
-#include "passes/forward.cuh"
-#include "sm90/block.cuh"
+#include "sm90/forward_loop.cuh"
 
 DEVICE void load_step(const ForwardArguments& a, Shared& shared, u32 pipe_index, Corner corner,
                       Step step, int key_head) {
@@ -38,25 +37,6 @@ DEVICE void produce(const ForwardArguments& a, Shared& shared) {
       load_step(a, shared, pipe_index, task.corner, walk.next(), key_head);
     }
   });
-}
-
-DEVICE void consume(const ForwardArguments& a, Shared& shared, int warp) {
-  for (u32 task_index = 0, pipe_index = 0;; ++task_index) {
-    const u32 stage = shared.tasks.wait(task_index);
-    const Task task = read_task(shared.tasks.notes[stage]);
-    if (task.steps < 0) return;
-    Queries queries(a, shared, task, among_rows(warp), task_index);
-    Rows rows(queries, shared.queries[stage]);
-    if (task.steps > 0) {
-      rows.attend(pipe_index, task.steps, [&] { rows.store_logsumexp(); });
-    } else {
-      queries.free_queries();
-      rows.store_logsumexp();
-    }
-    pipe_index += task.steps;
-    rows.store_output();
-    if (!kFreesStationaryEarly) wait_until_stores_have_read(), shared.tasks.release(task_index);
-  }
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)

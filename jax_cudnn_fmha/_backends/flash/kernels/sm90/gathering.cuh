@@ -4,9 +4,6 @@
 #include "sm90/block.cuh"
 #include "sparse/gather.cuh"
 
-// The consumer warpgroups have the named barriers from 1 to 3.
-constexpr int kProducerBarrier = 4;
-
 // Calls `load(task, task_index)` for each task that this block gets, and then ends the consumers.
 template <typename Shared, typename LoadTask>
 DEVICE void produce_runs(const RunSchedule& s, Shared& shared, int warp, LoadTask load) {
@@ -28,9 +25,9 @@ DEVICE void produce_runs(const RunSchedule& s, Shared& shared, int warp, LoadTas
 // Each gathering warp arrives once at a slot's full barrier, which also waits for its loads.
 template <typename Slot>
 DEVICE void finish_gathering(const Slot&, Barrier& full) {
-  if (kBoxRows == 0) full.expect_copies();
+  if (kBoxRows == 0) return arrive_after_copies(full);
   __syncwarp();
-  if (lane_index() == 0) full.arrive_expecting(kBoxRows > 0 ? sizeof(Slot) / kGatheringWarps : 0);
+  if (lane_index() == 0) full.arrive_expecting(sizeof(Slot) / kGatheringWarps);
 }
 
 // Fills a task's slot, where `gather(stage, full)` starts a warp's loads.

@@ -54,32 +54,27 @@ DEVICE void produce(const BackwardArguments& a, Shared& shared, int warp) {
   });
 }
 
-// With staging memory, one bulk addition takes kTogether rows.
+// One bulk addition takes kTogether rows.
 DEVICE void Rows::add_d_query(QueryShare& share, u32, QueryPlace place) const {
   pin(share.d_query);
-  if constexpr (!kHasStaging) {
-    add_query_rows(share.d_query, place, Share(warp).column);
-  } else {
-    struct Range {
-      float4 fours[kTogether * kShareColumns / 4];
-    };
-    Range* const staged = reinterpret_cast<Range*>(shared.staging + warp);
-    wait_until_stores_have_read();
+  struct Range {
+    float4 fours[kTogether * kShareColumns / 4];
+  };
+  Range* const staged = reinterpret_cast<Range*>(shared.staging + warp);
+  wait_until_stores_have_read();
 #pragma unroll
-    for (int i = 0; i < kShareColumns / 8; ++i) {
-      const u32 own = SumsLayout{kShareColumns, kTogether}.place(lane_row(i % 2), i / 2 * 16);
-      reinterpret_cast<float4*>(staged)[own / 4] = four_of(share.d_query, i % 2, i / 2);
-    }
-    fence_async_proxy();
-    __syncwarp();
-    const int half = lane_index() % 4, row = lane_row(half);
-    const int index = half ? place.indices[1] : place.indices[0];
-    if (half >= 2 || row % kTogether != 0 || index < 0) return;
-    float* const to = a.d_query_of(task.corner.batch) + u64(index) * kSumColumns;
-    bulk_add(reinterpret_cast<Range*>(to + Share(warp).column * kTogether),
-             staged[row / kTogether]);
-    commit_stores();
+  for (int i = 0; i < kShareColumns / 8; ++i) {
+    const u32 own = SumsLayout{kShareColumns, kTogether}.place(lane_row(i % 2), i / 2 * 16);
+    reinterpret_cast<float4*>(staged)[own / 4] = four_of(share.d_query, i % 2, i / 2);
   }
+  fence_async_proxy();
+  __syncwarp();
+  const int half = lane_index() % 4, row = lane_row(half);
+  const int index = half ? place.indices[1] : place.indices[0];
+  if (half >= 2 || row % kTogether != 0 || index < 0) return;
+  float* const to = a.d_query_of(task.corner.batch) + u64(index) * kSumColumns;
+  bulk_add(reinterpret_cast<Range*>(to + Share(warp).column * kTogether), staged[row / kTogether]);
+  commit_stores();
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)

@@ -171,9 +171,8 @@ struct BackwardRows : GatheredRows<Shared> {
   DEVICE void add_query_rows(const float (&x)[kCount], QueryPlace place, int column) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      if (place.indices[half] < 0) continue;
-      SumsLayout{kSumColumns, kTogether}.add(a.d_query_of(task.corner.batch), place.indices[half],
-                                             column, x, half);
+      SumsLayout{kSumColumns}.add(a.d_query_of(task.corner.batch), place.indices[half], column, x,
+                                  half);
     }
   }
 
@@ -182,14 +181,13 @@ struct BackwardRows : GatheredRows<Shared> {
     if constexpr (!kIsKeyStationary) {
       add_query_rows(this->d_qk, {{s.in_batch(mask.rows[0]), s.in_batch(mask.rows[1])}}, 0);
     } else {
-      const u32 first = (task.corner.batch * a.key_heads + task.corner.head) * a.key_tokens;
+      const int first = (task.corner.batch * a.key_heads + task.corner.head) * a.key_tokens;
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const int key = mask.row(half);
-        if (s.is_padding(run_of(task), key)) continue;
-        if (kGivesQk) SumsLayout{kHeadSize}.add(a.d_key, first + key, 0, this->d_qk, half);
-        if (kGivesValues)
-          SumsLayout{kValueSize}.add(a.d_value, first + key, 0, this->d_value, half);
+        const int row = s.is_padding(run_of(task), key) ? -1 : first + key;
+        if (kGivesQk) SumsLayout{kHeadSize}.add(a.d_key, row, 0, this->d_qk, half);
+        if (kGivesValues) SumsLayout{kValueSize}.add(a.d_value, row, 0, this->d_value, half);
       }
     }
   }

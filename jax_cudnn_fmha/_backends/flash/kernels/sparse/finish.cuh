@@ -36,9 +36,7 @@ extern "C" __global__ void __launch_bounds__(32 * kFinishingWarps)
     const TileStats& stats = a.stats[head * (a.rows / kQueries) + row / kQueries];
     factors.is_live[half] = __ldg(stats.rows.lse + row % kQueries) != infinity();
   }
-  TokenView<u16> panel = a.gradient;
-  panel.data += column, panel.size -= column;
-  store_rows(x, factors, panel, [&](int row) {
-    return Corner{int(head / panel.heads), first + row, int(head % panel.heads)};
+  store_rows(x, factors, a.gradient.from(column), [&](int row) {
+    return Corner{int(head / a.gradient.heads), first + row, int(head % a.gradient.heads)};
   });
 }

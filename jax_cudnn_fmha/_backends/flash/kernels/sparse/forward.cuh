@@ -23,7 +23,7 @@ struct SparseForwardArguments {
 };
 
 struct Shared : RunSlots {
-  Ring<RunTask, Spec::kStationaryStages, kBoxRows == 0> tasks;
+  Ring<RunTask, Spec::kStationaryStages> tasks;
   Rings rings;
   BiasRing<> bias;
   u32 places[Spec::kStationaryStages][kIsPortable ? 1 : kRows];  // Of each gathered row's entry.

@@ -33,8 +33,8 @@ DEVICE void gather(Tile& tile, const TokenView<const u16>& array, int batch, int
   const u32 part = lane_index() % 8, row = lane_index() / 8;
   const u16* const start = array.row({batch, 0, 0}) + 8 * part;
   const u32 origin = tile.eight(first + row, part);
-  // Unrolled, the loop's addresses would not fit the producer's registers.
-#pragma unroll 1
+  // Wholly unrolled, the loop's addresses would not fit the producer's registers.
+#pragma unroll 2
   for (u32 i = 0; i < kGatheredRows; i += 4) {
     const int own = __shfl_sync(kWholeWarp, index, row + i);
     const u16* const from = start + static_cast<long long>(own) * array.size;

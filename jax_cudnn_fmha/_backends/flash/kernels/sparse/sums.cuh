@@ -21,19 +21,36 @@ struct SumsLayout {
     return u64{row / together} * (together * width) + within;
   }
 
-  // Adds one half of an accumulator to a row, from `column` on.
+  // Adds one half of a warp's accumulator to the lanes' rows, from `column` on. A negative row is
+  // left out. No rows may be interleaved.
   template <int kCount>
-  DEVICE void add(float* sums, u32 row, int column, const float (&x)[kCount], int half) const {
-    float* to = sums + place(row, column);
+  DEVICE void add(float* sums, int row, int column, const float (&x)[kCount], int half) const {
+    if constexpr (kIsPortable) {
 #pragma unroll
-    for (int k = 0; k < kCount / 8; ++k, to += 16 * together) {
-      const float4 four = four_of(x, half, k);
-      if constexpr (kIsPortable) {
-        add_atomically(to, four.x), add_atomically(to + 1, four.y);
-        add_atomically(to + 8, four.z), add_atomically(to + 9, four.w);
-      } else {
-        add_atomically(reinterpret_cast<float4*>(to), four);
+      for (int i = 0; i < kCount / 2 && row >= 0; ++i) {
+        add_atomically(sums + place(row, column) + i / 2 * 8 + i % 2,
+                       x[i / 2 * 4 + 2 * half + i % 2]);
       }
+    } else {
+      // Neighbouring quads trade, so that they add to a whole cache line at once. On an H200, that
+      // takes a fifth off the backward pass for latents.
+      const bool is_odd = lane_index() & 4;
+      const auto traded = [](auto own) { return __shfl_xor_sync(kWholeWarp, own, 4); };
+      const auto to = [&](int row, int k) {
+        return reinterpret_cast<float4*>(sums + place(row, column)) + 4 * k;
+      };
+      const int other = traded(row), even_row = is_odd ? other : row,
+                odd_row = is_odd ? row : other;
+#pragma unroll
+      for (int k = 0; k + 1 < kCount / 8; k += 2) {
+        const float4 first = four_of(x, half, k), second = four_of(x, half, k + 1);
+        const float4 given = is_odd ? first : second;
+        const float4 taken = {traded(given.x), traded(given.y), traded(given.z), traded(given.w)};
+        if (even_row >= 0) add_atomically(to(even_row, k + is_odd), is_odd ? taken : first);
+        if (odd_row >= 0) add_atomically(to(odd_row, k + is_odd), is_odd ? second : taken);
+      }
+      constexpr int kLast = kCount / 8 - 1;
+      if (kLast % 2 == 0 && row >= 0) add_atomically(to(row, kLast), four_of(x, half, kLast));
     }
   }
 
