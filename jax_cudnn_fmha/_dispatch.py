@@ -156,4 +156,7 @@ def weigh(platform: str, config: Config, operands: Operands, normaliser: Normali
     """
     if 0 in operands.sizes:
         return jnp.zeros(selection_of(operands).indices.shape, jnp.float32)
+    if config.implementation in (None, "flash"):
+        with contextlib.suppress(UnsupportedError):
+            return flash.weigh(platform, config, operands, normaliser)
     return plain_weights.weigh(platform, config, operands, normaliser)

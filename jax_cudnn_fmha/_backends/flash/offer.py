@@ -16,7 +16,7 @@ from jax_cudnn_fmha._backends.flash.heuristics import selection, sm80
 from jax_cudnn_fmha._backends.flash.heuristics.choice import decodes
 from jax_cudnn_fmha._backends.flash.heuristics.drawbacks import drawback
 from jax_cudnn_fmha._backends.flash.heuristics.small import small_kernel
-from jax_cudnn_fmha._backends.flash.launch import tangent
+from jax_cudnn_fmha._backends.flash.launch import tangent, weights
 from jax_cudnn_fmha._backends.flash.launch.passes import KERNELS, Kernels
 from jax_cudnn_fmha._backends.flash.specs import WIDEST_NARROW
 from jax_cudnn_fmha._backends.shared.fp8 import round_inputs
@@ -109,6 +109,15 @@ def examine(
     if cause := obstacle(config.mask_mod):
         raise UnsupportedError(f"flash cannot compile {cause} in mask_mod")
     return masks.classify(gpu, config.mask_mod, source, size)
+
+
+def weigh(
+    platform: str, config: Config, operands: Operands, normaliser: problem.Normaliser
+) -> jax.Array:
+    gpu, call = _usable_gpu(platform), Call(platform, config, operands)
+    if lacking := refusal(config, operands) or selection.lacking_for_weights(gpu, call):
+        raise UnsupportedError(lacking)
+    return weights.run(gpu, config, operands, normaliser)
 
 
 def _wrapped(backend: Backend, adapters: Sequence[tuple[Adapter, str]]) -> Backend:

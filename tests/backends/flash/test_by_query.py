@@ -9,13 +9,17 @@ import pytest
 
 import jax_cudnn_fmha as fmha
 from jax_cudnn_fmha._api.attention import DEFAULTS, reduce_arguments
+from jax_cudnn_fmha._backends.blockwise import weights as plain_weights
+from jax_cudnn_fmha._backends.flash import offer
 from jax_cudnn_fmha._backends.flash.heuristics import selection
 from jax_cudnn_fmha._backends.flash.schedule import key_lists
 from jax_cudnn_fmha._runtime import gpus, launches
+from tests.api import test_paged_selection as paged
 from tests.support import compare
 from tests.support.compare import draw, normal
 from tests.support.latents import check_latent
 from tests.support.selections import draw_indices, selecting, spell
+from tests.support.weights import check_weights
 
 pytestmark = pytest.mark.flash
 
@@ -184,3 +188,50 @@ def test_drawn_selections(seed, request):
         print(sizes, groups)
         drawn = problem(int(rng.choice([1, 1, 2, 7])), groups, seed=seed, **sizes)
         check(*drawn, d * (seed % 3 == 0), **CAUSAL if seed % 2 else {}, more_grids=True)
+
+
+@pytest.mark.hopper
+@pytest.mark.sanitized
+@pytest.mark.parametrize("name", [*SHAPES][:5] + [*SHAPES][6:8])
+def test_weights(name, monkeypatch):
+    monkeypatch.delattr(plain_weights, "weigh")
+    sizes = SHAPES[name] | {"b": 2, "t": 20}
+    size = sizes.pop("value_size", None)
+    (query, key, value), indices, block_size = problem(**sizes)
+    options = {"sinks": normal(query.shape[2:3], np.float32), "value_size": size}
+    options |= hiding(20, 400) | {"logits_soft_cap": 4.0} if "Qwen" in name else CAUSAL
+    check_weights(query, key, None if size else value, indices, block_size, **options)
+
+
+@pytest.fixture
+def no_masks(monkeypatch):
+    monkeypatch.delattr(offer, "_offer_as_a_mask")
+
+
+@pytest.mark.hopper
+@pytest.mark.sanitized
+@pytest.mark.parametrize("name", [x for x in paged.CASES if x != "modifiers"])
+@pytest.mark.parametrize("call", paged.CHECKS)
+def test_over_pages(call, name, no_masks):
+    paged.check(call, **paged.CASES[name], implementation="flash")
+
+
+@pytest.mark.hopper
+@pytest.mark.sanitized
+@pytest.mark.parametrize("stored", [None, jnp.float8_e4m3fn], ids=["16 bits", "8 bits"])
+@pytest.mark.parametrize("t", [1, 50])
+def test_latents_over_pages(t, stored, no_masks):
+    tokens, indices, _ = problem(count=700, b=3, t=t, s=1280, n=64, d=576)
+    options = {
+        "mask": fmha.key_selection(indices),
+        "key_value_seq_lengths": np.int32([1280, 700, 50]),
+    }
+    options |= {"stored": stored, "key_scale": np.float32(0.37)} if stored else {}
+    paged.check_paged(*tokens, 64, value_size=512, implementation="flash", **options)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("seed", range(8))
+def test_drawn_pages(seed, no_masks):
+    arguments, options = paged.drawn_case(100 + seed)
+    [*paged.CHECKS.values()][seed % 2](*arguments, **options, implementation="flash")

@@ -19,6 +19,7 @@ from jax_cudnn_fmha._backends.flash.heuristics.choice import decode_kernel
 from jax_cudnn_fmha._backends.flash.heuristics.small import small_kernel
 from jax_cudnn_fmha._backends.flash.launch import (
     backward,
+    by_query,
     decode,
     decode_plan,
     forward,
@@ -26,12 +27,14 @@ from jax_cudnn_fmha._backends.flash.launch import (
     sparse_backward,
     sparse_forward,
     tangent,
+    weights,
 )
 from jax_cudnn_fmha._core.dropout import with_dropout_keys
 from jax_cudnn_fmha._core.precision import for_derivatives
 from jax_cudnn_fmha._core.problem import (
     Cotangents,
     MaskSource,
+    Normaliser,
     blank_outputs,
     differentiated,
     for_gradients,
@@ -157,6 +160,27 @@ def sparse_plans_of(gpu, block_size=128, groups=4, has_ids=False, trains=True, *
             plans.extend(sparse_backward.plans(gpu, config, operands, outputs, cotangents))
 
     jax.eval_shape(trace, *shapes(t=8192, **{"n": 64, "k": 4, "d": 128} | sizes))
+    return plans
+
+
+def by_query_plans_of(gpu, d=576, value_size=512, stored=None, **options):
+    """Of the kernels that go by queries. An 8-bit cache has only the forward pass."""
+    plans, sizes = [], {x: options.pop(x) for x in ("n", "k", "dtype") if x in options}
+
+    def trace(query, key, value):
+        given = {"query": query, "key": key.astype(stored or key.dtype), "value_size": value_size}
+        given |= {"value": None if value_size else value, "key_scale": stored and 1}
+        given |= {"value_scale": None, "mask": key_selection(jnp.zeros((8192, 1, 2048), int))}
+        config, operands, *_ = reduce_arguments(DEFAULTS | options | given)
+        config = config if stored else for_derivatives(config, operands)
+        plans.extend(by_query.forward_plans(gpu, config, arranged(operands)))
+        if not stored:
+            outputs = blank_outputs(operands, config)
+            cotangents = Cotangents(*outputs[:2])
+            plans.append(by_query.backward_plans(gpu, config, operands, outputs, cotangents)[1])
+            plans.append(weights.plan(gpu, config, operands, Normaliser(*outputs[1:3])))
+
+    jax.eval_shape(trace, *shapes(t=8192, d=d, **{"n": 64, "k": 1} | sizes))
     return plans
 
 
@@ -298,7 +322,9 @@ SPARSE = [
 ]
 
 
-@pytest.mark.parametrize("problem", slow_after_the_first(SPARSE), ids=", ".join)
+@pytest.mark.slow
+@pytest.mark.long("block_size, groups", "d, n, *")
+@pytest.mark.parametrize("problem", SPARSE, ids=", ".join)
 def test_and_those_that_go_by_keys(compiler, problem):
     check_compiling(sparse_plans_of(compiler, **problem), compiler)
 
@@ -308,6 +334,24 @@ def test_and_those_that_go_by_keys(compiler, problem):
 def test_cuda_12_compiles_those_that_go_by_keys(cuda_12_compiler, sm, problem):
     gpu = cuda_12_compiler._replace(sm=sm)
     check_compiling(sparse_plans_of(gpu, **problem), gpu)
+
+
+BY_QUERY = [
+    {},
+    {"d": 256, "value_size": None, "n": 12, "logits_soft_cap": 30.0, "dtype": jnp.float16},
+    {"stored": jnp.float8_e4m3fn},
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("problem", BY_QUERY, ids=", ".join)
+def test_and_those_that_go_by_queries(compiler, problem):
+    check_compiling(by_query_plans_of(compiler, **problem), compiler)
+
+
+@pytest.mark.slow
+def test_cuda_12_compiles_those_that_go_by_queries(cuda_12_compiler):
+    check_compiling(by_query_plans_of(cuda_12_compiler), cuda_12_compiler)
 
 
 def all_plans_of(gpu, problem):

@@ -10,6 +10,7 @@ from jax_cudnn_fmha._backends.flash.codegen.source import KERNELS
 from jax_cudnn_fmha._runtime import nvrtc
 from tests.backends.flash.test_compiling import (
     BIAS,
+    by_query_plans_of,
     cache_plans_of,
     plans_of,
     small_plans_of,
@@ -49,11 +50,12 @@ def test_each_header_compiles_first_after_a_generated_prefix(compiler):
     for gpu in compiler, compiler._replace(sm=80):
         plans = [plan for x in problems for plan in plans_of(gpu, **x)] + cache_plans_of(gpu)
         plans += cache_plans_of(gpu, page_size=None, mask=(4096,))[1:] + small_plans_of(gpu)
-        plans += plans_of(gpu, d=320) if gpu.sm == 90 else []
+        plans += plans_of(gpu, d=320) + by_query_plans_of(gpu) if gpu.sm == 90 else []
         plans += sparse_plans_of(gpu)
         for program in (plan.program for plan in plans):
             prefix = program.source.rpartition("\n")[0]
             unfit = "sm80/" if gpu.sm == 90 else "sm90/", *["sparse/"] * ("GATHERS" not in prefix)
+            unfit += ("by_query/loader", "by_query/schedule") * ("BY_QUERY" not in prefix)
             names = {x for x in reached_from(program.source) & left if not x.startswith(unfit)}
             names -= set() if "FMHA_WIDE" in prefix else {"sm90/wide_attention.cuh"}
             for name in sorted(names):

@@ -39,6 +39,8 @@ _LISTS_COST = {"forward": 2e7, "backward": 1.5e7}
 # By queries: the cost of a key for a tile of heads. Latents move half as many bytes for each score.
 _KEY_COST, _LATENT_COST = {"forward": 120, "backward": 170}, {"forward": 55, "backward": 80}
 _WIDEST_VALUES = 512
+# The kernel for weights gives a sum for each key, which for blocks is far more than is returned.
+_MOST_KEY_SUMS = 2**29
 # As a mask: the most words for the bits of each head, and the cost of a score under a mask_mod.
 _MOST_MASK_WORDS, _MASK_MOD_COST = 2**28, 1.8
 
@@ -53,7 +55,7 @@ def _first(lacks: dict[str, bool]) -> str | None:
     return next((name for name, is_asked in lacks.items() if is_asked), None)
 
 
-def lacking_option(call: Call) -> str | None:
+def _lacking_option(call: Call) -> str | None:
     """An option of the pass that neither kind of gathering kernel has."""
     config, operands, is_backward = call.config, call.operands, call.pass_name == "backward"
     lacks = {
@@ -110,6 +112,25 @@ def _lacking_by_queries(gpu: Gpu, call: Call) -> str | None:
     return _first(lacks)
 
 
+def lacking_for_weights(gpu: Gpu, call: Call) -> str | None:
+    """What the kernel for `return_weights` lacks. It runs without adapters."""
+    operands = call.operands
+    if sm80.serves(gpu):
+        return "GPU but Hopper"
+    chosen = selection_of(operands)
+    sums = unit_tiles(operands) * chosen.count * min(chosen.block_size, operands.sizes.s)
+    lacks = {
+        "scales or shared keys": bool(operands.kv_scales or operands.key_sharing),
+        "unaligned head size": operands.sizes.d % ALIGNMENT > 0,
+        "heads so wide": by_query.weights_kernel(
+            gpu, call.config, operands
+        ).tiling.stationary_stages
+        < 1,
+        "blocks with so many keys": chosen.block_size > 1 and sums > _MOST_KEY_SUMS,
+    }
+    return _lacking_option(call) or _first(lacks)
+
+
 def _visible(call: Call) -> float:
     """The keys that a query sees on average, if no length limits them."""
     return float(
@@ -158,7 +179,7 @@ def cost_by_queries(call: Call) -> float:
 
 
 def way(gpu: Gpu, call: Call) -> Way:
-    if option := lacking_option(call):
+    if option := _lacking_option(call):
         return Way(None, f"the kernels that gather take no {option}")
     of_keys, of_queries = _lacking_by_keys(call.operands), _lacking_by_queries(gpu, call)
     if of_keys and of_queries:

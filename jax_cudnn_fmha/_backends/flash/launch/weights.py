@@ -10,7 +10,7 @@ from jax_cudnn_fmha._backends.flash.launch import by_query, common
 from jax_cudnn_fmha._backends.flash.schedule import key_lists
 from jax_cudnn_fmha._backends.flash.schedule.order import WORKSPACES
 from jax_cudnn_fmha._backends.flash.specs import score_hook
-from jax_cudnn_fmha._core.problem import Config, Operands
+from jax_cudnn_fmha._core.problem import Config, Normaliser, Operands
 from jax_cudnn_fmha._core.repeats import distinct
 from jax_cudnn_fmha._core.token_lists import selection_of
 from jax_cudnn_fmha._core.visibility import indices
@@ -32,10 +32,10 @@ def _keys_in_place(config: Config, operands: Operands) -> Array:
     return jnp.where(counts, keys, -1)
 
 
-def plan(gpu: Gpu, config: Config, operands: Operands, lse: Array, offset: Array) -> Plan:
+def plan(gpu: Gpu, config: Config, operands: Operands, normaliser: Normaliser) -> Plan:
     kernel, keys = weights_kernel(gpu, config, operands), _keys_in_place(config, operands)
     rows = keys.reshape(-1, keys.shape[-2] * keys.shape[-1])
-    stats = {"lse": lse, "offset": offset}
+    stats = normaliser._asdict()
     arrays = {
         "query": by_query.queries(kernel),
         "key": operands.key,
@@ -58,9 +58,9 @@ def plan(gpu: Gpu, config: Config, operands: Operands, lse: Array, offset: Array
     return Plan(program, arrays, outputs, WORKSPACES, [launch])
 
 
-def run(gpu: Gpu, config: Config, operands: Operands, lse: Array, offset: Array) -> Array:
+def run(gpu: Gpu, config: Config, operands: Operands, normaliser: Normaliser) -> Array:
     """[B, T, G, count]. The kernel gives a sum for each key and each tile of a group's heads."""
-    found = launches.run("forward", plan(gpu, config, operands, lse, offset), gpu)["weights"]
+    found = launches.run("forward", plan(gpu, config, operands, normaliser), gpu)["weights"]
     keys = _keys_in_place(config, operands)
     *lists, count, size = keys.shape
     by_key = found[:, : count * size].reshape(*lists, -1, count, size).sum(axis=-3)

@@ -120,6 +120,13 @@ struct BackwardRows : DenseRows<Shared> {
 
   DEVICE QueryPlace place_of(const StepNote& note) const { return note.in_workspace; }
 
+  // Adds a warp's share of a step's dQ to the sums, from registers.
+  DEVICE void add_share(const float (&x)[kShareColumns / 2], QueryPlace place) const {
+#pragma unroll
+    for (int i = 0; i < kShareColumns / 2; ++i)
+      add_atomically(a.sums[place].warps[warp].at(i), x[i]);
+  }
+
   // Only for a key-stationary block.
   DEVICE bool is_padding(int key) const {
     if (task.is_padded && is_never_seen(a.schedule.masks, task.corner.batch, key)) return true;

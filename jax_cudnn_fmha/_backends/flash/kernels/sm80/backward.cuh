@@ -2,12 +2,6 @@
 #pragma once
 #include "sm80/backward_loop.cuh"
 
-DEVICE void Rows::add_to_sums(const float (&d_query)[kShareColumns / 2]) const {
-#pragma unroll
-  for (int i = 0; i < kShareColumns / 2; ++i)
-    add_atomically(a.sums[place].warps[warp].at(i), d_query[i]);
-}
-
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     flash_backward(const __grid_constant__ BackwardArguments a) {
   Shared& shared = shared_memory_as<Shared>();

@@ -66,11 +66,8 @@ struct Rows : BackwardRows<Shared> {
       shared.exchange().rows(k, pipe_index % 2 * kColumns + share.row).load<true>(left, 0, 0);
       mma(sums, left, stationary.qk.rows(k, share.column), k > 0);
     }
-    add_to_sums(sums);
+    add_share(sums, place);
   }
-
-  // Each kernel defines it.
-  DEVICE void add_to_sums(const float (&d_query)[kShareColumns / 2]) const;
 
   // Runs a task of at least one step, whose stationary tile is on its way. `load(pipe_index)`
   // starts a step's loads.

@@ -3,10 +3,6 @@
 #pragma once
 #include "sm80/backward_loop.cuh"
 
-DEVICE void Rows::add_to_sums(const float (&d_query)[kShareColumns / 2]) const {
-  add_query_rows(d_query, place, Share(warp).column);
-}
-
 // `Block` is Shared, as a parameter so that only the side that is stationary gets compiled.
 template <typename Block>
 DEVICE void run_task(const BackwardArguments& a, Block& shared, const RunTask& task, int warp) {

@@ -143,7 +143,8 @@ DEVICE void run_tasks(const BackwardArguments& a, Shared& shared, int warp) {
   }
 }
 
-DEVICE void consume(const BackwardArguments& a, Shared& shared, int warp) {
+template <typename Arguments>
+DEVICE void consume(const Arguments& a, Shared& shared, int warp) {
   if constexpr (Spec::kHasKeylessWarpgroup) {
     if (warp >= 4) return run_tasks<false>(a, shared, warp);
   }

@@ -176,6 +176,10 @@ struct BackwardRows : GatheredRows<Shared> {
     }
   }
 
+  DEVICE void add_share(const float (&x)[kShareColumns / 2], QueryPlace place) const {
+    add_query_rows(x, place, Share(warp).column);
+  }
+
   DEVICE void store(const Staging*) const {
     const RunSchedule& s = a.schedule;
     if constexpr (!kIsKeyStationary) {
