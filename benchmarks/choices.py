@@ -13,6 +13,8 @@ import jax_cudnn_fmha as fmha
 
 # So many neighbouring queries share a part of a skewed choice's scores.
 _SLOW_QUERIES = 32
+# So many at a time, which bounds the memory of the sort.
+_SORTED_ROWS = 4096
 
 
 class Choice(NamedTuple):
@@ -54,8 +56,9 @@ def draw(choice: Choice, shape: tuple[int, int, int], keys: int) -> Array:
         score = score / 2 + noise(1, _SLOW_QUERIES) + noise(2, queries) - distance
         score += jnp.where(block == 0, 99, 0)
     score = jnp.where(block > own, -jnp.inf, score + jnp.where(block == own, 999, 0))
-    best, chosen = jax.lax.top_k(score, min(choice.count, blocks))
-    return jnp.where(best > -jnp.inf, chosen, -1)
+    top_k = functools.partial(jax.lax.top_k, k=min(choice.count, blocks))
+    best, chosen = jax.lax.map(top_k, score.reshape(-1, blocks), batch_size=_SORTED_ROWS)
+    return jnp.where(best > -jnp.inf, chosen, -1).reshape(*shape, -1)
 
 
 @functools.partial(jax.jit, static_argnums=1)
