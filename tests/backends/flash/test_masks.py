@@ -44,13 +44,15 @@ def in_plain_jax(mask):
 @pytest.mark.parametrize(("t", "s"), [(1, 1), (1, 320), (300, 1), (257, 333), (200, 400), (70, 16)])
 def test_packing_gives_what_plain_jax_does(t, s, compiler):
     mask = patchy((2, 3, t, s))
-    kinds, *bits, _ = jax.jit(lambda x: masks.pack(compiler, x))(mask)
-    expected_kinds, *expected_bits, _ = in_plain_jax(mask)
-    np.testing.assert_array_equal(kinds, expected_kinds)
+    packed, expected = jax.jit(lambda x: masks.pack(compiler, x))(mask), in_plain_jax(mask)
+    np.testing.assert_array_equal(packed.kinds, expected.kinds)
     # Past the end of an axis, bits mean nothing.
     whole = np.pad(np.ones_like(mask), [(0, 0), (0, 0), (0, -t % 64), (0, -s % 64)])
-    for actual, expected, counts in zip(bits, expected_bits, in_plain_jax(whole)[1:3], strict=True):
-        np.testing.assert_array_equal(*(np.array(x) & np.array(counts) for x in (actual, expected)))
+    for name in "query_bits", "key_bits":
+        ours, theirs, counts = (
+            np.array(getattr(x, name)) for x in (packed, expected, in_plain_jax(whole))
+        )
+        np.testing.assert_array_equal(ours & counts, theirs & counts)
 
 
 @pytest.mark.parametrize("name", COMPILED)
