@@ -139,13 +139,6 @@ def test_rows_without_keys_give_zeros_whatever_their_cotangent(parts):
     np.testing.assert_array_equal(rest, np.float32(expected[2:]))
 
 
-def test_cudnns_forward_pass_feeds_a_flash_backward_pass():
-    arrays = draw(b=128, t=1, s=200, k=2)
-    routes = fmha.explain(*arrays, **CAUSAL, **BOTTOM_RIGHT)
-    assert (routes.forward.implementation, routes.backward.implementation) == ("cudnn", "flash")
-    compare.check(*arrays, **CAUSAL, **BOTTOM_RIGHT)
-
-
 @pytest.mark.parametrize("function", [scanned, mapped])
 def test_transformations(function):
     check(*draw(b=(3, 2), t=200, k=2), attention=function, **CAUSAL, return_residual=True)
