@@ -103,17 +103,21 @@ def test_scan_and_checkpoint(own):
     check(*tokens, **given, implementation=own)
 
 
-def test_a_differentiated_scan_sorts_the_lists_once():
-    def loss(query, key, value, mask):
-        def layer(query, _):
-            return fmha.dot_product_attention(query, key, value, mask=mask), None
-
-        return jax.lax.scan(layer, query, length=2)[0].sum()
-
+def test_a_differentiated_scan_sorts_the_lists_once_for_both_passes():
+    query, key, value = draw(t=T, s=S, d=8)
     mask = fmha.key_selection(draw_indices((T, 2, 2), 64, S), block_size=64)
-    traced = equations(jax.grad(loss), *draw(t=T, s=S, d=8), mask)
-    names = [x.primitive.name for x in traced]
-    assert names.count("sort") == 1 and names.index("sort") < names.index("scan")
+
+    def order(layer):
+        def loss(x):
+            return jax.lax.scan(lambda x, _: (layer(x), None), x, length=2)[0].sum()
+
+        names = [x.primitive.name for x in equations(jax.grad(loss), query)]
+        return [x for x in names if x in ("sort", "scan")]
+
+    ours = order(lambda x: fmha.dot_product_attention(x, key, value, mask=mask))
+    assert ours.count("sort") == 1
+    # JAX moves what no layer changes out of the scan, though 0.12.2 does not.
+    assert ours[0] == order(lambda x: x * jnp.sort(query))[0]
 
 
 def test_new_indices_do_not_trace_again():
